@@ -1,0 +1,162 @@
+"""The `outcrop` command."""
+
+import json
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outcrop.pipeline import running
+from outcrop.pipeline.document import parse_yaml
+from outcrop.pipeline.errors import InputError, OutcropError
+from outcrop.pipeline.planning import make_plan
+from outcrop.pipeline.recipe import load_recipe
+from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.store.store import Store
+
+app = typer.Typer(
+    help="Train graph neural networks on the whole graph, exactly, within a memory budget.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+Stages = Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="Stages to take; all by default.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in stages.model.lr=0.003.")
+]
+Forced = Annotated[list[str] | None, typer.Option("--force", metavar="STAGE", help="Run it even if it is stored.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+
+
+@app.command()
+def run(
+    recipe: RecipePath, stages: Stages = None, settings: Settings = None, force: Forced = None, as_json: AsJson = False
+) -> None:
+    """Run the named stages and what they need, reusing stored results."""
+
+    def work() -> dict[str, Any]:
+        return {"stages": running.run(recipe, stages or (), overrides=_overrides(settings), force=force or ())}
+
+    _answer(work, as_json, lambda _: None)
+
+
+@app.command()
+def plan(
+    recipe: RecipePath, stages: Stages = None, settings: Settings = None, force: Forced = None, as_json: AsJson = False
+) -> None:
+    """Say what a run would reuse and run, with its schedule, memory and disk. Changes nothing."""
+
+    def work() -> dict[str, Any]:
+        planned = make_plan(load_recipe(recipe, _overrides(settings)), stages or (), force or ())
+        answer: dict[str, dict[str, Any]] = {
+            name: {"use": step.use, "status": "reuse" if step.result else "run", "reason": step.reason}
+            for name, step in planned.steps.items()
+        }
+        for name, projection in planned.project().items():
+            estimate = projection.estimate
+            answer[name] |= {
+                "schedule": estimate.schedule,
+                "memory_bytes": projection.overhead + estimate.buffers,
+                "buffer_bytes": estimate.buffers,
+                "store_bytes": estimate.store_bytes,
+                "scratch_bytes": estimate.scratch_bytes,
+            }
+        return {"stages": answer}
+
+    _answer(work, as_json, _print_plan)
+
+
+@app.command()
+def info(store: Annotated[Path, typer.Argument(metavar="STORE")], as_json: AsJson = False) -> None:
+    """List the results in a store."""
+
+    def work() -> dict[str, Any]:
+        opened = Store.existing(store)
+        names = opened.read_index("names")
+        return {
+            "results": [
+                {
+                    "names": [name for name, key in names.items() if key == result.key],
+                    "type": result.use,
+                    "bytes": result.size,
+                    "age_seconds": time.time() - result.created,
+                    "origin": result.origin,
+                    "path": str(result.path),
+                }
+                for result in sorted(opened.results(), key=lambda result: result.created)
+            ]
+        }
+
+    _answer(work, as_json, _print_results)
+
+
+def _overrides(settings: list[str] | None) -> dict[str, Any]:
+    overrides = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set {setting}: expected KEY=VALUE, as in stages.model.lr=0.003.")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
+    return overrides
+
+
+def _answer(work: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+    try:
+        answer = work()
+    except (Exception, KeyboardInterrupt) as error:
+        expected = isinstance(error, OutcropError | OSError | KeyboardInterrupt)
+        message = "interrupted; finished stages are kept." if isinstance(error, KeyboardInterrupt) else str(error)
+        if as_json:
+            print(json.dumps({"error": message}))
+        if not expected:
+            raise
+        print(f"error: {message}", file=sys.stderr)
+        raise typer.Exit(getattr(error, "exit_status", 1)) from None
+    if as_json:
+        print(json.dumps(answer))
+    else:
+        show(answer)
+
+
+def _print_plan(answer: dict[str, Any]) -> None:
+    for name, step in answer["stages"].items():
+        print(f"{name} ({step['use']}): {step['status']}, {step['reason']}")
+        if step["status"] == "run":
+            sizes = {key.removesuffix("_bytes"): format_bytes(step[key]) for key in step if key.endswith("_bytes")}
+            print("    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes))
+            print("".join(f"    {line}\n" for line in step["schedule"].splitlines()), end="")
+
+
+def _print_results(answer: dict[str, Any]) -> None:
+    rows = [["name", "type", "size", "age", "origin", "folder"]]
+    for result in answer["results"]:
+        rows.append(
+            [
+                ", ".join(result["names"]) or "-",
+                result["type"],
+                format_bytes(result["bytes"]),
+                _age(result["age_seconds"]),
+                "{recipe}:{stage}".format(**result["origin"]),
+                Path(result["path"]).name,
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _age(seconds: float) -> str:
+    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
+    return f"{seconds // length:.0f}{unit}"
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job removes its unfinished work
+    app()

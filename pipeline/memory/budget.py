@@ -1,0 +1,83 @@
+"""The budget: how many bytes of graph data a stage may hold, and how many it does."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from outcrop.pipeline.errors import BudgetError
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes
+
+LEAST_ROOM = 1 * MIB  # for one task's batches
+MOST_ROOM = 96 * MIB  # larger batches are no faster
+
+# Resident memory that a library adds. numba's covers Zarr, Dask and compiling the kernels on a first run.
+LIBRARY_BYTES = {"numba": 190 * MIB, "pyarrow": 50 * MIB, "duckdb": 40 * MIB, "torch": 200 * MIB}
+# What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
+SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
+# Overhead differs a little between runs, and a minimum that we name must hold in the next one.
+MARGIN = 16 * MIB
+
+
+def measured_overhead(threads: int) -> int:
+    return system.resident() + SLACK + SLACK_PER_THREAD * threads
+
+
+def projected_overhead(libraries: Iterable[str], threads: int) -> int:
+    return measured_overhead(threads) + sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules)
+
+
+def check_all(resources: Resources, needs: Sequence[tuple[str, int, int]]) -> None:
+    """Refuse unless every stage's overhead and least buffers fit, naming figures that suit them all."""
+    problems = []
+    name, _, buffers = max(needs, key=lambda need: need[2])
+    if resources.buffers is not None and resources.buffers < buffers:
+        problems.append(_too_small("buffers", resources.buffers, buffers, name))
+    name, overhead, buffers = max(needs, key=lambda need: need[1] + need[2])
+    if resources.memory_limit() < overhead + buffers:
+        problems.append(_too_small("memory", resources.memory_limit(), overhead + buffers + MARGIN, name))
+    if problems:
+        raise BudgetError(" ".join(problems))
+
+
+def _too_small(key: str, given: int, needed: int, stage: str) -> str:
+    who, least = f"stage {stage}" if stage else "this stage", f"{ceil_div(needed, MIB)}MiB"
+    return f"{who} needs a minimum of {least} of `resources.{key}`, and has {format_bytes(given)}. Raise it."
+
+
+class Budget:
+    """One stage's buffers. Only the thread that runs the stage takes from it."""
+
+    def __init__(self, resources: Resources, overhead: int) -> None:
+        self._resources = resources
+        self._overhead = overhead
+        self.held = 0
+        self.peak = 0
+
+    @property
+    def limit(self) -> int:
+        left = max(0, self._resources.memory_limit() - self._overhead)
+        return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.held
+
+    def set_aside(self, count: int) -> None:
+        """Count memory that is not graph data against `memory` alone."""
+        self._overhead += count
+
+    def require(self, count: int) -> None:
+        """Refuse unless `count` more bytes fit."""
+        check_all(self._resources, [("", self._overhead, self.held + count)])
+
+    @contextmanager
+    def hold(self, count: int) -> Iterator[None]:
+        self.require(count)
+        self.held += count
+        self.peak = max(self.peak, self.held)
+        try:
+            yield
+        finally:
+            self.held -= count

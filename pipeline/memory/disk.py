@@ -1,0 +1,126 @@
+"""Arrays that lie on disk as plain C-order bytes, and the spills that tasks hand to each other."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from outcrop.pipeline.memory.direct import DirectFile, aligned_bytes
+from outcrop.pipeline.sizes import MIB, PAGE, ranges, round_up
+
+
+@dataclass(frozen=True)
+class DiskArray:
+    """A description of the array, small enough to pass between tasks."""
+
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * self.row_bytes
+
+    def _extents(self, start: int, stop: int) -> Iterator[tuple[Path, int, int]]:
+        """Yield the file, offset and length of each piece of the bytes [start, stop)."""
+        yield self.path, start, stop - start
+
+    def buffer_bytes(self, low: int, high: int) -> int:
+        """Return the size of the whole pages that hold rows [low, high)."""
+        return round_up(high * self.row_bytes) - low * self.row_bytes // PAGE * PAGE
+
+    def view(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
+        """Return where `read_into` puts these rows."""
+        skip = low * self.row_bytes % PAGE
+        return buffer[skip : skip + (high - low) * self.row_bytes].view(self.dtype).reshape(high - low, *self.shape[1:])
+
+    def read_into(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
+        if high > low:
+            done = 0
+            for path, offset, count in self._extents(low * self.row_bytes // PAGE * PAGE, high * self.row_bytes):
+                with DirectFile(path) as file:
+                    file.read(buffer[done:], offset, count)
+                done += count
+        return self.view(low, high, buffer)
+
+    def read(self, low: int = 0, high: int | None = None) -> np.ndarray:
+        high = len(self) if high is None else high
+        return self.read_into(low, high, aligned_bytes(self.buffer_bytes(low, high)))
+
+    def batches(self, rows: int, low: int = 0, high: int | None = None) -> Iterator[np.ndarray]:
+        """Yield rows [low, high) in batches that share one buffer."""
+        high = len(self) if high is None else high
+        buffer = aligned_bytes(min(rows, high - low) * self.row_bytes + PAGE)
+        for start, stop in ranges(low, high, rows):
+            yield self.read_into(start, stop, buffer)
+
+    def search(self, value: int) -> int:
+        """Return the first row at or above `value`, in a sorted vector."""
+        low, high = 0, len(self)
+        while high - low > PAGE:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self.read(middle, middle + 1)[0] < value else (low, middle)
+        return low + int(np.searchsorted(self.read(low, high), self.dtype.type(value)))
+
+    def delete(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def joined_batches(arrays: Sequence[DiskArray], rows: int, low: int = 0, high: int | None = None) -> Iterator[np.ndarray]:
+    """Yield rows [low, high) of several arrays laid end to end."""
+    high = sum(map(len, arrays)) if high is None else high
+    for array in arrays:
+        if low < len(array) and high > 0:
+            yield from array.batches(rows, max(low, 0), min(high, len(array)))
+        low, high = low - len(array), high - len(array)
+
+
+class Spool:
+    """Writes a new spill from start to end, through a buffer of at most `room` bytes."""
+
+    def __init__(self, folder: Path, dtype: DTypeLike, room: int, row_shape: tuple[int, ...] = ()) -> None:
+        self._path = folder / uuid4().hex
+        self._dtype = np.dtype(dtype)
+        self._row_shape = row_shape
+        self._buffer = aligned_bytes(min(max(room - PAGE, 1), 4 * MIB))
+        self._rows = self._filled = self._offset = 0
+
+    def append(self, rows: np.ndarray) -> None:
+        self._rows += len(rows)
+        rest = np.ascontiguousarray(rows, self._dtype).reshape(-1).view(np.uint8)
+        while len(rest):
+            count = min(len(rest), len(self._buffer) - self._filled)
+            self._buffer[self._filled : self._filled + count] = rest[:count]
+            self._filled += count
+            rest = rest[count:]
+            if self._filled == len(self._buffer):
+                self._flush()
+
+    def _flush(self) -> None:
+        with DirectFile(self._path, os.O_WRONLY | os.O_CREAT) as file:
+            file.write(self._buffer, self._offset, self._filled)
+        self._offset += self._filled
+        self._filled = 0
+
+    def close(self) -> DiskArray:
+        self._flush()
+        self._buffer = np.empty(0, np.uint8)
+        return DiskArray(self._path, self._dtype, (self._rows, *self._row_shape))
+
+
+def spill(folder: Path, rows: np.ndarray, room: int) -> DiskArray:
+    spool = Spool(folder, rows.dtype, min(room, rows.nbytes + PAGE), rows.shape[1:])
+    spool.append(rows)
+    return spool.close()

@@ -1,0 +1,102 @@
+"""Reads ahead of compute and writes behind it, through a fixed ring of slots."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
+
+IO_THREADS = 4
+
+Item = TypeVar("Item", contravariant=True)
+Slot = TypeVar("Slot", contravariant=True)
+
+
+class Transfers:
+    """Runs reads and writes in the background, and counts their bytes."""
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(IO_THREADS, "outcrop-io")
+        self._lock = threading.Lock()
+        self.bytes_read = self.bytes_written = 0
+
+    def read(self, count: int, call: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        with self._lock:
+            self.bytes_read += count
+        return self._pool.submit(call, *arguments)
+
+    def write(self, count: int, call: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        with self._lock:
+            self.bytes_written += count
+        return self._pool.submit(call, *arguments)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+def wait_all(transfers: Iterable[Future[Any]]) -> None:
+    for transfer in transfers:
+        transfer.result()
+
+
+class Work(Protocol[Item, Slot]):
+    """What happens to each item. A slot has separate buffers for what is read and for what is written."""
+
+    def fetch(self, item: Item, slot: Slot) -> list[Future[Any]]:
+        """Start the item's reads. Called in order, on the calling thread."""
+
+    def compute(self, item: Item, slot: Slot, lane: int) -> None:
+        """Called on a lane's thread, once the reads are in and the slot's last writes are out."""
+
+    def commit(self, item: Item, slot: Slot) -> list[Future[Any]]:
+        """Start the item's writes. Called in order, on the calling thread, so sums made here are repeatable."""
+
+
+class Ring:
+    """Lanes are threads that each compute one item at a time."""
+
+    def __init__(self, lanes: int, start_lane: Callable[[], None]) -> None:
+        self._lane = threading.local()
+        numbers = iter(range(lanes))
+
+        def start() -> None:
+            self._lane.number = next(numbers)
+            start_lane()
+
+        self._pool = ThreadPoolExecutor(lanes, "outcrop-lane", start)
+        self._waits = [0.0] * lanes
+
+    @property
+    def seconds_waiting(self) -> float:
+        """Return the time that a lane has spent waiting on transfers, on average."""
+        return sum(self._waits) / len(self._waits)
+
+    def run(self, work: Work[Any, Any], items: Iterable[Any], slots: Sequence[Any]) -> None:
+        free: deque[tuple[Any, list[Future[Any]]]] = deque((slot, []) for slot in slots)
+        busy: deque[tuple[Any, Any, Future[None]]] = deque()
+
+        def retire() -> None:
+            item, slot, computed = busy.popleft()
+            computed.result()
+            free.append((slot, work.commit(item, slot)))
+
+        for item in items:
+            if not free:
+                retire()
+            slot, writes = free.popleft()
+            transfers = writes + work.fetch(item, slot)
+            busy.append((item, slot, self._pool.submit(self._compute, work, item, slot, transfers)))
+        while busy:
+            retire()
+        for _, writes in free:
+            wait_all(writes)
+
+    def _compute(self, work: Work[Any, Any], item: Any, slot: Any, transfers: list[Future[Any]]) -> None:
+        start = time.perf_counter()
+        wait_all(transfers)
+        self._waits[self._lane.number] += time.perf_counter() - start
+        work.compute(item, slot, self._lane.number)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

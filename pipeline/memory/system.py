@@ -1,0 +1,82 @@
+"""What the operating system allows this process, and what it holds."""
+
+import ctypes
+import os
+import resource
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+
+from outcrop.pipeline.sizes import KIB, MIB
+
+SAMPLE_SECONDS = 0.02
+
+
+def allowed_memory() -> int:
+    """Return the least of the machine's, the container's and the SLURM job's memory."""
+    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
+        limits.append(per_node * MIB)
+    if per_cpu := int(os.environ.get("SLURM_MEM_PER_CPU", 0)):
+        limits.append(per_cpu * MIB * int(os.environ.get("SLURM_CPUS_ON_NODE", 1)))
+    return min(limits)
+
+
+def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> list[int]:
+    """Read the limits of this process's control group and those above it, in version 1 or 2."""
+    files = []
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        folders = [Path(group[1:]), *Path(group[1:]).parents]
+        if not controllers:
+            files += [mount / folder / "memory.max" for folder in folders]
+        elif "memory" in controllers.split(","):
+            files += [mount / "memory" / folder / "memory.limit_in_bytes" for folder in folders]
+    return [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+
+
+def allowed_cores() -> int:
+    from dask.system import cpu_count
+
+    return int(cpu_count())
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def release_freed_memory() -> None:
+    """Hand back pages that allocators keep after a free; they would count as resident."""
+    if "pyarrow" in sys.modules:
+        sys.modules["pyarrow"].default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _high_water_mark() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * KIB
+
+
+class PeakMemory:
+    """Peak resident memory within a `with` block: the kernel's own mark where that rose, and samples otherwise."""
+
+    def __enter__(self) -> "PeakMemory":
+        self.peak = resident()
+        self._mark = _high_water_mark()
+        self._done = threading.Event()
+        self._sampler = threading.Thread(target=self._sample, daemon=True)
+        self._sampler.start()
+        return self
+
+    def _sample(self) -> None:
+        process = psutil.Process()
+        while not self._done.wait(SAMPLE_SECONDS):
+            self.peak = max(self.peak, process.memory_info().rss)
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._sampler.join()
+        if (mark := _high_water_mark()) > self._mark:
+            self.peak = max(self.peak, mark)

@@ -1,0 +1,105 @@
+"""Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory import budget
+from outcrop.pipeline.parameters import find_sources
+from outcrop.pipeline.recipe import Recipe
+from outcrop.pipeline.stage import Estimate, Facts, Stage
+from outcrop.pipeline.store.keys import Fingerprints, digest
+from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.store.store import Store
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    use: str
+    stage: Stage
+    identity: dict[str, Any]  # all that the result depends on
+    result: Result | None  # the stored result to reuse
+    reason: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.use}-{digest(self.identity)}"
+
+
+@dataclass(frozen=True)
+class Projection:
+    estimate: Estimate
+    overhead: int  # resident bytes other than buffers
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    store: Store
+    fingerprints: Fingerprints
+    steps: dict[str, Step] = field(default_factory=dict)
+
+    def project(self) -> dict[str, Projection]:
+        """Estimate the stages that would run, and refuse a budget that one of them cannot meet."""
+        resources = self.recipe.resources
+        facts: dict[str, Facts] = {}
+        libraries: set[str] = set()
+        projections = {}
+        for name, step in self.steps.items():
+            if step.result:
+                facts[name] = step.result.facts
+                continue
+            libraries |= step.stage.libraries()
+            threads = resources.thread_count()
+            overhead = budget.projected_overhead(libraries, threads)
+            inputs = {key: facts[other] for key, other in step.stage.references().items()}
+            try:
+                estimate = step.stage.estimate(inputs, budget.Budget(resources, overhead).limit, threads)
+            except InputError as error:
+                raise type(error)(f"stage {name}: {error}") from error
+            facts[name] = estimate.facts
+            projections[name] = Projection(estimate, overhead + estimate.other_memory)
+        if projections:
+            needs = [(name, each.overhead, each.estimate.least_buffers) for name, each in projections.items()]
+            budget.check_all(resources, needs)
+        return projections
+
+
+def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] = ()) -> Plan:
+    recipe.select(list(force))
+    store = Store(recipe.store)
+    plan = Plan(recipe, store, Fingerprints(store))
+    selected = recipe.select([*names, *force] if names else [])
+    for name in selected:
+        for place, source in find_sources(recipe.stages[name]):
+            if not source.path.is_file():
+                problem = "is a folder. Name a file" if source.path.is_dir() else "does not exist. Check the path"
+                raise recipe.document.error(
+                    ("stages", name, *place), f"{source.path} {problem}; paths are relative to the recipe."
+                )
+    for name in selected:
+        stage, use = recipe.stages[name], recipe.uses[name]
+        identity = {
+            "use": use,
+            "version": stage.version,
+            "parameters": plan.fingerprints.identify(stage, exclude={"to", *stage.takes}),
+            "inputs": {key: plan.steps[other].key for key, other in stage.references().items()},
+        }
+        stored = store.find(f"{use}-{digest(identity)}")
+        if name in force:
+            stored, reason = None, "forced"
+        else:
+            reason = "nothing changed" if stored else _what_changed(identity, store.named(name))
+        plan.steps[name] = Step(name, use, stage, identity, stored, reason)
+    return plan
+
+
+def _what_changed(identity: dict[str, Any], last: Result | None) -> str:
+    if last is None or last.use != identity["use"]:
+        return "no stored result"
+    if last.identity["version"] != identity["version"]:
+        return "another version of the stage made the stored result"
+    old, new = ({**each["parameters"], **each["inputs"]} for each in (last.identity, identity))
+    return f"{', '.join(sorted(key for key in old | new if old.get(key) != new.get(key)))} changed"

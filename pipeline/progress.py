@@ -1,0 +1,52 @@
+"""Progress on standard error: bars on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[str], None]  # counts one step as done, with a remark to show
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+class Progress:
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+
+    def say(self, text: str) -> None:
+        print(f"{self._stage}: {text}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def track(self, label: str, total: int) -> Iterator[Advance]:
+        with (self._bar if sys.stderr.isatty() else self._lines)(label, total) as advance:
+            yield advance
+
+    @contextmanager
+    def _bar(self, label: str, total: int) -> Iterator[Advance]:
+        from rich import progress
+        from rich.console import Console
+
+        columns = (
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.fields[remark]}", markup=False),
+        )
+        with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
+            task = bars.add_task(f"{self._stage}: {label}", total=total, remark="")
+            yield lambda remark: bars.update(task, advance=1, remark=remark)
+
+    @contextmanager
+    def _lines(self, label: str, total: int) -> Iterator[Advance]:
+        done, shown_at = 0, time.monotonic()
+
+        def advance(remark: str) -> None:
+            nonlocal done, shown_at
+            done += 1
+            if time.monotonic() - shown_at >= SECONDS_BETWEEN_LINES or (remark and done in (1, total)):
+                shown_at = time.monotonic()
+                self.say(f"{label} {done}/{total} {remark}".rstrip())
+
+        yield advance

@@ -1,0 +1,140 @@
+"""A checked recipe: its store, its resources and its graph of stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, Field, ValidationError
+
+from outcrop.pipeline.document import Document, Place
+from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.parameters import Location, Parameters, find_sources
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.stage import Stage, stage_types
+
+P = TypeVar("P", bound=Parameters)
+
+
+class _Top(Parameters):
+    version: Literal[1] = 1
+    store: Location | None = None
+    resources: Resources | None = None
+    stages: dict[str, dict[str, Any]] = Field(min_length=1)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    document: Document
+    store: Path
+    resources: Resources
+    stages: dict[str, Stage]  # each after those that it refers to
+    uses: dict[str, str]
+
+    def select(self, names: Sequence[str]) -> list[str]:
+        """Return the named stages and what they need, in running order; all if none is named."""
+        for name in names:
+            if name not in self.stages:
+                raise InputError(f"{self.document.path} has no stage {name!r}. {suggest(name, self.stages)}")
+        wanted = set(names or self.stages)
+        for name, stage in reversed(self.stages.items()):
+            if name in wanted:
+                wanted.update(stage.references().values())
+        return [name for name in self.stages if name in wanted]
+
+
+def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
+    document = Document(path)
+    for dotted, value in overrides.items():
+        document.override(dotted, value)
+    top = _validate(_Top, document.values, (), document)
+    stages = {name: _stage(name, values, document) for name, values in top.stages.items()}
+    uses = {name: values["use"] for name, values in top.stages.items()}
+    _check_names(stages, document)
+    order = _running_order(stages, document)
+    _check_kinds(stages, uses, document)
+    _check_outputs(stages, document)
+    store = top.store or path.absolute().with_suffix(".store")
+    return Recipe(document, store, top.resources or Resources(), {name: stages[name] for name in order}, uses)
+
+
+def _stage(name: str, values: dict[str, Any], document: Document) -> Stage:
+    types = stage_types()
+    if "use" not in values:
+        raise document.error(("stages", name), f"`use` is missing. Add one of: {', '.join(sorted(types))}.")
+    use = str(values["use"])
+    if use not in types:
+        raise document.error(("stages", name, "use"), f"unknown stage type {use!r}. {suggest(use, types)}")
+    keys = {key: value for key, value in values.items() if key != "use"}
+    return _validate(types[use].load(), keys, ("stages", name), document)
+
+
+def _validate(model: type[P], values: Any, place: Place, document: Document) -> P:
+    try:
+        return model.model_validate(values, context={"folder": document.path.absolute().parent})
+    except ValidationError as failure:
+        # A misspelt key also leaves the right one missing; the misspelling is the cause.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        inner = [str(key) for key in error["loc"]]
+        match error["type"]:
+            case "extra_forbidden":
+                problem = f"unknown key {inner[-1]!r}. {suggest(inner[-1], _keys_at(model, inner[:-1]))}"
+            case "missing":
+                problem = "this key is required. Add it."
+            case "value_error":
+                problem = f"{error['ctx']['error']}."
+            case "model_type" | "dict_type":
+                problem = f"expected a mapping of keys to values, got {error['input']!r}."
+            case "path_type":
+                problem = f"expected a path, got {error['input']!r}."
+            case _:
+                problem = f"{error['msg']}, got {error['input']!r}."
+        raise document.error((*place, *inner), problem) from None
+
+
+def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
+    for key in place:
+        annotation = model.model_fields[key].annotation
+        options = (annotation, *get_args(annotation))
+        model = next(option for option in options if isinstance(option, type) and issubclass(option, BaseModel))
+    return list(model.model_fields)
+
+
+def _check_names(stages: dict[str, Stage], document: Document) -> None:
+    for name, stage in stages.items():
+        for key, other in stage.references().items():
+            if other not in stages:
+                raise document.error(("stages", name, key), f"there is no stage {other!r}. {suggest(other, stages)}")
+
+
+def _running_order(stages: dict[str, Stage], document: Document) -> list[str]:
+    needs = {name: stage.references().values() for name, stage in stages.items()}
+    try:
+        return list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        cycle = error.args[1]
+        problem = f"the stages form a cycle: {' -> '.join(cycle)}. Point one of them at a stage outside it."
+        raise document.error(("stages", cycle[0]), problem) from None
+
+
+def _check_kinds(stages: dict[str, Stage], uses: dict[str, str], document: Document) -> None:
+    for name, stage in stages.items():
+        for key, other in stage.references().items():
+            if stage.takes[key] not in stages[other].gives:
+                fitting = [use for use, entry in stage_types().items() if stage.takes[key] in entry.load().gives]
+                problem = f"{other!r} uses {uses[other]}. Name a stage that uses {' or '.join(sorted(fitting))}."
+                raise document.error(("stages", name, key), problem)
+
+
+def _check_outputs(stages: dict[str, Stage], document: Document) -> None:
+    taken = {
+        source.path.resolve(): f"an input of {name!r}"
+        for name, stage in stages.items()
+        for _, source in find_sources(stage)
+    }
+    for name, stage in stages.items():
+        if target := stage.target():
+            if clash := "a folder" if target.is_dir() else taken.get(target.resolve()):
+                raise document.error(("stages", name, "to"), f"{target} is {clash}. Choose another file.")
+            taken[target.resolve()] = f"written by {name!r} too"

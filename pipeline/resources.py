@@ -1,0 +1,44 @@
+"""What a run may use. Nothing here is part of a result's key."""
+
+import re
+from typing import Any
+
+from pydantic import ByteSize, field_validator
+
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.parameters import Count, Location, Parameters
+from outcrop.pipeline.sizes import MIB
+
+DEFAULT_SHARE = 0.7
+MEMORY_PER_THREAD = 128 * MIB  # each thread has a stack, a heap and BLAS buffers that the budget cannot see
+
+
+class Resources(Parameters):
+    memory: ByteSize | None = None
+    buffers: ByteSize | None = None
+    threads: Count | None = None
+    device: str = "auto"
+    device_memory: ByteSize | None = None
+    scratch: Location | None = None
+    cluster: str | None = None
+
+    @field_validator("device")
+    @classmethod
+    def _cpu_only(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
+        if device.startswith("cuda"):
+            raise ValueError("this version trains on the CPU only. Set `device: cpu` or `auto`")
+        return device
+
+    @field_validator("cluster")
+    @classmethod
+    def _embedded_only(cls, cluster: Any) -> None:
+        if cluster is not None:
+            raise ValueError("this version runs Dask embedded only. Remove the key")
+
+    def memory_limit(self) -> int:
+        return int(system.allowed_memory() * DEFAULT_SHARE) if self.memory is None else int(self.memory)
+
+    def thread_count(self) -> int:
+        return self.threads or max(1, min(system.allowed_cores(), self.memory_limit() // MEMORY_PER_THREAD))

@@ -1,0 +1,108 @@
+"""Carry out a plan, one stage at a time."""
+
+import gc
+import os
+import shutil
+import time
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.errors import OutcropError
+from outcrop.pipeline.exporting import export
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.memory.budget import Budget, measured_overhead
+from outcrop.pipeline.planning import Plan, Step, make_plan
+from outcrop.pipeline.progress import Progress
+from outcrop.pipeline.recipe import load_recipe
+from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.store.result import Result
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    stages: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    force: Collection[str] = (),
+) -> dict[str, dict[str, Any]]:
+    """Run the named stages of a recipe and what they need; all by default.
+
+    Return, for each stage by name, what `outcrop run --json` prints of it.
+    """
+    plan = make_plan(load_recipe(Path(recipe), overrides or {}), stages, force)
+    plan.project()
+    plan.store.create()
+    plan.fingerprints.save()
+    results: dict[str, Result] = {}
+    reports = {}
+    for name, step in plan.steps.items():
+        inputs = {key: results[other] for key, other in step.stage.references().items()}
+        try:
+            results[name], reports[name] = _take(step, inputs, plan)
+        except OutcropError as error:
+            raise type(error)(f"stage {name}: {error}") from error
+    return reports
+
+
+def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, dict[str, Any]]:
+    progress = Progress(step.name)
+    start = time.perf_counter()
+    forced = step.reason == "forced"
+    # An earlier stage of this run may have made the same result under another name.
+    stored = None if forced else plan.store.find(step.key)
+    with system.PeakMemory() as memory:
+        if stored:
+            result, peak_buffers = stored, 0
+        else:
+            progress.say(f"running {step.use} ({step.reason})")
+            result, peak_buffers = _run_stage(step, inputs, plan, progress)
+        plan.store.name(step.name, result)
+        exported = export(step.stage, result, plan.store, again=stored is None)
+    seconds = time.perf_counter() - start
+    done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(memory.peak)}"
+    progress.say("; ".join(filter(None, [done, _headline(result.metrics)])))
+    for path in filter(None, [*(result.path / name for name in result.user_files), step.stage.target()]):
+        progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
+    return result, {
+        "status": "reused" if stored else "ran",
+        "path": str(result.path),
+        "seconds": seconds,
+        "peak_memory_bytes": memory.peak,
+        "peak_buffer_bytes": peak_buffers,
+        "metrics": result.metrics,
+    }
+
+
+def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Progress) -> tuple[Result, int]:
+    # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
+    from outcrop.pipeline.store.draft import Draft
+    from outcrop.pipeline.tasks import Tasks
+
+    resources = plan.recipe.resources
+    work = step.stage.load()
+    gc.collect()
+    system.release_freed_memory()
+    threads = resources.thread_count()
+    budget = Budget(resources, measured_overhead(threads))
+    scratch = plan.store.new_scratch(resources.scratch)
+    try:
+        with Draft(plan.store, step.use, step.stage.version, reuse_pieces=step.reason != "forced") as draft:
+            tasks = Tasks(budget, threads, scratch, progress)
+            outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
+            plan.fingerprints.check_unchanged(step.stage)
+            origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
+            return draft.commit(step.key, step.identity, origin, outcome), budget.peak
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _headline(metrics: dict[str, Any]) -> str:
+    """Word the metrics that are single numbers."""
+    words = []
+    for name, value in metrics.items():
+        if isinstance(value, int | float):
+            plain = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+            words.append(f"{name} {format_bytes(value) if 'bytes' in name else plain}")
+    return ", ".join(words)

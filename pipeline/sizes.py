@@ -1,0 +1,30 @@
+"""Byte counts: units, rounding and wording."""
+
+from collections.abc import Iterator
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+PAGE = 4096  # direct I/O moves whole pages, from and to page boundaries
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int = PAGE) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """Cut [start, stop) into pieces of at most `step`."""
+    return ((low, min(low + step, stop)) for low in range(start, stop, step))
+
+
+def format_bytes(count: float) -> str:
+    """Spell a size as a recipe would."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            break
+        count /= 1024
+    else:
+        unit = "TiB"
+    return f"{count:.1f}".removesuffix(".0") + unit

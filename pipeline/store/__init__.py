@@ -1,0 +1,1 @@
+"""Stores: immutable Zarr results under content keys, committed atomically."""

@@ -1,0 +1,137 @@
+"""A result's arrays. Both kinds are plain Zarr to other tools, and both are chunked by their shape alone.
+
+Raw arrays are uncompressed, so their chunk files can be read directly into a buffer. Cold arrays are read rarely and go
+through Zarr and a compressor.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import zarr
+from numpy.typing import DTypeLike
+from zarr.codecs import BloscCodec
+
+from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.sizes import MIB, PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.store.files import read_json
+from outcrop.pipeline.store.result import Guard
+
+RAW_CHUNK_BYTES = 16 * MIB
+COLD_CHUNK_ROWS = 16384
+TEXT_CHUNK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class RawArray(DiskArray):
+    """Chunks of whole rows. Where there are several, each is a whole number of pages."""
+
+    chunk_rows: int
+    guard: Guard | None
+
+    @classmethod
+    def create(cls, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> "RawArray":
+        rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
+        chunks = max(1, ceil_div(rows * row_bytes, RAW_CHUNK_BYTES))
+        chunk_rows = max(1, min(rows, round_up(ceil_div(rows, chunks), PAGE // math.gcd(PAGE, row_bytes))))
+        zarr.create_array(path, shape=shape, dtype=np.dtype(dtype), chunks=(chunk_rows, *shape[1:]), compressors=None)
+        return cls(path, np.dtype(dtype), shape, chunk_rows, None)
+
+    @classmethod
+    def open(cls, path: Path, guard: Guard) -> "RawArray":
+        meta = read_json(path / "zarr.json")
+        chunk_rows = meta["chunk_grid"]["configuration"]["chunk_shape"][0]
+        return cls(path, np.dtype(meta["data_type"]), tuple(meta["shape"]), chunk_rows, guard)
+
+    def chunk_ranges(self, chunks: int = 1) -> list[tuple[int, int]]:
+        """Return the rows of each group of `chunks` chunks: what one task may write."""
+        return list(ranges(0, len(self), chunks * self.chunk_rows))
+
+    def _chunk_path(self, chunk: int) -> Path:
+        return self.path.joinpath("c", str(chunk), *"0" * (len(self.shape) - 1))
+
+    def _extents(self, start: int, stop: int) -> Iterator[tuple[Path, int, int]]:
+        size = self.chunk_rows * self.row_bytes
+        for chunk in range(start // size, ceil_div(stop, size)):
+            path = self._chunk_path(chunk)
+            if self.guard:
+                self.guard.check(path)
+            low = max(start - chunk * size, 0)
+            yield path, low, min(stop - chunk * size, size) - low
+
+    def write(self, low: int, high: int, batches: Iterable[np.ndarray]) -> None:
+        """Fill the chunks that hold rows [low, high) from batches of any size."""
+        row = low
+        file: BinaryIO | None = None
+        try:
+            for batch in batches:
+                rest = np.ascontiguousarray(batch, self.dtype)
+                while len(rest):
+                    chunk, offset = divmod(row, self.chunk_rows)
+                    if file is None or offset == 0:
+                        file = self._start_chunk(chunk, file)
+                    part, rest = rest[: self.chunk_rows - offset], rest[self.chunk_rows - offset :]
+                    file.write(part.data)
+                    row += len(part)
+        finally:
+            if file:
+                file.close()
+        if row != high:
+            raise StoreError(f"{self.path.name}: got rows up to {row:,} where {high:,} were due. Run again.")
+
+    def _start_chunk(self, chunk: int, previous: BinaryIO | None) -> BinaryIO:
+        if previous:
+            previous.close()
+        path = self._chunk_path(chunk)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("wb")
+        file.truncate(self.chunk_rows * self.row_bytes)  # Zarr pads the last chunk
+        return file
+
+
+@dataclass(frozen=True)
+class ColdArray:
+    """A compressed vector of numbers or text."""
+
+    path: Path
+    guard: Guard | None = None
+
+    def write(self, length: int, dtype: Any, read: Any) -> None:
+        """Create the array from `read(low, high)`, a chunk at a time."""
+        text = dtype is str or np.dtype(dtype).kind == "T"
+        rows = max(1, min(length, TEXT_CHUNK_ROWS if text else COLD_CHUNK_ROWS))
+        array = zarr.create_array(
+            self.path,
+            shape=(length,),
+            dtype=str if text else dtype,
+            chunks=(rows,),
+            compressors=BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"),
+            config={"write_empty_chunks": True},
+        )
+        for low, high in ranges(0, length, rows):
+            array[low:high] = read(low, high)
+
+    def save(self, values: np.ndarray) -> None:
+        self.write(len(values), values.dtype, lambda low, high: values[low:high])
+
+    def _open(self) -> Any:
+        return zarr.open_array(self.path, mode="r", zarr_format=3)
+
+    def batches(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each chunk with its first row."""
+        array = self._open()
+        for chunk, (low, high) in enumerate(ranges(0, array.shape[0], array.chunks[0])):
+            if self.guard:
+                self.guard.check(self.path / "c" / str(chunk))
+            yield low, array[low:high]
+
+    def load(self) -> np.ndarray:
+        array = self._open()
+        values = np.empty(array.shape, array.dtype)
+        for low, batch in self.batches():
+            values[low : low + len(batch)] = batch
+        return values

@@ -1,0 +1,112 @@
+"""A result being built. It appears in the store whole, by one rename, or not at all."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.store.files import checksum, sync, write_json
+from outcrop.pipeline.store.keys import digest
+from outcrop.pipeline.store.result import FORMAT, Result
+from outcrop.pipeline.store.store import Store
+
+
+class Draft:
+    def __init__(self, store: Store, use: str, version: int, *, reuse_pieces: bool) -> None:
+        self._store = store
+        self._stage = [use, version]
+        self._earlier = list(store.results(use)) if reuse_pieces else []
+        self._pieces: dict[str, dict[str, Any]] = {}
+        self._references: dict[str, str] = {}
+        self._files: dict[str, list[Any]] = {}
+        self.path = store.new_unfinished()
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> RawArray:
+        return RawArray.create(self.path / name, shape, dtype)
+
+    def cold(self, name: str) -> ColdArray:
+        return ColdArray(self.path / name)
+
+    def refer(self, result: Result) -> None:
+        """Take over an input's arrays and pieces without copying. An array written under the same name wins."""
+        self._references |= result.references | dict.fromkeys(result.arrays, result.key)
+        self._pieces |= result.pieces
+
+    def piece(self, name: str, depends_on: Any, build: Callable[[], Facts]) -> Facts:
+        """Build some arrays, unless an earlier result has them from the same `depends_on`; return their facts.
+
+        This is how new labels or a new split avoid repeating the work on edges and features.
+        """
+        key = digest([*self._stage, name, depends_on])
+        for earlier in self._earlier:
+            piece = earlier.pieces.get(name)
+            held = piece and piece["key"] == key and set(piece["arrays"]) <= set(earlier.arrays)
+            if piece and held and self._adopt(earlier, piece["arrays"]):
+                break
+        else:
+            before = set(os.listdir(self.path))
+            facts = build()
+            piece = {"key": key, "arrays": sorted(set(os.listdir(self.path)) - before), "facts": facts}
+        self._pieces[name] = piece
+        return piece["facts"]
+
+    def _adopt(self, earlier: Result, arrays: list[str]) -> bool:
+        """Hard-link an earlier result's arrays, so that either result can be deleted without the other."""
+        files = {name: entry for name, entry in earlier.guard.files.items() if name.split("/")[0] in arrays}
+        try:
+            for name in files:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(earlier.file(name), self.path / name)
+        except (OSError, StoreError):  # no links on this file system, or the piece is damaged: build it anew
+            for array in arrays:
+                shutil.rmtree(self.path / array, ignore_errors=True)
+            return False
+        self._files |= files
+        return True
+
+    def commit(self, key: str, identity: dict[str, Any], origin: dict[str, str], outcome: Outcome) -> Result:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(self._seal, self.path.rglob("*")))
+        manifest = {
+            "format": FORMAT,
+            "identity": identity,
+            "created": time.time(),
+            "origin": origin,
+            "facts": outcome.facts,
+            "metrics": outcome.metrics,
+            "user_files": outcome.files,
+            "pieces": self._pieces,
+            "references": {name: holder for name, holder in self._references.items() if not (self.path / name).exists()},
+            "files": dict(sorted(self._files.items())),
+        }
+        write_json(self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}})
+        sync(self.path)
+        target = self._store.folder(key)
+        target.parent.mkdir(exist_ok=True)
+        replaced = self.path.with_suffix(".replaced")
+        if target.exists():
+            target.rename(replaced)
+        self.path.rename(target)
+        sync(target.parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+        return Result(target)
+
+    def _seal(self, path: Path) -> None:
+        name = path.relative_to(self.path).as_posix()
+        if path.is_file() and name not in self._files:
+            self._files[name] = [path.stat().st_size, checksum(path)]
+        sync(path)

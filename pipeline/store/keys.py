@@ -1,0 +1,72 @@
+"""Content keys, and the remembered hashes of input files."""
+
+import hashlib
+import json
+import time
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.parameters import Parameters, find_sources
+from outcrop.pipeline.store.files import checksum
+from outcrop.pipeline.store.store import Store
+
+# A file system's clock ticks coarsely, so a file this fresh could change again and keep its times.
+SETTLED_NANOSECONDS = 100_000_000
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _stamp(path: Path) -> list[int]:
+    # The change time catches an edit that puts the modification time back, as `cp -p` and rsync do.
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+class Fingerprints:
+    """Hashes of input files, remembered by size and times so that a run with nothing to do reads nothing."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._remembered = store.read_index("sources")
+        self._seen: dict[Path, tuple[list[int], str]] = {}
+
+    def identify(self, parameters: Parameters, exclude: Set[str] = frozenset()) -> dict[str, Any]:
+        """Return parameters as JSON, with each file's contents in the place of its path.
+
+        Defaults are left out, so that a key which a later version adds does not orphan stored results.
+        """
+        values = parameters.model_dump(mode="json", exclude=set(exclude), exclude_defaults=True)
+        for place, source in find_sources(parameters):
+            mapping = values
+            for key in place:
+                mapping = mapping[key]
+            mapping["path"] = self._hash(source.path) + source.path.suffix.lower()
+        return values
+
+    def _hash(self, path: Path) -> str:
+        if path not in self._seen:
+            name, stamp = self._store.relative(path), _stamp(path)
+            settled = time.time_ns() - stamp[2] > SETTLED_NANOSECONDS
+            *old_stamp, value = self._remembered.get(name, [""])
+            if old_stamp != stamp:
+                try:
+                    value = checksum(path)
+                except OSError as error:
+                    raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
+                if settled:
+                    self._remembered[name] = [*stamp, value]
+            self._seen[path] = stamp, value
+        return self._seen[path][1]
+
+    def check_unchanged(self, parameters: Parameters) -> None:
+        """Refuse to store a result under the key of contents that it may not have read."""
+        for _, source in find_sources(parameters):
+            if not source.path.exists() or _stamp(source.path) != self._seen[source.path][0]:
+                raise InputError(f"{source.path} changed during the run. Run again once it is complete.")
+
+    def save(self) -> None:
+        self._store.update_index("sources", self._remembered)

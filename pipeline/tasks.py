@@ -1,0 +1,58 @@
+"""Dask tasks that fit the budget.
+
+A task is a picklable function that takes the bytes it may hold, its room, and sizes its batches to that. It exchanges
+only files and small values, and names its spills afresh, so that it is safe to repeat.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+
+import dask
+from dask.callbacks import Callback
+
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM, Budget
+from outcrop.pipeline.progress import Progress
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tasks:
+    budget: Budget
+    threads: int
+    scratch: Path  # this stage's own folder, removed when it ends
+    progress: Progress
+
+    def share(self, count: int, fixed: int = 0) -> tuple[int, int]:
+        """Return how many of `count` tasks run at once, and the room of each beyond the `fixed` bytes it needs."""
+        self.budget.require(fixed + LEAST_ROOM)
+        workers = max(1, min(self.threads, count, self.budget.free // (fixed + LEAST_ROOM)))
+        return workers, min(self.budget.free // workers - fixed, MOST_ROOM)
+
+    def run(
+        self, label: str, tasks: Sequence[Callable[[int], T]], *, fixed: int = 0, useful: int = MOST_ROOM
+    ) -> list[T]:
+        """Run independent tasks. Each holds `fixed` bytes, and has no use for more than `useful` bytes of room."""
+        workers, room = self.share(len(tasks), fixed)
+        room = min(room, max(useful, LEAST_ROOM))
+        name = label.replace(" ", "-")
+        graph = [dask.delayed(partial(task, room), name=f"{name}-{uuid4().hex}", traverse=False)() for task in tasks]
+        # Leaving the pool waits for tasks that outlive a failure, so none writes into a folder being removed.
+        with (
+            self.budget.hold(workers * (fixed + room)),
+            self.progress.track(label, len(tasks)) as advance,
+            ThreadPoolExecutor(workers) as pool,
+        ):
+            watch = Callback(posttask=lambda *_: advance(""))
+            results = dask.compute(*graph, scheduler="threads", pool=pool, callbacks=[watch._callback])
+        system.release_freed_memory()
+        return list(results)
+
+    def run_one(self, label: str, task: Callable[[int], T], *, fixed: int = 0, useful: int = MOST_ROOM) -> T:
+        return self.run(label, [task], fixed=fixed, useful=useful)[0]

@@ -1,0 +1,50 @@
+"""The `bcsr` stage: the adjacency as bit-CSR tiles, and the features, in partition order."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.parameters import Count
+from outcrop.pipeline.sizes import ceil_div
+from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
+
+NODES_PER_BAND = 1 << 22
+MOST_DEFAULT_BANDS = 16
+BYTES_PER_NODE = 16  # one band's offsets and its index
+BYTES_PER_TILE = 64
+
+
+class Bcsr(GraphStage):
+    version = 1
+    takes = {"input": "partition"}
+    gives = frozenset({"graph", "tiles"})
+
+    input: str
+    bands: Annotated[Count, Field(le=1024)] | None = None
+
+    def band_count(self, nodes: int) -> int:
+        return self.bands or max(1, min(MOST_DEFAULT_BANDS, ceil_div(nodes, NODES_PER_BAND)))
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+        graph = GraphFacts(**inputs["input"])
+        bands = self.band_count(graph.nodes)
+        index = bands * graph.nodes * 3 // 16 + 4 * min(graph.edges, bands * graph.nodes)
+        fixed = graph.parts * bands * BYTES_PER_TILE + 4 * graph.features * graph.feature_bytes
+        return Estimate(
+            graph.with_(bands=bands),
+            schedule=f"sort the edges into {graph.parts:,} × {bands} tiles{'' if graph.symmetric else ', both ways'}",
+            least_buffers=graph.sure_nodes * BYTES_PER_NODE + fixed + LEAST_ROOM,
+            buffers=task_buffers(
+                buffers, threads, graph.nodes * BYTES_PER_NODE + fixed, 8 * graph.edge_bytes + 2 * graph.all_feature_bytes
+            ),
+            store_bytes=(graph.edge_bytes + index) * (1 if graph.symmetric else 2) + graph.all_feature_bytes,
+            scratch_bytes=max(8 * graph.edges + 2 * graph.edge_bytes + 4 * index, graph.all_feature_bytes + 8 * graph.nodes),
+        )
+
+    def load(self) -> Callable[..., Any]:
+        from outcrop.stages.bcsr.tiling import bcsr
+
+        return bcsr

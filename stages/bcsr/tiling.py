@@ -1,0 +1,136 @@
+"""Run `bcsr`. `outcrop.stages.graph.tiles` describes the arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numba import int64, uint32, uint64
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.sizes import ceil_div
+from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
+from outcrop.stages.graph.adjacency import Adjacency, copy_joined
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.permuting import inverse, permute_rows
+from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries
+
+MAX_TILE_EDGES = (1 << 32) - 1
+
+
+@dataclass(frozen=True)
+class _Band:
+    bits: DiskArray
+    rank: DiskArray
+    starts: DiskArray
+    sizes: DiskArray  # (parts, 3): the words, starts and edges of each tile
+
+
+def bcsr(stage: Bcsr, context: Context) -> Outcome:
+    source, draft = context.inputs["input"], context.draft
+    graph = GraphFacts(**GraphFacts(**source.facts).with_(bands=stage.band_count(source.facts["nodes"])))
+    order = source.pieces["order"]["key"]
+    draft.refer(source)
+
+    def tiles() -> Facts:
+        sides = [_write_tiles(side, graph, context) for side in (("in",) if graph.symmetric else ("in", "out"))]
+        return {"bytes": sum(size for size, _ in sides), "csr_bytes": sum(size for _, size in sides)}
+
+    def features() -> Facts:
+        rows = source.raw("features")
+        target = draft.raw("ordered_features", rows.shape, rows.dtype)
+        permute_rows(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
+        return {}
+
+    metrics = draft.piece("tiles", [order, graph.bands], tiles)
+    if graph.features:
+        draft.piece("ordered_features", [order, source.pieces["features"]["key"]], features)
+    return Outcome(graph.with_(), metrics)
+
+
+def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, int]:
+    """Write the tiles of incoming or outgoing edges. Return their bytes, and those of the same tiles as CSR."""
+    source, draft, tasks = context.inputs["input"], context.draft, context.tasks
+    edges, width = Adjacency.stored(source), ceil_div(graph.nodes, graph.bands)
+    sources = [partial(_placed, share, source.cold("order"), width, side == "out") for share in edges.shares(tasks)]
+    rules = Rules(width, graph.weighted)
+    entries = sort_entries(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
+
+    indexers = [partial(_index_band, entries, band, source.cold("bounds"), tasks.scratch) for band in range(graph.bands)]
+    fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
+    bands = tasks.run("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes)
+
+    contents = {
+        "bits": ([band.bits for band in bands], np.uint64),
+        "rank": ([band.rank for band in bands], np.uint32),
+        "starts": ([band.starts for band in bands], np.uint32),
+        "columns": (entries.columns, np.uint16 if width <= 1 << 16 else np.uint32),
+        **({"values": (entries.weights, np.float32)} if graph.weighted else {}),
+    }
+    arrays = {
+        name: draft.raw(f"{side}_{name}", (sum(map(len, parts)),), dtype) for name, (parts, dtype) in contents.items()
+    }
+    copy_joined(tasks, "writing tiles", [(contents[name][0], array) for name, array in arrays.items()])
+    tiles = graph.parts * graph.bands
+    directory = partial(_write_directory, bands, draft.raw(f"{side}_tiles", (tiles + 1, 3), np.int64))
+    tasks.run_one("listing tiles", directory, fixed=tiles * BYTES_PER_TILE, useful=0)
+    entries.delete()
+    as_csr = sum(arrays[name].nbytes for name in ("columns", "values") if name in arrays)
+    return sum(array.nbytes for array in arrays.values()), as_csr + 4 * (graph.bands * graph.nodes + tiles)
+
+
+def _placed(source: EntrySource, order: ColdArray, width: int, transpose: bool, room: int) -> Iterator[Entries]:
+    """Yield edges by new position, in a tall matrix that has the bands one above the other."""
+    position = inverse(order.load())
+    for rows, columns, weights in source(room):
+        rows, columns = (position[columns], position[rows]) if transpose else (position[rows], position[columns])
+        if width < len(position):
+            bands, columns = np.divmod(columns, width)
+            rows = bands.astype(np.int64) * len(position) + rows
+        yield rows, columns, weights
+
+
+def _index_band(entries: SortedEntries, band: int, stored_bounds: ColdArray, folder: Path, room: int) -> _Band:
+    bounds = stored_bounds.load()
+    nodes, parts = int(bounds[-1]), len(bounds) - 1
+    offsets = entries.offsets(band * nodes, (band + 1) * nodes, room)
+    words = int(((np.diff(bounds) + 63) // 64).sum())
+    bits, rank, starts = np.zeros(words, np.uint64), np.empty(words, np.uint32), np.empty(nodes + parts, np.uint32)
+    sizes = np.empty((parts, 3), np.int64)
+    _index_tiles(offsets, bounds, bits, rank, starts, sizes)
+    if sizes[:, 2].max() > MAX_TILE_EDGES:
+        raise InputError(f"a tile would hold over {MAX_TILE_EDGES:,} edges, the limit. Raise `parts` or `bands`.")
+    return _Band(*(spill(folder, array, room // 2) for array in (bits, rank, starts[: sizes[:, 1].sum()], sizes)))
+
+
+@kernel(given(int64), given(int64), uint64[::1], uint32[::1], uint32[::1], int64[:, ::1])
+def _index_tiles(
+    offsets: np.ndarray, bounds: np.ndarray, bits: np.ndarray, rank: np.ndarray, starts: np.ndarray, sizes: np.ndarray
+) -> None:
+    """Turn one band's CSR offsets into the bits, ranks and starts of its tiles."""
+    word = slot = 0
+    for part in range(len(bounds) - 1):
+        low, high, filled = bounds[part], bounds[part + 1], 0
+        for row in range(high - low):
+            if row & 63 == 0:
+                rank[word + (row >> 6)] = filled
+            if offsets[low + row + 1] > offsets[low + row]:
+                bits[word + (row >> 6)] |= np.uint64(1) << np.uint64(row & 63)
+                starts[slot + filled] = offsets[low + row] - offsets[low]
+                filled += 1
+        if high > low:
+            starts[slot + filled] = offsets[high] - offsets[low]
+            filled += 1
+        sizes[part, 0], sizes[part, 1], sizes[part, 2] = (high - low + 63) >> 6, filled, offsets[high] - offsets[low]
+        word, slot = word + sizes[part, 0], slot + filled
+
+
+def _write_directory(bands: list[_Band], target: RawArray, room: int) -> None:
+    sizes = np.concatenate([np.zeros((1, 3), np.int64), *(band.sizes.read() for band in bands)])
+    target.write(0, len(target), [np.cumsum(sizes, axis=0, out=sizes)])

@@ -1,0 +1,56 @@
+"""The `generate` stage: a synthetic graph from a seed."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.parameters import Count, Seed, Whole
+from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.stages.graph.facts import MAX_NODES, GraphFacts, GraphStage, task_buffers
+
+SHARES = {"train": 0.6, "val": 0.2, "test": 0.2}
+BYTES_PER_NODE = 24  # the shuffle of ids, labels, and drawing the split
+
+
+class Generate(GraphStage):
+    version = 1
+    gives = frozenset({"graph"})
+
+    kind: Literal["communities", "rmat"] = "communities"
+    nodes: Annotated[Count, Field(le=MAX_NODES)]
+    edges: Annotated[Whole, Field(ge=0)]
+    undirected: bool = False
+    seed: Seed = 0
+    features: Annotated[Whole, Field(ge=0, le=4096)] | None = None
+    classes: Annotated[Count, Field(le=1024)] = 8
+
+    @property
+    def width(self) -> int:
+        """Return the feature width. A graph without features has no labels either."""
+        return {"communities": 32, "rmat": 0}[self.kind] if self.features is None else self.features
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+        counts: dict[str, Any] = {name: round(share * self.nodes) for name, share in SHARES.items()}
+        graph = GraphFacts(
+            self.nodes,
+            self.edges * (1 + self.undirected),
+            symmetric=self.undirected,
+            features=self.width,
+            **({"classes": self.classes, "labels": "classes", **counts} if self.width else {}),
+        )
+        fixed = self.nodes * BYTES_PER_NODE + 4 * self.classes * self.width
+        return Estimate(
+            graph.with_(),
+            schedule=f"draw {self.edges:,} edges and sort them on disk",
+            least_buffers=fixed + LEAST_ROOM,
+            buffers=task_buffers(buffers, threads, fixed, 8 * graph.edge_bytes + graph.all_feature_bytes),
+            store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * self.nodes,
+            scratch_bytes=8 * graph.edges + graph.edge_bytes + 24 * self.nodes,
+        )
+
+    def load(self) -> Callable[..., Any]:
+        from outcrop.stages.generate.drawing import generate
+
+        return generate

@@ -1,0 +1,152 @@
+"""Draw a graph. Every draw is keyed by its edge or node, so no cut into tasks or batches changes it."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numba import float32, int32, int64
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.sizes import MIB, ceil_div, ranges
+from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
+from outcrop.stages.graph.adjacency import write_edges
+from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.randomness import draw64, stream
+from outcrop.stages.graph.runs import NO_VALUES
+from outcrop.stages.graph.sorting import Entries, Rules, task_count
+from outcrop.stages.graph.splitting import count_split, draw_split
+
+COMMUNITY = 1000  # nodes, or fewer so that each class has several communities
+INSIDE = 0.8  # share of edges that stay in a community
+STRAY = 0.1  # share of nodes whose label is not their community's
+SIGNAL = 1.5  # length of a class's mean feature vector, against unit noise in each column
+RMAT_A, RMAT_B, RMAT_C = 0.57, 0.19, 0.19  # Graph500's quadrant probabilities
+EDGES, LABELS, CENTRES, NOISE = range(4)  # independent streams
+
+
+def generate(stage: Generate, context: Context) -> Outcome:
+    tasks, draft, count = context.tasks, context.draft, stage.nodes
+    arrays = {name: draft.cold(name) for name in ("ids", "labels", "classes", "split")}
+    draw_nodes = partial(_write_nodes, stage, arrays, tasks.scratch)
+    node_at, labels, facts = tasks.run_one("drawing nodes", draw_nodes, fixed=count * BYTES_PER_NODE, useful=0)
+
+    def features() -> Facts:
+        target = draft.raw("features", (count, stage.width), np.float32)
+        writers = [partial(_write_features, stage, labels, target, *rows) for rows in target.chunk_ranges()]
+        tasks.run("drawing features", writers, fixed=4 * stage.classes * stage.width, useful=4 * MIB)
+        return {"features": stage.width}
+
+    def edges() -> Facts:
+        step = max(1, ceil_div(stage.edges, task_count(tasks, stage.edges)))
+        sources = [partial(_edges, stage, node_at, *span) for span in ranges(0, stage.edges, step)]
+        rules = Rules(count, weighted=False, merge=True, mirror=stage.undirected)
+        return write_edges(context, sources, rules, stage.edges, fixed=node_at.nbytes)
+
+    if stage.width:
+        facts |= draft.piece("features", context.identify(stage), features)
+    found = draft.piece("edges", context.identify(stage), edges)
+    graph = GraphFacts(count, found["edges"], symmetric=stage.undirected, **facts)
+    return Outcome(graph.with_(), {"nodes": count, "features": stage.width, **found})
+
+
+def _community_size(stage: Generate) -> int:
+    return max(1, min(COMMUNITY, stage.nodes // (4 * stage.classes)))
+
+
+def _write_nodes(
+    stage: Generate, arrays: dict[str, ColdArray], folder: Path, room: int
+) -> tuple[DiskArray, DiskArray, Facts]:
+    """Edges are drawn between places; `node_at` shuffles those, so that ids reveal nothing of the structure."""
+    arrays["ids"].write(stage.nodes, np.int64, np.arange)
+    node_at = np.arange(stage.nodes, dtype=np.int32)
+    np.random.default_rng(stage.seed).shuffle(node_at)
+    labels, facts = np.empty(stage.nodes if stage.width else 0, np.int32), {}
+    if stage.width:
+        _draw_labels(stream(stage.seed, LABELS), node_at, _community_size(stage), stage.classes, labels)
+        split = draw_split(labels, SHARES, stage.seed + 1)
+        arrays["labels"].save(labels)
+        arrays["classes"].save(np.arange(stage.classes))
+        arrays["split"].save(split)
+        facts = {"classes": stage.classes, "labels": "classes", **count_split(labels, split)}
+    return spill(folder, node_at, room // 2), spill(folder, labels, room // 2), facts
+
+
+def _write_features(stage: Generate, labels: DiskArray, target: RawArray, low: int, high: int, room: int) -> None:
+    centres = np.zeros((stage.classes, stage.width), np.float32)
+    _add_normal(stream(stage.seed, CENTRES), 0, centres)
+    centres *= SIGNAL / stage.width**0.5
+
+    def batches() -> Iterator[np.ndarray]:
+        for start, stop in ranges(low, high, max(1, room // (12 * stage.width + 16))):
+            rows = centres[labels.read(start, stop)]
+            _add_normal(stream(stage.seed, NOISE), start, rows)
+            yield rows
+
+    target.write(low, high, batches())
+
+
+def _edges(stage: Generate, shuffle: DiskArray, low: int, high: int, room: int) -> Iterator[Entries]:
+    node_at, key = shuffle.read(), stream(stage.seed, EDGES)
+    for start, stop in ranges(low, high, room // 48):
+        src, dst = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
+        _draw_edges(key, start, node_at, _community_size(stage) if stage.kind == "communities" else 0, src, dst)
+        yield dst, src, NO_VALUES
+
+
+@inline
+def _uniform(key: int, counter: int) -> float:
+    return float(draw64(key, counter) >> np.uint64(11)) / 2.0**53
+
+
+@inline
+def _community_edge(key: int, nodes: int, size: int) -> tuple[int, int]:
+    """Squaring a uniform number favours a community's first places, which makes them hubs."""
+    first = int(_uniform(key, 0) * nodes) // size * size
+    other = first if _uniform(key, 1) < INSIDE else int(_uniform(key, 2) * nodes) // size * size
+    src = first + int(_uniform(key, 3) ** 2 * min(size, nodes - first))
+    return src, other + int(_uniform(key, 4) * min(size, nodes - other))
+
+
+@inline
+def _rmat_edge(key: int, nodes: int) -> tuple[int, int]:
+    """Descend a matrix whose side is a power of two, and draw again on landing outside the graph."""
+    src, dst, counter = nodes, nodes, 0
+    while src >= nodes or dst >= nodes:
+        src, dst, side = 0, 0, 1
+        while side < nodes:
+            draw = _uniform(key, counter)
+            src = 2 * src + (draw >= RMAT_A + RMAT_B)
+            dst = 2 * dst + ((RMAT_A <= draw < RMAT_A + RMAT_B) or draw >= RMAT_A + RMAT_B + RMAT_C)
+            side, counter = 2 * side, counter + 1
+    return src, dst
+
+
+@kernel(int64, int64, given(int32), int64, int64[::1], int64[::1])
+def _draw_edges(key: int, first: int, node_at: np.ndarray, community: int, src: np.ndarray, dst: np.ndarray) -> None:
+    for index in range(len(src)):
+        own = draw64(key, first + index)
+        one, other = _community_edge(own, len(node_at), community) if community else _rmat_edge(own, len(node_at))
+        src[index], dst[index] = node_at[one], node_at[other]
+
+
+@kernel(int64, given(int32), int64, int64, int32[::1])
+def _draw_labels(key: int, node_at: np.ndarray, community: int, classes: int, labels: np.ndarray) -> None:
+    for place in range(len(node_at)):
+        draw = _uniform(key, place)
+        labels[node_at[place]] = int(draw / STRAY * classes) if draw < STRAY else place // community % classes
+
+
+@kernel(int64, int64, float32[:, ::1])
+def _add_normal(key: int, first: int, rows: np.ndarray) -> None:
+    """Add noise of unit variance and nearly normal shape: the sum of a draw's four 16-bit quarters."""
+    for row in range(rows.shape[0]):
+        own = draw64(key, first + row)
+        for column in range(rows.shape[1]):
+            bits = np.int64(draw64(own, column))
+            total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
+            rows[row, column] += (total - 2 * 0xFFFF) * (3**0.5 / 0x10000)

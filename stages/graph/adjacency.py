@@ -1,0 +1,115 @@
+"""A graph's edges as CSR on disk: row `dst` lists each `src` that sends to it, in ascending order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
+from outcrop.pipeline.sizes import ceil_div, ranges
+from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.graph.runs import NO_VALUES
+from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries, task_count
+
+BYTES_PER_ENTRY = 96  # a batch, and the temporaries that a caller derives from it
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    offsets: DiskArray  # (nodes + 1,)
+    columns: Sequence[DiskArray]  # (edges,) when laid end to end
+    weights: Sequence[DiskArray]  # likewise, or none
+
+    @classmethod
+    def stored(cls, result: Result) -> "Adjacency":
+        weights = [result.raw("edge_weights")] if result.has("edge_weights") else []
+        return cls(result.raw("edge_offsets"), [result.raw("edge_sources")], weights)
+
+    @classmethod
+    def spilled(cls, tasks: Tasks, entries: SortedEntries, nodes: int) -> "Adjacency":
+        offsets = partial(_spill_offsets, entries, nodes, tasks.scratch)
+        return cls(
+            tasks.run_one("counting rows", offsets, fixed=8 * nodes, useful=32 * nodes), entries.columns, entries.weights
+        )
+
+    @property
+    def nodes(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def edges(self) -> int:
+        return sum(map(len, self.columns))
+
+    def unweighted(self) -> "Adjacency":
+        return replace(self, weights=[])
+
+    def shares(self, tasks: Tasks) -> list[EntrySource]:
+        """Cut the edges, in order, into one source for each task."""
+        step = max(1, ceil_div(self.edges, task_count(tasks, self.edges)))
+        return [partial(self.entries, low=low, high=high) for low, high in ranges(0, self.edges, step)]
+
+    def entries(self, room: int, low: int = 0, high: int | None = None) -> Iterator[Entries]:
+        """Yield edges [low, high) in batches, which may end inside a row and are valid until the next."""
+        size = max(1, room // BYTES_PER_ENTRY)
+        high = self.edges if high is None else high
+        for first, last in ranges(self.offsets.search(low + 1) - 1 if low else 0, self.nodes, size):
+            offsets = self.offsets.read(first, last + 1)
+            stop = min(high, int(offsets[-1]))
+            weights = joined_batches(self.weights, size, low, stop)
+            for columns in joined_batches(self.columns, size, low, stop) if low < stop else ():
+                begin, end = np.searchsorted(offsets, [low, low + len(columns) - 1], "right")
+                counts = np.diff(offsets[begin - 1 : end + 1].clip(low, low + len(columns)))
+                rows = np.repeat(np.arange(first + begin - 1, first + end, dtype=np.int32), counts)
+                yield rows, columns, next(weights, NO_VALUES)
+                low += len(columns)
+            if low >= high:
+                return
+
+
+def _spill_offsets(entries: SortedEntries, nodes: int, folder: Path, room: int) -> DiskArray:
+    return spill(folder, entries.offsets(0, nodes, room), room // 2)
+
+
+def copy_joined(tasks: Tasks, label: str, pairs: Sequence[tuple[Sequence[DiskArray], RawArray]]) -> None:
+    """Fill each stored array from spills laid end to end, a chunk to a task."""
+    copies = [partial(_copy, parts, target, *rows) for parts, target in pairs for rows in target.chunk_ranges()]
+    tasks.run(label, copies, useful=max(2 * target.chunk_rows * target.row_bytes for _, target in pairs))
+
+
+def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, room: int) -> None:
+    target.write(low, high, joined_batches(parts, room // 16, low, high))
+
+
+def write_edges(context: Context, sources: Sequence[EntrySource], rules: Rules, expected: int, fixed: int = 0) -> Facts:
+    """Store entries (dst, src, weight) as a graph's edges, and return what was found in them."""
+    tasks, draft, nodes = context.tasks, context.draft, rules.width
+    entries = sort_entries(tasks, "edges", sources, rules, expected=expected, fixed=fixed)
+    pairs = [(entries.columns, draft.raw("edge_sources", (len(entries),), np.int32))]
+    if rules.weighted:
+        pairs.append((entries.weights, draft.raw("edge_weights", (len(entries),), np.float32)))
+    copy_joined(tasks, "writing edges", pairs)
+    finish = partial(_write_offsets, entries, draft.raw("edge_offsets", (nodes + 1,), np.int64), rules.mirror)
+    isolated = tasks.run_one("counting rows", finish, fixed=9 * nodes, useful=32 * len(entries))
+    entries.delete()
+    return {
+        "edges": len(entries),
+        "isolated": isolated,
+        "self_loops": sum(segment.loops for segment in entries.segments),
+        "duplicates": sum(segment.repeats for segment in entries.segments),
+    }
+
+
+def _write_offsets(entries: SortedEntries, target: RawArray, symmetric: bool, room: int) -> int:
+    """Write the offsets, and return how many nodes have no edge in either direction."""
+    offsets = entries.offsets(0, len(target) - 1, room)
+    target.write(0, len(target), [offsets])
+    isolated = offsets[1:] == offsets[:-1]
+    for columns in () if symmetric else joined_batches(entries.columns, room // 32):
+        isolated[columns] = False
+    return int(np.count_nonzero(isolated))

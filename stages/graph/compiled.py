@@ -1,0 +1,26 @@
+"""How kernels are declared.
+
+A kernel with a signature compiles, or loads from the disk cache, when its module is imported. That is before the budget
+is measured, so the compiler's memory is counted. numba's cache does not see edits to other files: after changing an
+`inline` helper or an intrinsic, delete the `__pycache__` folders.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+
+
+def kernel(*arguments: Any, fast: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Declare a kernel that releases the GIL. `fast` lets it fuse a multiply and an add."""
+    return numba.njit(arguments, nogil=True, cache=True, error_model="numpy", fastmath={"contract"} if fast else False)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return numba.njit(inline="always", error_model="numpy")(function)
+
+
+def given(dtype: Any, dimensions: int = 1) -> Any:
+    """Return the type of a C-contiguous array that a kernel only reads."""
+    return types.Array(dtype, dimensions, "C", readonly=True)

@@ -1,0 +1,64 @@
+"""What is known of a stored graph without reading its arrays."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.stage import Facts, Stage
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.result import Result
+
+MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
+SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    nodes: int
+    edges: int
+    weighted: bool = False
+    symmetric: bool = False
+    features: int = 0
+    feature_bytes: int = 4
+    classes: int = 0
+    labels: str = "none"  # none, classes, fractions (numbers that are not whole) or lists (several to a node)
+    train: int = 0  # labelled nodes in each split
+    val: int = 0
+    test: int = 0
+    parts: int = 1
+    bands: int = 1
+    guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
+
+    def with_(self, **changes: Any) -> Facts:
+        return asdict(replace(self, **changes))
+
+    @property
+    def sure_nodes(self) -> int:
+        """Return the node count that a refusal may rest on."""
+        return 0 if self.guessed else self.nodes
+
+    @property
+    def edge_bytes(self) -> int:
+        return self.edges * (8 if self.weighted else 4)
+
+    @property
+    def all_feature_bytes(self) -> int:
+        return self.nodes * self.features * self.feature_bytes
+
+
+class GraphStage(Stage):
+    """A stage whose result is a graph."""
+
+    @classmethod
+    def open(cls, result: Result) -> Any:
+        from outcrop.stages.graph.stored import Graph
+
+        return Graph(result)
+
+
+def task_buffers(buffers: int, threads: int, fixed: int, data: int) -> int:
+    """Project what tasks hold at once when each needs `fixed` bytes and they work through `data` bytes."""
+    return min(buffers, threads * (fixed + max(LEAST_ROOM, min(MOST_ROOM, data))))

@@ -1,0 +1,126 @@
+"""The node set: the user's id of each row, and the row of each id."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.stages.graph.facts import MAX_NODES
+from outcrop.stages.ingest import hashing
+from outcrop.stages.ingest.cells import as_ids, as_integers
+from outcrop.stages.ingest.tables import Table
+
+
+@dataclass(frozen=True)
+class NodeSet:
+    """Consecutive integers from `first`, or any ids, spilled with the slots of their hash table."""
+
+    count: int
+    origin: str  # completes "the nodes are ..."
+    first: int = 0
+    text: bool = False
+    content: str = ""  # a hash of the ids
+    offsets: DiskArray | None = None
+    data: DiskArray | None = None
+    slots: DiskArray | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count <= MAX_NODES:
+            raise InputError(f"the nodes are {self.origin}: {self.count:,}. A graph needs 1 to {MAX_NODES:,}.")
+
+    @property
+    def identity(self) -> list[int | str]:
+        return [self.count, self.first, self.text, self.content]
+
+    @property
+    def index_bytes(self) -> int:
+        return 0 if self.data is None else self.data.nbytes + 8 * self.count + 4 * hashing.slot_count(self.count)
+
+    def indexed(self, place: Callable[[int], str], folder: Path, room: int) -> "NodeSet":
+        """Build the hash table, and refuse an id that is listed twice."""
+        if self.offsets is None or self.data is None:
+            return self
+        slots = np.full(hashing.slot_count(self.count), -1, np.int32)
+        first, second = hashing.fill(slots, self.offsets.read(), self.data.read())
+        if first >= 0:
+            node = self.read(first, first + 1).tolist()[0]
+            raise InputError(f"{place(second)}: id {node!r} is already on {place(first)}. List each node once.")
+        return replace(self, slots=spill(folder, slots, room // 2))
+
+    def read(self, low: int, high: int) -> np.ndarray:
+        if self.offsets is None or self.data is None:
+            return np.arange(low, high) + self.first
+        offsets = self.offsets.read(low, high + 1)
+        data = self.data.read(int(offsets[0]), int(offsets[-1]))
+        if not self.text:
+            return data.view(np.int64)
+        text = pa.LargeStringArray.from_buffers(high - low, pa.py_buffer(offsets - offsets[0]), pa.py_buffer(data))
+        return np.array(text.to_pylist(), np.dtypes.StringDType())
+
+    def store(self, target: ColdArray, room: int) -> None:
+        target.write(self.count, str if self.text else np.int64, self.read)
+
+
+class Index:
+    """A node set in memory. It holds `index_bytes`."""
+
+    def __init__(self, nodes: NodeSet) -> None:
+        self._nodes = nodes
+        self._table = [array.read() for array in (nodes.slots, nodes.offsets, nodes.data) if array is not None]
+
+    def find(self, ids: pa.Array) -> np.ndarray:
+        """Return each id's row, or -1."""
+        nodes = self._nodes
+        alike = ids.cast(pa.large_string()) if nodes.text else as_integers(ids)
+        if alike is None:  # some text is no integer, so no node; halving finds which
+            half = len(ids) // 2
+            return np.concatenate([self.find(ids[:half]), self.find(ids[half:])]) if half else np.array([-1])
+        if not self._table:
+            values = alike.to_numpy()
+            return np.where((values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1)
+        rows = np.empty(len(ids), np.int64)
+        hashing.look_up(*self._table, *hashing.id_bytes(alike), rows)
+        return rows
+
+    def rows(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
+        """Return the row of each id in a column, all of which must be nodes."""
+        ids = as_ids(cells, table, first)
+        rows = self.find(ids)
+        if len(rows) and rows.min() < 0:
+            at = int(rows.argmin())
+            raise InputError(
+                f"{table.place(first + at)}: unknown node {ids[at].as_py()!r}; the nodes are {self._nodes.origin}. "
+                "Add the node, or remove the row."
+            )
+        return rows
+
+
+def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int) -> NodeSet:
+    """Make a node set of int64 or text ids, in the order given. It still has to be indexed."""
+    ends, data = Spool(folder, np.int64, room // 2), Spool(folder, np.uint8, room // 2)
+    ends.append(np.zeros(1))
+    hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
+    count = size = first = 0
+    text, consecutive = False, True
+    for ids in filter(len, batches):
+        offsets, values = hashing.id_bytes(ids)
+        for spool, running, part in zip((ends, data), hashes, (offsets[1:] + size, values), strict=True):
+            spool.append(part)
+            running.update(part.data)
+        text = not pa.types.is_int64(ids.type)
+        if consecutive := consecutive and not text:
+            integers = ids.to_numpy()
+            first = first if count else int(integers[0])
+            consecutive = int(integers[0]) == first + count and int(integers[-1]) - int(integers[0]) == len(ids) - 1
+            consecutive = consecutive and bool((np.diff(integers) == 1).all())
+        count, size = count + len(ids), size + len(values)
+    if consecutive:
+        return NodeSet(count, origin, first)
+    content = "".join(running.hexdigest() for running in hashes)
+    return NodeSet(count, origin, text=text, content=content, offsets=ends.close(), data=data.close())
