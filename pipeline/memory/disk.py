@@ -78,7 +78,9 @@ class DiskArray:
         self.path.unlink(missing_ok=True)
 
 
-def joined_batches(arrays: Sequence[DiskArray], rows: int, low: int = 0, high: int | None = None) -> Iterator[np.ndarray]:
+def joined_batches(
+    arrays: Sequence[DiskArray], rows: int, low: int = 0, high: int | None = None
+) -> Iterator[np.ndarray]:
     """Yield rows [low, high) of several arrays laid end to end."""
     high = sum(map(len, arrays)) if high is None else high
     for array in arrays:

@@ -41,10 +41,12 @@ class Draft:
     def cold(self, name: str) -> ColdArray:
         return ColdArray(self.path / name)
 
-    def refer(self, result: Result) -> None:
-        """Take over an input's arrays and pieces without copying. An array written under the same name wins."""
-        self._references |= result.references | dict.fromkeys(result.arrays, result.key)
-        self._pieces |= result.pieces
+    def refer(self, result: Result, *arrays: str) -> None:
+        """Take over the named arrays of an input, or all of them and its pieces, without copying."""
+        held = result.references | dict.fromkeys(result.arrays, result.key)
+        self._references |= {name: held[name] for name in arrays or held}
+        if not arrays:
+            self._pieces |= result.pieces
 
     def piece(self, name: str, depends_on: Any, build: Callable[[], Facts]) -> Facts:
         """Build some arrays, unless an earlier result has them from the same `depends_on`; return their facts.
@@ -90,10 +92,14 @@ class Draft:
             "metrics": outcome.metrics,
             "user_files": outcome.files,
             "pieces": self._pieces,
-            "references": {name: holder for name, holder in self._references.items() if not (self.path / name).exists()},
+            "references": {
+                name: holder for name, holder in self._references.items() if not (self.path / name).exists()
+            },
             "files": dict(sorted(self._files.items())),
         }
-        write_json(self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}})
+        write_json(
+            self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
+        )
         sync(self.path)
         target = self._store.folder(key)
         target.parent.mkdir(exist_ok=True)

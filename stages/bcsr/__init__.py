@@ -38,10 +38,15 @@ class Bcsr(GraphStage):
             schedule=f"sort the edges into {graph.parts:,} × {bands} tiles{'' if graph.symmetric else ', both ways'}",
             least_buffers=graph.sure_nodes * BYTES_PER_NODE + fixed + LEAST_ROOM,
             buffers=task_buffers(
-                buffers, threads, graph.nodes * BYTES_PER_NODE + fixed, 8 * graph.edge_bytes + 2 * graph.all_feature_bytes
+                buffers,
+                threads,
+                graph.nodes * BYTES_PER_NODE + fixed,
+                8 * graph.edge_bytes + 2 * graph.all_feature_bytes,
             ),
             store_bytes=(graph.edge_bytes + index) * (1 if graph.symmetric else 2) + graph.all_feature_bytes,
-            scratch_bytes=max(8 * graph.edges + 2 * graph.edge_bytes + 4 * index, graph.all_feature_bytes + 8 * graph.nodes),
+            scratch_bytes=max(
+                8 * graph.edges + 2 * graph.edge_bytes + 4 * index, graph.all_feature_bytes + 8 * graph.nodes
+            ),
         )
 
     def load(self) -> Callable[..., Any]:

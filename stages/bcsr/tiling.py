@@ -62,7 +62,9 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     rules = Rules(width, graph.weighted)
     entries = sort_entries(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
 
-    indexers = [partial(_index_band, entries, band, source.cold("bounds"), tasks.scratch) for band in range(graph.bands)]
+    indexers = [
+        partial(_index_band, entries, band, source.cold("bounds"), tasks.scratch) for band in range(graph.bands)
+    ]
     fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
     bands = tasks.run("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes)
 

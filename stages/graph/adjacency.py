@@ -35,7 +35,9 @@ class Adjacency:
     def spilled(cls, tasks: Tasks, entries: SortedEntries, nodes: int) -> "Adjacency":
         offsets = partial(_spill_offsets, entries, nodes, tasks.scratch)
         return cls(
-            tasks.run_one("counting rows", offsets, fixed=8 * nodes, useful=32 * nodes), entries.columns, entries.weights
+            tasks.run_one("counting rows", offsets, fixed=8 * nodes, useful=32 * nodes),
+            entries.columns,
+            entries.weights,
         )
 
     @property

@@ -34,7 +34,9 @@ class Graph:
         stored = self._result.raw("features")
         return dask.array.concatenate(
             [
-                dask.array.from_delayed(dask.delayed(stored.read)(low, high), (high - low, stored.shape[1]), stored.dtype)
+                dask.array.from_delayed(
+                    dask.delayed(stored.read)(low, high), (high - low, stored.shape[1]), stored.dtype
+                )
                 for low, high in stored.chunk_ranges()
             ]
         )

@@ -39,7 +39,9 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     context.tasks.run_one("writing ids", partial(nodes.store, draft.cold("ids")), useful=0)
     facts = _write_targets(targets, nodes, context)
     if features := stage.features:
-        facts |= draft.piece("features", context.identify(features), lambda: write_features(context, open_array(features)))
+        facts |= draft.piece(
+            "features", context.identify(features), lambda: write_features(context, open_array(features))
+        )
     rules = Rules(
         nodes.count,
         weighted=edges.weight is not None,
@@ -95,7 +97,9 @@ def _targets(stage: Ingest, columns: dict[str, Column]) -> Targets:
     if stage.labels:
         shape = open_array(stage.labels).shape
         if stage.labels.kind != "npy" or shape[1:] not in ((), (1,)):
-            raise InputError(f"{stage.labels.path} has shape {shape}. Give labels as a .npy of one class for each node.")
+            raise InputError(
+                f"{stage.labels.path} has shape {shape}. Give labels as a .npy of one class for each node."
+            )
         labels = open_table(stage.labels, (), 1), 0
     if not isinstance(stage.split, SplitFiles):
         return Targets(labels, stage.split or columns.get("split"))

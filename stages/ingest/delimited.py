@@ -100,7 +100,14 @@ class DelimitedTable(Table):
             WHERE trim({cells[0]}, ' ') <> '' OR trim(concat({", ".join(cells)}), ' ') <> ''
         """
         types = dict.fromkeys(cells, "VARCHAR")
-        arguments = [glob.escape(str(self.path)), self._delimiter, self._skip, types, 2 * MAX_LINE_BYTES, MAX_LINE_BYTES]
+        arguments = [
+            glob.escape(str(self.path)),
+            self._delimiter,
+            self._skip,
+            types,
+            2 * MAX_LINE_BYTES,
+            MAX_LINE_BYTES,
+        ]
         first = 0
         with self._connection() as connection:
             for batch in connection.execute(query, arguments).to_arrow_reader(rows):

@@ -83,7 +83,9 @@ class Index:
             return np.concatenate([self.find(ids[:half]), self.find(ids[half:])]) if half else np.array([-1])
         if not self._table:
             values = alike.to_numpy()
-            return np.where((values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1)
+            return np.where(
+                (values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1
+            )
         rows = np.empty(len(ids), np.int64)
         hashing.look_up(*self._table, *hashing.id_bytes(alike), rows)
         return rows

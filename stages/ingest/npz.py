@@ -71,11 +71,16 @@ class SparseFile:
         for low, high in ranges(0, self.count, size):
             yield rows.read(high - low), columns.read(high - low)
 
-    def _expanded(self, archive: zipfile.ZipFile, stack: ExitStack, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _expanded(
+        self, archive: zipfile.ZipFile, stack: ExitStack, size: int
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         pointers, indices = _Member(archive, "indptr", stack), _Member(archive, "indices", stack)
         offsets = pointers.read(1)
         for first, last in ranges(0, pointers.shape[0] - 1, size):
             offsets = np.concatenate([offsets[-1:], pointers.read(last - first)])
             for low, high in ranges(int(offsets[0]), int(offsets[-1]), size):
-                major, minor = np.repeat(np.arange(first, last), np.diff(offsets.clip(low, high))), indices.read(high - low)
+                major, minor = (
+                    np.repeat(np.arange(first, last), np.diff(offsets.clip(low, high))),
+                    indices.read(high - low),
+                )
                 yield (major, minor) if self.layout == "csr" else (minor, major)

@@ -65,7 +65,9 @@ class Table:
             raise InputError(f"{self.path} has several columns named {wanted!r}. Give `{key}` as a position from 0.")
         found = self.names.index(wanted) if wanted in self.names else self.find(wanted.lower())
         if found is None:
-            raise InputError(f"{self.path} has no column {wanted!r} for `{key}`. {suggest(wanted, filter(None, self.names))}")
+            raise InputError(
+                f"{self.path} has no column {wanted!r} for `{key}`. {suggest(wanted, filter(None, self.names))}"
+            )
         return found
 
     def describe(self, column: int) -> str:

@@ -34,7 +34,9 @@ class Partition(GraphStage):
             graph.with_(parts=parts),
             schedule=f"cluster while streaming the edges, then cut into {parts:,} part(s)",
             least_buffers=(graph.sure_nodes + parts) * BYTES_PER_NODE + LEAST_ROOM,
-            buffers=task_buffers(buffers, threads, (graph.nodes + parts) * BYTES_PER_NODE // threads, 144 * graph.edges),
+            buffers=task_buffers(
+                buffers, threads, (graph.nodes + parts) * BYTES_PER_NODE // threads, 144 * graph.edges
+            ),
             store_bytes=4 * graph.nodes + 8 * parts,
             scratch_bytes=(20 if graph.symmetric else 40) * graph.edges + 40 * graph.nodes,
         )

@@ -83,8 +83,9 @@ def _coarsen(tasks: Tasks, graph: Adjacency, cap: int, seed: int) -> list[Level]
             break
         sources = [partial(_between_clusters, share, level.clusters) for share in graph.shares(tasks)]
         rules = Rules(len(level.sizes), weighted=True, merge=True)
-        finer, entries = entries, sort_entries(
-            tasks, "coarse edges", sources, rules, expected=graph.edges, fixed=level.clusters.nbytes
+        finer, entries = (
+            entries,
+            sort_entries(tasks, "coarse edges", sources, rules, expected=graph.edges, fixed=level.clusters.nbytes),
         )
         if finer:
             finer.delete()
@@ -107,7 +108,11 @@ def _between_clusters(source: EntrySource, level: DiskArray, room: int) -> Itera
     for rows, columns, weights in source(room):
         rows, columns = clusters[rows], clusters[columns]
         crossing = np.flatnonzero(rows != columns)
-        yield rows[crossing], columns[crossing], weights[crossing] if len(weights) else np.ones(len(crossing), np.float32)
+        yield (
+            rows[crossing],
+            columns[crossing],
+            weights[crossing] if len(weights) else np.ones(len(crossing), np.float32),
+        )
 
 
 def _sorted_by(keys: np.ndarray) -> np.ndarray:
@@ -129,7 +134,9 @@ def _cut(
     order = np.arange(len(levels[-1].sizes) if levels else nodes, dtype=np.int32)
     for level in reversed(levels):
         order = _sorted_by(inverse(order)[level.clusters.read()])
-    part_of = np.repeat(np.arange(parts, dtype=np.int32), np.diff(np.arange(parts + 1) * nodes // parts))[inverse(order)]
+    part_of = np.repeat(np.arange(parts, dtype=np.int32), np.diff(np.arange(parts + 1) * nodes // parts))[
+        inverse(order)
+    ]
     if parts > 1:
         cap = max(ceil_div(nodes, parts), int(IMBALANCE * nodes / parts))
         propagate(graph, part_of, np.ones(nodes, np.int32), parts, cap, REFINE_SWEEPS, key, room)

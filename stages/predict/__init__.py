@@ -1,1 +1,75 @@
-"""x"""
+"""The `predict` stage: a trained model's answers, under the user's ids and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import field_validator
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.parameters import Location
+from outcrop.pipeline.stage import Estimate, Facts, Stage
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train.graph import Program
+from outcrop.stages.train.models import Model
+from outcrop.stages.train.programs import prediction_program
+from outcrop.stages.train.projection import project
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.result import Result
+
+BYTES_PER_NODE = 24  # sorting the rows back into ingest order
+
+
+class Predict(Stage):
+    version = 1
+    takes = {"input": "tiles", "trained": "model"}
+    gives = frozenset({"table"})
+
+    input: str
+    trained: str
+    nodes: Literal["all", "train", "val", "test"] = "all"
+    logits: bool = True
+    embeddings: bool = False
+    to: Location | None = None
+
+    @field_validator("to")
+    @classmethod
+    def _known_format(cls, path: Path | None) -> Path | None:
+        if path and path.suffix.lower() not in (".parquet", ".csv"):
+            raise ValueError(f"cannot tell a format from {path.name!r}. End the name in .parquet or .csv")
+        return path
+
+    def libraries(self) -> set[str]:
+        return {"numba", "torch", "pyarrow"}
+
+    def program(self, model: Model) -> Program:
+        return prediction_program(model, None if self.nodes == "all" else self.nodes, self.embeddings)
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+        graph, model = GraphFacts(**inputs["input"]), Model.from_facts(inputs["trained"])
+        program = self.program(model)
+        estimate = project(model, [program], graph, buffers, threads, {})
+        rows = graph.nodes if self.nodes == "all" else getattr(graph, self.nodes)
+        size = rows * 4 * sum(program.activations[name].width for name in program.results)
+        return replace(
+            estimate,
+            least_buffers=max(estimate.least_buffers, graph.sure_nodes * BYTES_PER_NODE) + LEAST_ROOM,
+            buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
+            store_bytes=size + 4 * rows,
+            scratch_bytes=size + max(size, estimate.scratch_bytes),
+        )
+
+    def load(self) -> Callable[..., Any]:
+        import outcrop.stages.predict.table  # noqa: F401
+        from outcrop.stages.predict.predicting import predict
+
+        return predict
+
+    def export(self, result: Result, path: Path) -> None:
+        from outcrop.stages.predict.table import write_table
+
+        write_table(result, path)

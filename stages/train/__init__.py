@@ -1,1 +1,55 @@
-"""x"""
+"""The `train` stage: exact full-graph training."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from outcrop.pipeline.parameters import Count, Number, Seed, Source, Whole
+from outcrop.pipeline.stage import Estimate, Facts, Stage
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train.models import Model, ModelKeys
+from outcrop.stages.train.programs import Program, scoring_program, setup_programs, training_program
+from outcrop.stages.train.projection import project
+
+Rate = Annotated[Number, Field(ge=0)]
+
+
+class Train(Stage):
+    version = 1
+    takes = {"input": "tiles"}
+    gives = frozenset({"model"})
+
+    input: str
+    model: ModelKeys
+    task: Literal["multiclass"] = "multiclass"
+    metric: Literal["accuracy"] = "accuracy"
+    epochs: Annotated[Whole, Field(ge=0)] = 100
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    lr: Rate = 1e-3
+    weight_decay: Rate | None = None  # as in torch: 0.01 for adamw, otherwise none
+    patience: Count | None = None
+    eval_every: Annotated[Whole, Field(ge=0)] = 1
+    seed: Seed = 0
+    init: Source | None = None
+
+    def libraries(self) -> set[str]:
+        return {"numba", "torch"}
+
+    def programs(self, model: Model, graph: GraphFacts) -> list[Program]:
+        programs = [*setup_programs(model), training_program(model, self.epochs)]
+        if graph.val:
+            programs.append(scoring_program(model, "val", self.epochs // self.eval_every if self.eval_every else 1))
+        if graph.test:
+            programs.append(scoring_program(model, "test", 1))
+        return programs
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+        graph = GraphFacts(**inputs["input"])
+        model = Model(self.model, max(1, graph.features), max(1, graph.classes), repeated=True)
+        return project(model, self.programs(model, graph), graph, buffers, threads, model.facts())
+
+    def load(self) -> Callable[..., Any]:
+        from outcrop.stages.train.training import train
+
+        return train

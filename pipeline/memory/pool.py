@@ -1,0 +1,30 @@
+"""Long-lived buffers, allocated once and owned by the budget."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.sizes import PAGE, round_up
+
+
+class Pool(contextlib.ExitStack):
+    """Everything taken from a pool counts against the budget until the pool closes."""
+
+    def __init__(self, budget: Budget) -> None:
+        super().__init__()
+        self._budget = budget
+
+    def reserve(self, count: int) -> None:
+        """Count bytes that the caller allocates itself."""
+        self.enter_context(self._budget.hold(count))
+
+    def allocate(self, count: int) -> np.ndarray:
+        """Return page-aligned bytes. Huge pages spare random gathers most of their TLB misses."""
+        size = round_up(count)
+        self.reserve(size)
+        memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)[:size]

@@ -1,0 +1,154 @@
+"""Aggregation: add up neighbours' rows, straight from a strip of BCSR tiles.
+
+The sum is bound by memory latency, so it has two phases. The first resolves edges to addresses and weights in a short
+queue, dropping those whose source is absent. The second walks the queue and asks for each row several edges before it
+is needed, across the ends of output rows. Each output row is summed in edge order by one thread, with no atomics.
+"""
+
+import numpy as np
+from numba import boolean, float32, int64, uint8, uint16
+
+from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
+from outcrop.stages.graph.cpu.intrinsics import (
+    AHEAD,
+    LINE,
+    prefetch,
+    sum_1,
+    sum_2,
+    sum_4,
+    sum_8,
+    sum_16,
+    sum_32,
+    sum_64,
+)
+
+QUEUE = 1024
+PACKED_AHEAD = 4  # a packed row takes longer to add, and has more lines in flight
+QUEUES = (given(int64), given(float32), given(int64), int64)  # places, weights, targets, and how many
+
+
+@kernel(*QUEUES, given(float32), int64, float32[::1])
+def _drain_dense(
+    places: np.ndarray,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    count: int,
+    memory: np.ndarray,
+    columns: int,
+    out: np.ndarray,
+) -> None:
+    low = 0
+    while low < count:
+        at, high = targets[low], low + 1
+        while high < count and targets[high] == at:
+            high += 1
+        for shift in range(0, columns & ~63, 64):
+            sum_64(out, at + shift, memory, shift, places, weights, low, high)
+        if columns & 32:
+            sum_32(out, at + (columns & ~63), memory, columns & ~63, places, weights, low, high)
+        if columns & 16:
+            sum_16(out, at + (columns & ~31), memory, columns & ~31, places, weights, low, high)
+        if columns & 8:
+            sum_8(out, at + (columns & ~15), memory, columns & ~15, places, weights, low, high)
+        if columns & 4:
+            sum_4(out, at + (columns & ~7), memory, columns & ~7, places, weights, low, high)
+        if columns & 2:
+            sum_2(out, at + (columns & ~3), memory, columns & ~3, places, weights, low, high)
+        if columns & 1:
+            sum_1(out, at + (columns & ~1), memory, columns & ~1, places, weights, low, high)
+        low = high
+
+
+@inline
+def _scatter(
+    values: np.ndarray, start: int, count: int, numbers: np.ndarray, first: int, weight: float, out: np.ndarray, at: int
+) -> None:
+    for group in range(0, count, 4):
+        for index in range(4):
+            place = np.uintp(at + numbers[np.uintp(first + group + index)])
+            out[place] += weight * values[np.uintp(start + group + index)]
+
+
+@kernel(*QUEUES, given(float32), given(uint8), given(uint16), int64, float32[::1], fast=True)
+def _drain_packed(
+    places: np.ndarray,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    count: int,
+    memory: np.ndarray,
+    narrow: np.ndarray,
+    wide: np.ndarray,
+    columns: int,
+    out: np.ndarray,
+) -> None:
+    for edge in range(count):
+        ahead = places[edge + PACKED_AHEAD]
+        for word in range(0, (ahead & 0xFFFF) * (5 if columns <= 256 else 6) // 4 + LINE - 1, LINE):
+            prefetch(memory, (ahead >> 16) + word)
+        start, length = places[edge] >> 16, places[edge] & 0xFFFF
+        if columns <= 256:
+            _scatter(memory, start, length, narrow, 4 * (start + length), weights[edge], out, targets[edge])
+        else:
+            _scatter(memory, start, length, wide, 2 * (start + length), weights[edge], out, targets[edge])
+
+
+@kernel(
+    *EDGES,
+    *(given(int64), given(float32), given(float32), given(float32), boolean),
+    *(given(int64), given(float32), given(uint8), given(uint16), int64, boolean),
+    *(float32[:, ::1], int64),
+)
+def aggregate(
+    spans: np.ndarray,
+    narrow: np.ndarray,
+    wide: np.ndarray,
+    values: np.ndarray,
+    first_column: int,
+    nodes: np.ndarray,
+    source_scale: np.ndarray,
+    target_scale: np.ndarray,
+    loops: np.ndarray,
+    with_loops: bool,
+    where: np.ndarray,
+    memory: np.ndarray,
+    memory8: np.ndarray,
+    memory16: np.ndarray,
+    columns: int,
+    packed: bool,
+    block: np.ndarray,
+    low: int,
+) -> None:
+    places = np.zeros(QUEUE + 1 + AHEAD, np.int64)
+    weights, targets = np.zeros(QUEUE + 1, np.float32), np.zeros(QUEUE + 1, np.int64)
+    out, one = block.reshape(block.size), np.float32(1)
+    index, edge, begun = 0, 0, False
+    while index < len(nodes):
+        count = 0
+        while index < len(nodes) and count < QUEUE:
+            node, at = nodes[index], index * block.shape[1] + low
+            scale = target_scale[node] if len(target_scale) else one
+            skipped = node if len(loops) else -1
+            if not begun:
+                edge, begun = spans[index, 0], True
+                if with_loops and len(loops) and where[node] >= 0:
+                    places[count], targets[count] = where[node], at
+                    weights[count] = source_scale[node] * loops[node] * scale
+                    count += 1
+            stop = min(spans[index, 1], edge + QUEUE - count)
+            for each in range(edge, stop):
+                column = column_at(narrow, wide, first_column, each)
+                weight = source_scale[np.uintp(column)] if len(source_scale) else one
+                if len(values):
+                    weight *= values[np.uintp(each)]
+                place, slot = where[np.uintp(column)], np.uintp(count)
+                places[slot], weights[slot], targets[slot] = place, weight * scale, at
+                count += (place >= 0) & (column != skipped)
+            edge = stop
+            if edge == spans[index, 1]:
+                index, begun = index + 1, False
+        places[count] = 0
+        if packed:
+            _drain_packed(places, weights, targets, count, memory, memory8, memory16, columns, out)
+        else:
+            _drain_dense(places, weights, targets, count, memory, columns, out)

@@ -1,0 +1,39 @@
+"""A computation as a graph of steps over named activations."""
+
+from dataclasses import dataclass, field
+
+from outcrop.stages.train.steps import Step
+
+FEATURES = "features"
+ALL = 255  # as `hops`: every node
+
+
+@dataclass(frozen=True)
+class Activation:
+    """One row for each node within `hops` of a target node. Other rows are never computed, and read as zeros."""
+
+    width: int
+    hops: int
+    density: float = 1.0  # the share of its values expected not to be zero
+    constant: bool = False  # outlives the program: the features, and what is computed from them once
+
+
+@dataclass
+class Program:
+    name: str
+    target: str | None  # the split whose nodes it is for; None for all nodes
+    runs: int = 1
+    activations: dict[str, Activation] = field(default_factory=dict)
+    steps: list[tuple[Step, int]] = field(default_factory=list)  # in running order, each with its `hops`
+    results: tuple[str, ...] = ()  # activations handed to the caller, block by block
+
+    def add(self, step: Step, hops: int, width: int = 0, density: float = 1.0, constant: bool = False) -> str:
+        hops = ALL if self.target is None else hops
+        self.steps.append((step, hops))
+        if step.output:
+            self.activations[step.output] = Activation(width, hops, density, constant)
+        return step.output or ""
+
+    def constant(self, name: str, width: int) -> str:
+        self.activations[name] = Activation(width, ALL, constant=True)
+        return name

@@ -1,0 +1,55 @@
+"""torch's optimisers, through their functional forms: the classes import the compiler, at 80 MiB and two seconds."""
+
+import torch
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from outcrop.stages.train.weights import Weights
+
+
+class Optimizer:
+    def __init__(self, kind: str, weights: Weights, lr: float, weight_decay: float | None) -> None:
+        self._kind, self._weights, self._lr = kind, list(weights.values()), lr
+        self._decay = (0.01 if kind == "adamw" else 0.0) if weight_decay is None else weight_decay
+        self.gradients = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        self._moments = [
+            [torch.zeros_like(weight) for weight in self._weights] for _ in range(0 if kind == "sgd" else 2)
+        ]
+        self._steps = [torch.zeros(()) for _ in self._weights]
+
+    def step(self) -> None:
+        """Apply the gradients, and zero them."""
+        weights, gradients = self._weights, list(self.gradients.values())
+        if self._kind == "sgd":
+            sgd(
+                weights,
+                gradients,
+                [None] * len(weights),
+                foreach=False,
+                lr=self._lr,
+                weight_decay=self._decay,
+                momentum=0,
+                dampening=0,
+                nesterov=False,
+                maximize=False,
+            )
+        else:
+            adam(
+                weights,
+                gradients,
+                self._moments[0],
+                self._moments[1],
+                [],
+                self._steps,
+                foreach=False,
+                decoupled_weight_decay=self._kind == "adamw",
+                lr=self._lr,
+                weight_decay=self._decay,
+                beta1=0.9,
+                beta2=0.999,
+                eps=1e-8,
+                amsgrad=False,
+                maximize=False,
+            )
+        for gradient in gradients:
+            gradient.zero_()

@@ -1,0 +1,184 @@
+"""Decide what stays in memory and what spills, so that an epoch moves the fewest bytes.
+
+A program's memory is the activations that it keeps, laid out by lifetime, and an arena for the slab being aggregated. A
+spilled activation that the next sweep aggregates stays in the arena while there is room, so it may never be written.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from outcrop.pipeline.memory.extents import Extents
+from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.rows import most_record_bytes, usual_row_bytes
+from outcrop.stages.train.blocking import SLAB_STEP, Blocking, packable
+from outcrop.stages.train.graph import ALL, FEATURES
+from outcrop.stages.train.sweeps import Schedule
+
+TILES = "tiles"
+DENSITY_MARGIN = 1.04
+
+RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One program's share of memory, and what it is expected to move in one run."""
+
+    kept: dict[str, int]  # activation -> offset
+    kept_bytes: int
+    arena: int
+    passes: dict[str, int]  # source -> the passes that aggregating it takes
+    read: int
+    written: int
+    scratch: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    constants: frozenset[str]  # those kept, among the features, what is computed from them once, and TILES
+    constant_bytes: int
+    layouts: dict[str, Layout]  # by program
+
+    @property
+    def shared_bytes(self) -> int:
+        """Return the memory that programs take turns to use."""
+        return max(layout.kept_bytes + layout.arena for layout in self.layouts.values())
+
+
+def slab_bytes(rows: int, columns: int, density: float | None, blocks: int) -> int:
+    """Return the size of a slab's records: dense, or packed at this density."""
+    row = 4 * columns if density is None else usual_row_bytes(columns, density * DENSITY_MARGIN)
+    return int(rows * row) + blocks * PAGE * 3 // 4
+
+
+def cut_slabs(
+    rows: int, width: int, density: float | None, blocking: Blocking, blocks: int, arena: int
+) -> list[tuple[int, int]]:
+    """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
+    for count in range(1, ceil_div(width, SLAB_STEP) + 1):
+        columns = min(width, round_up(ceil_div(width, count), SLAB_STEP))
+        # Leave room for gaps between records, which also ensures that any one record fits.
+        gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None))
+        if slab_bytes(rows, columns, density, blocks) + gaps <= arena:
+            break
+    return list(ranges(0, width, columns))
+
+
+@dataclass(frozen=True)
+class Planner:
+    schedules: Sequence[Schedule]
+    graph: GraphFacts
+    blocking: Blocking
+    row_count: RowCount
+    tile_bytes: int  # of one direction, without its bits and ranks
+
+    def place(self, room: int) -> Placement:
+        """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves traffic."""
+        sizes = {("", name): size for name, size in self._constants().items()}
+        sizes |= {(each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored}
+        if everything := self._try(set(sizes), room):
+            return everything
+        kept: set[tuple[str, str]] = set()
+        best = self._try(kept, room)
+        assert best, "the budget was checked against the least arena"
+        for candidate in sorted(sizes, key=lambda key: (bool(key[0]), sizes[key])):
+            trial = self._try(kept | {candidate}, room)
+            if trial and self._traffic(trial) < self._traffic(best):
+                best = trial
+                kept.add(candidate)
+        return best
+
+    def _traffic(self, placement: Placement) -> int:
+        layouts = ((each.program, placement.layouts[each.program.name]) for each in self.schedules)
+        return sum(program.runs * (layout.read + layout.written) for program, layout in layouts)
+
+    def _constants(self) -> dict[str, int]:
+        both_ways = not self.graph.symmetric and any(
+            sweep.aggregate and sweep.aggregate.transposed for each in self.schedules for sweep in each.sweeps
+        )
+        return {TILES: (self.tile_bytes + 3 * PAGE) * (1 + both_ways)} | {
+            name: self._dense(each, name)
+            for each in self.schedules
+            for name, activation in each.program.activations.items()
+            if activation.constant
+        }
+
+    def _rows(self, schedule: Schedule, hops: int) -> int:
+        return self.graph.nodes if hops == ALL else self.row_count(schedule.program.target, hops)
+
+    def _dense(self, schedule: Schedule, name: str) -> int:
+        return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
+
+    def _try(self, kept: set[tuple[str, str]], room: int) -> Placement | None:
+        constants = frozenset(name for program, name in kept if not program)
+        constant_bytes = sum(size for name, size in self._constants().items() if name in constants)
+        layouts = {}
+        for each in self.schedules:
+            names = {name for program, name in kept if program == each.program.name}
+            layout = self._lay_out(each, names, constants, room - constant_bytes)
+            if layout is None:
+                return None
+            layouts[each.program.name] = layout
+        return Placement(constants, constant_bytes, layouts)
+
+    def _lay_out(self, schedule: Schedule, kept: set[str], constants: frozenset[str], room: int) -> Layout | None:
+        extents, offsets = Extents(), {}
+        for sweep in schedule.sweeps:
+            offsets |= {name: extents.grow(self._dense(schedule, name)) for name in sweep.stores if name in kept}
+            for name in kept.intersection(sweep.dead):
+                extents.give(offsets[name], self._dense(schedule, name))
+        # The arena has no use for more than two sources, however dense they turn out.
+        blocks = ceil_div(self.graph.nodes, self.blocking.rows)
+        most = [
+            most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packable(activation))
+            + (blocks + 4) * PAGE
+            for name, activation in schedule.program.activations.items()
+            if name not in kept and any(sweep.source == name for sweep in schedule.sweeps)
+        ]
+        least = self.blocking.least_arena if most else 0
+        arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
+        if arena < least:
+            return None
+        return Layout(offsets, extents.high_water, arena, *self._project(schedule, kept | constants, arena))
+
+    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[dict[str, int], int, int, int]:
+        """Follow the sweeps, and return the passes for each source and the bytes read, written and on disk at once."""
+        activations = schedule.program.activations
+        blocks = ceil_div(self.graph.nodes, self.blocking.rows)
+
+        def density(name: str) -> float | None:
+            return activations[name].density if packable(activations[name]) else None
+
+        def size(name: str) -> int:
+            if name == FEATURES:
+                return self.graph.all_feature_bytes
+            return slab_bytes(self._rows(schedule, schedule.hops(name)), activations[name].width, density(name), blocks)
+
+        passes: dict[str, int] = {}
+        read = written = scratch = occupied = 0
+        for index, sweep in enumerate(schedule.sweeps):
+            source, sums, count = sweep.source, 0, 1
+            if source and source not in kept:
+                rows = self._rows(schedule, schedule.hops(source))
+                slabs = len(cut_slabs(rows, activations[source].width, density(source), self.blocking, blocks, arena))
+                count = slabs * ceil_div(size(source) // slabs, arena)
+                held = min(size(source) // slabs, arena - occupied) if schedule.passes_straight_on(source) else 0
+                read += size(source) - held
+                written -= 0 if schedule.needed_again(source) else held
+                sums = self._rows(schedule, sweep.hops) * activations[source].width * 4 * (count - 1) // slabs
+                occupied = min(arena, size(source) // slabs)
+            else:
+                occupied = 0
+            if source:
+                passes[source] = count
+                read += sums + (0 if TILES in kept else count * self.tile_bytes)
+            read += sum(size(name) for name in sweep.loads if name not in kept and (name != source or count > 1))
+            written += sums + sum(size(name) for name in sweep.stores if name not in kept)
+            alive = {name for earlier in schedule.sweeps[: index + 1] for name in earlier.stores}
+            alive |= {name for name, activation in activations.items() if activation.constant and name != FEATURES}
+            alive -= {name for earlier in schedule.sweeps[:index] for name in earlier.dead} | kept
+            scratch = max(
+                scratch, min(sums, 2 * self._dense(schedule, source) if source else 0) + sum(map(size, alive))
+            )
+        return passes, read, written, scratch

@@ -1,0 +1,64 @@
+"""What running a model would take, for `outcrop plan`. It asks the planner that the run itself asks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train.blocking import SLOTS_AHEAD, Blocking, choose_blocking
+from outcrop.stages.train.graph import Program
+from outcrop.stages.train.models import Model
+from outcrop.stages.train.placement import Layout, Planner
+from outcrop.stages.train.sweeps import Schedule, schedule
+
+WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
+
+
+def weight_bytes(model: Model) -> int:
+    return 4 * sum(map(math.prod, model.shapes.values()))
+
+
+def model_memory(model: Model, threads: int) -> int:
+    """Return what a model takes beside the graph data. Each slot has gradients of its own."""
+    return weight_bytes(model) * (WEIGHT_COPIES + threads + SLOTS_AHEAD)
+
+
+def project(
+    model: Model, programs: Sequence[Program], graph: GraphFacts, buffers: int, threads: int, facts: Facts
+) -> Estimate:
+    schedules = [schedule(program) for program in programs]
+    blocking = choose_blocking(schedules, graph, buffers, threads)
+    sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
+
+    def row_count(split: str | None, hops: int) -> int:
+        """Suppose that no two neighbourhoods overlap, which counts too many."""
+        count = getattr(graph, split) if split else graph.nodes
+        for _ in range(hops):
+            count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
+        return int(count)
+
+    tile_bytes = graph.edge_bytes + 4 * min(graph.edges, graph.nodes * graph.bands)
+    room = max(buffers, blocking.least) - blocking.resident - blocking.ring
+    placement = Planner(schedules, graph, blocking, row_count, tile_bytes).place(room)
+    main = max(schedules, key=lambda each: (each.program.name == "train", each.program.runs))
+    return Estimate(
+        facts,
+        schedule=describe(main, blocking, placement.layouts[main.program.name]),
+        least_buffers=choose_blocking(schedules, sure, 0, threads).least,
+        buffers=blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes,
+        store_bytes=weight_bytes(model),
+        scratch_bytes=max(layout.scratch for layout in placement.layouts.values()),
+        other_memory=model_memory(model, threads),
+    )
+
+
+def describe(schedule: Schedule, blocking: Blocking, layout: Layout) -> str:
+    spilled = [name for name in schedule.stored if name not in layout.kept]
+    traffic = f"a pass reads about {format_bytes(layout.read)} and writes {format_bytes(layout.written)}"
+    lines = [f"slab schedule: {blocking.lanes} thread(s), blocks of {blocking.rows:,} rows; {traffic}"]
+    if spilled:
+        passes = ", ".join(f"{name} in {count}" for name, count in layout.passes.items())
+        lines.append(f"spills {', '.join(spilled)}; aggregates {passes} sweep(s) of the tiles")
+    return "\n".join(lines)
