@@ -7,6 +7,7 @@ through Zarr and a compressor.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -51,13 +52,15 @@ class RawArray(DiskArray):
         """Return the rows of each group of `chunks` chunks: what one task may write."""
         return list(ranges(0, len(self), chunks * self.chunk_rows))
 
-    def _chunk_path(self, chunk: int) -> Path:
-        return self.path.joinpath("c", str(chunk), *"0" * (len(self.shape) - 1))
+    @cached_property
+    def _chunk_paths(self) -> list[Path]:
+        rest = "0" * (len(self.shape) - 1)
+        return [self.path.joinpath("c", str(chunk), *rest) for chunk in range(ceil_div(len(self), self.chunk_rows))]
 
     def _extents(self, start: int, stop: int) -> Iterator[tuple[Path, int, int]]:
         size = self.chunk_rows * self.row_bytes
         for chunk in range(start // size, ceil_div(stop, size)):
-            path = self._chunk_path(chunk)
+            path = self._chunk_paths[chunk]
             if self.guard:
                 self.guard.check(path)
             low = max(start - chunk * size, 0)
@@ -86,7 +89,7 @@ class RawArray(DiskArray):
     def _start_chunk(self, chunk: int, previous: BinaryIO | None) -> BinaryIO:
         if previous:
             previous.close()
-        path = self._chunk_path(chunk)
+        path = self._chunk_paths[chunk]
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("wb")
         file.truncate(self.chunk_rows * self.row_bytes)  # Zarr pads the last chunk

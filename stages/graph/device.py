@@ -22,7 +22,7 @@ class Slab:
     """Some columns of an activation, in memory, for those nodes that `where` locates."""
 
     memory: np.ndarray  # bytes that hold the records
-    where: np.ndarray  # (nodes,) int64: (the row's first word << 16) + its count if packed; -1 if absent
+    where: np.ndarray  # (nodes,) int64: (the row's first word << 16) + its words if packed; -1 if absent
     columns: int
     packed: bool
 

@@ -60,10 +60,6 @@ class Tiles:
         self._kept: list[np.ndarray] | None = None
         self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
 
-    @property
-    def streamed_bytes(self) -> int:
-        return sum(array.nbytes for array in self._stored)
-
     def keep(self, pool: Pool) -> None:
         self._kept = [array.read_into(0, len(array), pool.allocate(array.nbytes)) for array in self._stored]
 

@@ -110,7 +110,7 @@ class DelimitedTable(Table):
         ]
         first = 0
         with self._connection() as connection:
-            for batch in connection.execute(query, arguments).to_arrow_reader(rows):
+            for batch in connection.sql(query, params=arguments).to_arrow_reader(rows):
                 yield first, batch.columns
                 first += batch.num_rows
 

@@ -1,17 +1,18 @@
 """Size the blocks of rows, and the ring of buffers that they stream through."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from outcrop.pipeline.sizes import KIB, MIB, PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.rows import MOST_PACKED_COLUMNS, most_record_bytes
+from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.graph import Activation
 from outcrop.stages.train.sweeps import Schedule, Sweep
 
-LEAST_ROWS, GOOD_ROWS, MOST_ROWS = 8, 1024, 4096
+LEAST_ROWS, MOST_ROWS = 8, 4096
+PARALLEL_ROWS = 512  # smaller blocks are mostly Python, which lanes cannot share
 SLAB_STEP = 16  # columns: one cache line
-MOST_PACKED_DENSITY = 0.6  # above this a packed row saves too little
+MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
 SLOTS_AHEAD = 3
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
@@ -20,13 +21,13 @@ BYTES_PER_RECORD = 256  # Python's bookkeeping
 
 
 def packable(activation: Activation) -> bool:
-    return activation.density <= MOST_PACKED_DENSITY and SLAB_STEP <= activation.width <= MOST_PACKED_COLUMNS
+    return activation.density <= MOST_PACKED_DENSITY and SLAB_STEP <= activation.width
 
 
 def staging_bytes(activation: Activation, rows: int, sliced: bool) -> int:
     """Return the most that a block of an activation takes in a slot, however it is cut into slabs."""
     slabs = ceil_div(activation.width, SLAB_STEP) if sliced else 1
-    headers = slabs * (4 * rows + 8) if packable(activation) else 0
+    headers = slabs * most_record_bytes(rows, 0, True) + 4 * slabs * rows if packable(activation) else 0
     return round_up(most_record_bytes(rows, activation.width, packable(activation)) + headers) + slabs * PAGE
 
 
@@ -55,9 +56,8 @@ class Blocking:
 
 def _staging(schedule: Schedule, sweep: Sweep, rows: int) -> tuple[int, int]:
     activations = schedule.program.activations
-    sources = {each.source for each in schedule.sweeps}
     inbound, outbound = (
-        sum(staging_bytes(activations[name], rows, name in sources) for name in names)
+        sum(staging_bytes(activations[name], rows, name in schedule.sources) for name in names)
         for names in (sweep.loads, sweep.stores)
     )
     sums = staging_bytes(activations[sweep.outputs[0]], rows, True) if sweep.aggregate else 0
@@ -89,19 +89,12 @@ def _sized(schedules: Sequence[Schedule], graph: GraphFacts, rows: int, lanes: i
     )
 
 
-def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, buffers: int, threads: int) -> Blocking:
-    """Take the largest blocks that leave most of the budget to activations; the leanest choice if none does."""
-    rows = min(MOST_ROWS, round_up(max(1, ceil_div(graph.nodes, threads)), LEAST_ROWS))
-    options = []
-    while True:
-        options.append(_sized(schedules, graph, rows, threads, threads + (SLOTS_AHEAD if rows >= 256 else 1)))
-        blocking = options[-1]
-        share = 1 / 8 if rows > GOOD_ROWS else 1 / 4 if rows > GOOD_ROWS // 4 else 3 / 4
-        if blocking.ring <= share * (buffers - blocking.resident) and blocking.least <= buffers:
-            return blocking
-        if rows <= 8 * LEAST_ROWS and threads > 1:
-            threads //= 2
-        elif rows > LEAST_ROWS:
-            rows = round_up(rows // 2, LEAST_ROWS)
-        else:
-            return min(options, key=lambda option: option.least)
+def blockings(schedules: Sequence[Schedule], graph: GraphFacts, threads: int) -> Iterator[Blocking]:
+    """Yield the choices, from the most generous to the leanest."""
+    for lanes in sorted({max(1, threads >> halvings) for halvings in range(threads.bit_length())}, reverse=True):
+        most = min(MOST_ROWS, round_up(max(1, ceil_div(graph.nodes, lanes)), LEAST_ROWS))
+        for rows in sorted(
+            {round_up(most >> halvings, LEAST_ROWS) for halvings in range(most.bit_length())}, reverse=True
+        ):
+            if rows >= PARALLEL_ROWS or lanes == 1 or rows == most:
+                yield _sized(schedules, graph, rows, lanes, lanes + (SLOTS_AHEAD if rows >= 2 * PARALLEL_ROWS else 1))

@@ -18,12 +18,12 @@ from outcrop.stages.graph.device import Slab
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.train.block import Run
-from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, choose_blocking, packable
+from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
 from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Nodes, TileScan, Visit
 from outcrop.stages.train.passes import Aggregation, Machine, Pass, Slot
-from outcrop.stages.train.placement import TILES, Planner, cut_slabs
+from outcrop.stages.train.placement import TILES, Planner, choose_blocking, cut_slabs
 from outcrop.stages.train.projection import describe, model_memory
 from outcrop.stages.train.steps import Aggregate
 from outcrop.stages.train.storage import Handed, Kept, Residence, Spilled, SpillSpace, Stored, Streamed
@@ -43,6 +43,7 @@ class Executor:
         budget.set_aside(model_memory(model, threads))
         self._blocking = blocking = choose_blocking(schedules, facts, budget.free, threads)
         budget.require(blocking.least)
+        held = budget.held
         pool.reserve(blocking.resident)
 
         device = Cpu()
@@ -73,8 +74,7 @@ class Executor:
         nodes.measure(self._scan, model.norm, reach)
         self._where = np.empty(nodes.count, np.int64)
 
-        tile_bytes = max(incoming.streamed_bytes, outgoing.streamed_bytes)
-        self._placement = Planner(schedules, facts, blocking, nodes.row_count, tile_bytes).place(budget.free)
+        self._placement = Planner(schedules, facts, blocking, nodes.row_count).place(budget.limit - held)
         if TILES in self._placement.constants:
             for tiles in {incoming, outgoing}:
                 tiles.keep(pool)
@@ -142,7 +142,7 @@ class Executor:
         density = self._densities.get((program.name, name), activation.density)
         packed = packable(activation) and density <= MOST_PACKED_DENSITY
         slabs = [(0, activation.width)]
-        if any(sweep.source == name for sweep in plan.sweeps):
+        if name in plan.sources:
             rows, arena = int(firsts[-1]), len(space.arena)
             slabs = cut_slabs(
                 rows, activation.width, density if packed else None, self._blocking, self.nodes.blocks, arena

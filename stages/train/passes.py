@@ -15,7 +15,7 @@ from outcrop.stages.train.block import Block, Run
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.nodes import Nodes
 from outcrop.stages.train.steps import Step
-from outcrop.stages.train.storage import Record, Staging, Stored
+from outcrop.stages.train.storage import Encoded, Record, Staging, Stored
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Slot:
     strips: Iterator[Strip] = field(default_factory=lambda: iter(()))
     sums: list[Record] = field(default_factory=list)
     loaded: dict[str, list[Record]] = field(default_factory=dict)
-    encoded: dict[str, list[tuple[np.ndarray, int]]] = field(default_factory=dict)
+    encoded: dict[str, Encoded] = field(default_factory=dict)
     total: float = 0.0
 
 

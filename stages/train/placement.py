@@ -1,22 +1,27 @@
-"""Decide what stays in memory and what spills, so that an epoch moves the fewest bytes.
+"""Decide what stays in memory and what spills, and how large blocks are, so that an epoch takes the least time.
 
 A program's memory is the activations that it keeps, laid out by lifetime, and an arena for the slab being aggregated. A
 spilled activation that the next sweep aggregates stays in the arena while there is room, so it may never be written.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.rows import most_record_bytes, usual_row_bytes
-from outcrop.stages.train.blocking import SLAB_STEP, Blocking, packable
+from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
+from outcrop.stages.train.blocking import SLAB_STEP, Blocking, blockings, packable
 from outcrop.stages.train.graph import ALL, FEATURES
 from outcrop.stages.train.sweeps import Schedule
 
 TILES = "tiles"
 DENSITY_MARGIN = 1.04
+
+# Rough costs, only to rank plans: of a byte and a transfer, of Python's work on a block, of computing one value.
+BYTE_SECONDS, TRANSFER_SECONDS, BLOCK_SECONDS, VALUE_SECONDS = 1e-9, 1e-4, 2e-4, 5e-9
 
 RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
 
@@ -32,6 +37,7 @@ class Layout:
     read: int
     written: int
     scratch: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Placement:
 
 def slab_bytes(rows: int, columns: int, density: float | None, blocks: int) -> int:
     """Return the size of a slab's records: dense, or packed at this density."""
-    row = 4 * columns if density is None else usual_row_bytes(columns, density * DENSITY_MARGIN)
+    row = 4 * columns if density is None else packed_row_bytes(columns, density * DENSITY_MARGIN)
     return int(rows * row) + blocks * PAGE * 3 // 4
 
 
@@ -71,27 +77,43 @@ class Planner:
     graph: GraphFacts
     blocking: Blocking
     row_count: RowCount
-    tile_bytes: int  # of one direction, without its bits and ranks
 
-    def place(self, room: int) -> Placement:
-        """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves traffic."""
-        sizes = {("", name): size for name, size in self._constants().items()}
-        sizes |= {(each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored}
-        if everything := self._try(set(sizes), room):
+    @property
+    def tile_bytes(self) -> int:
+        """Return at most how much of one direction's tiles streams."""
+        graph = self.graph
+        filled_rows = min(graph.edges, graph.nodes * graph.bands)
+        return graph.edge_bytes + 4 * (filled_rows + min(graph.nodes, graph.parts) * graph.bands)
+
+    def place(self, buffers: int) -> Placement:
+        """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves time."""
+        sizes = self._sizes()
+        if everything := self._try(set(sizes), buffers):
             return everything
         kept: set[tuple[str, str]] = set()
-        best = self._try(kept, room)
+        best = self._try(kept, buffers)
         assert best, "the budget was checked against the least arena"
         for candidate in sorted(sizes, key=lambda key: (bool(key[0]), sizes[key])):
-            trial = self._try(kept | {candidate}, room)
-            if trial and self._traffic(trial) < self._traffic(best):
+            trial = self._try(kept | {candidate}, buffers)
+            if trial and self._seconds(trial) < self._seconds(best):
                 best = trial
                 kept.add(candidate)
         return best
 
-    def _traffic(self, placement: Placement) -> int:
-        layouts = ((each.program, placement.layouts[each.program.name]) for each in self.schedules)
-        return sum(program.runs * (layout.read + layout.written) for program, layout in layouts)
+    def rough_seconds(self, buffers: int) -> float:
+        """Rank this blocking by the plans that keep all, the tiles alone, or nothing."""
+        trials = (self._try(kept, buffers) for kept in (set(self._sizes()), {("", TILES)}, set()))
+        return min((self._seconds(trial) for trial in trials if trial), default=math.inf)
+
+    def _sizes(self) -> dict[tuple[str, str], int]:
+        """Return all that might be kept, by program (none for constants) and name."""
+        sizes = {("", name): size for name, size in self._constants().items()}
+        return sizes | {
+            (each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored
+        }
+
+    def _seconds(self, placement: Placement) -> float:
+        return sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
 
     def _constants(self) -> dict[str, int]:
         both_ways = not self.graph.symmetric and any(
@@ -110,7 +132,8 @@ class Planner:
     def _dense(self, schedule: Schedule, name: str) -> int:
         return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
 
-    def _try(self, kept: set[tuple[str, str]], room: int) -> Placement | None:
+    def _try(self, kept: set[tuple[str, str]], buffers: int) -> Placement | None:
+        room = buffers - self.blocking.resident - self.blocking.ring
         constants = frozenset(name for program, name in kept if not program)
         constant_bytes = sum(size for name, size in self._constants().items() if name in constants)
         layouts = {}
@@ -134,7 +157,7 @@ class Planner:
             most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packable(activation))
             + (blocks + 4) * PAGE
             for name, activation in schedule.program.activations.items()
-            if name not in kept and any(sweep.source == name for sweep in schedule.sweeps)
+            if name not in kept and name in schedule.sources
         ]
         least = self.blocking.least_arena if most else 0
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
@@ -142,8 +165,8 @@ class Planner:
             return None
         return Layout(offsets, extents.high_water, arena, *self._project(schedule, kept | constants, arena))
 
-    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[dict[str, int], int, int, int]:
-        """Follow the sweeps, and return the passes for each source and the bytes read, written and on disk at once."""
+    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[dict[str, int], int, int, int, float]:
+        """Follow the sweeps, and return the fields of a `Layout` from `passes` on."""
         activations = schedule.program.activations
         blocks = ceil_div(self.graph.nodes, self.blocking.rows)
 
@@ -156,13 +179,14 @@ class Planner:
             return slab_bytes(self._rows(schedule, schedule.hops(name)), activations[name].width, density(name), blocks)
 
         passes: dict[str, int] = {}
-        read = written = scratch = occupied = 0
-        for index, sweep in enumerate(schedule.sweeps):
+        read = written = scratch = occupied = visits = transfers = values = 0
+        alive = {name for name, activation in activations.items() if activation.constant and name != FEATURES} - kept
+        for sweep in schedule.sweeps:
             source, sums, count = sweep.source, 0, 1
             if source and source not in kept:
                 rows = self._rows(schedule, schedule.hops(source))
                 slabs = len(cut_slabs(rows, activations[source].width, density(source), self.blocking, blocks, arena))
-                count = slabs * ceil_div(size(source) // slabs, arena)
+                count = slabs * ceil_div(size(source) // slabs * 9 // 8, arena)
                 held = min(size(source) // slabs, arena - occupied) if schedule.passes_straight_on(source) else 0
                 read += size(source) - held
                 written -= 0 if schedule.needed_again(source) else held
@@ -175,10 +199,35 @@ class Planner:
                 read += sums + (0 if TILES in kept else count * self.tile_bytes)
             read += sum(size(name) for name in sweep.loads if name not in kept and (name != source or count > 1))
             written += sums + sum(size(name) for name in sweep.stores if name not in kept)
-            alive = {name for earlier in schedule.sweeps[: index + 1] for name in earlier.stores}
-            alive |= {name for name, activation in activations.items() if activation.constant and name != FEATURES}
-            alive -= {name for earlier in schedule.sweeps[:index] for name in earlier.dead} | kept
-            scratch = max(
-                scratch, min(sums, 2 * self._dense(schedule, source) if source else 0) + sum(map(size, alive))
-            )
-        return passes, read, written, scratch
+            alive |= set(sweep.stores) - kept
+            partial_sums = min(sums, 2 * self._dense(schedule, source)) if source else 0
+            scratch = max(scratch, partial_sums + sum(map(size, alive)))
+            alive -= set(sweep.dead)
+            visits += count * blocks
+            strips = count * self.graph.bands * (2 + self.graph.weighted) if source and TILES not in kept else 0
+            transfers += blocks * (strips + 3 * (count - 1) + len({*sweep.loads, *sweep.stores} - kept))
+            values += self._rows(schedule, sweep.hops) * sum(activations[name].width for name in sweep.outputs)
+            values += count * self.graph.edges * 4 if source else 0
+        seconds = (read + written) * BYTE_SECONDS + transfers * TRANSFER_SECONDS + visits * BLOCK_SECONDS
+        return passes, read, written, scratch, seconds + values * VALUE_SECONDS / self.blocking.lanes
+
+
+def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
+    """Suppose that no two neighbourhoods overlap, which counts too many."""
+    count = getattr(graph, split) if split else graph.nodes
+    for _ in range(hops):
+        count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
+    return int(count)
+
+
+def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, buffers: int, threads: int) -> Blocking:
+    """Return the blocking that promises to be quickest, or the leanest if none fits.
+
+    Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes.
+    """
+    options = list(blockings(schedules, graph, threads))
+    fitting = [option for option in options if option.least <= buffers]
+    if not fitting:
+        return min(options, key=lambda option: option.least)
+    row_count = partial(guess_row_count, graph)
+    return min(fitting, key=lambda option: Planner(schedules, graph, option, row_count).rough_seconds(buffers))

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train.blocking import SLOTS_AHEAD, Blocking, choose_blocking
+from outcrop.stages.train.blocking import SLOTS_AHEAD, Blocking
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.placement import Layout, Planner
+from outcrop.stages.train.placement import Layout, Planner, choose_blocking, guess_row_count
 from outcrop.stages.train.sweeps import Schedule, schedule
 
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
@@ -32,16 +33,8 @@ def project(
     blocking = choose_blocking(schedules, graph, buffers, threads)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
 
-    def row_count(split: str | None, hops: int) -> int:
-        """Suppose that no two neighbourhoods overlap, which counts too many."""
-        count = getattr(graph, split) if split else graph.nodes
-        for _ in range(hops):
-            count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
-        return int(count)
-
-    tile_bytes = graph.edge_bytes + 4 * min(graph.edges, graph.nodes * graph.bands)
-    room = max(buffers, blocking.least) - blocking.resident - blocking.ring
-    placement = Planner(schedules, graph, blocking, row_count, tile_bytes).place(room)
+    planner = Planner(schedules, graph, blocking, partial(guess_row_count, graph))
+    placement = planner.place(max(buffers, blocking.least))
     main = max(schedules, key=lambda each: (each.program.name == "train", each.program.runs))
     return Estimate(
         facts,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from outcrop.pipeline.memory.prefetch import Transfers, wait_all
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.sizes import round_up
 from outcrop.stages.graph.device import Device
-from outcrop.stages.graph.rows import entry_bytes, most_record_bytes, usual_row_bytes
+from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
 
 Columns = tuple[int, int]
 
@@ -43,13 +44,21 @@ class Staging:
     """Hands out whole pages of one of a slot's buffers, from its start."""
 
     def __init__(self, buffer: np.ndarray) -> None:
-        self._rest = buffer
+        self.rest = buffer
 
     def take(self, count: int) -> np.ndarray:
         size = round_up(count)
-        assert size <= len(self._rest), "slots are sized for the largest records"
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        assert size <= len(self.rest), "slots are sized for the largest records"
+        taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A block's records, one for each slab, each starting on a page of `buffer`."""
+
+    buffer: np.ndarray
+    sizes: list[int]
 
 
 class Stored:
@@ -69,11 +78,11 @@ class Stored:
         """Return the bytes that a step can compute straight into, if there are such."""
         return None
 
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> list[tuple[np.ndarray, int]]:
-        """Lay a computed block out for `commit`: a buffer and its used bytes for each slab."""
-        return []
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        """Lay a computed block out for `commit`."""
+        return Encoded(staging.take(0), [])
 
-    def commit(self, block: int, encoded: list[tuple[np.ndarray, int]]) -> list[Future[Any]]:
+    def commit(self, block: int, encoded: Encoded) -> list[Future[Any]]:
         return []
 
     def residences(self) -> Iterator[Residence]:
@@ -122,13 +131,12 @@ class Handed(Stored):
         super().__init__(width, hops, firsts)
         self._receive = receive
 
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> list[tuple[np.ndarray, int]]:
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
         buffer = staging.take(len(block) * self.width * 4)
-        return [(buffer, device.encode(block, 0, self.width, False, buffer))]
+        return Encoded(buffer, [device.encode(block, 0, self.width, False, buffer)])
 
-    def commit(self, block: int, encoded: list[tuple[np.ndarray, int]]) -> list[Future[Any]]:
-        ((buffer, size),) = encoded
-        self._receive(buffer[:size].view(np.float32).reshape(-1, self.width))
+    def commit(self, block: int, encoded: Encoded) -> list[Future[Any]]:
+        self._receive(encoded.buffer[: encoded.sizes[0]].view(np.float32).reshape(-1, self.width))
         return []
 
 
@@ -167,48 +175,49 @@ class Spilled(Stored):
     def density(self) -> float:
         """Return the share of non-zeros that was packed."""
         rows = max(1, self.firsts[-1])
-        empty = sum(usual_row_bytes(high - low, 0) for low, high in self.slabs)
-        full = sum((high - low) * entry_bytes(high - low) for low, high in self.slabs)
-        return max(0.0, (int(self._sizes.sum()) / rows - empty) / full)
+        empty = sum(packed_row_bytes(high - low, 0) for low, high in self.slabs)
+        return (int(self._sizes.sum()) / rows - empty) / (4 * self.width)
 
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> list[tuple[np.ndarray, int]]:
-        encoded = []
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        start, sizes = staging.rest, []
         for low, high in self.slabs:
-            buffer = staging.take(most_record_bytes(len(block), high - low, self.packed))
-            encoded.append((buffer, device.encode(block, low, high, self.packed, buffer)))
-        return encoded
+            assert most_record_bytes(len(block), high - low, self.packed) <= len(staging.rest)
+            sizes.append(device.encode(block, low, high, self.packed, staging.rest))
+            staging.take(sizes[-1])
+        return Encoded(start[: len(start) - len(staging.rest)], sizes)
 
-    def commit(self, block: int, encoded: list[tuple[np.ndarray, int]]) -> list[Future[Any]]:
-        space, writes = self._space, []
-        for slab, (buffer, size) in enumerate(encoded):
-            self._sizes[slab, block] = size
-            held = space.free.take(size) if self._hold and slab == 0 else None
-            if held is not None:
-                self._held[block] = held
-                space.arena[held : held + size] = buffer[:size]
-            if held is None or self._write_through:
-                self._on_disk[slab, block] = offset = space.file.take(size)
-                writes.append(space.transfers.write(round_up(size), space.file.write, buffer, offset, size))
-        return writes
+    def commit(self, block: int, encoded: Encoded) -> list[Future[Any]]:
+        """A block's records lie side by side in the file, so that one transfer moves them all."""
+        space, buffer, first = self._space, encoded.buffer, 0
+        self._sizes[:, block] = sizes = encoded.sizes
+        if self._hold and (held := space.free.take(sizes[0])) is not None:
+            self._held[block] = held
+            space.arena[held : held + sizes[0]] = buffer[: sizes[0]]
+            if not self._write_through:
+                buffer, first = buffer[round_up(sizes[0]) :], 1
+        if not len(buffer):
+            return []
+        offset = space.file.take(len(buffer))
+        self._on_disk[first:, block] = list(accumulate(map(round_up, sizes[first:-1]), initial=offset))
+        return [space.transfers.write(len(buffer), space.file.write, buffer, offset, len(buffer))]
 
     def _read(self, slab: int, block: int, buffer: np.ndarray) -> Future[Any]:
-        size, offset = int(self._sizes[slab, block]), int(self._on_disk[slab, block])
+        """Fill `buffer` with a block's records from this slab on."""
+        offset = int(self._on_disk[slab, block])
         assert offset >= 0, "a record that was dropped unwritten is never read"
-        return self._space.transfers.read(round_up(size), self._space.file.read, buffer, offset, size)
+        return self._space.transfers.read(len(buffer), self._space.file.read, buffer, offset, len(buffer))
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Future[Any]]]:
-        records, reads = [], []
-        for slab, (low, high) in enumerate(self.slabs):
-            size = int(self._sizes[slab, block])
-            if slab == self._held_slab and block in self._held:
-                buffer = self._space.arena[self._held[block] :]
-            else:
-                buffer = staging.take(size)
-                reads += [self._read(slab, block, buffer)] if size else []
-            if self.packed and size:
-                records.append(Record(buffer[:size], (low, high), packed=True))
-            else:
-                records.append(Record(buffer[:size].view(np.float32).reshape(-1, high - low), (low, high)))
+        sizes = self._sizes[:, block].tolist()
+        held = len(self.slabs) == 1 and block in self._held
+        buffer = self._space.arena[self._held[block] :] if held else staging.take(sum(map(round_up, sizes)))
+        reads = [self._read(0, block, buffer)] if sizes[0] and not held else []
+        records = []
+        for (low, high), size in zip(self.slabs, sizes, strict=True):
+            packed = self.packed and size > 0
+            data = buffer[:size] if packed else buffer[:size].view(np.float32).reshape(-1, high - low)
+            records.append(Record(data, (low, high), packed))
+            buffer = buffer[round_up(size) :]
         return records, reads
 
     def residences(self) -> Iterator[Residence]:
@@ -217,9 +226,12 @@ class Spilled(Stored):
             waiting = [block for block in np.flatnonzero(self._sizes[slab]).tolist() if block not in self._held][::-1]
             while True:
                 reads = []
-                while waiting and (offset := self._space.free.take(int(self._sizes[slab, waiting[-1]]))) is not None:
+                while (
+                    waiting
+                    and (offset := self._space.free.take(size := int(self._sizes[slab, waiting[-1]]))) is not None
+                ):
                     self._held[waiting[-1]] = offset
-                    reads.append(self._read(slab, waiting.pop(), self._space.arena[offset:]))
+                    reads.append(self._read(slab, waiting.pop(), self._space.arena[offset : offset + round_up(size)]))
                 wait_all(reads)
                 assert self._held or not waiting, "the arena holds at least one record"
                 last = not waiting and slab == len(self.slabs) - 1

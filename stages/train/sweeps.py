@@ -7,6 +7,7 @@ all but the last such pass spill their sums, and the last one feeds the row-wise
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.stages.train.graph import Program
@@ -41,17 +42,23 @@ class Schedule:
         """Name the activations that are stored and die within the program."""
         return [name for sweep in self.sweeps for name in sweep.dead]
 
-    def made_in(self, name: str) -> int:
-        return next(index for index, sweep in enumerate(self.sweeps) if name in sweep.stores)
+    @cached_property
+    def made_in(self) -> dict[str, int]:
+        return {name: index for index, sweep in enumerate(self.sweeps) for name in sweep.stores}
+
+    @cached_property
+    def sources(self) -> set[str]:
+        """Name the activations that are aggregated."""
+        return {sweep.source for sweep in self.sweeps if sweep.source}
 
     def hops(self, name: str) -> int:
         """Return which rows a stored activation has: those of the sweep that made it."""
         activation = self.program.activations[name]
-        return activation.hops if activation.constant else self.sweeps[self.made_in(name)].hops
+        return activation.hops if activation.constant else self.sweeps[self.made_in[name]].hops
 
     def passes_straight_on(self, name: str) -> bool:
         """Tell whether the next sweep aggregates `name`, so that it is worth holding on to."""
-        return any(sweep.source == name for sweep in self.sweeps[self.made_in(name) + 1 :][:1])
+        return any(sweep.source == name for sweep in self.sweeps[self.made_in[name] + 1 :][:1])
 
     def needed_again(self, name: str) -> bool:
         """Tell whether anything but the next sweep's aggregation reads `name`."""

@@ -20,9 +20,9 @@ _NO_BIAS = np.empty(0, np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
-def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return bytes as a packed record's values, one-byte columns and two-byte columns."""
-    return buffer.view(np.float32), buffer, buffer.view(np.uint16)
+def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return bytes as a packed record's values and masks."""
+    return buffer.view(np.float32), buffer
 
 
 class Cpu:

@@ -6,9 +6,9 @@ is needed, across the ends of output rows. Each output row is summed in edge ord
 """
 
 import numpy as np
-from numba import boolean, float32, int64, uint8, uint16
+from numba import boolean, float32, int64, uint8
 
-from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
 from outcrop.stages.graph.cpu.intrinsics import (
     AHEAD,
@@ -22,6 +22,7 @@ from outcrop.stages.graph.cpu.intrinsics import (
     sum_32,
     sum_64,
 )
+from outcrop.stages.graph.cpu.records import add_packed_row
 
 QUEUE = 1024
 PACKED_AHEAD = 4  # a packed row takes longer to add, and has more lines in flight
@@ -60,43 +61,28 @@ def _drain_dense(
         low = high
 
 
-@inline
-def _scatter(
-    values: np.ndarray, start: int, count: int, numbers: np.ndarray, first: int, weight: float, out: np.ndarray, at: int
-) -> None:
-    for group in range(0, count, 4):
-        for index in range(4):
-            place = np.uintp(at + numbers[np.uintp(first + group + index)])
-            out[place] += weight * values[np.uintp(start + group + index)]
-
-
-@kernel(*QUEUES, given(float32), given(uint8), given(uint16), int64, float32[::1], fast=True)
+@kernel(*QUEUES, given(float32), given(uint8), int64, float32[::1], fast=True)
 def _drain_packed(
     places: np.ndarray,
     weights: np.ndarray,
     targets: np.ndarray,
     count: int,
     memory: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
+    masks: np.ndarray,
     columns: int,
     out: np.ndarray,
 ) -> None:
     for edge in range(count):
         ahead = places[edge + PACKED_AHEAD]
-        for word in range(0, (ahead & 0xFFFF) * (5 if columns <= 256 else 6) // 4 + LINE - 1, LINE):
+        for word in range(0, (ahead & 0xFFFF) + LINE - 1, LINE):
             prefetch(memory, (ahead >> 16) + word)
-        start, length = places[edge] >> 16, places[edge] & 0xFFFF
-        if columns <= 256:
-            _scatter(memory, start, length, narrow, 4 * (start + length), weights[edge], out, targets[edge])
-        else:
-            _scatter(memory, start, length, wide, 2 * (start + length), weights[edge], out, targets[edge])
+        add_packed_row(out, targets[edge], memory, masks, places[edge] >> 16, columns, weights[edge])
 
 
 @kernel(
     *EDGES,
     *(given(int64), given(float32), given(float32), given(float32), boolean),
-    *(given(int64), given(float32), given(uint8), given(uint16), int64, boolean),
+    *(given(int64), given(float32), given(uint8), int64, boolean),
     *(float32[:, ::1], int64),
 )
 def aggregate(
@@ -112,8 +98,7 @@ def aggregate(
     with_loops: bool,
     where: np.ndarray,
     memory: np.ndarray,
-    memory8: np.ndarray,
-    memory16: np.ndarray,
+    masks: np.ndarray,
     columns: int,
     packed: bool,
     block: np.ndarray,
@@ -122,7 +107,7 @@ def aggregate(
     places = np.zeros(QUEUE + 1 + AHEAD, np.int64)
     weights, targets = np.zeros(QUEUE + 1, np.float32), np.zeros(QUEUE + 1, np.int64)
     out, one = block.reshape(block.size), np.float32(1)
-    index, edge, begun = 0, 0, False
+    index, edge, begun, last_edge = 0, 0, False, len(narrow) + len(wide) - 1
     while index < len(nodes):
         count = 0
         while index < len(nodes) and count < QUEUE:
@@ -137,6 +122,9 @@ def aggregate(
                     count += 1
             stop = min(spans[index, 1], edge + QUEUE - count)
             for each in range(edge, stop):
+                soon = column_at(narrow, wide, first_column, min(each + 2 * AHEAD, last_edge))
+                prefetch(where, soon)
+                prefetch(source_scale, soon)
                 column = column_at(narrow, wide, first_column, each)
                 weight = source_scale[np.uintp(column)] if len(source_scale) else one
                 if len(values):
@@ -147,8 +135,7 @@ def aggregate(
             edge = stop
             if edge == spans[index, 1]:
                 index, begun = index + 1, False
-        places[count] = 0
         if packed:
-            _drain_packed(places, weights, targets, count, memory, memory8, memory16, columns, out)
+            _drain_packed(places, weights, targets, count, memory, masks, columns, out)
         else:
             _drain_dense(places, weights, targets, count, memory, columns, out)

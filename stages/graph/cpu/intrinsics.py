@@ -1,5 +1,6 @@
-"""The few instructions that numba cannot spell, in LLVM's portable forms, which it lowers for the CPU at hand."""
+"""The few instructions that numba cannot spell, written as LLVM vectors, which it lowers for the CPU at hand."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,10 +8,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-AHEAD = 8  # edges between asking for a row and using it
+AHEAD = 16  # edges between asking for a row and using it
 LINE = 16  # floats in a cache line
 
 _I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
+_EIGHT, _LANES = ir.VectorType(_FLOAT, 8), ir.VectorType(_I32, 8)
 
 
 def _prefetch(builder: Any, pointer: Any) -> None:
@@ -22,6 +24,12 @@ def _prefetch(builder: Any, pointer: Any) -> None:
 
 def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
     return context.make_array(kind)(context, builder, array).data
+
+
+def _multiply_add(builder: Any, weight: Any, values: Any, total: Any) -> Any:
+    first = builder.insert_element(values.type(None), weight, _I32(0))
+    weights = builder.shuffle_vector(first, first, ir.VectorType(_I32, values.type.count)(None))
+    return builder.fadd(total, builder.fmul(weights, values, flags=["contract"]), flags=["contract"])
 
 
 @intrinsic
@@ -68,11 +76,9 @@ def _summing(lanes: int) -> Any:
                 ahead = row(builder.add(edge, _I64(AHEAD)))
                 for offset in sorted({*range(0, lanes, LINE), lanes - 1}):
                     _prefetch(builder, builder.gep(ahead, [_I64(offset)]))
-                weight = builder.insert_element(vector(None), builder.load(builder.gep(scale, [edge])), _I32(0))
-                weight = builder.shuffle_vector(weight, weight, ir.VectorType(_I32, lanes)(None))
+                weight = builder.load(builder.gep(scale, [edge]))
                 values = builder.load(builder.bitcast(row(edge), vector.as_pointer()), align=4)
-                product = builder.fmul(weight, values, flags=["contract"])
-                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+                builder.store(_multiply_add(builder, weight, values, builder.load(total)), total)
             builder.store(builder.load(total), target, align=4)
             return context.get_dummy_value()
 
@@ -83,3 +89,65 @@ def _summing(lanes: int) -> Any:
 
 
 sum_64, sum_32, sum_16, sum_8, sum_4, sum_2, sum_1 = (_summing(lanes) for lanes in (64, 32, 16, 8, 4, 2, 1))
+
+
+def _lookup(builder: Any, name: str, row_of: Callable[[list[int]], list[int]], mask: Any) -> Any:
+    """Load row `mask` of a constant table, which has eight numbers for each set of eight lanes."""
+    table = builder.module.globals.get(name)
+    if table is None:
+        rows = [_LANES(row_of([lane for lane in range(8) if bits >> lane & 1])) for bits in range(256)]
+        table = cgutils.global_constant(builder.module, name, ir.ArrayType(_LANES, 256)(rows))
+    return builder.load(builder.gep(table, [_I32(0), mask]))
+
+
+def _permute(context: Any, builder: Any, values: Any, lanes: Any) -> Any:
+    """Return values[lanes]. LLVM has no portable variable shuffle, so without AVX2 this goes lane by lane."""
+    if "+avx2" in context.codegen().magic_tuple()[2].split(","):
+        kind = ir.FunctionType(_EIGHT, [_EIGHT, _LANES])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.permps"), [values, lanes]
+        )
+    permuted = _EIGHT(None)
+    for lane in map(_I32, range(8)):
+        value = builder.extract_element(values, builder.extract_element(lanes, lane))
+        permuted = builder.insert_element(permuted, value, lane)
+    return permuted
+
+
+def _eight_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    return builder.bitcast(builder.gep(_data(context, builder, kind, array), [index]), _EIGHT.as_pointer())
+
+
+@intrinsic
+def compress_8(_: Any, out: Any, at: Any, values: Any, index: Any) -> Any:
+    """Write the non-zeros of values[index : index + 8] from out[at] on, and junk up to out[at + 8]. Return their mask."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        eight = builder.load(_eight_at(context, builder, values, *arguments[2:]), align=4)
+        mask = builder.zext(builder.bitcast(builder.fcmp_unordered("!=", eight, _EIGHT(None)), ir.IntType(8)), _I64)
+        lanes = _lookup(builder, "outcrop_compress", lambda present: (present + [0] * 8)[:8], mask)
+        builder.store(
+            _permute(context, builder, eight, lanes), _eight_at(context, builder, out, *arguments[:2]), align=4
+        )
+        return mask
+
+    return types.int64(out, types.int64, values, types.int64), generate
+
+
+@intrinsic
+def add_expanded_8(_: Any, out: Any, at: Any, values: Any, index: Any, mask: Any, weight: Any) -> Any:
+    """To the lanes of out[at : at + 8] that `mask` sets, add weight × the values from `index` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def sources(present: list[int]) -> list[int]:
+            return [present.index(lane) if lane in present else 0 for lane in range(8)]
+
+        eight = builder.load(_eight_at(context, builder, values, *arguments[2:4]), align=4)
+        spread = _permute(context, builder, eight, _lookup(builder, "outcrop_expand", sources, arguments[4]))
+        keep = _lookup(builder, "outcrop_keep", lambda present: [-(lane in present) for lane in range(8)], arguments[4])
+        spread = builder.bitcast(builder.and_(builder.bitcast(spread, _LANES), keep), _EIGHT)
+        target = _eight_at(context, builder, out, *arguments[:2])
+        builder.store(_multiply_add(builder, arguments[5], spread, builder.load(target, align=4)), target, align=4)
+        return context.get_dummy_value()
+
+    return types.void(out, types.int64, values, types.int64, types.int64, types.float32), generate

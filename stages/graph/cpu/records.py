@@ -4,73 +4,59 @@ import numpy as np
 from numba import boolean, float32, int64, uint8, uint16, uint32
 
 from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.cpu.intrinsics import add_expanded_8, compress_8, popcount
+from outcrop.stages.graph.rows import SPARE_WORDS
+
+
+@kernel(given(float32, 2), int64, int64, uint32[::1], float32[::1], uint8[::1])
+def pack(block: np.ndarray, low: int, high: int, offsets: np.ndarray, values: np.ndarray, masks: np.ndarray) -> int:
+    """Write a packed record through three views of its bytes, and return its words."""
+    columns, word = high - low, len(block) + 1
+    for row in range(len(block)):
+        offsets[row], first, byte = word, row * block.shape[1] + low, 4 * word
+        word += (columns + 31) // 32
+        for group in range(columns // 8):
+            mask = compress_8(values, word, block, first + 8 * group)
+            masks[np.uintp(byte + group)] = mask
+            word += popcount(mask)
+        if columns & 7:
+            mask = 0
+            for column in range(columns & ~7, columns):
+                values[word] = block[row, low + column]
+                mask |= (values[word] != 0) << (column & 7)
+                word += values[word] != 0
+            masks[byte + columns // 8] = mask
+    offsets[len(block)] = word
+    return word + SPARE_WORDS
 
 
 @inline
-def _count(words: int, columns: int) -> int:
-    """Return the entries of a packed row of this many words."""
-    return words * 4 // 5 if columns <= 256 else words * 4 // 6
-
-
-@kernel(given(float32, 2), int64, int64, uint32[::1], float32[::1], uint8[::1], uint16[::1])
-def pack(
-    block: np.ndarray,
-    low: int,
-    high: int,
-    offsets: np.ndarray,
-    values: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-) -> int:
-    """Write a packed record through four views of its bytes, and return its words."""
-    numbers = np.zeros(high - low + 4, np.uint16)
-    word = len(block) + 1
-    for row in range(len(block)):
-        offsets[row] = word
-        count = 0
-        for column in range(high - low):  # without a branch, which would be mispredicted
-            value = block[row, np.uintp(low + column)]
-            values[np.uintp(word + count)], numbers[np.uintp(count)] = value, column
-            count += value != 0
-        while count & 3:
-            values[word + count], numbers[count] = 0, 0
-            count += 1
-        word += count
-        if high - low <= 256:
-            for index in range(count):
-                narrow[np.uintp(4 * word + index)] = numbers[index]
-            word += count // 4
-        else:
-            for index in range(count):
-                wide[np.uintp(2 * word + index)] = numbers[index]
-            word += count // 2
-    offsets[len(block)] = word
-    return word
-
-
-@kernel(given(uint32), given(float32), given(uint8), given(uint16), given(int64), float32[:, ::1], int64, int64)
-def unpack(
-    offsets: np.ndarray,
-    values: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    pick: np.ndarray,
-    block: np.ndarray,
-    low: int,
-    high: int,
+def add_packed_row(
+    out: np.ndarray, at: int, values: np.ndarray, masks: np.ndarray, start: int, columns: int, weight: float
 ) -> None:
+    """out[at : at + columns] += weight × the packed row that begins at word `start`."""
+    word = start + (columns + 31) // 32
+    for group in range(columns // 8):
+        mask = masks[np.uintp(4 * start + group)]
+        add_expanded_8(out, at + 8 * group, values, word, mask, weight)
+        word += popcount(mask)
+    for column in range(columns & ~7, columns):
+        if masks[4 * start + columns // 8] >> (column & 7) & 1:
+            out[at + column] += weight * values[word]
+            word += 1
+
+
+@kernel(given(uint32), given(float32), given(uint8), given(int64), float32[:, ::1], int64, int64)
+def unpack(
+    offsets: np.ndarray, values: np.ndarray, masks: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int, high: int
+) -> None:
+    out = block.reshape(block.size)
     for row in range(len(pick)):
-        for column in range(low, high):
-            block[row, np.uintp(column)] = 0
+        at = row * block.shape[1] + low
+        for column in range(high - low):
+            out[np.uintp(at + column)] = 0
         if pick[row] >= 0:
-            start = np.int64(offsets[pick[row]])
-            count = _count(offsets[pick[row] + 1] - start, high - low)
-            for index in range(count):
-                if high - low <= 256:
-                    number = narrow[np.uintp(4 * (start + count) + index)]
-                else:
-                    number = wide[np.uintp(2 * (start + count) + index)]
-                block[row, np.uintp(low + number)] += values[np.uintp(start + index)]  # the padding adds zero
+            add_packed_row(out, at, values, masks, np.int64(offsets[pick[row]]), high - low, np.float32(1))
 
 
 @kernel(given(float32, 2), given(int64), float32[:, ::1], int64)
@@ -94,6 +80,6 @@ def locate(words: np.ndarray, first: int, nodes: np.ndarray, columns: int, packe
     for row in range(len(nodes)):
         if packed:
             start = np.int64(words[first + row])
-            where[nodes[row]] = (first + start) << 16 | _count(words[first + row + 1] - start, columns)
+            where[nodes[row]] = (first + start) << 16 | (words[first + row + 1] - start)
         else:
             where[nodes[row]] = (first + row * columns) << 16

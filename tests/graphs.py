@@ -1,0 +1,137 @@
+"""Graphs on disk, recipes over them, and their plain in-memory twins."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pytest
+import scipy.sparse as sp
+import torch
+import zarr
+from torch_geometric.data import Data
+from torch_geometric.nn import models
+
+from outcrop.pipeline import run
+
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+TINY = {"buffers": "4MiB"}
+
+
+@dataclass
+class Files:
+    """The keys that ingest a graph, and the same graph for PyG, built without Outcrop."""
+
+    ingest: dict
+    data: Data
+    ids: np.ndarray
+
+
+def write_recipe(folder, stages, resources=None, store="test.store"):
+    path = folder / "recipe.yaml"
+    recipe = {"version": 1, "store": str(store), "resources": resources or {}, "stages": stages}
+    path.write_text(json.dumps(recipe, indent=1, default=str))
+    return path
+
+
+def run_stages(folder, stages, resources=None, store="test.store", /, **options):
+    return run(write_recipe(folder, stages, resources, store), **options)
+
+
+def preprocessing(ingest, parts=None, bands=None):
+    return {
+        "graph": {"use": "ingest", **ingest},
+        "parts": {"use": "partition", "input": "graph", "parts": parts},
+        "tiles": {"use": "bcsr", "input": "parts", "bands": bands},
+    }
+
+
+def whole_pipeline(ingest, model=None, parts=None, bands=None, **train):
+    return preprocessing(ingest, parts, bands) | {
+        "model": {"use": "train", "input": "tiles", "model": model or {"name": "gcn"}, "epochs": 2, **train},
+        "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},
+    }
+
+
+def arrays_of(report):
+    """Read a result's own arrays through Zarr alone."""
+    group = zarr.open_group(report["path"], mode="r")
+    return {path.parent.name: group[path.parent.name][...] for path in Path(report["path"]).glob("*/zarr.json")}
+
+
+def as_data(matrix, x, y, split, weighted):
+    entries = matrix.tocoo()
+    return Data(
+        x=torch.tensor(x, dtype=torch.float32),
+        y=torch.tensor(y),
+        edge_index=torch.tensor(np.stack([entries.row, entries.col]), dtype=torch.long),
+        edge_weight=torch.tensor(entries.data, dtype=torch.float32) if weighted else None,
+        **{f"{name}_mask": torch.tensor(split == name) for name in ("train", "val", "test")},
+    )
+
+
+def public_graph(name, undirected):
+    folder = DATA / name
+    if not folder.is_dir():
+        pytest.skip(f"the public graph {name} is not in {DATA}")
+    edges, nodes = pyarrow.csv.read_csv(folder / "edges.csv"), pyarrow.csv.read_csv(folder / "nodes.csv")
+    matrix = sp.csr_array((np.ones(len(edges)), (edges["src"], edges["dst"])), shape=(len(nodes),) * 2)
+    x, split = sp.load_npz(folder / "features.npz").toarray(), np.array(nodes["split"].to_pylist())
+    data = as_data(matrix + matrix.T if undirected else matrix, x, nodes["label"].to_numpy(), split, weighted=False)
+    keys = {key: folder / file for key, file in [("edges", "edges.csv"), ("nodes", "nodes.csv")]}
+    return Files({**keys, "features": folder / "features.npz", "undirected": undirected}, data, nodes["id"].to_numpy())
+
+
+def awkward_graph(
+    folder, nodes=600, edges=3000, features=12, classes=5, seed=0, train=0.3, duplicates="merge", dtype="f4"
+):
+    """Write a directed, weighted graph with text ids, loops, repeats, zero weights, isolated nodes and a hub."""
+    rng = np.random.default_rng(seed)
+    linked = max(1, nodes - nodes // 20)
+    src, dst = rng.integers(linked, size=(2, edges))
+    others, hub, loops = np.arange(linked), np.zeros(linked, int), rng.integers(linked, size=nodes // 10)
+    src = np.concatenate([src, others, hub[::2], loops, src[: edges // 10]])
+    dst = np.concatenate([dst, hub, others[::2], loops, dst[: edges // 10]])
+    weights = rng.integers(0, 40, len(src)) / 8
+    ids = np.array([f"n{number}" for number in rng.permutation(nodes)])
+    x, y = rng.standard_normal((nodes, features)).astype(dtype), rng.permutation(nodes) % classes
+    split = rng.choice(["train", "val", "test", ""], nodes, p=[train, 0.1, 0.1, 0.8 - train])
+    split[0 if train > 0.1 else -nodes // 2] = "train"
+    pyarrow.csv.write_csv(pyarrow.table({"src": ids[src], "dst": ids[dst], "w": weights}), folder / "edges.csv")
+    pyarrow.csv.write_csv(pyarrow.table({"id": ids, "label": y, "split": split}), folder / "nodes.csv")
+    np.save(folder / "features.npy", x)
+    matrix = sp.coo_array((weights, (src, dst)), shape=(nodes, nodes))
+    if duplicates == "merge":
+        matrix.sum_duplicates()
+    keys = {
+        "edges": {"path": folder / "edges.csv", "weight": "w"},
+        "nodes": folder / "nodes.csv",
+        "features": folder / "features.npy",
+        "duplicates": duplicates,
+    }
+    return Files(keys, as_data(matrix, x, y, split, weighted=True), ids)
+
+
+def pyg_model(keys, data):
+    kind = {"gcn": models.GCN, "sage": models.GraphSAGE}[keys["name"]]
+    options = {"aggr": keys["aggr"]} if "aggr" in keys else {}
+    torch.manual_seed(0)
+    model = kind(data.num_features, keys.get("hidden", 64), keys.get("layers", 2), int(data.y.max()) + 1, **options)
+    with torch.no_grad():  # biases start at zero, which would hide a lost one
+        for parameter in model.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+    return model
+
+
+def pyg_logits(model, data):
+    return model(data.x, data.edge_index, edge_weight=data.edge_weight)
+
+
+def weights_of(report):
+    return torch.load(Path(report["path"]) / "weights.pt", weights_only=True)
+
+
+def flat(state):
+    return torch.cat([state[name].detach().double().flatten() for name in sorted(state)])
