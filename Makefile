@@ -10,7 +10,7 @@ demo: .venv/.base
 setup: .venv/.dev build/typing/outcrop
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: setup
 	$(BIN)/ruff check .

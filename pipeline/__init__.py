@@ -1,4 +1,4 @@
-"""The engine: recipes, stages, results and the memory budget. The names exported here are Outcrop's Python interface."""
+"""The engine: recipes, stages, results and the memory budget. What is exported here is the Python interface."""
 
 from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.opening import open_store

@@ -21,6 +21,7 @@ class Step:
     stage: Stage
     identity: dict[str, Any]  # all that the result depends on
     result: Result | None  # the stored result to reuse
+    forced: bool
     reason: str
 
     @property
@@ -92,7 +93,7 @@ def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] 
             stored, reason = None, "forced"
         else:
             reason = "nothing changed" if stored else _what_changed(identity, store.named(name))
-        plan.steps[name] = Step(name, use, stage, identity, stored, reason)
+        plan.steps[name] = Step(name, use, stage, identity, stored, name in force, reason)
     return plan
 
 

@@ -1,6 +1,5 @@
 """Carry out a plan, one stage at a time."""
 
-import gc
 import os
 import shutil
 import time
@@ -49,9 +48,8 @@ def run(
 def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, dict[str, Any]]:
     progress = Progress(step.name)
     start = time.perf_counter()
-    forced = step.reason == "forced"
     # An earlier stage of this run may have made the same result under another name.
-    stored = None if forced else plan.store.find(step.key)
+    stored = None if step.forced else plan.store.find(step.key)
     with system.PeakMemory() as memory:
         if stored:
             result, peak_buffers = stored, 0
@@ -82,13 +80,12 @@ def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Prog
 
     resources = plan.recipe.resources
     work = step.stage.load()
-    gc.collect()
     system.release_freed_memory()
     threads = resources.thread_count()
     budget = Budget(resources, measured_overhead(threads))
     scratch = plan.store.new_scratch(resources.scratch)
     try:
-        with Draft(plan.store, step.use, step.stage.version, reuse_pieces=step.reason != "forced") as draft:
+        with Draft(plan.store, step.use, step.stage.version, reuse_pieces=not step.forced) as draft:
             tasks = Tasks(budget, threads, scratch, progress)
             outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
             plan.fingerprints.check_unchanged(step.stage)

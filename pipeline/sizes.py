@@ -21,10 +21,6 @@ def ranges(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
 
 def format_bytes(count: float) -> str:
     """Spell a size as a recipe would."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            break
-        count /= 1024
-    else:
-        unit = "TiB"
+    power = min(max(int(count), 1).bit_length() - 1, 40) // 10
+    count, unit = count / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
     return f"{count:.1f}".removesuffix(".0") + unit

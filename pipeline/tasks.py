@@ -7,13 +7,10 @@ only files and small values, and names its spills afresh, so that it is safe to 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from uuid import uuid4
 
-import dask
-from dask.callbacks import Callback
+import dask.threaded
 
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM, Budget
@@ -41,16 +38,15 @@ class Tasks:
         """Run independent tasks. Each holds `fixed` bytes, and has no use for more than `useful` bytes of room."""
         workers, room = self.share(len(tasks), fixed)
         room = min(room, max(useful, LEAST_ROOM))
-        name = label.replace(" ", "-")
-        graph = [dask.delayed(partial(task, room), name=f"{name}-{uuid4().hex}", traverse=False)() for task in tasks]
+        graph = {(label, index): (task, room) for index, task in enumerate(tasks)}
         # Leaving the pool waits for tasks that outlive a failure, so none writes into a folder being removed.
         with (
             self.budget.hold(workers * (fixed + room)),
             self.progress.track(label, len(tasks)) as advance,
             ThreadPoolExecutor(workers) as pool,
         ):
-            watch = Callback(posttask=lambda *_: advance(""))
-            results = dask.compute(*graph, scheduler="threads", pool=pool, callbacks=[watch._callback])
+            hooks = (None, None, None, lambda *_: advance(""), None)  # the fourth runs after each task
+            results = dask.threaded.get(graph, list(graph), pool=pool, callbacks=[hooks])
         system.release_freed_memory()
         return list(results)
 

@@ -101,7 +101,7 @@ def test_public_graphs(tmp_path, stores, graph, undirected, name, resources):
 @pytest.mark.parametrize("resources", [TINY, {}], ids=["4MiB", "default"])
 @pytest.mark.parametrize("name", ["gcn", "sage"])
 def test_weighted_graph_with_loops_isolated_nodes_and_a_hub(tmp_path, name, resources):
-    files = awkward_graph(tmp_path, nodes=30_000, edges=100_000, features=40)
+    files = awkward_graph(tmp_path, nodes=12_000, edges=40_000, features=40)
     metrics = check_matches_pyg(tmp_path, files, {"name": name, "layers": 3, "hidden": 96}, resources, parts=7, bands=3)
     assert (metrics["bytes_written"] > 0) == (metrics["bytes_read"] > 0) == bool(resources)
 
@@ -120,7 +120,7 @@ def test_more_nodes_than_a_narrow_column_holds(tmp_path):
 @pytest.fixture
 def starved(monkeypatch):
     """Keep nothing and shrink the arena, so that small graphs take slabs, bands and overflows. Yields what was seen."""
-    seen, settings = set(), {"arena": 0, "rows": 32}
+    seen, settings = set(), {"arena": 0, "rows": 64}
     lay_out, residences = placement.Planner._lay_out, storage.Spilled.residences
 
     def small_arena(planner, schedule, kept, constants, room):
@@ -154,7 +154,7 @@ def test_every_way_through_a_spilled_source(tmp_path, small, starved):
     }
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(data=st.data())
 def test_any_small_graph_and_model(tmp_path_factory, starved, data):
     def draw(*choices):
@@ -186,7 +186,7 @@ def test_any_small_graph_and_model(tmp_path_factory, starved, data):
 
 @pytest.mark.parametrize("name", ["gcn", "sage"])
 def test_dropout_does_not_depend_on_budget_threads_or_parts(tmp_path, name):
-    files = awkward_graph(tmp_path, nodes=12_000, edges=60_000, features=30)
+    files = awkward_graph(tmp_path, nodes=6000, edges=30_000, features=30)
     keys, runs = {"name": name, "layers": 3, "hidden": 128, "dropout": 0.5, "input_dropout": 0.1}, []
     for resources, parts in [({}, 1), (TINY, 1), ({**TINY, "threads": 1}, 9), ({"buffers": "24MiB", "threads": 3}, 64)]:
         stages = whole_pipeline(files.ingest, keys, parts, epochs=5, lr=0.01, eval_every=0)

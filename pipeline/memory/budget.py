@@ -1,8 +1,9 @@
 """The budget: how many bytes of graph data a stage may hold, and how many it does."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory import system
@@ -13,7 +14,7 @@ LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster
 
 # Resident memory that a library adds. numba's covers Zarr, Dask and compiling the kernels on a first run.
-LIBRARY_BYTES = {"numba": 190 * MIB, "pyarrow": 50 * MIB, "duckdb": 40 * MIB, "torch": 200 * MIB}
+LIBRARY_BYTES = {"numba": 220 * MIB, "pyarrow": 55 * MIB, "pandas": 40 * MIB, "duckdb": 35 * MIB, "torch": 190 * MIB}
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
@@ -24,7 +25,9 @@ def measured_overhead(threads: int) -> int:
     return system.resident() + SLACK + SLACK_PER_THREAD * threads
 
 
-def projected_overhead(libraries: Iterable[str], threads: int) -> int:
+def projected_overhead(libraries: set[str], threads: int) -> int:
+    if "pyarrow" in libraries and find_spec("pandas"):  # Arrow imports it wherever it is installed
+        libraries = libraries | {"pandas"}
     return measured_overhead(threads) + sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules)
 
 

@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class DirectFile:
                 raise
             self.descriptor = os.open(path, flags, 0o600)
 
-    def __enter__(self) -> "DirectFile":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -15,6 +15,13 @@ class Pool(contextlib.ExitStack):
     def __init__(self, budget: Budget) -> None:
         super().__init__()
         self._budget = budget
+        self._maps: list[mmap.mmap] = []
+        self.callback(self._return_pages)
+
+    def _return_pages(self) -> None:
+        """Views of the buffers may outlive the pool; the memory behind them must not."""
+        for memory in self._maps:
+            memory.madvise(mmap.MADV_DONTNEED)
 
     def reserve(self, count: int) -> None:
         """Count bytes that the caller allocates itself."""
@@ -25,6 +32,7 @@ class Pool(contextlib.ExitStack):
         size = round_up(count)
         self.reserve(size)
         memory = mmap.mmap(-1, max(size, PAGE), flags=mmap.MAP_PRIVATE)
+        self._maps.append(memory)
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(memory, np.uint8)[:size]

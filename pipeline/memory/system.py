@@ -11,7 +11,7 @@ import psutil
 
 from outcrop.pipeline.sizes import KIB, MIB
 
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.05
 
 
 def allowed_memory() -> int:

@@ -16,7 +16,7 @@ from outcrop.pipeline.errors import StoreError
 
 def checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,7 @@
 """The `bcsr` stage: the adjacency as bit-CSR tiles, and the features, in partition order."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ BYTES_PER_TILE = 64
 
 class Bcsr(GraphStage):
     version = 1
-    takes = {"input": "partition"}
+    takes: ClassVar = {"input": "partition"}
     gives = frozenset({"graph", "tiles"})
 
     input: str

@@ -48,12 +48,12 @@ class Rules:
 class Segment:
     """The entries of one range of keys. A row may be listed several times running, and in the next segment too."""
 
+    repeats: int  # as found, before mirroring, merging and dropping
+    loops: int
     rows: DiskArray
     counts: DiskArray
     columns: DiskArray
     weights: DiskArray
-    repeats: int  # as found, before mirroring, merging and dropping
-    loops: int
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: P
         parts = rows[:listed], counts[:listed], columns[:written], weights[: written if rules.weighted else 0]
         for spool, part in zip(spools, parts, strict=True):
             spool.append(part)
-    return Segment(*(spool.close() for spool in spools), int(state[1]), int(state[2]))  # type: ignore[call-arg]
+    return Segment(int(state[1]), int(state[2]), *(spool.close() for spool in spools))
 
 
 @kernel(

@@ -34,10 +34,9 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
                 f"{file.path} has {rows} rows, but there are {nodes.count} nodes ({nodes.origin}). "
                 f"Give `{key}` one row for each node."
             )
-    context.budget.require(nodes.index_bytes + nodes.count * BYTES_PER_NODE + LEAST_ROOM)
 
     context.tasks.run_one("writing ids", partial(nodes.store, draft.cold("ids")), useful=0)
-    facts = _write_targets(targets, nodes, context)
+    facts = _write_targets(targets, nodes, context) if targets.labels or targets.split else {}
     if features := stage.features:
         facts |= draft.piece(
             "features", context.identify(features), lambda: write_features(context, open_array(features))
@@ -81,6 +80,10 @@ def _node_columns(stage: Ingest) -> dict[str, Column]:
                 "its position from 0. If the first row is a node, set `nodes.header: false`."
             )
         columns["id"] = table, 0
+    if table.header_is_guess:
+        raise InputError(
+            f"{table.path}: the first row could be a header or a node. Set `nodes.header` to true or false."
+        )
     return columns
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import KIB
@@ -24,7 +25,14 @@ HEAD_ROWS = 200  # the table must start within these
 MAX_LINE_BYTES = 64 * KIB
 NUMBER = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?")
 COMMENT = ("#", "%")
-SETTINGS = {"threads": 1, "autoinstall_known_extensions": False, "autoload_known_extensions": False}
+# Under a memory limit, DuckDB drops the buffers that it has read.
+SETTINGS = {
+    "threads": 1,
+    "memory_limit": "32MiB",
+    "temp_directory": "",
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+}
 
 
 class DelimitedTable(Table):
@@ -76,8 +84,11 @@ class DelimitedTable(Table):
             return InputError(f"{where}: {counts[2]} cell(s) where the table has {counts[1]}. Mend or remove the row.")
         if "unicode" in message.lower():
             return InputError(f"{where}: the text is not UTF-8. Save the file as UTF-8.")
-        cause = message.split("Possible ")[0].strip().splitlines()[-1]
-        return InputError(f"{where}: cannot be read as delimited text ({cause}). Mend it, or set `format`.")
+        cause = (message.split("Possible ")[0].strip().splitlines() or [""])[-1 if line else 0].strip(". ")
+        return InputError(
+            f"{where}: cannot be read as delimited text ({cause}). Check that quotes close, that all lines end alike "
+            f"and are under {MAX_LINE_BYTES // KIB} KiB, and that `format` is right."
+        )
 
     def _rows(self, skip: int) -> Iterator[tuple[int, list[str]]]:
         """Yield each row that is not blank with its line, which DuckDB does not tell."""
@@ -92,14 +103,15 @@ class DelimitedTable(Table):
             raise self._explained(f"{type(error).__name__}: {error}") from error
 
     def _read(self, columns: Sequence[int], rows: int, part: Part | None) -> Iterator[Batch]:
-        cells = [f"c{column}" for column in range(len(self.names))]
+        names = [f"c{column}" for column in range(len(self.names))]
+        # Blank rows are left out. The first test passes nearly all others, and is far quicker than the second.
         query = f"""
-            SELECT {", ".join(f"nullif(trim({cells[column]}, ' '), '')" for column in columns)}
+            SELECT {", ".join(names[column] for column in columns)}
             FROM read_csv(?, auto_detect = false, header = false, quote = '"', escape = '"', hive_partitioning = false,
                           delim = ?, skip = ?, columns = ?, buffer_size = ?, max_line_size = ?)
-            WHERE trim({cells[0]}, ' ') <> '' OR trim(concat({", ".join(cells)}), ' ') <> ''
+            WHERE c0 >= '!' OR trim(concat({", ".join(names)}), ' ') <> ''
         """
-        types = dict.fromkeys(cells, "VARCHAR")
+        types = dict.fromkeys(names, "VARCHAR")
         arguments = [
             glob.escape(str(self.path)),
             self._delimiter,
@@ -111,7 +123,7 @@ class DelimitedTable(Table):
         first = 0
         with self._connection() as connection:
             for batch in connection.sql(query, params=arguments).to_arrow_reader(rows):
-                yield first, batch.columns
+                yield first, [_trimmed(cells) for cells in batch.columns]
                 first += batch.num_rows
 
     def place(self, row: int) -> str:
@@ -121,6 +133,12 @@ class DelimitedTable(Table):
     def remarks(self) -> list[str]:
         lines = ", ".join(map(str, self._skipped))
         return [f"{self.path.name}: skipped the title or comment on line(s) {lines}"] if lines else []
+
+
+def _trimmed(cells: pa.Array) -> pa.Array:
+    cells = pc.ascii_trim(cells, " ")
+    blank = pc.equal(cells, "")
+    return pc.if_else(blank, None, cells) if blank.true_count else cells
 
 
 def _is_data(cells: list[str], id_columns: int) -> bool:

@@ -7,11 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.cells import as_ids, as_integers, is_text
 from outcrop.stages.ingest.ids import NodeSet, spill_ids
 from outcrop.stages.ingest.tables import Table
+
+GROWTH = 1.4
+LEAST_SAMPLE = 256 * KIB
 
 
 class _NotIntegersError(Exception):
@@ -40,9 +43,9 @@ def endpoint_nodes(
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
     try:
-        ids, needed = _distinct(_id_batches(table, columns, room // 4, False), allowance, room)
+        ids, needed = _distinct(_id_batches(table, columns, room // 2, False), allowance)
     except _NotIntegersError:
-        ids, needed = _distinct(_id_batches(table, columns, room // 4, True), allowance, room)
+        ids, needed = _distinct(_id_batches(table, columns, room // 2, True), allowance)
     if needed > allowance:
         return None, needed
     order = pc.sort_indices(ids)
@@ -50,39 +53,46 @@ def endpoint_nodes(
     return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
 
 
-def _cost(ids: pa.Array) -> int:
-    """Return the most that `_unique` holds for these ids: copies, and for text Arrow's hash table as it grows."""
-    return 4 * ids.nbytes + 96 * len(ids) if is_text(ids) else 3 * ids.nbytes
+class _Table:
+    """A hash table of distinct ids that grows."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._offsets, self._data, self._slots = np.zeros(1, np.int64), np.zeros(0, np.uint8), np.full(1, -1, np.int32)
+
+    @property
+    def needed(self) -> int:
+        """Return the most that these ids take: while the table grows, as they are sorted, or once indexed."""
+        return 2 * int(self._offsets[self.count]) + 32 * self.count
+
+    def contents(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._offsets[: self.count + 1], self._data[: self._offsets[self.count]]
+
+    def add(self, offsets: np.ndarray, data: np.ndarray, halvings: int) -> None:
+        if (size := int(self._offsets[self.count]) + len(data)) > len(self._data):
+            self._data.resize(int(size * GROWTH), refcheck=False)
+        if (count := self.count + len(offsets)) > len(self._offsets):
+            self._offsets.resize(int(count * GROWTH), refcheck=False)
+            self._slots.resize(hashing.slot_count(len(self._offsets)), refcheck=False)
+            hashing.fill(self._slots, *self.contents())
+        table = self._slots, self._offsets, self._data, self.count
+        self.count = hashing.probe(*table, offsets, data, hashing.APPEND, halvings, hashing.NO_ROWS)
+
+    def sampled(self, halvings: int) -> "_Table":
+        sample, (offsets, data) = _Table(), self.contents()
+        for low, high in ranges(0, self.count, 4096):
+            sample.add(offsets[low : high + 1] - offsets[low], data[offsets[low] : offsets[high]], halvings)
+        return sample
 
 
-def _unique(batches: list[pa.Array]) -> pa.Array:
-    if is_text(batches[0]):
-        return pc.unique(pa.chunked_array(batches))
-    values = np.concatenate([batch.to_numpy() for batch in batches])
-    values.sort()
-    return pa.array(np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]]))
-
-
-def _distinct(batches: Iterator[pa.Array], allowance: int, room: int) -> tuple[pa.Array, int]:
-    """Past the allowance, go on with an ever smaller sample by hash, only to learn how much would be needed."""
-    held: list[pa.Array] = []
-    known = pending = halvings = 0
+def _distinct(batches: Iterator[pa.Array], allowance: int) -> tuple[pa.Array, int]:
+    """Past the allowance, go on with an ever smaller sample, only to learn how much would be needed."""
+    table, text, halvings = _Table(), False, 0
     for ids in batches:
-        held.append(_sample(ids, halvings))
-        pending += _cost(held[-1])
-        if pending > max(room // 4, known // 4):
-            held, pending = [_unique(held)], 0
-            while (known := _cost(held[0])) * 5 // 4 > max(allowance, room // 4):
-                halvings += 1
-                held = [_sample(held[0], halvings)]
-    ids = _unique(held) if held else pa.array([], pa.int64())
-    needed = _cost(ids) * 5 // 4
-    return ids, max(allowance + 1, int((needed << halvings) * 1.2)) if halvings else needed
-
-
-def _sample(ids: pa.Array, halvings: int) -> pa.Array:
-    if not halvings or not len(ids):
-        return ids
-    hashes = np.empty(len(ids), np.int64)
-    hashing.hashes(*hashing.id_bytes(ids), hashes)
-    return ids.filter(hashes % (1 << halvings) == 0)
+        text = is_text(ids)
+        table.add(*hashing.id_bytes(ids), halvings)
+        while table.needed > max(allowance, LEAST_SAMPLE):
+            halvings += 2
+            table = table.sampled(halvings)
+    needed = max(allowance + 1, (table.needed << halvings) * 9 // 8) if halvings else table.needed
+    return hashing.from_bytes(*table.contents(), text), needed

@@ -47,7 +47,8 @@ class EdgeTable:
 
     def describe(self) -> str:
         weights = "no weights" if self.weight is None else f"weights in {self.table.describe(self.weight)}"
-        return f"{self.table.path.name}: from {self.table.describe(self.src)} to {self.table.describe(self.dst)}, {weights}"
+        src, dst = self.table.describe(self.src), self.table.describe(self.dst)
+        return f"{self.table.path.name}: from {src} to {dst}, {weights}"
 
     def entries(self, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:
         index = Index(nodes)
@@ -72,6 +73,6 @@ def _refuse_doubtful_default(table: Table) -> None:
     row_numbers = len(table.names) > 2 and not table.names[0] and any(table.names)
     if row_numbers or (src is not None and dst is not None and (src, dst) != (0, 1)):
         raise InputError(
-            f"{table.path} has the columns {table.names}, and the first two do not look like the source and the target. "
+            f"{table.path} has the columns {table.names}, and the first two do not look like source and target. "
             "Name them in `edges.src` and `edges.dst`."
         )

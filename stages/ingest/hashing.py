@@ -4,8 +4,13 @@ import numpy as np
 import pyarrow as pa
 from numba import int32, int64, uint8
 
-from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.intrinsics import prefetch
 from outcrop.stages.graph.randomness import draw64
+
+FIND, ENTER, APPEND = range(3)
+GROUP = 64
+NO_ROWS = np.empty(0, np.int64)
 
 
 def id_bytes(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -17,54 +22,99 @@ def id_bytes(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
+def from_bytes(offsets: np.ndarray, data: np.ndarray, text: bool) -> pa.Array:
+    """Undo `id_bytes`, without copying."""
+    if not text:
+        return pa.array(data.view(np.int64))
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
+
+
 def slot_count(ids: int) -> int:
-    return ids * 3 // 2 + 1
+    return 2 * ids + 1
 
 
-@inline
-def _hash(data: np.ndarray, start: int, stop: int) -> int:
-    value = 0
-    for index in range(start, stop):
-        value = (value ^ data[index]) * 0x100000001B3 + 1
-    return np.int64(draw64(value, 0) >> np.uint64(1))  # type: ignore[return-value]
-
-
-@inline
-def _probe(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, other: np.ndarray, start: int, stop: int) -> int:
-    """Return the slot that holds the id other[start:stop], or the empty one where it would go."""
-    slot = _hash(other, start, stop) % len(slots)
-    while slots[slot] >= 0:
-        at, same = offsets[slots[slot]], 0
-        if offsets[slots[slot] + 1] - at == stop - start:
-            while same < stop - start and data[at + same] == other[start + same]:
-                same += 1
-            if same == stop - start:
-                break
-        slot = slot + 1 if slot + 1 < len(slots) else 0
-    return slot
-
-
-@kernel(given(int64), given(uint8), int64[::1])
-def hashes(offsets: np.ndarray, data: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(out)):
-        out[row] = _hash(data, offsets[row], offsets[row + 1])
-
-
-@kernel(int32[::1], given(int64), given(uint8))
-def fill(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> tuple[int, int]:
-    """Enter every id in slots that hold -1. Return the first two rows that share an id, or -1 twice."""
-    for row in range(len(offsets) - 1):
-        slot = _probe(slots, offsets, data, data, offsets[row], offsets[row + 1])
-        if slots[slot] >= 0:
-            return int(slots[slot]), row
-        slots[slot] = row
-    return -1, -1
-
-
-@kernel(given(int32), given(int64), given(uint8), given(int64), given(uint8), int64[::1])
-def look_up(
-    slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, wanted_at: np.ndarray, wanted: np.ndarray, out: np.ndarray
-) -> None:
-    """Write each wanted id's row, or -1."""
+@kernel(given(int64), given(uint8), int64, int64[::1])
+def _hash_group(offsets: np.ndarray, data: np.ndarray, first: int, out: np.ndarray) -> None:
     for index in range(len(out)):
-        out[index] = slots[_probe(slots, offsets, data, wanted, wanted_at[index], wanted_at[index + 1])]
+        value = 0
+        for at in range(offsets[first + index], offsets[first + index + 1]):
+            value = (value ^ data[np.uintp(at)]) * 0x100000001B3 + 1
+        out[index] = draw64(value, 0) >> np.uint64(1)
+
+
+@kernel(given(int32), given(int64), given(uint8), given(int64))
+def _warm(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, hashes: np.ndarray) -> None:
+    """A probe is three cache misses, each waiting for the last. Asked for a group at a time, they overlap."""
+    for value in hashes:
+        prefetch(slots, value % len(slots))
+    for value in hashes:
+        for slot in range(value % len(slots), min(value % len(slots) + 2, len(slots))):
+            prefetch(offsets, slots[slot])
+    for value in hashes:
+        for slot in range(value % len(slots), min(value % len(slots) + 2, len(slots))):
+            prefetch(data, offsets[max(slots[slot], 0)])
+
+
+@kernel(int32[::1], int64[::1], uint8[::1], int64, given(int64), given(uint8), int64, int64, int64[::1])
+def probe(
+    slots: np.ndarray,
+    offsets: np.ndarray,
+    data: np.ndarray,
+    count: int,
+    wanted_at: np.ndarray,
+    wanted: np.ndarray,
+    mode: int,
+    halvings: int,
+    rows: np.ndarray,
+) -> int:
+    """Find ids in a table of `count`, and return its count afterwards. Empty slots hold -1.
+
+    `rows`, unless empty, gets the row of each id that was there, and otherwise -1. With mode APPEND, an absent id is
+    added; with ENTER, it already is the next in `data` and only gets its slot. Of the ids, only one in 2^halvings is
+    taken, by hash.
+    """
+    hashes = np.empty(GROUP, np.int64)
+    for first in range(0, len(wanted_at) - 1, GROUP):
+        group = hashes[: min(GROUP, len(wanted_at) - 1 - first)]
+        _hash_group(wanted_at, wanted, first, group)
+        _warm(slots, offsets, data, group)
+        for index in range(len(group)):
+            if group[index] >> (63 - halvings):
+                continue
+            start, slot = wanted_at[first + index], group[index] % len(slots)
+            length = wanted_at[first + index + 1] - start
+            row = slots[slot]
+            while row >= 0:
+                if offsets[row + 1] - offsets[row] == length:
+                    differ = 0
+                    for byte in range(length):
+                        differ |= data[np.uintp(offsets[row] + byte)] ^ wanted[np.uintp(start + byte)]
+                    if not differ:
+                        break
+                slot = slot + 1 if slot + 1 < len(slots) else 0
+                row = slots[slot]
+            if len(rows):
+                rows[first + index] = row
+            if row < 0 and mode != FIND:
+                slots[slot] = count
+                if mode == APPEND:
+                    offsets[count + 1] = offsets[count] + length
+                    for byte in range(length):
+                        data[offsets[count] + byte] = wanted[start + byte]
+                count += 1
+            elif mode == ENTER:
+                return count
+    return count
+
+
+def fill(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> int:
+    """Enter ids in order, up to the first that repeats an earlier one. Return how many were entered."""
+    slots.fill(-1)
+    return int(probe(slots, offsets, data, 0, offsets, data, ENTER, 0, NO_ROWS))
+
+
+def look_up(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, ids: pa.Array) -> np.ndarray:
+    """Return each id's row, or -1."""
+    rows = np.empty(len(ids), np.int64)
+    probe(slots, offsets, data, 0, *id_bytes(ids), FIND, 0, rows)
+    return rows

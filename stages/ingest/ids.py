@@ -46,10 +46,10 @@ class NodeSet:
         """Build the hash table, and refuse an id that is listed twice."""
         if self.offsets is None or self.data is None:
             return self
-        slots = np.full(hashing.slot_count(self.count), -1, np.int32)
-        first, second = hashing.fill(slots, self.offsets.read(), self.data.read())
-        if first >= 0:
-            node = self.read(first, first + 1).tolist()[0]
+        slots, offsets, data = np.empty(hashing.slot_count(self.count), np.int32), self.offsets.read(), self.data.read()
+        if (second := hashing.fill(slots, offsets, data)) < self.count:
+            repeated = hashing.from_bytes(offsets, data, self.text)[second : second + 1]
+            node, first = repeated[0].as_py(), int(hashing.look_up(slots, offsets, data, repeated)[0])
             raise InputError(f"{place(second)}: id {node!r} is already on {place(first)}. List each node once.")
         return replace(self, slots=spill(folder, slots, room // 2))
 
@@ -58,10 +58,8 @@ class NodeSet:
             return np.arange(low, high) + self.first
         offsets = self.offsets.read(low, high + 1)
         data = self.data.read(int(offsets[0]), int(offsets[-1]))
-        if not self.text:
-            return data.view(np.int64)
-        text = pa.LargeStringArray.from_buffers(high - low, pa.py_buffer(offsets - offsets[0]), pa.py_buffer(data))
-        return np.array(text.to_pylist(), np.dtypes.StringDType())
+        ids = hashing.from_bytes(offsets - offsets[0], data, self.text)
+        return np.array(ids.to_pylist(), np.dtypes.StringDType()) if self.text else ids.to_numpy()
 
     def store(self, target: ColdArray, room: int) -> None:
         target.write(self.count, str if self.text else np.int64, self.read)
@@ -86,9 +84,8 @@ class Index:
             return np.where(
                 (values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1
             )
-        rows = np.empty(len(ids), np.int64)
-        hashing.look_up(*self._table, *hashing.id_bytes(alike), rows)
-        return rows
+        slots, offsets, data = self._table
+        return hashing.look_up(slots, offsets, data, alike)
 
     def rows(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
         """Return the row of each id in a column, all of which must be nodes."""

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -119,6 +120,7 @@ class Targets:
     def write(self, nodes: NodeSet, arrays: dict[str, ColdArray], room: int) -> tuple[Facts, list[str]]:
         """Store `labels`, `classes` and `split`. Return their facts, and remarks for the user."""
         facts: Facts = {}
+        remarks: list[str] = []
         labels = np.full(nodes.count, -1, np.int8)
         if self.labels:
             labels, classes = _read_labels(self.labels, nodes.count, room)
@@ -126,8 +128,9 @@ class Targets:
             arrays["labels"].save(labels)
             arrays["classes"].save(np.array(classes, np.dtypes.StringDType() if text else None))
             facts = {"classes": len(classes), "labels": _label_kind(classes)}
+            remarks += _lookalikes(classes) if text else []
         if self.split is None:
-            return facts, []
+            return facts, remarks
         if isinstance(self.split, SplitFractions):
             split = draw_split(labels, self.split.model_dump(), self.split.seed)
         elif isinstance(self.split, dict):
@@ -135,12 +138,20 @@ class Targets:
         else:
             split = _read_split_column(self.split, nodes.count, room)
         arrays["split"].save(split)
-        remarks = []
         if self.labels and (unlabelled := np.count_nonzero(split[labels < 0])):
             remarks.append(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
         if shared := np.count_nonzero(np.bitwise_count(split) > 1):
             remarks.append(f"warning: {shared:,} node(s) are in more than one split")
         return facts | count_split(labels, split), remarks
+
+
+def _lookalikes(classes: list[str]) -> list[str]:
+    """Warn of the first two labels that differ only in case, Unicode form or a final full stop."""
+    first: dict[str, str] = {}
+    for label in classes:
+        if (other := first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(". "), label)) != label:
+            return [f"warning: the labels {other!a} and {label!a} look alike, and are two classes"]
+    return []
 
 
 def _label_kind(classes: list[Any]) -> str:

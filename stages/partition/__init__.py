@@ -1,7 +1,7 @@
 """The `partition` stage: an order of the nodes that keeps neighbours close, cut into parts."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -17,7 +17,7 @@ BYTES_PER_NODE = 28  # a label, a size, a load and a tally each, or a sort by la
 
 class Partition(GraphStage):
     version = 1
-    takes = {"input": "graph"}
+    takes: ClassVar = {"input": "graph"}
     gives = frozenset({"graph", "partition"})
 
     input: str

@@ -1,4 +1,4 @@
-"""Size-capped label propagation over streamed edges: each node in turn joins the label that most of its edges lead to."""
+"""Size-capped label propagation over streamed edges: each node in turn takes the commonest label around it."""
 
 import numpy as np
 from numba import float32, int32, int64

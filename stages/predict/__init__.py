@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import field_validator
 
@@ -26,7 +26,7 @@ BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 
 class Predict(Stage):
     version = 1
-    takes = {"input": "tiles", "trained": "model"}
+    takes: ClassVar = {"input": "tiles", "trained": "model"}
     gives = frozenset({"table"})
 
     input: str

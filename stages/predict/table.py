@@ -21,7 +21,7 @@ def write_table(result: Result, path: Path) -> None:
     suffix = path.suffix.lower()
     batches = _batches(result, BATCH_BYTES[suffix])
     if suffix == ".csv":
-        batches = map(_as_text, batches)  # type: ignore[assignment]
+        batches = map(_as_text, batches)
     first = next(batches)
     if suffix == ".csv":
         writer = pyarrow.csv.CSVWriter(str(path), first.schema)

@@ -1,15 +1,16 @@
 """The `train` stage: exact full-graph training."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from outcrop.pipeline.parameters import Count, Number, Seed, Source, Whole
 from outcrop.pipeline.stage import Estimate, Facts, Stage
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model, ModelKeys
-from outcrop.stages.train.programs import Program, scoring_program, setup_programs, training_program
+from outcrop.stages.train.programs import scoring_program, setup_programs, training_program
 from outcrop.stages.train.projection import project
 
 Rate = Annotated[Number, Field(ge=0)]
@@ -17,7 +18,7 @@ Rate = Annotated[Number, Field(ge=0)]
 
 class Train(Stage):
     version = 1
-    takes = {"input": "tiles"}
+    takes: ClassVar = {"input": "tiles"}
     gives = frozenset({"model"})
 
     input: str

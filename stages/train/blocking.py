@@ -21,7 +21,7 @@ BYTES_PER_RECORD = 256  # Python's bookkeeping
 
 
 def packable(activation: Activation) -> bool:
-    return activation.density <= MOST_PACKED_DENSITY and SLAB_STEP <= activation.width
+    return activation.density <= MOST_PACKED_DENSITY and activation.width >= SLAB_STEP
 
 
 def staging_bytes(activation: Activation, rows: int, sliced: bool) -> int:

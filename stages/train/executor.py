@@ -18,7 +18,7 @@ from outcrop.stages.graph.device import Slab
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.train.block import Run
-from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
+from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, Blocking, packable
 from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Nodes, TileScan, Visit
@@ -30,6 +30,19 @@ from outcrop.stages.train.storage import Handed, Kept, Residence, Spilled, Spill
 from outcrop.stages.train.sweeps import Schedule, schedule
 
 Receiver = Callable[[np.ndarray], None]
+
+
+def _new_slots(pool: Pool, blocking: Blocking, model: Model, programs: Sequence[Program]) -> list[Slot]:
+    trained = {name for program in programs for step, _ in program.steps for name in step.gradients()}
+    return [
+        Slot(
+            {name: torch.empty(model.shapes[name], dtype=torch.float32) for name in trained},
+            inbound=pool.allocate(blocking.inbound),
+            outbound=pool.allocate(blocking.outbound),
+            strip=pool.allocate(blocking.strip),
+        )
+        for _ in range(blocking.slots)
+    ]
 
 
 class Executor:
@@ -51,14 +64,7 @@ class Executor:
         self._file = pool.enter_context(ScratchFile(context.tasks.scratch))
         self.transfers = pool.enter_context(closing(Transfers()))
         self.ring = pool.enter_context(closing(Ring(blocking.lanes, device.start_lane)))
-        sizes = blocking.inbound, blocking.outbound, blocking.strip
-        trains = any(step.gradients() for program in programs for step, _ in program.steps)
-        self._slots = [
-            Slot(
-                *map(pool.allocate, sizes), {name: torch.empty(shape) for name, shape in model.shapes.items() if trains}
-            )  # type: ignore[call-arg]
-            for _ in range(blocking.slots)
-        ]
+        self._slots = _new_slots(pool, blocking, model, programs)
         splits = sorted({program.target for program in programs if program.target})
         self.nodes = nodes = Nodes(graph, splits, blocking.rows, labelled)
         self._machine = Machine(

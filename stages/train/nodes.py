@@ -40,7 +40,7 @@ class TileScan:
 
 
 class Nodes:
-    """`hops[split][v]` is the least number of edges from v to a node of that split, or ALL if past the model's reach."""
+    """`hops[split][v]` is the least number of edges from v to a node of that split, or ALL if out of reach."""
 
     def __init__(self, result: Result, splits: Sequence[str], block_rows: int, labelled: bool) -> None:
         self._result = result

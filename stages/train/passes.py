@@ -22,10 +22,10 @@ from outcrop.stages.train.storage import Encoded, Record, Staging, Stored
 class Slot:
     """One block's buffers in the ring, and what is under way in them."""
 
+    gradients: dict[str, Tensor]
     inbound: np.ndarray
     outbound: np.ndarray
     strip: np.ndarray
-    gradients: dict[str, Tensor]
     strips: Iterator[Strip] = field(default_factory=lambda: iter(()))
     sums: list[Record] = field(default_factory=list)
     loaded: dict[str, list[Record]] = field(default_factory=dict)

@@ -146,7 +146,7 @@ class Planner:
         return Placement(constants, constant_bytes, layouts)
 
     def _lay_out(self, schedule: Schedule, kept: set[str], constants: frozenset[str], room: int) -> Layout | None:
-        extents, offsets = Extents(), {}
+        extents, offsets = Extents(), dict[str, int]()
         for sweep in schedule.sweeps:
             offsets |= {name: extents.grow(self._dense(schedule, name)) for name in sweep.stores if name in kept}
             for name in kept.intersection(sweep.dead):

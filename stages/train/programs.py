@@ -4,8 +4,6 @@ from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.models import AGGREGATED_FEATURES, Model, stage_features
 from outcrop.stages.train.steps import Add, Aggregate, CountCorrect, CrossEntropy
 
-__all__ = ["Program", "prediction_program", "scoring_program", "setup_programs", "training_program"]
-
 
 def setup_programs(model: Model) -> list[Program]:
     if not model.layers[0].aggregated_once:

@@ -48,10 +48,10 @@ def project(
 
 
 def describe(schedule: Schedule, blocking: Blocking, layout: Layout) -> str:
-    spilled = [name for name in schedule.stored if name not in layout.kept]
-    traffic = f"a pass reads about {format_bytes(layout.read)} and writes {format_bytes(layout.written)}"
-    lines = [f"slab schedule: {blocking.lanes} thread(s), blocks of {blocking.rows:,} rows; {traffic}"]
-    if spilled:
-        passes = ", ".join(f"{name} in {count}" for name, count in layout.passes.items())
-        lines.append(f"spills {', '.join(spilled)}; aggregates {passes} sweep(s) of the tiles")
-    return "\n".join(lines)
+    spilled, each = len(schedule.stored) - len(layout.kept), "an epoch" if schedule.program.name == "train" else "it"
+    return (
+        f"slab schedule: {len(layout.passes)} aggregation(s) in {sum(layout.passes.values())} pass(es) over the tiles, "
+        f"blocks of {blocking.rows:,} rows, {blocking.lanes} thread(s)\n"
+        f"{len(layout.kept)} activation(s) stay in memory and {spilled} may spill; "
+        f"{each} reads about {format_bytes(layout.read)} and writes {format_bytes(layout.written)}"
+    )

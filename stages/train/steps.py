@@ -80,7 +80,7 @@ class Activate(Step):
 
 @dataclass(frozen=True)
 class MaskGradient(Step):
-    """Back through dropout and ReLU, from (gradient, their output). Only non-zero outputs pass, so no mask is needed."""
+    """Back through dropout and ReLU, from (gradient, their output). Only non-zero outputs pass, so no mask is kept."""
 
     scale: float
 

@@ -4,7 +4,7 @@ import numpy as np
 from numba import boolean, float32, float64, int64, uint8, uint16, uint32, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.cpu.intrinsics import popcount
+from outcrop.stages.graph.intrinsics import popcount
 from outcrop.stages.graph.tiles import Strip
 
 # What `edges_of` returns: each row's span, the columns (in one of two widths), the values, and the band's first column.
@@ -18,8 +18,8 @@ def edges_of(strip: Strip, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
     directory = tiles.directory[strip.band * tiles.parts :]
     index = tiles.bounds, directory, tiles.bits, tiles.rank, strip.starts
     _find_spans(*index, strip.first_slot, strip.first_edge, len(strip.columns), nodes, spans)
-    columns = (strip.columns, _NO_WIDE) if strip.columns.itemsize == 2 else (_NO_NARROW, strip.columns)
-    return spans, *columns, strip.values, strip.band * tiles.band_width
+    narrow, wide = (strip.columns, _NO_WIDE) if strip.columns.itemsize == 2 else (_NO_NARROW, strip.columns)
+    return spans, narrow, wide, strip.values, strip.band * tiles.band_width
 
 
 @inline
@@ -75,7 +75,7 @@ def add_degrees(
     for index in range(len(nodes)):
         total = 0.0
         for edge in range(spans[index, 0], spans[index, 1]):
-            weight = values[edge] if len(values) else np.float32(1)
+            weight = values[edge] if len(values) else 1.0
             if loops_apart and column_at(narrow, wide, first_column, edge) == nodes[index]:
                 loops[nodes[index]] = weight
             else:

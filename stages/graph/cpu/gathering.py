@@ -10,7 +10,8 @@ from numba import boolean, float32, int64, uint8
 
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
-from outcrop.stages.graph.cpu.intrinsics import (
+from outcrop.stages.graph.cpu.records import add_packed_row
+from outcrop.stages.graph.intrinsics import (
     AHEAD,
     LINE,
     prefetch,
@@ -22,7 +23,6 @@ from outcrop.stages.graph.cpu.intrinsics import (
     sum_32,
     sum_64,
 )
-from outcrop.stages.graph.cpu.records import add_packed_row
 
 QUEUE = 1024
 PACKED_AHEAD = 4  # a packed row takes longer to add, and has more lines in flight

@@ -4,7 +4,7 @@ import numpy as np
 from numba import boolean, float32, int64, uint8, uint16, uint32
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.cpu.intrinsics import add_expanded_8, compress_8, popcount
+from outcrop.stages.graph.intrinsics import add_expanded_8, compress_8, popcount
 from outcrop.stages.graph.rows import SPARE_WORDS
 
 

@@ -120,7 +120,7 @@ def _eight_at(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> 
 
 @intrinsic
 def compress_8(_: Any, out: Any, at: Any, values: Any, index: Any) -> Any:
-    """Write the non-zeros of values[index : index + 8] from out[at] on, and junk up to out[at + 8]. Return their mask."""
+    """Write the non-zeros of values[index : index + 8] to out[at : at + 8], junk after them; return their mask."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         eight = builder.load(_eight_at(context, builder, values, *arguments[2:]), align=4)

@@ -1,0 +1,3 @@
+from outcrop.pipeline.cli import main
+
+main()

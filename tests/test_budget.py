@@ -1,0 +1,117 @@
+"""Never over the budget: by the stages' own count, by traced allocations, and by resident memory."""
+
+import json
+import re
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from graphs import TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
+
+from outcrop.pipeline import InputError, running
+from outcrop.pipeline.memory.pool import Pool
+
+# Python objects, a chunk being checksummed or compressed, and this test's model: none grows with the graph.
+NOT_GRAPH_DATA = 1 << 20
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Record each stage's peak of NumPy, numba and Python allocations, plus what it mapped."""
+    peaks, mapped = {}, []
+    run_stage, allocate = running._run_stage, Pool.allocate
+
+    def counted(pool, count):
+        mapped.append(count)
+        if len(mapped) == 1:
+            pool.callback(lambda: peaks.update(pool=tracemalloc.get_traced_memory()[1] + sum(mapped)))
+        return allocate(pool, count)
+
+    def measured(step, *arguments):
+        step.stage.load()
+        mapped.clear()
+        tracemalloc.start()
+        try:
+            return run_stage(step, *arguments)
+        finally:
+            peaks[step.name] = max(tracemalloc.get_traced_memory()[1], peaks.pop("pool", 0))
+            tracemalloc.stop()
+
+    monkeypatch.setattr(Pool, "allocate", counted)
+    monkeypatch.setattr(running, "_run_stage", measured)
+    return peaks
+
+
+@pytest.mark.parametrize("source", ["files", "generated"])
+def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
+    model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
+    stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
+    run_stages(tmp_path, stages)  # so that lazy imports are behind us
+    if source == "files":
+        awkward_graph(tmp_path, nodes=100_000, edges=400_000, features=24)
+    else:
+        stages["graph"] = {"use": "generate", "nodes": 150_000, "edges": 600_000, "undirected": True}
+    for name, report in run_stages(tmp_path, stages, {"buffers": "16MiB"}).items():
+        assert 0 < report["peak_buffer_bytes"] <= 16 << 20
+        assert traced[name] <= report["peak_buffer_bytes"] + NOT_GRAPH_DATA, name
+
+
+@pytest.mark.parametrize("name", ["pubmed", "amazon-computers"])
+def test_the_larger_public_graphs_train_in_4_mib_and_spill(tmp_path, name):
+    stages = whole_pipeline(public_graph(name, True).ingest, {"name": "gcn", "layers": 3, "hidden": 128}, epochs=1)
+    reports = run_stages(tmp_path, stages, TINY)
+    assert all(0 < report["peak_buffer_bytes"] <= 4 << 20 for report in reports.values())
+    assert reports["model"]["metrics"]["bytes_written"] > 1 << 20
+
+
+def least_named(folder, stages, resources):
+    with pytest.raises(InputError, match="minimum of") as refusal:
+        run_stages(folder, stages, resources)
+    return re.search(r"minimum of (\d+MiB)", str(refusal.value))[1]
+
+
+def test_the_least_buffers_named_are_enough(tmp_path):
+    stages = whole_pipeline(
+        awkward_graph(tmp_path, nodes=40_000, features=4).ingest, {"name": "gcn", "hidden": 8}, epochs=1
+    )
+    least = least_named(tmp_path, stages, {"buffers": "64KiB"})
+    assert not (tmp_path / "test.store").exists()
+    assert run_stages(tmp_path, stages, {"buffers": least})["scores"]["status"] == "ran"
+
+
+def test_the_least_buffers_named_for_ids_yet_to_be_found_are_enough(tmp_path):
+    np.save(tmp_path / "edges.npy", np.random.default_rng(0).integers(2**60, size=(2, 200_000)))
+    stages = {"graph": preprocessing({"edges": "edges.npy"})["graph"]}
+    least = least_named(tmp_path, stages, TINY)
+    assert run_stages(tmp_path, stages, {"buffers": least})["graph"]["metrics"]["nodes"] == 400_000
+
+
+def test_resident_memory_stays_within_the_least_memory_named(tmp_path):
+    """The graph's features and one activation are each larger than what that leaves for buffers."""
+    stages = whole_pipeline({}, {"name": "sage", "hidden": 96, "dropout": 0.5}, epochs=1, eval_every=0)
+    stages["graph"] = {"use": "generate", "nodes": 400_000, "edges": 1_000_000, "features": 96, "undirected": True}
+    recipe = write_recipe(tmp_path, stages)
+    # A child of this large process would inherit its high-water mark, so a small parent stands between.
+    parent = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(r.RUSAGE_CHILDREN)[2])"
+
+    def outcrop(memory):
+        command = [
+            sys.executable,
+            "-m",
+            "outcrop.pipeline",
+            "run",
+            recipe,
+            "--json",
+            f"--set=resources.memory={memory}",
+        ]
+        answer, peak = subprocess.check_output([sys.executable, "-c", parent, *command], text=True).splitlines()
+        return json.loads(answer), int(peak) << 10
+
+    least = int(re.search(r"minimum of (\d+)MiB of `resources.memory`", outcrop("300MiB")[0]["error"])[1]) << 20
+    answer, peak = outcrop(least)
+    assert "error" not in answer, answer
+    assert answer["stages"]["model"]["metrics"]["bytes_written"] > 0
+    assert max(report["peak_memory_bytes"] for report in answer["stages"].values()) <= peak * 1.02
+    assert peak <= least
