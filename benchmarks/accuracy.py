@@ -1,0 +1,36 @@
+"""Test accuracy of a 2-layer GCN on five public graphs, as a mean of five seeds, beside PyG's reference figures."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from harness import preprocessing, report, run_recipe
+
+# PyG's mean of eight seeds with the same model and settings.
+REFERENCE = {"cora": 80.6, "citeseer": 68.5, "pubmed": 78.4, "amazon-photo": 93.4, "amazon-computers": 87.5}
+ALLOWED_LOSS = 1.5
+SEEDS = range(5)
+TRAIN = {"use": "train", "input": "tiles", "model": {"name": "gcn", "dropout": 0.5}, "lr": 0.01, "weight_decay": 5e-4}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="has a folder for each graph: edges.csv, nodes.csv, features.npz")
+    data = parser.parse_args().data.resolve()
+    rows = []
+    for name, reference in REFERENCE.items():
+        graph = data / name
+        stages = preprocessing(edges=graph / "edges.csv", nodes=graph / "nodes.csv", features=graph / "features.npz")
+        stages |= {f"seed{seed}": {**TRAIN, "seed": seed} for seed in SEEDS}
+        with tempfile.TemporaryDirectory() as folder:
+            answer = run_recipe(Path(folder), stages, {}, quiet=True).answer["stages"]
+        scores = [100 * answer[f"seed{seed}"]["metrics"]["test"] for seed in SEEDS]
+        mean = statistics.mean(scores)
+        measured, target = f"{mean:.1f} ± {statistics.stdev(scores):.1f}", f"{reference} − {ALLOWED_LOSS}"
+        rows.append((name, measured, target, mean >= reference - ALLOWED_LOSS))
+    report(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""From files to predictions within a budget, beside in-memory PyG on the same graph in the same run."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import preprocessing, report, run_recipe, watch
+
+from outcrop.pipeline.sizes import MIB, format_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tools", type=Path, help="the folder with make_graph.py and pyg_baseline.py")
+    parser.add_argument("--size", default="M", help="S, M or L")
+    parser.add_argument("--model", default="gcn", choices=["gcn", "sage"])
+    parser.add_argument("--memory", type=int, default=1024, help="in MiB")
+    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+        folder = Path(name)
+        subprocess.run(
+            [sys.executable, arguments.tools / "make_graph.py", folder, "--size", arguments.size], check=True
+        )
+        files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
+        model = {"name": arguments.model, "layers": 3, "hidden": 256, "dropout": 0.5}
+        stages = preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {
+            "model": {"use": "train", "input": "tiles", "model": model, "epochs": arguments.epochs, "lr": 0.01},
+            "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},
+        }
+        ours, again = (run_recipe(folder, stages, {"memory": arguments.memory * MIB}) for _ in range(2))
+        options = f"--model={arguments.model}", f"--epochs={arguments.epochs}"
+        pyg = watch(arguments.tools / "pyg_baseline.py", folder, *options, quiet=True)
+
+    stages, theirs = ours.answer["stages"], pyg.answer["epoch_seconds"]
+    metrics = stages["model"]["metrics"]
+    epoch = statistics.median(metrics["epoch_seconds"][1:] or metrics["epoch_seconds"])
+    before = [stages[name]["seconds"] for name in ("graph", "parts", "tiles")]
+    print(f"PyG: {theirs:.1f} s an epoch, peak memory {format_bytes(pyg.peak_memory)}")
+    read, written = format_bytes(metrics["bytes_read"]), format_bytes(metrics["bytes_written"])
+    print(f"Outcrop: an epoch reads {read}, writes {written} and waits {metrics['io_wait_seconds']:.2f} s for them")
+    print(f"Outcrop: predict takes {stages['scores']['seconds']:.1f} s")
+    reused = all(stage["status"] == "reused" for stage in again.answer["stages"].values())
+    report(
+        [
+            ("Epoch", f"{epoch:.1f} s, {theirs / epoch:.1f} times PyG's speed", "3 times", theirs >= 3 * epoch),
+            (
+                "ingest + partition + bcsr",
+                f"{' + '.join(f'{seconds:.1f}' for seconds in before)} = {sum(before):.1f} s",
+                f"under one PyG epoch, {theirs:.1f} s",
+                sum(before) < theirs,
+            ),
+            (
+                "Peak resident memory",
+                format_bytes(ours.peak_memory),
+                format_bytes(arguments.memory * MIB),
+                ours.peak_memory <= arguments.memory * MIB,
+            ),
+            ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Run a command as a user would, and watch it from outside."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Watched:
+    answer: Any  # its standard output, as JSON
+    seconds: float
+    peak_memory: int  # resident, over all its processes
+
+
+def _high_water_mark(process: psutil.Process) -> int:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) << 10 if "VmHWM:" in status else 0
+
+
+def watch(*command: str | Path, quiet: bool = False) -> Watched:
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as output:
+        with psutil.Popen(
+            [sys.executable, *command], stdout=output, stderr=subprocess.DEVNULL if quiet else None
+        ) as root:
+            while root.poll() is None:
+                try:
+                    peak = max(peak, sum(map(_high_water_mark, [root, *root.children(recursive=True)])))
+                except (psutil.NoSuchProcess, OSError):
+                    continue
+                time.sleep(0.05)
+        if root.returncode:
+            sys.exit(f"failed: {' '.join(map(str, command))}")
+        output.seek(0)
+        return Watched(json.load(output), time.perf_counter() - start, peak)
+
+
+def run_recipe(folder: Path, stages: dict[str, Any], resources: dict[str, Any], quiet: bool = False) -> Watched:
+    recipe = folder / "recipe.yaml"
+    recipe.write_text(json.dumps({"version": 1, "resources": resources, "stages": stages}, default=str))
+    return watch("-m", "outcrop.pipeline", "run", recipe, "--json", quiet=quiet)
+
+
+def preprocessing(**ingest: Any) -> dict[str, Any]:
+    return {
+        "graph": {"use": "ingest", "undirected": True, "self_loops": "drop", **ingest},
+        "parts": {"use": "partition", "input": "graph"},
+        "tiles": {"use": "bcsr", "input": "parts"},
+    }
+
+
+def report(rows: list[tuple[str, str, str, bool]]) -> None:
+    """Print each figure beside its target, and exit with 1 if one falls short."""
+    print("| Figure | Measured | Target | Met |\n|---|---|---|---|")
+    for name, measured, target, met in rows:
+        print(f"| {name} | {measured} | {target} | {'yes' if met else 'NO'} |")
+    sys.exit(not all(row[3] for row in rows))
