@@ -1,5 +1,5 @@
 # Trains a GCN on a generated graph with 16 MiB of buffers. The graph's edges, features and one epoch's activations
-# are over ten times that, so they stream from disk.
+# are many times that, so they stream from disk.
 version: 1
 store: demo.store
 resources:
