@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo setup test lint
+# For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
+TOOLS ?= ../shared/tools
+GPU_PYTHON ?= 3.12
+GPU_CUDA ?= 13
+DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
+	$(foreach tag,manylinux_2_28 manylinux_2_24 manylinux_2_17 manylinux2014,--platform $(tag)_x86_64)
+
+.PHONY: demo setup test lint gpu-kit gpu-check
 
 demo: .venv/.base
 	$(BIN)/outcrop run recipes/demo.yaml
@@ -16,6 +23,17 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p outcrop.pipeline -p outcrop.stages
+
+gpu-kit:
+	rm -rf build/gpu-kit
+	$(DOWNLOAD) 'pydantic<3' partd ruamel.yaml setuptools xxhash 'zarr<4'
+	rm build/gpu-kit/numpy-*
+	$(DOWNLOAD) --no-deps dask duckdb \
+		kvikio-cu$(GPU_CUDA)==26.10.0 libkvikio-cu$(GPU_CUDA)==26.10.0 'rapids-logger==0.3.*'
+	cp $(TOOLS)/*.py build/gpu-kit
+
+gpu-check:
+	PYTHON='$(PYTHON)' TOOLS='$(TOOLS)' .ci/gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,13 +1,10 @@
 """From files to predictions within a budget, beside in-memory PyG on the same graph in the same run."""
 
 import argparse
-import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from harness import preprocessing, report, run_recipe, watch
+from harness import epoch_seconds, made_graph, report, run_recipe, watch
 
 from outcrop.pipeline.sizes import MIB, format_bytes
 
@@ -24,22 +21,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         folder = Path(name)
-        subprocess.run(
-            [sys.executable, arguments.tools / "make_graph.py", folder, "--size", arguments.size], check=True
-        )
-        files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
-        model = {"name": arguments.model, "layers": 3, "hidden": 256, "dropout": 0.5}
-        stages = preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {
-            "model": {"use": "train", "input": "tiles", "model": model, "epochs": arguments.epochs, "lr": 0.01},
-            "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},
-        }
+        stages = made_graph(arguments.tools, folder, arguments.size, arguments.model, arguments.epochs)
         ours, again = (run_recipe(folder, stages, {"memory": arguments.memory * MIB}) for _ in range(2))
         options = f"--model={arguments.model}", f"--epochs={arguments.epochs}"
         pyg = watch(arguments.tools / "pyg_baseline.py", folder, *options, quiet=True)
 
     stages, theirs = ours.answer["stages"], pyg.answer["epoch_seconds"]
     metrics = stages["model"]["metrics"]
-    epoch = statistics.median(metrics["epoch_seconds"][1:] or metrics["epoch_seconds"])
+    epoch = epoch_seconds(metrics)
     before = [stages[name]["seconds"] for name in ("graph", "parts", "tiles")]
     print(f"PyG: {theirs:.1f} s an epoch, peak memory {format_bytes(pyg.peak_memory)}")
     read, written = format_bytes(metrics["bytes_read"]), format_bytes(metrics["bytes_written"])

@@ -1,6 +1,7 @@
 """Run a command as a user would, and watch it from outside."""
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,10 +43,13 @@ def watch(*command: str | Path, quiet: bool = False) -> Watched:
         return Watched(json.load(output), time.perf_counter() - start, peak)
 
 
-def run_recipe(folder: Path, stages: dict[str, Any], resources: dict[str, Any], quiet: bool = False) -> Watched:
+def run_recipe(
+    folder: Path, stages: dict[str, Any], resources: dict[str, Any], *options: str, quiet: bool = False
+) -> Watched:
+    resources = {"device": "cpu", **resources}
     recipe = folder / "recipe.yaml"
     recipe.write_text(json.dumps({"version": 1, "resources": resources, "stages": stages}, default=str))
-    return watch("-m", "outcrop.pipeline", "run", recipe, "--json", quiet=quiet)
+    return watch("-m", "outcrop.pipeline", "run", recipe, "--json", *options, quiet=quiet)
 
 
 def preprocessing(**ingest: Any) -> dict[str, Any]:
@@ -54,6 +58,21 @@ def preprocessing(**ingest: Any) -> dict[str, Any]:
         "parts": {"use": "partition", "input": "graph"},
         "tiles": {"use": "bcsr", "input": "parts"},
     }
+
+
+def made_graph(tools: Path, folder: Path, size: str, model: str, epochs: int) -> dict[str, Any]:
+    """Write a benchmark graph, and return the stages that take it from files to predictions."""
+    subprocess.run([sys.executable, tools / "make_graph.py", folder, "--size", size], check=True)
+    files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
+    keys = {"name": model, "layers": 3, "hidden": 256, "dropout": 0.5}
+    return preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {
+        "model": {"use": "train", "input": "tiles", "model": keys, "epochs": epochs, "lr": 0.01},
+        "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},
+    }
+
+
+def epoch_seconds(metrics: dict[str, Any]) -> float:
+    return float(statistics.median(metrics["epoch_seconds"][1:] or metrics["epoch_seconds"]))
 
 
 def report(rows: list[tuple[str, str, str, bool]]) -> None:

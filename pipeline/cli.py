@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from outcrop.pipeline import running
+from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.planning import make_plan
@@ -67,6 +68,7 @@ def plan(
                 "buffer_bytes": estimate.buffers,
                 "store_bytes": estimate.store_bytes,
                 "scratch_bytes": estimate.scratch_bytes,
+                "device_bytes": estimate.device_bytes,
             }
         return {"stages": answer}
 
@@ -95,6 +97,26 @@ def info(store: Annotated[Path, typer.Argument(metavar="STORE")], as_json: AsJso
         }
 
     _answer(work, as_json, _print_results)
+
+
+@app.command()
+def doctor(
+    device: Annotated[str, typer.Option(help="As `resources.device`: auto, cpu, cuda or cuda:N.")] = "auto",
+    scratch: Annotated[Path, typer.Option(metavar="FOLDER", help="A folder on the disk to measure.")] = Path(),
+    as_json: AsJson = False,
+) -> None:
+    """Show the device, the I/O path and the disk's speed, and check each kernel against its reference."""
+
+    def work() -> dict[str, Any]:
+        findings = []
+        for finding in examine(device, scratch):
+            findings.append(finding)
+            print(f"{finding.name}: {finding.text}", file=sys.stderr if as_json else sys.stdout, flush=True)
+        if failed := [finding.name for finding in findings if not finding.ok]:
+            raise OutcropError(f"these checks failed: {'; '.join(failed)}. Do not train on this device.")
+        return {"findings": {finding.name: finding.value for finding in findings}}
+
+    _answer(work, as_json, lambda _: None)
 
 
 def _overrides(settings: list[str] | None) -> dict[str, Any]:
@@ -130,7 +152,10 @@ def _print_plan(answer: dict[str, Any]) -> None:
         print(f"{name} ({step['use']}): {step['status']}, {step['reason']}")
         if step["status"] == "run":
             sizes = {key.removesuffix("_bytes"): format_bytes(step[key]) for key in step if key.endswith("_bytes")}
-            print("    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes))
+            gpu = f"; GPU {sizes['device']}" if step["device_bytes"] else ""
+            print(
+                "    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes) + gpu
+            )
             print("".join(f"    {line}\n" for line in step["schedule"].splitlines()), end="")
 
 

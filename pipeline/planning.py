@@ -52,12 +52,11 @@ class Plan:
             if step.result:
                 facts[name] = step.result.facts
                 continue
-            libraries |= step.stage.libraries()
-            threads = resources.thread_count()
-            overhead = budget.projected_overhead(libraries, threads)
             inputs = {key: facts[other] for key, other in step.stage.references().items()}
             try:
-                estimate = step.stage.estimate(inputs, budget.Budget(resources, overhead).limit, threads)
+                libraries |= step.stage.libraries(resources)
+                overhead = budget.projected_overhead(libraries, resources.thread_count())
+                estimate = step.stage.estimate(inputs, budget.Budget(resources, overhead).limit, resources)
             except InputError as error:
                 raise type(error)(f"stage {name}: {error}") from error
             facts[name] = estimate.facts

@@ -24,11 +24,9 @@ class Resources(Parameters):
 
     @field_validator("device")
     @classmethod
-    def _cpu_only(cls, device: str) -> str:
+    def _known_device(cls, device: str) -> str:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
             raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
-        if device.startswith("cuda"):
-            raise ValueError("this version trains on the CPU only. Set `device: cpu` or `auto`")
         return device
 
     @field_validator("cluster")

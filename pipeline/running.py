@@ -96,10 +96,10 @@ def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Prog
 
 
 def _headline(metrics: dict[str, Any]) -> str:
-    """Word the metrics that are single numbers."""
+    """Word the metrics that are single numbers, other than counts of no bytes."""
     words = []
     for name, value in metrics.items():
-        if isinstance(value, int | float):
+        if isinstance(value, int | float) and (value or "bytes" not in name):
             plain = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
             words.append(f"{name} {format_bytes(value) if 'bytes' in name else plain}")
     return ", ".join(words)

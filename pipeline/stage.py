@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from outcrop.pipeline.parameters import Parameters
+from outcrop.pipeline.resources import Resources
 
 if TYPE_CHECKING:
     from outcrop.pipeline.context import Context
@@ -29,6 +30,7 @@ class Estimate:
     store_bytes: int
     scratch_bytes: int = 0
     other_memory: int = 0  # neither graph data nor libraries, such as a model's weights
+    device_bytes: int = 0  # on a GPU
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,16 @@ class Outcome:
     facts: Facts
     metrics: dict[str, Any]
     files: list[str] = field(default_factory=list)  # in the result's folder, and meant for the user
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `outcrop doctor`."""
+
+    name: str
+    text: str
+    value: Any  # the same as JSON
+    ok: bool = True
 
 
 class Stage(Parameters):
@@ -52,11 +64,11 @@ class Stage(Parameters):
     def references(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in self.takes}
 
-    def libraries(self) -> set[str]:
+    def libraries(self, resources: Resources) -> set[str]:
         """Name the large libraries that `load` imports, so that their memory can be projected."""
         return {"numba"}
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         raise NotImplementedError
 
     def load(self) -> Callable[[Any, Context], Outcome]:
@@ -75,6 +87,11 @@ class Stage(Parameters):
     def open(cls, result: Result) -> Any:
         """Return the object that `open_store` gives for a result of this stage."""
         return result
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        """Check that this machine can run the stage, using `folder` for scratch."""
+        return ()
 
 
 @cache

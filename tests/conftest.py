@@ -1,6 +1,20 @@
+from dataclasses import replace
+
 import pytest
 from graphs import awkward_graph
 from hypothesis import HealthCheck, settings
+from simulated_gpu import SimulatedGpu
+
+from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.progress import Progress
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.train import hardware, placement, storage
+from outcrop.stages.train.opening import open_device
+
+REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -15,9 +29,54 @@ def small(tmp_path):
 
 @pytest.fixture
 def make_tasks(tmp_path):
-    from outcrop.pipeline.memory.budget import Budget
-    from outcrop.pipeline.progress import Progress
-    from outcrop.pipeline.resources import Resources
-    from outcrop.pipeline.tasks import Tasks
-
     return lambda buffers, threads=2: Tasks(Budget(Resources(buffers=buffers), 0), threads, tmp_path, Progress("test"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (choice := choose_device(Resources())).gpu:
+        pytest.skip(choice.reason)
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    with SimulatedGpu().installed(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["simulated", REAL])
+def gpu(request):
+    """Make `device: cuda` work. Returns the simulation, or None on a real GPU."""
+    return request.getfixturevalue("simulated") if request.param == "simulated" else None
+
+
+@pytest.fixture(params=["cpu", "simulated", REAL])
+def device(request, tmp_path):
+    if request.param == "simulated":
+        request.getfixturevalue("simulated")
+    resources = Resources(device="cpu" if request.param == "cpu" else "cuda")
+    with Pool(budget := Budget(resources, 0)) as pool:
+        yield open_device(pool, budget, resources, choose_device(resources).gpu, tmp_path)[0]
+
+
+@pytest.fixture
+def starved(monkeypatch):
+    """Keep nothing and shrink the arena, so that small graphs take slabs, bands and overflows. Yields what was seen."""
+    seen, settings = set(), {"arena": 0}
+    lay_out, residences = placement.Planner._lay_out, storage.Spilled.residences
+    settings["lay_out"] = lay_out
+
+    def small_arena(planner, schedule, kept, constants, room):
+        room = planner.blocking.least_arena + settings["arena"]
+        return None if kept or constants else lay_out(planner, schedule, kept, constants, room)
+
+    def watched(spilled):
+        parts = 0
+        for parts, part in enumerate(residences(spilled), 1):  # noqa: B007
+            yield part
+        seen.add((spilled.packed, len(spilled.slabs) > 1, parts > len(spilled.slabs)))
+
+    monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
+    monkeypatch.setattr(storage.Spilled, "residences", watched)
+    for name in ("CPU", "GPU"):
+        monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64))
+    return seen, settings

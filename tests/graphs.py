@@ -31,7 +31,7 @@ class Files:
 
 def write_recipe(folder, stages, resources=None, store="test.store"):
     path = folder / "recipe.yaml"
-    recipe = {"version": 1, "store": str(store), "resources": resources or {}, "stages": stages}
+    recipe = {"version": 1, "store": str(store), "resources": {"device": "cpu", **(resources or {})}, "stages": stages}
     path.write_text(json.dumps(recipe, indent=1, default=str))
     return path
 

@@ -1,4 +1,4 @@
-"""The CPU device against NumPy and SciPy."""
+"""Every device's kernels against NumPy and SciPy. The simulated GPU runs the real CUDA source."""
 
 import os
 import subprocess
@@ -8,39 +8,42 @@ import numpy as np
 import pytest
 import torch
 from graphs import awkward_graph, preprocessing, run_stages
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.memory.direct import aligned_bytes
-from outcrop.pipeline.memory.prefetch import Transfers, wait_all
+from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.sizes import PAGE, ranges
 from outcrop.pipeline.store.store import Store
-from outcrop.stages.graph.cpu import Cpu
+from outcrop.stages.graph import checks
 from outcrop.stages.graph.device import Scaling, Slab
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.graph.tiles import Tiles
 
-cpu = Cpu()
+WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300])
 
 
-@given(st.integers(1, 9), st.integers(0, 20), st.integers(1, 300), st.sampled_from([0, 0.25, 1]), st.booleans())
-def test_records_give_their_rows_back(rows, low, columns, density, packed):
-    rng, high = np.random.default_rng(columns), low + columns
-    block = torch.tensor(rng.standard_normal((rows, high + 3)) * (rng.random((rows, high + 3)) < density)).float()
-    most = most_record_bytes(rows, columns, packed)
-    buffer = np.full(most + 64, 255, np.uint8)  # NaNs, which must not leak
-    size = cpu.encode(block, low, high, packed, buffer)
-    assert size <= most
-    assert (buffer[size:] == 255).all()
-    pick, out = np.array([rows - 1, -1, 0]), torch.full((3, high + 3), 7.0)
-    cpu.decode(
-        buffer[:size] if packed else buffer[:size].view(np.float32).reshape(rows, -1), packed, pick, out, low, high
+@settings(max_examples=60)
+@given(WIDTHS, st.sampled_from(["float32", "float16", "packed"]), st.integers(1, 200), st.integers(0, 20), st.data())
+def test_records_give_their_rows_back(device, width, form, count, low, data):
+    checks.check_records(device, width, form, count, low, data.draw(st.sampled_from([0, 0.25, 1])))
+
+
+@settings(max_examples=40)
+@given(WIDTHS, st.booleans(), st.sampled_from([2, 70, 900]), st.sampled_from([0, 1, 4]), st.data())
+def test_aggregation_with_empty_rows_hubs_and_any_width(device, width, packed, count, low, data):
+    checks.check_aggregation(
+        device, width, packed, count, low, data.draw(st.sampled_from([2, 4])), data.draw(st.booleans())
     )
-    expected = torch.full((3, high + 3), 7.0)
-    expected[:, low:high] = block[pick, low:high] * torch.tensor([[1], [0], [1]])
-    assert out.equal(expected)
+
+
+@settings(max_examples=25)
+@given(WIDTHS, st.sampled_from([0, 0.1, 0.5, 0.999]), st.booleans(), st.integers(1, 700))
+def test_row_wise_kernels(device, width, dropout, relu, count):
+    checks.check_activation(device, width, dropout, relu, count)
+    checks.check_sums(device, width, count)
+    checks.check_loss(device, width, count)
 
 
 def test_records_on_a_cpu_without_avx2(tmp_path):
@@ -68,43 +71,41 @@ def tiled(tmp_path_factory):
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("width", [1, 16, 127, 300])
+@pytest.mark.parametrize("width", [16, 127])
 @pytest.mark.parametrize("side", ["in", "out"])
-def test_aggregation_is_the_sparse_product(tiled, side, width, packed):
+def test_aggregation_of_stored_tiles_is_the_sparse_product(device, tiled, side, width, packed):
     """The buffer is too small for the hub, a third of the sources are absent, and half of the rows are wanted."""
     result, matrix = tiled
-    rng, count, transfers = np.random.default_rng(0), matrix.shape[0], Transfers()
+    rng, count = np.random.default_rng(0), matrix.shape[0]
     x = np.float32(rng.standard_normal((count, width)) * (rng.random((count, width)) < 0.3))
-    present, wanted = (
-        np.flatnonzero(rng.random(count) < 0.67),
-        (rng.random(count) < 0.5) | (np.diff(matrix.T.tocsr().indptr) > 999),
-    )
+    present, wanted = rng.random(count) < 0.67, (rng.random(count) < 0.5) | (np.diff(matrix.T.tocsr().indptr) > 999)
     scaling = Scaling(*np.float32(rng.random((3, count))))
-    slab = Slab(aligned_bytes(PAGE + most_record_bytes(count, width, packed)), np.full(count, -1), width, packed)
-    cpu.encode(torch.from_numpy(x[present]), 0, width, packed, slab.memory[PAGE:])
-    cpu.locate(slab, PAGE, present)
+    on_device = Scaling(*map(device.put, (scaling.source, scaling.target, scaling.loops)))
+    memory = device.allocate(PAGE + most_record_bytes(count, width, packed))
+    slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed)
+    device.encode(device.place(torch.from_numpy(x[present])), 0, width, packed, memory[PAGE:])
+    device.locate(slab, [(PAGE, checks.rows_of(device, present))])
 
     tiles, outputs = Tiles(result, side, True, 500), []
+    tiles.index = tiles.index.moved(device.put)
     for block, (low, high) in enumerate(ranges(0, count, 500)):
-        nodes = np.flatnonzero(wanted[low:high]) + low
-        outputs.append(torch.ones(len(nodes), width + 2))
-        strips, reads = tiles.fetch(block, range(3), aligned_bytes(8 * PAGE), transfers)
+        nodes = device.list_nodes(checks.rows_of(device, wanted[:high], low))
+        out = device.place(torch.ones(len(nodes), width + 2))
+        strips, reads = tiles.fetch(block, range(3), device.allocate(8 * PAGE), device.transfers)
         wait_all(reads)
         for number, strip in enumerate(strips):
-            cpu.aggregate(strip, nodes, slab, scaling, number == 0, outputs[-1], 1)
-    transfers.close()
+            device.aggregate(strip, nodes, slab, on_device, out, 1, loops=number == 0, add=True)
+        outputs.append(out.cpu())
 
     operator = (matrix.T if side == "in" else matrix).tolil()
     operator.setdiag(scaling.loops)
-    x[np.setdiff1d(np.arange(count), present)] = 0
+    x[~present] = 0
     expected = scaling.target[:, None] * (operator.tocsr() @ (scaling.source[:, None] * x.astype(float)))
     np.testing.assert_allclose(torch.cat(outputs), 1 + np.pad(expected[wanted], [(0, 0), (1, 1)]), rtol=1e-4, atol=1e-3)
 
 
 def mask(rate, key, names, width=257):
-    out = torch.empty(len(names), width)
-    cpu.activate(torch.ones_like(out), None, False, rate, key, np.int32(names), out)
-    return out.numpy()
+    return checks.dropout_mask(rate, key, np.array(names), width)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
@@ -119,10 +120,3 @@ def test_dropout_is_unbiased_and_independent(rate):
     others = [np.roll(drawn, 1, 0), *(mask(rate, stream(*key), names) for key in [(1, 1, 1), (0, 2, 1), (0, 1, 2)])]
     assert all(abs(np.corrcoef(drawn.ravel(), other.ravel())[0, 1]) < 4 / drawn.size**0.5 for other in others)
     np.testing.assert_array_equal(mask(rate, stream(0, 1, 1), [3999, 5], 20), drawn[[3999, 5], :20])
-
-
-def test_activation_is_relu_of_the_biased_input_and_lets_nan_through():
-    source, bias, out = torch.randn(5, 37), torch.randn(37), torch.empty(5, 37)
-    source[2, 3] = torch.nan
-    cpu.activate(source, bias, True, 0.0, 0, np.arange(5, dtype=np.int32), out)
-    torch.testing.assert_close(out, (source + bias).relu(), equal_nan=True)

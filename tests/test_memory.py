@@ -5,6 +5,7 @@ import fcntl
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.disk import Spool, joined_batches, spill
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.memory.prefetch import Ring, Transfers
+from outcrop.pipeline.memory.prefetch import Ring
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.sizes import MIB, PAGE, ceil_div
 
@@ -88,7 +89,7 @@ def test_a_short_spill_is_noticed(tmp_path):
 
 
 def test_the_ring_waits_for_late_transfers_and_commits_in_order():
-    transfers, ring, delays = Transfers(), Ring(3, lambda: None), random.Random(0)
+    transfers, ring, delays = ThreadPoolExecutor(4), Ring(3), random.Random(0)
     written, committed = {}, []
 
     def late(action):
@@ -97,20 +98,20 @@ def test_the_ring_waits_for_late_transfers_and_commits_in_order():
 
     class Squares:
         def fetch(self, item, slot):
-            return [transfers.read(1, late, lambda: slot.update(inbound=item))]
+            return [transfers.submit(late, lambda: slot.update(inbound=item))]
 
         def compute(self, item, slot, lane):
             slot["outbound"] = slot["inbound"] ** 2
 
         def commit(self, item, slot):
             committed.append(item)
-            return [transfers.write(1, late, lambda: written.update({item: slot["outbound"]}))]
+            return [transfers.submit(late, lambda: written.update({item: slot["outbound"]}))]
 
     ring.run(Squares(), range(80), [{} for _ in range(4)])
     assert committed == list(range(80))
     assert written == {item: item**2 for item in range(80)}
     ring.close()
-    transfers.close()
+    transfers.shutdown()
 
 
 def test_container_and_job_limits_are_found(tmp_path, monkeypatch):

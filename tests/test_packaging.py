@@ -10,14 +10,18 @@ import zipfile
 from graphs import ROOT
 
 
+def sources(folder):
+    return [path for path in folder.rglob("*") if path.suffix in (".py", ".cu", ".cuh")]
+
+
 def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.store", "__pycache__", "*.egg-info"))
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
-    modules = {path.relative_to(ROOT) for folder in ("pipeline", "stages") for path in (ROOT / folder).rglob("*.py")}
-    assert modules <= {path.relative_to(site / "outcrop") for path in (site / "outcrop").rglob("*.py")}
+    modules = {path.relative_to(ROOT) for folder in ("pipeline", "stages") for path in sources(ROOT / folder)}
+    assert modules <= {path.relative_to(site / "outcrop") for path in sources(site / "outcrop")}
 
     script = "import sys, outcrop.pipeline.cli as cli; assert cli.__file__.startswith(sys.path[1]); cli.main()"
     command = [sys.executable, "-c", script, "run", site / "outcrop/recipes/demo.yaml", "--json"]

@@ -13,8 +13,16 @@ from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes
 LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster
 
-# Resident memory that a library adds. numba's covers Zarr, Dask and compiling the kernels on a first run.
-LIBRARY_BYTES = {"numba": 220 * MIB, "pyarrow": 55 * MIB, "pandas": 40 * MIB, "duckdb": 35 * MIB, "torch": 190 * MIB}
+# Resident memory that a library adds. numba's covers Zarr, Dask and compiling the kernels on a first run. cupy's is a
+# guess that covers CUDA, cuBLAS, kvikio and the rest of a CUDA build of torch; a run measures them all.
+LIBRARY_BYTES = {
+    "numba": 220 * MIB,
+    "pyarrow": 55 * MIB,
+    "pandas": 40 * MIB,
+    "duckdb": 35 * MIB,
+    "torch": 190 * MIB,
+    "cupy": 1280 * MIB,
+}
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
@@ -36,15 +44,15 @@ def check_all(resources: Resources, needs: Sequence[tuple[str, int, int]]) -> No
     problems = []
     name, _, buffers = max(needs, key=lambda need: need[2])
     if resources.buffers is not None and resources.buffers < buffers:
-        problems.append(_too_small("buffers", resources.buffers, buffers, name))
+        problems.append(too_small("buffers", resources.buffers, buffers, name))
     name, overhead, buffers = max(needs, key=lambda need: need[1] + need[2])
     if resources.memory_limit() < overhead + buffers:
-        problems.append(_too_small("memory", resources.memory_limit(), overhead + buffers + MARGIN, name))
+        problems.append(too_small("memory", resources.memory_limit(), overhead + buffers + MARGIN, name))
     if problems:
         raise BudgetError(" ".join(problems))
 
 
-def _too_small(key: str, given: int, needed: int, stage: str) -> str:
+def too_small(key: str, given: int, needed: int, stage: str = "") -> str:
     who, least = f"stage {stage}" if stage else "this stage", f"{ceil_div(needed, MIB)}MiB"
     return f"{who} needs a minimum of {least} of `resources.{key}`, and has {format_bytes(given)}. Raise it."
 

@@ -25,13 +25,13 @@ class DirectFile:
     """A file opened for direct I/O where its file system allows. Buffers and offsets are whole pages."""
 
     def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
-        self.path = path
+        self.path, self.direct = path, True
         try:
             self.descriptor = os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o600)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self.descriptor = os.open(path, flags, 0o600)
+            self.descriptor, self.direct = os.open(path, flags, 0o600), False
 
     def __enter__(self) -> Self:
         return self

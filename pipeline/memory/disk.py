@@ -34,26 +34,32 @@ class DiskArray:
         return len(self) * self.row_bytes
 
     def _extents(self, start: int, stop: int) -> Iterator[tuple[Path, int, int]]:
-        """Yield the file, offset and length of each piece of the bytes [start, stop)."""
         yield self.path, start, stop - start
+
+    def first_page(self, row: int) -> int:
+        """Return the byte at which a row's page begins."""
+        return row * self.row_bytes // PAGE * PAGE
+
+    def extents(self, low: int, high: int) -> Iterator[tuple[Path, int, int]]:
+        """Yield the file, offset and length of each piece of rows [low, high), from the start of their first page."""
+        if high > low:
+            yield from self._extents(self.first_page(low), high * self.row_bytes)
 
     def buffer_bytes(self, low: int, high: int) -> int:
         """Return the size of the whole pages that hold rows [low, high)."""
-        return round_up(high * self.row_bytes) - low * self.row_bytes // PAGE * PAGE
+        return round_up(high * self.row_bytes) - self.first_page(low)
 
-    def view(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
-        """Return where `read_into` puts these rows."""
-        skip = low * self.row_bytes % PAGE
-        return buffer[skip : skip + (high - low) * self.row_bytes].view(self.dtype).reshape(high - low, *self.shape[1:])
+    def place(self, low: int, high: int) -> slice:
+        """Return where these rows' bytes go in a buffer that they are read into."""
+        return slice(low * self.row_bytes - self.first_page(low), high * self.row_bytes - self.first_page(low))
 
     def read_into(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
-        if high > low:
-            done = 0
-            for path, offset, count in self._extents(low * self.row_bytes // PAGE * PAGE, high * self.row_bytes):
-                with DirectFile(path) as file:
-                    file.read(buffer[done:], offset, count)
-                done += count
-        return self.view(low, high, buffer)
+        done = 0
+        for path, offset, count in self.extents(low, high):
+            with DirectFile(path) as file:
+                file.read(buffer[done:], offset, count)
+            done += count
+        return buffer[self.place(low, high)].view(self.dtype).reshape(high - low, *self.shape[1:])
 
     def read(self, low: int = 0, high: int | None = None) -> np.ndarray:
         high = len(self) if high is None else high

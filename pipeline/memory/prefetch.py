@@ -7,56 +7,35 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
-IO_THREADS = 4
+from outcrop.pipeline.memory.transfers import Transfer, wait_all
 
 Item = TypeVar("Item", contravariant=True)
 Slot = TypeVar("Slot", contravariant=True)
 
 
-class Transfers:
-    """Runs reads and writes in the background, and counts their bytes."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(IO_THREADS, "outcrop-io")
-        self._lock = threading.Lock()
-        self.bytes_read = self.bytes_written = 0
-
-    def read(self, count: int, call: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        with self._lock:
-            self.bytes_read += count
-        return self._pool.submit(call, *arguments)
-
-    def write(self, count: int, call: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        with self._lock:
-            self.bytes_written += count
-        return self._pool.submit(call, *arguments)
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-
-def wait_all(transfers: Iterable[Future[Any]]) -> None:
-    for transfer in transfers:
-        transfer.result()
-
-
 class Work(Protocol[Item, Slot]):
     """What happens to each item. A slot has separate buffers for what is read and for what is written."""
 
-    def fetch(self, item: Item, slot: Slot) -> list[Future[Any]]:
+    def fetch(self, item: Item, slot: Slot) -> list[Transfer]:
         """Start the item's reads. Called in order, on the calling thread."""
 
     def compute(self, item: Item, slot: Slot, lane: int) -> None:
         """Called on a lane's thread, once the reads are in and the slot's last writes are out."""
 
-    def commit(self, item: Item, slot: Slot) -> list[Future[Any]]:
+    def commit(self, item: Item, slot: Slot) -> list[Transfer]:
         """Start the item's writes. Called in order, on the calling thread, so sums made here are repeatable."""
 
 
 class Ring:
-    """Lanes are threads that each compute one item at a time."""
+    """Lanes are threads that each compute one item at a time.
 
-    def __init__(self, lanes: int, start_lane: Callable[[], None]) -> None:
+    A GPU computes after it is asked, from one queue for each thread. `queued` stands for the calling thread's.
+    """
+
+    def __init__(
+        self, lanes: int, start_lane: Callable[[], None] = lambda: None, queued: Callable[[], list[Transfer]] = list
+    ) -> None:
+        self._queued = queued
         self._lane = threading.local()
         numbers = iter(range(lanes))
 
@@ -73,7 +52,7 @@ class Ring:
         return sum(self._waits) / len(self._waits)
 
     def run(self, work: Work[Any, Any], items: Iterable[Any], slots: Sequence[Any]) -> None:
-        free: deque[tuple[Any, list[Future[Any]]]] = deque((slot, []) for slot in slots)
+        free: deque[tuple[Any, list[Transfer]]] = deque((slot, []) for slot in slots)
         busy: deque[tuple[Any, Any, Future[None]]] = deque()
 
         def retire() -> None:
@@ -85,18 +64,29 @@ class Ring:
             if not free:
                 retire()
             slot, writes = free.popleft()
-            transfers = writes + work.fetch(item, slot)
-            busy.append((item, slot, self._pool.submit(self._compute, work, item, slot, transfers)))
+            before = writes, work.fetch(item, slot), self._queued()
+            busy.append((item, slot, self._pool.submit(self._compute, work, item, slot, *before)))
         while busy:
             retire()
         for _, writes in free:
             wait_all(writes)
 
-    def _compute(self, work: Work[Any, Any], item: Any, slot: Any, transfers: list[Future[Any]]) -> None:
+    def _compute(
+        self,
+        work: Work[Any, Any],
+        item: Any,
+        slot: Any,
+        writes: list[Transfer],
+        reads: list[Transfer],
+        asked: list[Transfer],
+    ) -> None:
+        wait_all(asked)  # by the calling thread, which sets a pass up and adds up what the slot held
         start = time.perf_counter()
-        wait_all(transfers)
+        wait_all(writes)
+        wait_all(reads)
         self._waits[self._lane.number] += time.perf_counter() - start
         work.compute(item, slot, self._lane.number)
+        wait_all(self._queued())
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)

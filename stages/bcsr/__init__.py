@@ -7,6 +7,7 @@ from pydantic import Field
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Count
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
@@ -28,7 +29,7 @@ class Bcsr(GraphStage):
     def band_count(self, nodes: int) -> int:
         return self.bands or max(1, min(MOST_DEFAULT_BANDS, ceil_div(nodes, NODES_PER_BAND)))
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         bands = self.band_count(graph.nodes)
         index = bands * graph.nodes * 3 // 16 + 4 * min(graph.edges, bands * graph.nodes)
@@ -39,7 +40,7 @@ class Bcsr(GraphStage):
             least_buffers=graph.sure_nodes * BYTES_PER_NODE + fixed + LEAST_ROOM,
             buffers=task_buffers(
                 buffers,
-                threads,
+                resources.thread_count(),
                 graph.nodes * BYTES_PER_NODE + fixed,
                 8 * graph.edge_bytes + 2 * graph.all_feature_bytes,
             ),

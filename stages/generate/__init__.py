@@ -7,6 +7,7 @@ from pydantic import Field
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Count, Seed, Whole
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import MAX_NODES, GraphFacts, GraphStage, task_buffers
 
@@ -31,7 +32,7 @@ class Generate(GraphStage):
         """Return the feature width. A graph without features has no labels either."""
         return {"communities": 32, "rmat": 0}[self.kind] if self.features is None else self.features
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         counts: dict[str, Any] = {name: round(share * self.nodes) for name, share in SHARES.items()}
         graph = GraphFacts(
             self.nodes,
@@ -45,7 +46,9 @@ class Generate(GraphStage):
             graph.with_(),
             schedule=f"draw {self.edges:,} edges and sort them on disk",
             least_buffers=fixed + LEAST_ROOM,
-            buffers=task_buffers(buffers, threads, fixed, 8 * graph.edge_bytes + graph.all_feature_bytes),
+            buffers=task_buffers(
+                buffers, resources.thread_count(), fixed, 8 * graph.edge_bytes + graph.all_feature_bytes
+            ),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * self.nodes,
             scratch_bytes=8 * graph.edges + graph.edge_bytes + 24 * self.nodes,
         )

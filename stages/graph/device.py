@@ -1,28 +1,53 @@
 """The boundary between schedules and hardware.
 
-A schedule decides which bytes are where and when. A device turns records (host bytes, see `rows`) into blocks (torch
-tensors of its own), computes on blocks, and turns them back. Dense products are torch's, on the device's tensors.
+A schedule decides which bytes are where and when. A device owns the memory that it computes in. It turns records (bytes
+there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Dense products are torch's.
+
+A GPU's calls return before their work is done, unless they return a number. Each thread's calls run in order.
 """
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from outcrop.pipeline.memory.transfers import Buffer, Transfers
     from outcrop.stages.graph.tiles import Strip
+
+Form = Literal["float32", "float16", "packed"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The `count` nodes in [low, high) that belong to a set, which has `first` more before them."""
+
+    bits: Buffer  # uint64: one bit for each node of the graph; empty if the set is all of them
+    rank: Buffer  # uint32: for each word, the bits set before it
+    first: int
+    low: int
+    high: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Record:
+    data: Buffer  # bytes
+    rows: Rows
+    columns: tuple[int, int]
+    form: Form = "float32"
 
 
 @dataclass(frozen=True)
 class Slab:
     """Some columns of an activation, in memory, for those nodes that `where` locates."""
 
-    memory: np.ndarray  # bytes that hold the records
-    where: np.ndarray  # (nodes,) int64: (the row's first word << 16) + its words if packed; -1 if absent
+    memory: Buffer  # bytes that hold the records
+    where: Buffer  # (nodes,) int64: the row's first word << 16, with low bits for the device's own use; -1 if absent
     columns: int
     packed: bool
 
@@ -31,50 +56,88 @@ class Slab:
 class Scaling:
     """An edge from u to v counts `source[u] × weight × target[v]`. Empty vectors stand for ones."""
 
-    source: np.ndarray
-    target: np.ndarray
-    loops: np.ndarray  # if not empty, each node has one loop of this weight, in place of any in the tiles
+    source: Buffer
+    target: Buffer
+    loops: Buffer  # if not empty, each node has one loop of this weight, in place of any in the tiles
 
 
 class Device(Protocol):
-    name: str
+    """`nodes` is always what `list_nodes` returned: the node of each row of a block."""
 
-    def in_use(self) -> AbstractContextManager[None]:
-        """Set the device up for a run, and put things back afterwards."""
+    name: str
+    transfers: Transfers
 
     def start_lane(self) -> None:
         """Prepare the calling thread to compute."""
 
-    def block(self, buffer: np.ndarray, rows: int, width: int) -> Tensor:
+    def peak_bytes(self) -> int:
+        """Return the most that has been allocated in memory of its own, if it has such."""
+
+    def allocate(self, count: int) -> Buffer:
+        """Return whole pages of bytes."""
+
+    def put(self, array: np.ndarray) -> Buffer:
+        """Return an array as the device's kernels take it. The two may be the same memory."""
+
+    def get(self, buffer: Buffer) -> np.ndarray:
+        """Return bytes on the host. The two may be the same memory."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Return a tensor as the device's products take it. The two may be the same memory."""
+
+    def block(self, buffer: Buffer, rows: int, width: int) -> Tensor:
         """Return a float32 block that lives in `buffer`."""
 
-    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: np.ndarray) -> int:
+    def list_nodes(self, rows: Rows) -> Buffer:
+        """Return the nodes, ascending, as int64."""
+
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer) -> int:
         """Write columns [low, high) of a block as a record, and return its bytes."""
 
-    def decode(self, record: np.ndarray, packed: bool, pick: np.ndarray, block: Tensor, low: int, high: int) -> None:
-        """Fill columns [low, high) of row i from the record's row `pick[i]`, or with zeros where that is -1.
+    def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
+        """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
 
-        A dense record is a float32 or float16 matrix, and a packed one is bytes.
-        """
-
-    def locate(self, slab: Slab, offset: int, nodes: np.ndarray) -> None:
-        """Enter in `slab.where` the record that starts at byte `offset` and has a row for each of `nodes`."""
+    def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
+        """Make `slab.where` locate the records that start at these bytes of its memory, and no others."""
 
     def aggregate(
-        self, strip: Strip, nodes: np.ndarray, slab: Slab, scaling: Scaling, with_loops: bool, block: Tensor, low: int
+        self,
+        strip: Strip,
+        nodes: Buffer,
+        slab: Slab,
+        scaling: Scaling,
+        block: Tensor,
+        low: int,
+        *,
+        loops: bool,
+        add: bool,
     ) -> None:
-        """To row i of a block, from column `low` on, add the slab's rows along the edges of `nodes[i]` in a strip."""
+        """Sum the slab's rows along each node's edges in a strip, and with `loops` its loop, from column `low` on.
+
+        The sums are added to the block's rows, or without `add` they replace them.
+        """
 
     def activate(
-        self, source: Tensor, bias: Tensor | None, relu: bool, dropout: float, key: int, names: np.ndarray, out: Tensor
+        self,
+        source: Tensor,
+        bias: Tensor | None,
+        relu: bool,
+        dropout: float,
+        key: int,
+        names: Buffer,
+        nodes: Buffer,
+        out: Tensor,
     ) -> None:
-        """out = dropout(relu(source + bias)), where row i draws its mask from `key` and `names[i]` alone."""
+        """out = dropout(relu(source + bias)), where row i draws its mask from `key` and `names[nodes[i]]` alone."""
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         """out = gradient × scale where the activation is not zero, and zero elsewhere."""
 
-    def cross_entropy(self, logits: Tensor, labels: np.ndarray, scale: float, gradient: Tensor) -> float:
+    def sum_rows(self, block: Tensor, out: Tensor) -> None:
+        """out = the sum of a block's rows."""
+
+    def cross_entropy(self, logits: Tensor, labels: Buffer, nodes: Buffer, scale: float, gradient: Tensor) -> float:
         """Return the rows' summed loss × scale, and write its gradient."""
 
-    def count_correct(self, logits: Tensor, labels: np.ndarray) -> float:
+    def count_correct(self, logits: Tensor, labels: Buffer, nodes: Buffer) -> float:
         """Return how many rows have their largest logit at their label, or NaN if a logit is not finite."""

@@ -11,79 +11,100 @@ Each is one array with all tiles end to end, and `tiles[t]` holds tile t's first
 block of rows is one range of `starts` and one of `columns` in each band, whatever partitions it crosses.
 """
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.prefetch import Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 
 
 @dataclass(frozen=True)
-class Strip:
-    """Some or all of the edges that a block's rows have in one band."""
+class Index:
+    """What finds a row in the tiles."""
 
-    tiles: "Tiles"
+    bounds: Buffer
+    directories: list[Buffer]  # for each band, its rows of `tiles`
+    bits: Buffer
+    rank: Buffer
+    band_width: int
+    column_bytes: int
+
+    def moved(self, put: Callable[[np.ndarray], Buffer]) -> "Index":
+        directories = [put(directory) for directory in self.directories]
+        return replace(self, bounds=put(self.bounds), directories=directories, bits=put(self.bits), rank=put(self.rank))
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Some or all of the edges that a block's rows have in one band. The arrays are given as bytes."""
+
+    index: Index
     band: int
     first_slot: int  # the positions of `starts[0]` and `columns[0]` in their whole arrays
     first_edge: int
-    starts: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray  # empty if every edge counts 1
+    starts: Buffer
+    columns: Buffer
+    values: Buffer  # empty if every edge counts 1
+
+    @property
+    def edges(self) -> int:
+        return len(self.columns) // self.index.column_bytes
 
 
 Piece = tuple[int, int, int, int, int]  # a strip yet to be read: band, first and last slot, first and last edge
-
-_NO_VALUES = np.empty(0, np.float32)
 
 
 class Tiles:
     """One direction of a graph. The bits and ranks are in memory; the rest streams unless it is kept."""
 
     def __init__(self, result: Result, side: str, weighted: bool, block_rows: int) -> None:
-        self.bounds = result.cold("bounds").load()
-        self.nodes, self.parts = int(self.bounds[-1]), len(self.bounds) - 1
-        self.directory, self.bits, self.rank = (
-            result.raw(f"{side}_{name}").read() for name in ("tiles", "bits", "rank")
-        )
-        self.bands = (len(self.directory) - 1) // self.parts
-        self.band_width = ceil_div(self.nodes, self.bands)
-        self._stored: list[DiskArray] = [
+        bounds = result.cold("bounds").load()
+        self.nodes, parts = int(bounds[-1]), len(bounds) - 1
+        directory, bits, rank = (result.raw(f"{side}_{name}").read() for name in ("tiles", "bits", "rank"))
+        self.bands = (len(directory) - 1) // parts
+        self.arrays: list[DiskArray] = [
             result.raw(f"{side}_{name}") for name in ("starts", "columns", "values")[: 2 + weighted]
         ]
-        self._kept: list[np.ndarray] | None = None
+        directories = np.split(directory[:-1], self.bands)
+        self.index = Index(bounds, directories, bits, rank, ceil_div(self.nodes, self.bands), self.arrays[1].row_bytes)
+        self._kept: list[Buffer] | None = None
         self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
 
-    def keep(self, pool: Pool) -> None:
-        self._kept = [array.read_into(0, len(array), pool.allocate(array.nbytes)) for array in self._stored]
+    def keep(self, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
+        self._kept = [allocate(array.nbytes) for array in self.arrays]
+        wait_all(
+            [
+                transfers.read_rows(array, 0, len(array), kept)
+                for array, kept in zip(self.arrays, self._kept, strict=True)
+            ]
+        )
 
     def _find_spans(self, band: int, block_rows: int) -> np.ndarray:
         """Return (blocks, 4): the ranges of `starts` and of `columns` that each block has in this band."""
         firsts = np.arange(0, self.nodes, block_rows)
         rows = np.stack([firsts, np.minimum(firsts + block_rows, self.nodes) - 1], axis=1)
-        part = np.searchsorted(self.bounds, rows, "right") - 1
-        word, slot, edge = np.moveaxis(self.directory[band * self.parts + part], 2, 0)
-        local = rows - self.bounds[part]
+        index = self.index
+        part = np.searchsorted(index.bounds, rows, "right") - 1
+        word, slot, edge = np.moveaxis(index.directories[band][part], 2, 0)
+        local = rows - index.bounds[part]
         word = word + (local >> 6)
         bit = np.uint64(1) << (local & 63).astype(np.uint64)
         counted = bit - np.uint64(1)
         counted[:, 1] |= bit[:, 1]  # the block's range ends after its last row
-        slot = slot + self.rank[word] + np.bitwise_count(self.bits[word] & counted)
+        slot = slot + index.rank[word] + np.bitwise_count(index.bits[word] & counted)
         flat, edges = slot.reshape(-1), edge.reshape(-1).copy()
         for low, high in ranges(int(flat[0]), int(flat[-1]) + 1, 16 * max(block_rows, PAGE)):
             inside = slice(*np.searchsorted(flat, [low, high]))
-            edges[inside] += self._stored[0].read(low, high)[flat[inside] - low]
+            edges[inside] += self.arrays[0].read(low, high)[flat[inside] - low]
         return np.concatenate([slot + np.array([0, 1]), edges.reshape(-1, 2)], axis=1)
 
     def fetch(
-        self, block: int, bands: Sequence[int], buffer: np.ndarray, transfers: Transfers
-    ) -> tuple[Iterator[Strip], list[Future[Any]]]:
+        self, block: int, bands: Sequence[int], buffer: Buffer, transfers: Transfers
+    ) -> tuple[Iterator[Strip], list[Transfer]]:
         """Start reading a block's strips, of which there is at least one. Iterate once the reads are in.
 
         Edges past what `buffer` holds, as around a hub, are read during the iteration, over the strips before them.
@@ -91,17 +112,15 @@ class Tiles:
         spans = self._spans[block].tolist()
         wanted: list[Piece] = [(band, *spans[band]) for band in bands if spans[band][3] > spans[band][2]]  # type: ignore[misc]
         wanted = wanted or [(0, spans[0][0], spans[0][1], spans[0][2], spans[0][2])]
-        if (kept := self._kept) is not None:
-            return (
-                self._strip(piece, [a[r[0] : r[1]] for a, r in zip(kept, _ranges(piece), strict=False)])
-                for piece in wanted
-            ), []
+        if self._kept is not None:
+            return map(self._kept_strip, wanted), []
         loads = self._loads(wanted, len(buffer))
         first, reads = self._start(next(loads), buffer, transfers)
 
         def strips() -> Iterator[Strip]:
             yield from first
             for load in loads:
+                wait_all(transfers.queued())
                 more, pending = self._start(load, buffer, transfers)
                 wait_all(pending)
                 yield from more
@@ -110,11 +129,11 @@ class Tiles:
 
     def _loads(self, wanted: list[Piece], capacity: int) -> Iterator[list[Piece]]:
         """Group pieces into bufferfuls, cutting those that do not fit."""
-        edge_bytes = sum(array.row_bytes for array in self._stored[1:])
+        edge_bytes = sum(array.row_bytes for array in self.arrays[1:])
         load: list[Piece] = []
         left = capacity
         for band, first_slot, last_slot, low, high in wanted:
-            overhead = self._stored[0].buffer_bytes(first_slot, last_slot) + 4 * PAGE
+            overhead = self.arrays[0].buffer_bytes(first_slot, last_slot) + 4 * PAGE
             while True:
                 count = min(high - low, (left - overhead) // edge_bytes)
                 if count > 0 or count == high - low:
@@ -128,22 +147,26 @@ class Tiles:
                 load, left = [], capacity
         yield load
 
-    def _start(
-        self, load: list[Piece], buffer: np.ndarray, transfers: Transfers
-    ) -> tuple[list[Strip], list[Future[Any]]]:
+    def _start(self, load: list[Piece], buffer: Buffer, transfers: Transfers) -> tuple[list[Strip], list[Transfer]]:
         strips, reads = [], []
         for piece in load:
             views = []
-            for array, (low, high) in zip(self._stored, _ranges(piece), strict=False):
-                size = array.buffer_bytes(low, high)
-                reads.append(transfers.read(size, array.read_into, low, high, buffer))
-                views.append(array.view(low, high, buffer))
-                buffer = buffer[size:]
+            for array, (low, high) in zip(self.arrays, _ranges(piece), strict=False):
+                reads.append(transfers.read_rows(array, low, high, buffer))
+                views.append(buffer[array.place(low, high)])
+                buffer = buffer[array.buffer_bytes(low, high) :]
             strips.append(self._strip(piece, views))
         return strips, reads
 
-    def _strip(self, piece: Piece, views: list[np.ndarray]) -> Strip:
-        return Strip(self, piece[0], piece[1], piece[3], views[0], views[1], views[2] if views[2:] else _NO_VALUES)
+    def _kept_strip(self, piece: Piece) -> Strip:
+        parts = zip(self.arrays, self._kept or (), _ranges(piece), strict=False)
+        return self._strip(
+            piece, [kept[low * array.row_bytes : high * array.row_bytes] for array, kept, (low, high) in parts]
+        )
+
+    def _strip(self, piece: Piece, views: list[Buffer]) -> Strip:
+        starts, columns, *values = views
+        return Strip(self.index, piece[0], piece[1], piece[3], starts, columns, values[0] if values else columns[:0])
 
 
 def _ranges(piece: Piece) -> tuple[tuple[int, int], ...]:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, fie
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Number, Parameters, Seed, Source, find_sources
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import SPLITS, GraphStage, task_buffers
 
@@ -91,11 +92,13 @@ class Ingest(GraphStage):
             return SplitFiles.model_validate({k: v for k, v in value.items() if k != "seed"}, context=info.context)
         return SplitFractions.model_validate(value)
 
-    def libraries(self) -> set[str]:
-        text = any(isinstance(source, File) and source.kind == "csv" for _, source in find_sources(self))
-        return {"numba", "pyarrow"} | ({"duckdb"} if text else set())
+    def _reads_text(self) -> bool:
+        return any(isinstance(source, File) and source.kind == "csv" for _, source in find_sources(self))
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def libraries(self, resources: Resources) -> set[str]:
+        return {"numba", "pyarrow"} | ({"duckdb"} if self._reads_text() else set())
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         from outcrop.stages.ingest.survey import survey
 
         graph = survey(self)
@@ -104,7 +107,9 @@ class Ingest(GraphStage):
             graph.with_(),
             schedule=f"sort about {graph.edges:,} edges of {'about ' * graph.guessed}{graph.nodes:,} nodes on disk",
             least_buffers=graph.sure_nodes * BYTES_PER_NODE + LEAST_ROOM,
-            buffers=task_buffers(buffers, threads, fixed, 8 * graph.edge_bytes + graph.all_feature_bytes),
+            buffers=task_buffers(
+                buffers, resources.thread_count(), fixed, 8 * graph.edge_bytes + graph.all_feature_bytes
+            ),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
             scratch_bytes=8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes,
         )
@@ -112,6 +117,6 @@ class Ingest(GraphStage):
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.ingest.building import ingest
 
-        if "duckdb" in self.libraries():
+        if self._reads_text():
             import outcrop.stages.ingest.delimited  # noqa: F401
         return ingest

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Count, Seed
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
@@ -27,7 +28,7 @@ class Partition(GraphStage):
     def part_count(self, nodes: int) -> int:
         return self.parts or max(1, ceil_div(nodes, NODES_PER_PART))
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         parts = self.part_count(graph.nodes)
         return Estimate(
@@ -35,7 +36,10 @@ class Partition(GraphStage):
             schedule=f"cluster while streaming the edges, then cut into {parts:,} part(s)",
             least_buffers=(graph.sure_nodes + parts) * BYTES_PER_NODE + LEAST_ROOM,
             buffers=task_buffers(
-                buffers, threads, (graph.nodes + parts) * BYTES_PER_NODE // threads, 144 * graph.edges
+                buffers,
+                resources.thread_count(),
+                (graph.nodes + parts) * BYTES_PER_NODE // resources.thread_count(),
+                144 * graph.edges,
             ),
             store_bytes=4 * graph.nodes + 8 * parts,
             scratch_bytes=(20 if graph.symmetric else 40) * graph.edges + 40 * graph.nodes,

@@ -11,12 +11,13 @@ from pydantic import field_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Location
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts, Stage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.programs import prediction_program
-from outcrop.stages.train.projection import project
+from outcrop.stages.train.projection import model_libraries, project
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result
@@ -43,16 +44,16 @@ class Predict(Stage):
             raise ValueError(f"cannot tell a format from {path.name!r}. End the name in .parquet or .csv")
         return path
 
-    def libraries(self) -> set[str]:
-        return {"numba", "torch", "pyarrow"}
+    def libraries(self, resources: Resources) -> set[str]:
+        return {*model_libraries(resources), "pyarrow"}
 
     def program(self, model: Model) -> Program:
         return prediction_program(model, None if self.nodes == "all" else self.nodes, self.embeddings)
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph, model = GraphFacts(**inputs["input"]), Model.from_facts(inputs["trained"])
         program = self.program(model)
-        estimate = project(model, [program], graph, buffers, threads, {})
+        estimate = project(model, [program], graph, buffers, resources, {})
         rows = graph.nodes if self.nodes == "all" else getattr(graph, self.nodes)
         size = rows * 4 * sum(program.activations[name].width for name in program.results)
         return replace(

@@ -10,7 +10,7 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.sizes import KIB
-from outcrop.pipeline.stage import Outcome
+from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.permuting import permute_rows
@@ -18,6 +18,7 @@ from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.executor import Executor
 from outcrop.stages.train.models import Model
+from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.training import WEIGHTS_FILE
 from outcrop.stages.train.weights import load_weights
 
@@ -35,7 +36,7 @@ def predict(stage: Predict, context: Context) -> Outcome:
     if stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
 
-    ingest_rows, outputs = _forward(stage, model, context)
+    ingest_rows, outputs, metrics = _forward(stage, model, context)
     count = len(ingest_rows)
     fixed = count * BYTES_PER_NODE
     for name, rows in outputs.items():
@@ -47,11 +48,11 @@ def predict(stage: Predict, context: Context) -> Outcome:
     tasks.run_one("choosing classes", choose, fixed=fixed + 4 * model.classes, useful=outputs["logits"].nbytes)
     draft.refer(source, "ids")
     draft.refer(trained, "classes")
-    return Outcome({}, {"rows": count})
+    return Outcome({}, {"rows": count, **metrics})
 
 
-def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray]]:
-    """Return the ingest row of each wanted node, and the model's results for them, in partition order."""
+def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
+    """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
     program, folder = stage.program(model), context.tasks.scratch
     weights = load_weights(model, context.inputs["trained"].file(WEIGHTS_FILE))
     with Pool(context.budget) as pool:
@@ -59,11 +60,12 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
         executor = Executor(pool, context, model, [program], labelled=False)
+        weights = {name: executor.device.place(weight) for name, weight in weights.items()}
         executor.run(program.name, Run(weights), {name: spool.append for name, spool in spools.items()})
         nodes, rows = executor.nodes, Spool(folder, np.int32, SPOOL_BYTES)
         for block in range(nodes.blocks):
             rows.append(nodes.ingest_rows[nodes.within(program.target, 0, block)])
-        return rows.close(), {name: spool.close() for name, spool in spools.items()}
+        return rows.close(), {name: spool.close() for name, spool in spools.items()}, device_metrics(executor.device)
 
 
 def _ascending(ingest_rows: DiskArray) -> np.ndarray:

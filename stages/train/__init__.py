@@ -1,17 +1,19 @@
 """The `train` stage: exact full-graph training."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from outcrop.pipeline.parameters import Count, Number, Seed, Source, Whole
-from outcrop.pipeline.stage import Estimate, Facts, Stage
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model, ModelKeys
 from outcrop.stages.train.programs import scoring_program, setup_programs, training_program
-from outcrop.stages.train.projection import project
+from outcrop.stages.train.projection import model_libraries, project
 
 Rate = Annotated[Number, Field(ge=0)]
 
@@ -34,8 +36,8 @@ class Train(Stage):
     seed: Seed = 0
     init: Source | None = None
 
-    def libraries(self) -> set[str]:
-        return {"numba", "torch"}
+    def libraries(self, resources: Resources) -> set[str]:
+        return model_libraries(resources)
 
     def programs(self, model: Model, graph: GraphFacts) -> list[Program]:
         programs = [*setup_programs(model), training_program(model, self.epochs)]
@@ -45,12 +47,18 @@ class Train(Stage):
             programs.append(scoring_program(model, "test", 1))
         return programs
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, threads: int) -> Estimate:
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         model = Model(self.model, max(1, graph.features), max(1, graph.classes), repeated=True)
-        return project(model, self.programs(model, graph), graph, buffers, threads, model.facts())
+        return project(model, self.programs(model, graph), graph, buffers, resources, model.facts())
 
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.train.training import train
 
         return train
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        from outcrop.stages.train.diagnosing import diagnose
+
+        return diagnose(resources, folder)

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
 from torch import Tensor
 
+from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.stages.graph.device import Device
 from outcrop.stages.graph.randomness import stream
-from outcrop.stages.train.nodes import Nodes
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What every pass runs on. The vectors have an entry for each node, on the device."""
+
+    device: Device
+    ingest_rows: Buffer
+    labels: Buffer
+    workspaces: list[Buffer]  # one for each lane
 
 
 @dataclass
@@ -28,19 +37,11 @@ class Run:
 
 
 class Block(dict[str | None, Tensor]):
-    """Maps the name of an activation to its rows for `positions`."""
+    """Maps the name of an activation to its rows for `nodes`."""
 
-    def __init__(
-        self, run: Run, device: Device, nodes: Nodes, positions: np.ndarray, targets: int, gradients: dict[str, Tensor]
-    ) -> None:
+    def __init__(self, run: Run, machine: Machine, nodes: Buffer, targets: int, gradients: dict[str, Tensor]) -> None:
         self.weights, self.random_key = run.weights, run.random_key
-        self.device, self.positions, self.target_count = device, positions, targets
+        self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
+        self.nodes, self.target_count = nodes, targets
         self.gradients = gradients  # written over
         self.total = 0.0
-        self._nodes = nodes
-
-    def ingest_rows(self) -> np.ndarray:
-        return self._nodes.ingest_rows[self.positions]
-
-    def labels(self) -> np.ndarray:
-        return self._nodes.labels[self.positions]

@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from outcrop.pipeline.sizes import KIB, MIB, PAGE, ceil_div, round_up
+from outcrop.pipeline.sizes import KIB, PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.graph import Activation
+from outcrop.stages.train.hardware import Hardware
 from outcrop.stages.train.sweeps import Schedule, Sweep
 
-LEAST_ROWS, MOST_ROWS = 8, 4096
-PARALLEL_ROWS = 512  # smaller blocks are mostly Python, which lanes cannot share
+LEAST_ROWS = 8
+MOST_BLOCK_VALUES = 1 << 28  # a packed record's offsets are 32-bit
 SLAB_STEP = 16  # columns: one cache line
 MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
-SLOTS_AHEAD = 3
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
 BYTES_PER_BLOCK_ROW = 64  # a lane's lists of rows and spans
+GPU_BYTES_PER_BLOCK_ROW = 128  # those, the sums of hubs' chunks, and the rows' losses
 BYTES_PER_RECORD = 256  # Python's bookkeeping
 
 
@@ -42,8 +43,9 @@ class Blocking:
     inbound: int
     outbound: int
     strip: int
-    resident: int  # what is held throughout: vectors, and the indexes of tiles and records
+    resident: int  # what the device holds throughout: vectors, indexes and temporaries
     least_arena: int
+    host: int  # beside a GPU, what the host holds throughout
 
     @property
     def ring(self) -> int:
@@ -52,6 +54,11 @@ class Blocking:
     @property
     def least(self) -> int:
         return self.resident + self.ring + self.least_arena
+
+    @property
+    def least_host(self) -> int:
+        """Beside a GPU, the host first scans the tiles through buffers of its own."""
+        return self.host and self.host + self.slots * self.strip
 
 
 def _staging(schedule: Schedule, sweep: Sweep, rows: int) -> tuple[int, int]:
@@ -64,37 +71,43 @@ def _staging(schedule: Schedule, sweep: Sweep, rows: int) -> tuple[int, int]:
     return inbound + sums, max(outbound, sums)
 
 
-def _sized(schedules: Sequence[Schedule], graph: GraphFacts, rows: int, lanes: int, slots: int) -> Blocking:
+def _sized(
+    schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware, rows: int, lanes: int, slots: int
+) -> Blocking:
     sweeps = [(schedule, sweep) for schedule in schedules for sweep in schedule.sweeps]
     staging = [_staging(schedule, sweep, rows) for schedule, sweep in sweeps]
+    inbound, outbound = map(max, zip(*staging, strict=True))
+    workspace = max(schedule.workspace(sweep, rows)[1] for schedule, sweep in sweeps)
     blocks, sides = ceil_div(graph.nodes, rows), 1 if graph.symmetric else 2
-    index = graph.bands * (graph.nodes * 3 // 16 + 36 * graph.parts + 32 * blocks) + 8 * graph.parts + 6 * PAGE
-    records = blocks * max(len(schedule.stored) + 3 for schedule in schedules) * BYTES_PER_RECORD
-    usual_edges = rows * graph.edge_bytes // max(1, graph.nodes)
-    one_record = round_up(most_record_bytes(rows, SLAB_STEP, True))
-    return Blocking(
-        rows,
-        lanes,
-        slots,
-        workspace=max(schedule.workspace(sweep, rows)[1] for schedule, sweep in sweeps),
-        inbound=max(inbound for inbound, _ in staging),
-        outbound=max(outbound for _, outbound in staging),
-        strip=round_up(min(2 * usual_edges, rows * 4 * KIB, 8 * MIB) + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4)),
-        resident=graph.nodes * BYTES_PER_NODE
-        + sides * index
-        + records
-        + slots * rows * BYTES_PER_BLOCK_ROW
-        + 320 * KIB,
-        least_arena=one_record * (ceil_div(blocks, MOST_BANDS) + 2),
-    )
+    bit_sets = sides * graph.bands + len({(schedule.program.target, sweep.hops) for schedule, sweep in sweeps})
+    by_node = graph.nodes * BYTES_PER_NODE + bit_sets * (graph.nodes * 3 // 16 + KIB) + 320 * KIB
+    by_node += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE)
+    records = max(len(schedule.stored) + 3 for schedule in schedules) * BYTES_PER_RECORD
+    resident, host = by_node + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW, 0
+    if hardware.gpu:
+        host = resident + outbound * any(schedule.program.results for schedule in schedules)
+        resident = by_node + lanes * (rows * GPU_BYTES_PER_BLOCK_ROW + workspace // 8)
+    edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, hardware.traits.most_strip)
+    strip = round_up(edges + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4))
+    least_arena = round_up(most_record_bytes(rows, SLAB_STEP, True)) * (ceil_div(blocks, MOST_BANDS) + 2)
+    return Blocking(rows, lanes, slots, workspace, inbound, outbound, strip, resident, least_arena, host)
 
 
-def blockings(schedules: Sequence[Schedule], graph: GraphFacts, threads: int) -> Iterator[Blocking]:
+def blockings(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:
     """Yield the choices, from the most generous to the leanest."""
+    traits, threads = hardware.traits, hardware.lanes
+    widest = max(activation.width for schedule in schedules for activation in schedule.program.activations.values())
     for lanes in sorted({max(1, threads >> halvings) for halvings in range(threads.bit_length())}, reverse=True):
-        most = min(MOST_ROWS, round_up(max(1, ceil_div(graph.nodes, lanes)), LEAST_ROWS))
+        most = round_up(
+            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(graph.nodes, lanes))), LEAST_ROWS
+        )
         for rows in sorted(
             {round_up(most >> halvings, LEAST_ROWS) for halvings in range(most.bit_length())}, reverse=True
         ):
-            if rows >= PARALLEL_ROWS or lanes == 1 or rows == most:
-                yield _sized(schedules, graph, rows, lanes, lanes + (SLOTS_AHEAD if rows >= 2 * PARALLEL_ROWS else 1))
+            if rows >= traits.parallel_rows or lanes == 1 or rows == most:
+                ahead = traits.slots_ahead if rows >= 2 * traits.parallel_rows else 1
+                yield _sized(schedules, graph, hardware, rows, lanes, lanes + ahead)
+
+
+def leanest_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
+    return min(blockings(schedules, graph, hardware), key=lambda option: option.least + option.least_host)

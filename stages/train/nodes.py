@@ -1,17 +1,16 @@
 """The vectors that a model needs for each node, by position: its ingest row, label, scales and distance to a split."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.prefetch import Transfers
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.cpu.bcsr import add_degrees, edges_of, reach_sources
-from outcrop.stages.graph.device import Scaling
+from outcrop.stages.graph.device import Device, Rows, Scaling
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.train.graph import ALL
@@ -19,24 +18,49 @@ from outcrop.stages.train.steps import Norm
 
 ONES = np.empty(0, np.float32)
 
-Visit = Callable[[int, Iterator[Strip]], None]
+Visit = Callable[[int, Iterable[Strip]], None]
+
+
+@dataclass
+class ScanSlot:
+    buffer: np.ndarray
+    strips: Iterable[Strip] = ()
 
 
 class TileScan:
-    """Work for the ring: show every block's strips to `visit`."""
+    """Work for the ring, on the host: show every block's strips to `visit`."""
 
     def __init__(self, tiles: Tiles, transfers: Transfers, visit: Visit) -> None:
         self._tiles, self._transfers, self._visit = tiles, transfers, visit
 
-    def fetch(self, block: int, slot: Any) -> list[Future[Any]]:
-        slot.strips, reads = self._tiles.fetch(block, range(self._tiles.bands), slot.strip, self._transfers)
+    def fetch(self, block: int, slot: ScanSlot) -> list[Transfer]:
+        slot.strips, reads = self._tiles.fetch(block, range(self._tiles.bands), slot.buffer, self._transfers)
         return reads
 
-    def compute(self, block: int, slot: Any, lane: int) -> None:
+    def compute(self, block: int, slot: ScanSlot, lane: int) -> None:
         self._visit(block, slot.strips)
 
-    def commit(self, block: int, slot: Any) -> list[Future[Any]]:
+    def commit(self, block: int, slot: ScanSlot) -> list[Transfer]:
         return []
+
+
+class Subset:
+    """The nodes that have a row in an activation, on a device. `firsts[b]` counts those before block b."""
+
+    def __init__(self, bits: Buffer, rank: Buffer, firsts: np.ndarray, block_rows: int, nodes: int) -> None:
+        self._bits, self._rank, self._block_rows, self._nodes = bits, rank, block_rows, nodes
+        self.firsts = firsts
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def blocks(self) -> list[int]:
+        """Return the blocks that have any."""
+        return np.flatnonzero(np.diff(self.firsts)).tolist()
+
+    def rows(self, block: int) -> Rows:
+        (first, last), low = self.firsts[block : block + 2].tolist(), block * self._block_rows
+        return Rows(self._bits, self._rank, first, low, min(low + self._block_rows, self._nodes), last - first)
 
 
 class Nodes:
@@ -85,18 +109,21 @@ class Nodes:
     def row_count(self, split: str | None, hops: int) -> int:
         return int(self.firsts(split, hops)[-1])
 
-    def pick(self, split: str | None, hops: int, block: int, wanted: np.ndarray) -> np.ndarray:
-        """Return each wanted position's row in a record that has the block's positions within `hops`, or -1."""
-        low, high = self.span(block)
-        rows = np.full(high - low, -1)
-        present = self.within(split, hops, block)
-        rows[present - low] = np.arange(len(present))
-        return rows[wanted - low]
+    def subset(self, device: Device, split: str | None, hops: int) -> Subset:
+        bits = np.zeros(0 if self.row_count(split, hops) == self.count else ceil_div(self.count, 64), np.uint64)
+        if split and len(bits):
+            packed = np.packbits(self.hops[split] <= hops, bitorder="little")
+            bits.view(np.uint8)[: len(packed)] = packed
+        counts = np.bitwise_count(bits)
+        rank = np.cumsum(counts, dtype=np.uint32) - counts
+        return Subset(device.put(bits), device.put(rank), self.firsts(split, hops), self.block_rows, self.count)
 
-    def scaling(self, norm: Norm, transposed: bool) -> Scaling:
+    def scalings(self, device: Device, norm: Norm) -> dict[bool, Scaling]:
+        """Return the scaling of the adjacency, and under True that of its transpose."""
+        scale, loops, ones = map(device.put, (self._scale, self._loops, ONES))
         if norm == "gcn":
-            return Scaling(self._scale, self._scale, self._loops)
-        return Scaling(self._scale, ONES, ONES) if transposed else Scaling(ONES, self._scale, ONES)
+            return dict.fromkeys((False, True), Scaling(scale, scale, loops))
+        return {False: Scaling(ones, scale, ones), True: Scaling(scale, ones, ones)}
 
     def measure(self, scan: Callable[[Visit], None], norm: Norm, reach: int) -> None:
         """Find the scales, and the hops up to `reach`, with one scan of the incoming edges for each hop."""
@@ -109,7 +136,7 @@ class Nodes:
                 break
             scan(lambda block, strips, hop=hop: self._spread(block, strips, hop))  # type: ignore[misc]
 
-    def _find_scales(self, block: int, strips: Iterator[Strip], gcn: bool) -> None:
+    def _find_scales(self, block: int, strips: Iterable[Strip], gcn: bool) -> None:
         low, high = self.span(block)
         nodes, degrees = np.arange(low, high), np.zeros(high - low)
         for strip in strips:
@@ -128,7 +155,7 @@ class Nodes:
             degrees **= 0.5
         self._scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)
 
-    def _spread(self, block: int, strips: Iterator[Strip], hop: int) -> None:
+    def _spread(self, block: int, strips: Iterable[Strip], hop: int) -> None:
         # Lanes may race on a node, but all write the same number.
         low, high = self.span(block)
         frontiers = [(hops, (hops[low:high] == hop).nonzero()[0] + low) for hops in self.hops.values()]

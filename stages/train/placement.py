@@ -2,26 +2,25 @@
 
 A program's memory is the activations that it keeps, laid out by lifetime, and an arena for the slab being aggregated. A
 spilled activation that the next sweep aggregates stays in the arena while there is room, so it may never be written.
+Beside a GPU, the host is a tier in between: it takes the tiles, then spills, then the features.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
-from outcrop.stages.train.blocking import SLAB_STEP, Blocking, blockings, packable
+from outcrop.stages.train.blocking import SLAB_STEP, Blocking, blockings, leanest_blocking, packable
 from outcrop.stages.train.graph import ALL, FEATURES
+from outcrop.stages.train.hardware import Hardware
 from outcrop.stages.train.sweeps import Schedule
 
-TILES = "tiles"
+TILES, SPILLS = "tiles", "spills"
 DENSITY_MARGIN = 1.04
-
-# Rough costs, only to rank plans: of a byte and a transfer, of Python's work on a block, of computing one value.
-BYTE_SECONDS, TRANSFER_SECONDS, BLOCK_SECONDS, VALUE_SECONDS = 1e-9, 1e-4, 2e-4, 5e-9
 
 RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
 
@@ -45,6 +44,7 @@ class Placement:
     constants: frozenset[str]  # those kept, among the features, what is computed from them once, and TILES
     constant_bytes: int
     layouts: dict[str, Layout]  # by program
+    cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, FEATURES and SPILLS
 
     @property
     def shared_bytes(self) -> int:
@@ -75,6 +75,7 @@ def cut_slabs(
 class Planner:
     schedules: Sequence[Schedule]
     graph: GraphFacts
+    hardware: Hardware
     blocking: Blocking
     row_count: RowCount
 
@@ -85,29 +86,29 @@ class Planner:
         filled_rows = min(graph.edges, graph.nodes * graph.bands)
         return graph.edge_bytes + 4 * (filled_rows + min(graph.nodes, graph.parts) * graph.bands)
 
-    def place(self, buffers: int) -> Placement:
+    def place(self) -> Placement:
         """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves time."""
         sizes = self._sizes()
-        if everything := self._try(set(sizes), buffers):
+        if everything := self._try(set(sizes)):
             return everything
         kept: set[tuple[str, str]] = set()
-        best = self._try(kept, buffers)
+        best = self._try(kept)
         assert best, "the budget was checked against the least arena"
         for candidate in sorted(sizes, key=lambda key: (bool(key[0]), sizes[key])):
-            trial = self._try(kept | {candidate}, buffers)
+            trial = self._try(kept | {candidate})
             if trial and self._seconds(trial) < self._seconds(best):
                 best = trial
                 kept.add(candidate)
         return best
 
-    def rough_seconds(self, buffers: int) -> float:
+    def rough_seconds(self) -> float:
         """Rank this blocking by the plans that keep all, the tiles alone, or nothing."""
-        trials = (self._try(kept, buffers) for kept in (set(self._sizes()), {("", TILES)}, set()))
+        trials = (self._try(kept) for kept in (set(self._sizes()), {("", TILES)}, set()))
         return min((self._seconds(trial) for trial in trials if trial), default=math.inf)
 
     def _sizes(self) -> dict[tuple[str, str], int]:
         """Return all that might be kept, by program (none for constants) and name."""
-        sizes = {("", name): size for name, size in self._constants().items()}
+        sizes = {("", name): size for name, size in self._constants.items()}
         return sizes | {
             (each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored
         }
@@ -115,6 +116,7 @@ class Planner:
     def _seconds(self, placement: Placement) -> float:
         return sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
 
+    @cached_property
     def _constants(self) -> dict[str, int]:
         both_ways = not self.graph.symmetric and any(
             sweep.aggregate and sweep.aggregate.transposed for each in self.schedules for sweep in each.sweeps
@@ -132,10 +134,10 @@ class Planner:
     def _dense(self, schedule: Schedule, name: str) -> int:
         return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
 
-    def _try(self, kept: set[tuple[str, str]], buffers: int) -> Placement | None:
-        room = buffers - self.blocking.resident - self.blocking.ring
+    def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
+        room = max(self.hardware.memory, self.blocking.least) - self.blocking.resident - self.blocking.ring
         constants = frozenset(name for program, name in kept if not program)
-        constant_bytes = sum(size for name, size in self._constants().items() if name in constants)
+        constant_bytes = sum(size for name, size in self._constants.items() if name in constants)
         layouts = {}
         for each in self.schedules:
             names = {name for program, name in kept if program == each.program.name}
@@ -143,7 +145,21 @@ class Planner:
             if layout is None:
                 return None
             layouts[each.program.name] = layout
-        return Placement(constants, constant_bytes, layouts)
+        scratch = max(layout.scratch for layout in layouts.values())
+        return Placement(constants, constant_bytes, layouts, self._cache(constants, scratch))
+
+    def _cache(self, kept: frozenset[str], scratch: int) -> dict[str, int]:
+        """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
+        room = max(0, self.hardware.buffers - self.blocking.host) if self.hardware.gpu else 0
+        cached = {}
+        for name, size, spared in (
+            (TILES, self._constants[TILES], 0),
+            (FEATURES, round_up(self.graph.all_feature_bytes), scratch),
+        ):
+            if name not in kept and size + spared <= room:
+                cached[name] = size
+                room -= size
+        return cached | {SPILLS: min(round_up(2 * scratch), room // PAGE * PAGE)}
 
     def _lay_out(self, schedule: Schedule, kept: set[str], constants: frozenset[str], room: int) -> Layout | None:
         extents, offsets = Extents(), dict[str, int]()
@@ -208,8 +224,12 @@ class Planner:
             transfers += blocks * (strips + 3 * (count - 1) + len({*sweep.loads, *sweep.stores} - kept))
             values += self._rows(schedule, sweep.hops) * sum(activations[name].width for name in sweep.outputs)
             values += count * self.graph.edges * 4 if source else 0
-        seconds = (read + written) * BYTE_SECONDS + transfers * TRANSFER_SECONDS + visits * BLOCK_SECONDS
-        return passes, read, written, scratch, seconds + values * VALUE_SECONDS / self.blocking.lanes
+        traits, cached = self.hardware.traits, self._cache(frozenset(kept), scratch)
+        spilled = scratch + sum(size for name, size in self._constants.items() if name in {TILES, FEATURES} - kept)
+        on_host = min(1, sum(cached.values()) / max(1, spilled))
+        moving = (read + written) * (on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds)
+        seconds = moving + transfers * traits.transfer_seconds + visits * traits.block_seconds
+        return passes, read, written, scratch, seconds + values * traits.value_seconds / self.blocking.lanes
 
 
 def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
@@ -220,14 +240,14 @@ def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
     return int(count)
 
 
-def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, buffers: int, threads: int) -> Blocking:
+def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
     """Return the blocking that promises to be quickest, or the leanest if none fits.
 
     Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes.
     """
-    options = list(blockings(schedules, graph, threads))
-    fitting = [option for option in options if option.least <= buffers]
+    options = blockings(schedules, graph, hardware)
+    fitting = [each for each in options if each.least <= hardware.memory and each.least_host <= hardware.buffers]
     if not fitting:
-        return min(options, key=lambda option: option.least)
+        return leanest_blocking(schedules, graph, hardware)
     row_count = partial(guess_row_count, graph)
-    return min(fitting, key=lambda option: Planner(schedules, graph, option, row_count).rough_seconds(buffers))
+    return min(fitting, key=lambda option: Planner(schedules, graph, hardware, option, row_count).rough_seconds())

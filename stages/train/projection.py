@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train.blocking import SLOTS_AHEAD, Blocking
+from outcrop.stages.train.blocking import Blocking, leanest_blocking
 from outcrop.stages.train.graph import Program
+from outcrop.stages.train.hardware import Hardware
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.placement import Layout, Planner, choose_blocking, guess_row_count
+from outcrop.stages.train.placement import SPILLS, Placement, Planner, choose_blocking, guess_row_count
 from outcrop.stages.train.sweeps import Schedule, schedule
 
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
@@ -21,37 +24,54 @@ def weight_bytes(model: Model) -> int:
     return 4 * sum(map(math.prod, model.shapes.values()))
 
 
-def model_memory(model: Model, threads: int) -> int:
+def model_memory(model: Model, hardware: Hardware) -> int:
     """Return what a model takes beside the graph data. Each slot has gradients of its own."""
-    return weight_bytes(model) * (WEIGHT_COPIES + threads + SLOTS_AHEAD)
+    copies = WEIGHT_COPIES + hardware.lanes + hardware.traits.slots_ahead
+    return (weight_bytes(model) + 512 * len(model.shapes)) * copies
+
+
+def model_libraries(resources: Resources) -> set[str]:
+    return {"numba", "torch", "cupy"} if choose_device(resources).gpu else {"numba", "torch"}
 
 
 def project(
-    model: Model, programs: Sequence[Program], graph: GraphFacts, buffers: int, threads: int, facts: Facts
+    model: Model, programs: Sequence[Program], graph: GraphFacts, buffers: int, resources: Resources, facts: Facts
 ) -> Estimate:
-    schedules = [schedule(program) for program in programs]
-    blocking = choose_blocking(schedules, graph, buffers, threads)
+    schedules, choice = [schedule(program) for program in programs], choose_device(resources)
+    hardware = Hardware(resources, buffers, choice.gpu, choice.gpu.memory if choice.gpu else 0)
+    model_bytes = model_memory(model, hardware)
+    if buffers != resources.buffers:  # it is what `memory` leaves, which the model shares
+        buffers = max(0, buffers - model_bytes)
+    hardware = replace(hardware, buffers=buffers, model_bytes=model_bytes)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
+    lean = leanest_blocking(schedules, sure, hardware)
+    least_buffers = hardware.least_buffers(lean.least, lean.least_host)
 
-    planner = Planner(schedules, graph, blocking, partial(guess_row_count, graph))
-    placement = planner.place(max(buffers, blocking.least))
+    blocking = choose_blocking(schedules, graph, hardware)
+    placement = Planner(schedules, graph, hardware, blocking, partial(guess_row_count, graph)).place()
     main = max(schedules, key=lambda each: (each.program.name == "train", each.program.runs))
+    memory = blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes
+    on_host = max(blocking.least_host, blocking.host + sum(placement.cached.values()))
     return Estimate(
         facts,
-        schedule=describe(main, blocking, placement.layouts[main.program.name]),
-        least_buffers=choose_blocking(schedules, sure, 0, threads).least,
-        buffers=blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes,
+        schedule=f"{choice}\n{describe(main, blocking, placement)}",
+        least_buffers=least_buffers,
+        buffers=on_host if choice.gpu else memory,
         store_bytes=weight_bytes(model),
-        scratch_bytes=max(layout.scratch for layout in placement.layouts.values()),
-        other_memory=model_memory(model, threads),
+        scratch_bytes=max(0, max(layout.scratch for layout in placement.layouts.values()) - placement.cached[SPILLS]),
+        other_memory=hardware.model_bytes,
+        device_bytes=memory + hardware.gpu_overhead(min(hardware.gpu_limit, 2 * memory)) if choice.gpu else 0,
     )
 
 
-def describe(schedule: Schedule, blocking: Blocking, layout: Layout) -> str:
+def describe(schedule: Schedule, blocking: Blocking, placement: Placement) -> str:
+    layout = placement.layouts[schedule.program.name]
     spilled, each = len(schedule.stored) - len(layout.kept), "an epoch" if schedule.program.name == "train" else "it"
+    cached = ", ".join(f"{name} {format_bytes(size)}" for name, size in placement.cached.items() if size)
     return (
         f"slab schedule: {len(layout.passes)} aggregation(s) in {sum(layout.passes.values())} pass(es) over the tiles, "
         f"blocks of {blocking.rows:,} rows, {blocking.lanes} thread(s)\n"
-        f"{len(layout.kept)} activation(s) stay in memory and {spilled} may spill; "
+        f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.host else 'memory'} and {spilled} may spill; "
         f"{each} reads about {format_bytes(layout.read)} and writes {format_bytes(layout.written)}"
+        + (f"\npinned host memory stands in for the disk: {cached}" if cached else "")
     )

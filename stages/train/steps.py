@@ -74,8 +74,10 @@ class Activate(Step):
 
     def run(self, block: Block) -> None:
         bias = block.weights[self.bias] if self.bias else None
-        key, rows = block.random_key(self.layer), block.ingest_rows()
-        block.device.activate(block[self.inputs[0]], bias, self.relu, self.dropout, key, rows, block[self.output])
+        source, key = block[self.inputs[0]], block.random_key(self.layer)
+        block.device.activate(
+            source, bias, self.relu, self.dropout, key, block.ingest_rows, block.nodes, block[self.output]
+        )
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class WeightGradient(Step):
     def run(self, block: Block) -> None:
         gradient, out = block[self.inputs[0]], block.gradients[self.weight]
         if len(self.inputs) == 1:
-            out.copy_(gradient.sum(0))
+            block.device.sum_rows(gradient, out)
         else:
             out.addmm_(gradient.T, block[self.inputs[1]], beta=0)
 
@@ -111,7 +113,7 @@ class CrossEntropy(Step):
 
     def run(self, block: Block) -> None:
         logits, gradient = block[self.inputs[0]], block[self.output]
-        block.total += block.device.cross_entropy(logits, block.labels(), 1 / block.target_count, gradient)
+        block.total += block.device.cross_entropy(logits, block.labels, block.nodes, 1 / block.target_count, gradient)
 
 
 @dataclass(frozen=True)
@@ -119,4 +121,4 @@ class CountCorrect(Step):
     """Total the target nodes whose largest logit is their label's."""
 
     def run(self, block: Block) -> None:
-        block.total += block.device.count_correct(block[self.inputs[0]], block.labels())
+        block.total += block.device.count_correct(block[self.inputs[0]], block.labels, block.nodes)

@@ -16,6 +16,7 @@ from outcrop.stages.train import Train
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.executor import Executor
 from outcrop.stages.train.models import Model
+from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.optimizer import Optimizer
 from outcrop.stages.train.weights import Weights, draw_weights, load_weights
 
@@ -43,10 +44,11 @@ def train(stage: Train, context: Context) -> Outcome:
         executor = Executor(pool, context, model, programs, labelled=True)
         for line in executor.describe("train").splitlines():
             context.progress.say(line)
+        weights = {name: executor.device.place(weight) for name, weight in weights.items()}
         if programs[0].name == "setup":
             executor.run("setup", Run(weights))
         weights, metrics = _epochs(stage, graph, executor, weights, context)
-    torch.save(weights, context.draft.path / WEIGHTS_FILE)
+        torch.save({name: weight.cpu() for name, weight in weights.items()}, context.draft.path / WEIGHTS_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
     return Outcome(model.facts(), metrics, [WEIGHTS_FILE])
 
@@ -68,8 +70,8 @@ def _epochs(
     kept = weights
 
     def meters() -> tuple[float, ...]:
-        transfers = executor.transfers
-        return time.perf_counter(), transfers.bytes_read, transfers.bytes_written, executor.ring.seconds_waiting
+        moved = executor.device.transfers.moved
+        return time.perf_counter(), moved["read"], moved["written"], moved["copied"], executor.ring.seconds_waiting
 
     def score(split: str, scored: Weights) -> float:
         return _finite(executor.run(split, Run(scored)).total / getattr(graph, split), "a logit", len(losses))
@@ -96,7 +98,7 @@ def _epochs(
     if graph.val and (not history or history[-1]["epoch"] < len(losses)):
         evaluate()
     _finite(sum(float(weight.abs().max()) for weight in kept.values()), "a weight", len(losses))
-    _, read, written, waited = map(fmean, zip(*costs, strict=True)) if costs else (0.0,) * 4
+    _, read, written, copied, waited = map(fmean, zip(*costs, strict=True)) if costs else (0.0,) * 5
     return kept, {
         "loss": losses,
         "epoch_seconds": [cost[0] for cost in costs],
@@ -105,6 +107,8 @@ def _epochs(
         "history": history,
         "bytes_read": round(read),
         "bytes_written": round(written),
+        "bytes_copied": round(copied),
         "io_wait_seconds": waited,
         "resumed_from": 0,
+        **device_metrics(executor.device),
     }

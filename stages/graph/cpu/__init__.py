@@ -4,16 +4,19 @@ Each call is single-threaded, and the schedule runs one lane for each core. A bl
 aggregation to dense product to packing, and no two thread pools spin against each other.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import closing
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import Transfers
 from outcrop.stages.graph.cpu import elementwise, gathering, records
 from outcrop.stages.graph.cpu.bcsr import edges_of
-from outcrop.stages.graph.device import Scaling, Slab
+from outcrop.stages.graph.device import Record, Rows, Scaling, Slab
 from outcrop.stages.graph.tiles import Strip
 
 _NO_BIAS = np.empty(0, np.float32)
@@ -26,20 +29,39 @@ def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Cpu:
+    """It lasts as long as `pool`."""
+
     name = "cpu"
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        threads = torch.get_num_threads()
+    def __init__(self, pool: Pool, scratch: ScratchFile) -> None:
+        self._pool = pool
+        self.transfers = pool.enter_context(closing(Transfers(scratch)))
+        pool.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
 
     def start_lane(self) -> None:
         torch.set_num_threads(1)
         torch.set_flush_denormal(True)  # a confident model's gradients get that small, and are then very slow
+
+    def peak_bytes(self) -> int:
+        return 0
+
+    def allocate(self, count: int) -> np.ndarray:
+        return self._pool.allocate(count)
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def get(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def list_nodes(self, rows: Rows) -> np.ndarray:
+        nodes = np.empty(rows.count, np.int64)
+        records.list_nodes(rows.bits, rows.low, rows.high, nodes)
+        return nodes
 
     def block(self, buffer: np.ndarray, rows: int, width: int) -> Tensor:
         return torch.from_numpy(buffer[: rows * width * 4].view(np.float32).reshape(rows, width))
@@ -51,44 +73,74 @@ class Cpu:
         record[:size].view(np.float32).reshape(-1, high - low)[:] = block.numpy()[:, low:high]
         return size
 
-    def decode(self, record: np.ndarray, packed: bool, pick: np.ndarray, block: Tensor, low: int, high: int) -> None:
-        if packed:
-            records.unpack(record.view(np.uint32), *_views(record), pick, block.numpy(), low, high)
-        elif record.dtype == np.float16:
-            records.widen(record.view(np.uint16), _HALVES, pick, block.numpy())
+    def decode(self, record: Record, nodes: np.ndarray, block: Tensor) -> None:
+        data, rows, (low, high), pick = record.data, record.rows, record.columns, np.empty_like(nodes)
+        records.find_rows(rows.bits, rows.rank, rows.first, nodes, pick)
+        if record.form == "packed":
+            records.unpack(data.view(np.uint32), *_views(data), pick, block.numpy(), low, high)
+        elif record.form == "float16":
+            records.widen(data.view(np.uint16).reshape(-1, high - low), _HALVES, pick, block.numpy(), low)
         else:
-            records.copy_rows(record, pick, block.numpy(), low)
+            records.copy_rows(data.view(np.float32).reshape(-1, high - low), pick, block.numpy(), low)
 
-    def locate(self, slab: Slab, offset: int, nodes: np.ndarray) -> None:
-        records.locate(slab.memory.view(np.uint32), offset // 4, nodes, slab.columns, slab.packed, slab.where)
+    def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
+        slab.where.fill(-1)
+        words = slab.memory.view(np.uint32)
+        for offset, rows in placed:
+            records.locate(words, offset // 4, self.list_nodes(rows), slab.columns, slab.packed, slab.where)
 
     def aggregate(
-        self, strip: Strip, nodes: np.ndarray, slab: Slab, scaling: Scaling, with_loops: bool, block: Tensor, low: int
+        self,
+        strip: Strip,
+        nodes: np.ndarray,
+        slab: Slab,
+        scaling: Scaling,
+        block: Tensor,
+        low: int,
+        *,
+        loops: bool,
+        add: bool,
     ) -> None:
+        out = block.numpy()
+        if not add:
+            out[:, low : low + slab.columns] = 0
         gathering.aggregate(
             *edges_of(strip, nodes),
-            *(nodes, scaling.source, scaling.target, scaling.loops, with_loops),
+            *(nodes, scaling.source, scaling.target, scaling.loops, loops),
             *(slab.where, *_views(slab.memory), slab.columns, slab.packed),
-            *(block.numpy(), low),
+            *(out, low),
         )
 
     def activate(
-        self, source: Tensor, bias: Tensor | None, relu: bool, dropout: float, key: int, names: np.ndarray, out: Tensor
+        self,
+        source: Tensor,
+        bias: Tensor | None,
+        relu: bool,
+        dropout: float,
+        key: int,
+        names: np.ndarray,
+        nodes: np.ndarray,
+        out: Tensor,
     ) -> None:
         shift = _NO_BIAS if bias is None else bias.numpy()
-        elementwise.activate(source.numpy(), shift, relu, dropout, key, names, out.numpy())
+        elementwise.activate(source.numpy(), shift, relu, dropout, key, names[nodes], out.numpy())
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         elementwise.mask_gradient(gradient.numpy(), activation.numpy(), scale, out.numpy())
 
-    def cross_entropy(self, logits: Tensor, labels: np.ndarray, scale: float, gradient: Tensor) -> float:
+    def sum_rows(self, block: Tensor, out: Tensor) -> None:
+        torch.sum(block, 0, out=out)
+
+    def cross_entropy(
+        self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray, scale: float, gradient: Tensor
+    ) -> float:
         torch.log_softmax(logits, 1, out=gradient)
-        at_labels = np.arange(len(labels)), labels
+        at_labels = np.arange(len(nodes)), labels[nodes]
         loss = -float(gradient.numpy()[at_labels].sum(dtype=np.float64))
         gradient.exp_().numpy()[at_labels] -= 1
         gradient.mul_(scale)
         return loss * scale
 
-    def count_correct(self, logits: Tensor, labels: np.ndarray) -> float:
+    def count_correct(self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray) -> float:
         values = logits.numpy()
-        return float(np.count_nonzero(values.argmax(1) == labels)) if np.isfinite(values.max()) else np.nan
+        return float(np.count_nonzero(values.argmax(1) == labels[nodes])) if np.isfinite(values.max()) else np.nan

@@ -14,12 +14,12 @@ _NO_NARROW, _NO_WIDE = np.empty(0, np.uint16), np.empty(0, np.uint32)
 
 
 def edges_of(strip: Strip, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
-    tiles, spans = strip.tiles, np.empty((len(nodes), 2), np.int64)
-    directory = tiles.directory[strip.band * tiles.parts :]
-    index = tiles.bounds, directory, tiles.bits, tiles.rank, strip.starts
-    _find_spans(*index, strip.first_slot, strip.first_edge, len(strip.columns), nodes, spans)
-    narrow, wide = (strip.columns, _NO_WIDE) if strip.columns.itemsize == 2 else (_NO_NARROW, strip.columns)
-    return spans, narrow, wide, strip.values, strip.band * tiles.band_width
+    index, spans = strip.index, np.empty((len(nodes), 2), np.int64)
+    tiles = index.bounds, index.directories[strip.band], index.bits, index.rank, strip.starts.view(np.uint32)
+    _find_spans(*tiles, strip.first_slot, strip.first_edge, strip.edges, nodes, spans)
+    columns = strip.columns.view(f"u{index.column_bytes}")
+    narrow, wide = (columns, _NO_WIDE) if index.column_bytes == 2 else (_NO_NARROW, columns)
+    return spans, narrow, wide, strip.values.view(np.float32), strip.band * index.band_width
 
 
 @inline

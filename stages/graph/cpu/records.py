@@ -1,11 +1,30 @@
 """Blocks to records and back. `outcrop.stages.graph.rows` describes the two forms."""
 
 import numpy as np
-from numba import boolean, float32, int64, uint8, uint16, uint32
+from numba import boolean, float32, int64, uint8, uint16, uint32, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.intrinsics import add_expanded_8, compress_8, popcount
 from outcrop.stages.graph.rows import SPARE_WORDS
+
+
+@kernel(given(uint64), int64, int64, int64[::1])
+def list_nodes(bits: np.ndarray, low: int, high: int, nodes: np.ndarray) -> None:
+    count = 0
+    for node in range(low, high):
+        if not len(bits) or bits[node >> 6] >> np.uint64(node & 63) & np.uint64(1):
+            nodes[count] = node
+            count += 1
+
+
+@kernel(given(uint64), given(uint32), int64, given(int64), int64[::1])
+def find_rows(bits: np.ndarray, rank: np.ndarray, first: int, nodes: np.ndarray, pick: np.ndarray) -> None:
+    """Write each node's row in a record, or -1."""
+    for index, node in enumerate(nodes):
+        pick[index] = node - first
+        if len(bits):
+            word, bit = bits[node >> 6], np.uint64(1) << np.uint64(node & 63)
+            pick[index] = rank[node >> 6] + popcount(word & (bit - np.uint64(1))) - first if word & bit else -1
 
 
 @kernel(given(float32, 2), int64, int64, uint32[::1], float32[::1], uint8[::1])
@@ -67,16 +86,17 @@ def copy_rows(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int)
             block[row, np.uintp(low + column)] = record[np.uintp(source), column] if source >= 0 else 0
 
 
-@kernel(given(uint16, 2), given(float32), given(int64), float32[:, ::1])
-def widen(record: np.ndarray, halves: np.ndarray, pick: np.ndarray, block: np.ndarray) -> None:
+@kernel(given(uint16, 2), given(float32), given(int64), float32[:, ::1], int64)
+def widen(record: np.ndarray, halves: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int) -> None:
     for row in range(len(pick)):
         source = pick[row]
         for column in range(record.shape[1]):
-            block[row, column] = halves[record[np.uintp(source), column]] if source >= 0 else 0
+            block[row, np.uintp(low + column)] = halves[record[np.uintp(source), column]] if source >= 0 else 0
 
 
 @kernel(given(uint32), int64, given(int64), int64, boolean, int64[::1])
 def locate(words: np.ndarray, first: int, nodes: np.ndarray, columns: int, packed: bool, where: np.ndarray) -> None:
+    """A packed row's place also says how many words it has, for prefetching."""
     for row in range(len(nodes)):
         if packed:
             start = np.int64(words[first + row])

@@ -1,0 +1,23 @@
+"""Ask each installed stage type what it finds on this machine."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.stage import Finding, stage_types
+
+
+def examine(device: str, scratch: Path) -> Iterator[Finding]:
+    try:
+        resources = Resources(device=device)
+    except ValidationError as error:
+        raise InputError(f"--device: {error.errors()[0]['ctx']['error']}.") from error
+    if not scratch.is_dir():
+        raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
+    with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:
+        for entry in stage_types().values():
+            yield from entry.load().diagnose(resources, Path(folder))

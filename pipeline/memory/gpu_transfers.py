@@ -1,0 +1,159 @@
+"""Move bytes between a GPU and the two tiers below it: pinned host memory by copies, and the disk by kvikio.
+
+A spill goes to the host while that has room, and otherwise straight to scratch. Nothing read from or written to disk
+passes through the host's tier, so it never pushes anything out.
+"""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import kvikio
+import kvikio.cufile_driver
+import kvikio.defaults
+import numpy as np
+import torch
+from torch import Tensor
+
+from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
+from outcrop.pipeline.memory.gpu import Runtime
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import IO_THREADS, Transfer, Transfers
+from outcrop.pipeline.sizes import KIB, MIB
+
+HOST = UNBOUNDED  # addresses from here on are in the host's tier
+THREADS, TASK_BYTES = 8, 4 * MIB
+BOUNCE_BYTES = (THREADS + IO_THREADS) * TASK_BYTES  # kvikio's own host buffers: one for each thread that transfers
+PROBE_BYTES = 64 * KIB  # a smaller transfer never reaches cuFile
+
+# By default kvikio has one thread, and reads through the page cache.
+SETTINGS = {
+    "num_threads": THREADS,
+    "task_size": TASK_BYTES,
+    "bounce_buffer_size": TASK_BYTES,
+    "auto_direct_io_read": True,
+    "auto_direct_io_write": True,
+}
+
+
+def _has_gpudirect() -> bool:
+    """Without its kernel module cuFile only imitates GPUDirect, which kvikio's compatibility mode does better."""
+    if kvikio.defaults.is_compat_mode_preferred():
+        return False
+    try:
+        return kvikio.defaults.get("compat_mode") == kvikio.CompatMode.OFF or bool(
+            kvikio.cufile_driver.get("is_gds_available")
+        )
+    except RuntimeError:
+        return False
+
+
+def _move(start: Callable[..., Any], buffer: Tensor, offset: int, problem: str) -> None:
+    """Run one transfer. kvikio's future does not keep its buffer or its file alive, so both outlast this call."""
+    try:
+        done = start(buffer, len(buffer), offset).get()
+    except (RuntimeError, OSError) as error:
+        raise StoreError(problem.replace("{cause}", str(error))) from error
+    if done != len(buffer):
+        raise StoreError(problem.replace("{cause}", f"{len(buffer) - done:,} bytes were not moved"))
+
+
+class GpuTransfers(Transfers):
+    def __init__(self, scratch: ScratchFile, runtime: Runtime) -> None:
+        super().__init__(scratch)
+        self._runtime = runtime
+        self._arrays: dict[Path, Tensor] = {}
+        self._spills, self._room = torch.empty(0, dtype=torch.uint8), Extents(0)
+        self.gpudirect = _has_gpudirect()
+        try:
+            self._opened = self._open()
+        except (StoreError, RuntimeError):
+            if not self.gpudirect:
+                raise
+            self.gpudirect = False
+            self._opened = self._open()
+
+    def _open(self) -> ExitStack:
+        """Set kvikio up and try it, since it opens files even where it cannot move a byte."""
+        with ExitStack() as opened:
+            mode = {} if self.gpudirect else {"compat_mode": kvikio.CompatMode.ON}
+            opened.enter_context(kvikio.defaults.set(SETTINGS | mode))
+            unnamed = f"/proc/{os.getpid()}/fd/{self._scratch.descriptor}"
+            self._file = opened.enter_context(kvikio.CuFile(unnamed, "r+"))
+            probe = self._runtime.allocate(PROBE_BYTES)
+            self._write(0, probe)
+            self._read(0, probe)
+            return opened.pop_all()
+
+    def describe(self) -> str:
+        return "kvikio with GPUDirect" if self.gpudirect else f"kvikio in compatibility mode, {super().describe()}"
+
+    def use_host(self, pool: Pool, arrays: Sequence[DiskArray], spills: int) -> None:
+        for array in arrays:
+            array.read_into(0, len(array), buffer := pool.allocate(array.nbytes))
+            self._arrays[array.path] = self._pin(buffer)
+        self._spills, self._room = self._pin(pool.allocate(spills)), Extents(spills)
+
+    def _pin(self, buffer: np.ndarray) -> Tensor:
+        if len(buffer):
+            self._runtime.pin(buffer)
+        return torch.from_numpy(buffer)
+
+    def _copy_in(self, source: Tensor, buffer: Tensor) -> Transfer:
+        self._count("copied", len(source))
+        return self._runtime.copy(self._runtime.inward, source, buffer)
+
+    def read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> Transfer:
+        if array.path in self._arrays:
+            return self._copy_in(self._arrays[array.path][array.first_page(low) : high * array.row_bytes], buffer)
+        return self._start("read", array.buffer_bytes(low, high), self._read_rows, array, low, high, buffer)
+
+    def _read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> None:
+        for path, offset, count in array.extents(low, high):
+            with kvikio.CuFile(path) as file:
+                _move(file.pread, buffer[:count], offset, f"cannot read {path}: {{cause}}. Check the disk.")
+            buffer = buffer[count:]
+
+    def take(self, count: int) -> int:
+        offset = self._room.take(count)
+        return super().take(count) if offset is None else HOST + offset
+
+    def give(self, address: int, count: int) -> None:
+        if address >= HOST:
+            self._room.give(address - HOST, count)
+        else:
+            super().give(address, count)
+
+    def write(self, address: int, buffer: Tensor) -> Transfer:
+        if address < HOST:
+            return self._start("written", len(buffer), self._write, address, buffer)
+        self._count("copied", len(buffer))
+        return self._runtime.copy(self._runtime.outward, buffer, self._spills[address - HOST :])
+
+    def read(self, address: int, buffer: Tensor) -> Transfer:
+        if address < HOST:
+            return self._start("read", len(buffer), self._read, address, buffer)
+        return self._copy_in(self._spills[address - HOST :][: len(buffer)], buffer)
+
+    def _write(self, address: int, buffer: Tensor) -> None:
+        problem = f"cannot spill to {self._scratch.path.parent}: {{cause}}. Free space, or set `resources.scratch`."
+        _move(self._file.pwrite, buffer, address, problem)
+
+    def _read(self, address: int, buffer: Tensor) -> None:
+        problem = f"cannot read a spill in {self._scratch.path.parent}: {{cause}}. Check the disk and run again."
+        _move(self._file.pread, buffer, address, problem)
+
+    def copy(self, source: Tensor, target: Tensor) -> list[Transfer]:
+        return [self._runtime.copy(self._runtime.outward, source, target)]
+
+    def queued(self) -> list[Transfer]:
+        return [self._runtime.queued()]
+
+    def close(self) -> None:
+        super().close()
+        self._opened.close()

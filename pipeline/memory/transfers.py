@@ -1,0 +1,81 @@
+"""Move bytes between the disk and the memory that a device computes in, behind the computation.
+
+Whatever runs in the background returns a `Transfer`, and `wait_all` is the only way that anything waits for one.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.scratch import ScratchFile
+
+IO_THREADS = 4
+
+Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
+
+
+class Transfer(Protocol):
+    def result(self) -> Any:
+        """Return once it is done, or raise if it failed."""
+
+
+def wait_all(transfers: Iterable[Transfer]) -> None:
+    for transfer in transfers:
+        transfer.result()
+
+
+class Transfers:
+    """For the CPU. Buffers are bytes that start on a page, and a spill is whole pages."""
+
+    def __init__(self, scratch: ScratchFile) -> None:
+        self._scratch = scratch
+        self._pool = ThreadPoolExecutor(IO_THREADS, "outcrop-io")
+        self._lock = threading.Lock()
+        self.moved = {"read": 0, "written": 0, "copied": 0}  # bytes from and to disk, and between host and GPU
+
+    def describe(self) -> str:
+        return "direct I/O" if self._scratch.direct else "buffered I/O, as this file system refuses direct I/O"
+
+    def _count(self, kind: str, count: int) -> None:
+        with self._lock:
+            self.moved[kind] += count
+
+    def _start(self, kind: str, count: int, call: Callable[..., Any], *arguments: Any) -> Transfer:
+        self._count(kind, count)
+        return self._pool.submit(call, *arguments)
+
+    def use_host(self, pool: Pool, arrays: Sequence[DiskArray], spills: int) -> None:
+        """Where the host is a tier below the device, hold these arrays there, and this many bytes of spills."""
+        assert not arrays and not spills, "the CPU has no tier between its memory and the disk"
+
+    def read_rows(self, array: DiskArray, low: int, high: int, buffer: Buffer) -> Transfer:
+        """Read rows [low, high) to `buffer[array.place(low, high)]`."""
+        return self._start("read", array.buffer_bytes(low, high), array.read_into, low, high, buffer)
+
+    def take(self, count: int) -> int:
+        """Return the address of room for a spill."""
+        return self._scratch.take(count)
+
+    def give(self, address: int, count: int) -> None:
+        self._scratch.give(address, count)
+
+    def write(self, address: int, buffer: Buffer) -> Transfer:
+        return self._start("written", len(buffer), self._scratch.write, buffer, address, len(buffer))
+
+    def read(self, address: int, buffer: Buffer) -> Transfer:
+        return self._start("read", len(buffer), self._scratch.read, buffer, address, len(buffer))
+
+    def copy(self, source: Buffer, target: Buffer) -> list[Transfer]:
+        """Copy within the device's memory."""
+        target[:] = source
+        return []
+
+    def queued(self) -> list[Transfer]:
+        """Return what stands for all the computation that this thread has asked of the device so far."""
+        return []
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)

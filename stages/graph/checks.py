@@ -1,0 +1,176 @@
+"""Each of a device's kernels beside a plain reference. A check raises AssertionError if they differ.
+
+`outcrop doctor` runs these on the device at hand, and the tests run them on every device with many more cases.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from scipy import sparse, special
+from torch import Tensor
+
+from outcrop.pipeline.sizes import PAGE, ceil_div
+from outcrop.stages.graph.device import Device, Form, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.randomness import draw32, draw64
+from outcrop.stages.graph.rows import most_record_bytes
+from outcrop.stages.graph.tiles import Index, Strip
+
+
+def bits_and_rank(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    padded = np.pad(members, (0, -len(members) % 64))
+    return np.packbits(padded, bitorder="little").view(np.uint64), np.cumsum([0, *padded])[:-1:64].astype(np.uint32)
+
+
+def rows_of(device: Device, members: np.ndarray, low: int = 0) -> Rows:
+    bits, rank = map(device.put, bits_and_rank(members[: 0 if members.all() else None]))
+    return Rows(bits, rank, int(members[:low].sum()), low, len(members), int(members[low:].sum()))
+
+
+def strips_of(
+    device: Device, matrix: sparse.csr_array, bounds: list[int], bands: int, column_bytes: int
+) -> list[Strip]:
+    """Tile a matrix indexed [row, source], and return a strip for each band."""
+    width = ceil_div(matrix.shape[1], bands)
+    tiles = [
+        matrix[low:high, band * width : (band + 1) * width].sorted_indices()
+        for band in range(bands)
+        for low, high in pairwise(bounds)
+    ]
+    bits, rank = zip(*(bits_and_rank(np.diff(tile.indptr) > 0) for tile in tiles), strict=True)
+    starts = [np.unique(tile.indptr).astype(np.uint32) for tile in tiles]
+    sizes = [(len(words), len(slots), tile.nnz) for words, slots, tile in zip(bits, starts, tiles, strict=True)]
+    directories = np.split(np.cumsum([(0, 0, 0), *sizes[:-1]], axis=0), bands)
+    index = Index(np.array(bounds), directories, np.concatenate(bits), np.concatenate(rank), width, column_bytes)
+    index, parts, strips = index.moved(device.put), len(bounds) - 1, []
+    for band, directory in enumerate(directories):
+        own = slice(band * parts, (band + 1) * parts)
+        arrays = (
+            np.concatenate(starts[own]),
+            np.concatenate([tile.indices for tile in tiles[own]]).astype(f"u{column_bytes}"),
+            np.concatenate([tile.data for tile in tiles[own]]).astype(np.float32),
+        )
+        strips.append(Strip(index, band, *directory[0, 1:].tolist(), *(device.put(a.view(np.uint8)) for a in arrays)))
+    return strips
+
+
+def _place(device: Device, values: np.ndarray) -> Tensor:
+    return device.place(torch.tensor(values, dtype=torch.float32))
+
+
+def _assert_close(found: Tensor, expected: np.ndarray, tolerance: float = 1e-5) -> None:
+    np.testing.assert_allclose(found.cpu().numpy(), expected, rtol=tolerance, atol=tolerance)
+
+
+def check_aggregation(
+    device: Device, width: int, packed: bool, count: int = 900, low: int = 1, column_bytes: int = 2, loops: bool = True
+) -> None:
+    """Two hubs and many empty rows, of which half are wanted. A third of the sources are absent."""
+    rng = np.random.default_rng(width)
+    dense = rng.random((count, count)) * (rng.random((count, count)) < 8 / count) * (rng.random((count, 1)) < 0.7)
+    present, wanted, hubs = rng.random(count) < 0.67, rng.random(count) < 0.5, [count // 3, count - 1]
+    dense[hubs], wanted[hubs], present[hubs] = rng.random((2, count)), True, True
+    x = rng.standard_normal((count, width)) * (rng.random((count, width)) < 0.3) * present[:, None]
+    scales = rng.random((3, count), np.float32)
+
+    memory = device.allocate(PAGE + most_record_bytes(count, width, packed))
+    slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed)
+    device.encode(_place(device, x[present]), 0, width, packed, memory[PAGE:])
+    device.locate(slab, [(PAGE, rows_of(device, present))])
+    scaling = Scaling(*map(device.put, (scales[0], scales[1], scales[2, : count * loops])))
+    nodes = device.list_nodes(rows_of(device, wanted))
+    out = _place(device, np.full((wanted.sum(), width + 2 * low), np.nan))
+    strips = strips_of(device, sparse.csr_array(dense), [0, count // 7, count // 7, count // 2, count], 2, column_bytes)
+    for number, strip in enumerate(strips):
+        device.aggregate(strip, nodes, slab, scaling, out, low, loops=not number, add=number > 0)
+
+    if loops:
+        np.fill_diagonal(dense, scales[2])
+    expected = scales[1, :, None] * (dense @ (scales[0, :, None] * x))
+    _assert_close(out, np.pad(expected[wanted], [(0, 0), (low, low)], constant_values=np.nan), 1e-4)
+
+
+def check_records(device: Device, width: int, form: Form, count: int = 200, low: int = 3, density: float = 0.3) -> None:
+    """Some rows of a block go into a record, and others are asked of it."""
+    rng, high, first = np.random.default_rng(width), low + width, count // 3
+    x = rng.standard_normal((count, high + 2)) * 10.0 ** rng.integers(-7, 4, (count, 1))
+    x = (x * (rng.random(x.shape) < density)).astype(np.float16 if form == "float16" else np.float32)
+    stored, wanted = rng.random((2, count)) < 0.7
+    stored[-1] = wanted[-1] = True
+    values = x[first:][stored[first:]]
+    if form == "float16":
+        data = device.put(np.ascontiguousarray(values[:, low:high]).reshape(-1).view(np.uint8))
+    else:
+        most = most_record_bytes(len(values), width, form == "packed")
+        buffer = device.put(np.full(most + 64, 255, np.uint8))  # NaNs, which must not leak
+        size = device.encode(_place(device, values), low, high, form == "packed", buffer)
+        np.testing.assert_array_less(size, most + 1)
+        np.testing.assert_array_equal(device.get(buffer[size:]), 255)
+        data = buffer[:size]
+    expected = np.full((wanted[first:].sum(), high + 2), 7.0)
+    out, nodes = _place(device, expected), device.list_nodes(rows_of(device, wanted, first))
+    device.decode(Record(data, rows_of(device, stored, first), (low, high), form), nodes, out)
+    expected[:, low:high] = (x * stored[:, None])[first:][wanted[first:], low:high]
+    _assert_close(out, expected, 0)
+
+
+def dropout_mask(rate: float, key: int, names: np.ndarray, width: int) -> np.ndarray:
+    """Return what dropout multiplies each value by."""
+    own = draw64.py_func(key % (1 << 64), names[:, None])
+    return (draw32.py_func(own, np.arange(width)) >= int(rate * 2**32)) * np.float32(1 / (1 - rate))
+
+
+def check_activation(device: Device, width: int, dropout: float, relu: bool = True, count: int = 70) -> None:
+    """The result is the same bit for bit, and NaN goes through."""
+    rng, key = np.random.default_rng(width), -0x123456789ABCDEF
+    x, bias = rng.standard_normal((count, width), np.float32), rng.standard_normal(width, np.float32)
+    x[0, 0] = np.nan
+    names, wanted = rng.integers(2**31, size=2 * count, dtype=np.int32), np.arange(2 * count) % 2 == 1
+    out, nodes = _place(device, np.full(x.shape, 7)), device.list_nodes(rows_of(device, wanted))
+    device.activate(_place(device, x), _place(device, bias), relu, dropout, key, device.put(names), nodes, out)
+    mask = dropout_mask(dropout, key, names[wanted], width)
+    expected = np.where(mask, np.maximum(x + bias, 0 if relu else -np.inf) * mask, 0)
+    _assert_close(out, expected, 0)
+
+    gradient, back = rng.standard_normal(x.shape, np.float32), _place(device, np.full(x.shape, 7))
+    device.mask_gradient(_place(device, gradient), out, 1.25, back)
+    _assert_close(back, gradient * np.float32(1.25) * (expected != 0), 0)
+
+
+def check_sums(device: Device, width: int, count: int = 700) -> None:
+    """The sum of rows, and torch's product, which would miss by far more if it ran in TF32."""
+    x = np.random.default_rng(width).standard_normal((count, width), np.float32) / count**0.5
+    block, out, product = _place(device, x), _place(device, np.zeros(width)), _place(device, np.zeros((width, width)))
+    device.sum_rows(block, out)
+    _assert_close(out, x.sum(0, np.float64))
+    _assert_close(product.addmm_(block.T, block), x.T.astype(np.float64) @ x, 5e-6)
+
+
+def check_loss(device: Device, width: int, count: int = 90) -> None:
+    """Logits are whole numbers, so that there are ties, and some would overflow a plain exponential."""
+    rng = np.random.default_rng(width)
+    x, wanted = (
+        rng.integers(3, size=(count, width)) * 10.0 ** rng.integers(3, size=(count, 1)),
+        np.arange(count + 5) >= 5,
+    )
+    labels = np.where(rng.random(count) < 0.5, x.argmax(1), rng.integers(width, size=count))
+    known = device.put(np.pad(labels, (5, 0)).astype(np.int32)), device.list_nodes(rows_of(device, wanted))
+    gradient, hot = _place(device, np.full(x.shape, np.nan)), np.eye(width)[labels]
+    loss = device.cross_entropy(_place(device, x), *known, 0.5, gradient)
+    np.testing.assert_allclose(loss, -0.5 * (special.log_softmax(x, 1) * hot).sum(), rtol=1e-5)
+    _assert_close(gradient, 0.5 * (special.softmax(x, 1) - hot))
+    np.testing.assert_equal(device.count_correct(_place(device, x), *known), (x.argmax(1) == labels).sum())
+    for x[-1, -1] in (np.nan, np.inf):
+        np.testing.assert_equal(device.count_correct(_place(device, x), *known), np.nan)
+
+
+CHECKS: dict[str, list[Callable[[Device], None]]] = {
+    "aggregation": [partial(check_aggregation, width=width, packed=False, low=4) for width in (7, 47, 16, 256)],
+    "packed aggregation": [partial(check_aggregation, width=width, packed=True, column_bytes=4) for width in (21, 300)],
+    "records": [partial(check_records, width=75, form=form) for form in ("float32", "float16", "packed")],
+    "bias, ReLU and dropout": [partial(check_activation, width=75, dropout=dropout) for dropout in (0, 0.3)],
+    "sums and products": [partial(check_sums, width=136)],
+    "loss and accuracy": [partial(check_loss, width=width) for width in (7, 75)],
+}

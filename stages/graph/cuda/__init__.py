@@ -1,0 +1,1 @@
+"""The CUDA device and its kernels. Only `device` needs the extras."""

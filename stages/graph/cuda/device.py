@@ -1,0 +1,184 @@
+"""The CUDA device: our kernels through CuPy and torch's dense products, on the calling thread's stream."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outcrop.pipeline.memory.gpu import Runtime
+from outcrop.pipeline.memory.gpu_transfers import GpuTransfers
+from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.sizes import ceil_div
+from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
+from outcrop.stages.graph.device import Record, Rows, Scaling, Slab
+from outcrop.stages.graph.rows import SPARE_WORDS
+from outcrop.stages.graph.tiles import Strip
+
+WARP = 32
+SINGLE, QUAD, PACKED = range(3)  # `Form` in aggregate.cu
+VALUE_BYTES = {"float32": 4, "float16": 2, "packed": 0}
+LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
+HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
+MOST_SUMMING_BLOCKS = 256
+
+
+def _argument(value: Any) -> int | float:
+    if isinstance(value, Tensor):
+        return value.data_ptr() if value.numel() else 0
+    return float(value) if isinstance(value, float) else int(value or 0)
+
+
+class Cuda:
+    """It lasts as long as `runtime`. Temporaries come from torch, which reuses them in the order of their stream."""
+
+    transfers: Transfers
+
+    def __init__(self, name: str, runtime: Runtime, scratch: ScratchFile) -> None:
+        self.name, self._runtime = name, runtime
+        self._kernels = runtime.compile(source(), kernel_names())
+        self.transfers = runtime.enter_context(closing(GpuTransfers(scratch, runtime)))
+
+    def _launch(self, kernel: str, threads: int, *arguments: Any, across: int = 1) -> None:
+        if threads:
+            grid = ceil_div(threads, THREADS), across
+            self._kernels[kernel](grid, (THREADS,), tuple(map(_argument, arguments)))
+
+    def start_lane(self) -> None:
+        self._runtime.start_thread()
+
+    def peak_bytes(self) -> int:
+        return self._runtime.peak_bytes
+
+    def allocate(self, count: int) -> Tensor:
+        return self._runtime.allocate(count)
+
+    def put(self, array: np.ndarray) -> Tensor:
+        return self.place(torch.from_numpy(array))
+
+    def get(self, buffer: Tensor) -> np.ndarray:
+        return buffer.cpu().numpy()
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return self._runtime.empty(tuple(tensor.shape), tensor.dtype).copy_(tensor)
+
+    def block(self, buffer: Tensor, rows: int, width: int) -> Tensor:
+        return buffer[: rows * width * 4].view(torch.float32).view(rows, width)
+
+    def list_nodes(self, rows: Rows) -> Tensor:
+        nodes = self._runtime.empty((rows.count,), torch.int64)
+        self._launch("list_nodes", rows.high - rows.low, rows.bits, rows.rank, rows.first, rows.low, rows.high, nodes)
+        return nodes
+
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Tensor) -> int:
+        (count, stride), width = block.shape, high - low
+        if not packed:
+            self.block(record, count, width).copy_(block[:, low:high])
+            return count * width * 4
+        offsets, rows = record[: 4 * count + 4].view(torch.int32), (block.data_ptr() + 4 * low, stride, count, width)
+        self._launch("pack_rows", count * WARP, False, *rows, record)
+        offsets.cumsum_(0)
+        self._launch("pack_rows", count * WARP, True, *rows, record)
+        return 4 * (int(offsets[-1]) + SPARE_WORDS)
+
+    def decode(self, record: Record, nodes: Tensor, block: Tensor) -> None:
+        rows, (low, high), (count, stride) = record.rows, record.columns, block.shape
+        self._launch(
+            "gather_rows",
+            count * WARP,
+            *(rows.bits, rows.rank, rows.first, record.data, VALUE_BYTES[record.form], high - low),
+            *(nodes, count, block.data_ptr() + 4 * low, stride),
+        )
+
+    def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
+        slab.where.fill_(-1)
+        for offset, rows in placed:
+            self._launch(
+                "locate",
+                rows.high - rows.low,
+                *(rows.bits, rows.rank, rows.first, rows.low, rows.high),
+                *(slab.memory, offset // 4, slab.columns, slab.packed, slab.where),
+            )
+
+    def aggregate(
+        self,
+        strip: Strip,
+        nodes: Tensor,
+        slab: Slab,
+        scaling: Scaling,
+        block: Tensor,
+        low: int,
+        *,
+        loops: bool,
+        add: bool,
+    ) -> None:
+        index, edges, width, (count, stride) = strip.index, strip.edges, slab.columns, block.shape
+        directory, spans = index.directories[strip.band], self._runtime.empty((count, 2), torch.int64)
+        self._launch(
+            "find_spans",
+            count,
+            *(index.bounds, len(directory), directory, index.bits, index.rank),
+            *(strip.starts, strip.first_slot, strip.first_edge, edges, nodes, count, spans),
+        )
+        # A strip has a start for at most each row of its block, even where few of the rows are wanted.
+        most_chunks = max(1, max(count, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width))
+        shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
+        sums = self._runtime.empty((edges >> shift, width), torch.float32)
+        form = PACKED if slab.packed else SINGLE if width % 4 else QUAD
+        arguments = (
+            *(
+                form,
+                spans,
+                nodes,
+                count,
+                strip.columns,
+                index.column_bytes,
+                strip.values,
+                strip.band * index.band_width,
+            ),
+            *(scaling.source, scaling.target, scaling.loops, loops, slab.where, slab.memory, width),
+            *(shift, sums, not add, block.data_ptr() + 4 * low, stride),
+        )
+        across = ceil_div(width, WARP if form == SINGLE else 4 * WARP)
+        self._launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
+        self._launch("aggregate", count * WARP, False, *arguments, across=across)
+
+    def activate(
+        self,
+        source: Tensor,
+        bias: Tensor | None,
+        relu: bool,
+        dropout: float,
+        key: int,
+        names: Tensor,
+        nodes: Tensor,
+        out: Tensor,
+    ) -> None:
+        self._launch(
+            "activate", len(out) * WARP, source, bias, relu, float(dropout), key, names, nodes, *out.shape, out
+        )
+
+    def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
+        self._launch("mask_gradient", len(out) * WARP, gradient, activation, float(scale), *out.shape, out)
+
+    def sum_rows(self, block: Tensor, out: Tensor) -> None:
+        """torch's sum over rows allocates a staging buffer whose size we could not plan for."""
+        count, width = block.shape
+        blocks = min(MOST_SUMMING_BLOCKS, ceil_div(count, 64))
+        sums, across = self._runtime.empty((blocks, width), torch.float32), ceil_div(width, WARP)
+        self._launch("sum_rows", blocks * THREADS, block, count, width, blocks, sums, across=across)
+        self._launch("sum_rows", THREADS, sums, blocks, width, 1, out, across=across)
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, nodes: Tensor, scale: float, gradient: Tensor) -> float:
+        losses = self._runtime.empty((len(nodes),), torch.float64)
+        arguments = logits, labels, nodes, *logits.shape, float(scale), gradient, losses
+        self._launch("cross_entropy", len(nodes) * WARP, *arguments)
+        return float(losses.sum()) * scale
+
+    def count_correct(self, logits: Tensor, labels: Tensor, nodes: Tensor) -> float:
+        marks = self._runtime.empty((len(nodes),), torch.float64)
+        self._launch("mark_correct", len(nodes) * WARP, logits, labels, nodes, *logits.shape, marks)
+        return float(marks.sum())

@@ -1,0 +1,73 @@
+// Rows between blocks and records, whose forms `outcrop.stages.graph.rows` describes.
+// (bits, rank, first) say which nodes a record has rows for. One warp moves one row.
+
+// A node's row in a record, or -1. Null bits stand for every node.
+HELPER i64 row_of(const u64* bits, const u32* rank, i64 first, i64 node) {
+    if (!bits) return node - first;
+    return is_set(bits, node) ? set_before(bits, rank, node) - first : -1;
+}
+
+KERNEL list_nodes(const u64* bits, const u32* rank, i64 first, i64 low, i64 high, i64* nodes) {
+    const i64 node = low + thread_number(), row = node < high ? row_of(bits, rank, first, node) : -1;
+    if (row >= 0) nodes[row] = node;
+}
+
+// Scatter the place of each row of the record at word `start` into `where`.
+KERNEL locate(const u64* bits, const u32* rank, i64 first, i64 low, i64 high, const u32* memory, i64 start, i64 columns,
+              i64 packed, i64* where) {
+    const i64 node = low + thread_number(), row = node < high ? row_of(bits, rank, first, node) : -1;
+    if (row >= 0) where[node] = (start + (packed ? memory[start + row] : row * columns)) << 16;
+}
+
+// The store holds only finite features. Scaling an integer keeps subnormal halves, though float ones are flushed.
+HELPER float widen(u32 half) {
+    const int exponent = half >> 10 & 31, fraction = half & 1023;
+    const float size = exponent ? __int_as_float((exponent + 112) << 23 | fraction << 13) : fraction * 0x1p-24f;
+    return half >> 15 ? -size : size;
+}
+
+// Row i of `out` = the record's row for nodes[i], or zeros. `value_bytes` is 4 or 2, or 0 for a packed record.
+KERNEL gather_rows(const u64* bits, const u32* rank, i64 first, const void* record, i64 value_bytes, i64 columns,
+                   const i64* nodes, i64 count, float* out, i64 stride) {
+    if (warp_number() >= count) return;
+    const i64 row = row_of(bits, rank, first, nodes[warp_number()]);
+    out += warp_number() * stride;
+    if (row < 0) {
+        for (i64 column = lane_number(); column < columns; column += 32) out[column] = 0.0f;
+    } else if (value_bytes == 4) {
+        const float* values = (const float*)record + row * columns;
+        for (i64 column = lane_number(); column < columns; column += 32) out[column] = values[column];
+    } else if (value_bytes == 2) {
+        const unsigned short* values = (const unsigned short*)record + row * columns;
+        for (i64 column = lane_number(); column < columns; column += 32) out[column] = widen(values[column]);
+    } else {
+        const u32* masks = (const u32*)record + ((const u32*)record)[row];
+        const float* values = (const float*)masks + mask_words(columns);
+        for (i64 column = lane_number(); column < columns; column += 32) {
+            const u32 mask = masks[column >> 5];
+            out[column] = mask >> lane_number() & 1 ? values[__popc(mask & lanes_before())] : 0.0f;
+            values += __popc(mask);
+        }
+    }
+}
+
+// Without `write`, put the size of each packed row where a running sum turns it into the record's offsets.
+// With it, scatter the rows to those offsets.
+KERNEL pack_rows(i64 write, const float* block, i64 stride, i64 count, i64 columns, u32* record) {
+    const i64 row = warp_number(), words = mask_words(columns);
+    if (row >= count) return;
+    const i64 start = write ? record[row] : 0;
+    i64 next = start + words;
+    for (i64 word = 0; word < words; ++word) {
+        const i64 column = 32 * word + lane_number();
+        const float value = column < columns ? block[row * stride + column] : 0.0f;
+        const u32 mask = __ballot_sync(ALL_LANES, value != 0.0f);
+        if (write && value != 0.0f) ((float*)record)[next + __popc(mask & lanes_before())] = value;
+        if (write && lane_number() == 0) record[start + word] = mask;
+        next += __popc(mask);
+    }
+    if (!write && lane_number() == 0) {
+        record[row + 1] = (u32)next;
+        if (row == 0) record[0] = (u32)count + 1;
+    }
+}

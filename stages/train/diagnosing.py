@@ -1,0 +1,56 @@
+"""What `outcrop doctor` says of the device that training would use."""
+
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sizes import MIB, format_bytes, ranges
+from outcrop.pipeline.stage import Finding
+from outcrop.stages.graph.checks import CHECKS
+from outcrop.stages.graph.device import Device
+from outcrop.stages.train.opening import open_device
+
+MEASURED_BYTES, PIECE_BYTES = 256 * MIB, 16 * MIB
+
+
+def diagnose(resources: Resources, folder: Path) -> Iterator[Finding]:
+    choice, budget = choose_device(resources), Budget(resources, 0)
+    yield Finding("device", f"{choice.gpu or 'cpu'} ({choice.reason})", str(choice.gpu or "cpu"))
+    with Pool(budget) as pool:
+        device, _ = open_device(pool, budget, resources, choice.gpu, folder)
+        yield Finding("libraries", f"{format_bytes(resident := system.resident())} of host memory", resident)
+        yield Finding("I/O path", path := device.transfers.describe(), path)
+        buffer = device.allocate(MEASURED_BYTES)
+        yield from _speeds(device, buffer, "disk write", "disk read")
+        if choice.gpu:
+            device.transfers.use_host(pool, [], MEASURED_BYTES)
+            yield from _speeds(device, buffer, "GPU to host", "host to GPU")
+        for name, checks in CHECKS.items():
+            try:
+                for check in checks:
+                    check(device)
+                yield Finding(name, "agrees with its reference", True)
+            except AssertionError as error:
+                yield Finding(name, f"DIFFERS from its reference: {error}", False, ok=False)
+
+
+def _speeds(device: Device, buffer: Buffer, out: str, back: str) -> Iterator[Finding]:
+    """Time the second round of spills, since an epoch writes over those of the one before."""
+    transfers = device.transfers
+    pieces = [(transfers.take(high - low), buffer[low:high]) for low, high in ranges(0, len(buffer), PIECE_BYTES)]
+
+    def speed(move: Callable[[int, Buffer], Transfer]) -> float:
+        start = time.perf_counter()
+        wait_all([move(*piece) for piece in pieces])
+        return len(buffer) / (time.perf_counter() - start)
+
+    speed(transfers.write)
+    for name, move in ((out, transfers.write), (back, transfers.read)):
+        rate = speed(move)
+        yield Finding(name, f"{rate / 1e9:.2f} GB/s", rate)

@@ -1,0 +1,91 @@
+"""What the planner knows of a device: how much each tier of memory holds, and roughly what things cost."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from outcrop.pipeline.devices import Gpu
+from outcrop.pipeline.errors import BudgetError
+from outcrop.pipeline.memory.budget import too_small
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sizes import KIB, MIB, format_bytes
+
+GPU_SHARE = 0.9  # of its free memory, at most
+GPU_LANES = 2  # one keeps the GPU busy while the other waits for a number or prepares its next block
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The costs only rank plans. The GPU's are estimates from data sheets."""
+
+    most_rows: int  # in a block
+    parallel_rows: int  # smaller blocks are mostly Python, which lanes cannot share
+    slots_ahead: int
+    most_strip: int
+    disk_byte_seconds: float
+    transfer_seconds: float
+    block_seconds: float  # Python's work on a block
+    value_seconds: float  # to compute one value
+    host_byte_seconds: float = 0.0
+
+
+CPU = Traits(4096, 512, 3, 8 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
+GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
+
+
+def blas_workspace(limit: int) -> int:
+    """Return what each lane lends cuBLAS: the 32 MiB that torch gives it on Hopper, or less of a small budget."""
+    return min(32 * MIB, max(128 * KIB, limit // 32 // KIB * KIB))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    resources: Resources
+    buffers: int  # for graph data on the host
+    gpu: Gpu | None = None
+    gpu_free: int = 0
+    model_bytes: int = 0  # on the GPU
+
+    @property
+    def traits(self) -> Traits:
+        return GPU if self.gpu else CPU
+
+    @property
+    def lanes(self) -> int:
+        threads = self.resources.thread_count()
+        return min(threads, GPU_LANES) if self.gpu else threads
+
+    @property
+    def gpu_limit(self) -> int:
+        usable = int(self.gpu_free * GPU_SHARE)
+        return usable if self.resources.device_memory is None else min(usable, int(self.resources.device_memory))
+
+    def gpu_overhead(self, limit: int) -> int:
+        """Return the model, cuBLAS's workspaces, and what torch's allocator loses to rounding."""
+        return self.model_bytes + self.lanes * blas_workspace(limit) + min(limit // 8, 96 * MIB)
+
+    @property
+    def buffers_bound_gpu(self) -> bool:
+        """`buffers` exists to force the out-of-core path, so it caps a GPU that has no cap of its own."""
+        return self.resources.buffers is not None and self.resources.device_memory is None
+
+    @property
+    def memory(self) -> int:
+        """Return the room for graph data where the device computes."""
+        if not self.gpu:
+            return self.buffers
+        room = self.gpu_limit - self.gpu_overhead(self.gpu_limit)
+        return min(room, int(self.resources.buffers or 0)) if self.buffers_bound_gpu else room
+
+    def least_buffers(self, memory: int, host: int) -> int:
+        """Return the `buffers` that a need for device and host memory comes to. Refuse it if the GPU is too small."""
+        if not self.gpu:
+            return memory
+        if memory > self.gpu_limit - self.gpu_overhead(self.gpu_limit):
+            least = MIB * bisect_left(range(1 << 30), memory, key=lambda n: n * MIB - self.gpu_overhead(n * MIB))
+            if least <= self.gpu_free * GPU_SHARE:
+                raise BudgetError(too_small("device_memory", self.gpu_limit, least))
+            raise BudgetError(
+                f"this stage needs a minimum of {format_bytes(least / GPU_SHARE)} free on {self.gpu}, which has "
+                f"{format_bytes(self.gpu_free)}. Name another GPU in `resources.device`, or set `device: cpu`."
+            )
+        return max(memory, host) if self.buffers_bound_gpu else host

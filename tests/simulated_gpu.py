@@ -1,0 +1,353 @@
+"""A GPU that does its work as late as it may, and out of order.
+
+It stands in for torch.cuda, CuPy and kvikio, so all of the product's own code runs, the kernels on the host.
+Streams and file transfers are queues. A queue moves when something waits for it, and otherwise only by chance.
+New memory is full of NaNs, and host and device tensors do not mix.
+"""
+
+import ctypes
+import importlib
+import os
+import random
+import sys
+import threading
+import weakref
+from collections import Counter, deque
+from contextlib import contextmanager, nullcontext
+from enum import Enum
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+
+import cuda_on_host
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from outcrop.pipeline import devices
+from outcrop.pipeline.memory import transfers
+from outcrop.pipeline.sizes import GIB, MIB, PAGE, round_up
+
+IMPORTERS = ["outcrop.pipeline.memory.gpu", "outcrop.pipeline.memory.gpu_transfers", "outcrop.stages.graph.cuda.device"]
+CompatMode = Enum("CompatMode", "OFF ON AUTO")
+aten = torch.ops.aten
+
+
+class Queue:
+    def __init__(self, gpu):
+        self.gpu, self.waiting, self.done, self.cuda_stream = gpu, deque(), 0, id(self)
+
+    def add(self, action):
+        with self.gpu.lock:
+            self.waiting.append(action)
+            self.gpu.busy[self] = None
+            self.gpu.drift()
+
+    def step(self):
+        action = self.waiting.popleft()
+        self.done += 1
+        if not self.waiting:
+            del self.gpu.busy[self]
+        action()
+
+    def record_event(self):
+        with self.gpu.lock:
+            mark = self.done + len(self.waiting)
+
+        def synchronize():
+            with self.gpu.lock:
+                while self.done < mark:
+                    self.step()
+
+        return SimpleNamespace(synchronize=synchronize)
+
+    def synchronize(self):
+        self.record_event().synchronize()
+
+
+class LateThreads:
+    """Stands in for the pool of I/O threads."""
+
+    def __init__(self, gpu):
+        self.gpu, self.jobs = gpu, []
+
+    def submit(self, call, *arguments):
+        queue, errors = Queue(self.gpu), []
+
+        def job():
+            try:
+                call(*arguments)
+            except Exception as error:
+                errors.append(error)
+
+        def result():
+            queue.synchronize()
+            if errors:
+                raise errors[0]
+
+        self.jobs.append(queue)
+        queue.add(job)
+        return SimpleNamespace(result=result)
+
+    def shutdown(self, cancel_futures):
+        for queue in self.jobs:
+            self.gpu.busy.pop(queue, None)
+
+
+class Allocation:
+    def __init__(self, gpu, size, host=None):
+        self.gpu, size = gpu, round_up(size, 512)
+        with gpu.lock:
+            if gpu.allocated + size > gpu.memory:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            gpu.allocated += size
+            gpu.peak, gpu.most = max(gpu.peak, gpu.allocated), max(gpu.most, gpu.allocated)
+        weakref.finalize(self, gpu.release, size, host if host is None else host.data_ptr())
+        if host is not None:
+            gpu.buffers[host.data_ptr()] = host
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host, allocation):
+        layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, **layout)
+        tensor.host, tensor.allocation = host, allocation
+        return tensor
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def cpu(self):
+        self.allocation.gpu.current().synchronize()
+        return self.host.clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, arguments, keywords=None):
+        tensors = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
+        allocation = next(each for each in tensors if isinstance(each, cls)).allocation
+        gpu, (plain, named) = allocation.gpu, tree_map_only(cls, lambda each: each.host, (arguments, keywords or {}))
+        if operation.is_view:
+            return tree_map_only(torch.Tensor, lambda view: cls(view, allocation), operation(*plain, **named))
+        stream, on_host = gpu.current(), [each for each in tensors if not isinstance(each, cls) and each.dim()]
+        assert operation is aten.copy_.default or not on_host, f"{operation} mixes host and device tensors"
+        if operation in (aten.mm.default, aten.addmm_.default) and stream not in gpu.workspaces:
+            gpu.workspaces[stream] = Allocation(gpu, gpu.workspace_bytes)
+        if not operation._schema.is_mutable:
+            stream.synchronize()
+            return tree_map_only(torch.Tensor, gpu.adopt, operation(*plain, **named))
+        stream.add(lambda: operation(*plain, **named))
+        if on_host:
+            stream.synchronize()
+        return named.get("out") if "out" in named else arguments[0]
+
+
+class CuFile:
+    def __init__(self, gpu, file, flags="r"):
+        self.gpu, self.descriptor = gpu, os.open(file, {"r": os.O_RDONLY, "r+": os.O_RDWR}[flags])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.close(self.descriptor)
+
+    def _transfer(self, kind, call, buffer, size, file_offset):
+        gpu, direct = self.gpu, self.gpu.kvikio["compat_mode"] != CompatMode.ON
+        assert buffer.data_ptr() % PAGE == file_offset % PAGE == 0, "GPUDirect moves whole pages"
+        assert gpu.kvikio["auto_direct_io_read"] and gpu.kvikio["num_threads"] > 1
+
+        def get():
+            if direct and gpu.gpudirect == "broken":
+                raise RuntimeError("cuFile error: internal error")
+            gpu.seen[kind] += 1
+            done = call(self.descriptor, [buffer.host.numpy()[:size].data], file_offset)
+            if done < size:
+                raise RuntimeError("POSIX error on pread: EOF")
+            return done
+
+        return SimpleNamespace(get=get)
+
+    def pread(self, buf, size, file_offset):
+        return self._transfer("read", os.preadv, buf, size, file_offset)
+
+    def pwrite(self, buf, size, file_offset):
+        return self._transfer("write", os.pwritev, buf, size, file_offset)
+
+
+class Overlay(SimpleNamespace):
+    def __getattr__(self, name):
+        return getattr(torch, name)
+
+
+class SimulatedGpu:
+    def __init__(self):
+        self.memory, self.gpudirect = 4 * GIB, None  # or "working" or "broken"
+        self.eagerness, self.random = 0.3, random.Random(0)  # the chance that each call moves some queue on
+        self.lock, self.local, self.busy = threading.RLock(), threading.local(), {}
+        self.allocated = self.peak = self.most = self.most_pinned = 0
+        self.buffers, self.pinned, self.workspaces, self.workspace_bytes = {}, {}, {}, 32 * MIB
+        self.seen, self.streams = Counter(), {"copy in": set(), "copy out": set(), "kernel": set()}
+        self.kvikio = {"compat_mode": CompatMode.AUTO, "num_threads": 1, "auto_direct_io_read": False}
+        self.default_stream, self.named_streams = Queue(self), {}
+
+    def drift(self):
+        while self.busy and self.random.random() < self.eagerness:
+            self.random.choice(list(self.busy)).step()
+
+    def current(self):
+        return getattr(self.local, "stream", self.default_stream)
+
+    @contextmanager
+    def using(self, key, stream):
+        before = getattr(self.local, key, self.default_stream)
+        setattr(self.local, key, stream)
+        try:
+            yield
+        finally:
+            setattr(self.local, key, before)
+
+    def synchronize(self, device):
+        for queue in list(self.busy):
+            queue.synchronize()
+
+    def adopt(self, host):
+        return OnDevice(host, Allocation(self, host.nbytes, host if host.nbytes else None))
+
+    def release(self, size, address):
+        with self.lock:
+            self.allocated -= size
+            self.buffers.pop(address, None)
+
+    def empty(self, shape, dtype, device):
+        assert device == torch.device("cuda:0")
+        host = torch.empty(shape, dtype=dtype)
+        if host.numel():
+            host.view(-1).view(torch.uint8).fill_(255)
+        return self.adopt(host)
+
+    def memcpy(self, target, source, size, kind, stream):
+        ends = ["host" if self.is_pinned(at, size) else self.holder(at, size) and "device" for at in (source, target)]
+        direction = "copy in" if ends[0] == "host" else "copy out"
+        self.streams[direction].add(self.named_streams[stream])
+        self.named_streams[stream].add(lambda: ctypes.memmove(target, source, size))
+
+    def new_stream(self, device):
+        stream = Queue(self)
+        return self.named_streams.setdefault(stream.cuda_stream, stream)
+
+    def is_pinned(self, start, count):
+        return not count or any(at <= start <= at + size - count for at, size in self.pinned.items())
+
+    def pin(self, address, size, flags):
+        assert size and address % PAGE == 0
+        self.pinned[address] = size
+        self.most_pinned = max(self.most_pinned, sum(self.pinned.values()))
+
+    def unpin(self, address):
+        assert not self.busy, "memory was unpinned with work under way"
+        del self.pinned[address]
+
+    def holder(self, address, size=1):
+        found = [host for at, host in self.buffers.copy().items() if at <= address <= at + host.nbytes - size]
+        assert found, "this memory is neither pinned nor the device's"
+        return found
+
+    def module(self, code):
+        def get_function(name):
+            kernel = cuda_on_host.build(code)[name]
+
+            def launch(grid, block, args):
+                stream = self.current()
+                assert self.local.cupy_stream is stream is not self.default_stream, "launched off torch's stream"
+                packed, backwards = kernel.pack(args), self.random.random() < 0.5
+                pointers = [value for text, value in zip(kernel.parameters, args, strict=True) if "*" in text and value]
+                alive = [self.holder(pointer) for pointer in pointers]  # torch reuses memory in the stream's order
+                self.streams["kernel"].add(stream)
+                stream.add(lambda alive=alive: kernel.run(grid, block[0], packed, backwards))
+
+            return launch
+
+        return SimpleNamespace(get_function=get_function)
+
+    def _torch(self):
+        def workspace_size(size=None):
+            self.workspace_bytes = size or self.workspace_bytes
+            return self.workspace_bytes
+
+        cuda = SimpleNamespace(
+            Stream=self.new_stream,
+            stream=lambda stream: self.using("stream", stream),
+            set_stream=lambda stream: setattr(self.local, "stream", stream),
+            device=nullcontext,
+            set_device=lambda device: None,
+            synchronize=self.synchronize,
+            empty_cache=lambda: None,
+            mem_get_info=lambda device: (self.memory - self.allocated, self.memory),
+            memory_allocated=lambda device: self.allocated,
+            max_memory_allocated=lambda device: self.peak,
+            reset_peak_memory_stats=lambda device: setattr(self, "peak", self.allocated),
+        )
+        blas = SimpleNamespace(matmul=torch.backends.cuda.matmul, cublas_workspace_size=workspace_size)
+        private = SimpleNamespace(_cuda_clearCublasWorkspaces=self.workspaces.clear)
+        return Overlay(cuda=cuda, backends=SimpleNamespace(cuda=blas), _C=private, empty=self.empty)
+
+    def _libraries(self):
+        gpu = self
+
+        class Device(nullcontext):
+            def use(self):
+                pass
+
+        class External:
+            def __init__(self, stream):
+                self.stream = stream
+
+            def use(self):
+                gpu.local.cupy_stream = self.stream
+
+            __enter__ = use
+
+            def __exit__(self, *_):
+                gpu.local.cupy_stream = None
+
+        @contextmanager
+        def settings(values):
+            before, self.kvikio = self.kvikio, self.kvikio | values
+            try:
+                yield
+            finally:
+                self.kvikio = before
+
+        runtime = SimpleNamespace(hostRegister=self.pin, hostUnregister=self.unpin, CUDARuntimeError=RuntimeError)
+        runtime.memcpyAsync, runtime.memcpyDefault = self.memcpy, 4
+        cuda = SimpleNamespace(Device=Device, Stream=SimpleNamespace(from_external=External), runtime=runtime)
+        return {
+            "cupy": {"cuda": cuda, "RawModule": self.module},
+            "kvikio": {"CompatMode": CompatMode, "CuFile": lambda *arguments: CuFile(self, *arguments)},
+            "kvikio.cufile_driver": {"get": lambda name: {"is_gds_available": bool(self.gpudirect)}[name]},
+            "kvikio.defaults": {
+                "set": settings,
+                "get": lambda name: self.kvikio[name],
+                "is_compat_mode_preferred": bool,
+            },
+        }
+
+    @contextmanager
+    def installed(self, monkeypatch):
+        for name, contents in self._libraries().items():
+            module = ModuleType(name)
+            vars(module).update(contents, __spec__=ModuleSpec(name, None))
+            monkeypatch.setitem(sys.modules, name, module)
+            if name.startswith("kvikio."):
+                setattr(sys.modules["kvikio"], name.removeprefix("kvikio."), module)
+        for name in IMPORTERS:
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        importlib.import_module(IMPORTERS[0]).torch = self._torch()
+        monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "Simulated", self.memory, 13)])
+        monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
+        monkeypatch.setattr(transfers, "ThreadPoolExecutor", lambda *_: LateThreads(self))
+        try:
+            yield self
+        finally:
+            for name in IMPORTERS:
+                sys.modules.pop(name, None)

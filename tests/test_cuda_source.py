@@ -1,0 +1,112 @@
+"""The CUDA source under NVRTC, and on the host where a GPU's limits are hard to reach."""
+
+import ctypes
+import mmap
+from importlib.metadata import PackageNotFoundError, files
+
+import cuda_on_host
+import numpy as np
+import pytest
+
+from outcrop.stages.graph.cuda import sources
+
+CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
+FAR = 2**31 + 64
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(architecture):
+    try:
+        paths = {file.name: str(file.locate()) for file in files("nvidia-cuda-nvrtc")}
+    except PackageNotFoundError:
+        pytest.fail("the dev extra is not installed")
+    ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
+    nvrtc, program, size = ctypes.CDLL(paths["libnvrtc.so.13"]), ctypes.c_void_p(), ctypes.c_size_t()
+
+    def output(what):
+        assert getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size)) == 0
+        buffer = ctypes.create_string_buffer(size.value)
+        assert getattr(nvrtc, f"nvrtcGet{what}")(program, buffer) == 0
+        return buffer.raw
+
+    options = [*CUPY_OPTIONS, f"-arch={architecture}", "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"]
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source().encode(), b"all.cu", 0, None, None) == 0
+    status = nvrtc.nvrtcCompileProgram(
+        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    )
+    assert (status, output("ProgramLog").decode().strip("\0\n")) == (0, "")
+    binary = output("CUBIN")
+    assert len(sources.kernel_names()) > 10
+    assert all(f".text.{name}\0".encode() in binary for name in sources.kernel_names())
+
+
+def test_the_launcher_and_the_kernels_agree_on_threads_and_there_are_no_atomics():
+    assert f"THREADS = {sources.THREADS}," in sources.source()
+    assert "atomicAdd" not in sources.source()
+
+
+def launch(name, threads, *arguments, source=None, skipped=0):
+    kernel = cuda_on_host.build(source or sources.source())[name]
+    packed = kernel.pack([value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments])
+    kernel.run((-(-threads // sources.THREADS), 1), sources.THREADS, packed, False, skipped // sources.THREADS)
+
+
+def test_the_harness_shows_a_missing_barrier_and_a_divergent_shuffle():
+    source = """
+#define KERNEL extern "C" __global__ void
+KERNEL rotate(long long barrier, int* out) {
+    __shared__ int values[128];
+    values[threadIdx.x] = out[threadIdx.x];
+    if (barrier) __syncthreads();
+    out[threadIdx.x] = __shfl_xor_sync(~0u, values[(threadIdx.x + 32) % 128], 1);
+}
+KERNEL diverge(int* out) { if (threadIdx.x % 2) out[0] = __shfl_sync(~0u, 1, 0); }
+"""
+    for barrier in (0, 1):
+        values = np.arange(128, dtype=np.int32) + 1000 * barrier
+        expected = np.roll(values, -32)[np.arange(128) ^ 1]
+        launch("rotate", 128, barrier, values, source=source)
+        assert (values == expected).all() == barrier
+    with pytest.raises(AssertionError, match="did not meet"):
+        launch("diverge", 128, values, source=source)
+
+
+def vast(count, dtype):
+    """Zeros that take memory only where they are touched."""
+    no_reserve = 0x4000
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE | no_reserve), dtype)
+
+
+@pytest.mark.parametrize(("form", "width"), [(0, 7), (1, 8), (2, 40)])
+def test_offsets_past_2_to_the_31(form, width):
+    """Edges, a slab's words and a block's values all lie that far in. Node 1 is a hub, with an edge from 0 and 2."""
+    x = np.float32(np.arange(3 * width).reshape(3, width) % 5)
+    block, memory, where = vast(3 * FAR, np.float32).reshape(3, FAR), vast(FAR + 999, np.uint32), np.full(3, -1)
+    block[:, :width], nodes, packed = x, np.arange(3), int(form == 2)
+    if packed:
+        launch("pack_rows", 96, 0, block, FAR, 3, width, memory[FAR:])
+        memory[FAR : FAR + 4] = memory[FAR : FAR + 4].cumsum()
+        launch("pack_rows", 96, 1, block, FAR, 3, width, memory[FAR:])
+    else:
+        memory[FAR:].view(np.float32)[: x.size] = x.ravel()
+    launch("locate", 3, 0, 0, 0, 0, 3, memory, FAR, width, packed, where)
+    launch("gather_rows", 96, 0, 0, 0, memory[FAR:], 0 if packed else 4, width, nodes[::-1].copy(), 3, block, FAR)
+    np.testing.assert_array_equal(block[:, :width], x[::-1])
+
+    columns, spans, first_edge = vast(FAR + 999, np.uint32), np.empty((3, 2), np.int64), 2**33
+    columns[FAR + 5 : FAR + 605], columns[FAR + 605] = np.arange(600) % 2 * 2, 1
+    index = np.array([0, 3]), 1, np.array([0, 2**32, first_edge + FAR]), np.uint64([0b110]), np.uint32([0])
+    launch("find_spans", 3, *index, np.uint32([5, 605, 606]), 2**32, first_edge, len(columns), nodes, 3, spans)
+    np.testing.assert_array_equal(spans - FAR, [[5, 5], [5, 605], [605, 606]])
+    sums, edges = vast((FAR >> 7) * width + 999, np.float32), (spans, nodes, 3, columns, 4, 0, 0, 0, 0, 0, 0)
+    warps = len(columns) >> 7
+    launch("aggregate", 32 * warps, 1, form, *edges, where, memory, width, 7, sums, 1, 0, 0, skipped=32 * (warps - 16))
+    launch("aggregate", 96, 0, form, *edges, where, memory, width, 7, sums, 1, block, FAR)
+    np.testing.assert_array_equal(block[:, :width], [0 * x[0], 300 * (x[0] + x[2]), x[1]])
+
+
+def test_a_gather_from_a_row_past_2_to_the_31_values():
+    record, out = vast(FAR + 8, np.float32), np.zeros(8, np.float32)
+    record[FAR:] = np.arange(8)
+    launch("gather_rows", 32, 0, 0, 0, record, 4, 8, np.array([FAR // 8]), 1, out, 8)
+    np.testing.assert_array_equal(out, np.arange(8))
