@@ -4,6 +4,8 @@ import errno
 import fcntl
 import os
 import random
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -126,3 +128,20 @@ def test_container_and_job_limits_are_found(tmp_path, monkeypatch):
     assert system._cgroup_limits(tmp_path / "membership", tmp_path) == [1000, 7]
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "300")
     assert system.allowed_memory() == 300 * MIB
+
+
+def test_what_a_thread_frees_does_not_stay_resident():
+    script = """
+import threading, numpy as np
+from outcrop.pipeline.memory import system
+def work():
+    for size in (30 << 20, 28 << 20):  # the first would raise glibc's thresholds, and the second then stay
+        np.ones(size, np.uint8)
+system.release_freed_memory()
+before = system.resident()
+(thread := threading.Thread(target=work)).start()
+thread.join()
+system.release_freed_memory()
+print(system.resident() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 8 * MIB

@@ -12,6 +12,7 @@ import psutil
 from outcrop.pipeline.sizes import KIB, MIB
 
 SAMPLE_SECONDS = 0.05
+HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def allowed_memory() -> int:
@@ -48,11 +49,16 @@ def resident() -> int:
 
 
 def release_freed_memory() -> None:
-    """Hand back pages that allocators keep after a free; they would count as resident."""
+    """Hand back pages that allocators keep after a free; they would count as resident.
+
+    Left to tune itself, glibc keeps up to 64 MiB at the top of each thread's heap, out of `malloc_trim`'s reach.
+    """
     if "pyarrow" in sys.modules:
         sys.modules["pyarrow"].default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        for setting, limit in HEAP_LIMITS.items():
+            libc.mallopt(setting, limit)
+        libc.malloc_trim(0)
 
 
 def _high_water_mark() -> int:
