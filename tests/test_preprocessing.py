@@ -48,7 +48,7 @@ def test_partition_and_tiles(tmp_path, small, parts, bands, undirected):
         "balance": np.diff(bounds).max() / (600 / parts),
     }
     assert reports["parts"]["metrics"] == pytest.approx(expected)
-    assert np.diff(bounds).max() <= max(1, 1.05 * 600 / parts)
+    assert np.diff(bounds).max() <= max(1, 1.1 * 600 / parts)
 
     tiles, matrix = arrays_of(reports["tiles"]), graph.to_scipy().toarray()[order][:, order]
     np.testing.assert_array_equal(from_tiles(tiles, "in", bounds.tolist(), bands), matrix.T)

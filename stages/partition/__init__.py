@@ -1,4 +1,4 @@
-"""The `partition` stage: an order of the nodes that keeps neighbours close, cut into parts."""
+"""The `partition` stage: parts with small halos, and an order inside each that keeps neighbours close."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
@@ -11,13 +11,13 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
+from outcrop.stages.partition.limits import Limits
 
 NODES_PER_PART = 16384
-BYTES_PER_NODE = 28  # a label, a size, a load and a tally each, or a sort by label
 
 
 class Partition(GraphStage):
-    version = 1
+    version = 2
     takes: ClassVar = {"input": "graph"}
     gives = frozenset({"graph", "partition"})
 
@@ -30,22 +30,20 @@ class Partition(GraphStage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
-        parts = self.part_count(graph.nodes)
+        parts, threads = self.part_count(graph.nodes), resources.thread_count()
+        entries = graph.edges if graph.symmetric else 2 * graph.edges
+        fixed = Limits(graph.nodes, entries, parts).fixed_bytes
+        sure = Limits(0, 0, parts) if graph.guessed else Limits(graph.nodes, entries, parts)
         return Estimate(
             graph.with_(parts=parts),
-            schedule=f"cluster while streaming the edges, then cut into {parts:,} part(s)",
-            least_buffers=(graph.sure_nodes + parts) * BYTES_PER_NODE + LEAST_ROOM,
-            buffers=task_buffers(
-                buffers,
-                resources.thread_count(),
-                (graph.nodes + parts) * BYTES_PER_NODE // resources.thread_count(),
-                144 * graph.edges,
-            ),
+            schedule=f"coarsen while streaming the edges, cut into {parts:,} part(s), then refine each level",
+            least_buffers=sure.fixed_bytes + LEAST_ROOM,
+            buffers=task_buffers(buffers, threads, fixed // threads, 144 * graph.edges),
             store_bytes=4 * graph.nodes + 8 * parts,
-            scratch_bytes=(20 if graph.symmetric else 40) * graph.edges + 40 * graph.nodes,
+            scratch_bytes=20 * entries + 40 * graph.nodes,
         )
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.partition.hierarchy import partition
+        from outcrop.stages.partition.multilevel import partition
 
         return partition

@@ -1,77 +1,118 @@
-"""Size-capped label propagation over streamed edges: each node in turn takes the commonest label around it."""
+"""Clustering by size-capped label propagation: each node in turn joins the cluster that it has most edges to."""
+
+from collections.abc import Iterable
 
 import numpy as np
 from numba import float32, int32, int64
 
-from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.randomness import draw64, stream
-from outcrop.stages.graph.runs import NO_VALUES
+from outcrop.stages.graph.intrinsics import prefetch
+from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Block
 
-SETTLED = 0.02  # stop once a sweep moves less than this share of the nodes
-_LAST = np.array([-1], np.int32), np.zeros(1, np.int32), NO_VALUES
+SWEEPS = 8
+SETTLED = 0.05  # stop once a sweep moves less than this share of the nodes
+ALONE = -1  # the favourite of a node with no neighbour
+FIRM = -2  # in place of a favourite: most of the node's edges lie in its cluster, so the next sweep passes it over
 
 
-def propagate(
-    graph: Adjacency, labels: np.ndarray, sizes: np.ndarray, count: int, cap: int, sweeps: int, key: int, room: int
-) -> None:
-    """Improve `labels`, of which there are `count`, in place. No label grows past `cap`, in the nodes' `sizes`."""
-    loads = np.zeros(count, np.int32)
-    np.add.at(loads, labels, sizes)
-    tally, touched = np.zeros(count, np.float32), np.empty(count + 1, np.int32)
-    for sweep in range(sweeps):
-        state = np.array([-1, 0, 0])
-        arguments = labels, sizes, loads, cap, stream(key, sweep), tally, touched, state
-        for batch in graph.entries(room):
-            _visit(*batch, *arguments)
-        _visit(*_LAST, *arguments)
-        if state[2] <= SETTLED * len(labels):
+def cluster(blocks: Iterable[Block], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each node's cluster, numbered from 0, and the clusters' sizes. None grows past `cap`."""
+    nodes = len(sizes)
+    labels, loads, favourites = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
+    tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
+    for sweep in range(SWEEPS):
+        moves = sum(
+            _join(*block, sizes, cap, key, sweep, labels, loads, favourites, tally, touched) for block in blocks
+        )
+        if moves <= SETTLED * nodes:
             break
+    count = _finish(sizes, cap, favourites, labels, loads, touched)
+    return labels, loads[:count]
 
 
-@kernel(
-    *(given(int32), given(int32), given(float32), int32[::1], given(int32), int32[::1]),
-    *(int64, int64, float32[::1], int32[::1], int64[::1]),
-)
-def _visit(
-    rows: np.ndarray,
+@kernel(*BLOCK, given(int32), int64, int64, int64, int32[::1], int32[::1], int32[::1], float32[::1], int32[::1])
+def _join(
+    first: int,
+    offsets: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
-    labels: np.ndarray,
     sizes: np.ndarray,
-    loads: np.ndarray,
     cap: int,
     key: int,
+    sweep: int,
+    labels: np.ndarray,
+    loads: np.ndarray,
+    favourites: np.ndarray,
     tally: np.ndarray,
     touched: np.ndarray,
-    state: np.ndarray,
-) -> None:
-    """Tally each node's edges by label, and move it when the next row begins; row -1 ends the sweep.
+) -> int:
+    """Move each node of a block, note the cluster it would like were none full, and return how many moved.
 
-    `state` carries the open node, how many labels it has touched, and the moves so far, so batches may end anywhere.
+    Weights are whole numbers, so a random fraction added to a tally only breaks ties.
     """
-    node, count = state[0], state[1]
-    for edge in range(len(rows)):
-        if rows[edge] != node:
-            if count:
-                own = best = labels[node]
-                most, luck = tally[own], np.uint64(0)
-                for index in range(count):
-                    label = touched[index]
-                    if tally[label] >= most and label != own and loads[label] <= cap - sizes[node]:
-                        draw = draw64(key + node, label)
-                        if tally[label] > most or (best != own and draw > luck):
-                            best, most, luck = label, tally[label], draw
-                    tally[label] = 0
-                if best != own:
-                    labels[node] = best
-                    loads[own] -= sizes[node]
-                    loads[best] += sizes[node]
-                    state[2] += 1
-            node, count = rows[edge], 0
-        if node >= 0 and columns[edge] != node:
-            label = labels[np.uintp(columns[edge])]
-            touched[count] = label
-            count += tally[np.uintp(label)] == 0
-            tally[np.uintp(label)] += weights[edge] if len(weights) else np.float32(1)
-    state[0], state[1] = node, count
+    moves, last = 0, len(columns) - 1
+    for row in range(len(offsets) - 1):
+        node, count, total = first + row, 0, np.float32(0)
+        if favourites[node] == FIRM:
+            favourites[node] = labels[node]
+            continue
+        for edge in range(offsets[row], offsets[row + 1]):
+            prefetch(labels, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+            other = columns[np.uintp(edge)]
+            if other != node:
+                label = np.uintp(labels[np.uintp(other)])
+                weight = weights[np.uintp(edge)] if len(weights) else np.float32(1)
+                touched[np.uintp(count)] = label
+                count += tally[label] == 0
+                tally[label] += weight
+                total += weight
+        own = best = labels[node]
+        most, liked, favourite = tally[own] + 0.999, 0.0, ALONE
+        luck = draw64(key + sweep, node) | np.uint64(1)
+        for index in range(count):
+            candidate = touched[index]
+            noise = np.int64(luck * np.uint64(candidate + 1) >> np.uint64(40))
+            score = tally[np.uintp(candidate)] + noise * 0.99 / (1 << 24)
+            tally[np.uintp(candidate)] = 0
+            if score > liked:
+                liked, favourite = score, candidate
+            if score > most and loads[candidate] <= cap - sizes[node]:
+                best, most = candidate, score
+        favourites[node] = FIRM if best == own and 2 * (most - 1) > total else favourite
+        if best != own:
+            labels[node] = best
+            loads[own] -= sizes[node]
+            loads[best] += sizes[node]
+            moves += 1
+    return moves
+
+
+@kernel(given(int32), int64, given(int32), int32[::1], int32[::1], int32[::1])
+def _finish(
+    sizes: np.ndarray, cap: int, favourites: np.ndarray, labels: np.ndarray, loads: np.ndarray, spare: np.ndarray
+) -> int:
+    """Group the nodes left alone by their favourite, number the clusters from 0, and return their count.
+
+    Without that grouping, a hub's leaves and isolated nodes would never become fewer.
+    """
+    nodes = len(labels)
+    for index in range(nodes + 1):
+        spare[index] = -1  # the open group of each favourite
+    for node in range(nodes):
+        own, slot = labels[node], favourites[node] + 1
+        if loads[own] == sizes[node] and slot >= 0:
+            group = spare[slot]
+            if group >= 0 and loads[group] <= cap - sizes[node]:
+                labels[node], loads[own] = group, 0
+                loads[group] += sizes[node]
+            else:
+                spare[slot] = own
+    count = 0
+    for label in range(nodes):
+        if loads[label]:
+            spare[label], loads[count] = count, loads[label]
+            count += 1
+    for node in range(nodes):
+        labels[node] = spare[labels[node]]
+    return count

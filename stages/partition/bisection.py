@@ -1,0 +1,80 @@
+"""Cut the sketch by recursive bisection, each bisection itself multilevel.
+
+Halving goes on inside each part, so the order in which the nodes end up keeps neighbours close at every scale.
+"""
+
+import numpy as np
+
+from outcrop.stages.graph.randomness import stream
+from outcrop.stages.partition.exchanging import exchange
+from outcrop.stages.partition.limits import SKETCH_COPIES
+from outcrop.stages.partition.propagation import cluster
+from outcrop.stages.partition.sketch import Sketch
+
+SMALLEST = 48  # nodes at which a bisection stops coarsening
+TRIES, STARTS = 3, 4  # coarsenings for each bisection, and sides grown on each
+FEW_PARTS = 128  # with more, the bisections of a few parts each get one try
+RESERVE = 0.4  # the share of a part's slack that is left for refinement
+UNORDERED = 512  # original nodes; so few are close in any order
+
+
+def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sketch's nodes in order, and the part of each, whose size should not exceed `largest`."""
+    nodes, mean = len(sketch.sizes), int(sketch.sizes.sum()) / parts
+    aim = largest - RESERVE * (largest - mean)
+    order, part_of, places = np.arange(nodes, dtype=np.int32), np.zeros(nodes, np.int32), np.full(nodes, -1, np.int32)
+    columns, weights = (np.empty(SKETCH_COPIES * len(sketch.columns), dtype) for dtype in (np.int32, np.float32))
+    pending = [(0, nodes, 0, parts)]
+    while pending:
+        low, high, first, count = pending.pop()
+        members = order[low:high]
+        part_of[members], sizes = first, sketch.sizes[members]
+        total = int(sizes.sum())
+        if high - low < 2 or (count == 1 and total <= UNORDERED):
+            continue
+        places[members] = np.arange(high - low)
+        graph = sketch.merged(members, places, sizes, columns, weights)
+        places[members] = -1
+        left = count // 2
+        if left:
+            slack = max(1, aim * count / total) ** (1 / (count - 1).bit_length())
+            shares = total * left / count, total * (count - left) / count
+            most = [int(max(share * slack, share + sizes.mean() / 2)) + 1 for share in shares]
+        else:
+            most = [total * 2 // 3] * 2
+        tries = TRIES if left and parts <= FEW_PARTS * left else 1
+        spare = columns[len(graph.columns) :], weights[len(graph.columns) :]
+        sides = _best(graph, (most[0], most[1]), tries, stream(key, low, high, count), *spare)
+        members[:] = members[np.argsort(sides, kind="stable")]
+        middle = high - int(np.count_nonzero(sides))
+        if left:
+            pending += [(low, middle, first, left), (middle, high, first + left, count - left)]
+        elif low < middle < high:
+            pending += [(low, middle, first, 1), (middle, high, first, 1)]
+    return order, part_of
+
+
+def _best(
+    graph: Sketch, most: tuple[int, int], tries: int, key: int, columns: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    attempts = (_bisect(graph, most, key + (attempt << 16), columns, weights) for attempt in range(tries))
+    return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+def _bisect(
+    graph: Sketch, most: tuple[int, int], key: int, columns: np.ndarray, weights: np.ndarray
+) -> tuple[tuple[int, float], np.ndarray]:
+    """Return the excess and cut of one bisection, and its sides. Coarser graphs go in `columns` and `weights`."""
+    nodes = len(graph.sizes)
+    if nodes > SMALLEST and len(graph.columns) <= len(columns):
+        groups, sizes = cluster([graph.block], graph.sizes, sum(most) // max(SMALLEST // 2, nodes // 6), key)
+        if 3 * len(sizes) <= 2 * nodes:
+            members = np.argsort(groups, kind="stable").astype(np.int32)
+            coarse = graph.merged(members, groups, sizes.copy(), columns, weights)
+            used, extra = len(coarse.columns), int(sizes.mean() / 2)
+            sides = _bisect(coarse, (most[0] + extra, most[1] + extra), key + 256, columns[used:], weights[used:])[1]
+            sides = sides[groups]
+            return exchange(graph, sides, most, key), sides
+    grown = (np.full(nodes, start & 1, np.int8) for start in range(STARTS))
+    scored = ((exchange(graph, sides, most, key + start), sides) for start, sides in enumerate(grown))
+    return min(scored, key=lambda attempt: attempt[0])

@@ -1,0 +1,101 @@
+"""Ever smaller graphs on disk, whose nodes are the clusters of the one before."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numba import float32, int32, int64
+
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.sizes import ceil_div
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.intrinsics import prefetch
+from outcrop.stages.graph.randomness import draw64, stream
+from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
+from outcrop.stages.partition.propagation import cluster
+from outcrop.stages.partition.sweeping import AHEAD, SPARE, Blocks, Level
+
+FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
+CLUSTERS_PER_PART = 12  # at least, so that parts can be balanced
+ENOUGH_PER_PART, ENOUGH = 60, 2000  # a graph with fewer nodes than either is small enough to cut
+STALLED = 0.8  # the share of nodes that a level may keep and still be worth having
+MOST_SLOTS = 1 << 18
+EXACT = 1 << 24  # float32 holds every whole number up to this
+
+
+def coarsen(tasks: Tasks, finest: Level, limits: Limits, seed: int) -> tuple[list[Level], list[DiskArray]]:
+    """Return the levels, finest first, and for each but the last the next level's node that each node is in."""
+    levels, maps = [finest], list[DiskArray]()
+    enough = min(limits.sketch_nodes, max(ENOUGH, ENOUGH_PER_PART * limits.parts))
+    widest = max(2, limits.nodes // (limits.parts * CLUSTERS_PER_PART), ceil_div(2 * limits.nodes, limits.sketch_nodes))
+    cap = min(FIRST_CAP, widest)
+    while (level := levels[-1]).nodes > enough:
+        task = partial(_cluster, level, cap, stream(seed, len(levels)), tasks.scratch)
+        clusters, sizes = level.run(tasks, "clustering", task, min(limits.sweep_bytes, 40 * level.nodes))
+        if len(sizes) <= STALLED * level.nodes:
+            levels.append(_contract(tasks, level, clusters, sizes))
+            maps.append(clusters)
+        elif cap >= widest:
+            if level.nodes <= limits.sketch_nodes:
+                break
+            widest = min(2 * widest, limits.nodes)
+        cap = min(4 * cap, widest)
+    return levels, maps
+
+
+def _cluster(level: Level, cap: int, key: int, folder: Path, room: int) -> tuple[DiskArray, DiskArray]:
+    clusters, sizes = cluster(Blocks(level, room), level.read_sizes(), cap, key)
+    return spill(folder, clusters, SPARE), spill(folder, sizes, SPARE)
+
+
+def _contract(tasks: Tasks, level: Level, clusters: DiskArray, sizes: DiskArray) -> Level:
+    sources = [partial(_between_clusters, share, clusters) for share in level.graph.shares(tasks)]
+    rules = Rules(len(sizes), weighted=True, merge=True, mirror=True)
+    entries = sort_entries(tasks, "coarse edges", sources, rules, expected=level.graph.edges, fixed=clusters.nbytes)
+    return Level.of(tasks, entries, len(sizes), sizes)
+
+
+def _between_clusters(source: EntrySource, stored: DiskArray, room: int) -> Iterator[Entries]:
+    """Yield the edges between clusters, one way only. A small table sums many repeats before they reach the sort."""
+    clusters = stored.read()
+    slots = min(MOST_SLOTS, 1 << (room // 2 // 64).bit_length() - 1)
+    pairs, sums = np.zeros(slots, np.int64), np.zeros(slots, np.float32)
+    for rows, columns, weights in source(room // 2):
+        out_pairs, out_sums = np.empty(len(rows), np.int64), np.empty(len(rows), np.float32)
+        count = _sum_pairs(rows, columns, weights, clusters, pairs, sums, out_pairs, out_sums)
+        yield out_pairs[:count] >> 32, out_pairs[:count] & 0xFFFFFFFF, out_sums[:count]
+    used = sums > 0
+    yield pairs[used] >> 32, pairs[used] & 0xFFFFFFFF, sums[used]
+
+
+@kernel(given(int32), given(int32), given(float32), given(int32), int64[::1], float32[::1], int64[::1], float32[::1])
+def _sum_pairs(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    clusters: np.ndarray,
+    pairs: np.ndarray,
+    sums: np.ndarray,
+    out_pairs: np.ndarray,
+    out_sums: np.ndarray,
+) -> int:
+    """Add edges to the table, write out what they displace, and return how much that is.
+
+    Every sum is exact, so the size of the table cannot change the coarse graph.
+    """
+    count, last = 0, len(columns) - 1
+    for edge in range(len(rows)):
+        prefetch(clusters, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+        low, high = clusters[np.uintp(rows[edge])], clusters[np.uintp(columns[edge])]
+        if low < high:
+            pair, weight = np.int64(low) << 32 | high, weights[edge] if len(weights) else np.float32(1)
+            slot = draw64(0, pair) & np.uint64(len(pairs) - 1)
+            if pairs[slot] != pair or sums[slot] + weight >= EXACT:
+                out_pairs[count], out_sums[count] = pairs[slot], sums[slot]
+                count += sums[slot] > 0
+                pairs[slot], sums[slot] = pair, 0
+            sums[slot] += weight
+    return count

@@ -1,0 +1,115 @@
+"""Run `partition`: coarsen the graph, cut the coarsest level in memory, and refine the parts on the way back.
+
+Every level's edges stay on disk. Edge weights and directions are ignored.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.permuting import inverse
+from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.sorting import Rules, sort_entries
+from outcrop.stages.partition import Partition
+from outcrop.stages.partition.bisection import bisect_recursively
+from outcrop.stages.partition.coarsening import coarsen
+from outcrop.stages.partition.limits import Limits
+from outcrop.stages.partition.quality import measure
+from outcrop.stages.partition.refinement import refine
+from outcrop.stages.partition.sketch import load_sketch
+from outcrop.stages.partition.sweeping import SPARE, SWEEP_ROOM, Blocks, Level, longest_row
+
+LEAST_PER_PART = 3  # nodes of the sketch; with fewer, parts are cut evenly from the order of the finest level
+
+
+def partition(stage: Partition, context: Context) -> Outcome:
+    source = context.inputs["input"]
+    graph = GraphFacts(**source.facts)
+    parts = stage.part_count(graph.nodes)
+    context.draft.refer(source)
+    depends_on = [source.pieces["edges"]["key"], parts, stage.seed]
+    build = partial(_build, Adjacency.stored(source).unweighted(), graph.symmetric, parts, stage.seed, context)
+    return Outcome(graph.with_(parts=parts), context.draft.piece("order", depends_on, build))
+
+
+def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Context) -> Facts:
+    tasks, folder = context.tasks, context.tasks.scratch
+    finest = _finest(tasks, edges, symmetric)
+    limits = Limits(edges.nodes, finest.graph.edges, parts)
+    levels, maps = coarsen(tasks, finest, limits, stream(seed, 0))
+
+    bisected = levels[-1].nodes >= LEAST_PER_PART * parts
+    cut = partial(_cut, levels[-1], limits, parts if bisected else 1, stream(seed, 1), folder)
+    useful = min(SWEEP_ROOM, 2 * BYTES_PER_ENTRY * levels[-1].graph.edges)
+    ranking, part_of = tasks.run_one("cutting", cut, fixed=limits.sketch_bytes, useful=useful)
+    order = tasks.run_one("ordering", partial(_order, ranking, maps, folder), fixed=limits.sweep_bytes, useful=0)
+    if not bisected or parts == 1:
+        part_of = tasks.run_one("cutting", partial(_slice, order, parts, folder), fixed=limits.sweep_bytes, useful=0)
+        levels, maps = [finest], []
+    if 1 < parts < edges.nodes:
+        for depth, (level, clusters) in reversed(list(enumerate(zip(levels, [*maps, None], strict=True)))):
+            task = partial(_refine, level, clusters, part_of, limits, stream(seed, 2, depth), folder)
+            part_of = level.run(tasks, "refining", task, limits.sweep_bytes)
+
+    write = partial(_write, order, part_of, parts, context.draft.cold("order"), context.draft.cold("bounds"))
+    largest = tasks.run_one("writing the order", write, fixed=limits.sweep_bytes, useful=0)
+    return {"parts": parts, **measure(tasks, edges, finest, part_of, parts), "balance": largest * parts / edges.nodes}
+
+
+def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:
+    """Use the stored edges as they are, unless they go one way or repeats make a row longer than a block."""
+    if symmetric and tasks.run_one("counting rows", partial(longest_row, edges), useful=0) <= edges.nodes:
+        return Level(edges)
+    rules = Rules(edges.nodes, weighted=False, merge=True, mirror=not symmetric)
+    entries = sort_entries(tasks, "reverse edges", edges.shares(tasks), rules, expected=edges.edges)
+    return Level.of(tasks, entries, edges.nodes)
+
+
+def _cut(level: Level, limits: Limits, parts: int, key: int, folder: Path, room: int) -> tuple[DiskArray, DiskArray]:
+    sketch = load_sketch(level, limits.sketch_entries, room)
+    order, part_of = bisect_recursively(sketch, parts, limits.largest_part, key)
+    return spill(folder, order, SPARE), spill(folder, part_of, SPARE)
+
+
+def _sorted_by(keys: np.ndarray) -> np.ndarray:
+    return np.argsort(keys, kind="stable").astype(np.int32)
+
+
+def _order(coarsest: DiskArray, maps: list[DiskArray], folder: Path, room: int) -> DiskArray:
+    """List the nodes cluster by cluster at every level."""
+    order = coarsest.read()
+    for clusters in reversed(maps):
+        order = _sorted_by(inverse(order)[clusters.read()])
+    return spill(folder, order, room // 2)
+
+
+def _slice(order: DiskArray, parts: int, folder: Path, room: int) -> DiskArray:
+    sizes = np.diff(np.arange(parts + 1) * len(order) // parts)
+    return spill(folder, np.repeat(np.arange(parts, dtype=np.int32), sizes)[inverse(order.read())], room // 2)
+
+
+def _refine(
+    level: Level, clusters: DiskArray | None, coarse: DiskArray, limits: Limits, key: int, folder: Path, room: int
+) -> DiskArray:
+    part_of = coarse.read() if clusters is None else coarse.read()[clusters.read()]
+    refine(Blocks(level, room), part_of, level.read_sizes(), limits, level.sizes is None, key)
+    return spill(folder, part_of, SPARE)
+
+
+def _write(
+    order: DiskArray, stored: DiskArray, parts: int, order_array: ColdArray, bounds: ColdArray, room: int
+) -> int:
+    """Write `order` and `bounds`, and return the size of the largest part."""
+    nodes, part_of = order.read(), stored.read()
+    order_array.save(nodes[_sorted_by(part_of[nodes])])
+    sizes = np.bincount(part_of, minlength=parts)
+    bounds.save(np.concatenate([[0], np.cumsum(sizes)]))
+    return int(sizes.max())

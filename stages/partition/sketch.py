@@ -1,0 +1,105 @@
+"""The coarsest level in memory. If its edges are too many, those that matter least to either end are left out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numba import float32, int32, int64
+
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.partition.sweeping import Block, Level
+
+GRADES = 1 << 14
+ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it
+
+
+@dataclass(frozen=True)
+class Sketch:
+    offsets: np.ndarray  # (nodes + 1,)
+    columns: np.ndarray  # (entries,) symmetric, with no loops
+    weights: np.ndarray  # (entries,)
+    sizes: np.ndarray  # (nodes,) the original nodes in each
+
+    @property
+    def block(self) -> Block:
+        return 0, self.offsets, self.columns, self.weights
+
+    def merged(
+        self, members: np.ndarray, groups: np.ndarray, sizes: np.ndarray, columns: np.ndarray, weights: np.ndarray
+    ) -> "Sketch":
+        """Return the graph of some groups, whose entries go at the start of `columns` and `weights`.
+
+        `groups` gives each node's group, or -1 to leave it out, and `members` lists the rest in the order of groups.
+        """
+        offsets, places = np.zeros(len(sizes) + 1, np.int64), np.full(len(sizes), -1, np.int64)
+        count = _merge(self.offsets, self.columns, self.weights, members, groups, places, offsets, columns, weights)
+        return Sketch(offsets, columns[:count], weights[:count], sizes)
+
+
+def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
+    nodes, room = level.nodes, room // 2
+    strengths = np.zeros(nodes)
+    for rows, _, weights in _entries(level, room):
+        np.add.at(strengths, rows, weights.astype(np.float64))
+    counts = np.zeros(GRADES, np.int64)
+    for batch in _entries(level, room):
+        counts += np.bincount(_grades(*batch, strengths), minlength=GRADES)
+    counts = counts.cumsum()
+    worst = int(np.searchsorted(counts, min(most_entries, ENTRIES_PER_NODE * nodes), "right")) - 1
+    total, filled = int(counts[worst]) if worst >= 0 else 0, 0
+    sketch = Sketch(
+        np.zeros(nodes + 1, np.int64), np.empty(total, np.int32), np.empty(total, np.float32), level.read_sizes()
+    )
+    for rows, columns, weights in _entries(level, room):
+        kept = np.flatnonzero(_grades(rows, columns, weights, strengths) <= worst)
+        span = slice(filled, filled := filled + len(kept))
+        sketch.columns[span], sketch.weights[span] = columns[kept], weights[kept]
+        np.add.at(sketch.offsets, rows[kept] + 1, 1)
+    np.cumsum(sketch.offsets, out=sketch.offsets)
+    return sketch
+
+
+def _entries(level: Level, room: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    for rows, columns, weights in level.graph.entries(room):
+        kept = rows != columns
+        yield rows[kept], columns[kept], weights[kept] if len(weights) else np.ones(kept.sum(), np.float32)
+
+
+def _grades(rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, strengths: np.ndarray) -> np.ndarray:
+    """Grade each entry, alike in both directions, by its share of its weaker end's edges; 0 is best.
+
+    A hash of the pair spreads equal shares over many grades. A float's leading bits serve as its logarithm.
+    """
+    jitter = (rows.astype(np.uint32) + 1) * (columns.astype(np.uint32) + 1) * np.uint32(0x9E3779B9) / 2.0**33
+    rarity = np.minimum(strengths[rows], strengths[columns]) / weights * (1 + jitter)
+    return ((rarity.astype(np.float32).view(np.int32) >> 14) - (127 << 9)).clip(0, GRADES - 1)
+
+
+@kernel(
+    *(given(int64), given(int32), given(float32), given(int32), given(int32)),
+    *(int64[::1], int64[::1], int32[::1], float32[::1]),
+)
+def _merge(
+    offsets: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    members: np.ndarray,
+    groups: np.ndarray,
+    places: np.ndarray,
+    out_offsets: np.ndarray,
+    out_columns: np.ndarray,
+    out_weights: np.ndarray,
+) -> int:
+    """`places` holds where each group was last written, which is in the open row if not before its start."""
+    count = 0
+    for node in members:
+        group = groups[node]
+        for edge in range(offsets[node], offsets[node + 1]):
+            other = groups[columns[edge]]
+            if other >= 0 and other != group:
+                if places[other] < out_offsets[group]:
+                    places[other], out_columns[count], out_weights[count] = count, other, 0
+                    count += 1
+                out_weights[places[other]] += weights[edge]
+        out_offsets[group + 1] = count
+    return count
