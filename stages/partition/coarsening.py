@@ -19,7 +19,7 @@ from outcrop.stages.partition.propagation import cluster
 from outcrop.stages.partition.sweeping import AHEAD, SPARE, Blocks, Level
 
 FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
-CLUSTERS_PER_PART = 12  # at least, so that parts can be balanced
+CLUSTERS_PER_PART = 8  # at least, so that parts can be balanced
 ENOUGH_PER_PART, ENOUGH = 60, 2000  # a graph with fewer nodes than either is small enough to cut
 STALLED = 0.8  # the share of nodes that a level may keep and still be worth having
 MOST_SLOTS = 1 << 18

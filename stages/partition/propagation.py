@@ -12,22 +12,24 @@ from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Block
 
 SWEEPS = 8
 SETTLED = 0.05  # stop once a sweep moves less than this share of the nodes
-ALONE = -1  # the favourite of a node with no neighbour
-FIRM = -2  # in place of a favourite: most of the node's edges lie in its cluster, so the next sweep passes it over
+# A node's wish is the full cluster that it has far more edges to than to any other, or one of these.
+ALONE = -1  # it has no neighbour
+CONTENT = -2
+FIRM = -3  # most of its edges lie in its cluster, so the next sweep passes it over
 
 
 def cluster(blocks: Iterable[Block], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each node's cluster, numbered from 0, and the clusters' sizes. None grows past `cap`."""
     nodes = len(sizes)
-    labels, loads, favourites = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
+    labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
     tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
     for sweep in range(SWEEPS):
         moves = sum(
-            _join(*block, sizes, cap, key, sweep, labels, loads, favourites, tally, touched) for block in blocks
+            _join(*block, sizes, cap, key, sweep, labels, loads, wishes, tally, touched) for block in blocks
         )
         if moves <= SETTLED * nodes:
             break
-    count = _finish(sizes, cap, favourites, labels, loads, touched)
+    count = _finish(sizes, cap, wishes, labels, loads, touched)
     return labels, loads[:count]
 
 
@@ -43,19 +45,19 @@ def _join(
     sweep: int,
     labels: np.ndarray,
     loads: np.ndarray,
-    favourites: np.ndarray,
+    wishes: np.ndarray,
     tally: np.ndarray,
     touched: np.ndarray,
 ) -> int:
-    """Move each node of a block, note the cluster it would like were none full, and return how many moved.
+    """Move each node of a block or note its wish, and return how many moved.
 
     Weights are whole numbers, so a random fraction added to a tally only breaks ties.
     """
     moves, last = 0, len(columns) - 1
     for row in range(len(offsets) - 1):
         node, count, total = first + row, 0, np.float32(0)
-        if favourites[node] == FIRM:
-            favourites[node] = labels[node]
+        if wishes[node] == FIRM:
+            wishes[node] = CONTENT
             continue
         for edge in range(offsets[row], offsets[row + 1]):
             prefetch(labels, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
@@ -79,7 +81,10 @@ def _join(
                 liked, favourite = score, candidate
             if score > most and loads[candidate] <= cap - sizes[node]:
                 best, most = candidate, score
-        favourites[node] = FIRM if best == own and 2 * (most - 1) > total else favourite
+        if np.floor(liked) > 2 * np.floor(most) or not count:
+            wishes[node] = favourite
+            continue
+        wishes[node] = FIRM if best == own and 2 * np.floor(most) > total else CONTENT
         if best != own:
             labels[node] = best
             loads[own] -= sizes[node]
@@ -90,24 +95,29 @@ def _join(
 
 @kernel(given(int32), int64, given(int32), int32[::1], int32[::1], int32[::1])
 def _finish(
-    sizes: np.ndarray, cap: int, favourites: np.ndarray, labels: np.ndarray, loads: np.ndarray, spare: np.ndarray
+    sizes: np.ndarray, cap: int, wishes: np.ndarray, labels: np.ndarray, loads: np.ndarray, spare: np.ndarray
 ) -> int:
-    """Group the nodes left alone by their favourite, number the clusters from 0, and return their count.
+    """Group the nodes that have the same wish, number the clusters from 0, and return their count.
 
-    Without that grouping, a hub's leaves and isolated nodes would never become fewer.
+    Without that grouping, a hub's leaves and isolated nodes would never become fewer, and the rest of a community that
+    has filled one cluster would scatter over others.
     """
     nodes = len(labels)
     for index in range(nodes + 1):
-        spare[index] = -1  # the open group of each favourite
+        spare[index] = -1  # the open group for each wish
     for node in range(nodes):
-        own, slot = labels[node], favourites[node] + 1
-        if loads[own] == sizes[node] and slot >= 0:
-            group = spare[slot]
-            if group >= 0 and loads[group] <= cap - sizes[node]:
-                labels[node], loads[own] = group, 0
-                loads[group] += sizes[node]
-            else:
-                spare[slot] = own
+        if wishes[node] >= ALONE:
+            loads[labels[node]] -= sizes[node]
+    unused = 0
+    for node in range(nodes):
+        if wishes[node] >= ALONE:
+            slot = wishes[node] - ALONE
+            if spare[slot] < 0 or loads[spare[slot]] > cap - sizes[node]:
+                while loads[unused]:
+                    unused += 1
+                spare[slot] = unused
+            labels[node] = spare[slot]
+            loads[spare[slot]] += sizes[node]
     count = 0
     for label in range(nodes):
         if loads[label]:

@@ -20,9 +20,13 @@ from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks
 
 SWEEPS = 24
 SETTLED = 0.002  # stop once a sweep saves less than this share of the cost
-EDGE_COST = 0.25  # of a cut edge, beside 1 for a copy of a node
+EDGE_COST = 0.15  # of a cut edge, beside 1 for a copy of a node
 NOISE = 0.3
-CONCENTRATION = 0.3
+HOT = 1.5
+WORK = 1 << 24
+WARM = 16
+USUAL = 2
+CONCENTRATION = 2.0
 CANDIDATES = 6
 ANCHORED = 4  # a node with this many times more edges in its part than in any other stays
 PRESSURES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.7, np.inf)  # the share of its edges that a node gives up to leave a full part
@@ -37,7 +41,9 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
     traffic = np.zeros((2, side, side), np.float32)
     tally, touched = np.zeros(parts, np.float32), np.empty(parts + 1, np.int32)
     pressures = PRESSURES if finest else PRESSURES[:-3]
-    for sweep in range(SWEEPS):
+    warm = min(WARM, WORK // max(1, blocks.entries))
+    for sweep in range(warm + SWEEPS):
+        noise = NOISE + HOT * max(0, warm - sweep) / max(1, warm)
         pressure, totals = pressures[min(sweep, len(pressures) - 1)], np.zeros(3)
         halos = finest and sweep > 0
         settings = limits.smallest_part, limits.largest_part, pressure, halos, stream(key, sweep)
@@ -46,7 +52,7 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
                 *block,
                 sizes,
                 *settings,
-                NOISE,
+                noise,
                 CONCENTRATION,
                 EDGE_COST,
                 part_of,
@@ -57,10 +63,12 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
                 touched,
                 totals,
             )
-        np.divide(traffic[1], np.maximum(traffic[1].max(axis=1, keepdims=True), 1), out=traffic[0])
+        usual = max(1, USUAL * traffic[1].sum() / side**2)
+        traffic[0] = usual / (usual + traffic[1] + traffic[1].T)
+        np.fill_diagonal(traffic[0], 0)
         traffic[1] = 0
         balanced = loads.max() <= limits.largest_part or sweep >= len(pressures)
-        if balanced and halos == finest and totals[0] <= SETTLED * totals[1]:
+        if balanced and sweep >= warm and halos == finest and totals[0] <= SETTLED * totals[1]:
             break
 
 
@@ -131,32 +139,28 @@ def _sweep(
                     freed += masks[np.uintp(columns[edge]), 1] & own_bit == 0
             price = edge_cost if halos else 1.0
             bar = -pressure * (total + 1) * (price + halos) if full else 0.0
-            own_trade = 0.0
+            surcharge = 0.0
             for index in range(count):
-                own_trade += traffic[0, touched[index] & line, own & line]
+                surcharge += tally[touched[index]] * traffic[0, own & line, touched[index] & line]
             for index in range(count):
                 near = touched[index]
                 gain = freed + price * (tally[near] - inside)
-                if (
-                    near == own
-                    or loads[near] > largest - size
-                    or gain + noise + concentration <= bar
-                    or (tally[near] * 4 < rival and not full)
-                ):
+                score = gain + price * concentration * surcharge
+                if near == own or loads[near] > largest - size or score + noise <= bar:
+                    continue
+                if tally[near] * ANCHORED < rival and not full:
                     continue
                 bit = one << np.uint64(near & 63)
                 if halos:
                     added = 0
                     for edge in range(start, stop):
                         added += masks[np.uintp(columns[edge]), 0] & bit == 0
-                    gain -= freed if bit == own_bit else added
-                luck = np.int64(draw64(key + node, near) >> np.uint64(40)) / (1 << 23) - 1
-                score = gain + noise * luck
-                if score + concentration > bar:
-                    trade = 0.0
+                    added = freed if bit == own_bit else added
+                    gain, score = gain - added, score - added
+                score += noise * (np.int64(draw64(key + node, near) >> np.uint64(40)) / (1 << 23) - 1)
+                if score > bar:
                     for around in range(count):
-                        trade += traffic[0, touched[around] & line, near & line]
-                    score += concentration * max(-1.0, min(1.0, trade - own_trade))
+                        score -= price * concentration * tally[touched[around]] * traffic[0, near & line, touched[around] & line]
                     if score > bar:
                         best, best_gain, bar = near, gain, score
             if full and best == own and inside <= pressure * (total + 1):
@@ -182,5 +186,5 @@ def _sweep(
         totals[1] += count + (tally[best] == 0) if halos else (total - tally[best]) / 2
         for index in range(count):
             near = touched[index]
-            traffic[1, near & line, best & line] += (near != best) * (1 if len(masks) else tally[near])
+            traffic[1, near & line, best & line] += (near != best) * tally[near]
             tally[near] = 0

@@ -90,6 +90,10 @@ class Blocks:
         self._buffers = [aligned_bytes(4 * self._entries + PAGE) for _ in self._arrays]
         self._kept = list(self._read()) if fits else None
 
+    @property
+    def entries(self) -> int:
+        return self._graph.edges
+
     def __iter__(self) -> Iterator[Block]:
         return self._read() if self._kept is None else iter(self._kept)
 
