@@ -32,13 +32,15 @@ class Partition(GraphStage):
         graph = GraphFacts(**inputs["input"])
         parts, threads = self.part_count(graph.nodes), resources.thread_count()
         entries = graph.edges if graph.symmetric else 2 * graph.edges
-        fixed = Limits(graph.nodes, entries, parts).fixed_bytes
-        sure = Limits(0, 0, parts) if graph.guessed else Limits(graph.nodes, entries, parts)
+        limits = Limits(graph.nodes, entries, parts)
+        sure = Limits(0, 0, parts) if graph.guessed else limits
+        streaming = task_buffers(buffers, threads, limits.fixed_bytes // threads, 144 * graph.edges)
+        keeping = limits.sweep_bytes + limits.kept_bytes + LEAST_ROOM
         return Estimate(
             graph.with_(parts=parts),
             schedule=f"coarsen while streaming the edges, cut into {parts:,} part(s), then refine each level",
             least_buffers=sure.fixed_bytes + LEAST_ROOM,
-            buffers=task_buffers(buffers, threads, fixed // threads, 144 * graph.edges),
+            buffers=max(streaming, keeping) if keeping <= buffers else streaming,
             store_bytes=4 * graph.nodes + 8 * parts,
             scratch_bytes=20 * entries + 40 * graph.nodes,
         )

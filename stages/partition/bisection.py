@@ -22,6 +22,7 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
     """Return the sketch's nodes in order, and the part of each, whose size should not exceed `largest`."""
     nodes, mean = len(sketch.sizes), int(sketch.sizes.sum()) / parts
     aim = largest - RESERVE * (largest - mean)
+    unordered = min(UNORDERED, max(largest, 4 * sketch.sizes.mean()))
     order, part_of, places = np.arange(nodes, dtype=np.int32), np.zeros(nodes, np.int32), np.full(nodes, -1, np.int32)
     columns, weights = (np.empty(SKETCH_COPIES * len(sketch.columns), dtype) for dtype in (np.int32, np.float32))
     pending = [(0, nodes, 0, parts)]
@@ -30,13 +31,13 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
         members = order[low:high]
         part_of[members], sizes = first, sketch.sizes[members]
         total = int(sizes.sum())
-        if high - low < 2 or (count == 1 and total <= UNORDERED):
+        if high - low < 2 or (count == 1 and total <= unordered):
             continue
         places[members] = np.arange(high - low)
         graph = sketch.merged(members, places, sizes, columns, weights)
         places[members] = -1
         left = count // 2
-        if left:
+        if left:  # the slack that remains is shared among the bisections to come
             slack = max(1, aim * count / total) ** (1 / (count - 1).bit_length())
             shares = total * left / count, total * (count - left) / count
             most = [int(max(share * slack, share + sizes.mean() / 2)) + 1 for share in shares]

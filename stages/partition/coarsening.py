@@ -19,10 +19,11 @@ from outcrop.stages.partition.propagation import cluster
 from outcrop.stages.partition.sweeping import AHEAD, SPARE, Blocks, Level
 
 FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
-CLUSTERS_PER_PART = 8  # at least, so that parts can be balanced
+CLUSTERS_PER_PART = 8  # at least, so that parts can be balanced; more would split communities
 ENOUGH_PER_PART, ENOUGH = 60, 2000  # a graph with fewer nodes than either is small enough to cut
 STALLED = 0.8  # the share of nodes that a level may keep and still be worth having
-MOST_SLOTS = 1 << 18
+MOST_SLOTS = 1 << 18  # a larger table of pairs would leave the cache
+BYTES_PER_SLOT = 64  # a pair and its sum, and their copies on the way to the sort
 EXACT = 1 << 24  # float32 holds every whole number up to this
 
 
@@ -30,11 +31,12 @@ def coarsen(tasks: Tasks, finest: Level, limits: Limits, seed: int) -> tuple[lis
     """Return the levels, finest first, and for each but the last the next level's node that each node is in."""
     levels, maps = [finest], list[DiskArray]()
     enough = min(limits.sketch_nodes, max(ENOUGH, ENOUGH_PER_PART * limits.parts))
+    # Where parts are very many, clusters outgrow them so that the coarsest level fits in memory.
     widest = max(2, limits.nodes // (limits.parts * CLUSTERS_PER_PART), ceil_div(2 * limits.nodes, limits.sketch_nodes))
     cap = min(FIRST_CAP, widest)
     while (level := levels[-1]).nodes > enough:
         task = partial(_cluster, level, cap, stream(seed, len(levels)), tasks.scratch)
-        clusters, sizes = level.run(tasks, "clustering", task, min(limits.sweep_bytes, 40 * level.nodes))
+        clusters, sizes = level.run(tasks, "clustering", task, BYTES_PER_NODE * level.nodes)
         if len(sizes) <= STALLED * level.nodes:
             levels.append(_contract(tasks, level, clusters, sizes))
             maps.append(clusters)
@@ -61,7 +63,7 @@ def _contract(tasks: Tasks, level: Level, clusters: DiskArray, sizes: DiskArray)
 def _between_clusters(source: EntrySource, stored: DiskArray, room: int) -> Iterator[Entries]:
     """Yield the edges between clusters, one way only. A small table sums many repeats before they reach the sort."""
     clusters = stored.read()
-    slots = min(MOST_SLOTS, 1 << (room // 2 // 64).bit_length() - 1)
+    slots = min(MOST_SLOTS, 1 << ((room // 2 // BYTES_PER_SLOT).bit_length() - 1))
     pairs, sums = np.zeros(slots, np.int64), np.zeros(slots, np.float32)
     for rows, columns, weights in source(room // 2):
         out_pairs, out_sums = np.empty(len(rows), np.int64), np.empty(len(rows), np.float32)

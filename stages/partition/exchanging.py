@@ -69,12 +69,12 @@ def _exchange(
             gains[node], locked[node] = 2 * outside - total, 0
             over_0 += sizes[node] * (1 - sides[node])
             over_1 += sizes[node] * sides[node]
-            cut += outside / 2
+            cut += float(outside) / 2
             if outside > 0 or total == 0:
                 _enter(trees, sides[node], node, gains[node])
         best_excess, best_cut = max(0, over_0, over_1), cut
         count = kept = 0
-        rover = np.int64(draw64(key, turn) % np.uint64(nodes))
+        rover = int(np.int64(draw64(key, turn) >> np.uint64(1))) % nodes
         while count - kept < PATIENCE:
             side = np.int64(over_1 > over_0)
             if max(over_0, over_1) <= 0 and trees[1 - side, 1] > trees[side, 1]:

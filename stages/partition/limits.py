@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from outcrop.pipeline.sizes import KIB, ceil_div
+from outcrop.pipeline.sizes import MIB, ceil_div
 
 BYTES_PER_NODE = 32  # a label, a size, the longest row's share, and tallies or two masks of parts; or a sort by label
 BYTES_PER_PART = 24
 TRAFFIC_SIDE = 128  # parts whose numbers differ by this share a line of the table of halos
 
 # The coarsest graph is cut in memory: in the bytes that the sweeps use for nodes, or in these if they are more.
-LEAST_SKETCH_BYTES = 2560 * KIB
+LEAST_SKETCH_BYTES = 1 * MIB
 BYTES_PER_SKETCH_NODE = 128
 SKETCH_COPIES = 3  # room for the subgraph being bisected and its coarser versions, in multiples of the sketch
 BYTES_PER_SKETCH_ENTRY = 8 * (1 + SKETCH_COPIES)
@@ -49,6 +49,11 @@ class Limits:
     @property
     def sweep_bytes(self) -> int:
         return BYTES_PER_NODE * self.nodes + BYTES_PER_PART * self.parts + 8 * min(self.parts, TRAFFIC_SIDE) ** 2
+
+    @property
+    def kept_bytes(self) -> int:
+        """Return what it takes to keep the finest level between sweeps, where the budget has room."""
+        return 16 * self.nodes + 4 * self.entries
 
     @property
     def fixed_bytes(self) -> int:

@@ -24,9 +24,7 @@ def cluster(blocks: Iterable[Block], sizes: np.ndarray, cap: int, key: int) -> t
     labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
     tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
     for sweep in range(SWEEPS):
-        moves = sum(
-            _join(*block, sizes, cap, key, sweep, labels, loads, wishes, tally, touched) for block in blocks
-        )
+        moves = sum(_join(*block, sizes, cap, key, sweep, labels, loads, wishes, tally, touched) for block in blocks)
         if moves <= SETTLED * nodes:
             break
     count = _finish(sizes, cap, wishes, labels, loads, touched)

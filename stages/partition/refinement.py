@@ -1,35 +1,35 @@
 """Improve a level's parts by sweeps, in which each node in turn moves to the part that suits it best.
 
-On coarse levels that is the part it has most edges to. On the finest, the halos count too. A node is held by every part
-among itself and its neighbours, so moving one saves a copy of each neighbour that the old part held for it alone, and
-costs a copy of each that the new part does not hold yet. Two masks a node record which parts hold it, and which have
-more than one reason to. They are exact when the sweep passes the node, and err towards "held" afterwards.
+A move's score is its gain, in cut edges and on the finest level in halo rows too, with three corrections:
 
-Among moves that gain about the same, a node prefers the part that already trades most with the other parts around it,
-which concentrates each halo in few parts (after GriNNder; Song et al. 2026).
+- An edge between two parts that share few costs extra, which concentrates each halo in few parts. GriNNder (Song et al.
+  2026) has the same aim.
+- A part above its limit charges a toll, so that a node with much to gain can displace one with little to lose. The toll
+  rises from sweep to sweep, and after the warm sweeps a full part admits nobody.
+- Noise, which falls over the warm sweeps, lets borders leave a local minimum.
 """
 
 import numpy as np
 from numba import float32, float64, int32, int64, uint64
 
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.intrinsics import prefetch
 from outcrop.stages.graph.randomness import draw64, stream
 from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
 from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks
 
-SWEEPS = 24
-SETTLED = 0.002  # stop once a sweep saves less than this share of the cost
-EDGE_COST = 0.15  # of a cut edge, beside 1 for a copy of a node
-NOISE = 0.3
-HOT = 1.5
-WORK = 1 << 24
-WARM = 16
-USUAL = 2
-CONCENTRATION = 2.0
-CANDIDATES = 6
-ANCHORED = 4  # a node with this many times more edges in its part than in any other stays
-PRESSURES = (0.0, 0.05, 0.1, 0.2, 0.4, 0.7, np.inf)  # the share of its edges that a node gives up to leave a full part
+LEAST_WARM_SWEEPS, MOST_WARM_SWEEPS = 3, 16
+WARM_ENTRIES = 1 << 25  # between those bounds, a level's warm sweeps read about this many
+MOST_COLD_SWEEPS = 16
+SETTLED = 0.002  # stop once a cold sweep saves less than this share of the cost
+EDGE_COST = 0.15  # of a cut edge, beside 1 for a row of a halo
+WARM_NOISE, COLD_NOISE = 1.8, 0.3
+CONCENTRATION = 2.0  # the surcharge, in edges, on the first edge between two parts
+ANCHORED = 4  # a node considers no part with this many times fewer of its edges than another has
+MOST_WEIGHED = 16  # weighing a part takes a pass over the row, so after these a node weighs only the most promising
+# Tolls are in mean degrees, for a part that is a tenth of the mean size above its limit. The last empties any excess.
+WARM_TOLLS, COLD_TOLLS = (0.1, 2.0), (2.0, 6.0, 20.0, 100.0, 1e12)
+LEAST_TOLL = 0.1  # the share of that which the smallest excess pays
 
 
 def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limits, finest: bool, key: int) -> None:
@@ -38,43 +38,67 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
     loads = np.zeros(parts, np.int32)
     np.add.at(loads, part_of, sizes)
     masks = np.zeros((len(sizes) if finest else 0, 2), np.uint64)
-    traffic = np.zeros((2, side, side), np.float32)
+    surcharges, traffic = np.zeros((2, side, side), np.float32)
     tally, touched = np.zeros(parts, np.float32), np.empty(parts + 1, np.int32)
-    pressures = PRESSURES if finest else PRESSURES[:-3]
-    warm = min(WARM, WORK // max(1, blocks.entries))
-    for sweep in range(warm + SWEEPS):
-        noise = NOISE + HOT * max(0, warm - sweep) / max(1, warm)
-        pressure, totals = pressures[min(sweep, len(pressures) - 1)], np.zeros(3)
-        halos = finest and sweep > 0
-        settings = limits.smallest_part, limits.largest_part, pressure, halos, stream(key, sweep)
+    warm = min(MOST_WARM_SWEEPS, max(LEAST_WARM_SWEEPS, WARM_ENTRIES // max(1, blocks.entries)))
+    tolls = [*np.geomspace(*WARM_TOLLS, warm), *(COLD_TOLLS if finest else COLD_TOLLS[:2])]
+    for sweep in range(warm + MOST_COLD_SWEEPS):
+        halos = finest and sweep > 0  # the first sweep fills the masks
+        # A move costs about half as much in rows as in edges.
+        toll = tolls[min(sweep, len(tolls) - 1)] * max(1, limits.entries / limits.nodes) * (0.5 if halos else 1)
+        noise = COLD_NOISE + (WARM_NOISE - COLD_NOISE) * max(0, warm - sweep) / warm
+        ceiling = limits.nodes if sweep < warm else limits.largest_part
+        bounds, totals = (limits.smallest_part, limits.largest_part, ceiling), np.zeros(3)
+        rules = *bounds, toll, noise, halos, stream(key, sweep), surcharges
         for block in blocks:
-            _sweep(
-                *block,
-                sizes,
-                *settings,
-                noise,
-                CONCENTRATION,
-                EDGE_COST,
-                part_of,
-                loads,
-                masks,
-                traffic,
-                tally,
-                touched,
-                totals,
-            )
-        usual = max(1, USUAL * traffic[1].sum() / side**2)
-        traffic[0] = usual / (usual + traffic[1] + traffic[1].T)
-        np.fill_diagonal(traffic[0], 0)
-        traffic[1] = 0
-        balanced = loads.max() <= limits.largest_part or sweep >= len(pressures)
+            _sweep(*block, sizes, *rules, part_of, loads, masks, traffic, tally, touched, totals)
+        _price(traffic, surcharges)
+        balanced = loads.max() <= limits.largest_part or sweep + 1 >= len(tolls)
         if balanced and sweep >= warm and halos == finest and totals[0] <= SETTLED * totals[1]:
             break
 
 
+def _price(traffic: np.ndarray, surcharges: np.ndarray) -> None:
+    """Turn the edges counted between parts into surcharges, which halve at the mean count, and start a new count."""
+    mean = max(1, 2 * float(traffic.mean()))
+    np.add(traffic, traffic.T, out=surcharges)
+    surcharges += mean
+    np.divide(CONCENTRATION * mean, surcharges, out=surcharges)
+    np.fill_diagonal(surcharges, 0)
+    traffic[:] = 0
+
+
+@inline
+def _bit(part: int) -> np.uint64:
+    return np.uint64(1) << np.uint64(part & 63)
+
+
+@inline
+def _lacking(masks: np.ndarray, which: int, part: int, columns: np.ndarray, start: int, stop: int) -> int:
+    """Count the neighbours whose first or second mask lacks a part."""
+    count = 0
+    for edge in range(start, stop):
+        count += masks[np.uintp(columns[np.uintp(edge)]), which] & _bit(part) == 0
+    return count
+
+
+@inline
+def _surcharge(surcharges: np.ndarray, part: int, tally: np.ndarray, touched: np.ndarray, count: int) -> float:
+    total = 0.0
+    for index in range(count):
+        total += tally[touched[index]] * surcharges[part & TRAFFIC_SIDE - 1, touched[index] & TRAFFIC_SIDE - 1]
+    return total
+
+
+@inline
+def _excess(load: int, largest: int) -> float:
+    """Return the multiple of the toll that a part charges."""
+    return LEAST_TOLL + 11 * (load - largest) / largest if load > largest else 0.0
+
+
 @kernel(
-    *(*BLOCK, given(int32), int64, int64, float64, int64, int64, float64, float64, float64),
-    *(int32[::1], int32[::1], uint64[:, ::1], float32[:, :, ::1], float32[::1], int32[::1], float64[::1]),
+    *(*BLOCK, given(int32), int64, int64, int64, float64, float64, int64, int64, given(float32, 2)),
+    *(int32[::1], int32[::1], uint64[:, ::1], float32[:, ::1], float32[::1], int32[::1], float64[::1]),
 )
 def _sweep(
     first: int,
@@ -84,12 +108,12 @@ def _sweep(
     sizes: np.ndarray,
     smallest: int,
     largest: int,
-    pressure: float,
+    ceiling: int,
+    toll: float,
+    noise: float,
     halos: bool,
     key: int,
-    noise: float,
-    concentration: float,
-    edge_cost: float,
+    surcharges: np.ndarray,
     part_of: np.ndarray,
     loads: np.ndarray,
     masks: np.ndarray,
@@ -98,79 +122,63 @@ def _sweep(
     touched: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Visit the nodes of a block.
+    """Visit the nodes of a block. `totals` carries the gain, the cost, and a part that has room.
 
-    `masks` is (nodes, 2), or empty; a part's bit is its number modulo 64. `traffic[0]` says how much of each part's halo
-    each other part supplied in the last sweep, and `traffic[1]` counts that for the next. `totals` carries the gain,
-    the cost, and the next part to try for a node that no neighbouring part has room for.
+    A node is held by every part among itself and its neighbours. So a move saves a row for each neighbour that the old
+    part held for this node alone, and costs one for each that the new part does not hold yet. `masks` (nodes, 2) has
+    the parts that hold each node, and those with more than one reason to; a part's bit is its number modulo 64. They
+    are exact when the sweep passes the node, and err towards "held" afterwards.
     """
-    last, one, line = len(columns) - 1, np.uint64(1), TRAFFIC_SIDE - 1
+    last, price = len(columns) - 1, EDGE_COST if halos else 1.0
     for row in range(len(offsets) - 1):
         node, start, stop = first + row, offsets[row], offsets[row + 1]
-        own, size, count, total = part_of[node], sizes[node], 0, np.float32(0)
-        once, twice = one << np.uint64(own & 63), np.uint64(0)
+        own, size, count = part_of[node], sizes[node], 0
         for edge in range(start, stop):
             prefetch(part_of, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
             other = columns[np.uintp(edge)]
             if other != node:
                 part = np.uintp(part_of[np.uintp(other)])
-                weight = weights[np.uintp(edge)] if len(weights) else np.float32(1)
                 touched[np.uintp(count)] = part
                 count += tally[part] == 0
-                tally[part] += weight
-                total += weight
-        inside, rival = tally[own], np.float32(0)
-        once = np.uint64(0)
+                tally[part] += weights[np.uintp(edge)] if len(weights) else np.float32(1)
+        inside, rival, once, twice = tally[own], np.float32(0), np.uint64(0), np.uint64(0)
         for index in range(count):
             near = touched[index]
-            bit = one << np.uint64(near & 63)
-            twice |= bit if tally[near] > 1 else once & bit
-            once |= bit
-            if near != own:
-                rival = max(rival, tally[near])
-        full = loads[own] > largest
-        best, best_gain = own, 0.0
+            twice |= _bit(near) if tally[near] > 1 else once & _bit(near)
+            once |= _bit(near)
+            rival = max(rival, tally[near] * np.float32(near != own))
+
+        best, best_gain, best_score, full = own, 0.0, 0.0, loads[own] > largest
         if full or (rival * ANCHORED > inside and loads[own] - size >= smallest):
-            own_bit = one << np.uint64(own & 63)
-            freed = 0
-            if halos:
-                freed = np.int64(once & own_bit == 0)
-                for edge in range(start, stop):
-                    freed += masks[np.uintp(columns[edge]), 1] & own_bit == 0
-            price = edge_cost if halos else 1.0
-            bar = -pressure * (total + 1) * (price + halos) if full else 0.0
-            surcharge = 0.0
-            for index in range(count):
-                surcharge += tally[touched[index]] * traffic[0, own & line, touched[index] & line]
-            for index in range(count):
+            if full:  # one more candidate, since every part nearby may be full too
+                roomy = np.int64(totals[2])
+                while loads[roomy] >= largest:
+                    roomy = (roomy + 1) % len(loads)
+                touched[count] = roomy
+                totals[2] = roomy if loads[roomy] + size <= largest else (roomy + 1) % len(loads)
+            freed = _lacking(masks, 1, own, columns, start, stop) + (inside == 0) if halos else 0
+            relief = toll * size * _excess(loads[own], largest) + price * _surcharge(
+                surcharges, own, tally, touched, count
+            )
+            weighed, promise = 0, 0.0
+            for index in range(count + full):
                 near = touched[index]
+                if near == own or loads[near] + size > ceiling or (tally[near] * ANCHORED < rival and index < count):
+                    continue
                 gain = freed + price * (tally[near] - inside)
-                score = gain + price * concentration * surcharge
-                if near == own or loads[near] > largest - size or score + noise <= bar:
+                extra = relief - toll * size * _excess(loads[near] + size, largest)
+                extra += noise * (np.int64(draw64(key + node, near) >> np.uint64(40)) / (1 << 23) - 1)
+                if gain + extra <= (best_score if weighed < MOST_WEIGHED or index == count else promise):
                     continue
-                if tally[near] * ANCHORED < rival and not full:
-                    continue
-                bit = one << np.uint64(near & 63)
+                weighed, promise = weighed + 1, max(promise, gain + extra)
                 if halos:
-                    added = 0
-                    for edge in range(start, stop):
-                        added += masks[np.uintp(columns[edge]), 0] & bit == 0
-                    added = freed if bit == own_bit else added
-                    gain, score = gain - added, score - added
-                score += noise * (np.int64(draw64(key + node, near) >> np.uint64(40)) / (1 << 23) - 1)
-                if score > bar:
-                    for around in range(count):
-                        score -= price * concentration * tally[touched[around]] * traffic[0, near & line, touched[around] & line]
-                    if score > bar:
-                        best, best_gain, bar = near, gain, score
-            if full and best == own and inside <= pressure * (total + 1):
-                rover = np.int64(totals[2])
-                while rover < len(loads) and loads[rover] >= largest:
-                    rover += 1
-                totals[2] = rover
-                if rover < len(loads) and loads[rover] <= largest - size:
-                    best = np.int32(rover)
-        bit = one << np.uint64(best & 63)
+                    shared_bit = _bit(near) == _bit(own)
+                    gain -= freed if shared_bit else _lacking(masks, 0, near, columns, start, stop) + (index == count)
+                if gain + extra > best_score:
+                    score = gain + extra - price * _surcharge(surcharges, near, tally, touched, count)
+                    if score > best_score:
+                        best, best_gain, best_score = near, gain, score
+
         if best != own:
             part_of[node] = best
             loads[own] -= size
@@ -178,13 +186,15 @@ def _sweep(
             totals[0] += best_gain
             for edge in range(start, stop if len(masks) else start):
                 at = np.uintp(columns[edge])
-                masks[at, 0] &= masks[at, 1] | ~(one << np.uint64(own & 63))
-                masks[at, 1] |= masks[at, 0] & bit
-                masks[at, 0] |= bit
+                masks[at, 0] &= masks[at, 1] | ~_bit(own)
+                masks[at, 1] |= masks[at, 0] & _bit(best)
+                masks[at, 0] |= _bit(best)
         if len(masks):
-            masks[node, 0], masks[node, 1] = once | bit, twice | once & bit
-        totals[1] += count + (tally[best] == 0) if halos else (total - tally[best]) / 2
+            masks[node, 0], masks[node, 1] = once | _bit(best), twice | once & _bit(best)
+        totals[1] += halos
         for index in range(count):
             near = touched[index]
-            traffic[1, near & line, best & line] += (near != best) * tally[near]
+            if near != best:
+                traffic[near & TRAFFIC_SIDE - 1, best & TRAFFIC_SIDE - 1] += tally[near]
+                totals[1] += 1 if halos else tally[near] / 2
             tally[near] = 0

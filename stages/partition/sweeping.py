@@ -85,7 +85,7 @@ class Blocks:
         self._arrays = (*graph.columns, *graph.weights)
         entry_bytes, room = 4 * len(self._arrays), room - SPARE
         fits = level.kept_bytes <= room
-        self._rows = graph.nodes if fits else room // 4 // 24
+        self._rows = graph.nodes if fits else room // 4 // 32
         self._entries = graph.edges if fits else min(graph.edges, max(graph.nodes, room * 3 // 4 // entry_bytes))
         self._buffers = [aligned_bytes(4 * self._entries + PAGE) for _ in self._arrays]
         self._kept = list(self._read()) if fits else None
