@@ -24,7 +24,7 @@ MOST_COLD_SWEEPS = 16
 SETTLED = 0.002  # stop once a cold sweep saves less than this share of the cost
 EDGE_COST = 0.15  # of a cut edge, beside 1 for a row of a halo
 WARM_NOISE, COLD_NOISE = 1.8, 0.3
-CONCENTRATION = 2.0  # the surcharge, in edges, on the first edge between two parts
+CONCENTRATION = 8.0  # the surcharge, in edges, on the first edge between two parts
 ANCHORED = 4  # a node considers no part with this many times fewer of its edges than another has
 MOST_WEIGHED = 16  # weighing a part takes a pass over the row, so after these a node weighs only the most promising
 # Tolls are in mean degrees, for a part that is a tenth of the mean size above its limit. The last empties any excess.
