@@ -59,6 +59,8 @@ def _join(
             continue
         for edge in range(offsets[row], offsets[row + 1]):
             prefetch(labels, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+            if sweep == 0:  # later, few labels are left and their tallies stay in the cache
+                prefetch(tally, np.int64(labels[np.uintp(columns[np.uintp(min(edge + AHEAD // 2, last))])]))
             other = columns[np.uintp(edge)]
             if other != node:
                 label = np.uintp(labels[np.uintp(other)])

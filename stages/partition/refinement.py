@@ -21,7 +21,7 @@ from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks
 LEAST_WARM_SWEEPS, MOST_WARM_SWEEPS = 3, 16
 WARM_ENTRIES = 1 << 25  # between those bounds, a level's warm sweeps read about this many
 MOST_COLD_SWEEPS = 16
-SETTLED = 0.002  # stop once a cold sweep saves less than this share of the cost
+SETTLED = 0.002  # stop once a sweep's gain, or a warm sweep's moves, are less than this share of the cost
 EDGE_COST = 0.15  # of a cut edge, beside 1 for a row of a halo
 WARM_NOISE, COLD_NOISE = 1.8, 0.3
 CONCENTRATION = 8.0  # the surcharge, in edges, on the first edge between two parts
@@ -48,13 +48,14 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
         toll = tolls[min(sweep, len(tolls) - 1)] * max(1, limits.entries / limits.nodes) * (0.5 if halos else 1)
         noise = COLD_NOISE + (WARM_NOISE - COLD_NOISE) * max(0, warm - sweep) / warm
         ceiling = limits.nodes if sweep < warm else limits.largest_part
-        bounds, totals = (limits.smallest_part, limits.largest_part, ceiling), np.zeros(3)
+        bounds, totals = (limits.smallest_part, limits.largest_part, ceiling), np.zeros(4)
         rules = *bounds, toll, noise, halos, stream(key, sweep), surcharges
         for block in blocks:
             _sweep(*block, sizes, *rules, part_of, loads, masks, traffic, tally, touched, totals)
         _price(traffic, surcharges)
         balanced = loads.max() <= limits.largest_part or sweep + 1 >= len(tolls)
-        if balanced and sweep >= warm and halos == finest and totals[0] <= SETTLED * totals[1]:
+        gain, cost, _, moves = totals
+        if balanced and halos == finest and (moves if sweep < warm else gain) <= SETTLED * cost:
             break
 
 
@@ -122,7 +123,7 @@ def _sweep(
     touched: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Visit the nodes of a block. `totals` carries the gain, the cost, and a part that has room.
+    """Visit the nodes of a block. `totals` carries the gain, the cost, a part that has room, and the nodes moved.
 
     A node is held by every part among itself and its neighbours. So a move saves a row for each neighbour that the old
     part held for this node alone, and costs one for each that the new part does not hold yet. `masks` (nodes, 2) has
@@ -184,6 +185,7 @@ def _sweep(
             loads[own] -= size
             loads[best] += size
             totals[0] += best_gain
+            totals[3] += size
             for edge in range(start, stop if len(masks) else start):
                 at = np.uintp(columns[edge])
                 masks[at, 0] &= masks[at, 1] | ~_bit(own)
