@@ -1,6 +1,6 @@
 """The types that a stage's keys are declared with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +13,12 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def recipe_folder(info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", Path.cwd()))
+
+
 def _beside_recipe(path: Path, info: ValidationInfo) -> Path:
-    return (info.context or {}).get("folder", Path.cwd()) / path.expanduser()
+    return recipe_folder(info) / path.expanduser()
 
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
@@ -28,6 +32,10 @@ class Parameters(BaseModel):
     """A mapping in a recipe. Unknown keys are errors."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def implied_sources(self) -> Iterable[tuple[str, "Source"]]:
+        """Name the files that a result depends on though no key holds their path, such as a user's modules."""
+        return ()
 
 
 class Source(Parameters):
@@ -45,6 +53,6 @@ def find_sources(parameters: Parameters) -> Iterator[tuple[tuple[str, ...], Sour
     """Yield every input file under `parameters`, with the keys that lead to it."""
     if isinstance(parameters, Source):
         yield (), parameters
-    for key, value in parameters:
+    for key, value in (*parameters, *parameters.implied_sources()):
         if isinstance(value, Parameters):
             yield from (((key, *place), source) for place, source in find_sources(value))

@@ -98,7 +98,7 @@ def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
         annotation = model.model_fields[key].annotation
         options = (annotation, *get_args(annotation))
         model = next(option for option in options if isinstance(option, type) and issubclass(option, BaseModel))
-    return list(model.model_fields)
+    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def _check_names(stages: dict[str, Stage], document: Document) -> None:

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 from graphs import awkward_graph
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from simulated_gpu import SimulatedGpu
 
 from outcrop.pipeline.devices import choose_device
@@ -17,7 +17,12 @@ from outcrop.stages.train.opening import open_device
 REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    phases=[Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
 

@@ -115,23 +115,29 @@ def awkward_graph(
 
 
 def pyg_model(keys, data):
-    kind = {"gcn": models.GCN, "sage": models.GraphSAGE}[keys["name"]]
-    options = {"aggr": keys["aggr"]} if "aggr" in keys else {}
+    kind = {"gcn": models.GCN, "sage": models.GraphSAGE, "gat": models.GAT, "gin": models.GIN}[keys["name"]]
+    options = {key: keys[key] for key in ("aggr", "heads", "dropout") if key in keys}
+    if keys.get("norm"):
+        options |= {"norm": f"{keys['norm']}_norm", "norm_kwargs": {"mode": "node"} if keys["norm"] == "layer" else {}}
     torch.manual_seed(0)
     model = kind(data.num_features, keys.get("hidden", 64), keys.get("layers", 2), int(data.y.max()) + 1, **options)
     with torch.no_grad():  # biases start at zero, which would hide a lost one
         for parameter in model.parameters():
             parameter += 0.01 * torch.randn_like(parameter)
+    if keys.get("residual"):
+        for conv in model.convs[1:-1]:
+            conv.register_forward_hook(lambda conv, inputs, output: output + inputs[0])
     return model
 
 
 def pyg_logits(model, data):
-    return model(data.x, data.edge_index, edge_weight=data.edge_weight)
+    weights = {"edge_weight": data.edge_weight} if isinstance(model, models.GCN) else {}
+    return model(data.x, data.edge_index, **weights)
 
 
 def weights_of(report):
     return torch.load(Path(report["path"]) / "weights.pt", weights_only=True)
 
 
-def flat(state):
-    return torch.cat([state[name].detach().double().flatten() for name in sorted(state)])
+def flat(state, keep=bool):
+    return torch.cat([state[name].detach().double().flatten() for name in sorted(state) if keep(name)])

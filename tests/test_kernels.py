@@ -16,7 +16,7 @@ from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.sizes import PAGE, ranges
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.graph import checks
-from outcrop.stages.graph.device import Scaling, Slab
+from outcrop.stages.graph.device import Attention, Scaling, Slab
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.graph.tiles import Tiles
@@ -44,6 +44,18 @@ def test_row_wise_kernels(device, width, dropout, relu, count):
     checks.check_activation(device, width, dropout, relu, count)
     checks.check_sums(device, width, count)
     checks.check_loss(device, width, count)
+
+
+@settings(max_examples=25)
+@given(WIDTHS, st.integers(1, 5), st.booleans(), st.booleans(), st.sampled_from([0, 0.5]), st.sampled_from([2, 9, 200]))
+def test_attention_and_maximum_in_pieces(device, width, heads, slopes, transposed, dropout, count):
+    checks.check_attention(device, Attention(heads, heads * width, slopes, transposed, dropout), count)
+    checks.check_maximum(device, width, count)
+
+
+def test_a_hub_longer_than_the_queue_streams(device):
+    checks.check_attention(device, Attention(2, 6, True, False, 0.5), 4500, spread=2)
+    checks.check_maximum(device, 3, 4500)
 
 
 def test_records_on_a_cpu_without_avx2(tmp_path):

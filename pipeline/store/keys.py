@@ -39,11 +39,11 @@ class Fingerprints:
 
         Defaults are left out, so that a key which a later version adds does not orphan stored results.
         """
-        values = parameters.model_dump(mode="json", exclude=set(exclude), exclude_defaults=True)
+        values = parameters.model_dump(mode="json", exclude=set(exclude), exclude_defaults=True, by_alias=True)
         for place, source in find_sources(parameters):
             mapping = values
             for key in place:
-                mapping = mapping[key]
+                mapping = mapping.setdefault(key, {})
             mapping["path"] = self._hash(source.path) + source.path.suffix.lower()
         return values
 

@@ -3,7 +3,7 @@
 `outcrop doctor` runs these on the device at hand, and the tests run them on every device with many more cases.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
 
@@ -12,9 +12,10 @@ import torch
 from scipy import sparse, special
 from torch import Tensor
 
+from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import PAGE, ceil_div
-from outcrop.stages.graph.device import Device, Form, Record, Rows, Scaling, Slab
-from outcrop.stages.graph.randomness import draw32, draw64
+from outcrop.stages.graph.device import Attention, Device, Form, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.graph.tiles import Index, Strip
 
@@ -122,6 +123,68 @@ def dropout_mask(rate: float, key: int, names: np.ndarray, width: int) -> np.nda
     return (draw32.py_func(own, np.arange(width)) >= int(rate * 2**32)) * np.float32(1 / (1 - rate))
 
 
+def edge_names(sources: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return np.array([edge_name(*ends) for ends in zip(sources.tolist(), targets.tolist(), strict=True)], np.int64)
+
+
+def _in_two_parts(device: Device, x: np.ndarray) -> tuple[np.ndarray, Buffer, Iterator[tuple[Strip, Slab, bool]]]:
+    """Return edges with a hub and empty rows, the nodes, and calls that offer the even sources and then the odd."""
+    rng, (count, width) = np.random.default_rng(x.shape), x.shape
+    edges = (rng.random((count, count)) < 6 / count) & (rng.random((count, 1)) < 0.7)
+    edges[count // 3] = True
+    strips = strips_of(device, sparse.csr_array(edges), [0, count // 7, count], 2, 2)
+    slab = Slab(device.allocate(PAGE + 4 * x.size), device.put(np.zeros(count, np.int64)), width, False)
+
+    def calls() -> Iterator[tuple[Strip, Slab, bool]]:
+        for present in (np.arange(count) % 2 == side for side in range(2)):
+            device.encode(_place(device, x[present]), 0, width, False, slab.memory[PAGE:])
+            device.locate(slab, [(PAGE, rows_of(device, present))])
+            yield from ((strip, slab, not strip.band) for strip in strips)
+
+    return edges, device.list_nodes(rows_of(device, np.ones(count, bool))), calls()
+
+
+def check_attention(device: Device, attention: Attention, count: int = 150, spread: float = 40) -> None:
+    """Forward, scores are far enough apart to overflow a plain exponential."""
+    rng, heads, back = np.random.default_rng(attention.width), attention.heads, attention.transposed
+    x, names = rng.standard_normal((count, heads, attention.width // heads)), rng.permutation(count).astype(np.int32)
+    a, b, top, d = rng.standard_normal((4, count, heads), np.float32) * np.float32(1 if back else spread)
+    edges, nodes, calls = _in_two_parts(device, np.hstack([x.reshape(count, -1), a, *[top, d] * back]))
+    sums = _place(device, np.hstack([np.zeros((count, attention.sums_width - heads)), np.full(b.shape, -np.inf)]))
+    for strip, slab, first in calls:
+        device.attend(strip, nodes, slab, attention, _place(device, b), 7, device.put(names), sums, loops=first)
+
+    rows, sources = np.nonzero(edges | np.eye(count, dtype=bool))
+    starts, ends = np.searchsorted(rows, np.arange(count)), (names[sources], names[rows])
+    slope = np.where(a[sources] + b[rows] > 0, 1, 0.2)
+    scores = (a[sources] + b[rows]) * slope
+    most = np.maximum.reduceat(scores, starts)
+    weights = np.exp(scores - (top[sources] if back else most[rows]))
+    kept = weights * dropout_mask(attention.dropout, 7, edge_names(*ends[:: -1 if back else 1]), heads)
+    weights *= d[sources] if back else 1
+    terms = [(each[..., None] * x[sources]).reshape(len(rows), -1) for each in (kept, kept * slope)]
+    expected = np.add.reduceat(np.hstack([*terms[: 1 + attention.slopes], weights, weights * slope]), starts)
+    _assert_close(sums, np.hstack([expected, np.full(b.shape, -np.inf) if back else most]), 3e-4)
+
+
+def check_maximum(device: Device, width: int, count: int = 150) -> None:
+    """Values are small whole numbers, so that there are ties."""
+    x, shares, own = np.random.default_rng(width).integers(-2, 3, (3, count, width)).astype(np.float64)
+    edges, nodes, calls = _in_two_parts(device, x)
+    out = _place(device, np.hstack([np.full(x.shape, -np.inf), np.zeros(x.shape)]))
+    for strip, slab, _ in calls:
+        device.maximize(strip, nodes, slab, None, out)
+    most = np.stack([x[row].max(0, initial=-np.inf) for row in edges])
+    ties = np.stack([(x[row] == best).sum(0) for row, best in zip(edges, most, strict=True)])
+    _assert_close(out, np.hstack([most, np.maximum(ties - 1, 0) * (most != 0)]), 0)
+
+    edges, nodes, calls = _in_two_parts(device, np.hstack([shares, x]))
+    out = _place(device, np.zeros(x.shape))
+    for strip, slab, _ in calls:
+        device.maximize(strip, nodes, slab, _place(device, own), out)
+    _assert_close(out, np.stack([(shares * (x == mine))[row].sum(0) for row, mine in zip(edges, own, strict=True)]), 0)
+
+
 def check_activation(device: Device, width: int, dropout: float, relu: bool = True, count: int = 70) -> None:
     """The result is the same bit for bit, and NaN goes through."""
     rng, key = np.random.default_rng(width), -0x123456789ABCDEF
@@ -169,6 +232,8 @@ def check_loss(device: Device, width: int, count: int = 90) -> None:
 CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "aggregation": [partial(check_aggregation, width=width, packed=False, low=4) for width in (7, 47, 16, 256)],
     "packed aggregation": [partial(check_aggregation, width=width, packed=True, column_bytes=4) for width in (21, 300)],
+    "attention": [partial(check_attention, attention=Attention(3, 141, True, back, 0.3)) for back in (False, True)],
+    "maximum": [partial(check_maximum, width=75)],
     "records": [partial(check_records, width=75, form=form) for form in ("float32", "float16", "packed")],
     "bias, ReLU and dropout": [partial(check_activation, width=75, dropout=dropout) for dropout in (0, 0.3)],
     "sums and products": [partial(check_sums, width=136)],

@@ -61,6 +61,26 @@ class Scaling:
     loops: Buffer  # if not empty, each node has one loop of this weight, in place of any in the tiles
 
 
+@dataclass(frozen=True)
+class Attention:
+    """An edge's score for a head is leaky(a + b), with a from its source's row and b from the row being summed.
+
+    A source row is [x | a]. Each edge has weight w = exp(score - top) and dropout mask m, and `slope` is leaky's there.
+    The sums are [Σ w·m·x | Σ w·m·slope·x, only with `slopes` | Σ w | Σ w·slope | top], where top is the greatest score.
+    Transposed, a source row is [x | a | top | d], and d scales the two sums of w.
+    """
+
+    heads: int
+    width: int  # of x, over all heads
+    slopes: bool
+    transposed: bool
+    dropout: float
+
+    @property
+    def sums_width(self) -> int:
+        return self.width * (1 + self.slopes) + 3 * self.heads
+
+
 class Device(Protocol):
     """`nodes` is always what `list_nodes` returned: the node of each row of a block."""
 
@@ -115,6 +135,30 @@ class Device(Protocol):
         """Sum the slab's rows along each node's edges in a strip, and with `loops` its loop, from column `low` on.
 
         The sums are added to the block's rows, or without `add` they replace them.
+        """
+
+    def attend(
+        self,
+        strip: Strip,
+        nodes: Buffer,
+        slab: Slab,
+        attention: Attention,
+        own: Tensor,
+        key: int,
+        names: Buffer,
+        sums: Tensor,
+        *,
+        loops: bool,
+    ) -> None:
+        """Add a strip's edges to the sums, rescaling them when top rises. The slab is dense, and `own` holds b.
+
+        Loops in the tiles are left out; with `loops`, each node gets one. Masks come from `key` and both ends' `names`.
+        """
+
+    def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:
+        """Update out = [the greatest source value | how many more sources tie with it, unless it is zero].
+
+        With `own`, go the way back: source rows are [share | greatest], and out gains the shares where own is greatest.
         """
 
     def activate(

@@ -36,3 +36,10 @@ def draw32(key: np.uint64, counter: int) -> np.uint32:
     x = np.uint32(x ^ np.uint32(key >> np.uint64(32)))
     x = np.uint32(np.uint32(x ^ np.uint32(x >> np.uint32(13))) * np.uint32(0xC2B2AE35))
     return np.uint32(x ^ np.uint32(x >> np.uint32(16)))
+
+
+@inline
+def edge_name(source: int, target: int) -> np.int32:
+    """Return what an edge draws its dropout mask by, from the ingest rows of its ends. A loop draws as its node."""
+    mixed = np.int32(draw64(target, source) >> np.uint64(33))
+    return np.int32(source) if source == target else mixed

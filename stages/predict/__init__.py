@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import field_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Location
+from outcrop.pipeline.parameters import Location, recipe_folder
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts, Stage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
-from outcrop.stages.train.models import Model
+from outcrop.stages.train.models import Model, trained_model
 from outcrop.stages.train.programs import prediction_program
 from outcrop.stages.train.projection import model_libraries, project
 
@@ -37,6 +37,13 @@ class Predict(Stage):
     embeddings: bool = False
     to: Location | None = None
 
+    _folder: Path = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _remember_folder(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        return self
+
     @field_validator("to")
     @classmethod
     def _known_format(cls, path: Path | None) -> Path | None:
@@ -47,13 +54,16 @@ class Predict(Stage):
     def libraries(self, resources: Resources) -> set[str]:
         return {*model_libraries(resources), "pyarrow"}
 
+    def model(self, facts: Facts) -> Model:
+        return trained_model(facts, self._folder)
+
     def program(self, model: Model) -> Program:
         return prediction_program(model, None if self.nodes == "all" else self.nodes, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph, model = GraphFacts(**inputs["input"]), Model.from_facts(inputs["trained"])
+        graph, model = GraphFacts(**inputs["input"]), self.model(inputs["trained"])
         program = self.program(model)
-        estimate = project(model, [program], graph, buffers, resources, {})
+        estimate = project(model, [[program]], graph, buffers, resources, {})
         rows = graph.nodes if self.nodes == "all" else getattr(graph, self.nodes)
         size = rows * 4 * sum(program.activations[name].width for name in program.results)
         return replace(

@@ -27,7 +27,7 @@ SPOOL_BYTES = 256 * KIB
 
 def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
-    graph, model = GraphFacts(**source.facts), Model.from_facts(trained.facts)
+    graph, model = GraphFacts(**source.facts), stage.model(trained.facts)
     if graph.features != model.features:
         raise InputError(
             f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
@@ -59,10 +59,10 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         pool.reserve(SPOOL_BYTES * (len(program.results) + 1))
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
-        executor = Executor(pool, context, model, [program], labelled=False)
+        executor = Executor(pool, context, model, [[program]], labelled=False)
         weights = {name: executor.device.place(weight) for name, weight in weights.items()}
         executor.run(program.name, Run(weights), {name: spool.append for name, spool in spools.items()})
-        nodes, rows = executor.nodes, Spool(folder, np.int32, SPOOL_BYTES)
+        nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
         for block in range(nodes.blocks):
             rows.append(nodes.ingest_rows[nodes.within(program.target, 0, block)])
         return rows.close(), {name: spool.close() for name, spool in spools.items()}, device_metrics(executor.device)

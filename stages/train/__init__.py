@@ -11,8 +11,9 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
-from outcrop.stages.train.models import Model, ModelKeys
-from outcrop.stages.train.programs import scoring_program, setup_programs, training_program
+from outcrop.stages.train.keys import ModelKeys
+from outcrop.stages.train.models import Model, make_model
+from outcrop.stages.train.programs import scoring_program, training_program
 from outcrop.stages.train.projection import model_libraries, project
 
 Rate = Annotated[Number, Field(ge=0)]
@@ -39,17 +40,19 @@ class Train(Stage):
     def libraries(self, resources: Resources) -> set[str]:
         return model_libraries(resources)
 
-    def programs(self, model: Model, graph: GraphFacts) -> list[Program]:
-        programs = [*setup_programs(model), training_program(model, self.epochs)]
+    def programs(self, model: Model, graph: GraphFacts) -> list[list[Program]]:
+        """Return the ways to train, the leanest last."""
+        programs = model.setup()
         if graph.val:
             programs.append(scoring_program(model, "val", self.epochs // self.eval_every if self.eval_every else 1))
         if graph.test:
             programs.append(scoring_program(model, "test", 1))
-        return programs
+        leans = (False, True) if model.may_recompute else (False,)
+        return [[training_program(model, self.epochs, lean), *programs] for lean in leans]
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
-        model = Model(self.model, max(1, graph.features), max(1, graph.classes), repeated=True)
+        model = make_model(self.model, graph.features, graph.classes, self.seed, repeated=True)
         return project(model, self.programs(model, graph), graph, buffers, resources, model.facts())
 
     def load(self) -> Callable[..., Any]:

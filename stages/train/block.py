@@ -1,7 +1,10 @@
 """What a row-wise step sees: one block of rows, the weights, and somewhere to put its share of the sums."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
@@ -27,6 +30,7 @@ class Run:
     gradients: dict[str, Tensor] = field(default_factory=dict)  # added to
     seed: int = 0
     epoch: int = 0
+    sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
     total: float = 0.0  # the loss, or the count of right answers
     _keys: dict[int, int] = field(default_factory=dict)
 
@@ -36,12 +40,31 @@ class Run:
         return self._keys[layer]
 
 
+@dataclass(frozen=True)
+class Subgraph:
+    """Some nodes with all of their in-edges, and then their halo. The arrays are on the host."""
+
+    own: int
+    names: np.ndarray  # (nodes,) int32: each one's ingest row
+    edges: np.ndarray  # (2, edges) int64: source and target, as places in `names`
+
+
 class Block(dict[str | None, Tensor]):
     """Maps the name of an activation to its rows for `nodes`."""
 
     def __init__(self, run: Run, machine: Machine, nodes: Buffer, targets: int, gradients: dict[str, Tensor]) -> None:
-        self.weights, self.random_key = run.weights, run.random_key
+        self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
         self.nodes, self.target_count = nodes, targets
-        self.gradients = gradients  # written over
+        self.gradients = gradients  # and its share of the sums; stale until written
+        self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
+        self.written: set[str] = set()
         self.total = 0.0
+
+    def add(self, name: str, share: Tensor) -> None:
+        """Add to a weight's gradient, or to a sum."""
+        if name in self.written:
+            self.gradients[name].add_(share)
+        else:
+            self.gradients[name].copy_(share)
+            self.written.add(name)

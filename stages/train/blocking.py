@@ -8,6 +8,8 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.graph import Activation
 from outcrop.stages.train.hardware import Hardware
+from outcrop.stages.train.shares import LEAST_LOOSE, LEAST_RECORDS
+from outcrop.stages.train.steps import Aggregate, Regather
 from outcrop.stages.train.sweeps import Schedule, Sweep
 
 LEAST_ROWS = 8
@@ -16,6 +18,7 @@ SLAB_STEP = 16  # columns: one cache line
 MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
+BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 13  # scales beyond the first; degrees and marks
 BYTES_PER_BLOCK_ROW = 64  # a lane's lists of rows and spans
 GPU_BYTES_PER_BLOCK_ROW = 128  # those, the sums of hubs' chunks, and the rows' losses
 BYTES_PER_RECORD = 256  # Python's bookkeeping
@@ -46,6 +49,8 @@ class Blocking:
     resident: int  # what the device holds throughout: vectors, indexes and temporaries
     least_arena: int
     host: int  # beside a GPU, what the host holds throughout
+    host_strip: int = 0  # of that or of `resident`, for the host to find halos through
+    least_loose: int = 0  # for users' layers to allocate from
 
     @property
     def ring(self) -> int:
@@ -53,12 +58,12 @@ class Blocking:
 
     @property
     def least(self) -> int:
-        return self.resident + self.ring + self.least_arena
+        return self.resident + self.ring + self.least_arena + self.least_loose
 
     @property
     def least_host(self) -> int:
         """Beside a GPU, the host first scans the tiles through buffers of its own."""
-        return self.host and self.host + self.slots * self.strip
+        return self.host and self.host + self.slots * self.strip + self.least_loose
 
 
 def _staging(schedule: Schedule, sweep: Sweep, rows: int) -> tuple[int, int]:
@@ -67,8 +72,24 @@ def _staging(schedule: Schedule, sweep: Sweep, rows: int) -> tuple[int, int]:
         sum(staging_bytes(activations[name], rows, name in schedule.sources) for name in names)
         for names in (sweep.loads, sweep.stores)
     )
-    sums = staging_bytes(activations[sweep.outputs[0]], rows, True) if sweep.aggregate else 0
+    if isinstance(sweep.aggregate, Regather):  # features that are kept come in this way, and gradients spill
+        return max(inbound, staging_bytes(activations[sweep.aggregate.inputs[0]], rows, False)), outbound
+    sums = staging_bytes(activations[sweep.outputs[0]], rows, True) if isinstance(sweep.aggregate, Aggregate) else 0
     return inbound + sums, max(outbound, sums)
+
+
+def _least_cache(schedule: Schedule, sweep: Sweep, rows: int) -> int:
+    """Return an arena that has room for some records of a regathered source, and for one block's results."""
+    activations = [schedule.program.activations[name] for name in (sweep.source or "", *sweep.outputs[:1])]
+    record, *result = (staging_bytes(each, rows, sweep.source in schedule.sources) for each in activations)
+    return max(LEAST_RECORDS * record, 2 * sum(result))
+
+
+def _temporaries(schedule: Schedule, sweep: Sweep) -> int:
+    """Return the values that a lane allocates for each row."""
+    if isinstance(sweep.aggregate, Regather):
+        return schedule.program.width(sweep.aggregate.inputs[0])
+    return max((step.temporaries() for step in sweep.steps), default=0)
 
 
 def _sized(
@@ -82,15 +103,24 @@ def _sized(
     bit_sets = sides * graph.bands + len({(schedule.program.target, sweep.hops) for schedule, sweep in sweeps})
     by_node = graph.nodes * BYTES_PER_NODE + bit_sets * (graph.nodes * 3 // 16 + KIB) + 320 * KIB
     by_node += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE)
-    records = max(len(schedule.stored) + 3 for schedule in schedules) * BYTES_PER_RECORD
-    resident, host = by_node + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW, 0
-    if hardware.gpu:
-        host = resident + outbound * any(schedule.program.results for schedule in schedules)
-        resident = by_node + lanes * (rows * GPU_BYTES_PER_BLOCK_ROW + workspace // 8)
+    crossings = [step for schedule in schedules for step in schedule.crossings]
+    by_node += graph.nodes * BYTES_PER_NORM * max(0, len({s.norm for s in crossings if isinstance(s, Aggregate)}) - 1)
     edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, hardware.traits.most_strip)
     strip = round_up(edges + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4))
-    least_arena = round_up(most_record_bytes(rows, SLAB_STEP, True)) * (ceil_div(blocks, MOST_BANDS) + 2)
-    return Blocking(rows, lanes, slots, workspace, inbound, outbound, strip, resident, least_arena, host)
+    caches = [_least_cache(schedule, sweep, rows) for schedule, sweep in sweeps if sweep.regathers]
+    host_strip, least_loose = strip * bool(caches), LEAST_LOOSE * any(isinstance(s, Regather) for s in crossings)
+    records = max(len(schedule.stored) + 3 + 2 * bool(caches) for schedule in schedules) * BYTES_PER_RECORD
+    host = by_node + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW
+    host += host_strip + graph.nodes * HALO_BYTES_PER_NODE * bool(least_loose)
+    temporaries = lanes * rows * 4 * max(_temporaries(schedule, sweep) for schedule, sweep in sweeps)
+    if hardware.gpu:
+        host += outbound * any(schedule.program.results for schedule in schedules)
+        resident = by_node + lanes * (rows * GPU_BYTES_PER_BLOCK_ROW + workspace // 8) + temporaries
+    else:
+        resident, host = host + temporaries, 0
+    slabs = round_up(most_record_bytes(rows, SLAB_STEP, True)) * (ceil_div(blocks, MOST_BANDS) + 2)
+    ring = workspace, inbound, outbound, strip
+    return Blocking(rows, lanes, slots, *ring, resident, max([slabs, *caches]), host, host_strip, least_loose)
 
 
 def blockings(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:

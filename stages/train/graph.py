@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from outcrop.stages.train.steps import Step
+from outcrop.stages.train.steps import Cut, Step
 
 FEATURES = "features"
 ALL = 255  # as `hops`: every node
@@ -23,12 +23,22 @@ class Program:
     name: str
     target: str | None  # the split whose nodes it is for; None for all nodes
     runs: int = 1
+    training: bool = False
     activations: dict[str, Activation] = field(default_factory=dict)
     steps: list[tuple[Step, int]] = field(default_factory=list)  # in running order, each with its `hops`
     results: tuple[str, ...] = ()  # activations handed to the caller, block by block
 
+    def reach(self, hops: int) -> int:
+        return ALL if self.target is None else min(hops, ALL)
+
+    def cut(self) -> None:
+        self.steps.append((Cut((), None), 0))
+
+    def width(self, name: str) -> int:
+        return self.activations[name].width
+
     def add(self, step: Step, hops: int, width: int = 0, density: float = 1.0, constant: bool = False) -> str:
-        hops = ALL if self.target is None else hops
+        hops = self.reach(hops)
         self.steps.append((step, hops))
         if step.output:
             self.activations[step.output] = Activation(width, hops, density, constant)

@@ -21,6 +21,7 @@ class Traits:
     parallel_rows: int  # smaller blocks are mostly Python, which lanes cannot share
     slots_ahead: int
     most_strip: int
+    most_loose: int  # for a user's layer to allocate from
     disk_byte_seconds: float
     transfer_seconds: float
     block_seconds: float  # Python's work on a block
@@ -28,8 +29,8 @@ class Traits:
     host_byte_seconds: float = 0.0
 
 
-CPU = Traits(4096, 512, 3, 8 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
-GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
+CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
+GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4096 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
 
 
 def blas_workspace(limit: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -44,12 +45,21 @@ class TileScan:
         return []
 
 
+def in_degrees(graph: Result) -> np.ndarray:
+    """Return them by ingest row."""
+    offsets = graph.raw("edge_offsets")
+    degrees = np.empty(len(offsets) - 1, np.uint32)
+    for low, high in ranges(0, len(degrees), 16384):
+        degrees[low:high] = np.diff(offsets.read(low, high + 1))
+    return degrees
+
+
 class Subset:
     """The nodes that have a row in an activation, on a device. `firsts[b]` counts those before block b."""
 
     def __init__(self, bits: Buffer, rank: Buffer, firsts: np.ndarray, block_rows: int, nodes: int) -> None:
         self._bits, self._rank, self._block_rows, self._nodes = bits, rank, block_rows, nodes
-        self.firsts = firsts
+        self.firsts, self.most_rows = firsts, int(np.diff(firsts).max())
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -74,7 +84,7 @@ class Nodes:
         self.labels = self._by_position("labels") if labelled else np.empty(0, np.int32)
         self.hops: dict[str, np.ndarray] = {}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
-        self._scale = self._loops = ONES
+        self._scales: dict[Norm, tuple[np.ndarray, np.ndarray]] = {}  # and the loops
         if splits:
             split = self._by_position("split")
             if labelled:
@@ -82,7 +92,12 @@ class Nodes:
             self.hops = {name: np.where(split & SPLITS[name], np.uint8(0), np.uint8(ALL)) for name in splits}
 
     def _by_position(self, array: str) -> np.ndarray:
-        by_row = self._result.cold(array).load()
+        return self._reordered(self._result.cold(array).load())
+
+    def in_degrees(self) -> np.ndarray:
+        return self._reordered(in_degrees(self._result))
+
+    def _reordered(self, by_row: np.ndarray) -> np.ndarray:
         values = np.empty_like(by_row)
         for low, high in ranges(0, self.count, 16384):
             values[low:high] = by_row[self.ingest_rows[low:high]]
@@ -120,29 +135,28 @@ class Nodes:
 
     def scalings(self, device: Device, norm: Norm) -> dict[bool, Scaling]:
         """Return the scaling of the adjacency, and under True that of its transpose."""
-        scale, loops, ones = map(device.put, (self._scale, self._loops, ONES))
-        if norm == "gcn":
+        scale, loops, ones = map(device.put, (*self._scales.get(norm, (ONES, ONES)), ONES))
+        if norm in ("gcn", "symmetric"):
             return dict.fromkeys((False, True), Scaling(scale, scale, loops))
         return {False: Scaling(ones, scale, ones), True: Scaling(scale, ones, ones)}
 
-    def measure(self, scan: Callable[[Visit], None], norm: Norm, reach: int) -> None:
+    def measure(self, scan: Callable[[Visit], None], norms: set[Norm], reach: int) -> None:
         """Find the scales, and the hops up to `reach`, with one scan of the incoming edges for each hop."""
-        if norm != "sum":
-            self._scale = np.empty(self.count, np.float32)
-            self._loops = np.ones(self.count if norm == "gcn" else 0, np.float32)
-            scan(lambda block, strips: self._find_scales(block, strips, norm == "gcn"))
+        for norm in sorted(norms - {"sum"}):
+            self._scales[norm] = np.empty(self.count, np.float32), np.ones(self.count * (norm == "gcn"), np.float32)
+            scan(partial(self._find_scales, norm))
         for hop in range(reach):
             if not any((hops == hop).any() and (hops == ALL).any() for hops in self.hops.values()):
                 break
-            scan(lambda block, strips, hop=hop: self._spread(block, strips, hop))  # type: ignore[misc]
+            scan(partial(self._spread, hop))
 
-    def _find_scales(self, block: int, strips: Iterable[Strip], gcn: bool) -> None:
-        low, high = self.span(block)
+    def _find_scales(self, norm: Norm, block: int, strips: Iterable[Strip]) -> None:
+        (low, high), (scale, loops), gcn = self.span(block), self._scales[norm], norm == "gcn"
         nodes, degrees = np.arange(low, high), np.zeros(high - low)
         for strip in strips:
-            add_degrees(*edges_of(strip, nodes), nodes, gcn, degrees, self._loops)
+            add_degrees(*edges_of(strip, nodes), nodes, gcn, degrees, loops)
         if gcn:
-            degrees += self._loops[low:high]
+            degrees += loops[low:high]
             if degrees.min() < 0:
                 row = self.ingest_rows[low + degrees.argmin()]
                 node = next(
@@ -152,10 +166,11 @@ class Nodes:
                     f"the weights into node {node} add up to {degrees.min():g}, and gcn takes the square root of that. "
                     "Make the weights positive, or use sage."
                 )
+        if norm != "mean":
             degrees **= 0.5
-        self._scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)
+        scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)
 
-    def _spread(self, block: int, strips: Iterable[Strip], hop: int) -> None:
+    def _spread(self, hop: int, block: int, strips: Iterable[Strip]) -> None:
         # Lanes may race on a node, but all write the same number.
         low, high = self.span(block)
         frontiers = [(hops, (hops[low:high] == hop).nonzero()[0] + low) for hops in self.hops.values()]

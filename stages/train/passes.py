@@ -11,7 +11,7 @@ from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.train.block import Block, Machine, Run
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.nodes import Subset
-from outcrop.stages.train.steps import Step
+from outcrop.stages.train.steps import Reduce, Step
 from outcrop.stages.train.storage import Encoded, Staging, Stored
 
 
@@ -31,16 +31,50 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Aggregation:
-    """What one pass adds to an aggregation's output: the edges from the rows in `slab`, into columns from `low`."""
+class Crossing:
+    """What one pass adds to the output of a step across the edges: those from the rows in `slab`."""
 
     output: str
     tiles: Tiles
     bands: Sequence[int]
-    scaling: Scaling
     slab: Slab
-    low: int
-    sums: Sequence[Stored]  # from earlier passes
+    sums: Sequence[Stored]  # spilled by earlier passes
+
+    def own_inputs(self) -> Sequence[str]:
+        return ()
+
+    def run(self, block: Block, slot: Slot) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Aggregation(Crossing):
+    scaling: Scaling
+    low: int  # the slab's first column
+
+    def run(self, block: Block, slot: Slot) -> None:
+        device, nodes, out = block.device, block.nodes, block[self.output]
+        for record in slot.sums:
+            device.decode(record, nodes, out)
+        begun = any(record.columns[0] == self.low for record in slot.sums)
+        for number, strip in enumerate(slot.strips):
+            add = begun or number > 0
+            device.aggregate(strip, nodes, self.slab, self.scaling, out, self.low, loops=not number, add=add)
+
+
+@dataclass(frozen=True)
+class Reduction(Crossing):
+    step: Reduce
+    begun: bool
+
+    def own_inputs(self) -> Sequence[str]:
+        return self.step.inputs[1:]
+
+    def run(self, block: Block, slot: Slot) -> None:
+        if not self.begun:
+            self.step.begin(block[self.output])
+        for number, strip in enumerate(slot.strips):
+            self.step.add(block, strip, self.slab, first=not number)
 
 
 @dataclass(frozen=True)
@@ -51,7 +85,7 @@ class Pass:
     subset: Subset  # the nodes that it computes
     targets: int  # how many nodes the loss is over
     offsets: dict[str, int]  # of each activation's block in a workspace
-    aggregation: Aggregation | None
+    aggregation: Crossing | None
     steps: Sequence[Step]
     loads: dict[str, Stored]
     stores: dict[str, Stored]
@@ -98,7 +132,10 @@ class Pass:
                 slot.encoded[name] = self.stores[name].encode(device, block[name], staging)
 
         if self.aggregation:
-            self._aggregate(self.aggregation, slot, block.nodes, place(self.aggregation.output))
+            for name in self.aggregation.own_inputs():
+                load(name)
+            place(self.aggregation.output)
+            self.aggregation.run(block, slot)
             store(self.aggregation.output)
         for step in self.steps:
             for name in step.inputs:
@@ -110,19 +147,8 @@ class Pass:
             store(step.output)
         slot.total = block.total
 
-    def _aggregate(self, aggregation: Aggregation, slot: Slot, nodes: Buffer, out: Tensor) -> None:
-        device, slab, low = self.machine.device, aggregation.slab, aggregation.low
-        for record in slot.sums:
-            device.decode(record, nodes, out)
-        begun = any(record.columns[0] == low for record in slot.sums)
-        for number, strip in enumerate(slot.strips):
-            device.aggregate(
-                strip, nodes, slab, aggregation.scaling, out, low, loops=not number, add=begun or number > 0
-            )
-
     def commit(self, index: int, slot: Slot) -> list[Transfer]:
         self.run.total += slot.total
-        for step in self.steps:
-            for name in step.gradients():
-                self.run.gradients[name] += slot.gradients[name]
+        for name in dict.fromkeys(name for step in self.steps for name in (*step.gradients(), *step.sums())):
+            (self.run.sums if name in self.run.sums else self.run.gradients)[name] += slot.gradients[name]
         return [write for name, stored in self.stores.items() for write in stored.commit(index, slot.encoded[name])]

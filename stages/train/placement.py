@@ -11,16 +11,17 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
-from outcrop.stages.train.blocking import SLAB_STEP, Blocking, blockings, leanest_blocking, packable
-from outcrop.stages.train.graph import ALL, FEATURES
+from outcrop.stages.graph.rows import most_record_bytes
+from outcrop.stages.train.blocking import Blocking, blockings, leanest_blocking, packable
+from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.hardware import Hardware
-from outcrop.stages.train.sweeps import Schedule
+from outcrop.stages.train.steps import Regather
+from outcrop.stages.train.sweeps import Schedule, schedule
+from outcrop.stages.train.traffic import TILES, Cost, Traffic, tile_bytes
 
-TILES, SPILLS = "tiles", "spills"
-DENSITY_MARGIN = 1.04
+SPILLS = "spills"
 
 RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
 
@@ -32,11 +33,16 @@ class Layout:
     kept: dict[str, int]  # activation -> offset
     kept_bytes: int
     arena: int
-    passes: dict[str, int]  # source -> the passes that aggregating it takes
-    read: int
-    written: int
-    scratch: int
+    costs: list[Cost]  # by sweep
     seconds: float
+
+    @property
+    def scratch(self) -> int:
+        return max(cost.scratch for cost in self.costs)
+
+    @property
+    def moves(self) -> bool:
+        return any(cost.read or cost.written for cost in self.costs)
 
 
 @dataclass(frozen=True)
@@ -45,30 +51,13 @@ class Placement:
     constant_bytes: int
     layouts: dict[str, Layout]  # by program
     cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, FEATURES and SPILLS
+    loose: int  # left for users' layers to allocate from
+    loose_on_host: int
 
     @property
     def shared_bytes(self) -> int:
         """Return the memory that programs take turns to use."""
         return max(layout.kept_bytes + layout.arena for layout in self.layouts.values())
-
-
-def slab_bytes(rows: int, columns: int, density: float | None, blocks: int) -> int:
-    """Return the size of a slab's records: dense, or packed at this density."""
-    row = 4 * columns if density is None else packed_row_bytes(columns, density * DENSITY_MARGIN)
-    return int(rows * row) + blocks * PAGE * 3 // 4
-
-
-def cut_slabs(
-    rows: int, width: int, density: float | None, blocking: Blocking, blocks: int, arena: int
-) -> list[tuple[int, int]]:
-    """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
-    for count in range(1, ceil_div(width, SLAB_STEP) + 1):
-        columns = min(width, round_up(ceil_div(width, count), SLAB_STEP))
-        # Leave room for gaps between records, which also ensures that any one record fits.
-        gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None))
-        if slab_bytes(rows, columns, density, blocks) + gaps <= arena:
-            break
-    return list(ranges(0, width, columns))
 
 
 @dataclass(frozen=True)
@@ -79,17 +68,36 @@ class Planner:
     blocking: Blocking
     row_count: RowCount
 
-    @property
-    def tile_bytes(self) -> int:
-        """Return at most how much of one direction's tiles streams."""
-        graph = self.graph
-        filled_rows = min(graph.edges, graph.nodes * graph.bands)
-        return graph.edge_bytes + 4 * (filled_rows + min(graph.nodes, graph.parts) * graph.bands)
+    @cached_property
+    def _room(self) -> int:
+        return max(self.hardware.memory, self.blocking.least) - self.blocking.resident - self.blocking.ring
+
+    @cached_property
+    def _loose(self) -> tuple[int, int]:
+        """Return the bytes for users' layers, and how many are on the host: beside a GPU, only lists of indexes."""
+        blocking, graph, hardware = self.blocking, self.graph, self.hardware
+        steps = [step for each in self.schedules for step in each.crossings if isinstance(step, Regather)]
+        if not steps:
+            return 0, 0
+        useful = max(
+            2 * (graph.nodes * (step.node_bytes + 256) + graph.edges * (step.edge_bytes + 64)) for step in steps
+        )
+        loose = min(useful, hardware.traits.most_loose, self._room // 3, self._room - blocking.least_arena)
+        if not hardware.gpu:
+            return (max(blocking.least_loose, loose),) * 2
+        share = 1 / 4 + max(64 / (64 + min(step.node_bytes, step.edge_bytes)) for step in steps) * 3 / 4
+        loose = max(blocking.least_loose, min(loose, int((hardware.buffers - blocking.host) / 2 / share)))
+        return loose, int(loose * share)
+
+    def everything(self) -> Placement | None:
+        """Return the placement that moves nothing, if there is room for it."""
+        placement = self._try(set(self._sizes()))
+        return placement if placement and not any(each.moves for each in placement.layouts.values()) else None
 
     def place(self) -> Placement:
         """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves time."""
         sizes = self._sizes()
-        if everything := self._try(set(sizes)):
+        if everything := self.everything():
             return everything
         kept: set[tuple[str, str]] = set()
         best = self._try(kept)
@@ -121,7 +129,7 @@ class Planner:
         both_ways = not self.graph.symmetric and any(
             sweep.aggregate and sweep.aggregate.transposed for each in self.schedules for sweep in each.sweeps
         )
-        return {TILES: (self.tile_bytes + 3 * PAGE) * (1 + both_ways)} | {
+        return {TILES: (tile_bytes(self.graph) + 3 * PAGE) * (1 + both_ways)} | {
             name: self._dense(each, name)
             for each in self.schedules
             for name, activation in each.program.activations.items()
@@ -135,7 +143,7 @@ class Planner:
         return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
 
     def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
-        room = max(self.hardware.memory, self.blocking.least) - self.blocking.resident - self.blocking.ring
+        room = self._room - self._loose[0]
         constants = frozenset(name for program, name in kept if not program)
         constant_bytes = sum(size for name, size in self._constants.items() if name in constants)
         layouts = {}
@@ -146,11 +154,11 @@ class Planner:
                 return None
             layouts[each.program.name] = layout
         scratch = max(layout.scratch for layout in layouts.values())
-        return Placement(constants, constant_bytes, layouts, self._cache(constants, scratch))
+        return Placement(constants, constant_bytes, layouts, self._cache(constants, scratch), *self._loose)
 
     def _cache(self, kept: frozenset[str], scratch: int) -> dict[str, int]:
         """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
-        room = max(0, self.hardware.buffers - self.blocking.host) if self.hardware.gpu else 0
+        room = max(0, self.hardware.buffers - self.blocking.host - self._loose[1]) if self.hardware.gpu else 0
         cached = {}
         for name, size, spared in (
             (TILES, self._constants[TILES], 0),
@@ -173,63 +181,31 @@ class Planner:
             most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packable(activation))
             + (blocks + 4) * PAGE
             for name, activation in schedule.program.activations.items()
-            if name not in kept and name in schedule.sources
+            if name not in kept | constants and name in schedule.sources | schedule.regathered
         ]
+        # A user's layer gathers into the arena, and adds up its gradient there, wherever its source is.
+        gathered = [step.inputs[0] for step in schedule.crossings if isinstance(step, Regather)]
+        most += [2 * self.graph.nodes * 4 * schedule.program.width(name) + blocks * PAGE for name in gathered]
         least = self.blocking.least_arena if most else 0
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
         if arena < least:
             return None
-        return Layout(offsets, extents.high_water, arena, *self._project(schedule, kept | constants, arena))
+        rows = partial(self._rows, schedule)
+        costs = Traffic(schedule, self.graph, self.blocking, rows, kept | constants, arena).costs()
+        return Layout(offsets, extents.high_water, arena, costs, self._time(costs, kept | constants))
 
-    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[dict[str, int], int, int, int, float]:
-        """Follow the sweeps, and return the fields of a `Layout` from `passes` on."""
-        activations = schedule.program.activations
-        blocks = ceil_div(self.graph.nodes, self.blocking.rows)
-
-        def density(name: str) -> float | None:
-            return activations[name].density if packable(activations[name]) else None
-
-        def size(name: str) -> int:
-            if name == FEATURES:
-                return self.graph.all_feature_bytes
-            return slab_bytes(self._rows(schedule, schedule.hops(name)), activations[name].width, density(name), blocks)
-
-        passes: dict[str, int] = {}
-        read = written = scratch = occupied = visits = transfers = values = 0
-        alive = {name for name, activation in activations.items() if activation.constant and name != FEATURES} - kept
-        for sweep in schedule.sweeps:
-            source, sums, count = sweep.source, 0, 1
-            if source and source not in kept:
-                rows = self._rows(schedule, schedule.hops(source))
-                slabs = len(cut_slabs(rows, activations[source].width, density(source), self.blocking, blocks, arena))
-                count = slabs * ceil_div(size(source) // slabs * 9 // 8, arena)
-                held = min(size(source) // slabs, arena - occupied) if schedule.passes_straight_on(source) else 0
-                read += size(source) - held
-                written -= 0 if schedule.needed_again(source) else held
-                sums = self._rows(schedule, sweep.hops) * activations[source].width * 4 * (count - 1) // slabs
-                occupied = min(arena, size(source) // slabs)
-            else:
-                occupied = 0
-            if source:
-                passes[source] = count
-                read += sums + (0 if TILES in kept else count * self.tile_bytes)
-            read += sum(size(name) for name in sweep.loads if name not in kept and (name != source or count > 1))
-            written += sums + sum(size(name) for name in sweep.stores if name not in kept)
-            alive |= set(sweep.stores) - kept
-            partial_sums = min(sums, 2 * self._dense(schedule, source)) if source else 0
-            scratch = max(scratch, partial_sums + sum(map(size, alive)))
-            alive -= set(sweep.dead)
-            visits += count * blocks
-            strips = count * self.graph.bands * (2 + self.graph.weighted) if source and TILES not in kept else 0
-            transfers += blocks * (strips + 3 * (count - 1) + len({*sweep.loads, *sweep.stores} - kept))
-            values += self._rows(schedule, sweep.hops) * sum(activations[name].width for name in sweep.outputs)
-            values += count * self.graph.edges * 4 if source else 0
-        traits, cached = self.hardware.traits, self._cache(frozenset(kept), scratch)
+    def _time(self, costs: list[Cost], kept: set[str]) -> float:
+        traits, scratch = self.hardware.traits, max(cost.scratch for cost in costs)
         spilled = scratch + sum(size for name, size in self._constants.items() if name in {TILES, FEATURES} - kept)
-        on_host = min(1, sum(cached.values()) / max(1, spilled))
-        moving = (read + written) * (on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds)
-        seconds = moving + transfers * traits.transfer_seconds + visits * traits.block_seconds
-        return passes, read, written, scratch, seconds + values * traits.value_seconds / self.blocking.lanes
+        on_host = min(1, sum(self._cache(frozenset(kept), scratch).values()) / max(1, spilled))
+        byte_seconds = on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds
+        return sum(
+            (cost.read + cost.written) * byte_seconds
+            + cost.transfers * traits.transfer_seconds
+            + cost.visits * traits.block_seconds
+            + cost.values * traits.value_seconds / self.blocking.lanes
+            for cost in costs
+        )
 
 
 def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
@@ -251,3 +227,13 @@ def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: 
         return leanest_blocking(schedules, graph, hardware)
     row_count = partial(guess_row_count, graph)
     return min(fitting, key=lambda option: Planner(schedules, graph, hardware, option, row_count).rough_seconds())
+
+
+def choose_schedules(choices: Sequence[Sequence[Program]], graph: GraphFacts, hardware: Hardware) -> list[Schedule]:
+    """Take the first choice that moves nothing, and failing that the last, which recomputes most and stores least."""
+    for programs in choices[:-1]:
+        schedules = list(map(schedule, programs))
+        blocking = choose_blocking(schedules, graph, hardware)
+        if Planner(schedules, graph, hardware, blocking, partial(guess_row_count, graph)).everything():
+            return schedules
+    return list(map(schedule, choices[-1]))

@@ -12,10 +12,18 @@ from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.blocking import Blocking, leanest_blocking
 from outcrop.stages.train.graph import Program
-from outcrop.stages.train.hardware import Hardware
+from outcrop.stages.train.hardware import Hardware, blas_workspace
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.placement import SPILLS, Placement, Planner, choose_blocking, guess_row_count
+from outcrop.stages.train.placement import (
+    SPILLS,
+    Placement,
+    Planner,
+    choose_blocking,
+    choose_schedules,
+    guess_row_count,
+)
 from outcrop.stages.train.sweeps import Schedule, schedule
+from outcrop.stages.train.traffic import Cost
 
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
 
@@ -27,7 +35,11 @@ def weight_bytes(model: Model) -> int:
 def model_memory(model: Model, hardware: Hardware) -> int:
     """Return what a model takes beside the graph data. Each slot has gradients of its own."""
     copies = WEIGHT_COPIES + hardware.lanes + hardware.traits.slots_ahead
-    return (weight_bytes(model) + 512 * len(model.shapes)) * copies
+    if not model.autograd:
+        return (weight_bytes(model) + 512 * len(model.shapes)) * copies
+    # Each lane makes gradients before it adds them, and the calling thread multiplies too.
+    blas = blas_workspace(hardware.gpu_limit) if hardware.gpu else 0
+    return (weight_bytes(model) + 512 * len(model.shapes)) * (copies + 2 * hardware.lanes) + blas
 
 
 def model_libraries(resources: Resources) -> set[str]:
@@ -35,23 +47,29 @@ def model_libraries(resources: Resources) -> set[str]:
 
 
 def project(
-    model: Model, programs: Sequence[Program], graph: GraphFacts, buffers: int, resources: Resources, facts: Facts
+    model: Model,
+    choices: Sequence[Sequence[Program]],
+    graph: GraphFacts,
+    buffers: int,
+    resources: Resources,
+    facts: Facts,
 ) -> Estimate:
-    schedules, choice = [schedule(program) for program in programs], choose_device(resources)
+    choice = choose_device(resources)
     hardware = Hardware(resources, buffers, choice.gpu, choice.gpu.memory if choice.gpu else 0)
     model_bytes = model_memory(model, hardware)
     if buffers != resources.buffers:  # it is what `memory` leaves, which the model shares
         buffers = max(0, buffers - model_bytes)
     hardware = replace(hardware, buffers=buffers, model_bytes=model_bytes)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
-    lean = leanest_blocking(schedules, sure, hardware)
+    schedules = choose_schedules(choices, graph, hardware)
+    lean = leanest_blocking(list(map(schedule, choices[-1])), sure, hardware)
     least_buffers = hardware.least_buffers(lean.least, lean.least_host)
 
     blocking = choose_blocking(schedules, graph, hardware)
     placement = Planner(schedules, graph, hardware, blocking, partial(guess_row_count, graph)).place()
     main = max(schedules, key=lambda each: (each.program.name == "train", each.program.runs))
-    memory = blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes
-    on_host = max(blocking.least_host, blocking.host + sum(placement.cached.values()))
+    memory = blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes + placement.loose
+    on_host = max(blocking.least_host, blocking.host + placement.loose_on_host + sum(placement.cached.values()))
     return Estimate(
         facts,
         schedule=f"{choice}\n{describe(main, blocking, placement)}",
@@ -68,10 +86,24 @@ def describe(schedule: Schedule, blocking: Blocking, placement: Placement) -> st
     layout = placement.layouts[schedule.program.name]
     spilled, each = len(schedule.stored) - len(layout.kept), "an epoch" if schedule.program.name == "train" else "it"
     cached = ", ".join(f"{name} {format_bytes(size)}" for name, size in placement.cached.items() if size)
-    return (
-        f"slab schedule: {len(layout.passes)} aggregation(s) in {sum(layout.passes.values())} pass(es) over the tiles, "
-        f"blocks of {blocking.rows:,} rows, {blocking.lanes} thread(s)\n"
+    layers: dict[str, list[Cost]] = {}
+    # A sweep with no step across the edges is put down to the layer that follows it.
+    step = schedule.crossings[-1] if schedule.crossings else None
+    for sweep, cost in reversed(list(zip(schedule.sweeps, layout.costs, strict=True))):
+        step = sweep.aggregate or step
+        layers.setdefault(f"{step.layer}: {step.schedule}" if step else "rows alone", []).append(cost)
+    order = [f"{step.layer}: {step.schedule}" for step in schedule.crossings]
+    passes = sum(cost.passes for sweep, cost in zip(schedule.sweeps, layout.costs, strict=True) if sweep.aggregate)
+    lines = [
+        f"{len(order)} aggregation(s) in {passes} pass(es) over the tiles, "
+        f"blocks of {blocking.rows:,} rows, {blocking.lanes} thread(s)",
+        *(f"layer {name} schedule; {_moved(layers[name])}" for name in dict.fromkeys(order)),
         f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.host else 'memory'} and {spilled} may spill; "
-        f"{each} reads about {format_bytes(layout.read)} and writes {format_bytes(layout.written)}"
-        + (f"\npinned host memory stands in for the disk: {cached}" if cached else "")
-    )
+        f"{each} {_moved(layout.costs)}",
+    ]
+    return "\n".join(lines + [f"pinned host memory stands in for the disk: {cached}"] * bool(cached))
+
+
+def _moved(costs: list[Cost]) -> str:
+    read, written = sum(cost.read for cost in costs), max(0, sum(cost.written for cost in costs))
+    return f"reads about {format_bytes(read)} and writes {format_bytes(written)}"

@@ -1,18 +1,23 @@
 """The steps that models are made of. Each reads named activations and writes at most one.
 
-An `Aggregate` needs other nodes' rows, so how it runs is a schedule's business. Every other step is row-wise: it is
-handed one block of rows and knows nothing of where they came from.
+A step `Across` the edges needs other nodes' rows, so how it runs is a schedule's business. Every other step is
+row-wise: it is handed one block of rows and knows nothing of where they came from.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
-    from outcrop.stages.train.block import Block
+    from torch import Tensor
 
-Norm = Literal["gcn", "mean", "sum"]
+    from outcrop.stages.graph.device import Slab
+    from outcrop.stages.graph.tiles import Strip
+    from outcrop.stages.train.block import Block, Subgraph
+
+Norm = Literal["gcn", "symmetric", "mean", "sum"]  # symmetric is gcn with no loops added
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,15 @@ class Step:
     output: str | None
 
     cheap: ClassVar[bool] = False  # quicker to repeat than to store
+    exact: ClassVar[bool] = False  # it must see the rows that it was added for, and no more
+
+    def temporaries(self) -> int:
+        """Return how many values it allocates for each row, at most."""
+        return 0
+
+    def sums(self) -> dict[str, tuple[int, ...]]:
+        """Name, with their shapes, the float64 sums over all rows that it adds to and that later steps read."""
+        return {}
 
     def gradients(self) -> tuple[str, ...]:
         """Name the weights whose gradient over a block this step writes."""
@@ -31,11 +45,111 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Aggregate(Step):
+class Cut(Step):
+    """Start a new sweep. What the last one gathered from then leaves memory, and the next source can take its place."""
+
+
+@dataclass(frozen=True)
+class Across(Step):
+    """Reads its first input, the source, along edges, and any others at its own rows."""
+
+    layer: str = field(kw_only=True)  # as a plan names it
+    transposed: bool = field(default=False, kw_only=True)
+
+    schedule: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Aggregate(Across):
     """output = Â · input, or Âᵀ · input, where Â is the adjacency indexed [dst, src] and normalised as `norm` says."""
 
     norm: Norm
-    transposed: bool = False
+
+    schedule = "slab"
+
+
+@dataclass(frozen=True)
+class Reduce(Across):
+    """A fused kernel that needs whole source rows, and takes a row's edges in any number of pieces."""
+
+    schedule = "regather, fused"
+
+    def begin(self, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def add(self, block: Block, strip: Strip, slab: Slab, first: bool) -> None:
+        """Take in those edges of a strip whose source is in `slab`. For each slab, one strip is the `first`."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Regather(Across):
+    """Any one-hop function. It is shown some rows at a time, each with all of its in-edges and their sources."""
+
+    hops: int  # of those rows
+    node_bytes: int  # that it allocates for each node and each edge that it is shown
+    edge_bytes: int
+
+    schedule = "regather"
+
+    @property
+    def scatters(self) -> bool:
+        """Tell whether it takes the rows' gradient as a second input, and gives the gradient of its source."""
+        return len(self.inputs) > 1 and self.output is not None
+
+    def apply(self, block: Block, subgraph: Subgraph, source: Tensor, gradient: Tensor | None) -> Tensor | None:
+        """Return the output for the subgraph's own nodes, or if it scatters, for all of them."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Apply(Step):
+    """Call function(block, *inputs, output), or without the last if there is none."""
+
+    function: Callable[..., object]
+    values: int = 0  # its temporaries
+    weights: tuple[str, ...] = ()  # whose gradients it adds to
+    totals: tuple[tuple[str, tuple[int, ...]], ...] = ()  # its sums
+
+    def temporaries(self) -> int:
+        return self.values
+
+    def sums(self) -> dict[str, tuple[int, ...]]:
+        return dict(self.totals)
+
+    def gradients(self) -> tuple[str, ...]:
+        return self.weights
+
+    def run(self, block: Block) -> None:
+        self.function(block, *(block[name] for name in (*self.inputs, self.output) if name))
+
+
+@dataclass(frozen=True)
+class Columns(Step):
+    """output = the input's columns from `low` on."""
+
+    low: int
+
+    def run(self, block: Block) -> None:
+        out = block[self.output]
+        out.copy_(block[self.inputs[0]][:, self.low : self.low + out.shape[1]])
+
+
+@dataclass(frozen=True)
+class Join(Step):
+    """output = the inputs side by side."""
+
+    def run(self, block: Block) -> None:
+        parts = block[self.output].split([block[name].shape[1] for name in self.inputs], 1)
+        for part, name in zip(parts, self.inputs, strict=True):
+            part.copy_(block[name])
+
+
+@dataclass(frozen=True)
+class Hand(Join):
+    """Copy out a program's result."""
+
+    exact = True
 
 
 @dataclass(frozen=True)
@@ -111,6 +225,8 @@ class WeightGradient(Step):
 class CrossEntropy(Step):
     """Total the mean loss over the target nodes; the output is its gradient."""
 
+    exact = True
+
     def run(self, block: Block) -> None:
         logits, gradient = block[self.inputs[0]], block[self.output]
         block.total += block.device.cross_entropy(logits, block.labels, block.nodes, 1 / block.target_count, gradient)
@@ -119,6 +235,8 @@ class CrossEntropy(Step):
 @dataclass(frozen=True)
 class CountCorrect(Step):
     """Total the target nodes whose largest logit is their label's."""
+
+    exact = True
 
     def run(self, block: Block) -> None:
         block.total += block.device.count_correct(block[self.inputs[0]], block.labels, block.nodes)

@@ -10,7 +10,7 @@ from torch import Tensor
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
-from outcrop.pipeline.sizes import round_up
+from outcrop.pipeline.sizes import PAGE, round_up
 from outcrop.stages.graph.device import Device, Form, Record
 from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
 from outcrop.stages.train.nodes import Subset
@@ -60,6 +60,14 @@ class Stored:
         """Return a block's records, and the reads to wait for before using them."""
         raise NotImplementedError
 
+    def in_memory(self) -> bool:
+        """Tell whether all of it can be had without a read."""
+        return False
+
+    def staging_bytes(self) -> int:
+        """Return the most that `fetch` takes for a block."""
+        raise NotImplementedError
+
     def home(self, block: int) -> Buffer | None:
         """Return the bytes that a step can compute straight into, if there are such."""
         return None
@@ -80,12 +88,17 @@ class Stored:
 
 
 class Kept(Stored):
-    def __init__(self, width: int, subset: Subset, memory: Buffer) -> None:
+    """Dense rows in memory, from block `first` on."""
+
+    def __init__(self, width: int, subset: Subset, memory: Buffer, first: int = 0) -> None:
         super().__init__(width, subset)
-        self._memory = memory[: len(subset) * width * 4]
+        self._memory, self._skipped = memory[: len(subset) * width * 4], int(subset.firsts[first])
+
+    def in_memory(self) -> bool:
+        return True
 
     def _offset(self, block: int) -> int:
-        return int(self.subset.firsts[block]) * self.width * 4
+        return (int(self.subset.firsts[block]) - self._skipped) * self.width * 4
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         return [Record(self.home(block), self.subset.rows(block), (0, self.width))], []
@@ -104,6 +117,9 @@ class Streamed(Stored):
     def __init__(self, array: DiskArray, subset: Subset, transfers: Transfers) -> None:
         super().__init__(array.shape[1], subset)
         self._array, self._transfers = array, transfers
+
+    def staging_bytes(self) -> int:
+        return round_up(self.subset.most_rows * self._array.row_bytes) + PAGE
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         rows = self.subset.rows(block)
@@ -158,6 +174,12 @@ class Spilled(Stored):
         shape = len(slabs), len(subset.firsts) - 1
         self._sizes, self._addresses = np.zeros(shape, np.int64), np.full(shape, -1)
         self._held_slab, self._held = 0, dict[int, int]()
+
+    def in_memory(self) -> bool:
+        return len(self.slabs) == 1 and len(self._held) == np.count_nonzero(self._sizes)
+
+    def staging_bytes(self) -> int:
+        return max(PAGE, int((-(-self._sizes // PAGE)).sum(0).max()) * PAGE)
 
     def density(self) -> float:
         """Return the share of non-zeros that was packed."""

@@ -1,9 +1,7 @@
-"""The slab schedule: cut a program into sweeps over blocks of rows.
+"""Cut a program into sweeps over blocks of rows.
 
-A sweep opens with at most one aggregation, whose source is held in memory while the tiles stream past it, and runs the
-row-wise steps that follow on each block while it is in cache. Only activations that cross from one sweep to another are
-stored. A source too large for memory is held a slab of columns at a time, and failing that a band of rows at a time;
-all but the last such pass spill their sums, and the last one feeds the row-wise steps.
+A sweep opens with at most one step across the edges, and runs the row-wise steps that follow on each block while it is
+in cache. Only activations that cross from one sweep to another are stored.
 """
 
 from dataclasses import dataclass, field
@@ -11,12 +9,12 @@ from functools import cached_property
 
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.stages.train.graph import Program
-from outcrop.stages.train.steps import Aggregate, Step
+from outcrop.stages.train.steps import Across, Aggregate, Cut, Regather, Step
 
 
 @dataclass
 class Sweep:
-    aggregate: Aggregate | None
+    aggregate: Across | None
     hops: int = 0
     steps: list[Step] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)  # stored activations that the steps read
@@ -28,8 +26,27 @@ class Sweep:
         return self.aggregate.inputs[0] if self.aggregate else None
 
     @property
+    def all_steps(self) -> list[Step]:
+        return [self.aggregate, *self.steps] if self.aggregate else self.steps
+
+    @property
+    def own_inputs(self) -> tuple[str, ...]:
+        return self.aggregate.inputs[1:] if self.aggregate else ()
+
+    @property
+    def regathers(self) -> bool:
+        """Tell whether it reads its source through the cache, which takes the whole arena."""
+        return self.aggregate is not None and not isinstance(self.aggregate, Aggregate)
+
+    @property
     def outputs(self) -> list[str]:
-        return [step.output for step in (self.aggregate, *self.steps) if step and step.output]
+        return [step.output for step in self.all_steps if step.output]
+
+    def takes(self, step: Step, hops: int) -> bool:
+        """Tell whether a row-wise step can run at this sweep's end."""
+        if isinstance(self.aggregate, Regather) or any(each.sums() for each in self.steps):
+            return False
+        return hops == self.hops or (hops < self.hops and not step.exact)
 
 
 @dataclass(frozen=True)
@@ -48,8 +65,16 @@ class Schedule:
 
     @cached_property
     def sources(self) -> set[str]:
-        """Name the activations that are aggregated."""
-        return {sweep.source for sweep in self.sweeps if sweep.source}
+        """Name the activations that are aggregated in slabs."""
+        return {sweep.source for sweep in self.sweeps if sweep.source and not sweep.regathers}
+
+    @cached_property
+    def regathered(self) -> set[str]:
+        return {sweep.source for sweep in self.sweeps if sweep.source and sweep.regathers}
+
+    @cached_property
+    def crossings(self) -> list[Across]:
+        return [sweep.aggregate for sweep in self.sweeps if sweep.aggregate]
 
     def hops(self, name: str) -> int:
         """Return which rows a stored activation has: those of the sweep that made it."""
@@ -58,7 +83,10 @@ class Schedule:
 
     def passes_straight_on(self, name: str) -> bool:
         """Tell whether the next sweep aggregates `name`, so that it is worth holding on to."""
-        return any(sweep.source == name for sweep in self.sweeps[self.made_in[name] + 1 :][:1])
+        if name not in self.made_in or self.sweeps[self.made_in[name]].regathers:
+            return False
+        following = self.sweeps[self.made_in[name] + 1 :][:1]
+        return any(sweep.source == name and not isinstance(sweep.aggregate, Regather) for sweep in following)
 
     def needed_again(self, name: str) -> bool:
         """Tell whether anything but the next sweep's aggregation reads `name`."""
@@ -72,8 +100,9 @@ class Schedule:
         def size(name: str) -> int:
             return rows * self.program.activations[name].width * 4
 
-        if sweep.aggregate:
-            offsets[sweep.outputs[0]] = extents.grow(size(sweep.outputs[0]))
+        for name in (*sweep.own_inputs, sweep.aggregate.output if sweep.aggregate else None):
+            if name:
+                offsets[name] = extents.grow(size(name))
         for index, step in enumerate(sweep.steps):
             for name in (*step.inputs, step.output):
                 if name and name not in offsets:
@@ -86,22 +115,25 @@ class Schedule:
 
 def schedule(program: Program) -> Schedule:
     activations = program.activations
-    sweeps = [Sweep(None)]
+    sweeps, cut = list[Sweep](), True
     repeatable: dict[str, Step] = {}
     for step, hops in program.steps:
-        if isinstance(step, Aggregate):
+        if isinstance(step, Across):
             sweeps.append(Sweep(step, hops))
+        elif not isinstance(step, Cut) and (cut or not sweeps[-1].takes(step, hops)):
+            sweeps.append(Sweep(None, hops))
+        cut = isinstance(step, Cut)
+        if isinstance(step, Across | Cut):
             continue
         sweep = sweeps[-1]
         sweep.steps += [repeatable[name] for name in step.inputs if name in repeatable and name not in sweep.outputs]
         sweep.steps.append(step)
-        sweep.hops = max(sweep.hops, hops)
         if step.output and step.cheap and all(activations[name].constant for name in step.inputs):
             repeatable[step.output] = step
 
     last_use: dict[str, Sweep] = {}
     for sweep in sweeps:
-        inputs = dict.fromkeys(name for step in sweep.steps for name in step.inputs)
+        inputs = dict.fromkeys([*sweep.own_inputs, *(name for step in sweep.steps for name in step.inputs)])
         sweep.loads = [name for name in inputs if name not in sweep.outputs]
         last_use |= dict.fromkeys(filter(None, [*sweep.loads, sweep.source]), sweep)
     made: set[str] = set()

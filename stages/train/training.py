@@ -5,8 +5,6 @@ import time
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.pool import Pool
@@ -15,10 +13,10 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train import Train
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.executor import Executor
-from outcrop.stages.train.models import Model
+from outcrop.stages.train.models import Model, make_model
 from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.optimizer import Optimizer
-from outcrop.stages.train.weights import Weights, draw_weights, load_weights
+from outcrop.stages.train.weights import Weights, load_weights, save_weights
 
 WEIGHTS_FILE = "weights.pt"
 UNFIT_LABELS = {
@@ -37,18 +35,19 @@ def train(stage: Train, context: Context) -> Outcome:
         raise InputError(UNFIT_LABELS[graph.labels])
     if not graph.train:
         raise InputError("there are no training nodes with a label. Mark some as train, in `split` or its column.")
-    model = Model(stage.model, graph.features, graph.classes, repeated=True)
+    model = make_model(stage.model, graph.features, graph.classes, stage.seed, repeated=True)
+    model.check()
     programs = stage.programs(model, graph)
-    weights = load_weights(model, stage.init.path) if stage.init else draw_weights(model, stage.seed)
+    weights = load_weights(model, stage.init.path) if stage.init else model.initial()
     with Pool(context.budget) as pool:
         executor = Executor(pool, context, model, programs, labelled=True)
         for line in executor.describe("train").splitlines():
             context.progress.say(line)
         weights = {name: executor.device.place(weight) for name, weight in weights.items()}
-        if programs[0].name == "setup":
+        if "setup" in executor.schedules:
             executor.run("setup", Run(weights))
-        weights, metrics = _epochs(stage, graph, executor, weights, context)
-        torch.save({name: weight.cpu() for name, weight in weights.items()}, context.draft.path / WEIGHTS_FILE)
+        weights, metrics = _epochs(stage, model, graph, executor, weights, context)
+        save_weights(model, weights, context.draft.path / WEIGHTS_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
     return Outcome(model.facts(), metrics, [WEIGHTS_FILE])
 
@@ -60,18 +59,17 @@ def _finite(value: float, what: str, epoch: int) -> float:
 
 
 def _epochs(
-    stage: Train, graph: GraphFacts, executor: Executor, weights: Weights, context: Context
+    stage: Train, model: Model, graph: GraphFacts, executor: Executor, weights: Weights, context: Context
 ) -> tuple[Weights, dict[str, Any]]:
-    optimizer = Optimizer(stage.optimizer, weights, stage.lr, stage.weight_decay)
+    optimizer = Optimizer(stage.optimizer, {name: weights[name] for name in model.shapes}, stage.lr, stage.weight_decay)
     losses: list[float] = []
-    costs: list[list[float]] = []
+    costs: list[dict[str, float]] = []
     history: list[dict[str, Any]] = []
     best: dict[str, Any] = {}
     kept = weights
 
-    def meters() -> tuple[float, ...]:
-        moved = executor.device.transfers.moved
-        return time.perf_counter(), moved["read"], moved["written"], moved["copied"], executor.ring.seconds_waiting
+    def meters() -> dict[str, float]:
+        return {"seconds": time.perf_counter(), **executor.rig.meters()}
 
     def score(split: str, scored: Weights) -> float:
         return _finite(executor.run(split, Run(scored)).total / getattr(graph, split), "a logit", len(losses))
@@ -88,7 +86,8 @@ def _epochs(
             run = executor.run("train", Run(weights, optimizer.gradients, stage.seed, epoch))
             losses.append(_finite(run.total, "the loss", epoch))
             optimizer.step()
-            costs.append([after - start for start, after in zip(before, meters(), strict=True)])
+            model.update_statistics(weights, run.sums)
+            costs.append({name: after - before[name] for name, after in meters().items()})
             if graph.val and stage.eval_every and epoch % stage.eval_every == 0:
                 evaluate()
             advance(f"loss {losses[-1]:.4f}" + (f", val {history[-1]['score']:.4f}" if history else ""))
@@ -97,18 +96,15 @@ def _epochs(
                 break
     if graph.val and (not history or history[-1]["epoch"] < len(losses)):
         evaluate()
-    _finite(sum(float(weight.abs().max()) for weight in kept.values()), "a weight", len(losses))
-    _, read, written, copied, waited = map(fmean, zip(*costs, strict=True)) if costs else (0.0,) * 5
+    _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", len(losses))
+    means = {name: fmean([cost[name] for cost in costs] or [0]) for name in executor.rig.meters()}
     return kept, {
         "loss": losses,
-        "epoch_seconds": [cost[0] for cost in costs],
+        "epoch_seconds": [cost["seconds"] for cost in costs],
         "val": best.get("score"),
         "test": score("test", kept) if graph.test else None,
         "history": history,
-        "bytes_read": round(read),
-        "bytes_written": round(written),
-        "bytes_copied": round(copied),
-        "io_wait_seconds": waited,
+        **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
         "resumed_from": 0,
         **device_metrics(executor.device),
     }

@@ -14,12 +14,12 @@ from torch import Tensor
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.stages.graph.cpu import elementwise, gathering, records
+from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing
 from outcrop.stages.graph.cpu.bcsr import edges_of
-from outcrop.stages.graph.device import Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Record, Rows, Scaling, Slab
 from outcrop.stages.graph.tiles import Strip
 
-_NO_BIAS = np.empty(0, np.float32)
+_NO_BIAS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
@@ -28,16 +28,10 @@ def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return buffer.view(np.float32), buffer
 
 
-class Cpu:
-    """It lasts as long as `pool`."""
+class CpuKernels:
+    """The calls that need no memory or files of their own."""
 
     name = "cpu"
-
-    def __init__(self, pool: Pool, scratch: ScratchFile) -> None:
-        self._pool = pool
-        self.transfers = pool.enter_context(closing(Transfers(scratch)))
-        pool.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
 
     def start_lane(self) -> None:
         torch.set_num_threads(1)
@@ -45,9 +39,6 @@ class Cpu:
 
     def peak_bytes(self) -> int:
         return 0
-
-    def allocate(self, count: int) -> np.ndarray:
-        return self._pool.allocate(count)
 
     def put(self, array: np.ndarray) -> np.ndarray:
         return array
@@ -111,6 +102,29 @@ class Cpu:
             *(out, low),
         )
 
+    def attend(
+        self,
+        strip: Strip,
+        nodes: np.ndarray,
+        slab: Slab,
+        attention: Attention,
+        own: Tensor,
+        key: int,
+        names: np.ndarray,
+        sums: Tensor,
+        *,
+        loops: bool,
+    ) -> None:
+        reducing.attend(
+            *(*edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
+            *(attention.width, attention.slopes, attention.transposed, own.numpy()),
+            *(attention.dropout, key, names, sums.numpy()),
+        )
+
+    def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:
+        rows = slab.where, slab.memory.view(np.float32), slab.columns
+        reducing.maximize(*edges_of(strip, nodes), nodes, *rows, _NO_ROWS if own is None else own.numpy(), out.numpy())
+
     def activate(
         self,
         source: Tensor,
@@ -144,3 +158,16 @@ class Cpu:
     def count_correct(self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray) -> float:
         values = logits.numpy()
         return float(np.count_nonzero(values.argmax(1) == labels[nodes])) if np.isfinite(values.max()) else np.nan
+
+
+class Cpu(CpuKernels):
+    """It lasts as long as `pool`."""
+
+    def __init__(self, pool: Pool, scratch: ScratchFile) -> None:
+        self._pool = pool
+        self.transfers = pool.enter_context(closing(Transfers(scratch)))
+        pool.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+
+    def allocate(self, count: int) -> np.ndarray:
+        return self._pool.allocate(count)

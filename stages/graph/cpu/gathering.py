@@ -8,7 +8,7 @@ is needed, across the ends of output rows. Each output row is summed in edge ord
 import numpy as np
 from numba import boolean, float32, int64, uint8
 
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
 from outcrop.stages.graph.cpu.records import add_packed_row
 from outcrop.stages.graph.intrinsics import (
@@ -29,6 +29,35 @@ PACKED_AHEAD = 4  # a packed row takes longer to add, and has more lines in flig
 QUEUES = (given(int64), given(float32), given(int64), int64)  # places, weights, targets, and how many
 
 
+@inline
+def add_rows(
+    out: np.ndarray,
+    at: int,
+    memory: np.ndarray,
+    first: int,
+    columns: int,
+    places: np.ndarray,
+    weights: np.ndarray,
+    low: int,
+    high: int,
+) -> None:
+    """Add `columns` values, from column `first` on, of the queued rows [low, high) to `out[at:]`."""
+    for shift in range(0, columns & ~63, 64):
+        sum_64(out, at + shift, memory, first + shift, places, weights, low, high)
+    if columns & 32:
+        sum_32(out, at + (columns & ~63), memory, first + (columns & ~63), places, weights, low, high)
+    if columns & 16:
+        sum_16(out, at + (columns & ~31), memory, first + (columns & ~31), places, weights, low, high)
+    if columns & 8:
+        sum_8(out, at + (columns & ~15), memory, first + (columns & ~15), places, weights, low, high)
+    if columns & 4:
+        sum_4(out, at + (columns & ~7), memory, first + (columns & ~7), places, weights, low, high)
+    if columns & 2:
+        sum_2(out, at + (columns & ~3), memory, first + (columns & ~3), places, weights, low, high)
+    if columns & 1:
+        sum_1(out, at + (columns & ~1), memory, first + (columns & ~1), places, weights, low, high)
+
+
 @kernel(*QUEUES, given(float32), int64, float32[::1])
 def _drain_dense(
     places: np.ndarray,
@@ -44,20 +73,7 @@ def _drain_dense(
         at, high = targets[low], low + 1
         while high < count and targets[high] == at:
             high += 1
-        for shift in range(0, columns & ~63, 64):
-            sum_64(out, at + shift, memory, shift, places, weights, low, high)
-        if columns & 32:
-            sum_32(out, at + (columns & ~63), memory, columns & ~63, places, weights, low, high)
-        if columns & 16:
-            sum_16(out, at + (columns & ~31), memory, columns & ~31, places, weights, low, high)
-        if columns & 8:
-            sum_8(out, at + (columns & ~15), memory, columns & ~15, places, weights, low, high)
-        if columns & 4:
-            sum_4(out, at + (columns & ~7), memory, columns & ~7, places, weights, low, high)
-        if columns & 2:
-            sum_2(out, at + (columns & ~3), memory, columns & ~3, places, weights, low, high)
-        if columns & 1:
-            sum_1(out, at + (columns & ~1), memory, columns & ~1, places, weights, low, high)
+        add_rows(out, at, memory, 0, columns, places, weights, low, high)
         low = high
 
 

@@ -60,8 +60,7 @@ HELPER int resolve(const Source& source, const Edges& edges, i64 done, i64 total
         const bool is_loop = edge < edges.begin;
         if (!is_loop) {
             if (edge >= edges.gap) edge += edges.resume - edges.gap;
-            node = source.first_column + (source.column_bytes == 2 ? (i64)((const unsigned short*)source.columns)[edge]
-                                                                   : (i64)((const u32*)source.columns)[edge]);
+            node = column_at(source.columns, source.column_bytes, source.first_column, edge);
             weight = source.values ? source.values[edge] : 1.0f;
         }
         if (is_loop || node != edges.own) place = source.where[node];

@@ -39,3 +39,26 @@ HELPER i64 last_at_most(const i64* values, int stride, i64 count, i64 value) {
     }
     return low;
 }
+
+// The source of an edge of a strip.
+HELPER i64 column_at(const void* columns, i64 column_bytes, i64 first_column, i64 edge) {
+    if (column_bytes == 2) return first_column + ((const unsigned short*)columns)[edge];
+    return first_column + ((const u32*)columns)[edge];
+}
+
+// These three are `outcrop.stages.graph.randomness`, bit for bit.
+HELPER u64 draw64(u64 key, u64 counter) {
+    u64 x = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+    return x ^ x >> 31;
+}
+
+HELPER u32 draw32(u64 key, u32 counter) {
+    u32 x = (u32)key + counter * 0x9E3779B9u;
+    x = (x ^ x >> 16) * 0x85EBCA6Bu ^ (u32)(key >> 32);
+    x = (x ^ x >> 13) * 0xC2B2AE35u;
+    return x ^ x >> 16;
+}
+
+HELPER int edge_name(int source, int target) { return source == target ? source : (int)(draw64(target, source) >> 33); }

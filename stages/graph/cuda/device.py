@@ -14,7 +14,7 @@ from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
-from outcrop.stages.graph.device import Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Record, Rows, Scaling, Slab
 from outcrop.stages.graph.rows import SPARE_WORDS
 from outcrop.stages.graph.tiles import Strip
 
@@ -103,6 +103,22 @@ class Cuda:
                 *(slab.memory, offset // 4, slab.columns, slab.packed, slab.where),
             )
 
+    def _spans(self, strip: Strip, nodes: Tensor) -> Tensor:
+        index, count = strip.index, len(nodes)
+        directory, spans = index.directories[strip.band], self._runtime.empty((count, 2), torch.int64)
+        self._launch(
+            "find_spans",
+            count,
+            *(index.bounds, len(directory), directory, index.bits, index.rank),
+            *(strip.starts, strip.first_slot, strip.first_edge, strip.edges, nodes, count, spans),
+        )
+        return spans
+
+    def _reduce(self, kernel: str, strip: Strip, nodes: Tensor, slab: Slab, *arguments: Any, across: int) -> None:
+        edges = self._spans(strip, nodes), strip.columns, strip.index.column_bytes, strip.band * strip.index.band_width
+        rows = nodes, len(nodes), slab.where, slab.memory
+        self._launch(kernel, len(nodes) * WARP, *edges, *rows, *arguments, across=across)
+
     def aggregate(
         self,
         strip: Strip,
@@ -116,13 +132,7 @@ class Cuda:
         add: bool,
     ) -> None:
         index, edges, width, (count, stride) = strip.index, strip.edges, slab.columns, block.shape
-        directory, spans = index.directories[strip.band], self._runtime.empty((count, 2), torch.int64)
-        self._launch(
-            "find_spans",
-            count,
-            *(index.bounds, len(directory), directory, index.bits, index.rank),
-            *(strip.starts, strip.first_slot, strip.first_edge, edges, nodes, count, spans),
-        )
+        spans = self._spans(strip, nodes)
         # A strip has a start for at most each row of its block, even where few of the rows are wanted.
         most_chunks = max(1, max(count, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width))
         shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
@@ -145,6 +155,27 @@ class Cuda:
         across = ceil_div(width, WARP if form == SINGLE else 4 * WARP)
         self._launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
         self._launch("aggregate", count * WARP, False, *arguments, across=across)
+
+    def attend(
+        self,
+        strip: Strip,
+        nodes: Tensor,
+        slab: Slab,
+        attention: Attention,
+        own: Tensor,
+        key: int,
+        names: Tensor,
+        sums: Tensor,
+        *,
+        loops: bool,
+    ) -> None:
+        shape = attention.heads, attention.width, attention.slopes, attention.transposed
+        masks = float(attention.dropout), key, names
+        self._reduce("attend", strip, nodes, slab, loops, *shape, own, *masks, sums, across=attention.heads)
+
+    def maximize(self, strip: Strip, nodes: Tensor, slab: Slab, own: Tensor | None, out: Tensor) -> None:
+        width = slab.columns if own is None else slab.columns // 2
+        self._reduce("maximize", strip, nodes, slab, width, own, out, across=ceil_div(width, WARP))
 
     def activate(
         self,

@@ -1,20 +1,5 @@
 // Bias, ReLU and dropout in one pass, their gradient, and the loss. One warp takes one row.
 
-// These two are `outcrop.stages.graph.randomness`, bit for bit.
-HELPER u64 draw64(u64 key, u64 counter) {
-    u64 x = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
-    x = (x ^ x >> 27) * 0x94D049BB133111EBull;
-    return x ^ x >> 31;
-}
-
-HELPER u32 draw32(u64 key, u32 counter) {
-    u32 x = (u32)key + counter * 0x9E3779B9u;
-    x = (x ^ x >> 16) * 0x85EBCA6Bu ^ (u32)(key >> 32);
-    x = (x ^ x >> 13) * 0xC2B2AE35u;
-    return x ^ x >> 16;
-}
-
 KERNEL activate(const float* __restrict__ source, const float* __restrict__ bias, i64 relu, double dropout, i64 key,
                 const int* names, const i64* nodes, i64 count, i64 width, float* __restrict__ out) {
     const i64 row = warp_number();

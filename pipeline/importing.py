@@ -1,0 +1,85 @@
+"""Find and import a user's module, beside the recipe or installed."""
+
+import ast
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+
+_imported: set[str] = set()  # from beside a recipe
+
+
+def _specs(name: str, folder: Path, installed: bool) -> Iterator[ModuleSpec]:
+    """Yield a module's packages and then the module, as far as they exist, without running any of them."""
+    top, *rest = name.split(".")
+    spec = PathFinder.find_spec(top, [str(folder)])
+    if installed and not (spec and spec.origin) and top not in _imported:
+        spec = find_spec(top) or spec
+    while spec:
+        yield spec
+        if not rest:
+            return
+        places = list(spec.submodule_search_locations or ())
+        spec = PathFinder.find_spec(rest.pop(0), places)
+
+
+def _imports(file: Path, package: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except SyntaxError as error:
+        raise ValueError(f"{file}, line {error.lineno}: {error.msg}. Mend it") from None
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def module_files(name: str, folder: Path) -> dict[str, Path]:
+    """Return, by name, the files of a module and of all that it imports from `folder`."""
+    importlib.invalidate_caches()
+    if len(list(_specs(name, folder, installed=True))) <= name.count("."):
+        file = folder / f"{name.replace('.', '/')}.py"
+        raise ValueError(f"there is no module {name!r}. Put it at {file}, or install it")
+    files: dict[str, Path] = {}
+    waiting = [name]
+    while waiting:
+        parts = waiting.pop().split(".")
+        for depth, spec in enumerate(_specs(".".join(parts), folder, installed=not files), 1):
+            module = ".".join(parts[:depth])
+            if spec.has_location and spec.origin and module not in files:
+                files[module] = file = Path(spec.origin)
+                if file.suffix == ".py" and file.is_relative_to(folder) and "site-packages" not in file.parts:
+                    waiting += _imports(file, module if spec.submodule_search_locations else module.rpartition(".")[0])
+    return files
+
+
+@contextmanager
+def beside(folder: Path) -> Iterator[None]:
+    """Let imports find modules in `folder`, as they are now: not as an earlier run in this process saw them."""
+    # PyG generates a module for each layer class, under a name that starts with that of the class's module.
+    stale = tuple(f"{name}{mark}" for name in _imported for mark in "._")
+    for name in [name for name in sys.modules if name in _imported or name.startswith(stale)]:
+        if name in _imported or name.endswith(("_propagate", "_edge_updater")) or name.partition(".")[0] in _imported:
+            del sys.modules[name]
+    _imported.clear()
+    before, writing = set(sys.modules), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # bytecode goes by the second, and would hide a quick edit
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = writing
+        sys.path.remove(str(folder))
+        for name in set(sys.modules) - before:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if (
+                (file
+                and Path(file).is_relative_to(folder / name.partition(".")[0]))
+                or file == str(folder / f"{name}.py")
+            ):
+                _imported.add(name.partition(".")[0])

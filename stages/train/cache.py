@@ -1,0 +1,78 @@
+"""The regather schedule's cache: whole records of one source, evicted by next use.
+
+A wave is the rows that are computed together. Which records each wave needs is known before the sweep begins, so the
+cache keeps those that are needed soonest. It lasts for one sweep, and holds nothing that the sweep writes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from outcrop.pipeline.memory.transfers import Buffer
+from outcrop.stages.graph.device import Record
+from outcrop.stages.train.rig import Rig
+from outcrop.stages.train.storage import Staging, Stored
+
+HORIZON = 64  # waves ahead; any later use counts as equally far
+
+
+@dataclass(frozen=True)
+class Needs:
+    bits: np.ndarray  # (waves, blocks / 8): set where a wave reads a row of a block
+    blocks: int
+
+    def of(self, wave: int) -> np.ndarray:
+        return np.flatnonzero(np.unpackbits(self.bits[wave], count=self.blocks))
+
+    def distances(self, wave: int) -> np.ndarray:
+        """Return, for each block, how many waves pass between this one and the next that needs it."""
+        ahead = np.unpackbits(self.bits[wave + 1 : wave + 1 + HORIZON], axis=1, count=self.blocks)
+        return np.vstack([ahead, np.ones(self.blocks, np.uint8)]).argmax(0)
+
+
+class Cache:
+    def __init__(self, rig: Rig, source: Stored, memory: Buffer, needs: Needs, batch: int | None = None) -> None:
+        """`batch` limits how many records one eviction makes room for."""
+        self._rig, self._source, self._memory, self._needs = rig, source, memory, needs
+        self._size = 0 if source.in_memory() else source.staging_bytes()
+        count = min(len(memory) // self._size, needs.blocks) if self._size else needs.blocks
+        assert count, "the arena holds at least one record"
+        self._free, self._batch = [place * self._size for place in range(count)], min(batch or count, count)
+        self._held: dict[int, tuple[int, list[Record]]] = {}  # block -> its byte and its records
+        self._present = np.diff(source.subset.firsts) > 0
+
+    def visit(self, wave: int) -> Iterator[tuple[dict[int, tuple[int, list[Record]]], bool]]:
+        """Yield what a wave needs, in groups that are in memory together, and whether a group is the last.
+
+        What is already there goes first, and what will be needed soonest goes last, so that it stays.
+        """
+        wanted = [block for block in self._needs.of(wave).tolist() if self._present[block]]
+        distances = self._needs.distances(wave).tolist()
+        group = [block for block in wanted if block in self._held]
+        missing = sorted((block for block in wanted if block not in self._held), key=distances.__getitem__)
+        misses = len(missing) if self._size else 0
+        self._rig.counts.update(cache_hits=len(wanted) - misses, cache_misses=misses)
+        while True:
+            if not group:
+                self._evict(min(len(missing), self._batch) - len(self._free), distances)
+            group += self._load([missing.pop() for _ in range(min(len(missing), len(self._free)))])
+            yield {block: self._held[block] for block in group}, not missing
+            if not missing:
+                return
+            group = []
+
+    def _evict(self, count: int, distances: list[int]) -> None:
+        for block in sorted(self._held, key=distances.__getitem__, reverse=True)[: max(count, 0)]:
+            self._free.append(self._held.pop(block)[0])
+
+    def _load(self, blocks: list[int]) -> list[int]:
+        self._rig.settle()
+        reads = []
+        for block in blocks:
+            offset = self._free.pop()
+            records, pending = self._source.fetch(block, Staging(self._memory[offset : offset + self._size]))
+            self._held[block] = offset, records
+            reads += pending
+        self._rig.wait(reads)
+        return blocks

@@ -1,0 +1,64 @@
+"""The keys of `model`: one of the named models, or a user's class."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
+
+from outcrop.pipeline.importing import module_files
+from outcrop.pipeline.parameters import Count, Number, Parameters, Source, recipe_folder
+
+Dropout = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class ModelKeys(Parameters):
+    name: Literal["gcn", "sage", "gat", "gin"] | None = None
+    layers: Annotated[Count, Field(le=128)] = 2
+    hidden: Annotated[Count, Field(le=16384)] = 64
+    dropout: Dropout = 0.0
+    input_dropout: Dropout = 0.0
+    heads: Annotated[Count, Field(le=256)] = 1
+    aggr: Literal["mean", "sum", "max"] | None = None
+    norm: Literal["batch", "layer"] | None = None
+    residual: bool = False
+
+    path: str | None = Field(None, alias="class")
+    args: dict[str, JsonValue] = Field(default={})
+
+    _folder: Path = PrivateAttr()
+    _files: dict[str, Path] = PrivateAttr(default={})
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        if self.path is not None:
+            return self._find_class(self.path)
+        if not self.name:
+            raise ValueError("give a `name` (gcn, sage, gat or gin), or the `class` of your own PyG model")
+        for key, owner in (("aggr", "sage"), ("heads", "gat"), ("args", "a `class`")):
+            if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
+        if self.layers > 1 and self.hidden % self.heads:
+            raise ValueError(f"the {self.heads} heads share `hidden`, which is {self.hidden}. Make it a multiple")
+        return self
+
+    def _find_class(self, path: str) -> Self:
+        if others := sorted(self.model_fields_set - {"path", "args"}):
+            raise ValueError(f"a `class` is built from `args` alone. Move `{others[0]}` there, or remove it")
+        module, _, name = path.partition(":")
+        if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
+            raise ValueError(f'`class` is {path!r}. Write it as "module:Name", such as "nets:Net" for nets.py')
+        self._files = module_files(module, self._folder)
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    def implied_sources(self) -> Iterator[tuple[str, Source]]:
+        for module, file in self._files.items():
+            yield f"module {module}", Source.model_construct(path=file)
+
+    def facts(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True, by_alias=True)

@@ -1,0 +1,131 @@
+"""What sweeps run on: a device, with the graph's vectors, its tiles and a ring of buffers moved in."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.prefetch import Ring
+from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import Transfer, Transfers, wait_all
+from outcrop.stages.graph.device import Device, Slab
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.tiles import Tiles
+from outcrop.stages.train.block import Machine
+from outcrop.stages.train.blocking import Blocking
+from outcrop.stages.train.edges import HostEdges
+from outcrop.stages.train.graph import ALL
+from outcrop.stages.train.models import Model
+from outcrop.stages.train.nodes import Nodes, ScanSlot, TileScan, Visit
+from outcrop.stages.train.passes import Pass, Slot
+from outcrop.stages.train.steps import Aggregate
+from outcrop.stages.train.storage import Residence, Stored
+from outcrop.stages.train.sweeps import Schedule
+
+
+class Rig:
+    """All that it allocates or starts belongs to `pool`, and ends with it."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        context: Context,
+        device: Device,
+        model: Model,
+        schedules: Sequence[Schedule],
+        blocking: Blocking,
+        labelled: bool,
+    ) -> None:
+        graph, self.device, self.blocking = context.inputs["input"], device, blocking
+        facts, crossings = GraphFacts(**graph.facts), [step for each in schedules for step in each.crossings]
+        self.nodes = Nodes(
+            graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, labelled
+        )
+        weighted = facts.weighted and model.weighted
+        incoming = Tiles(graph, "in", weighted, blocking.rows)
+        backward = any(step.transposed for step in crossings) and not facts.symmetric
+        self.tiles = {False: incoming, True: Tiles(graph, "out", weighted, blocking.rows) if backward else incoming}
+        self._norms = {step.norm for step in crossings if isinstance(step, Aggregate)}
+        self._measure(context, schedules)
+        if any(each.regathered for each in schedules):
+            self._open_edges(pool, context)
+        self._move_in(pool, model, schedules)
+        self.threads = context.resources.thread_count()
+        self.counts, self._waited = Counter[str](), 0.0
+
+    def _measure(self, context: Context, schedules: Sequence[Schedule]) -> None:
+        """Scan the edges for degrees and hops. This happens once, so the host does it for any device."""
+        with Pool(context.budget) as pool:
+            transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
+            ring = pool.enter_context(closing(Ring(self.blocking.lanes)))
+            slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.slots)]
+
+            def scan(visit: Visit) -> None:
+                ring.run(TileScan(self.tiles[False], transfers, visit), range(self.nodes.blocks), slots)
+
+            reach = max((hops for each in schedules for _, hops in each.program.steps if hops != ALL), default=0)
+            self.nodes.measure(scan, self._norms, reach)
+
+    def _open_edges(self, pool: Pool, context: Context) -> None:
+        tiles, transfers = self.tiles, self.device.transfers
+        if self.blocking.host:  # beside a GPU, the host keeps its own index and reads for itself
+            tiles = {side: copy.copy(each) for side, each in tiles.items()}
+            transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
+        self.edges = HostEdges(self.nodes, tiles, transfers, pool.allocate(self.blocking.strip))
+
+    def _move_in(self, pool: Pool, model: Model, schedules: Sequence[Schedule]) -> None:
+        """Give the device its vectors, indexes and buffers."""
+        device, nodes, blocking = self.device, self.nodes, self.blocking
+        wanted = {(each.program.target, sweep.hops) for each in schedules for sweep in each.sweeps}
+        self.subsets = {key: nodes.subset(device, *key) for key in wanted | {(None, ALL)}}
+        self.scalings = {norm: nodes.scalings(device, norm) for norm in self._norms}
+        self._where = device.put(np.empty(nodes.count, np.int64))
+        for tiles in set(self.tiles.values()):
+            tiles.index = tiles.index.moved(device.put)
+        workspaces = [device.allocate(blocking.workspace) for _ in range(blocking.lanes)]
+        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), workspaces)
+        steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
+        shares = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}
+        shares |= {name: (shape, torch.float64) for step in steps for name, shape in step.sums().items()}
+        self.slots = [
+            Slot(
+                {name: device.place(torch.empty(shape, dtype=dtype)) for name, (shape, dtype) in shares.items()},
+                *map(device.allocate, (blocking.inbound, blocking.outbound, blocking.strip)),
+            )
+            for _ in range(blocking.slots)
+        ]
+        self._ring = pool.enter_context(closing(Ring(blocking.lanes, device.start_lane, device.transfers.queued)))
+
+    def sweep(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
+        self._ring.run(work, work.subset.blocks() if blocks is None else blocks, self.slots)
+
+    def locate(self, source: Stored, part: Residence, transposed: bool) -> tuple[Tiles, list[int], Slab]:
+        """Point the device at a part of a source. Return the tiles, the bands with edges from it, and its slab."""
+        tiles, (low, high) = self.tiles[transposed], part.columns
+        slab, width = Slab(part.memory, self._where, high - low, part.packed), tiles.index.band_width
+        placed = [(offset, source.subset.rows(block)) for block, offset in part.offsets.items()]
+        self.device.locate(slab, placed)
+        bands = {band for _, rows in placed for band in range(rows.low // width, (rows.high - 1) // width + 1)}
+        return tiles, sorted(bands), slab
+
+    def settle(self) -> None:
+        """Let the device finish what this thread has asked, before a transfer touches the same bytes."""
+        wait_all(self.device.transfers.queued())
+
+    def wait(self, transfers: Iterable[Transfer]) -> None:
+        """Wait outside the ring, where no lane has work meanwhile."""
+        start = time.perf_counter()
+        wait_all(transfers)
+        self._waited += time.perf_counter() - start
+
+    def meters(self) -> Mapping[str, float]:
+        """Return running totals, under the names of `train`'s metrics."""
+        moved = {f"bytes_{kind}": count for kind, count in self.device.transfers.moved.items()}
+        counts = {name: self.counts[name] for name in ("cache_hits", "cache_misses")}
+        return {**moved, **counts, "io_wait_seconds": self._ring.seconds_waiting + self._waited}

@@ -1,0 +1,108 @@
+"""Refuse a cut model unless it gives the whole one's outputs, gradients and statistics on the probe graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch_geometric.nn import MessagePassing
+
+from outcrop.stages.train.block import Run
+from outcrop.stages.train.graph import Program
+from outcrop.stages.train.traced.building import Builder, CutModel
+from outcrop.stages.train.traced.probe import NODES, Probe
+from outcrop.stages.train.traced.refusal import blaming, refusal
+
+TOLERANCE = 1e-4  # of a tensor's norm; rounding comes to about a hundredth of that
+
+
+def _differ(found: Tensor, expected: Tensor, scale: float = 0.0) -> bool:
+    if found.shape != expected.shape:
+        return True
+    found, expected = (each.detach().double().nan_to_num(0, 0, 0) for each in (found, expected))
+    return bool((found - expected).norm() > TOLERANCE * max(float(expected.norm()), scale))
+
+
+def run_whole(model: nn.Module, probe: Probe) -> tuple[Any, list[Any]]:
+    """Return the model's own output, and that of each layer that it calls."""
+    outputs: list[Any] = []
+    depth = [0]
+
+    def enter(*_: Any) -> None:
+        depth[0] += 1
+
+    def leave(layer: nn.Module, inputs: Any, output: Any) -> None:
+        depth[0] -= 1
+        outputs.extend([output.detach().clone()] if isinstance(output, Tensor) and not depth[0] else [])
+
+    layers = [module for module in model.modules() if isinstance(module, MessagePassing)]
+    hooks = [
+        hook for each in layers for hook in (each.register_forward_pre_hook(enter), each.register_forward_hook(leave))
+    ]
+    advice = (
+        f"It was called as forward(x, edge_index) with {probe.x.shape[1]} features, like the graph's. Check `args`."
+    )
+    try:
+        with blaming("running the model", advice), probe.whole() as rows:
+            return rows.call(model, probe.x.clone(), torch.from_numpy(probe.edges)), outputs
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], dict[str, Tensor]], None]) -> None:
+    """`update` moves the running statistics, given them and the sums."""
+    model, trace, parameters = cut.trace.root.model, cut.trace, cut.parameters()
+    before = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def restore() -> None:
+        for name, buffer in model.named_buffers():
+            buffer.copy_(before[name])
+
+    output, layers = run_whole(model, probe)
+    gradient, expected = torch.randn_like(output), dict[str, Tensor | None]()
+    if model.training and output.requires_grad:
+        found = torch.autograd.grad(output, list(parameters.values()), gradient, allow_unused=True)
+        expected = dict(zip(parameters, found, strict=True))
+    after = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    restore()
+    seen, _, _ = probe.run_trace(trace)
+    restore()
+    steps = [(call.output, result) for call, result in zip(trace.calls, layers, strict=False)]
+    for node, result in (*steps, (trace.output, output)):
+        if _differ(seen[node], result):
+            cause = "gives another result each time, or depends on something that tracing cannot see"
+            raise refusal(node.meta["place"], cause, "Use dropout for randomness, and keep no state between calls.")
+
+    def watch(own: np.ndarray, node: fx.Node, value: Any) -> None:
+        whole, by_row = seen[node], cut.values[node].row_shape is not None
+        if not by_row and (not isinstance(value, Tensor) or NODES in whole.shape):
+            return  # its rows are checked wherever they next lie by node
+        scale = float(whole.double().nan_to_num(0, 0, 0).norm()) * (len(own) / NODES) ** 0.5
+        if _differ(value, whole[own] if by_row else whole, scale):
+            raise refusal(node.meta["place"], "gives another result on a partition than on the whole graph")
+
+    program, run = (
+        Program("probe", None, training=model.training),
+        Run({}, {name: torch.zeros_like(each) for name, each in parameters.items()}),
+    )
+    forward = Builder(cut, program).forward()
+    if expected:
+        forward.backward(program.constant("gradient", output.shape[1]))
+    with torch.no_grad():
+        results = probe.run_program(program, run, {"gradient": gradient}, watch)
+    if _differ(results[forward.logits], output):
+        raise refusal(trace.output.meta["place"], "gives another result on partitions than on the whole graph")
+    # A bias before a batch norm has a gradient of pure rounding, so each weight is also held against them all.
+    scale = max((float(each.norm()) for each in expected.values() if each is not None), default=0.0) / 10
+    for name, wanted in expected.items():
+        if _differ(run.gradients[name], run.gradients[name] * 0 if wanted is None else wanted, scale):
+            raise refusal(f"weight {name}", "gets another gradient on partitions than on the whole graph")
+    if model.training:
+        update(before, run.sums)
+    for name, wanted in after.items():
+        if _differ(before[name], wanted):
+            raise refusal(
+                f"buffer {name}", "changes as the model runs", "Keep no state but batch norm's between calls."
+            )

@@ -1,0 +1,149 @@
+"""Build a user's model from its class, and keep it in step with the trainer's weights."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.importing import beside
+from outcrop.stages.graph.device import Device
+from outcrop.stages.train import batch_norm
+from outcrop.stages.train.graph import Program
+from outcrop.stages.train.keys import ModelKeys
+from outcrop.stages.train.models import Forward, Model
+from outcrop.stages.train.traced import exact
+from outcrop.stages.train.traced.building import Builder, CutModel
+from outcrop.stages.train.traced.checking import compare, run_whole
+from outcrop.stages.train.traced.measuring import measure
+from outcrop.stages.train.traced.probe import NODES, Probe
+from outcrop.stages.train.traced.refusal import Refusal, blaming, refusal
+from outcrop.stages.train.traced.segments import cut
+from outcrop.stages.train.traced.tracing import trace
+
+PROBES = 3  # a ReLU within rounding of zero can make one probe differ by chance; a real difference shows in all
+
+
+def _construct(keys: ModelKeys) -> nn.Module:
+    module, _, name = (keys.path or "").partition(":")
+    with blaming(f"importing {keys.path}", "Check `class`, and that the module imports by itself."):
+        kind = reduce(getattr, name.split("."), importlib.import_module(module))
+    with blaming(f"building {keys.path}", "Give every argument of the class in `args`."):
+        model = kind(**keys.args)  # type: ignore[operator]
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{keys.path} makes a {type(model).__name__}. Name a subclass of torch.nn.Module.")
+    return model
+
+
+class TracedModel(Model):
+    autograd = True
+
+    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int) -> None:
+        super().__init__(keys, features, classes, seed)
+        with beside(keys.folder), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            self._module = _construct(keys)
+            exact.prepare(self._module)
+            with torch.no_grad():  # which also gives lazy weights their shapes
+                output = run_whole(self._module.eval(), Probe(features, 0))[0]
+            if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != NODES:
+                found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
+                raise refusal("its forward", f"returns {found} for {NODES} nodes", "Return one row of logits for each.")
+            self._known_classes, self.classes = classes, output.shape[1]
+            state = self._module.state_dict(keep_vars=True)
+            first = {id(tensor): name for name, tensor in reversed(state.items())}
+            self._aliases = {name: first[id(tensor)] for name, tensor in state.items() if first[id(tensor)] != name}
+            self._bound = {name: tensor for name, tensor in state.items() if name not in self._aliases}
+            self._trained = [name for name, tensor in self._bound.items() if tensor.requires_grad]
+            with self._disturbed():
+                self._cuts = {training: self._cut(training) for training in (False, True)}
+        used = {name for needs in self._cuts[True].needs.values() for name in needs.weights}
+        if not used:
+            raise refusal("its forward", "uses no weight that is trained", "Give it a parameter.")
+        self.shapes = {name: tuple(self._bound[name].shape) for name in self._trained if name in used}
+        self._placed = False
+
+    @contextmanager
+    def _disturbed(self) -> Iterator[None]:
+        """Weights that start at zero would hide from the probe whatever they multiply."""
+        saved = {name: tensor.detach().clone() for name, tensor in self._bound.items()}
+        with torch.no_grad():
+            for name in self._trained:
+                weight = self._bound[name]
+                weight.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() < 2 else 0.1 * weight.shape[-1] ** -0.5)
+        yield
+        with torch.no_grad():
+            for name, tensor in self._bound.items():
+                tensor.copy_(saved[name])
+        self._initial = saved
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {name: self._bound[name] for name in self._trained}
+
+    def _cut(self, training: bool) -> CutModel:
+        self._module.train(training)
+        traced = trace(self._module)
+        _, values, rows = Probe(self.features, 0).run_trace(traced)
+        last = traced.calls[-1].source if traced.calls else None
+        embedding = last if last in values and values[last].row_shape is not None else traced.features
+        segments = cut(traced, values, [] if training else [embedding])
+        if training or embedding not in [segment.root for segment in segments]:
+            embedding = traced.features
+        needs = {segment: measure(segment, self._parameters(), training) for segment in segments}
+        model = CutModel(traced, values, segments, needs, rows.modules, embedding, self._parameters)
+        for seed in range(PROBES):
+            try:
+                compare(model, Probe(self.features, seed), lambda weights, sums: self._update(model, weights, sums))
+                break
+            except Refusal:
+                if seed == PROBES - 1:
+                    raise
+        return model
+
+    def check(self) -> None:
+        if self.classes != self._known_classes:
+            raise InputError(
+                f"{self.keys.path} returns {self.classes} logits for a node, and the graph has {self._known_classes} "
+                "classes. Make `args` match the graph."
+            )
+
+    def initial(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self._initial.items()}
+
+    def aliases(self) -> dict[str, str]:
+        return self._aliases
+
+    def bind(self, weights: dict[str, Tensor], training: bool, device: Device) -> None:
+        self._module.train(training)
+        if not self._placed:
+            self._place_constants(device)
+        for name, old in self._bound.items():
+            self._bound[name] = (
+                nn.Parameter(weights[name], old.requires_grad) if isinstance(old, nn.Parameter) else weights[name]
+            )
+        for name in (*self._bound, *self._aliases):
+            path, _, attribute = name.rpartition(".")
+            setattr(self._module.get_submodule(path), attribute, self._bound[self._aliases.get(name, name)])
+
+    def _place_constants(self, device: Device) -> None:
+        """Move the tensors that are no part of the state dict."""
+        self._placed = True
+        for module in {module for model in self._cuts.values() for module in model.trace.root.modules()}:
+            for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
+                if isinstance(value, Tensor):
+                    setattr(module, name, device.place(value))
+
+    def forward(self, program: Program, lean: bool = False) -> Forward:
+        return Builder(self._cuts[program.training], program).forward()
+
+    def _update(self, model: CutModel, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
+        names = {module: name for name, module in self._module.named_modules()}
+        for site, norm in enumerate(model.norms):
+            if norm.training and norm.track_running_stats and f"moments {site}" in sums:
+                batch_norm.update_running(weights, f"{names[norm]}.", sums[f"moments {site}"], norm.momentum)
+
+    def update_statistics(self, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
+        self._update(self._cuts[True], weights, sums)
