@@ -8,13 +8,16 @@ from harness import epoch_seconds, made_graph, report, run_recipe, watch
 
 from outcrop.pipeline.sizes import MIB, format_bytes
 
+SPEED_UP = {"gcn": 3, "sage": 3, "gat": 5}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", type=Path, help="the folder with make_graph.py and pyg_baseline.py")
     parser.add_argument("--size", default="M", help="S, M or L")
-    parser.add_argument("--model", default="gcn", choices=["gcn", "sage"])
+    parser.add_argument("--model", default="gcn", choices=list(SPEED_UP))
     parser.add_argument("--memory", type=int, default=1024, help="in MiB")
+    parser.add_argument("--alone", action="store_true", help="leave PyG out, where it would not fit in memory")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments = parser.parse_args()
@@ -24,35 +27,28 @@ def main() -> None:
         stages = made_graph(arguments.tools, folder, arguments.size, arguments.model, arguments.epochs)
         ours, again = (run_recipe(folder, stages, {"memory": arguments.memory * MIB}) for _ in range(2))
         options = f"--model={arguments.model}", f"--epochs={arguments.epochs}"
-        pyg = watch(arguments.tools / "pyg_baseline.py", folder, *options, quiet=True)
+        pyg = None if arguments.alone else watch(arguments.tools / "pyg_baseline.py", folder, *options, quiet=True)
 
-    stages, theirs = ours.answer["stages"], pyg.answer["epoch_seconds"]
-    metrics = stages["model"]["metrics"]
-    epoch = epoch_seconds(metrics)
-    before = [stages[name]["seconds"] for name in ("graph", "parts", "tiles")]
-    print(f"PyG: {theirs:.1f} s an epoch, peak memory {format_bytes(pyg.peak_memory)}")
+    stages = ours.answer["stages"]
+    metrics, memory = stages["model"]["metrics"], arguments.memory * MIB
+    epoch, before = epoch_seconds(metrics), [stages[name]["seconds"] for name in ("graph", "parts", "tiles")]
     read, written = format_bytes(metrics["bytes_read"]), format_bytes(metrics["bytes_written"])
+    print(f"Outcrop: an epoch takes {epoch:.1f} s, and predict {stages['scores']['seconds']:.1f} s")
     print(f"Outcrop: an epoch reads {read}, writes {written} and waits {metrics['io_wait_seconds']:.2f} s for them")
-    print(f"Outcrop: predict takes {stages['scores']['seconds']:.1f} s")
     reused = all(stage["status"] == "reused" for stage in again.answer["stages"].values())
-    report(
-        [
-            ("Epoch", f"{epoch:.1f} s, {theirs / epoch:.1f} times PyG's speed", "3 times", theirs >= 3 * epoch),
-            (
-                "ingest + partition + bcsr",
-                f"{' + '.join(f'{seconds:.1f}' for seconds in before)} = {sum(before):.1f} s",
-                f"under one PyG epoch, {theirs:.1f} s",
-                sum(before) < theirs,
-            ),
-            (
-                "Peak resident memory",
-                format_bytes(ours.peak_memory),
-                format_bytes(arguments.memory * MIB),
-                ours.peak_memory <= arguments.memory * MIB,
-            ),
-            ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
+    rows = [
+        ("Peak resident memory", format_bytes(ours.peak_memory), format_bytes(memory), ours.peak_memory <= memory),
+        ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
+    ]
+    if pyg:
+        theirs, wanted = pyg.answer["epoch_seconds"], SPEED_UP[arguments.model]
+        print(f"PyG: {theirs:.1f} s an epoch, peak memory {format_bytes(pyg.peak_memory)}")
+        added = f"{' + '.join(f'{seconds:.1f}' for seconds in before)} = {sum(before):.1f} s"
+        rows += [
+            ("Epoch", f"{theirs / epoch:.1f} times PyG's speed", f"{wanted} times", theirs >= wanted * epoch),
+            ("ingest + partition + bcsr", added, f"under one PyG epoch, {theirs:.1f} s", sum(before) < theirs),
         ]
-    )
+    report(rows)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def made_graph(tools: Path, folder: Path, size: str, model: str, epochs: int) ->
     """Write a benchmark graph, and return the stages that take it from files to predictions."""
     subprocess.run([sys.executable, tools / "make_graph.py", folder, "--size", size], check=True)
     files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
-    keys = {"name": model, "layers": 3, "hidden": 256, "dropout": 0.5}
+    keys = {"name": model, "layers": 3, "hidden": 256, "dropout": 0.5} | ({"heads": 4} if model == "gat" else {})
     return preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {
         "model": {"use": "train", "input": "tiles", "model": keys, "epochs": epochs, "lr": 0.01},
         "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},

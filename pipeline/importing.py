@@ -77,9 +77,7 @@ def beside(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
         for name in set(sys.modules) - before:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if (
-                (file
-                and Path(file).is_relative_to(folder / name.partition(".")[0]))
-                or file == str(folder / f"{name}.py")
+            if (file and Path(file).is_relative_to(folder / name.partition(".")[0])) or file == str(
+                folder / f"{name}.py"
             ):
                 _imported.add(name.partition(".")[0])

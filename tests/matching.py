@@ -79,7 +79,7 @@ def check_matches_pyg(
     metrics, weights = reports["model"]["metrics"], weights_of(reports["model"])
     np.testing.assert_allclose(metrics["loss"], losses, rtol=0, atol=1e-4)
     theirs, ours = (flat(each, lambda name: not is_statistic(name)) for each in (model.state_dict(), weights))
-    assert (ours - theirs).norm() <= 5e-4 * (theirs - start).norm()
+    assert (ours - theirs).norm() <= 5e-4 * (theirs - start).norm(), "another change in the weights"
     for name in filter(is_statistic, weights):
         torch.testing.assert_close(weights[name], model.state_dict()[name], rtol=1e-3, atol=1e-4, check_dtype=False)
 

@@ -129,7 +129,9 @@ class OnDevice(torch.Tensor):
         if operation.is_view:
             return tree_map_only(torch.Tensor, lambda view: cls(view, allocation), operation(*plain, **named))
         stream, on_host = gpu.current(), [each for each in tensors if not isinstance(each, cls) and each.dim()]
-        assert operation is aten.copy_.default or not on_host, f"{operation} mixes host and device tensors"
+        assert operation is aten.copy_.default or gpu.mixing or not on_host, (
+            f"{operation} mixes host and device tensors"
+        )
         if operation in (aten.mm.default, aten.addmm_.default) and stream not in gpu.workspaces:
             gpu.workspaces[stream] = Allocation(gpu, gpu.workspace_bytes)
         if not operation._schema.is_mutable:
@@ -182,6 +184,7 @@ class Overlay(SimpleNamespace):
 class SimulatedGpu:
     def __init__(self):
         self.memory, self.gpudirect = 4 * GIB, None  # or "working" or "broken"
+        self.mixing = False  # PyG makes tensors on its inputs' device, which here reads as the CPU
         self.eagerness, self.random = 0.3, random.Random(0)  # the chance that each call moves some queue on
         self.lock, self.local, self.busy = threading.RLock(), threading.local(), {}
         self.allocated = self.peak = self.most = self.most_pinned = 0
@@ -289,7 +292,9 @@ class SimulatedGpu:
         )
         blas = SimpleNamespace(matmul=torch.backends.cuda.matmul, cublas_workspace_size=workspace_size)
         private = SimpleNamespace(_cuda_clearCublasWorkspaces=self.workspaces.clear)
-        return Overlay(cuda=cuda, backends=SimpleNamespace(cuda=blas), _C=private, empty=self.empty)
+        return Overlay(
+            cuda=cuda, backends=SimpleNamespace(cuda=blas, cudnn=torch.backends.cudnn), _C=private, empty=self.empty
+        )
 
     def _libraries(self):
         gpu = self

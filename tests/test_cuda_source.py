@@ -110,3 +110,14 @@ def test_a_gather_from_a_row_past_2_to_the_31_values():
     record[FAR:] = np.arange(8)
     launch("gather_rows", 32, 0, 0, 0, record, 4, 8, np.array([FAR // 8]), 1, out, 8)
     np.testing.assert_array_equal(out, np.arange(8))
+
+
+def test_attention_and_maximum_past_2_to_the_31():
+    """Node 0 has edges from nodes 1 and 2. The edges and the rows, which are [x | a], lie that far in."""
+    memory, columns = vast(FAR + 9, np.float32), vast(FAR + 2, np.uint32)
+    memory[FAR:], columns[FAR:] = [1, 2, 0, 3, 8, 0, 5, 4, 0], [1, 2]
+    edges = np.array([FAR, FAR + 2]), columns, 4, 0, np.array([0]), 1, (FAR + 3 * np.arange(3)) << 16, memory
+    sums, greatest = np.float32([0, 0, 0, 0, -np.inf]), np.float32([-np.inf, -np.inf, 0, 0])
+    launch("attend", 32, *edges, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, sums)
+    launch("maximize", 32, *edges, 2, 0, greatest)
+    np.testing.assert_array_equal([*sums, *greatest], [9, 14, 3, 3, 1, 5, 8, 0, 0])

@@ -17,7 +17,7 @@ import torch
 from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matching import check_matches_pyg
+from matching import check_matches_pyg, check_user_model
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, OutcropError
@@ -100,6 +100,34 @@ def test_any_small_graph_in_slabs_and_bands(tmp_path_factory, gpu, starved, monk
     )
 
 
+@pytest.mark.parametrize("tight", [True, False], ids=["regathered", "held"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"name": "gat", "heads": 2, "norm": "batch"},
+        {"name": "sage", "aggr": "max", "norm": "layer"},
+        {"name": "gin", "norm": "batch", "residual": True, "layers": 3},
+        {"layers": ["gcn", "gatv2", "edge mlp"], "norm": True, "jump": "cat"},
+    ],
+    ids=["gat", "max", "gin", "user"],
+)
+def test_other_models(tmp_path, gpu, request, monkeypatch, keys, tight):
+    files, keys = (
+        awkward_graph(tmp_path, nodes=700 if tight else 200, edges=500),
+        {"hidden": 16, "dropout": 0.3, **keys},
+    )
+    if tight:
+        request.getfixturevalue("starved")
+        share_the_host(monkeypatch, 64 << 10)
+    if "name" in keys:
+        metrics = check_matches_pyg(tmp_path, files, keys, CUDA, parts=3, bands=2, lr=0.02)
+    else:
+        if gpu:
+            gpu.mixing = True
+        metrics = check_user_model(tmp_path, files, CUDA, parts=3, **keys)
+    assert (metrics["bytes_read"] > 0) == tight
+
+
 def waits():
     """Find every place where training waits for a transfer or a stream."""
     for path in sorted([*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("stages/**/*.py")]):
@@ -110,7 +138,7 @@ def waits():
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize(("module", "line"), [pytest.param("", 0, id="none"), *waits()])
+@pytest.mark.parametrize(("module", "line"), [pytest.param("none", 0, id="none"), *waits()])
 def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monkeypatch, module, line):
     """A kernel that runs too early may follow a wild address, so each run has a process of its own."""
     files = awkward_graph(tmp_path, nodes=330, edges=18_000, features=20, duplicates="keep")
@@ -129,11 +157,14 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
         share_the_host(monkeypatch, 16 << 10)
         sized = blocking._sized  # strips too small for a block's edges
         monkeypatch.setattr(blocking, "_sized", lambda *each: replace(sized(*each), strip=8 * 4096))
+        if module.endswith(("rig", "edges", "none")):
+            simulated.mixing = True
+            check_user_model(tmp_path, files, CUDA, layers=["gated", "gated"])
         check_matches_pyg(tmp_path, files, keys, CUDA)
         monkeypatch.setattr(placement.Planner, "_lay_out", starved[1]["lay_out"])
         check_matches_pyg(tmp_path, files, keys, CUDA)
 
-    if module:
+    if line:
         monkeypatch.setattr(importlib.import_module(module), "wait_all", wait_elsewhere)
     process = multiprocessing.get_context("fork").Process(target=train)
     process.start()
@@ -141,7 +172,7 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
     status = process.exitcode
     process.kill()
     assert status is not None
-    assert (status != 0) == bool(module)
+    assert (status != 0) == bool(line)
 
 
 def test_a_full_disk_is_one_error_and_leaves_the_gpu_clean(tmp_path, simulated, small, starved, monkeypatch):

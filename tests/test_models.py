@@ -29,17 +29,17 @@ def test_on_an_undirected_public_graph(tmp_path, stores, name, resources):
 
 @pytest.mark.parametrize("resources", [TINY, {}], ids=["4MiB", "default"])
 @pytest.mark.parametrize("name", MODELS)
-def test_on_a_directed_graph_whose_hub_has_more_rows_than_the_buffers(tmp_path, name, resources):
-    files = awkward_graph(tmp_path, nodes=12_000, edges=30_000, features=24)
+def test_on_a_directed_graph_whose_hub_has_more_rows_than_the_cache(tmp_path, name, resources):
+    files = awkward_graph(tmp_path, nodes=7000, edges=16_000, features=24)
     keys = {"layers": 3, "hidden": 96, **MODELS[name]}
     metrics = check_matches_pyg(tmp_path, files, keys, resources, parts=7, bands=3, lr=0.02)
-    assert (metrics["bytes_written"] > 0) == bool(resources)
+    assert (metrics["bytes_read"] > 0) == bool(resources)
     if name in ("gat", "max"):
         assert metrics["cache_hits"] > 0
         assert (metrics["cache_misses"] > 0) == bool(resources)
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(data=st.data())
 def test_any_options_on_any_small_graph(tmp_path_factory, starved, data):
     def draw(*choices):

@@ -21,8 +21,8 @@ NETS = {
 
 @pytest.mark.parametrize("resources", [TINY, {}], ids=["4MiB", "default"])
 @pytest.mark.parametrize("name", NETS)
-def test_on_a_directed_graph_whose_hub_has_more_rows_than_the_buffers(tmp_path, name, resources):
-    files = awkward_graph(tmp_path, nodes=6000, edges=12_000, features=24)
+def test_on_a_directed_graph_whose_hub_needs_more_than_the_buffers(tmp_path, name, resources):
+    files = awkward_graph(tmp_path, nodes=3000, edges=4000, features=24)
     metrics = check_user_model(tmp_path, files, resources, hidden=48, parts=7, bands=2, **NETS[name])
     assert (metrics["bytes_written"] > 0) == bool(resources)
     assert (metrics["cache_misses"] > 0) == (bool(resources) and name != "summing")

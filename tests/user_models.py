@@ -1,5 +1,7 @@
 """Models as users write them. Recipes in the tests find this module as an installed one."""
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
@@ -75,6 +77,17 @@ class Net(nn.Module):
             x = x + h if outputs else h
             outputs.append(x)
         return self.head(self.jump(outputs) if self.jump else x)
+
+
+class Plain(nn.Module):
+    def __init__(self, widths):
+        super().__init__()
+        self.convs = nn.ModuleList(gnn.GATConv(a, b) for a, b in pairwise(widths))
+
+    def forward(self, x, edge_index):
+        for conv in self.convs[:-1]:
+            x = conv(x, edge_index).relu()
+        return self.convs[-1](x, edge_index)
 
 
 class Branches(nn.Module):

@@ -51,6 +51,8 @@ class Runtime(ExitStack):
         self._own.stream, self.inward, self.outward = (torch.cuda.Stream(self._device) for _ in range(3))
         self.enter_context(torch.cuda.stream(self._own.stream))
         self.enter_context(cupy.cuda.Stream.from_external(self._own.stream))
+        self.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False  # in a user's model it would take TF32, and memory that we cannot count
         matmul = torch.backends.cuda.matmul
         if matmul.fp32_precision == "tf32":  # it keeps 10 bits of each operand
             matmul.allow_tf32 = False

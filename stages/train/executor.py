@@ -8,9 +8,10 @@ import torch
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.sizes import PAGE
+from outcrop.pipeline.sizes import PAGE, format_bytes
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train import slabs
@@ -34,11 +35,17 @@ from outcrop.stages.train.traffic import cut_slabs
 Receiver = Callable[[np.ndarray], None]
 
 
-def _room_for_hub(graph: Result, programs: Sequence[Program]) -> int:
-    """A user's layer sees all of a node's in-edges at once. That may pass `buffers`, so it counts against `memory`."""
+def _room_for_hub(graph: Result, programs: Sequence[Program]) -> tuple[int, str]:
+    """A user's layer sees all of a node's in-edges at once. That may pass `buffers`, so it counts against `memory`.
+
+    Return the bytes, and what a refusal adds about them.
+    """
     steps = [(step, each) for each in programs for step, _ in each.steps if isinstance(step, Regather)]
-    degree = int(in_degrees(graph).max()) if steps else 0
-    return max((hub_bytes(step, each.width(step.inputs[0]), degree) for step, each in steps), default=0)
+    if not steps:
+        return 0, ""
+    degree = int(in_degrees(graph).max())
+    size, layer = max((hub_bytes(step, each.width(step.inputs[0]), degree), step.layer) for step, each in steps)
+    return size, f" Layer {layer} takes {format_bytes(size)} of that for one node with {degree:,} in-edges."
 
 
 class Executor:
@@ -53,7 +60,8 @@ class Executor:
         graph, budget, choice = context.inputs["input"], context.budget, choose_device(context.resources)
         context.progress.say(str(choice))
         self.device, hardware = open_device(pool, budget, context.resources, choice.gpu, context.tasks.scratch)
-        budget.set_aside(model_bytes := model_memory(model, hardware) + _room_for_hub(graph, choices[-1]))
+        hub, about_hub = _room_for_hub(graph, choices[-1])
+        budget.set_aside(model_bytes := model_memory(model, hardware) + hub)
         hardware = replace(hardware, buffers=budget.free, model_bytes=model_bytes)
 
         facts = GraphFacts(**graph.facts)
@@ -61,7 +69,10 @@ class Executor:
         self._model, self.schedules = model, {each.program.name: each for each in schedules}
         blocking = choose_blocking(schedules, facts, hardware)
         if blocking.least > hardware.memory or blocking.least_host > hardware.buffers:
-            budget.require(hardware.least_buffers(blocking.least, blocking.least_host))
+            try:
+                budget.require(hardware.least_buffers(blocking.least, blocking.least_host))
+            except BudgetError as error:
+                raise BudgetError(f"{error}{about_hub}") from None
         pool.reserve((blocking.host or blocking.resident) - blocking.host_strip)
         self.rig = rig = Rig(pool, context, self.device, model, schedules, blocking, labelled)
         self._placement = Planner(schedules, facts, hardware, blocking, rig.nodes.row_count).place()

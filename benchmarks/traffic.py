@@ -1,0 +1,133 @@
+"""The bytes that the regather schedule moves in an epoch, and what each of its three mechanisms saves."""
+
+import argparse
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from harness import made_graph, report
+
+from outcrop.pipeline import run
+from outcrop.pipeline.sizes import MIB, format_bytes
+from outcrop.stages.train import regathering
+from outcrop.stages.train.cache import Cache
+from outcrop.stages.train.streams import RowWriter
+
+LAYERS = 3
+
+
+class Lru(Cache):
+    """Takes a wave's records in order, and evicts the one used longest ago."""
+
+    outputs = 0  # blocks written since the last wave that are to pass through the cache
+
+    def visit(self, wave: int) -> Iterator[Any]:
+        for number in range(Lru.outputs if self._size else 0):
+            self._make_room()
+            self._held[-1 - number - wave * self._needs.blocks] = self._free.pop(), []
+        Lru.outputs = 0
+        for block in self._needs.of(wave).tolist():
+            if block not in self._held:
+                self._make_room()
+                self._load([block])
+            self._held[block] = self._held.pop(block)
+            yield {block: self._held[block]}, False
+
+    def _make_room(self) -> None:
+        if not self._free:
+            self._free.append(self._held.pop(next(iter(self._held)))[0])
+
+
+def without_bypass(writer: RowWriter, rows: Any, append: Any = RowWriter.append) -> None:
+    before = len(writer._blocks)
+    append(writer, rows)
+    Lru.outputs += before - len(writer._blocks)
+
+
+def counting(counts: Counter[str]) -> Any:
+    """Count what storing the gathered rows would write, and the reads in backward that it would replace."""
+    gather, sweep = regathering.Regatherer._gather, regathering.Regatherer.run
+    now: dict[str, bool] = {}
+
+    def swept(self: Any, work: Any, step: Any, *rest: Any) -> None:
+        now.update(training=work.program.training, backward=len(step.inputs) > 1)
+        sweep(self, work, step, *rest)
+
+    def gathered(self: Any, cache: Cache, wave: int, halo: np.ndarray, out: Any) -> None:
+        moved = self._rig.device.transfers.moved
+        before = moved["read"]
+        gather(self, cache, wave, halo, out)
+        if now["training"]:
+            counts.update({"regathered": moved["read"] - before} if now["backward"] else {"copies": out.nbytes})
+
+    return patch.multiple(regathering.Regatherer, run=swept, _gather=gathered)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
+    parser.add_argument("--size", default="S")
+    parser.add_argument("--hidden", type=int, default=128)
+    parser.add_argument("--buffers", type=int, nargs=2, default=[192, 64], help="MiB: one gradient fits; none does")
+    parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+        folder, hidden, rows = Path(name), arguments.hidden, []
+        stages = made_graph(arguments.tools, folder, arguments.size, "gat", 1)
+        labels = np.load(folder / "labels.npy")
+        classes = int(labels.max()) + 1
+        args = {"in_channels": -1, "hidden_channels": hidden, "num_layers": LAYERS, "out_channels": classes, "v2": True}
+        models = {
+            "gat": {"name": "gat", "layers": LAYERS, "hidden": hidden, "heads": 4},
+            "GATv2Conv": {"class": "torch_geometric.nn.models:GAT", "args": args},
+        }
+
+        def epoch(model: str, buffers: int, *patches: Any) -> tuple[int, int, float]:
+            stages["model"] |= {"model": models[model], "eval_every": 0}
+            recipe = {"resources": {"device": "cpu", "buffers": buffers * MIB}, "stages": stages}
+            (folder / "recipe.yaml").write_text(json.dumps(recipe))
+            with ExitStack() as stack:
+                for each in patches:
+                    stack.enter_context(each)
+                reports = run(folder / "recipe.yaml", ["model"], force=["model"])
+            metrics = reports["model"]["metrics"]
+            return metrics["bytes_read"], metrics["bytes_written"], reports["parts"]["metrics"]["expansion"]
+
+        themselves = 2 * 4 * len(labels) * ((LAYERS - 1) * hidden + classes)
+        for model in models:
+            for buffers in arguments.buffers:
+                read, written, expansion = epoch(model, buffers, counting(counts := Counter[str]()))
+                bound = 1.1 if buffers == arguments.buffers[0] else expansion + 1
+                measured = f"{written / themselves:.2f} times {format_bytes(themselves)}"
+                rows.append(
+                    (f"Writes, {model}, {buffers} MiB", measured, f"{bound:.2f} times", written <= bound * themselves)
+                )
+        lru = patch.object(regathering, "Cache", Lru)
+        variants = {
+            "As it is": (read, written),
+            "Gathered rows stored for backward": (
+                read - counts["regathered"] + counts["copies"],
+                written + counts["copies"],
+            ),
+            "LRU, in order": epoch(model, buffers, lru)[:2],
+            "LRU, and outputs through the cache": epoch(
+                model, buffers, lru, patch.object(RowWriter, "append", without_bypass)
+            )[:2],
+        }
+
+    print(f"| {model}, {buffers} MiB | Read | Written |\n|---|---|---|")
+    for variant, moved in variants.items():
+        print(f"| {variant} | {' | '.join(map(format_bytes, moved))} |")
+    print()
+    report(rows)
+
+
+if __name__ == "__main__":
+    main()

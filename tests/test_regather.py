@@ -1,0 +1,92 @@
+"""The regather schedule's cache, its traffic and its memory."""
+
+import re
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from graphs import run_stages, whole_pipeline, write_recipe
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from outcrop.pipeline import InputError
+from outcrop.pipeline.cli import app
+from outcrop.stages.train.cache import Cache, Needs
+
+NODES, HIDDEN, CLASSES = 20_000, 64, 8
+GAT = {"name": "gat", "heads": 4, "layers": 3, "hidden": HIDDEN}
+USER = {"class": "user_models:Plain", "args": {"widths": [16, HIDDEN, HIDDEN, CLASSES]}}
+
+
+def misses(needed, capacity, batch):
+    """Run the cache over a source whose record is its block's number, and check what it serves."""
+
+    def fetch(block, staging):
+        staging.rest[0] = block
+        return [staging.rest], []
+
+    rig = SimpleNamespace(counts=Counter(), settle=list, wait=list)
+    subset = SimpleNamespace(firsts=np.arange(needed.shape[1] + 1))
+    source = SimpleNamespace(in_memory=bool, staging_bytes=lambda: 1, subset=subset, fetch=fetch)
+    cache = Cache(rig, source, np.zeros(capacity, int), Needs(np.packbits(needed, axis=1), needed.shape[1]), batch)
+    for wave, row in enumerate(needed):
+        served = [records[0][0] for held, _ in cache.visit(wave) for _, records in held.values()]
+        assert sorted(served) == np.flatnonzero(row).tolist()
+    assert rig.counts.total() == needed.sum()
+    return rig.counts["cache_misses"]
+
+
+@given(
+    st.integers(1, 12),
+    st.integers(1, 30),
+    st.sampled_from([None, 1, 3]),
+    st.sampled_from([0.1, 0.5]),
+    st.integers(0, 9),
+)
+def test_each_wave_is_served_each_record_once(capacity, blocks, batch, share, seed):
+    needed = np.random.default_rng(seed).random((20, blocks)) < share
+    count = misses(needed, capacity, batch)
+    assert count == needed.any(0).sum() or (capacity < blocks and count > needed.any(0).sum())
+
+
+def test_eviction_by_next_use_hits_on_cycles_where_lru_never_would():
+    assert misses(np.ones((10, 12), bool), 8, None) == 12 + 9 * 4
+    assert misses(np.tile(np.eye(5, dtype=bool), (4, 1)), 4, 1) == 8  # Belady's count
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("random")
+
+
+def stages(model):
+    graph = {"use": "generate", "kind": "rmat", "nodes": NODES, "edges": 40_000, "features": 16, "classes": CLASSES}
+    return whole_pipeline({}, model, parts=16, epochs=1, eval_every=0) | {"graph": graph | {"undirected": True}}
+
+
+@pytest.mark.parametrize("model", [GAT, USER], ids=["gat", "user"])
+@pytest.mark.parametrize(("buffers", "fits"), [("16MiB", True), ("4MiB", False)])
+def test_writes_are_bounded_by_the_activations_and_their_gradients(folder, model, buffers, fits):
+    reports = run_stages(folder, stages(model), {"buffers": buffers}, stages=["model"], force=["model"])
+    themselves, expansion = 2 * 4 * NODES * (2 * HIDDEN + CLASSES), reports["parts"]["metrics"]["expansion"]
+    assert 0 < reports["model"]["metrics"]["bytes_written"] <= themselves * (1.1 if fits else expansion + 1)
+
+
+def test_plan_shows_each_layers_schedule_and_traffic(tmp_path):
+    model = {"class": "user_models:Net", "args": {"features": 16, "classes": CLASSES, "layers": ["gcn", "gatv2"]}}
+    shown = CliRunner().invoke(app, ["plan", str(write_recipe(tmp_path, stages(model), {"buffers": "4MiB"}))]).stdout
+    for layer in (r"convs.0 \(GCNConv\): slab", r"convs.1 \(GATv2Conv\): regather"):
+        assert re.search(rf"layer {layer} schedule; reads about [\d.]+.iB and writes", shown)
+
+
+def test_a_hub_too_large_for_memory_is_refused_with_the_figure(tmp_path):
+    count = 200_000
+    np.save(tmp_path / "edges.npy", np.stack([np.arange(count), np.zeros(count, int)]))
+    np.save(tmp_path / "features.npy", np.ones((count, 1), np.float32))
+    np.save(tmp_path / "labels.npy", np.arange(count) % 2)
+    files = {key: f"{key}.npy" for key in ("edges", "features", "labels")} | {"split": {"train": 0.5}}
+    model = {"class": "user_models:Plain", "args": {"widths": [1, 2048, 2]}}
+    with pytest.raises(InputError, match=r"minimum of \d+MiB of `resources.memory`.*200,000 in-edges"):
+        run_stages(tmp_path, whole_pipeline(files, model), {"memory": "4GiB"})

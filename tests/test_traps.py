@@ -1,0 +1,116 @@
+"""The mistakes that training on partitions invites. Each is put in, and the comparison with PyG must then fail."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from graphs import awkward_graph
+from matching import check_matches_pyg, check_user_model
+
+from outcrop.stages.train import batch_norm, cache, nodes, regathering, rig
+from outcrop.stages.train.named import attention, norms
+from outcrop.stages.train.traced import exact, model
+
+MODELS = {
+    "user": lambda *given: check_user_model(*given, {}, layers=["gcn", "edge mlp"], parts=3),
+    "gat": lambda *given: check_matches_pyg(*given, {"name": "gat", "dropout": 0.5}, {}, parts=3),
+    "gcn": lambda *given: check_matches_pyg(*given, {"name": "gcn", "norm": "batch"}, {}, parts=3),
+}
+
+
+def stale_after_an_eviction(patch):
+    load, first_seen = cache.Cache._load, {}
+
+    def stale(self, blocks):
+        for block in load(self, blocks):
+            for record in self._held[block][1]:
+                record.data[:] = first_seen.setdefault((id(self._needs), block, len(record.data)), record.data.copy())
+        return blocks
+
+    patch(cache.Cache, "_load", stale)
+
+
+def another_mask_for_halo_copies(patch):
+    def subgraph(own, names, edges, make=regathering.Subgraph):
+        return make(own, np.concatenate([names[:own], names[own:] + 1]), edges)
+
+    patch(regathering, "Subgraph", subgraph)
+
+
+def another_mask_when_recomputing(patch):
+    def run(self, work, step, *rest, run=regathering.Regatherer.run):
+        run(self, replace(work, run=replace(work.run, seed=len(step.inputs) - 1, _keys={})), step, *rest)
+
+    def add(self, *rest, add=attention.Attend.add, **named):
+        add(replace(self, stream=self.stream - 9 * self.transposed), *rest, **named)
+
+    patch(regathering.Regatherer, "run", run)
+    patch(attention.Attend, "add", add)
+
+
+def reversed_edges(patch):
+    def tiles(result, side, *rest, make=rig.Tiles):
+        return make(result, "in" if side == "out" else "out", *rest)
+
+    def out_degrees(self):
+        sources = self._result.raw("edge_sources").read()
+        return self._reordered(np.bincount(sources, minlength=self.count).astype(np.uint32))
+
+    patch(rig, "Tiles", tiles)
+    patch(nodes.Nodes, "in_degrees", out_degrees)
+
+
+def degrees_within_a_partition(patch):
+    def add_degrees(spans, narrow, wide, values, first, own, apart, degrees, loops, add=nodes.add_degrees):
+        inside = np.isin(first + (wide if len(wide) else narrow), own)
+        add(spans, narrow, wide, np.float32(inside * (values if len(values) else 1)), first, own, apart, degrees, loops)
+
+    patch(nodes, "add_degrees", add_degrees)
+
+
+def statistics_within_a_partition(patch):
+    def named(self, block, x, out, standardize=norms.BatchNorm._standardize):
+        if block.sums:
+            block.sums = block.sums | {f"{self.prefix}moments": batch_norm.moments_of(x)}
+        return standardize(self, block, x, out)
+
+    def traced(self, norm, x, normalize=exact.Rows.batch_norm):
+        self.block.sums = self.block.sums | {f"moments {self.norms}": batch_norm.moments_of(x.detach())}
+        return normalize(self, norm, x)
+
+    patch(norms.BatchNorm, "_standardize", named)
+    patch(exact.Rows, "batch_norm", traced)
+    patch(model, "compare", lambda *_: None)  # the probe would refuse it first
+
+
+@pytest.fixture
+def files(tmp_path, starved):
+    return awkward_graph(tmp_path, nodes=1500, edges=3000)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_with_no_trap(tmp_path, files, name):
+    metrics = MODELS[name](tmp_path, files)
+    assert name == "gcn" or metrics["cache_misses"] > metrics["cache_hits"] / 50 > 0
+
+
+@pytest.mark.parametrize(
+    ("trap", "name"),
+    [
+        (stale_after_an_eviction, "user"),
+        (stale_after_an_eviction, "gat"),
+        (another_mask_for_halo_copies, "user"),
+        (another_mask_when_recomputing, "user"),
+        (another_mask_when_recomputing, "gat"),
+        (reversed_edges, "user"),
+        (reversed_edges, "gat"),
+        (degrees_within_a_partition, "user"),
+        (degrees_within_a_partition, "gcn"),
+        (statistics_within_a_partition, "user"),
+        (statistics_within_a_partition, "gcn"),
+    ],
+)
+def test_a_trap_gives_other_numbers(tmp_path, files, monkeypatch, trap, name):
+    trap(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=r"Not equal to tolerance|change in the weights"):
+        MODELS[name](tmp_path, files)
