@@ -137,10 +137,11 @@ class Columns(Step):
 
 @dataclass(frozen=True)
 class Join(Step):
-    """output = the inputs side by side."""
+    """output = the inputs side by side, and then any padding."""
 
     def run(self, block: Block) -> None:
-        parts = block[self.output].split([block[name].shape[1] for name in self.inputs], 1)
+        widths = [block[name].shape[1] for name in self.inputs]
+        parts = block[self.output][:, : sum(widths)].split(widths, 1)
         for part, name in zip(parts, self.inputs, strict=True):
             part.copy_(block[name])
 

@@ -5,9 +5,9 @@ any number of pieces, and nothing is ever held for each edge and column.
 """
 
 import numpy as np
-from numba import boolean, float32, float64, int32, int64
+from numba import boolean, float32, float64, int32, int64, uint64
 
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
 from outcrop.stages.graph.cpu.gathering import QUEUE, add_rows
 from outcrop.stages.graph.intrinsics import AHEAD, LINE, prefetch
@@ -15,6 +15,7 @@ from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 
 LEAK = 0.2
 SEGMENT = 64  # edges of one row at a time, whose rows are still in cache when the second sum reads them
+MOST_WEIGHTS = 4096  # of each kind in the queue, over all heads
 PLACES, ROWS, SOURCES = range(3)  # the rows of a queue
 
 
@@ -34,14 +35,15 @@ def _enqueue(
 ) -> int:
     """Queue the next edges whose source is present. `state` is the row to go on from, and its next edge or -1."""
     index, edge, count, last_edge = state[0], state[1], 0, len(narrow) + len(wide) - 1
-    while index < len(nodes) and count < QUEUE:
+    size = queue.shape[1] - 1 - AHEAD
+    while index < len(nodes) and count < size:
         node = nodes[index]
         if edge < 0:
             edge = spans[index, 0]
             if add_loops and where[node] >= 0:
                 queue[PLACES, count], queue[ROWS, count], queue[SOURCES, count] = where[node], index, node
                 count += 1
-        stop = min(spans[index, 1], edge + QUEUE - count)
+        stop = min(spans[index, 1], edge + size - count)
         for each in range(edge, stop):
             prefetch(where, column_at(narrow, wide, first_column, min(each + 2 * AHEAD, last_edge)))
             column = column_at(narrow, wide, first_column, each)
@@ -53,6 +55,72 @@ def _enqueue(
             index, edge = index + 1, -1
     state[0], state[1] = index, edge
     return count
+
+
+@inline
+def _exp(x: np.float32) -> np.float32:
+    """e^x for x up to about 80, to float32's precision. Unlike the library's, it lets a loop vectorise."""
+    x = np.float32(-87) if x < np.float32(-87) else x
+    twos = np.floor(x * np.float32(1.442695041) + np.float32(0.5))
+    rest = x - twos * np.float32(0.693359375) + twos * np.float32(2.12194440e-4)  # ln 2, in two parts
+    series = np.float32(1 / 5040)
+    for term in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = series * rest + np.float32(term)
+    return series * np.int32((np.int32(twos) + 127) << 23).view(np.float32)
+
+
+@kernel(float32[::1], float32[::1], float32[::1], float32[::1], given(uint64), int64, int64, float64, fast=True)
+def _weigh(
+    plain: np.ndarray,
+    sloped: np.ndarray,
+    counted: np.ndarray,
+    tilted: np.ndarray,
+    luck: np.ndarray,
+    head: int,
+    count: int,
+    dropout: float,
+) -> None:
+    """Turn one head's a + b, top and d, in the first three, into the four weights of each queued edge."""
+    scale, threshold = np.float32(1 / (1 - dropout)), np.uint32(dropout * 2.0**32)
+    for edge in range(count):
+        slope = np.float32(1) if plain[edge] > 0 else np.float32(LEAK)
+        weight = _exp(plain[edge] * slope - sloped[edge])
+        kept = weight * (scale if draw32(luck[edge], head) >= threshold else np.float32(0))
+        weight *= counted[edge]
+        plain[edge], sloped[edge], counted[edge], tilted[edge] = kept, kept * slope, weight, weight * slope
+
+
+@inline
+def _row_end(queue: np.ndarray, low: int, limit: int) -> int:
+    high = low + 1
+    while high < limit and queue[ROWS, np.uintp(high)] == queue[ROWS, np.uintp(low)]:
+        high += 1
+    return high
+
+
+@kernel(given(int64, 2), int64, int64, float32[:, :, ::1], float32[:, ::1])
+def _raise_tops(queue: np.ndarray, count: int, width: int, weights: np.ndarray, sums: np.ndarray) -> None:
+    """Bring each queued row's top up to its new edges' scores, shrink its sums to match, and tell the edges."""
+    heads, low = len(weights), 0
+    columns, scalars = width // heads, sums.shape[1] - 3 * heads
+    while low < count:
+        row, high = queue[ROWS, low], _row_end(queue, low, count)
+        for head in range(heads):
+            most, top = np.float32(-np.inf), sums[row, scalars + 2 * heads + head]
+            for edge in range(low, high):
+                most = max(most, weights[head, 0, np.uintp(edge)])
+            most = max(top, most, most * np.float32(LEAK))
+            if most > top and sums[row, scalars + head]:
+                shrink = _exp(top - most)
+                sums[row, scalars + head] *= shrink
+                sums[row, scalars + heads + head] *= shrink
+                for first in range(head * columns, scalars, width):
+                    for column in range(first, first + columns):
+                        sums[row, np.uintp(column)] *= shrink
+            sums[row, scalars + 2 * heads + head] = most
+            for edge in range(low, high):
+                weights[head, 1, np.uintp(edge)] = most
+        low = high
 
 
 @kernel(
@@ -79,54 +147,41 @@ def attend(
     sums: np.ndarray,
 ) -> None:
     """See `outcrop.stages.graph.device.Attention`."""
-    heads, out, one, leak = own.shape[1], sums.reshape(sums.size), np.float32(1), np.float32(LEAK)
-    columns, scalars = width // heads, sums.shape[1] - 3 * heads
-    scale, threshold = np.float32(1 / (1 - dropout)), np.uint32(dropout * 2.0**32)
-    state, queue = np.array([0, -1]), np.zeros((3, QUEUE + 1 + AHEAD), np.int64)
-    places, luck, weights = queue[PLACES], np.zeros(QUEUE + 1, np.uint64), np.zeros((2, QUEUE + 1), np.float32)
-    plain, sloped = weights[0], weights[1]
+    heads, out = own.shape[1], sums.reshape(sums.size)
+    columns, scalars, size = width // heads, sums.shape[1] - 3 * heads, max(16, min(QUEUE, MOST_WEIGHTS // heads))
+    state, queue = np.array([0, -1]), np.zeros((3, size + 1 + AHEAD), np.int64)
+    places, luck, weights = queue[PLACES], np.zeros(size, np.uint64), np.zeros((heads, 4, size + LINE), np.float32)
+    flat = weights.reshape(weights.size)
     while state[0] < len(nodes):
-        low, count = 0, _enqueue(spans, narrow, wide, values, first_column, nodes, where, True, loops, state, queue)
-        while low < count:
-            row, high = queue[ROWS, low], low
-            while high < min(count, low + SEGMENT) and queue[ROWS, high] == row:
-                prefetch(memory, (places[high + AHEAD] >> 16) + width)
-                if threshold:
-                    prefetch(names, queue[SOURCES, high + AHEAD])
-                    far, near = names[queue[SOURCES, high]], names[nodes[row]]
-                    luck[high] = draw64(key, edge_name(near, far) if transposed else edge_name(far, near))
-                high += 1
+        count = _enqueue(spans, narrow, wide, values, first_column, nodes, where, True, loops, state, queue)
+        for edge in range(count):
+            row, far = np.uintp(queue[ROWS, edge]), (places[edge] >> 16) + width
+            prefetch(memory, (places[edge + AHEAD] >> 16) + width)
             for head in range(heads):
-                at, mine = row * sums.shape[1] + head * columns, own[row, head]
-                total, tilted = sums[row, scalars + head], sums[row, scalars + heads + head]
-                top = sums[row, scalars + 2 * heads + head]
-                if not transposed:
-                    most = np.float32(-np.inf)
-                    for edge in range(low, high):
-                        most = max(most, memory[np.uintp((places[np.uintp(edge)] >> 16) + width + head)])
-                    most = max(most + mine, (most + mine) * leak)
-                    if most > top and total:
-                        shrink = np.exp(top - most)
-                        total, tilted = total * shrink, tilted * shrink
-                        for first in range(at, at + scalars, width):
-                            for column in range(first, first + columns):
-                                out[np.uintp(column)] *= shrink
-                    top = sums[row, scalars + 2 * heads + head] = max(top, most)
+                weights[head, 0, edge] = memory[np.uintp(far + head)] + own[row, head]
+                if transposed:
+                    weights[head, 1, edge] = memory[np.uintp(far + heads + head)]
+                weights[head, 2, edge] = memory[np.uintp(far + 2 * heads + head)] if transposed else 1
+            if dropout:
+                prefetch(names, queue[SOURCES, edge + AHEAD])
+                other, mine = names[np.uintp(queue[SOURCES, edge])], names[np.uintp(nodes[row])]
+                luck[edge] = draw64(key, edge_name(mine, other) if transposed else edge_name(other, mine))
+        if not transposed:
+            _raise_tops(queue, count, width, weights, sums)
+        for head in range(heads):
+            _weigh(weights[head, 0], weights[head, 1], weights[head, 2], weights[head, 3], luck, head, count, dropout)
+        low = 0
+        while low < count:
+            at, high = queue[ROWS, low] * sums.shape[1], _row_end(queue, low, min(count, low + SEGMENT))
+            for head in range(heads):
+                total = tilted = np.float32(0)
                 for edge in range(low, high):
-                    slot = np.uintp(edge)
-                    far_at, factor = (places[slot] >> 16) + width + head, one
-                    if transposed:
-                        top, factor = memory[np.uintp(far_at + heads)], memory[np.uintp(far_at + 2 * heads)]
-                    score = memory[np.uintp(far_at)] + mine
-                    slope = leak + (one - leak) * np.float32(score > 0)
-                    weight = np.exp(np.float32(score * slope - top))
-                    total, tilted = total + weight * factor, tilted + weight * factor * slope
-                    weight *= scale * np.float32(draw32(luck[slot], head) >= threshold)
-                    plain[slot], sloped[slot] = weight, weight * slope
-                sums[row, scalars + head], sums[row, scalars + heads + head] = total, tilted
+                    total, tilted = total + weights[head, 2, np.uintp(edge)], tilted + weights[head, 3, np.uintp(edge)]
+                out[at + scalars + head] += total
+                out[at + scalars + heads + head] += tilted
                 for side in range(1 + slopes):
-                    chosen = sloped if side else plain
-                    add_rows(out, at + side * width, memory, head * columns, columns, places, chosen, low, high)
+                    first, chosen = head * columns, flat[(4 * head + side) * (size + LINE) :]
+                    add_rows(out, at + side * width + first, memory, first, columns, places, chosen, low, high)
             low = high
 
 
