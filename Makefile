@@ -17,7 +17,7 @@ demo: .venv/.base
 setup: .venv/.dev build/typing/outcrop
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

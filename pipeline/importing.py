@@ -62,9 +62,9 @@ def module_files(name: str, folder: Path) -> dict[str, Path]:
 def beside(folder: Path) -> Iterator[None]:
     """Let imports find modules in `folder`, as they are now: not as an earlier run in this process saw them."""
     # PyG generates a module for each layer class, under a name that starts with that of the class's module.
-    stale = tuple(f"{name}{mark}" for name in _imported for mark in "._")
-    for name in [name for name in sys.modules if name in _imported or name.startswith(stale)]:
-        if name in _imported or name.endswith(("_propagate", "_edge_updater")) or name.partition(".")[0] in _imported:
+    for name in list(sys.modules):
+        generated = name.startswith(tuple(_imported)) and name.endswith(("_propagate", "_edge_updater"))
+        if generated or name.partition(".")[0] in _imported:
             del sys.modules[name]
     _imported.clear()
     before, writing = set(sys.modules), sys.dont_write_bytecode
@@ -76,8 +76,6 @@ def beside(folder: Path) -> Iterator[None]:
         sys.dont_write_bytecode = writing
         sys.path.remove(str(folder))
         for name in set(sys.modules) - before:
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if (file and Path(file).is_relative_to(folder / name.partition(".")[0])) or file == str(
-                folder / f"{name}.py"
-            ):
-                _imported.add(name.partition(".")[0])
+            top, file = name.partition(".")[0], getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if file and Path(file).with_suffix("").is_relative_to(folder / top):
+                _imported.add(top)

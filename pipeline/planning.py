@@ -1,6 +1,7 @@
 """Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,14 @@ class Projection:
     overhead: int  # resident bytes other than buffers
 
 
+@contextmanager
+def _in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"stage {name}: {error}") from error
+
+
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
@@ -47,20 +56,21 @@ class Plan:
         resources = self.recipe.resources
         facts: dict[str, Facts] = {}
         libraries: set[str] = set()
-        projections = {}
+        overheads, projections = {}, {}
+        for name, step in self.steps.items():  # first, since an estimate may itself load libraries
+            if not step.result:
+                with _in_stage(name):
+                    libraries |= step.stage.libraries(resources)
+                overheads[name] = budget.projected_overhead(libraries, resources.thread_count())
         for name, step in self.steps.items():
             if step.result:
                 facts[name] = step.result.facts
                 continue
             inputs = {key: facts[other] for key, other in step.stage.references().items()}
-            try:
-                libraries |= step.stage.libraries(resources)
-                overhead = budget.projected_overhead(libraries, resources.thread_count())
-                estimate = step.stage.estimate(inputs, budget.Budget(resources, overhead).limit, resources)
-            except InputError as error:
-                raise type(error)(f"stage {name}: {error}") from error
+            with _in_stage(name):
+                estimate = step.stage.estimate(inputs, budget.Budget(resources, overheads[name]).limit, resources)
             facts[name] = estimate.facts
-            projections[name] = Projection(estimate, overhead + estimate.other_memory)
+            projections[name] = Projection(estimate, overheads[name] + estimate.other_memory)
         if projections:
             needs = [(name, each.overhead, each.estimate.least_buffers) for name, each in projections.items()]
             budget.check_all(resources, needs)

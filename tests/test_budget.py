@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
 import pytest
-from graphs import TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
+from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
 
 from outcrop.pipeline import InputError, running
 from outcrop.pipeline.memory.pool import Pool
@@ -88,10 +89,19 @@ def test_the_least_buffers_named_for_ids_yet_to_be_found_are_enough(tmp_path):
     assert run_stages(tmp_path, stages, {"buffers": least})["graph"]["metrics"]["nodes"] == 400_000
 
 
-def test_resident_memory_stays_within_the_least_memory_named(tmp_path):
-    """The graph's features and one activation are each larger than what that leaves for buffers."""
-    stages = whole_pipeline({}, {"name": "sage", "hidden": 96, "dropout": 0.5}, epochs=1, eval_every=0)
-    stages["graph"] = {"use": "generate", "nodes": 400_000, "edges": 1_000_000, "features": 96, "undirected": True}
+@pytest.mark.parametrize(
+    ("model", "nodes"),
+    [
+        ({"name": "sage", "hidden": 96, "dropout": 0.5}, 400_000),
+        ({"class": "user_models:Plain", "args": {"widths": [96, 96, 8]}}, 40_000),
+    ],
+    ids=["sage", "user"],
+)
+def test_resident_memory_stays_within_the_least_memory_named(tmp_path, model, nodes):
+    """In memory, either would take far more than what that leaves for buffers."""
+    shutil.copy(ROOT / "tests" / "user_models.py", tmp_path)
+    stages = whole_pipeline({}, model, epochs=1, eval_every=0)
+    stages["graph"] = {"use": "generate", "nodes": nodes, "edges": nodes * 5 // 2, "features": 96, "undirected": True}
     recipe = write_recipe(tmp_path, stages)
     # A child of this large process would inherit its high-water mark, so a small parent stands between.
     parent = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:]); print(r.getrusage(r.RUSAGE_CHILDREN)[2])"
@@ -112,6 +122,6 @@ def test_resident_memory_stays_within_the_least_memory_named(tmp_path):
     least = int(re.search(r"minimum of (\d+)MiB of `resources.memory`", outcrop("300MiB")[0]["error"])[1]) << 20
     answer, peak = outcrop(least)
     assert "error" not in answer, answer
-    assert answer["stages"]["model"]["metrics"]["bytes_written"] > 0
+    assert "class" in model or answer["stages"]["model"]["metrics"]["bytes_written"] > 0
     assert max(report["peak_memory_bytes"] for report in answer["stages"].values()) <= peak * 1.02
     assert peak <= least

@@ -21,6 +21,7 @@ LIBRARY_BYTES = {
     "pandas": 40 * MIB,
     "duckdb": 35 * MIB,
     "torch": 190 * MIB,
+    "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "cupy": 1280 * MIB,
 }
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.

@@ -5,16 +5,14 @@ import os
 import resource
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-from outcrop.pipeline.sizes import GIB, KIB, MIB
+from outcrop.pipeline.sizes import KIB, MIB
 
 SAMPLE_SECONDS = 0.05
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # settings of glibc's allocator
+HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 def allowed_memory() -> int:
@@ -57,34 +55,9 @@ def release_freed_memory() -> None:
     """
     if "pyarrow" in sys.modules:
         sys.modules["pyarrow"].default_memory_pool().release_unused()
-    _limit_heap(8 * MIB, 4 * MIB)
-
-
-@contextmanager
-def reusing_freed_memory(count: int) -> Iterator[Callable[[], None]]:
-    """Let the heap keep what is freed, for work that would otherwise fault the same pages in again and again.
-
-    Yield a function to call between pieces of work. It hands the pages back if the process has grown by `count` bytes.
-    """
-
-    def check() -> None:
-        nonlocal start
-        if resident() > start + count:
-            _limit_heap(count, 32 * MIB)
-            start = resident()
-
-    _limit_heap(count, 32 * MIB)
-    start = resident()
-    try:
-        yield check
-    finally:
-        release_freed_memory()
-
-
-def _limit_heap(kept: int, largest: int) -> None:
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.mallopt(M_TRIM_THRESHOLD, min(kept, GIB))
-        libc.mallopt(M_MMAP_THRESHOLD, largest)
+        for setting, limit in HEAP_LIMITS.items():
+            libc.mallopt(setting, limit)
         libc.malloc_trim(0)
 
 

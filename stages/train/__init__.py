@@ -20,7 +20,7 @@ Rate = Annotated[Number, Field(ge=0)]
 
 
 class Train(Stage):
-    version = 1
+    version = 2
     takes: ClassVar = {"input": "tiles"}
     gives = frozenset({"model"})
 
@@ -38,7 +38,7 @@ class Train(Stage):
     init: Source | None = None
 
     def libraries(self, resources: Resources) -> set[str]:
-        return model_libraries(resources)
+        return model_libraries(resources) | ({"torch_geometric"} if self.model.path else set())
 
     def programs(self, model: Model, graph: GraphFacts) -> list[list[Program]]:
         """Return the ways to train, the leanest last."""

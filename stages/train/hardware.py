@@ -29,7 +29,7 @@ class Traits:
     host_byte_seconds: float = 0.0
 
 
-CPU = Traits(4096, 512, 3, 8 * MIB, 512 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
+CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
 GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4096 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
 
 

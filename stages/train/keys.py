@@ -56,6 +56,9 @@ class ModelKeys(Parameters):
     def folder(self) -> Path:
         return self._folder
 
+    def file_of(self, module: str) -> Path | None:
+        return self._files.get(module)
+
     def implied_sources(self) -> Iterator[tuple[str, Source]]:
         for module, file in self._files.items():
             yield f"module {module}", Source.model_construct(path=file)

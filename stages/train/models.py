@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,6 +73,10 @@ def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated
     if keys.path:
         if not features:
             raise InputError("the graph has no features. Give `features` to the stage that makes it.")
+        if not find_spec("torch_geometric"):
+            raise InputError("a model's `class` needs PyG, which is not installed. Run `pip install torch_geometric`.")
+        # A layer's large temporaries are mapped afresh each time. torch reads this once, when it loads.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.train.traced.model import TracedModel
 
         return TracedModel(keys, features, classes, seed)

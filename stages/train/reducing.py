@@ -35,8 +35,9 @@ class Reducer:
                 rig.sweep(replace(work, aggregation=adding(part, False)))
             return
         width, record = work.program.width(output), source.staging_bytes()
-        shares = share_arena(len(arena), record * len(source.subset.blocks()), record)
-        count = shares.wave // (4 * width * max(1, work.subset.most_rows))
+        results_bytes = 4 * width * work.subset.most_rows
+        shares = share_arena(len(arena), record * len(source.subset.blocks()), record, least_wave=results_bytes)
+        count = shares.wave // results_bytes
         waves = [blocks[low:high] for low, high in ranges(0, len(blocks), count)]
         key = work.program.target, work.program.activations[output].hops, step.transposed
         if (*key, count) not in self._needs:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.memory.system import reusing_freed_memory
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import MIB
 from outcrop.stages.train.accumulating import Accumulator
@@ -33,14 +32,10 @@ WAVE_INDEX_BYTES = 24  # for each row that a wave gathers
 
 
 class Regatherer:
-    """Of the `loose` bytes, a wave's lists of edges and of nodes take an eighth each, and a chunk takes the rest.
-
-    On the CPU large chunks leave two thirds of that to the heap's gaps, since reusing pages is quicker than new ones.
-    """
+    """Of the `loose` bytes, a wave's lists of edges and of nodes take an eighth each, and a chunk takes the rest."""
 
     def __init__(self, rig: Rig, loose: int) -> None:
         self._rig, self._loose = rig, loose
-        self._reusing = rig.device.name == "cpu" and loose >= BYTES_PER_THREAD
         self._needs: dict[tuple[object, ...], Needs] = {}
 
     def _waves(self, split: str | None, hops: int, most_rows: int) -> Iterator[tuple[Neighbours, np.ndarray]]:
@@ -80,7 +75,6 @@ class Regatherer:
         block.written.update(block.gradients)
 
         with ExitStack() as stack:
-            trim = stack.enter_context(reusing_freed_memory(self._loose // 2)) if self._reusing else None
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, min(rig.threads, self._loose // BYTES_PER_THREAD)))
             for number, (wave, halo) in enumerate(self._waves(split, step.hops, most_rows)):
@@ -99,8 +93,6 @@ class Regatherer:
                     elif result is not None and writer:
                         writer.append(result)
                     del result, given
-                    if trim:
-                        trim()
                 if sums:
                     sums.add(halo, gradients)
             if sums and writer:
@@ -119,7 +111,7 @@ class Regatherer:
     def _chunks(self, step: Regather, wave: Neighbours, halo: np.ndarray) -> Iterator[tuple[Subgraph, Tensor]]:
         """Yield each chunk, and the places of its nodes among the wave's."""
         rig, costs = self._rig, (step.node_bytes + INDEX_BYTES, step.edge_bytes + INDEX_BYTES)
-        for rows, reached in rig.edges.groups(wave, *costs, self._loose // 4 * (1 if self._reusing else 3)):
+        for rows, reached in rig.edges.groups(wave, *costs, self._loose * 3 // 4):
             nodes, edges = rig.edges.renumber(rows, reached)
             places = rig.device.place(torch.from_numpy(np.searchsorted(halo, nodes)))
             yield Subgraph(len(rows.nodes), rig.nodes.ingest_rows[nodes], edges), places

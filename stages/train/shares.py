@@ -17,13 +17,13 @@ class Shares:
     wave: int  # a wave's running results, or its gathered rows and their gradients
 
 
-def share_arena(arena: int, source: int, record: int, gradient: int = 0) -> Shares:
+def share_arena(arena: int, source: int, record: int, gradient: int = 0, least_wave: int = 0) -> Shares:
     """`source` is the bytes to read, none if it is in memory, and `record` the most that one block of it takes.
 
     The gradient comes first, since what does not fit is written once for each halo. Then, if the source does not fit,
     large waves save more than a large cache, as each wave reads again nearly all that the cache lacks.
     """
-    least_wave = arena // 6
+    least_wave = max(least_wave, arena // 6)
     gradient = round_up(gradient)
     if gradient > arena - least_wave - min(source, record):
         gradient = arena // 4 // PAGE * PAGE

@@ -161,7 +161,9 @@ class AttentionHop:
         spread = by_head("g")
         dots = [scope.add(Apply((spread, names[role]), name(f"g.{role}"), self._dot, width), heads) for role in "or"]
         scope.program.cut()
-        rows = scope.add(Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back")), self._row_width(3))
+        rows = scope.add(
+            Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back")), self._row_width(3)
+        )
         sums = self._attend(scope, (rows, names["s"]), name("back.sums"), True, True)
         projected = self._projected(scope, source, name("own.z")) if scope.lean else names["z"]
         ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient, width), heads, 1)

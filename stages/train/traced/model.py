@@ -30,7 +30,10 @@ PROBES = 3  # a ReLU within rounding of zero can make one probe differ by chance
 def _construct(keys: ModelKeys) -> nn.Module:
     module, _, name = (keys.path or "").partition(":")
     with blaming(f"importing {keys.path}", "Check `class`, and that the module imports by itself."):
-        kind = reduce(getattr, name.split("."), importlib.import_module(module))
+        imported = importlib.import_module(module)
+        if (wanted := keys.file_of(module)) and getattr(imported, "__file__", None) != str(wanted):
+            raise InputError(f"the name {module!r} is taken by a module that is already loaded. Rename {wanted}.")
+        kind = reduce(getattr, name.split("."), imported)
     with blaming(f"building {keys.path}", "Give every argument of the class in `args`."):
         model = kind(**keys.args)  # type: ignore[operator]
     if not isinstance(model, nn.Module):
