@@ -27,12 +27,12 @@ class Lru(Cache):
 
     outputs = 0  # blocks written since the last wave that are to pass through the cache
 
-    def visit(self, wave: int) -> Iterator[Any]:
+    def visit(self, wave: int, blocks: np.ndarray) -> Iterator[Any]:
         for number in range(Lru.outputs if self._size else 0):
             self._make_room()
             self._held[-1 - number - wave * self._needs.blocks] = self._free.pop(), []
         Lru.outputs = 0
-        for block in self._needs.of(wave).tolist():
+        for block in blocks.tolist():
             if block not in self._held:
                 self._make_room()
                 self._load([block])

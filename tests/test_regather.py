@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 from outcrop.pipeline import InputError
 from outcrop.pipeline.cli import app
 from outcrop.stages.train.cache import Cache, Needs
+from outcrop.stages.train.shares import MOST_WAVES
 
 NODES, HIDDEN, CLASSES = 20_000, 64, 8
 GAT = {"name": "gat", "heads": 4, "layers": 3, "hidden": HIDDEN}
@@ -30,9 +31,9 @@ def misses(needed, capacity, batch):
     rig = SimpleNamespace(counts=Counter(), settle=list, wait=list)
     subset = SimpleNamespace(firsts=np.arange(needed.shape[1] + 1))
     source = SimpleNamespace(in_memory=bool, staging_bytes=lambda: 1, subset=subset, fetch=fetch)
-    cache = Cache(rig, source, np.zeros(capacity, int), Needs(np.packbits(needed, axis=1), needed.shape[1]), batch)
+    cache = Cache(rig, source, np.zeros(capacity, int), Needs.collect(needed, needed.shape[1]), batch)
     for wave, row in enumerate(needed):
-        served = [records[0][0] for held, _ in cache.visit(wave) for _, records in held.values()]
+        served = [records[0][0] for held, _ in cache.visit(wave, np.flatnonzero(row)) for _, records in held.values()]
         assert sorted(served) == np.flatnonzero(row).tolist()
     assert rig.counts.total() == needed.sum()
     return rig.counts["cache_misses"]
@@ -54,6 +55,17 @@ def test_each_wave_is_served_each_record_once(capacity, blocks, batch, share, se
 def test_eviction_by_next_use_hits_on_cycles_where_lru_never_would():
     assert misses(np.ones((10, 12), bool), 8, None) == 12 + 9 * 4
     assert misses(np.tile(np.eye(5, dtype=bool), (4, 1)), 4, 1) == 8  # Belady's count
+
+
+@pytest.mark.parametrize("waves", [1, MOST_WAVES, MOST_WAVES + 1, 5 * MOST_WAVES])
+def test_the_table_of_needs_has_one_size_and_loses_no_block(waves):
+    needed = np.random.default_rng(0).random((waves, 30)) < 0.05
+    needs = Needs.collect(needed, 30)
+    assert needs.bits.shape == (MOST_WAVES, 4) and (needs.waves_per_row == 1) == (waves <= MOST_WAVES)
+    for wave in range(waves):
+        sharing = needed[wave - wave % needs.waves_per_row :][: needs.waves_per_row]
+        assert needs.of(wave).tolist() == np.flatnonzero(sharing.any(0)).tolist()
+        assert not needs.distances(wave - 1)[needed[wave]].any()
 
 
 @pytest.fixture(scope="module")

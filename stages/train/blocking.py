@@ -8,7 +8,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.graph import Activation
 from outcrop.stages.train.hardware import Hardware
-from outcrop.stages.train.shares import LEAST_LOOSE, LEAST_RECORDS
+from outcrop.stages.train.shares import LEAST_LOOSE, LEAST_RECORDS, MOST_WAVES
 from outcrop.stages.train.steps import Aggregate, Regather
 from outcrop.stages.train.sweeps import Schedule, Sweep
 
@@ -110,6 +110,7 @@ def _sized(
     caches = [_least_cache(schedule, sweep, rows) for schedule, sweep in sweeps if sweep.regathers]
     host_strip, least_loose = strip * bool(caches), LEAST_LOOSE * any(isinstance(s, Regather) for s in crossings)
     records = max(len(schedule.stored) + 3 + 2 * bool(caches) for schedule in schedules) * BYTES_PER_RECORD
+    records += len(caches) * MOST_WAVES // 8
     host = by_node + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW
     host += host_strip + graph.nodes * HALO_BYTES_PER_NODE * bool(least_loose)
     temporaries = lanes * rows * 4 * max(_temporaries(schedule, sweep) for schedule, sweep in sweeps)

@@ -4,14 +4,16 @@ A wave is the rows that are computed together. Which records each wave needs is 
 cache keeps those that are needed soonest. It lasts for one sweep, and holds nothing that the sweep writes.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from outcrop.pipeline.memory.transfers import Buffer
+from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.graph.device import Record
 from outcrop.stages.train.rig import Rig
+from outcrop.stages.train.shares import MOST_WAVES
 from outcrop.stages.train.storage import Staging, Stored
 
 HORIZON = 64  # waves ahead; any later use counts as equally far
@@ -19,15 +21,28 @@ HORIZON = 64  # waves ahead; any later use counts as equally far
 
 @dataclass(frozen=True)
 class Needs:
-    bits: np.ndarray  # (waves, blocks / 8): set where a wave reads a row of a block
+    """Beyond MOST_WAVES, consecutive waves share a row, so that the table does not grow as the square of the graph."""
+
+    bits: np.ndarray  # (MOST_WAVES, blocks / 8): set where a wave reads a row of a block
     blocks: int
+    waves_per_row: int
+
+    @classmethod
+    def collect(cls, marks: Iterable[np.ndarray], blocks: int) -> "Needs":
+        bits, share = np.zeros((MOST_WAVES, ceil_div(blocks, 8)), np.uint8), 1
+        for wave, marked in enumerate(marks):
+            if wave == MOST_WAVES * share:
+                bits[: MOST_WAVES // 2], bits[MOST_WAVES // 2 :], share = bits[::2] | bits[1::2], 0, 2 * share
+            bits[wave // share] |= np.packbits(marked)
+        return cls(bits, blocks, share)
 
     def of(self, wave: int) -> np.ndarray:
-        return np.flatnonzero(np.unpackbits(self.bits[wave], count=self.blocks))
+        """Return the blocks that a wave may need."""
+        return np.flatnonzero(np.unpackbits(self.bits[wave // self.waves_per_row], count=self.blocks))
 
     def distances(self, wave: int) -> np.ndarray:
-        """Return, for each block, how many waves pass between this one and the next that needs it."""
-        ahead = np.unpackbits(self.bits[wave + 1 : wave + 1 + HORIZON], axis=1, count=self.blocks)
+        """Return, for each block, how many rows pass between this wave and the next that needs it."""
+        ahead = np.unpackbits(self.bits[(wave + 1) // self.waves_per_row :][:HORIZON], axis=1, count=self.blocks)
         return np.vstack([ahead, np.ones(self.blocks, np.uint8)]).argmax(0)
 
 
@@ -42,12 +57,12 @@ class Cache:
         self._held: dict[int, tuple[int, list[Record]]] = {}  # block -> its byte and its records
         self._present = np.diff(source.subset.firsts) > 0
 
-    def visit(self, wave: int) -> Iterator[tuple[dict[int, tuple[int, list[Record]]], bool]]:
-        """Yield what a wave needs, in groups that are in memory together, and whether a group is the last.
+    def visit(self, wave: int, blocks: np.ndarray) -> Iterator[tuple[dict[int, tuple[int, list[Record]]], bool]]:
+        """Yield a wave's blocks, in groups that are in memory together, and whether a group is the last.
 
         What is already there goes first, and what will be needed soonest goes last, so that it stays.
         """
-        wanted = [block for block in self._needs.of(wave).tolist() if self._present[block]]
+        wanted = [block for block in blocks.tolist() if self._present[block]]
         distances = self._needs.distances(wave).tolist()
         group = [block for block in wanted if block in self._held]
         missing = sorted((block for block in wanted if block not in self._held), key=distances.__getitem__)

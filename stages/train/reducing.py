@@ -6,8 +6,6 @@ made, no partial result is written, and neither a halo nor a hub has to fit.
 
 from dataclasses import replace
 
-import numpy as np
-
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import ranges
 from outcrop.stages.train.cache import Cache, Needs
@@ -41,13 +39,13 @@ class Reducer:
         waves = [blocks[low:high] for low, high in ranges(0, len(blocks), count)]
         key = work.program.target, work.program.activations[output].hops, step.transposed
         if (*key, count) not in self._needs:
-            marks = [np.packbits(rig.edges.blocks_needed(key[0], key[1], wave, key[2])) for wave in waves]
-            self._needs[*key, count] = Needs(np.stack(marks), rig.nodes.blocks)
-        cache = Cache(rig, source, arena[: shares.cache], self._needs[*key, count])
+            marks = (rig.edges.blocks_needed(key[0], key[1], wave, key[2]) for wave in waves)
+            self._needs[*key, count] = Needs.collect(marks, rig.nodes.blocks)
+        cache = Cache(rig, source, arena[: shares.cache], needs := self._needs[*key, count])
         own = replace(work, steps=(), loads={name: work.loads[name] for name in step.inputs[1:]}, stores={})
         for number, wave in enumerate(waves):
             results = {output: Kept(width, work.subset, arena[shares.cache :], wave[0])}
-            for turn, (held, last) in enumerate(cache.visit(number)):
+            for turn, (held, last) in enumerate(cache.visit(number, needs.of(number))):
                 offsets = {block: offset for block, (offset, _) in held.items()}
                 part, chosen = Residence(arena, offsets, (0, source.width), False, last), work if last else own
                 rig.sweep(replace(chosen, aggregation=adding(part, turn > 0), stores=chosen.stores | results), wave)

@@ -46,8 +46,8 @@ class Regatherer:
         nodes, key = self._rig.nodes, (split, hops, most_rows)
         if key not in self._needs:
             starts = np.arange(nodes.blocks + 1) * nodes.block_rows
-            marks = [np.packbits(np.diff(np.searchsorted(halo, starts)) > 0) for _, halo in self._waves(*key)]
-            self._needs[key] = Needs(np.array(marks), nodes.blocks)
+            marks = (np.diff(np.searchsorted(halo, starts)) > 0 for _, halo in self._waves(*key))
+            self._needs[key] = Needs.collect(marks, nodes.blocks)
         return self._needs[key]
 
     def run(self, work: Pass, step: Regather, source: Stored, arena: Buffer) -> None:
@@ -103,7 +103,7 @@ class Regatherer:
     def _gather(self, cache: Cache, wave: int, halo: np.ndarray, out: Tensor) -> None:
         device, nodes = self._rig.device, self._rig.nodes
         cuts, placed = np.searchsorted(halo, np.arange(nodes.blocks + 1) * nodes.block_rows).tolist(), device.put(halo)
-        for held, _ in cache.visit(wave):
+        for held, _ in cache.visit(wave, np.flatnonzero(np.diff(cuts))):
             for block, (_, records) in held.items():
                 for record in records:
                     device.decode(record, placed[cuts[block] : cuts[block + 1]], out[cuts[block] : cuts[block + 1]])

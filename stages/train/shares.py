@@ -6,6 +6,7 @@ from outcrop.pipeline.sizes import KIB, PAGE, round_up
 
 LEAST_LOOSE = 256 * KIB  # for a user's layer to allocate from
 LEAST_RECORDS = 8  # of a regathered source, in the arena
+MOST_WAVES = 512  # whose needs are kept apart, at a bit for each block
 
 
 @dataclass(frozen=True)
