@@ -36,8 +36,9 @@ def main() -> None:
     print(f"Outcrop: an epoch takes {epoch:.1f} s, and predict {stages['scores']['seconds']:.1f} s")
     print(f"Outcrop: an epoch reads {read}, writes {written} and waits {metrics['io_wait_seconds']:.2f} s for them")
     reused = all(stage["status"] == "reused" for stage in again.answer["stages"].values())
+    peak = f"{ours.peak_memory / MIB:.0f}MiB"
     rows = [
-        ("Peak resident memory", format_bytes(ours.peak_memory), format_bytes(memory), ours.peak_memory <= memory),
+        ("Peak resident memory", peak, format_bytes(memory), ours.peak_memory <= memory),
         ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
     ]
     if pyg:
