@@ -16,8 +16,9 @@ demo: .venv/.base
 
 setup: .venv/.dev build/typing/outcrop
 
+# Idle threads that spin would take the cores from the other worker.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

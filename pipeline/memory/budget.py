@@ -26,6 +26,8 @@ LIBRARY_BYTES = {
 }
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
+# That grows with the buffers that they work on, so a share of `memory` is kept back as well.
+USABLE_SHARE = 0.98
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
 MARGIN = 16 * MIB
 
@@ -40,6 +42,10 @@ def projected_overhead(libraries: set[str], threads: int) -> int:
     return measured_overhead(threads) + sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules)
 
 
+def _usable(resources: Resources) -> int:
+    return int(resources.memory_limit() * USABLE_SHARE)
+
+
 def check_all(resources: Resources, needs: Sequence[tuple[str, int, int]]) -> None:
     """Refuse unless every stage's overhead and least buffers fit, naming figures that suit them all."""
     problems = []
@@ -47,8 +53,9 @@ def check_all(resources: Resources, needs: Sequence[tuple[str, int, int]]) -> No
     if resources.buffers is not None and resources.buffers < buffers:
         problems.append(too_small("buffers", resources.buffers, buffers, name))
     name, overhead, buffers = max(needs, key=lambda need: need[1] + need[2])
-    if resources.memory_limit() < overhead + buffers:
-        problems.append(too_small("memory", resources.memory_limit(), overhead + buffers + MARGIN, name))
+    if _usable(resources) < overhead + buffers:
+        least = int((overhead + buffers + MARGIN) / USABLE_SHARE)
+        problems.append(too_small("memory", resources.memory_limit(), least, name))
     if problems:
         raise BudgetError(" ".join(problems))
 
@@ -69,7 +76,7 @@ class Budget:
 
     @property
     def limit(self) -> int:
-        left = max(0, self._resources.memory_limit() - self._overhead)
+        left = max(0, _usable(self._resources) - self._overhead)
         return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
 
     @property
