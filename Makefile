@@ -29,7 +29,7 @@ gpu-kit:
 	rm -rf build/gpu-kit
 	$(DOWNLOAD) 'pydantic<3' partd ruamel.yaml setuptools xxhash 'zarr<4'
 	rm build/gpu-kit/numpy-*
-	$(DOWNLOAD) --no-deps dask duckdb \
+	$(DOWNLOAD) --no-deps dask \
 		kvikio-cu$(GPU_CUDA)==26.10.0 libkvikio-cu$(GPU_CUDA)==26.10.0 'rapids-logger==0.3.*'
 	cp $(TOOLS)/*.py build/gpu-kit
 

@@ -1,6 +1,7 @@
 """The `outcrop` command."""
 
 import json
+import shlex
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.planning import make_plan
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.starting import write_starter
 from outcrop.pipeline.store.store import Store
 
 app = typer.Typer(
@@ -57,7 +59,7 @@ def plan(
     def work() -> dict[str, Any]:
         planned = make_plan(load_recipe(recipe, _overrides(settings)), stages or (), force or ())
         answer: dict[str, dict[str, Any]] = {
-            name: {"use": step.use, "status": "reuse" if step.result else "run", "reason": step.reason}
+            name: {"use": step.use.name, "status": "reuse" if step.result else "run", "reason": step.reason}
             for name, step in planned.steps.items()
         }
         for name, projection in planned.project().items():
@@ -73,6 +75,16 @@ def plan(
         return {"stages": answer}
 
     _answer(work, as_json, _print_plan)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
+    """Write DIR/recipe.yaml, a commented starter for the graph files there. Overwrites nothing."""
+
+    def show(answer: dict[str, Any]) -> None:
+        print(f"wrote {answer['recipe']}. Next: outcrop run {shlex.quote(answer['recipe'])}")
+
+    _answer(lambda: {"recipe": str(write_starter(folder))}, as_json, show)
 
 
 @app.command()

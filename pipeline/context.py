@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from outcrop.pipeline.opening import opened
 
 if TYPE_CHECKING:
     from outcrop.pipeline.memory.budget import Budget
@@ -25,6 +28,23 @@ class Context:
     tasks: Tasks
     progress: Progress
     fingerprints: Fingerprints
+
+    @property
+    def folder(self) -> Path:
+        """The folder whose files become the result."""
+        return self.draft.path
+
+    @property
+    def buffers(self) -> int:
+        """The bytes that the stage may still hold."""
+        return self.budget.free
+
+    def input(self, key: str) -> Any:
+        """Return the result that a key of `takes` names, as `open_store` gives it."""
+        return opened(self.inputs[key])
+
+    def say(self, text: str) -> None:
+        self.progress.say(text)
 
     def identify(self, parameters: Parameters | None) -> Any:
         """Return some of the stage's keys as JSON, with files by their contents, to key a piece of the result."""

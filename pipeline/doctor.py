@@ -1,4 +1,4 @@
-"""Ask each installed stage type what it finds on this machine."""
+"""Ask each stage type what it finds on this machine."""
 
 import tempfile
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Finding, stage_types
+from outcrop.pipeline.stage import Finding
+from outcrop.pipeline.uses import own_types
 
 
 def examine(device: str, scratch: Path) -> Iterator[Finding]:
@@ -19,5 +20,5 @@ def examine(device: str, scratch: Path) -> Iterator[Finding]:
     if not scratch.is_dir():
         raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
     with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:
-        for entry in stage_types().values():
-            yield from entry.load().diagnose(resources, Path(folder))
+        for stage in own_types().values():
+            yield from stage.diagnose(resources, Path(folder))

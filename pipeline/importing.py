@@ -5,9 +5,13 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from typing import Any
+
+from outcrop.pipeline.errors import InputError
 
 _imported: set[str] = set()  # from beside a recipe
 
@@ -39,8 +43,11 @@ def _imports(file: Path, package: str) -> Iterator[str]:
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
-def module_files(name: str, folder: Path) -> dict[str, Path]:
-    """Return, by name, the files of a module and of all that it imports from `folder`."""
+def module_files(path: str, folder: Path) -> dict[str, Path]:
+    """Return, by name, the files of the module in "module:Name" and of all that it imports from `folder`."""
+    name, _, inner = path.partition(":")
+    if not all(part.isidentifier() for part in (*name.split("."), *inner.split("."))):
+        raise ValueError(f'got {path!r}. Write it as "module:Name", such as "nets:Net" for nets.py')
     importlib.invalidate_caches()
     if len(list(_specs(name, folder, installed=True))) <= name.count("."):
         file = folder / f"{name.replace('.', '/')}.py"
@@ -58,15 +65,29 @@ def module_files(name: str, folder: Path) -> dict[str, Path]:
     return files
 
 
-@contextmanager
-def beside(folder: Path) -> Iterator[None]:
-    """Let imports find modules in `folder`, as they are now: not as an earlier run in this process saw them."""
+def import_named(path: str, files: dict[str, Path]) -> Any:
+    """Return what "module:Name" names, given its `module_files`."""
+    module, _, name = path.partition(":")
+    imported = importlib.import_module(module)
+    if module in files and getattr(imported, "__file__", None) != str(files[module]):
+        raise InputError(f"the name {module!r} is taken by a module that is already loaded. Rename {files[module]}.")
+    return reduce(getattr, name.split("."), imported)
+
+
+def _forget_imported() -> None:
     # PyG generates a module for each layer class, under a name that starts with that of the class's module.
     for name in list(sys.modules):
         generated = name.startswith(tuple(_imported)) and name.endswith(("_propagate", "_edge_updater"))
         if generated or name.partition(".")[0] in _imported:
             del sys.modules[name]
     _imported.clear()
+
+
+@contextmanager
+def beside(folder: Path, afresh: bool = True) -> Iterator[None]:
+    """Let imports find modules in `folder`; `afresh`, as they are now and not as this process saw them earlier."""
+    if afresh:
+        _forget_imported()
     before, writing = set(sys.modules), sys.dont_write_bytecode
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True  # bytecode goes by the second, and would hide a quick edit

@@ -5,8 +5,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.stage import stage_types
+from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.uses import own_types
+
+
+def opened(result: Result) -> Any:
+    """Return a graph as a graph, and any other result as itself. What a store says is never imported."""
+    stage = own_types().get(result.use)
+    return stage.open(result) if stage else result
 
 
 class _Results(Mapping[str, Any]):
@@ -17,13 +24,13 @@ class _Results(Mapping[str, Any]):
         result = self._store.named(name)
         if result is None:
             raise KeyError(f"{self._store.path} has no result named {name!r}; it has {list(self)}")
-        return stage_types()[result.use].load().open(result)
+        return opened(result)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._store.read_index("names") if self._store.named(name))
+        return iter(self._store.names())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._store.names())
 
 
 def open_store(path: str | os.PathLike[str]) -> Mapping[str, Any]:

@@ -1,10 +1,10 @@
 """The types that a stage's keys are declared with."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 
 def _not_boolean(value: Any) -> Any:
@@ -33,26 +33,6 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    def implied_sources(self) -> Iterable[tuple[str, "Source"]]:
+    def implied_sources(self) -> Iterable[tuple[str, "Parameters"]]:
         """Name the files that a result depends on though no key holds their path, such as a user's modules."""
         return ()
-
-
-class Source(Parameters):
-    """An input file, written as a path or as a mapping with `path`. Its contents, not its name, key a result."""
-
-    path: Location
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Source) else {"path": value}
-
-
-def find_sources(parameters: Parameters) -> Iterator[tuple[tuple[str, ...], Source]]:
-    """Yield every input file under `parameters`, with the keys that lead to it."""
-    if isinstance(parameters, Source):
-        yield (), parameters
-    for key, value in (*parameters, *parameters.implied_sources()):
-        if isinstance(value, Parameters):
-            yield from (((key, *place), source) for place, source in find_sources(value))

@@ -7,27 +7,25 @@ from typing import Any
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory import budget
-from outcrop.pipeline.parameters import find_sources
 from outcrop.pipeline.recipe import Recipe
+from outcrop.pipeline.sources import Source, find_sources
 from outcrop.pipeline.stage import Estimate, Facts, Stage
 from outcrop.pipeline.store.keys import Fingerprints, digest
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.uses import Use
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
-    use: str
+    use: Use
+    key: str
     stage: Stage
     identity: dict[str, Any]  # all that the result depends on
     result: Result | None  # the stored result to reuse
     forced: bool
     reason: str
-
-    @property
-    def key(self) -> str:
-        return f"{self.use}-{digest(self.identity)}"
 
 
 @dataclass(frozen=True)
@@ -84,26 +82,34 @@ def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] 
     selected = recipe.select([*names, *force] if names else [])
     for name in selected:
         for place, source in find_sources(recipe.stages[name]):
-            if not source.path.is_file():
-                problem = "is a folder. Name a file" if source.path.is_dir() else "does not exist. Check the path"
-                raise recipe.document.error(
-                    ("stages", name, *place), f"{source.path} {problem}; paths are relative to the recipe."
-                )
+            with recipe.document.blaming("stages", name, *place):
+                source.files()
     for name in selected:
-        stage, use = recipe.stages[name], recipe.uses[name]
-        identity = {
-            "use": use,
-            "version": stage.version,
-            "parameters": plan.fingerprints.identify(stage, exclude={"to", *stage.takes}),
-            "inputs": {key: plan.steps[other].key for key, other in stage.references().items()},
-        }
-        stored = store.find(f"{use}-{digest(identity)}")
-        if name in force:
-            stored, reason = None, "forced"
-        else:
-            reason = "nothing changed" if stored else _what_changed(identity, store.named(name))
-        plan.steps[name] = Step(name, use, stage, identity, stored, name in force, reason)
+        plan.steps[name] = _step(name, plan, name in force)
     return plan
+
+
+def _step(name: str, plan: Plan, forced: bool) -> Step:
+    stage, use = plan.recipe.stages[name], plan.recipe.uses[name]
+    if result := plan.recipe.opened.get(name):
+        return Step(name, use, result.key, stage, result.identity, result, False, f"{result.store.name} holds it")
+    parameters = plan.fingerprints.identify(stage, exclude={"to", *stage.takes})
+    for module, file in use.modules.items():
+        parameters[f"module {module}"] = plan.fingerprints.contents(Source.model_construct(path=file))
+    identity = {
+        "use": use.name,
+        "version": stage.version,
+        "parameters": parameters,
+        "inputs": {key: plan.steps[other].key for key, other in stage.references().items()},
+    }
+    key = f"{use.prefix}-{digest(identity)}"
+    if forced:
+        return Step(name, use, key, stage, identity, None, True, "forced")
+    stored = plan.store.find(key)
+    last = plan.store.find(plan.store.read_index("names").get(name, key))
+    return Step(
+        name, use, key, stage, identity, stored, False, "nothing changed" if stored else _what_changed(identity, last)
+    )
 
 
 def _what_changed(identity: dict[str, Any], last: Result | None) -> str:

@@ -10,9 +10,12 @@ from pydantic import BaseModel, Field, ValidationError
 
 from outcrop.pipeline.document import Document, Place
 from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.parameters import Location, Parameters, find_sources
+from outcrop.pipeline.parameters import Location, Parameters
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Stage, stage_types
+from outcrop.pipeline.sources import find_sources
+from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.uses import Use, find_use, own_types, stage_types
 
 P = TypeVar("P", bound=Parameters)
 
@@ -30,7 +33,8 @@ class Recipe:
     store: Path
     resources: Resources
     stages: dict[str, Stage]  # each after those that it refers to
-    uses: dict[str, str]
+    uses: dict[str, Use]
+    opened: dict[str, Result]  # those that other stores hold
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Return the named stages and what they need, in running order; all if none is named."""
@@ -49,25 +53,27 @@ def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
     for dotted, value in overrides.items():
         document.override(dotted, value)
     top = _validate(_Top, document.values, (), document)
-    stages = {name: _stage(name, values, document) for name, values in top.stages.items()}
-    uses = {name: values["use"] for name, values in top.stages.items()}
+    uses, stages, opened = {}, {}, {}
+    for name, values in top.stages.items():
+        uses[name] = _use(name, values, document)
+        keys = {key: value for key, value in values.items() if key != "use"}
+        stages[name] = _validate(uses[name].type, keys, ("stages", name), document)
+        with document.blaming("stages", name):
+            if result := stages[name].elsewhere():
+                opened[name] = result
     _check_names(stages, document)
     order = _running_order(stages, document)
-    _check_kinds(stages, uses, document)
+    _check_kinds(stages, uses, opened, document)
     _check_outputs(stages, document)
     store = top.store or path.absolute().with_suffix(".store")
-    return Recipe(document, store, top.resources or Resources(), {name: stages[name] for name in order}, uses)
+    return Recipe(document, store, top.resources or Resources(), {name: stages[name] for name in order}, uses, opened)
 
 
-def _stage(name: str, values: dict[str, Any], document: Document) -> Stage:
-    types = stage_types()
+def _use(name: str, values: dict[str, Any], document: Document) -> Use:
     if "use" not in values:
-        raise document.error(("stages", name), f"`use` is missing. Add one of: {', '.join(sorted(types))}.")
-    use = str(values["use"])
-    if use not in types:
-        raise document.error(("stages", name, "use"), f"unknown stage type {use!r}. {suggest(use, types)}")
-    keys = {key: value for key, value in values.items() if key != "use"}
-    return _validate(types[use].load(), keys, ("stages", name), document)
+        raise document.error(("stages", name), f"`use` is missing. Add one of: {', '.join(sorted(stage_types()))}.")
+    with document.blaming("stages", name, "use"):
+        return find_use(str(values["use"]), document.path.absolute().parent)
 
 
 def _validate(model: type[P], values: Any, place: Place, document: Document) -> P:
@@ -94,11 +100,12 @@ def _validate(model: type[P], values: Any, place: Place, document: Document) -> 
 
 
 def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
-    for key in place:
-        annotation = model.model_fields[key].annotation
-        options = (annotation, *get_args(annotation))
-        model = next(option for option in options if isinstance(option, type) and issubclass(option, BaseModel))
-    return [field.alias or name for name, field in model.model_fields.items()]
+    models = [model]
+    for key in (key for key in place if not key.isdigit()):
+        inner = (each.model_fields[key].annotation for each in models if key in each.model_fields)
+        options = [option for annotation in inner for option in (annotation, *get_args(annotation))]
+        models = [option for option in options if isinstance(option, type) and issubclass(option, BaseModel)]
+    return list({field.alias or name for each in models for name, field in each.model_fields.items()})
 
 
 def _check_names(stages: dict[str, Stage], document: Document) -> None:
@@ -118,23 +125,23 @@ def _running_order(stages: dict[str, Stage], document: Document) -> list[str]:
         raise document.error(("stages", cycle[0]), problem) from None
 
 
-def _check_kinds(stages: dict[str, Stage], uses: dict[str, str], document: Document) -> None:
+def _check_kinds(stages: dict[str, Stage], uses: dict[str, Use], opened: dict[str, Result], document: Document) -> None:
     for name, stage in stages.items():
         for key, other in stage.references().items():
-            if stage.takes[key] not in stages[other].gives:
-                fitting = [use for use, entry in stage_types().items() if stage.takes[key] in entry.load().gives]
-                problem = f"{other!r} uses {uses[other]}. Name a stage that uses {' or '.join(sorted(fitting))}."
-                raise document.error(("stages", name, key), problem)
+            kind, result = stage.takes[key], opened.get(other)
+            if kind not in (result.kinds if result else stages[other].gives):
+                fitting = " or ".join(sorted(use for use, each in own_types().items() if kind in each.gives))
+                found = f"opens a result of {result.use}" if result else f"uses {uses[other].name}"
+                wanted = f"uses {fitting}" if fitting else f"gives {kind!r}"
+                raise document.error(("stages", name, key), f"{other!r} {found}. Name a stage that {wanted}.")
 
 
 def _check_outputs(stages: dict[str, Stage], document: Document) -> None:
-    taken = {
-        source.path.resolve(): f"an input of {name!r}"
-        for name, stage in stages.items()
-        for _, source in find_sources(stage)
-    }
+    sources = [(name, source) for name, stage in stages.items() for _, source in find_sources(stage)]
+    taken: dict[Path, str] = {}
     for name, stage in stages.items():
         if target := stage.target():
-            if clash := "a folder" if target.is_dir() else taken.get(target.resolve()):
+            inputs = (f"an input of {reader!r}" for reader, source in sources if source.takes_in(target))
+            if clash := "a folder" if target.is_dir() else next(inputs, taken.get(target.resolve())):
                 raise document.error(("stages", name, "to"), f"{target} is {clash}. Choose another file.")
             taken[target.resolve()] = f"written by {name!r} too"

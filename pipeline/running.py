@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import OutcropError
+from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget, measured_overhead
@@ -16,6 +16,7 @@ from outcrop.pipeline.planning import Plan, Step, make_plan
 from outcrop.pipeline.progress import Progress
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.stage import Outcome
 from outcrop.pipeline.store.result import Result
 
 
@@ -49,13 +50,14 @@ def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, di
     progress = Progress(step.name)
     start = time.perf_counter()
     # An earlier stage of this run may have made the same result under another name.
-    stored = None if step.forced else plan.store.find(step.key)
+    stored = None if step.forced else step.result or plan.store.find(step.key)
     with system.PeakMemory() as memory:
         if stored:
             result, peak_buffers = stored, 0
         else:
-            progress.say(f"running {step.use} ({step.reason})")
-            result, peak_buffers = _run_stage(step, inputs, plan, progress)
+            progress.say(f"running {step.use.name} ({step.reason})")
+            with step.use.importable():
+                result, peak_buffers = _run_stage(step, inputs, plan, progress)
         plan.store.name(step.name, result)
         exported = export(step.stage, result, plan.store, again=stored is None)
     seconds = time.perf_counter() - start
@@ -85,12 +87,14 @@ def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Prog
     budget = Budget(resources, measured_overhead(threads))
     scratch = plan.store.new_scratch(resources.scratch)
     try:
-        with Draft(plan.store, step.use, step.stage.version, reuse_pieces=not step.forced) as draft:
+        with Draft(plan.store, step.use.prefix, step.stage.version, reuse_pieces=not step.forced) as draft:
             tasks = Tasks(budget, threads, scratch, progress)
             outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
+            if not isinstance(outcome, Outcome):
+                raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")
             plan.fingerprints.check_unchanged(step.stage)
             origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
-            return draft.commit(step.key, step.identity, origin, outcome), budget.peak
+            return draft.commit(step.key, step.identity, sorted(step.stage.gives), origin, outcome), budget.peak
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Parameters
 from outcrop.pipeline.resources import Resources
 
@@ -35,8 +34,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Outcome:
-    facts: Facts
-    metrics: dict[str, Any]
+    facts: Facts = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # in the result's folder, and meant for the user
 
 
@@ -54,12 +53,12 @@ class Stage(Parameters):
     """One step of a recipe. The fields of a subclass are its keys.
 
     The module that defines a stage is imported even when its result is reused, so it must be quick to import.
-    The work itself is imported in `load`.
+    A stage defines `run`, or else `load`, which imports its work before the budget is measured.
     """
 
-    version: ClassVar[int]  # raise it when the same keys and inputs would give another result
+    version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
     takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
-    gives: ClassVar[frozenset[str]]  # the kinds that this stage's result is
+    gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
 
     def references(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in self.takes}
@@ -69,11 +68,18 @@ class Stage(Parameters):
         return {"numba"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        raise NotImplementedError
+        return Estimate({}, "this stage gives no estimate", least_buffers=0, buffers=0, store_bytes=0)
+
+    def run(self, context: Context) -> Outcome:
+        raise InputError(f"{type(self).__name__} has no `run(self, context)`. Define it.")
 
     def load(self) -> Callable[[Any, Context], Outcome]:
         """Import and return the function that runs this stage. The budget is set after this, from what is left."""
-        raise NotImplementedError
+        return type(self).run
+
+    def elsewhere(self) -> Result | None:
+        """Return the result, if it is one that another store holds. The stage then never runs."""
+        return None
 
     def target(self) -> Path | None:
         """Return the file named by `to`, which lies outside the store and is no part of the key."""
@@ -89,12 +95,11 @@ class Stage(Parameters):
         return result
 
     @classmethod
+    def starter(cls, folder: Path) -> str | None:
+        """Return the text of a first recipe for the files in a folder, if such a recipe begins with this stage."""
+        return None
+
+    @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
         """Check that this machine can run the stage, using `folder` for scratch."""
         return ()
-
-
-@cache
-def stage_types() -> dict[str, EntryPoint]:
-    """Return every installed stage type, by the name that `use` gives it."""
-    return {entry.name: entry for entry in entry_points(group="outcrop.stages")}

@@ -72,10 +72,14 @@ def as_data(matrix, x, y, split, weighted):
     )
 
 
+def public(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"the public data {name} is not in {DATA}")
+    return DATA / name
+
+
 def public_graph(name, undirected):
-    folder = DATA / name
-    if not folder.is_dir():
-        pytest.skip(f"the public graph {name} is not in {DATA}")
+    folder = public(name)
     edges, nodes = pyarrow.csv.read_csv(folder / "edges.csv"), pyarrow.csv.read_csv(folder / "nodes.csv")
     matrix = sp.csr_array((np.ones(len(edges)), (edges["src"], edges["dst"])), shape=(len(nodes),) * 2)
     x, split = sp.load_npz(folder / "features.npz").toarray(), np.array(nodes["split"].to_pylist())
@@ -114,13 +118,15 @@ def awkward_graph(
     return Files(keys, as_data(matrix, x, y, split, weighted=True), ids)
 
 
-def pyg_model(keys, data):
+def pyg_model(keys, data, outputs=None):
     kind = {"gcn": models.GCN, "sage": models.GraphSAGE, "gat": models.GAT, "gin": models.GIN}[keys["name"]]
     options = {key: keys[key] for key in ("aggr", "heads", "dropout") if key in keys}
     if keys.get("norm"):
         options |= {"norm": f"{keys['norm']}_norm", "norm_kwargs": {"mode": "node"} if keys["norm"] == "layer" else {}}
     torch.manual_seed(0)
-    model = kind(data.num_features, keys.get("hidden", 64), keys.get("layers", 2), int(data.y.max()) + 1, **options)
+    model = kind(
+        data.num_features, keys.get("hidden", 64), keys.get("layers", 2), outputs or int(data.y.max()) + 1, **options
+    )
     with torch.no_grad():  # biases start at zero, which would hide a lost one
         for parameter in model.parameters():
             parameter += 0.01 * torch.randn_like(parameter)

@@ -3,38 +3,14 @@
 import gzip
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
-from graphs import TINY, arrays_of, run_stages
+from graphs import TINY, arrays_of
+from ingesting import edges_of, ingest
 
-from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline import InputError
 
 EDGES = [(10, 30), (30, 10), (-5, 10), (2**40, 2**40)]
-
-
-def ingest(folder, files, resources=None, **keys):
-    for name, content in files.items():
-        if isinstance(content, str | bytes):
-            (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        elif name.endswith(".npy"):
-            np.save(folder / name, content)
-        elif name.endswith(".npz"):
-            sp.save_npz(folder / name, content)
-        else:
-            pq.write_table(pa.table(content), folder / name, row_group_size=3)
-        keys.setdefault(name.split(".")[0], name)
-    report = run_stages(folder, {"graph": {"use": "ingest", **keys}}, resources)["graph"]
-    return open_store(folder / "test.store")["graph"], report
-
-
-def edges_of(graph):
-    data, ids = graph.to_pyg(), graph.ids.tolist()
-    pairs = [(ids[src], ids[dst]) for src, dst in data.edge_index.T.tolist()]
-    if data.edge_weight is not None:
-        pairs = [(*pair, weight) for pair, weight in zip(pairs, data.edge_weight.tolist(), strict=True)]
-    return sorted(pairs)
 
 
 def text(header="src,dst\n", row="{},{}\n"):
@@ -171,10 +147,10 @@ WEIGHTED = {"edges": {"path": "edges.csv", "weight": 2}}
         ({"edges.csv": "1,2\n3,4,5\n4,5,6\n"}, {}, r"line 2: 3 cell\(s\)"),
         ({"edges.csv": "src,dst\n1,2\n\n3,\n"}, {}, "line 4: an id is empty"),
         ({"edges.csv": "src,dst\n1,2\n\n2,01\n", "nodes.csv": "id\n1\n2\n"}, {}, "line 4: unknown node '01'"),
-        ({"edges.csv": "a,b\nb,c\n"}, {}, "could be a header or an edge"),
+        ({"edges.csv": "a,b\n" + "c,d\n" * 300 + "b,c\n"}, {}, "could be a header or an edge"),
         ({"edges.csv": ",src,dst\n0,5,6\n"}, {}, "Name them in `edges.src`"),
         ({"edges.csv": "dst,src\n5,6\n"}, {}, "Name them in `edges.src`"),
-        ({"edges.csv": "1 2\n3 4\n"}, {}, "delimiter"),
+        ({"edges.csv": "1:2\n3:4\n"}, {}, "delimiter"),
         ({"edges.csv": ""}, {}, "is empty"),
         ({"edges.csv": "src,dst\n"}, {}, "A graph needs 1 to"),
         ({"edges.csv": "src,dst\nZoë,b\n".encode("latin-1")}, {}, "UTF-8"),
@@ -188,11 +164,11 @@ WEIGHTED = {"edges": {"path": "edges.csv", "weight": 2}}
         ({"edges.npy": np.array([[0.5, 1, 2], [1, 2, 3]])}, {}, "integers"),
         ({"edges.npy": np.array([[{}, 1]], object)}, {}, "holds object"),
         ({"edges.npy": "src,dst\n"}, {}, "not a NumPy array"),
-        ({"edges.npz": "src,dst\n"}, {}, "not a whole SciPy sparse matrix"),
+        ({"edges.npz": "src,dst\n"}, {}, "not a whole .npz"),
         ({"edges.parquet": "src,dst\n"}, {}, "not a whole Parquet file"),
         ({"edges.csv": "0,1\n", "features.npy": np.array([[1], [1e39]])}, {}, "row 1, column 0 .* 1e\\+39"),
         ({"edges.csv": "0,1\n", "features.npz": sp.csr_array([[0, 0], [0, np.nan]])}, {}, "row 1, column 1 .* NaN"),
-        ({"edges.csv": "0,1\n", "labels.npy": np.eye(2)}, {}, "one class for each node"),
+        ({"edges.csv": "0,1\n", "labels.npy": np.array([[0, 1], [np.nan, 1]])}, {}, "row 1, column 0 .* is nan"),
         ({"edges.csv": "0,1\n"}, {"split": {"train": 0.9, "val": 0.2}}, "add up to 1.1"),
         ({"edges.csv": "0,1\n"}, {"split": {"train": "edges.csv", "vaal": "edges.csv"}}, "Did you mean 'val'"),
     ],

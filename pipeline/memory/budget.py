@@ -19,7 +19,6 @@ LIBRARY_BYTES = {
     "numba": 220 * MIB,
     "pyarrow": 55 * MIB,
     "pandas": 40 * MIB,
-    "duckdb": 35 * MIB,
     "torch": 190 * MIB,
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "cupy": 1280 * MIB,

@@ -80,12 +80,15 @@ class Draft:
         self._files |= files
         return True
 
-    def commit(self, key: str, identity: dict[str, Any], origin: dict[str, str], outcome: Outcome) -> Result:
+    def commit(
+        self, key: str, identity: dict[str, Any], kinds: list[str], origin: dict[str, str], outcome: Outcome
+    ) -> Result:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
         manifest = {
             "format": FORMAT,
             "identity": identity,
+            "kinds": kinds,
             "created": time.time(),
             "origin": origin,
             "facts": outcome.facts,

@@ -42,7 +42,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, allow_nan=False))
+        temporary.write_text(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
 
 
 def read_json(path: Path) -> Any:

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.parameters import Parameters, find_sources
+from outcrop.pipeline.parameters import Parameters
+from outcrop.pipeline.sources import Source, find_sources
 from outcrop.pipeline.store.files import checksum
 from outcrop.pipeline.store.store import Store
 
@@ -33,6 +35,7 @@ class Fingerprints:
         self._store = store
         self._remembered = store.read_index("sources")
         self._seen: dict[Path, tuple[list[int], str]] = {}
+        self._listed: dict[str, list[Path]] = {}
 
     def identify(self, parameters: Parameters, exclude: Set[str] = frozenset()) -> dict[str, Any]:
         """Return parameters as JSON, with each file's contents in the place of its path.
@@ -41,14 +44,25 @@ class Fingerprints:
         """
         values = parameters.model_dump(mode="json", exclude=set(exclude), exclude_defaults=True, by_alias=True)
         for place, source in find_sources(parameters):
-            mapping = values
+            mapping: Any = values
             for key in place:
-                mapping = mapping.setdefault(key, {})
-            mapping["path"] = self._hash(source.path) + source.path.suffix.lower()
+                mapping = mapping[int(key)] if isinstance(mapping, list) else mapping.setdefault(key, {})
+            mapping["path"] = self.contents(source)
         return values
+
+    def contents(self, source: Source) -> str:
+        """Hash an input. Inside a folder, names count too: they can say what a file is."""
+        files = source.files()
+        self._listed.setdefault(repr(source), files)
+        if files == [source.path]:
+            return self._hash(source.path) + source.path.suffix.lower()
+        root = source.root
+        return digest([[os.path.relpath(file, root), self._hash(file)] for file in files])
 
     def _hash(self, path: Path) -> str:
         if path not in self._seen:
+            if not path.is_file():
+                raise InputError(f"{path} is missing, or is not a plain file. Restore it.")
             name, stamp = self._store.relative(path), _stamp(path)
             settled = time.time_ns() - stamp[2] > SETTLED_NANOSECONDS
             *old_stamp, value = self._remembered.get(name, [""])
@@ -65,7 +79,9 @@ class Fingerprints:
     def check_unchanged(self, parameters: Parameters) -> None:
         """Refuse to store a result under the key of contents that it may not have read."""
         for _, source in find_sources(parameters):
-            if not source.path.exists() or _stamp(source.path) != self._seen[source.path][0]:
+            files = self._listed[repr(source)]
+            same = all(file.exists() and _stamp(file) == self._seen[file][0] for file in files)
+            if not same or source.files() != files:
                 raise InputError(f"{source.path} changed during the run. Run again once it is complete.")
 
     def save(self) -> None:

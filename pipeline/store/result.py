@@ -13,11 +13,23 @@ if TYPE_CHECKING:
     from outcrop.pipeline.store.arrays import ColdArray, RawArray
 
 FORMAT = 1
+LINKS = "links"  # the index of results that other stores hold
 
 
 def check_format(found: int, path: Path) -> None:
     if found > FORMAT:
         raise InputError(f"{path} has store format {found}, and this Outcrop reads up to {FORMAT}. Upgrade Outcrop.")
+
+
+def locate(store: Path, key: str) -> Path:
+    """Return a result's folder: in this store, or in the one that it was opened from."""
+    own, index = store / "results" / key, store / f"{LINKS}.json"
+    links = read_json(index) if index.exists() and not own.is_dir() else {}
+    if key not in links:
+        return own
+    if not (folder := (store / links[key]).resolve() / "results" / key).is_dir():
+        raise StoreError(f"{store} uses {folder}, which is gone. Point its `open` stage at that store, and run again.")
+    return folder
 
 
 @dataclass
@@ -46,6 +58,7 @@ class Result:
         self.key = path.name
         self.identity: dict[str, Any] = manifest["identity"]
         self.use: str = self.identity["use"]
+        self.kinds: list[str] = manifest["kinds"]
         self.created: float = manifest["created"]
         self.origin: dict[str, str] = manifest["origin"]
         self.facts: dict[str, Any] = manifest["facts"]
@@ -63,6 +76,10 @@ class Result:
     def arrays(self) -> list[str]:
         """Name the arrays that this result holds itself."""
         return [name.removesuffix("/zarr.json") for name in self.guard.files if name.endswith("/zarr.json")]
+
+    @property
+    def store(self) -> Path:
+        return self.path.parents[1]
 
     def has(self, array: str) -> bool:
         return array in self.references or f"{array}/zarr.json" in self.guard.files
@@ -82,5 +99,5 @@ class Result:
         return ColdArray(*self._locate(array))
 
     def _locate(self, array: str) -> tuple[Path, Guard]:
-        holder = Result(self.path.with_name(self.references[array])) if array in self.references else self
+        holder = Result(locate(self.store, self.references[array])) if array in self.references else self
         return holder.file(f"{array}/zarr.json").parent, holder.guard

@@ -8,7 +8,7 @@ from typing import Any
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.store.files import read_json, write_json
-from outcrop.pipeline.store.result import FORMAT, Result, check_format
+from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
 
 MARKER = "outcrop.json"
 
@@ -43,13 +43,20 @@ class Store:
     def named(self, name: str) -> Result | None:
         """Return the result that a stage of this name last led to."""
         key = self.read_index("names").get(name)
-        return self.find(key) if key else None
+        return Result(folder) if key and (folder := locate(self.path, key)).is_dir() else None
+
+    def names(self) -> list[str]:
+        links = self.read_index(LINKS)
+        return [name for name, key in self.read_index("names").items() if key in links or self.folder(key).is_dir()]
 
     def results(self, use: str = "*") -> Iterator[Result]:
         return (Result(path) for path in sorted(self.path.glob(f"results/{use}-*")))
 
     def name(self, name: str, result: Result) -> None:
-        """Record that a stage name now leads to `result`."""
+        """Record that a stage name now leads to `result`, and where its arrays lie if that is in another store."""
+        if result.store != self.path:
+            stores = {key: locate(result.store, key).parents[1] for key in (result.key, *result.references.values())}
+            self.update_index(LINKS, {key: self.relative(store) for key, store in stores.items()})
         self.update_index("names", {name: result.key})
 
     def read_index(self, index: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import int32, int64
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.memory.disk import DiskArray, spill
@@ -16,6 +16,7 @@ from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
 from outcrop.stages.graph.adjacency import write_edges
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.noise import add_normal
 from outcrop.stages.graph.randomness import draw64, stream
 from outcrop.stages.graph.runs import NO_VALUES
 from outcrop.stages.graph.sorting import Entries, Rules, task_count
@@ -78,13 +79,13 @@ def _write_nodes(
 
 def _write_features(stage: Generate, labels: DiskArray, target: RawArray, low: int, high: int, room: int) -> None:
     centres = np.zeros((stage.classes, stage.width), np.float32)
-    _add_normal(stream(stage.seed, CENTRES), 0, centres)
+    add_normal(stream(stage.seed, CENTRES), np.arange(stage.classes), centres)
     centres *= SIGNAL / stage.width**0.5
 
     def batches() -> Iterator[np.ndarray]:
         for start, stop in ranges(low, high, max(1, room // (12 * stage.width + 16))):
             rows = centres[labels.read(start, stop)]
-            _add_normal(stream(stage.seed, NOISE), start, rows)
+            add_normal(stream(stage.seed, NOISE), np.arange(start, stop), rows)
             yield rows
 
     target.write(low, high, batches())
@@ -139,14 +140,3 @@ def _draw_labels(key: int, node_at: np.ndarray, community: int, classes: int, la
     for place in range(len(node_at)):
         draw = _uniform(key, place)
         labels[node_at[place]] = int(draw / STRAY * classes) if draw < STRAY else place // community % classes
-
-
-@kernel(int64, int64, float32[:, ::1])
-def _add_normal(key: int, first: int, rows: np.ndarray) -> None:
-    """Add noise of unit variance and nearly normal shape: the sum of a draw's four 16-bit quarters."""
-    for row in range(rows.shape[0]):
-        own = draw64(key, first + row)
-        for column in range(rows.shape[1]):
-            bits = np.int64(draw64(own, column))
-            total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
-            rows[row, column] += (total - 2 * 0xFFFF) * (3**0.5 / 0x10000)

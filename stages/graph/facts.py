@@ -24,7 +24,7 @@ class GraphFacts:
     features: int = 0
     feature_bytes: int = 4
     classes: int = 0
-    labels: str = "none"  # none, classes, fractions (numbers that are not whole) or lists (several to a node)
+    labels: str = "none"  # none, classes, lists (several to a node) or numbers; `classes` then counts the columns
     train: int = 0  # labelled nodes in each split
     val: int = 0
     test: int = 0

@@ -64,7 +64,13 @@ class Graph:
             arrays["edge_weight"] = weights
         if self._facts.features:
             arrays["x"] = self._result.raw("features").read().astype(np.float32, copy=False)
-        if self._result.has("labels"):
+        if self._facts.labels == "numbers":
+            targets = self._result.raw("targets").read()
+            arrays["y"] = targets[:, 0] if targets.shape[1] == 1 else targets
+        elif self._facts.labels == "lists":
+            flags = np.unpackbits(self._result.raw("targets").read(), 1, self._facts.classes, "little")
+            arrays["y"] = np.where(self._result.cold("labels").load()[:, None] < 0, np.float32("nan"), flags)
+        elif self._result.has("labels"):
             arrays["y"] = self._result.cold("labels").load().astype(np.int64)
         if self._result.has("split"):
             split = self._result.cold("split").load()

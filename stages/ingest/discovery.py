@@ -1,7 +1,10 @@
 """Find the node set: in a node table, or among the endpoints of the edges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,48 +12,64 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.stages.ingest import hashing
-from outcrop.stages.ingest.cells import as_ids, as_integers, is_text
+from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
+from outcrop.stages.ingest.formats.table import Table
 from outcrop.stages.ingest.ids import NodeSet, spill_ids
-from outcrop.stages.ingest.tables import Table
+
+T = TypeVar("T")
 
 GROWTH = 1.4
 LEAST_SAMPLE = 256 * KIB
 
 
-class _NotIntegersError(Exception):
-    """An id does not read back as typed, so all are text."""
+class _OtherKindError(Exception):
+    """An id is not of the kind that was tried."""
 
 
-def _id_batches(table: Table, columns: Sequence[int], room: int, as_text: bool) -> Iterator[pa.Array]:
+def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
     for first, batch in table.read(columns, room):
         for cells in batch:
             ids = as_ids(cells, table, first)
-            if not (table.typed or as_text) and (ids := as_integers(ids)) is None:
-                raise _NotIntegersError
-            yield ids
+            if table.typed and is_text(ids) and kind != "text":
+                raise _OtherKindError("")
+            if (alike := ids_as(ids, kind)) is None:
+                at = first_refused(ids, lambda part: ids_as(part, kind))
+                raise _OtherKindError(f", because of {ids[at].as_py()!r}" if first + at else "", first + at)
+            yield alike
+
+
+def _in_first_kind(
+    table: Table, columns: Sequence[int], room: int, use: Callable[[Iterator[pa.Array]], T]
+) -> tuple[T, str]:
+    """Use the ids as integers if all are, and otherwise as text. Return too what kept them from being integers."""
+    reason = ""
+    for kind in ("int64", "uint64") if table.typed else ("int64",):
+        try:
+            return use(_id_batches(table, columns, room, kind)), ""
+        except _OtherKindError as error:
+            # Finding a line far down a file takes long.
+            reason = error.args[0] and error.args[0] + (
+                f" ({table.place(error.args[1])})" if error.args[1] < 1 << 20 else ""
+            )
+    return use(_id_batches(table, columns, room, "text")), reason
 
 
 def listed_nodes(table: Table, column: int, folder: Path, room: int) -> NodeSet:
-    origin = f"the ids in {table.path.name}"
-    try:
-        return spill_ids(_id_batches(table, [column], room // 2, False), origin, folder, room // 8)
-    except _NotIntegersError:
-        return spill_ids(_id_batches(table, [column], room // 2, True), origin, folder, room // 8)
+    use = partial(spill_ids, origin=f"the ids in {table.path.name}", folder=folder, room=room // 8)
+    nodes, reason = _in_first_kind(table, [column], room // 2, use)
+    return replace(nodes, reason=reason)
 
 
 def endpoint_nodes(
     table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
-    try:
-        ids, needed = _distinct(_id_batches(table, columns, room // 2, False), allowance)
-    except _NotIntegersError:
-        ids, needed = _distinct(_id_batches(table, columns, room // 2, True), allowance)
+    (ids, needed), reason = _in_first_kind(table, columns, room // 2, partial(_distinct, allowance=allowance))
     if needed > allowance:
         return None, needed
     order = pc.sort_indices(ids)
     batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // 256)))
-    return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
+    return replace(spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), reason=reason), needed
 
 
 class _Table:
@@ -87,12 +106,12 @@ class _Table:
 
 def _distinct(batches: Iterator[pa.Array], allowance: int) -> tuple[pa.Array, int]:
     """Past the allowance, go on with an ever smaller sample, only to learn how much would be needed."""
-    table, text, halvings = _Table(), False, 0
+    table, kind, halvings = _Table(), "int64", 0
     for ids in batches:
-        text = is_text(ids)
+        kind = kind_of(ids)
         table.add(*hashing.id_bytes(ids), halvings)
         while table.needed > max(allowance, LEAST_SAMPLE):
             halvings += 2
             table = table.sampled(halvings)
     needed = max(allowance + 1, (table.needed << halvings) * 9 // 8) if halvings else table.needed
-    return hashing.from_bytes(*table.contents(), text), needed
+    return hashing.from_bytes(*table.contents(), kind), needed

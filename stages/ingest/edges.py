@@ -1,19 +1,52 @@
-"""The edge table: which columns mean what, and its rows as entries of the adjacency."""
+"""The edge table: which of its columns mean what."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-import pyarrow as pa
+import re
+from dataclasses import dataclass, field
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.sorting import Entries
-from outcrop.stages.ingest import EdgeFile
-from outcrop.stages.ingest.cells import as_weights
-from outcrop.stages.ingest.ids import Index, NodeSet
-from outcrop.stages.ingest.tables import NpyTable, Part, SparseTable, Table, open_table
+from outcrop.stages.ingest.formats.array import ArrayTable
+from outcrop.stages.ingest.formats.layout import Expected
+from outcrop.stages.ingest.formats.npz import SparseTable
+from outcrop.stages.ingest.formats.opening import only_file, open_table
+from outcrop.stages.ingest.formats.preamble import Preamble, is_matrix_market, open_matrix_market, read_konect
+from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.formats.text import TextTable
+from outcrop.stages.ingest.keys import EdgeFile
 
-SOURCE_NAMES, TARGET_NAMES = ("src", "source", "from"), ("dst", "target", "to")
+SOURCE_NAMES, TARGET_NAMES = {"src", "source", "from"}, {"dst", "dest", "destination", "target", "to"}
+
+
+def _plain(name: str) -> str:
+    """Reduce `FromNodeId` or `source_id` to the word that matters."""
+    return re.sub(r"[\W_]|node|vertex|id", "", name.lower())
+
+
+def find_endpoints(names: list[str]) -> tuple[int, int] | None:
+    src, dst = (
+        [at for at, name in enumerate(names) if _plain(name) in words] for words in (SOURCE_NAMES, TARGET_NAMES)
+    )
+    return (src[0], dst[0]) if src and dst else None
+
+
+def open_edge_table(file: EdgeFile, promised: tuple[int, str] | None = None) -> tuple[Table, Preamble]:
+    if file.kind == "mtx" or (file.kind == "csv" and not file.format and is_matrix_market(file.files()[0])):
+        return open_matrix_market(only_file(file))
+    named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
+
+    def is_header(cells: list[str]) -> bool:
+        return bool(find_endpoints(cells) or (named and named <= set(map(str.lower, cells))))
+
+    table = open_table(file, Expected(2, is_header), promised)
+    if isinstance(table, ArrayTable):
+        shape = table.array.shape
+        if len(shape) != 2 or 2 not in shape:
+            raise InputError(f"{file.path} has shape {shape}; edges are (2, E) or (E, 2). Reshape it.")
+        return ArrayTable(table.array.transposed()) if shape[0] == 2 else table, Preamble()
+    if isinstance(table, SparseTable):
+        if table.matrix.shape[0] != table.matrix.shape[1]:
+            raise InputError(f"{file.path} has shape {table.matrix.shape}. An adjacency matrix must be square.")
+        return table, Preamble("its shape", table.matrix.dtype.kind != "b", nodes=table.matrix.shape[0])
+    return table, read_konect(table.path) if isinstance(table, TextTable) else Preamble()
 
 
 @dataclass(frozen=True)
@@ -22,56 +55,44 @@ class EdgeTable:
     src: int
     dst: int
     weight: int | None
+    preamble: Preamble = field(default_factory=Preamble)
 
     @classmethod
-    def open(cls, file: EdgeFile) -> "EdgeTable":
-        names = [name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)]
-        table = open_table(file, {*SOURCE_NAMES, *TARGET_NAMES, *names}, least_columns=2)
-        weight = file.weight
-        if isinstance(table, NpyTable):
-            shape = table.array.shape
-            if len(shape) != 2 or 2 not in shape:
-                raise InputError(f"{file.path} has shape {shape}; edges are (2, E) or (E, 2). Reshape it.")
-            table = NpyTable(table.array.transposed()) if shape[0] == 2 else table
-        elif isinstance(table, SparseTable):
-            if table.matrix.shape[0] != table.matrix.shape[1]:
-                raise InputError(f"{file.path} has shape {table.matrix.shape}. An adjacency matrix must be square.")
-            weight = 2 if weight is None and table.matrix.dtype.kind != "b" else weight
-        elif file.src is None and file.dst is None:
+    def open(cls, file: EdgeFile, promised: tuple[int, str] | None = None) -> "EdgeTable":
+        table, preamble = open_edge_table(file, promised)
+        if file.src is None and file.dst is None:
             _refuse_doubtful_default(table)
         src = table.column(0 if file.src is None else file.src, "edges.src")
         dst = table.column(1 if file.dst is None else file.dst, "edges.dst")
         if src == dst:
             raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
-        return cls(table, src, dst, None if weight is None else table.column(weight, "edges.weight"))
+        wanted = 2 if file.weight is None and preamble.weighted else file.weight
+        weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
+        return cls(table, src, dst, weight, preamble)
 
-    def describe(self) -> str:
-        weights = "no weights" if self.weight is None else f"weights in {self.table.describe(self.weight)}"
-        src, dst = self.table.describe(self.src), self.table.describe(self.dst)
-        return f"{self.table.path.name}: from {src} to {dst}, {weights}"
-
-    def entries(self, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:
-        index = Index(nodes)
-        self._refuse_edge_as_header(index)
-        columns = [self.src, self.dst] if self.weight is None else [self.src, self.dst, self.weight]
-        for first, (src, dst, *weight) in self.table.read(columns, room, part):
-            sources, targets = index.rows(src, self.table, first), index.rows(dst, self.table, first)
-            yield targets, sources, as_weights(weight[0], self.table, first) if weight else NO_VALUES
-
-    def _refuse_edge_as_header(self, index: Index) -> None:
-        names = [self.table.names[self.src], self.table.names[self.dst]]
-        if self.table.header_is_guess and index.find(pa.array(names, pa.large_string())).max() >= 0:
-            raise InputError(
-                f"{self.table.path}: the first row, {names[0]!r} and {names[1]!r}, could be a header or an edge. "
-                "Set `edges.header` to true or false."
+    def describe(self) -> list[str]:
+        table, used = self.table, (self.src, self.dst, self.weight)
+        words = [f"from {table.describe(self.src)} to {table.describe(self.dst)}"]
+        words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
+        if unused := [column for column in range(len(table.names)) if column not in used]:
+            words.append(f"not read: {table.describe(*unused)}")
+        if self.preamble.mirror:
+            words.append(f"each entry stands for its reverse too, as {self.preamble.origin} says")
+        lines = [f"{table.path.name}: {'; '.join(words)}"]
+        if table.header_is_guess:
+            warning, row = "warning: " * table.header_is_doubtful, table.describe(self.src, self.dst)
+            lines.append(
+                f"{warning}{table.path.name}: the first row, {row}, was taken for a header. "
+                "If it is an edge, set `edges.header: false`"
             )
+        return lines
 
 
 def _refuse_doubtful_default(table: Table) -> None:
     """The endpoints default to the first two columns, unless the header says otherwise."""
-    src, dst = table.find(*SOURCE_NAMES), table.find(*TARGET_NAMES)
-    row_numbers = len(table.names) > 2 and not table.names[0] and any(table.names)
-    if row_numbers or (src is not None and dst is not None and (src, dst) != (0, 1)):
+    row_numbers = len(table.names) > 2 and table.names[0] in ("", "Unnamed: 0") and any(table.names)
+    first_two = find_endpoints(table.names[:2]) == (0, 1)
+    if row_numbers or (find_endpoints(table.names) and not first_two):
         raise InputError(
             f"{table.path} has the columns {table.names}, and the first two do not look like source and target. "
             "Name them in `edges.src` and `edges.dst`."

@@ -14,18 +14,18 @@ NO_ROWS = np.empty(0, np.int64)
 
 
 def id_bytes(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Return the offsets, from 0, and the data of int64 or text ids."""
-    if pa.types.is_int64(ids.type):
+    """Return the offsets, from 0, and the data of 64-bit or text ids."""
+    if pa.types.is_integer(ids.type):
         return np.arange(0, 8 * len(ids) + 1, 8), ids.to_numpy().view(np.uint8)
     _, offsets, data = ids.buffers()
     offsets = np.frombuffer(offsets, np.int64)[ids.offset : ids.offset + len(ids) + 1]
     return offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
 
 
-def from_bytes(offsets: np.ndarray, data: np.ndarray, text: bool) -> pa.Array:
+def from_bytes(offsets: np.ndarray, data: np.ndarray, kind: str) -> pa.Array:
     """Undo `id_bytes`, without copying."""
-    if not text:
-        return pa.array(data.view(np.int64))
+    if kind != "text":
+        return pa.array(data.view(kind))
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
 
 

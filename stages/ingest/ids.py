@@ -13,8 +13,8 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.ingest import hashing
-from outcrop.stages.ingest.cells import as_ids, as_integers
-from outcrop.stages.ingest.tables import Table
+from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, kind_of
+from outcrop.stages.ingest.formats.table import Table
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class NodeSet:
     count: int
     origin: str  # completes "the nodes are ..."
     first: int = 0
-    text: bool = False
+    kind: str = "int64"  # one of `ID_TYPES`
+    reason: str = ""  # why they are text, where some are integers
     content: str = ""  # a hash of the ids
     offsets: DiskArray | None = None
     data: DiskArray | None = None
@@ -36,7 +37,7 @@ class NodeSet:
 
     @property
     def identity(self) -> list[int | str]:
-        return [self.count, self.first, self.text, self.content]
+        return [self.count, self.first, self.kind, self.content]
 
     @property
     def index_bytes(self) -> int:
@@ -48,7 +49,7 @@ class NodeSet:
             return self
         slots, offsets, data = np.empty(hashing.slot_count(self.count), np.int32), self.offsets.read(), self.data.read()
         if (second := hashing.fill(slots, offsets, data)) < self.count:
-            repeated = hashing.from_bytes(offsets, data, self.text)[second : second + 1]
+            repeated = hashing.from_bytes(offsets, data, self.kind)[second : second + 1]
             node, first = repeated[0].as_py(), int(hashing.look_up(slots, offsets, data, repeated)[0])
             raise InputError(f"{place(second)}: id {node!r} is already on {place(first)}. List each node once.")
         return replace(self, slots=spill(folder, slots, room // 2))
@@ -58,11 +59,11 @@ class NodeSet:
             return np.arange(low, high) + self.first
         offsets = self.offsets.read(low, high + 1)
         data = self.data.read(int(offsets[0]), int(offsets[-1]))
-        ids = hashing.from_bytes(offsets - offsets[0], data, self.text)
-        return np.array(ids.to_pylist(), np.dtypes.StringDType()) if self.text else ids.to_numpy()
+        ids = hashing.from_bytes(offsets - offsets[0], data, self.kind)
+        return np.array(ids.to_pylist(), np.dtypes.StringDType()) if self.kind == "text" else ids.to_numpy()
 
     def store(self, target: ColdArray, room: int) -> None:
-        target.write(self.count, str if self.text else np.int64, self.read)
+        target.write(self.count, str if self.kind == "text" else self.kind, self.read)
 
 
 class Index:
@@ -73,14 +74,22 @@ class Index:
         self._table = [array.read() for array in (nodes.slots, nodes.offsets, nodes.data) if array is not None]
 
     def find(self, ids: pa.Array) -> np.ndarray:
-        """Return each id's row, or -1."""
+        """Return each id's row, or -1. In a long list, the rows after the first -1 may be -1 too."""
         nodes = self._nodes
-        alike = ids.cast(pa.large_string()) if nodes.text else as_integers(ids)
-        if alike is None:  # some text is no integer, so no node; halving finds which
-            half = len(ids) // 2
-            return np.concatenate([self.find(ids[:half]), self.find(ids[half:])]) if half else np.array([-1])
+        alike = ids_as(ids, nodes.kind)
+        if alike is None:  # some id is of another kind, so no node
+            at = first_refused(ids, lambda part: ids_as(part, nodes.kind))
+            return np.concatenate(
+                [
+                    self.find(ids[:at]),
+                    [-1],
+                    self.find(ids[at + 1 :]) if len(ids) < 16 else np.full(len(ids) - at - 1, -1),
+                ]
+            )
         if not self._table:
             values = alike.to_numpy()
+            if len(values) and nodes.first <= values.min() and values.max() < nodes.first + nodes.count:
+                return values - nodes.first if nodes.first else values
             return np.where(
                 (values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1
             )
@@ -101,19 +110,19 @@ class Index:
 
 
 def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int) -> NodeSet:
-    """Make a node set of int64 or text ids, in the order given. It still has to be indexed."""
+    """Make a node set of ids of one kind, in the order given. It still has to be indexed."""
     ends, data = Spool(folder, np.int64, room // 2), Spool(folder, np.uint8, room // 2)
     ends.append(np.zeros(1))
     hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
     count = size = first = 0
-    text, consecutive = False, True
+    kind, consecutive = "int64", True
     for ids in filter(len, batches):
         offsets, values = hashing.id_bytes(ids)
         for spool, running, part in zip((ends, data), hashes, (offsets[1:] + size, values), strict=True):
             spool.append(part)
             running.update(part.data)
-        text = not pa.types.is_int64(ids.type)
-        if consecutive := consecutive and not text:
+        kind = kind_of(ids)
+        if consecutive := consecutive and kind == "int64":
             integers = ids.to_numpy()
             first = first if count else int(integers[0])
             consecutive = int(integers[0]) == first + count and int(integers[-1]) - int(integers[0]) == len(ids) - 1
@@ -122,4 +131,4 @@ def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int)
     if consecutive:
         return NodeSet(count, origin, first)
     content = "".join(running.hexdigest() for running in hashes)
-    return NodeSet(count, origin, text=text, content=content, offsets=ends.close(), data=data.close())
+    return NodeSet(count, origin, kind=kind, content=content, offsets=ends.close(), data=data.close())

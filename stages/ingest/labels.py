@@ -1,10 +1,15 @@
-"""Labels to class numbers, and the three ways to give a split."""
+"""Labels to stored arrays. Ingest does not know the task, so it keeps them as one of three kinds.
 
-import math
-import re
-import unicodedata
-from collections.abc import Iterator
+    classes   `labels` has each node's class number
+    lists     `targets` has a bit for each node and class
+    numbers   `targets` has float32
+
+In every kind, `labels` is -1 for an unlabelled node, and `classes` says what each class or column is called.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,151 +17,194 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.stage import Facts
-from outcrop.pipeline.store.arrays import ColdArray
-from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.graph.splitting import count_split, draw_split
-from outcrop.stages.ingest import SplitFractions
-from outcrop.stages.ingest.ids import Index, NodeSet
-from outcrop.stages.ingest.tables import Table
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.ingest.classes import MAX_CLASSES, Classes, distinct, has_fraction, lookalikes
+from outcrop.stages.ingest.formats.array import Array, ArrayTable
+from outcrop.stages.ingest.formats.cells import is_list, is_text
+from outcrop.stages.ingest.formats.columns import ColumnArray, first_cells
+from outcrop.stages.ingest.formats.table import Columns, Table
+from outcrop.stages.ingest.matrices import batch_rows
 
-MAX_CLASSES = 100_000
-NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
-MISSING = {"", "nan", "NaN", "-1", "-1.0"}
-MISSING_NUMBER = {"NA", "N/A", "#N/A", "null", "NULL", "None"}  # among text labels these may be classes
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], SPLITS["train"]),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], SPLITS["val"]),
-    **dict.fromkeys(["test", "testing"], SPLITS["test"]),
-    **dict.fromkeys(["", "none", "na", "nan", "null"], 0),
-}
-
-Column = tuple[Table, int]
+Labels = Array | Columns
+LABELS_PER_LIST = 16  # allowed for in a batch
 
 
-def _coded(source: Column, room: int) -> Iterator[tuple[int, list[Any], np.ndarray]]:
-    """Yield each batch's first row, its distinct values, and which of them each row has."""
-    table, column = source
-    for first, (cells,) in table.read([column], room):
-        if pa.types.is_nested(cells.type):
-            raise InputError(f"{table.path}: {table.describe(column)} holds {cells.type}. Give one value a node.")
-        coded = pc.dictionary_encode(cells.cast(pa.string()) if pa.types.is_null(cells.type) else cells, "encode")
-        yield first, coded.dictionary.to_pylist(), coded.indices.to_numpy()
+def write_labels(
+    source: Labels | None, count: int, folder: Path, room: int, say: Callable[[str], None]
+) -> tuple[np.ndarray | None, Facts]:
+    """Return `labels` as stored, and their facts."""
+    if source is None:
+        return None, {}
+    writer = _Writer(np.empty(count, np.int32), folder, room, say)
+    if isinstance(source, Array) and source.width == 1:
+        source = Columns(ArrayTable(source), [0])
+    if isinstance(source, Array):
+        kind, classes = writer.matrix(source, list(range(source.width)))
+    elif len(source.columns) > 1 or _holds_vectors(source):
+        array, names = ColumnArray(*source, count, "the label"), [source.table.names[at] for at in source.columns]
+        kind, classes = writer.matrix(
+            array, names if all(names) and len(names) == array.width else list(range(array.width))
+        )
+    else:
+        kind, classes = writer.column(source.table, source.columns[0])
+    text = any(isinstance(label, str) for label in classes)
+    ColdArray(folder / "labels").save(writer.labels)
+    ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
+    for remark in lookalikes(classes):
+        say(remark)
+    if unlabelled := np.count_nonzero(writer.labels < 0):
+        say(f"{unlabelled:,} node(s) are unlabelled: their label is empty, NaN or the class -1")
+    return writer.labels, {"classes": len(classes), "labels": kind if classes else "none"}
 
 
-def _read_labels(source: Column, count: int, room: int) -> tuple[np.ndarray, list[Any]]:
-    """Return each node's class number or -1, and the label of each class, in sorted order."""
-    table, column = source
-    labels = np.empty(count, np.int32)
-    seen: dict[Any, int] = {}
-    for first, values, codes in _coded(source, room):
-        numbers = [seen.setdefault(None if value != value else value, len(seen)) for value in values]
-        labels[first : first + len(codes)] = np.array(numbers, np.int32)[codes]
-        if len(seen) > MAX_CLASSES:
-            raise InputError(
-                f"{table.path}: {table.describe(column)} has over {MAX_CLASSES:,} distinct labels, the limit. "
-                "Name a column of classes."
-            )
-    meanings = _meanings(list(seen), table)
-    classes = sorted(set(meanings) - {None})
-    number_of = {label: number for number, label in enumerate(classes)}
-    renumbered = np.array([number_of.get(meaning, -1) for meaning in meanings], np.int32)
-    for low, high in ranges(0, count, room // 16):
-        labels[low:high] = renumbered[labels[low:high]]
-    return labels, classes
-
-
-def _meanings(values: list[Any], table: Table) -> list[Any]:
-    """Return the label that each distinct cell stands for, all of one type, or None for an unlabelled node."""
-    if not all(value is None or isinstance(value, int | float) for value in values):
-        texts = [None if value is None or str(value) in MISSING else str(value) for value in values]
-        numbers = [None if text is None or text in MISSING_NUMBER else text for text in texts]
-        if table.decimal_comma:
-            numbers = [text and text.replace(",", ".") for text in numbers]
-        if table.typed or not all(text is None or NUMBER.fullmatch(text) for text in numbers):
-            return texts
-        values = [text and (int(text) if text.lstrip("-").isdigit() else float(text)) for text in numbers]
-    values = [None if value == -1 else value for value in values]
-    whole = all(value is None or (math.isfinite(value) and value % 1 == 0 and abs(value) < 2**63) for value in values)
-    return [value if value is None or isinstance(value, bool) else (int if whole else float)(value) for value in values]
-
-
-def _read_split_column(source: Column, count: int, room: int) -> np.ndarray:
-    split = np.empty(count, np.uint8)
-    for first, values, codes in _coded(source, room):
-        words = ["" if value is None else str(value).strip().lower() for value in values]
-        for code, word in enumerate(words):
-            if word not in SPLIT_WORDS:
-                place = source[0].place(first + int(np.argmax(codes == code)))
-                raise InputError(f"{place}: unknown split {values[code]!r}. Write train, val, test, or nothing.")
-        split[first : first + len(codes)] = np.array([SPLIT_WORDS[word] for word in words], np.uint8)[codes]
-    return split
-
-
-def _read_split_files(files: dict[str, Table], nodes: NodeSet, room: int) -> np.ndarray:
-    index, split = Index(nodes), np.zeros(nodes.count, np.uint8)
-    for name, table in files.items():
-        column = table.find("id") or 0
-        if table.header_is_guess and index.find(pa.array([table.names[column]], pa.large_string()))[0] >= 0:
-            raise InputError(
-                f"{table.path}: the first row, {table.names[column]!r}, could be a header or a node. "
-                f"Write `{name}: {{path: ..., header: false}}`, or true."
-            )
-        for first, (cells,) in table.read([column], room):
-            if pa.types.is_boolean(cells.type):
-                raise InputError(f"{table.path} is a mask, and a split is a list of ids. Save numpy.flatnonzero(mask).")
-            split[index.rows(cells, table, first)] |= SPLITS[name]
-    return split
+def _holds_vectors(source: Columns) -> bool:
+    """Tell lists with a value for each label from lists of labels, which never repeat one."""
+    (cell,) = first_cells(*source)
+    values = cell[0].as_py() if is_list(cell) and len(cell) else []
+    flags = len(values) > 2 and all(value in (0, 1) for value in values)
+    if len(values) == 2 and set(values) <= {0, 1}:
+        _, (cells,) = next(source.table.batches(source.columns, 1024))
+        flags = any(pair in ([0, 0], [1, 1]) for pair in cells.to_pylist())
+    return flags or any(isinstance(value, float | bool) for value in values)
 
 
 @dataclass(frozen=True)
-class Targets:
-    """Where labels and splits come from."""
+class _Writer:
+    """Each method fills `labels`, and returns the kind and what the classes are called."""
 
-    labels: Column | None
-    split: Column | dict[str, Table] | SplitFractions | None
+    labels: np.ndarray
+    folder: Path
+    room: int
+    say: Callable[[str], None]
 
-    def write(self, nodes: NodeSet, arrays: dict[str, ColdArray], room: int) -> tuple[Facts, list[str]]:
-        """Store `labels`, `classes` and `split`. Return their facts, and remarks for the user."""
-        facts: Facts = {}
-        remarks: list[str] = []
-        labels = np.full(nodes.count, -1, np.int8)
-        if self.labels:
-            labels, classes = _read_labels(self.labels, nodes.count, room)
-            text = any(isinstance(label, str) for label in classes)
-            arrays["labels"].save(labels)
-            arrays["classes"].save(np.array(classes, np.dtypes.StringDType() if text else None))
-            facts = {"classes": len(classes), "labels": _label_kind(classes)}
-            remarks += _lookalikes(classes) if text else []
-        if self.split is None:
-            return facts, remarks
-        if isinstance(self.split, SplitFractions):
-            split = draw_split(labels, self.split.model_dump(), self.split.seed)
-        elif isinstance(self.split, dict):
-            split = _read_split_files(self.split, nodes, room)
-        else:
-            split = _read_split_column(self.split, nodes.count, room)
-        arrays["split"].save(split)
-        if self.labels and (unlabelled := np.count_nonzero(split[labels < 0])):
-            remarks.append(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
-        if shared := np.count_nonzero(np.bitwise_count(split) > 1):
-            remarks.append(f"warning: {shared:,} node(s) are in more than one split")
-        return facts | count_split(labels, split), remarks
+    def _cells(self, table: Table, column: int, room: int) -> Iterator[tuple[int, pa.Array]]:
+        done = 0
+        for first, (cells,) in table.read([column], room):
+            if pa.types.is_nested(cells.type.value_type if is_list(cells) else cells.type):
+                raise InputError(
+                    f"{table.path}: {table.describe(column)} holds {cells.type}. Give labels, or lists of them."
+                )
+            if (done := first + len(cells)) <= len(self.labels):
+                yield first, cells
+        if done != len(self.labels):
+            raise InputError(
+                f"{table.path} has {done} rows, but there are {len(self.labels)} nodes. Give one row for each."
+            )
 
+    def column(self, table: Table, column: int) -> tuple[str, list[Any]]:
+        classes, not_numbers = Classes(table), None
+        for first, cells in self._cells(table, column, self.room // 2):
+            if is_list(cells) or (is_text(cells) and pc.match_substring(cells.cast(pa.string()), ";").true_count):
+                return self._lists(table, column)
+            values, codes = distinct(cells)
+            fresh = [value for value in values if value not in classes.seen]
+            self.labels[first : first + len(codes)] = classes.add(values)[codes]
+            too_many = len(classes.seen) > MAX_CLASSES
+            if not not_numbers and (too_many or has_fraction(fresh, table)):
+                try:
+                    return self._vector(table, column)
+                except InputError as error:
+                    not_numbers = error
+            if too_many:
+                raise InputError(
+                    f"{table.path}: {table.describe(column)} has over {MAX_CLASSES:,} distinct labels, the limit for "
+                    f"classes, and they are not all numbers. {not_numbers}"
+                )
+        names, renumbered = classes.finish()
+        if not_numbers and not isinstance(names[0], str):
+            raise not_numbers
+        if not_numbers:
+            self.say(f"warning: the labels are taken for classes, because not all are numbers. {not_numbers}")
+        for low, high in ranges(0, len(self.labels), self.room // 16):
+            self.labels[low:high] = renumbered[self.labels[low:high]]
+        return "classes", names
 
-def _lookalikes(classes: list[str]) -> list[str]:
-    """Warn of the first two labels that differ only in case, Unicode form or a final full stop."""
-    first: dict[str, str] = {}
-    for label in classes:
-        if (other := first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(". "), label)) != label:
-            return [f"warning: the labels {other!a} and {label!a} look alike, and are two classes"]
-    return []
+    def _vector(self, table: Table, column: int) -> tuple[str, list[Any]]:
+        """Change nothing unless every cell is a number."""
+        array = ColumnArray(table, [column], len(self.labels), "the label")
+        for _ in self._checked(array):
+            pass
+        self._store(array, np.float32, 1, lambda rows: rows)
+        return "numbers", [0]
 
+    def _checked(self, array: Array) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield float32 rows, each whole or all NaN."""
+        if array.dtype.kind not in "biuf" or not array.width:
+            raise InputError(
+                f"{array.path} holds {array.dtype} in shape {array.shape}. A matrix of labels holds numbers."
+            )
+        first = 0
+        for batch in array.batches(0, len(self.labels), batch_rows(array, self.room // 2)):
+            with np.errstate(over="ignore"):
+                rows = batch.astype(np.float32)
+            if (wrong := ~np.isfinite(rows) & ~np.isnan(rows).all(1, keepdims=True)).any():
+                row, column = divmod(int(wrong.argmax()), array.width)
+                raise InputError(
+                    f"{array.place(first + row, column)}: the label is {batch[row, column]}. Give a finite number that "
+                    "fits float32, or leave all of the node's labels empty."
+                )
+            yield first, rows
+            first += len(rows)
 
-def _label_kind(classes: list[Any]) -> str:
-    if not classes:
-        return "none"
-    if isinstance(classes[0], float):
-        return "fractions"
-    return "lists" if any(";" in str(label) for label in classes) else "classes"
+    def _store(self, array: Array, dtype: type, width: int, convert: Callable[[np.ndarray], np.ndarray]) -> None:
+        def batches() -> Iterator[np.ndarray]:
+            for first, rows in self._checked(array):
+                unlabelled = np.isnan(rows[:, 0]) | ((rows == -1).all(1) & (dtype is np.uint8))
+                self.labels[first : first + len(rows)] = np.where(unlabelled, -1, 0)
+                yield convert(rows)
+
+        RawArray.create(self.folder / "targets", (len(self.labels), width), dtype).write(0, len(self.labels), batches())
+
+    def matrix(self, array: Array, names: list[Any]) -> tuple[str, list[Any]]:
+        def flags(rows: np.ndarray) -> bool:
+            return bool((((rows == 0) | (rows == 1)).all(1) | np.isnan(rows[:, 0]) | (rows == -1).all(1)).all())
+
+        if all(flags(rows) for _, rows in self._checked(array)):
+            self._store(array, np.uint8, ceil_div(array.width, 8), lambda rows: np.packbits(rows == 1, 1, "little"))
+            return "lists", names
+        self._store(array, np.float32, array.width, lambda rows: rows)
+        return "numbers", names
+
+    def _members(
+        self, table: Table, column: int, classes: Classes
+    ) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
+        """Yield a batch's rows, and for each label in it its row in the batch and its number."""
+        for first, cells in self._cells(table, column, self.room // LABELS_PER_LIST):
+            lists = cells if is_list(cells) else pc.split_pattern(cells.cast(pa.string()), ";")
+            members = lists.flatten()
+            values, codes = distinct(pc.utf8_trim_whitespace(members) if is_text(members) else members)
+            lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+            yield first, first + len(cells), np.repeat(np.arange(len(cells)), lengths), classes.add(values)[codes]
+            if len(classes.seen) > MAX_CLASSES:
+                raise InputError(
+                    f"{table.path}: {table.describe(column)} has over {MAX_CLASSES:,} labels, the limit. Keep fewer."
+                )
+
+    def _lists(self, table: Table, column: int) -> tuple[str, list[Any]]:
+        classes = Classes(table)
+        for _ in self._members(table, column, classes):
+            pass
+        names, renumbered = classes.finish()
+        width = max(1, ceil_div(len(names), 8))
+        self.labels.fill(-1)
+
+        def batches() -> Iterator[np.ndarray]:
+            for low, high, rows, numbers in self._members(table, column, classes):
+                rows, bits = rows[renumbered[numbers] >= 0], renumbered[numbers][renumbered[numbers] >= 0]
+                self.labels[low + rows] = 0
+                for start, stop in ranges(0, high - low, max(1, self.room // 4 // width)):
+                    block, span = (
+                        np.zeros((stop - start, width), np.uint8),
+                        slice(*np.searchsorted(rows, [start, stop])),
+                    )
+                    np.bitwise_or.at(
+                        block, (rows[span] - start, bits[span] >> 3), (1 << (bits[span] & 7)).astype(np.uint8)
+                    )
+                    yield block
+
+        RawArray.create(self.folder / "targets", (len(self.labels), width), np.uint8).write(
+            0, len(self.labels), batches()
+        )
+        return "lists", names

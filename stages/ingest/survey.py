@@ -1,56 +1,54 @@
 """A graph's size from its files' headers and lengths, for planning."""
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import KIB
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.ingest import File, Ingest, SplitFractions
-from outcrop.stages.ingest.npy import NpyFile
-from outcrop.stages.ingest.npz import SparseFile
+from outcrop.stages.ingest import Ingest
+from outcrop.stages.ingest.formats.array import Array
+from outcrop.stages.ingest.formats.columns import ColumnArray
+from outcrop.stages.ingest.formats.npz import SparseFile
+from outcrop.stages.ingest.formats.table import Columns
+from outcrop.stages.ingest.inputs import Inputs, Numbered
+from outcrop.stages.ingest.keys import RandomFeatures, SplitFractions
 
 USUAL_CLASSES = 16
 USUAL_DEGREE = 10
-BYTES_PER_COMPRESSED_ROW = 4
 
 
-def open_array(file: File) -> NpyFile | SparseFile:
-    if file.kind not in ("npy", "npz"):
-        raise InputError(f"{file.path} is not an array. Features and labels are read from .npy and SciPy .npz files.")
-    return NpyFile.open(file.path) if file.kind == "npy" else SparseFile.open(file.path)
+def _node_count(inputs: Inputs) -> tuple[int, bool]:
+    """Return it, and whether it is sure."""
+    arrays = [each.shape[0] for each in (inputs.features, inputs.labels) if isinstance(each, Array | SparseFile)]
+    if isinstance(inputs.nodes, Numbered) or arrays:
+        return min([inputs.nodes.nodes] if isinstance(inputs.nodes, Numbered) else arrays), True
+    if inputs.nodes:
+        return inputs.nodes.table.rows, inputs.nodes.table.counted
+    return inputs.edges.table.rows // USUAL_DEGREE, False
 
 
-def count_rows(file: File) -> int:
-    """Return an array's rows, or a guess at a table's."""
-    size = file.path.stat().st_size
-    if file.kind in ("npy", "npz"):
-        array = open_array(file)
-        return array.count if isinstance(array, SparseFile) else max(array.shape)
-    if file.kind == "parquet" or file.path.suffix in (".gz", ".zst"):
-        return size // BYTES_PER_COMPRESSED_ROW
-    with file.path.open("rb") as text:
-        text.seek(size // 2)
-        sample = text.read(64 * KIB)
-    return size * len(sample.splitlines()) // max(1, len(sample))
+def _feature_size(inputs: Inputs) -> tuple[int, int]:
+    """Return the width, and the bytes of a value."""
+    features = inputs.features
+    if features is None or isinstance(features, RandomFeatures):
+        return features.random if features else 0, 4
+    array = ColumnArray(*features, 0, "the feature") if isinstance(features, Columns) else features
+    return (*array.shape, 1)[1], 2 if array.dtype.name == "float16" else 4
 
 
 def survey(stage: Ingest) -> GraphFacts:
-    rows = count_rows(stage.edges)
-    arrays = [open_array(file) for file in (stage.features, stage.labels) if file]
-    if arrays:
-        nodes = min(array.shape[0] for array in arrays)
-    else:
-        nodes = count_rows(stage.nodes) if stage.nodes else max(1, rows // USUAL_DEGREE)
+    inputs = Inputs.open(stage)
+    (nodes, sure), (features, feature_bytes) = _node_count(inputs), _feature_size(inputs)
     shares = stage.split if isinstance(stage.split, SplitFractions) else SplitFractions(train=0.6, val=0.2, test=0.2)
+    mirror = inputs.edges.preamble.mirror
+    width = (*inputs.labels.shape, 1)[1] if isinstance(inputs.labels, Array | SparseFile) else 1
     return GraphFacts(
-        nodes=nodes,
-        edges=rows * (1 + stage.undirected),
-        weighted=stage.edges.weight is not None or stage.edges.kind == "npz",
-        symmetric=stage.undirected,
-        features=(*arrays[0].shape, 1)[1] if stage.features else 0,
-        feature_bytes=2 if stage.features and arrays[0].dtype.name == "float16" else 4,
-        classes=USUAL_CLASSES,
-        labels="classes",
+        nodes=max(1, nodes),
+        edges=inputs.edges.table.rows * (2 if stage.undirected or mirror else 1),
+        weighted=inputs.edges.weight is not None,
+        symmetric=stage.undirected or mirror > 0,
+        features=features,
+        feature_bytes=feature_bytes,
+        classes=USUAL_CLASSES if width == 1 else width,
+        labels="classes" if width == 1 else "lists",
         train=round(nodes * shares.train),
         val=round(nodes * shares.val),
         test=round(nodes * shares.test),
-        guessed=not arrays,
+        guessed=not sure,
     )

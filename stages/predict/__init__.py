@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from pydantic import PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from outcrop.pipeline.errors import suggest
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Location, recipe_folder
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Estimate, Facts, Stage
-from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train.graph import Program
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.ingest.keys import File
+from outcrop.stages.train.graph import LISTED, Program
 from outcrop.stages.train.models import Model, trained_model
 from outcrop.stages.train.programs import prediction_program
 from outcrop.stages.train.projection import model_libraries, project
@@ -26,13 +28,13 @@ BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 
 
 class Predict(Stage):
-    version = 1
+    version = 2
     takes: ClassVar = {"input": "tiles", "trained": "model"}
     gives = frozenset({"table"})
 
     input: str
     trained: str
-    nodes: Literal["all", "train", "val", "test"] = "all"
+    nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
     logits: bool = True
     embeddings: bool = False
     to: Location | None = None
@@ -43,6 +45,18 @@ class Predict(Stage):
     def _remember_folder(self, info: ValidationInfo) -> Self:
         self._folder = recipe_folder(info)
         return self
+
+    @field_validator("nodes", mode="plain")
+    @classmethod
+    def _split_or_file(cls, value: Any, info: ValidationInfo) -> Any:
+        if value in ("all", *SPLITS):
+            return value
+        file = File.model_validate(value, context=info.context)
+        if isinstance(value, str) and value.isalpha() and not file.path.exists():
+            raise ValueError(
+                f"{value!r} is no split and no file. {suggest(value, ['all', *SPLITS])[:-1]}, or a file of ids"
+            )
+        return file
 
     @field_validator("to")
     @classmethod
@@ -58,13 +72,14 @@ class Predict(Stage):
         return trained_model(facts, self._folder)
 
     def program(self, model: Model) -> Program:
-        return prediction_program(model, None if self.nodes == "all" else self.nodes, self.embeddings)
+        split = LISTED if isinstance(self.nodes, File) else None if self.nodes == "all" else self.nodes
+        return prediction_program(model, split, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph, model = GraphFacts(**inputs["input"]), self.model(inputs["trained"])
         program = self.program(model)
         estimate = project(model, [[program]], graph, buffers, resources, {})
-        rows = graph.nodes if self.nodes == "all" else getattr(graph, self.nodes)
+        rows = graph.nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
         size = rows * 4 * sum(program.activations[name].width for name in program.results)
         return replace(
             estimate,
@@ -75,9 +90,11 @@ class Predict(Stage):
         )
 
     def load(self) -> Callable[..., Any]:
-        import outcrop.stages.predict.table  # noqa: F401
+        import outcrop.stages.predict.table
         from outcrop.stages.predict.predicting import predict
 
+        if isinstance(self.nodes, File):
+            import outcrop.stages.ingest.listing  # noqa: F401
         return predict
 
     def export(self, result: Result, path: Path) -> None:

@@ -1,7 +1,7 @@
 """Run `predict`: one forward pass, whose rows are then put back in ingest order."""
 
-from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -9,15 +9,17 @@ from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.sizes import KIB
+from outcrop.pipeline.sizes import KIB, ceil_div
 from outcrop.pipeline.stage import Facts, Outcome
-from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.store.files import checksum
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.permuting import permute_rows
+from outcrop.stages.ingest.keys import File
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.executor import Executor
 from outcrop.stages.train.models import Model
+from outcrop.stages.train.nodes import Supervision
 from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.training import WEIGHTS_FILE
 from outcrop.stages.train.weights import load_weights
@@ -33,33 +35,46 @@ def predict(stage: Predict, context: Context) -> Outcome:
             f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
             "Give a graph with the same features."
         )
-    if stage.nodes != "all" and not source.has("split"):
+    if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
+    for module, file in model.keys.modules.items():  # which can differ only for a result of another store
+        if (
+            trained.identity["parameters"]["model"].get(f"module {module}", {}).get("path")
+            != checksum(file) + file.suffix
+        ):
+            raise InputError(f"{file} is not what {stage.trained!r} was trained with. Restore it, or train again.")
 
     ingest_rows, outputs, metrics = _forward(stage, model, context)
-    count = len(ingest_rows)
+    count, task = len(ingest_rows), trained.facts["task"]
     fixed = count * BYTES_PER_NODE
-    for name, rows in outputs.items():
-        if name != "logits" or stage.logits:
-            target = draft.raw(name, rows.shape, np.float32)
-            permute_rows(tasks, name, rows, partial(_ascending, ingest_rows), target, fixed)
-    targets = draft.raw("rows", (count,), np.int32), draft.raw("predictions", (count,), np.int32)
-    choose = partial(_write_predictions, ingest_rows, outputs["logits"], *targets)
-    tasks.run_one("choosing classes", choose, fixed=fixed + 4 * model.classes, useful=outputs["logits"].nbytes)
+    choose = partial(_choose, task, outputs["logits"], tasks.scratch)
+    wanted = {name: rows for name, rows in outputs.items() if name != "logits" or stage.logits}
+    wanted["predictions"] = tasks.run_one(
+        "predicting", choose, fixed=8 * model.classes, useful=outputs["logits"].nbytes
+    )
+    for name, rows in {**wanted, "rows": ingest_rows}.items():
+        permute_rows(
+            tasks, name, rows, partial(_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
+        )
     draft.refer(source, "ids")
     draft.refer(trained, "classes")
-    return Outcome({}, {"rows": count, **metrics})
+    return Outcome({"task": task}, {"rows": count, **metrics})
 
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
     program, folder = stage.program(model), context.tasks.scratch
     weights = load_weights(model, context.inputs["trained"].file(WEIGHTS_FILE))
+    listed = None
+    if isinstance(stage.nodes, File):
+        from outcrop.stages.ingest.listing import mark_listed
+
+        listed = mark_listed(context.tasks, context.inputs["input"].cold("ids"), stage.nodes)
     with Pool(context.budget) as pool:
         pool.reserve(SPOOL_BYTES * (len(program.results) + 1))
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
-        executor = Executor(pool, context, model, [[program]], labelled=False)
+        executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, listed=listed))
         weights = {name: executor.device.place(weight) for name, weight in weights.items()}
         executor.run(program.name, Run(weights), {name: spool.append for name, spool in spools.items()})
         nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
@@ -72,11 +87,15 @@ def _ascending(ingest_rows: DiskArray) -> np.ndarray:
     return np.argsort(ingest_rows.read()).astype(np.int32)
 
 
-def _write_predictions(ingest_rows: DiskArray, logits: DiskArray, rows: RawArray, target: RawArray, room: int) -> None:
-    def classes() -> Iterator[np.ndarray]:
-        for batch in logits.batches(max(1, room // (logits.row_bytes + 16))):
-            yield batch.argmax(1).astype(np.int32)
-
-    order = _ascending(ingest_rows)
-    rows.write(0, len(order), [ingest_rows.read()[order]])
-    target.write(0, len(order), [np.concatenate([np.empty(0, np.int32), *classes()])[order]])
+def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
+    """Return class numbers; for multilabel, a bit for each label; for regression, the outputs themselves."""
+    if task == "regression":
+        return logits
+    several = task == "multilabel"
+    spool = Spool(folder, np.uint8 if several else np.int32, room // 4, (ceil_div(logits.shape[1], 8),) * several)
+    for batch in logits.batches(max(1, room // (2 * logits.row_bytes + 32))):
+        if several:
+            spool.append(np.packbits(batch > 0, 1, "little"))
+        else:
+            spool.append(batch[:, 0] > 0 if task == "binary" else batch.argmax(1))
+    return spool.close()

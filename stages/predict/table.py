@@ -1,5 +1,6 @@
 """Stream a prediction result to Parquet or CSV."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pyarrow.parquet
 
 from outcrop.pipeline.sizes import KIB, MIB, ranges
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.ingest.formats.array import to_arrow
 
 VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
 BATCH_BYTES = {".parquet": MIB, ".csv": 128 * KIB}  # of vectors; as text they take several times that
@@ -32,33 +34,40 @@ def write_table(result: Result, path: Path) -> None:
             writer.write_batch(batch)
 
 
-def _arrow(values: np.ndarray) -> pa.Array:
-    return pa.array(values.tolist(), pa.string()) if values.dtype.kind == "T" else pa.array(values)
+def _lists(rows: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1], rows.reshape(-1))
+
+
+def _labels(task: str, predictions: np.ndarray, classes: pa.Array) -> pa.Array:
+    if task == "regression":
+        return pa.array(predictions[:, 0]) if predictions.shape[1] == 1 else _lists(predictions)
+    if task != "multilabel":
+        return classes.take(predictions)
+    rows, labels = np.unpackbits(predictions, 1, len(classes), "little").nonzero()
+    offsets = np.searchsorted(rows, np.arange(len(predictions) + 1)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, classes.take(labels))
 
 
 def _batches(result: Result, size: int) -> Iterator[pa.RecordBatch]:
     """Yield an empty batch, for the schema, and then the rows."""
-    rows, predictions, classes = result.raw("rows"), result.raw("predictions"), _arrow(result.cold("classes").load())
+    rows, predictions, classes = result.raw("rows"), result.raw("predictions"), to_arrow(result.cold("classes").load())
     vectors = {column: result.raw(array) for array, column in VECTORS.items() if result.has(array)}
-    step = max(1, size // (32 + sum(array.row_bytes for array in vectors.values())))
+    step = max(1, size // (32 + 8 * predictions.row_bytes + sum(array.row_bytes for array in vectors.values())))
 
     def batch(low: int, high: int, ids: pa.Array) -> pa.RecordBatch:
-        columns = {"id": ids, "prediction": classes.take(predictions.read(low, high))}
-        for name, array in vectors.items():
-            offsets = np.arange(high - low + 1, dtype=np.int32) * array.shape[1]
-            columns[name] = pa.ListArray.from_arrays(offsets, array.read(low, high).reshape(-1))
-        return pa.record_batch(columns)
+        columns = {"id": ids, "prediction": _labels(result.facts["task"], predictions.read(low, high), classes)}
+        return pa.record_batch(columns | {name: _lists(array.read(low, high)) for name, array in vectors.items()})
 
     chunks = result.cold("ids").batches()
     first, ids = next(chunks)
-    yield batch(0, 0, _arrow(ids[:0]))
+    yield batch(0, 0, to_arrow(ids[:0]))
     for low, high in ranges(0, len(rows), step):
         wanted, found = rows.read(low, high), []
         while len(wanted):
             while wanted[0] >= first + len(ids):
                 first, ids = next(chunks)
             count = np.searchsorted(wanted, first + len(ids))
-            found.append(_arrow(ids[wanted[:count] - first]))
+            found.append(to_arrow(ids[wanted[:count] - first]))
             wanted = wanted[count:]
         yield batch(low, high, pa.concat_arrays(found))
 
@@ -67,7 +76,9 @@ def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Spell lists as JSON, and put an apostrophe before text that a spreadsheet would run as a formula."""
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if pa.types.is_list(column.type):
+        if column.type == pa.list_(pa.string()):
+            column = pa.array([json.dumps(labels, ensure_ascii=False) for labels in column.to_pylist()], pa.string())
+        elif pa.types.is_list(column.type):
             numbers = pc.binary_join(column.cast(pa.list_(pa.string())), ",")
             column = pc.binary_join_element_wise("[", numbers, "]", "")
         elif pa.types.is_string(column.type):

@@ -1,59 +1,98 @@
 """The `train` stage: exact full-graph training."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from outcrop.pipeline.parameters import Count, Number, Seed, Source, Whole
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.parameters import Count, Number, Seed, Whole
 from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sources import Source
 from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Model, make_model
+from outcrop.stages.train.objective import (
+    DEFAULT_METRICS,
+    ERRORS,
+    LEAST_SCORING_ROOM,
+    TARGET_BYTES_PER_NODE,
+    Metric,
+    Objective,
+    Task,
+)
 from outcrop.stages.train.programs import scoring_program, training_program
 from outcrop.stages.train.projection import model_libraries, project
+from outcrop.stages.train.rates import LrSchedule
 
 Rate = Annotated[Number, Field(ge=0)]
 
 
 class Train(Stage):
-    version = 2
+    version = 3
     takes: ClassVar = {"input": "tiles"}
     gives = frozenset({"model"})
 
     input: str
     model: ModelKeys
-    task: Literal["multiclass"] = "multiclass"
-    metric: Literal["accuracy"] = "accuracy"
+    task: Task = "multiclass"
+    metric: Metric | None = None
+    class_weight: Literal["balanced"] | None = None
     epochs: Annotated[Whole, Field(ge=0)] = 100
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     lr: Rate = 1e-3
     weight_decay: Rate | None = None  # as in torch: 0.01 for adamw, otherwise none
+    lr_schedule: LrSchedule = LrSchedule()
+    clip_grad_norm: Annotated[Number, Field(gt=0)] | None = None
     patience: Count | None = None
     eval_every: Annotated[Whole, Field(ge=0)] = 1
     seed: Seed = 0
     init: Source | None = None
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        regression = self.task == "regression"
+        if self.metric and (self.metric in ERRORS) != regression:
+            fitting = " or ".join(ERRORS) if regression else "accuracy, roc_auc, f1_micro or f1_macro"
+            raise ValueError(f"`metric: {self.metric}` does not score a {self.task} task. Use {fitting}, or set `task`")
+        if regression and self.class_weight:
+            raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")
+        return self
+
+    def objective(self, graph: GraphFacts) -> Objective:
+        return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
 
     def libraries(self, resources: Resources) -> set[str]:
         return model_libraries(resources) | ({"torch_geometric"} if self.model.path else set())
 
     def programs(self, model: Model, graph: GraphFacts) -> list[list[Program]]:
         """Return the ways to train, the leanest last."""
-        programs = model.setup()
+        programs, objective = model.setup(), self.objective(graph)
         if graph.val:
-            programs.append(scoring_program(model, "val", self.epochs // self.eval_every if self.eval_every else 1))
+            programs.append(
+                scoring_program(model, objective, "val", self.epochs // self.eval_every if self.eval_every else 1)
+            )
         if graph.test:
-            programs.append(scoring_program(model, "test", 1))
+            programs.append(scoring_program(model, objective, "test", 1))
         leans = (False, True) if model.may_recompute else (False,)
-        return [[training_program(model, self.epochs, lean), *programs] for lean in leans]
+        return [[training_program(model, objective, self.epochs, lean), *programs] for lean in leans]
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
-        model = make_model(self.model, graph.features, graph.classes, self.seed, repeated=True)
-        return project(model, self.programs(model, graph), graph, buffers, resources, model.facts())
+        objective = self.objective(graph)
+        model = make_model(self.model, graph.features, objective.outputs, self.seed, repeated=True)
+        facts = model.facts() | {"task": self.task}
+        estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
+        if objective.plain_score and objective.plain_loss:
+            return estimate
+        least = max(estimate.least_buffers + LEAST_SCORING_ROOM, graph.sure_nodes * TARGET_BYTES_PER_NODE + LEAST_ROOM)
+        return replace(
+            estimate, least_buffers=least, buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers))
+        )
 
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.train.training import train

@@ -30,6 +30,7 @@ class Run:
     gradients: dict[str, Tensor] = field(default_factory=dict)  # added to
     seed: int = 0
     epoch: int = 0
+    class_weights: Tensor | None = None
     sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
     total: float = 0.0  # the loss, or the count of right answers
     _keys: dict[int, int] = field(default_factory=dict)
@@ -55,7 +56,7 @@ class Block(dict[str | None, Tensor]):
     def __init__(self, run: Run, machine: Machine, nodes: Buffer, targets: int, gradients: dict[str, Tensor]) -> None:
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
-        self.nodes, self.target_count = nodes, targets
+        self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
         self.gradients = gradients  # and its share of the sums; stale until written
         self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
         self.written: set[str] = set()

@@ -19,7 +19,8 @@ from outcrop.stages.train.block import Run
 from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
 from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.nodes import in_degrees
+from outcrop.stages.train.nodes import Supervision, in_degrees
+from outcrop.stages.train.objective import TARGETS
 from outcrop.stages.train.opening import open_device
 from outcrop.stages.train.passes import Pass
 from outcrop.stages.train.placement import SPILLS, TILES, Planner, choose_blocking, choose_schedules
@@ -55,7 +56,7 @@ class Executor:
     """
 
     def __init__(
-        self, pool: Pool, context: Context, model: Model, choices: Sequence[Sequence[Program]], labelled: bool
+        self, pool: Pool, context: Context, model: Model, choices: Sequence[Sequence[Program]], given: Supervision
     ) -> None:
         graph, budget, choice = context.inputs["input"], context.budget, choose_device(context.resources)
         context.progress.say(str(choice))
@@ -74,35 +75,39 @@ class Executor:
             except BudgetError as error:
                 raise BudgetError(f"{error}{about_hub}") from None
         pool.reserve((blocking.host or blocking.resident) - blocking.host_strip)
-        self.rig = rig = Rig(pool, context, self.device, model, schedules, blocking, labelled)
+        self.rig = rig = Rig(pool, context, self.device, model, schedules, blocking, given)
         self._placement = Planner(schedules, facts, hardware, blocking, rig.nodes.row_count).place()
         pool.reserve(self._placement.loose_on_host)
         self._shared = self.device.allocate(self._placement.shared_bytes)
         self._reducer, self._regatherer = Reducer(rig), Regatherer(rig, self._placement.loose)
-        self._open_constants(pool, graph.raw("ordered_features"), [each.program for each in schedules])
+        on_disk: dict[str, DiskArray] = {FEATURES: graph.raw("ordered_features")}
+        on_disk |= {} if given.targets is None else {TARGETS: given.targets}
+        self._open_constants(pool, on_disk, [each.program for each in schedules])
         self._densities: dict[tuple[str, str], float] = {}  # as last measured, by program and activation
 
     def describe(self, program: str) -> str:
         return describe(self.schedules[program], self.rig.blocking, self._placement)
 
-    def _open_constants(self, pool: Pool, features: DiskArray, programs: Sequence[Program]) -> None:
+    def _open_constants(self, pool: Pool, on_disk: dict[str, DiskArray], programs: Sequence[Program]) -> None:
         device, placement, everyone = self.device, self._placement, self.rig.subsets[None, ALL]
         transfers, sides = device.transfers, set(self.rig.tiles.values())
         for tiles in sides if TILES in placement.constants else ():
             tiles.keep(device.allocate, transfers)
-        arrays = {TILES: [array for tiles in sides for array in tiles.arrays], FEATURES: [features]}
+        arrays = {TILES: [array for tiles in sides for array in tiles.arrays], FEATURES: [on_disk[FEATURES]]}
         cached = [array for name in arrays if name in placement.cached for array in arrays[name]]
         transfers.use_host(pool, cached, placement.cached[SPILLS])
 
-        self._constants: dict[str, Stored] = {FEATURES: Streamed(features, everyone, transfers)}
+        self._constants: dict[str, Stored] = {
+            name: Streamed(each, everyone, transfers) for name, each in on_disk.items()
+        }
         activations = {name: each for program in programs for name, each in program.activations.items()}
         for name, width in ((name, each.width) for name, each in activations.items() if each.constant):
             if name in placement.constants:
                 kept = Kept(width, everyone, device.allocate(len(everyone) * width * 4))
-                if name == FEATURES:
+                if name in on_disk:
                     self._copy(self._constants[name], kept)
                 self._constants[name] = kept
-            elif name != FEATURES:
+            elif name not in on_disk:
                 self._constants[name] = Spilled(everyone, [(0, width)], SpillSpace(transfers, self._shared[:0]))
 
     def _copy(self, source: Stored, target: Stored) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from outcrop.stages.train.steps import Cut, Step
 
 FEATURES = "features"
+LISTED = "listed"  # as a split: the nodes that a file names
 ALL = 255  # as `hops`: every node
 
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
 
 from outcrop.pipeline.importing import module_files
-from outcrop.pipeline.parameters import Count, Number, Parameters, Source, recipe_folder
+from outcrop.pipeline.parameters import Count, Number, Parameters, recipe_folder
+from outcrop.pipeline.sources import Source
 
 Dropout = Annotated[Number, Field(ge=0, lt=1)]
 
@@ -46,18 +47,16 @@ class ModelKeys(Parameters):
     def _find_class(self, path: str) -> Self:
         if others := sorted(self.model_fields_set - {"path", "args"}):
             raise ValueError(f"a `class` is built from `args` alone. Move `{others[0]}` there, or remove it")
-        module, _, name = path.partition(":")
-        if not all(part.isidentifier() for part in (*module.split("."), *name.split("."))):
-            raise ValueError(f'`class` is {path!r}. Write it as "module:Name", such as "nets:Net" for nets.py')
-        self._files = module_files(module, self._folder)
+        self._files = module_files(path, self._folder)
         return self
 
     @property
     def folder(self) -> Path:
         return self._folder
 
-    def file_of(self, module: str) -> Path | None:
-        return self._files.get(module)
+    @property
+    def modules(self) -> dict[str, Path]:
+        return self._files
 
     def implied_sources(self) -> Iterator[tuple[str, Source]]:
         for module, file in self._files.items():

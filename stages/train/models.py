@@ -42,7 +42,7 @@ class Model:
         return {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
 
     def check(self) -> None:
-        """Refuse a model that does not fit the graph's classes, which a plan may not know yet."""
+        """Refuse a model that does not fit the task's outputs, which a plan may not know yet."""
 
     def initial(self) -> dict[str, Tensor]:
         """Return the weights, trained or not, as drawn from the seed."""

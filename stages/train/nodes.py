@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.store.result import Result
@@ -14,12 +15,21 @@ from outcrop.stages.graph.cpu.bcsr import add_degrees, edges_of, reach_sources
 from outcrop.stages.graph.device import Device, Rows, Scaling
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.tiles import Strip, Tiles
-from outcrop.stages.train.graph import ALL
+from outcrop.stages.train.graph import ALL, LISTED
 from outcrop.stages.train.steps import Norm
 
 ONES = np.empty(0, np.float32)
 
 Visit = Callable[[int, Iterable[Strip]], None]
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What a run knows of the nodes beyond the stored graph."""
+
+    labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
+    targets: DiskArray | None = None  # TARGETS, by position
+    listed: DiskArray | None = None  # by ingest row: not 0 for the nodes of the split LISTED
 
 
 @dataclass
@@ -76,8 +86,8 @@ class Subset:
 class Nodes:
     """`hops[split][v]` is the least number of edges from v to a node of that split, or ALL if out of reach."""
 
-    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, labelled: bool) -> None:
-        self._result = result
+    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, given: Supervision) -> None:
+        self._result, labelled = result, given.labelled
         self.ingest_rows = result.cold("order").load()
         self.count, self.block_rows = len(self.ingest_rows), block_rows
         self.blocks = ceil_div(self.count, block_rows)
@@ -85,7 +95,9 @@ class Nodes:
         self.hops: dict[str, np.ndarray] = {}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
         self._scales: dict[Norm, tuple[np.ndarray, np.ndarray]] = {}  # and the loops
-        if splits:
+        if given.listed is not None:
+            self.hops = {LISTED: np.where(self._reordered(given.listed.read()), np.uint8(0), np.uint8(ALL))}
+        elif splits:
             split = self._by_position("split")
             if labelled:
                 split[self.labels < 0] = 0

@@ -8,8 +8,8 @@ from outcrop.stages.train.weights import Weights
 
 
 class Optimizer:
-    def __init__(self, kind: str, weights: Weights, lr: float, weight_decay: float | None) -> None:
-        self._kind, self._weights, self._lr = kind, list(weights.values()), lr
+    def __init__(self, kind: str, weights: Weights, weight_decay: float | None, most_norm: float | None) -> None:
+        self._kind, self._weights, self._most_norm = kind, list(weights.values()), most_norm
         self._decay = (0.01 if kind == "adamw" else 0.0) if weight_decay is None else weight_decay
         self.gradients = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         self._moments = [
@@ -17,16 +17,20 @@ class Optimizer:
         ]
         self._steps = [torch.zeros(()) for _ in self._weights]
 
-    def step(self) -> None:
+    def step(self, lr: float) -> None:
         """Apply the gradients, and zero them."""
         weights, gradients = self._weights, list(self.gradients.values())
+        if self._most_norm:
+            norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+            for gradient in gradients:
+                gradient.mul_((self._most_norm / (norm + 1e-6)).clamp(max=1))  # as clip_grad_norm_ does
         if self._kind == "sgd":
             sgd(
                 weights,
                 gradients,
                 [None] * len(weights),
                 foreach=False,
-                lr=self._lr,
+                lr=lr,
                 weight_decay=self._decay,
                 momentum=0,
                 dampening=0,
@@ -43,7 +47,7 @@ class Optimizer:
                 self._steps,
                 foreach=False,
                 decoupled_weight_decay=self._kind == "adamw",
-                lr=self._lr,
+                lr=lr,
                 weight_decay=self._decay,
                 beta1=0.9,
                 beta2=0.999,

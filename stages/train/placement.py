@@ -15,7 +15,7 @@ from outcrop.pipeline.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.blocking import Blocking, blockings, leanest_blocking, packable
-from outcrop.stages.train.graph import ALL, FEATURES, Program
+from outcrop.stages.train.graph import ALL, FEATURES, LISTED, Program
 from outcrop.stages.train.hardware import Hardware
 from outcrop.stages.train.steps import Regather
 from outcrop.stages.train.sweeps import Schedule, schedule
@@ -210,7 +210,7 @@ class Planner:
 
 def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
     """Suppose that no two neighbourhoods overlap, which counts too many."""
-    count = getattr(graph, split) if split else graph.nodes
+    count = getattr(graph, split) if split and split != LISTED else graph.nodes
     for _ in range(hops):
         count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
     return int(count)

@@ -2,19 +2,31 @@
 
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.steps import CountCorrect, CrossEntropy, Hand
+from outcrop.stages.train.objective import TARGETS, Loss, Objective
+from outcrop.stages.train.steps import CountCorrect, CrossEntropy, Hand, Step
+
+SCORED = "scored"
 
 
-def training_program(model: Model, runs: int, lean: bool) -> Program:
+def training_program(model: Model, objective: Objective, runs: int, lean: bool) -> Program:
     program = Program("train", "train", runs, training=True)
     forward = model.forward(program, lean)
-    forward.backward(program.add(CrossEntropy((forward.logits,), "dlogits"), 0, model.classes))
+    loss: Step = CrossEntropy((forward.logits,), "dlogits")
+    if not objective.plain_loss:
+        loss = Loss((forward.logits, program.constant(TARGETS, objective.target_width)), "dlogits", objective)
+    forward.backward(program.add(loss, 0, model.classes))
     return program
 
 
-def scoring_program(model: Model, split: str, runs: int) -> Program:
+def scoring_program(model: Model, objective: Objective, split: str, runs: int) -> Program:
+    """It totals the right answers, or for any other metric hands out the logits and TARGETS side by side."""
     program = Program(split, split, runs)
-    program.add(CountCorrect((model.forward(program).logits,), None), 0)
+    logits = model.forward(program).logits
+    if objective.plain_score:
+        program.add(CountCorrect((logits,), None), 0)
+    else:
+        hand = Hand((logits, program.constant(TARGETS, objective.target_width)), SCORED)
+        program.results = (program.add(hand, 0, model.classes + objective.target_width),)
     return program
 
 

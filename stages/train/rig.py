@@ -22,7 +22,7 @@ from outcrop.stages.train.blocking import Blocking
 from outcrop.stages.train.edges import HostEdges
 from outcrop.stages.train.graph import ALL
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.nodes import Nodes, ScanSlot, TileScan, Visit
+from outcrop.stages.train.nodes import Nodes, ScanSlot, Supervision, TileScan, Visit
 from outcrop.stages.train.passes import Pass, Slot
 from outcrop.stages.train.steps import Aggregate
 from outcrop.stages.train.storage import Residence, Stored
@@ -40,12 +40,12 @@ class Rig:
         model: Model,
         schedules: Sequence[Schedule],
         blocking: Blocking,
-        labelled: bool,
+        given: Supervision,
     ) -> None:
         graph, self.device, self.blocking = context.inputs["input"], device, blocking
         facts, crossings = GraphFacts(**graph.facts), [step for each in schedules for step in each.crossings]
         self.nodes = Nodes(
-            graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, labelled
+            graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, given
         )
         weighted = facts.weighted and model.weighted
         incoming = Tiles(graph, "in", weighted, blocking.rows)

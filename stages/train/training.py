@@ -2,8 +2,13 @@
 
 import math
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+import torch
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
@@ -14,42 +19,62 @@ from outcrop.stages.train import Train
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.executor import Executor
 from outcrop.stages.train.models import Model, make_model
+from outcrop.stages.train.nodes import Supervision
+from outcrop.stages.train.objective import ERRORS, TARGET_BYTES_PER_NODE, Objective
 from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.optimizer import Optimizer
+from outcrop.stages.train.programs import SCORED
+from outcrop.stages.train.scoring import Scorer
+from outcrop.stages.train.targets import balanced_weights, spill_targets
 from outcrop.stages.train.weights import Weights, load_weights, save_weights
 
 WEIGHTS_FILE = "weights.pt"
-UNFIT_LABELS = {
-    "none": "the graph has no labels. Give `labels`, or a `label` column in `nodes`, to ingest.",
-    "fractions": "the labels are not whole numbers, and this version trains multiclass models only. Give classes.",
-    "lists": "some nodes have several labels, joined by ';', and this version trains multiclass models only. Give one.",
-}
 
 
 def train(stage: Train, context: Context) -> Outcome:
-    source = context.inputs["input"]
+    source, tasks = context.inputs["input"], context.tasks
     graph = GraphFacts(**source.facts)
+    objective = stage.objective(graph)
     if not graph.features:
-        raise InputError("the graph has no features. Give `features` to the stage that makes it.")
-    if graph.labels in UNFIT_LABELS:
-        raise InputError(UNFIT_LABELS[graph.labels])
+        raise InputError("the graph has no features. Give `features` to ingest; `{random: 64}` will do.")
+    objective.check()
     if not graph.train:
         raise InputError("there are no training nodes with a label. Mark some as train, in `split` or its column.")
-    model = make_model(stage.model, graph.features, graph.classes, stage.seed, repeated=True)
+    if objective.task == "multilabel" and graph.labels == "classes":
+        context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
+    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, repeated=True)
     model.check()
     programs = stage.programs(model, graph)
     weights = load_weights(model, stage.init.path) if stage.init else model.initial()
+    targets = None if objective.plain_loss and objective.plain_score else spill_targets(tasks, source, objective)
+    balance = None
+    if objective.balanced:
+        weigh = partial(balanced_weights, source, objective)
+        balance = tasks.run_one("weighing classes", weigh, fixed=graph.nodes * TARGET_BYTES_PER_NODE, useful=0)
     with Pool(context.budget) as pool:
-        executor = Executor(pool, context, model, programs, labelled=True)
+        pool.reserve(room := objective.scoring_room(context.budget.free))
+        executor = Executor(pool, context, model, programs, Supervision(labelled=True, targets=targets))
         for line in executor.describe("train").splitlines():
-            context.progress.say(line)
+            context.say(line)
         weights = {name: executor.device.place(weight) for name, weight in weights.items()}
+        class_weights = None if balance is None else executor.device.place(torch.from_numpy(balance))
         if "setup" in executor.schedules:
             executor.run("setup", Run(weights))
-        weights, metrics = _epochs(stage, model, graph, executor, weights, context)
+        score = partial(_score, executor, objective, tasks.scratch, room)
+        weights, metrics = _epochs(stage, model, objective, executor, score, weights, class_weights, context)
         save_weights(model, weights, context.draft.path / WEIGHTS_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
-    return Outcome(model.facts(), metrics, [WEIGHTS_FILE])
+    return Outcome(model.facts() | {"task": stage.task}, metrics, [WEIGHTS_FILE])
+
+
+def _score(
+    executor: Executor, objective: Objective, folder: Path, room: int, split: str, weights: Weights
+) -> float | None:
+    if objective.plain_score:
+        return executor.run(split, Run(weights)).total / getattr(objective.graph, split)
+    scorer = Scorer(objective, folder, room)
+    executor.run(split, Run(weights), {SCORED: scorer.add})
+    return scorer.score()
 
 
 def _finite(value: float, what: str, epoch: int) -> float:
@@ -59,9 +84,18 @@ def _finite(value: float, what: str, epoch: int) -> float:
 
 
 def _epochs(
-    stage: Train, model: Model, graph: GraphFacts, executor: Executor, weights: Weights, context: Context
+    stage: Train,
+    model: Model,
+    objective: Objective,
+    executor: Executor,
+    score_on: Callable[[str, Weights], float | None],
+    weights: Weights,
+    class_weights: torch.Tensor | None,
+    context: Context,
 ) -> tuple[Weights, dict[str, Any]]:
-    optimizer = Optimizer(stage.optimizer, {name: weights[name] for name in model.shapes}, stage.lr, stage.weight_decay)
+    graph, sign = objective.graph, -1 if objective.metric in ERRORS else 1
+    trained = {name: weights[name] for name in model.shapes}
+    optimizer = Optimizer(stage.optimizer, trained, stage.weight_decay, stage.clip_grad_norm)
     losses: list[float] = []
     costs: list[dict[str, float]] = []
     history: list[dict[str, Any]] = []
@@ -71,26 +105,34 @@ def _epochs(
     def meters() -> dict[str, float]:
         return {"seconds": time.perf_counter(), **executor.rig.meters()}
 
-    def score(split: str, scored: Weights) -> float:
-        return _finite(executor.run(split, Run(scored)).total / getattr(graph, split), "a logit", len(losses))
+    def score(split: str, scored: Weights) -> float | None:
+        if (value := score_on(split, scored)) is not None:
+            return _finite(value, "a logit", len(losses))
+        undefined = f"{objective.metric} is undefined, because the {split} nodes all have the same label"
+        if split == "val":
+            raise InputError(f"{undefined}. Change the split, or `metric`.")
+        context.say(f"warning: {undefined}")
+        return None
 
     def evaluate() -> None:
         nonlocal best, kept
         history.append({"epoch": len(losses), "score": score("val", weights)})
-        if not best or history[-1]["score"] > best["score"]:
+        if not best or sign * history[-1]["score"] > sign * best["score"]:
             best, kept = history[-1], {name: weight.clone() for name, weight in weights.items()}
 
     with context.progress.track("epoch", stage.epochs) as advance:
         for epoch in range(1, stage.epochs + 1):
             before = meters()
-            run = executor.run("train", Run(weights, optimizer.gradients, stage.seed, epoch))
+            run = executor.run("train", Run(weights, optimizer.gradients, stage.seed, epoch, class_weights))
             losses.append(_finite(run.total, "the loss", epoch))
-            optimizer.step()
+            optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
             model.update_statistics(weights, run.sums)
             costs.append({name: after - before[name] for name, after in meters().items()})
             if graph.val and stage.eval_every and epoch % stage.eval_every == 0:
                 evaluate()
-            advance(f"loss {losses[-1]:.4f}" + (f", val {history[-1]['score']:.4f}" if history else ""))
+            advance(
+                f"loss {losses[-1]:.4f}" + (f", val {objective.metric} {history[-1]['score']:.4f}" if history else "")
+            )
             if best and stage.patience and len(history) - 1 - history.index(best) >= stage.patience:
                 context.progress.say(f"stopped after epoch {epoch}: no better score in {stage.patience} evaluation(s)")
                 break
@@ -101,6 +143,7 @@ def _epochs(
     return kept, {
         "loss": losses,
         "epoch_seconds": [cost["seconds"] for cost in costs],
+        "metric": objective.metric,
         "val": best.get("score"),
         "test": score("test", kept) if graph.test else None,
         "history": history,

@@ -32,7 +32,7 @@ def load_weights(model: Model, path: Path) -> Weights:
         if found != wanted:
             raise InputError(
                 f"{path} has {'nothing' if found is None else found} for {name!r}, where this "
-                f"{model.keys.name or model.keys.path} with {model.features} features and {model.classes} classes has "
+                f"{model.keys.name or model.keys.path} with {model.features} features and {model.classes} outputs has "
                 f"{'nothing' if wanted is None else wanted}. Make `model` match the saved one."
             )
         if not state[name].isfinite().all():

@@ -1,15 +1,13 @@
 """Build a user's model from its class, and keep it in step with the trainer's weights."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
 
 import torch
 from torch import Tensor, nn
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.importing import beside
+from outcrop.pipeline.importing import beside, import_named
 from outcrop.stages.graph.device import Device
 from outcrop.stages.train import batch_norm
 from outcrop.stages.train.graph import Program
@@ -28,14 +26,10 @@ PROBES = 3  # a ReLU within rounding of zero can make one probe differ by chance
 
 
 def _construct(keys: ModelKeys) -> nn.Module:
-    module, _, name = (keys.path or "").partition(":")
     with blaming(f"importing {keys.path}", "Check `class`, and that the module imports by itself."):
-        imported = importlib.import_module(module)
-        if (wanted := keys.file_of(module)) and getattr(imported, "__file__", None) != str(wanted):
-            raise InputError(f"the name {module!r} is taken by a module that is already loaded. Rename {wanted}.")
-        kind = reduce(getattr, name.split("."), imported)
+        kind = import_named(keys.path or "", keys.modules)
     with blaming(f"building {keys.path}", "Give every argument of the class in `args`."):
-        model = kind(**keys.args)  # type: ignore[operator]
+        model = kind(**keys.args)
     if not isinstance(model, nn.Module):
         raise InputError(f"{keys.path} makes a {type(model).__name__}. Name a subclass of torch.nn.Module.")
     return model
@@ -109,8 +103,8 @@ class TracedModel(Model):
     def check(self) -> None:
         if self.classes != self._known_classes:
             raise InputError(
-                f"{self.keys.path} returns {self.classes} logits for a node, and the graph has {self._known_classes} "
-                "classes. Make `args` match the graph."
+                f"{self.keys.path} returns {self.classes} logits for a node, and this task and graph need "
+                f"{self._known_classes}: one for each class, or one for a binary task. Make `args` match."
             )
 
     def initial(self) -> dict[str, Tensor]:

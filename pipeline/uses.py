@@ -1,0 +1,58 @@
+"""What `use` can name: an installed stage type, or a class in a user's module."""
+
+import re
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+
+from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.importing import beside, import_named, module_files
+from outcrop.pipeline.stage import Stage
+
+
+@cache
+def stage_types() -> dict[str, EntryPoint]:
+    """Return every installed stage type, by the name that `use` gives it."""
+    return {entry.name: entry for entry in entry_points(group="outcrop.stages")}
+
+
+def own_types() -> dict[str, type[Stage]]:
+    """Load the types that come with Outcrop. Another package's code runs only when a recipe asks for it."""
+    return {name: entry.load() for name, entry in stage_types().items() if entry.module.startswith("outcrop.")}
+
+
+@dataclass(frozen=True)
+class Use:
+    name: str
+    type: type[Stage]
+    folder: Path  # the recipe's
+    modules: dict[str, Path] = field(default_factory=dict)  # a user's, which are part of the key
+
+    @property
+    def prefix(self) -> str:
+        """Return how its results' folders begin."""
+        return re.sub(r"[^\w.]", "_", self.name)
+
+    def importable(self) -> AbstractContextManager[None]:
+        return beside(self.folder, afresh=False) if self.modules else nullcontext()
+
+
+def find_use(name: str, folder: Path) -> Use:
+    if name not in stage_types() and ":" not in name:
+        raise InputError(f"unknown stage type {name!r}. {suggest(name, stage_types())}")
+    try:
+        modules = {} if name in stage_types() else module_files(name, folder)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    try:
+        with nullcontext() if name in stage_types() else beside(folder):
+            found = stage_types()[name].load() if name in stage_types() else import_named(name, modules)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"importing {name} failed ({type(error).__name__}: {error}). Mend or reinstall it.") from error
+    if not (isinstance(found, type) and issubclass(found, Stage)):
+        raise InputError(f"{name} is not a stage. Name a subclass of outcrop.pipeline.Stage.")
+    return Use(name, found, folder, modules)

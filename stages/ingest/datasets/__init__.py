@@ -1,0 +1,49 @@
+"""Data sets with a known layout, as the files that other keys of `ingest` would name."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.sources import Source, find_sources
+from outcrop.stages.ingest.datasets import graphbolt, ogb
+from outcrop.stages.ingest.datasets.contents import Contents
+
+
+def is_dataset(folder: Path) -> bool:
+    return (folder / graphbolt.METADATA).is_file() or ogb.raw_folder(folder) is not None
+
+
+class Dataset(Source):
+    """Where a data set has several splits, tasks or node features, a key names one."""
+
+    split: str | None = None
+    task: str | None = None
+    features: str | None = None
+
+    def contents(self) -> Contents:
+        metadata = self.path if self.path.is_file() and self.path.suffix == ".yaml" else self.path / graphbolt.METADATA
+        if metadata.is_file():
+            self._refuse("GraphBolt", "split")
+            return graphbolt.read(metadata, self.task, self.features)
+        if raw := ogb.raw_folder(self.path):
+            self._refuse("OGB", "task", "features")
+            return ogb.read(raw, self.split)
+        raise InputError(
+            f"{self.path} is neither an OGB folder, with raw/edge.csv.gz or raw/data.npz, nor a GraphBolt one, with "
+            f"{graphbolt.METADATA}. Check the path; paths are relative to the recipe."
+        )
+
+    def _refuse(self, layout: str, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise InputError(
+                    f"{self.path} is laid out for {layout}, which has no `{key}` to choose. Remove the key."
+                )
+
+    def files(self) -> list[Path]:
+        return sorted({file for _, source in find_sources(self.contents()) for file in source.files()})
+
+    def takes_in(self, file: Path) -> bool:
+        with suppress(InputError):
+            return file.resolve() in map(Path.resolve, self.files())
+        return False

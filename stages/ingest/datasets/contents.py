@@ -1,0 +1,39 @@
+"""What a data set holds."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.parameters import Parameters
+from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+
+T = TypeVar("T")
+
+
+class Contents(Parameters):
+    layout: str
+    edges: EdgeFile
+    node_count: int | File  # or the file that holds it
+    edge_count: File | None = None
+    features: File | None = None
+    labels: File | None = None
+    split: SplitFiles | None = None
+    split_labels: SplitFiles | None = None  # one for each id of `split`, in place of `labels`
+    index: File | None = None  # that names the others
+    remarks: Sequence[str] = ()
+
+
+def choose(options: dict[str, T], wanted: str | None, key: str, place: object, usual: str = "") -> T | None:
+    """Return the option that `dataset.key` names, or else the usual or the only one."""
+    if wanted is not None and wanted not in options:
+        raise InputError(f"{place} has no {key} named {wanted!r}. {suggest(wanted, options)}")
+    if wanted is None and len(options) > 1 and usual not in options:
+        raise InputError(f"{place} offers {sorted(options)}. Choose one, as in `dataset: {{path: ..., {key}: NAME}}`.")
+    return options.get(wanted or usual, next(iter(options.values()), None))
+
+
+def heterogeneous(name: object, evidence: str) -> InputError:
+    return InputError(
+        f"{name} is a heterogeneous data set ({evidence}), and typed graphs are not supported. "
+        "Name the files of one kind of node and edge in `edges`, `features` and `labels`."
+    )

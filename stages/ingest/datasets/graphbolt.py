@@ -1,0 +1,75 @@
+"""GraphBolt's `metadata.yaml`, as DGL's `OnDiskDataset` reads it."""
+
+from pathlib import Path
+from typing import Any
+
+from outcrop.pipeline.document import parse_yaml, read_yaml
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
+from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+
+METADATA = "metadata.yaml"
+SETS = {"train": "train_set", "val": "validation_set", "test": "test_set"}
+SEEDS = ("seeds", "seed_nodes")  # the second is the name before DGL 2.2
+LABELS = ("labels", "label")
+
+
+def read(metadata: Path, task_name: str | None, feature_name: str | None) -> Contents:
+    values = parse_yaml(read_yaml(metadata), str(metadata))
+    try:
+        return _contents(metadata, values, task_name, feature_name)
+    except (KeyError, TypeError, IndexError, AttributeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value has the wrong form"
+        raise InputError(f"{metadata} is not GraphBolt's metadata of a raw data set: {cause}. Mend it.") from error
+
+
+def _array(metadata: Path, entry: dict[str, Any]) -> File:
+    path = metadata.parent / entry["path"]
+    if entry["format"] != "numpy":
+        raise InputError(f"{path} has the format {entry['format']}: a pickle, which is never loaded. Save it as numpy.")
+    return File(path=path, format="npy")
+
+
+def _sets(task: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Return the entries of each split by name."""
+    found = {split: task[key][0]["data"] for split, key in SETS.items() if task.get(key)}
+    return {split: {entry.get("name"): entry for entry in entries} for split, entries in found.items()}
+
+
+def _is_about_nodes(task: dict[str, Any]) -> bool:
+    sets = _sets(task).values()
+    named = all(entries.keys() & SEEDS for entries in sets)
+    return bool(sets) and named and not any(word in str(task.get("name")).lower() for word in ("link", "edge"))
+
+
+def _contents(metadata: Path, values: dict[str, Any], task_name: str | None, feature_name: str | None) -> Contents:
+    nodes, edges = values["graph"]["nodes"], values["graph"]["edges"]
+    if len(nodes) > 1 or len(edges) > 1:
+        types = ", ".join(str(each.get("type")) for each in (*nodes, *edges))
+        raise heterogeneous(values.get("dataset_name") or metadata.parent, f"it has the types {types}")
+    path = metadata.parent / edges[0]["path"]
+    as_text = {"format": "csv", "header": False, "delimiter": ","}
+    arrays = {each["name"]: each for each in values.get("feature_data") or () if each["domain"] == "node"}
+    labels = next((arrays.pop(name) for name in LABELS if name in arrays), None)
+    features = choose(arrays, feature_name, "features", metadata, usual="feat")
+    tasks = {str(task.get("name", at)): task for at, task in enumerate(values.get("tasks") or ())}
+    about_nodes = {name: task for name, task in tasks.items() if _is_about_nodes(task)}
+    sets = _sets(choose(about_nodes, task_name, "task", metadata) or {})
+
+    def files(names: tuple[str, ...]) -> SplitFiles | None:
+        found = {split: each[name] for split, each in sets.items() for name in names if name in each}
+        return SplitFiles(**{split: _array(metadata, entry) for split, entry in found.items()}) if found else None
+
+    return Contents(
+        layout="GraphBolt",
+        edges=EdgeFile.model_validate(
+            {"path": path, **(as_text if edges[0]["format"] == "csv" else {"format": "npy"})}
+        ),
+        node_count=int(nodes[0]["num"]),
+        features=_array(metadata, features) if features else None,
+        labels=_array(metadata, labels) if labels and not files(LABELS) else None,
+        split=files(SEEDS),
+        split_labels=files(LABELS),
+        index=File(path=metadata),
+        remarks=[f"the task {name!r} is not about nodes, and is left out" for name in tasks if name not in about_nodes],
+    )

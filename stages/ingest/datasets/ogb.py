@@ -1,0 +1,64 @@
+"""The node-property folders of the Open Graph Benchmark, as `ogb.io.read_graph_raw` reads them."""
+
+import zipfile
+from pathlib import Path
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
+from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+
+TYPED = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
+SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}
+
+
+def raw_folder(folder: Path) -> Path | None:
+    marks = ("edge.csv.gz", "data.npz", *TYPED)
+    for raw in (folder / "raw", folder) if folder.name == "raw" else (folder / "raw",):
+        if any((raw / name).is_file() for name in marks):
+            return raw
+    return None
+
+
+def _text(path: Path) -> File:
+    return File(path=path, header=False, delimiter=",")
+
+
+def read(raw: Path, split_name: str | None) -> Contents:
+    for name in TYPED:
+        if (raw / name).exists():
+            raise heterogeneous(raw.parent, f"it has raw/{name}")
+    splits = {path.parent.name: path.parent for path in sorted(raw.parent.glob("split/*/train.csv.gz"))}
+    split = choose(splits, split_name, "split", raw.parent)
+    remarks = []
+    if not split and any(raw.parent.glob("split/*/*.pt")):
+        remarks.append("its split is a pickle, which is never loaded; give `split`")
+    files = SplitFiles(**{key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}) if split else None
+    if (data := raw / "data.npz").is_file():
+        if not zipfile.is_zipfile(data):
+            raise InputError(f"{data} is not a whole .npz file. Download it again.")
+        with zipfile.ZipFile(data) as archive:
+            has_features = "node_feat.npy" in archive.namelist()
+        labels = raw / "node-label.npz"
+        return Contents(
+            layout="OGB",
+            edges=EdgeFile(path=data, array="edge_index"),
+            node_count=File(path=data, array="num_nodes_list"),
+            edge_count=File(path=data, array="num_edges_list"),
+            features=File(path=data, array="node_feat") if has_features else None,
+            labels=File(path=labels, array="node_label") if labels.exists() else None,
+            split=files,
+            remarks=remarks,
+        )
+    if (raw / "edge-feat.csv.gz").exists():
+        remarks.append("its edge features are not read")
+    features, labels = raw / "node-feat.csv.gz", raw / "node-label.csv.gz"
+    return Contents(
+        layout="OGB",
+        edges=EdgeFile(path=raw / "edge.csv.gz", header=False, delimiter=","),
+        node_count=_text(raw / "num-node-list.csv.gz"),
+        edge_count=_text(raw / "num-edge-list.csv.gz"),
+        features=_text(features) if features.exists() else None,
+        labels=_text(labels) if labels.exists() else None,
+        split=files,
+        remarks=remarks,
+    )

@@ -1,0 +1,1 @@
+"""One reader for each format, behind two interfaces: `Table` and `Array`."""

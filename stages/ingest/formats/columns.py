@@ -1,0 +1,95 @@
+"""Columns of numbers in a table, and columns of equally long lists, side by side as an array."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.formats.array import Array
+from outcrop.stages.ingest.formats.cells import as_numbers, is_list
+from outcrop.stages.ingest.formats.table import Table
+
+
+def first_cells(table: Table, columns: Sequence[int]) -> list[pa.Array]:
+    """Return each column's first cell that is not empty, if it has one among those of a typed table."""
+    found = [pa.nulls(0) for _ in columns]
+    for _, batch in table.batches(columns, 16) if table.typed else ():
+        found = [old if len(old) else new.drop_null()[:1] for old, new in zip(found, batch, strict=True)]
+        if all(len(cell) or not is_list(cell) for cell in found):
+            break
+    return found
+
+
+class ColumnArray(Array):
+    """A missing value reads as NaN. `rows` is how many the table must have."""
+
+    seekable = False
+
+    def __init__(self, table: Table, columns: Sequence[int], rows: int, what: str) -> None:
+        self.table, self.columns, self._what = table, list(columns), what
+        samples = first_cells(table, columns)
+        self._widths = [len(cell[0]) if is_list(cell) and len(cell) else 1 for cell in samples]
+        self._ends = list(accumulate(self._widths))
+        types = {cell.type.value_type if is_list(cell) else cell.type for cell in samples}
+        for column, cell in zip(columns, samples, strict=True):
+            inner = cell.type.value_type if is_list(cell) else cell.type
+            if pa.types.is_nested(inner) or pa.types.is_temporal(inner):
+                raise InputError(
+                    f"{table.path}: {table.describe(column)} holds {cell.type}. Give numbers or lists of them."
+                )
+        self.path, self.shape = table.path, (rows, self._ends[-1])
+        self.dtype = np.dtype(np.float16 if types == {pa.float16()} else np.float64)
+        self.working_bytes = table.working_bytes
+
+    def place(self, row: int, column: int) -> str:
+        return f"{self.table.place(row)}, {self.table.describe(self.columns[bisect_right(self._ends, column)])}"
+
+    def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
+        assert (low, high) == (0, self.shape[0]), "a table is read whole"
+        done = 0
+        for first, cells in self.table.batches(self.columns, max(1, rows // (1 if self.table.typed else 2))):
+            done = first + len(cells[0])
+            if done <= high:
+                yield self._typed(cells, first) if self.table.typed else self._parsed(cells, first)
+        if done != high:
+            raise InputError(f"{self.path} has {done} rows, but there are {high} nodes. Give one row for each node.")
+
+    def _parsed(self, cells: list[pa.Array], first: int) -> np.ndarray:
+        count = len(cells[0])
+
+        def place(at: int) -> str:
+            return self.place(first + at % count, at // count)
+
+        return as_numbers(pa.concat_arrays(cells), self.table, place, self._what).reshape(-1, count).T
+
+    def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
+        blocks = [
+            self._block(each, first, end - width, width)
+            for each, end, width in zip(cells, self._ends, self._widths, strict=True)
+        ]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
+
+    def _block(self, cells: pa.Array, first: int, column: int, width: int) -> np.ndarray:
+        if is_list(cells):
+            if (wrong := pc.not_equal(pc.list_value_length(cells), width)).true_count:
+                row = pc.index(wrong, True).as_py()
+                raise InputError(
+                    f"{self.place(first + row, column)}: the list has {len(cells[row])} values, and the first has "
+                    f"{width}. Make them equally long."
+                )
+            if cells.null_count:
+                block = np.full((len(cells), width), np.nan)
+                block[cells.is_valid().to_numpy(zero_copy_only=False)] = self._block(
+                    cells.drop_null(), first, column, width
+                )
+                return block
+            cells = cells.flatten()
+        if pa.types.is_floating(cells.type) and not cells.null_count:
+            return cells.to_numpy().reshape(-1, width)
+        return as_numbers(cells, self.table, lambda at: self.place(first + at // width, column), self._what).reshape(
+            -1, width
+        )

@@ -1,0 +1,61 @@
+"""Parquet files, read a page at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.sizes import KIB, ceil_div, ranges
+from outcrop.stages.ingest.formats.table import Batch, Part, Table
+
+
+class ParquetTable(Table):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._opened() as file:
+            self.names = file.schema_arrow.names
+            self._groups = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        self.rows = sum(self._groups)
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        try:
+            # With a buffer size, Arrow reads a page at a time and not a whole row group.
+            with pq.ParquetFile(self.path, buffer_size=64 * KIB, pre_buffer=False) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"{self.path} is not a whole Parquet file ({error}). Export or copy it again.") from error
+
+    def parts(self, count: int) -> list[Part | None]:
+        return list(ranges(0, len(self._groups), max(1, ceil_div(len(self._groups), count))))
+
+    def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
+        low, high = part or (0, len(self._groups))
+        first, names = sum(self._groups[:low]), [self.names[column] for column in columns]
+        if len(set(self.names)) < len(self.names) and any(self.names.count(name) > 1 for name in names):
+            raise InputError(f"{self.path} has several columns of one name. Rename them.")
+        with self._opened() as file:
+            for group in range(low, high):
+                for batch in file.iter_batches(rows, [group], list(dict.fromkeys(names)), use_threads=False):
+                    cells = [batch.column(name) for name in names]
+                    yield first, [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in cells]
+                    first += batch.num_rows
+
+    def fingerprint(self, columns: Sequence[int]) -> str | None:
+        """Hash the columns' stored bytes, which adding or changing another column leaves as they are."""
+        names = [self.names[column] for column in columns]
+        with self._opened() as file, self.path.open("rb") as stored:
+            schema, wanted = file.schema_arrow, set(names)
+            running = xxhash.xxh3_128(repr([(column, schema.field(column)) for column in columns]).encode())
+            paths = [file.schema.column(leaf).path for leaf in range(file.metadata.num_columns)]
+            leaves = [at for at, path in enumerate(paths) if path in wanted or path.rsplit(".", 2)[0] in wanted]
+            for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                for chunk in map(group.column, leaves):
+                    stored.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+                    for low, high in ranges(0, chunk.total_compressed_size, 256 * KIB):
+                        running.update(stored.read(high - low))
+        return running.hexdigest() if len(leaves) == len(wanted) else None

@@ -1,0 +1,118 @@
+"""All that an `ingest` stage reads, opened and with its columns found. Only headers are read here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest import Ingest
+from outcrop.stages.ingest.datasets.contents import Contents
+from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.formats.array import Array
+from outcrop.stages.ingest.formats.cells import as_ids, ids_as
+from outcrop.stages.ingest.formats.layout import Expected
+from outcrop.stages.ingest.formats.npz import SparseFile
+from outcrop.stages.ingest.formats.opening import open_array, open_table
+from outcrop.stages.ingest.formats.table import Columns
+from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
+from outcrop.stages.ingest.nodes import NodeTable
+
+Rows = Array | SparseFile | Columns  # with a row for each node
+
+
+class Numbered(NamedTuple):
+    """Nodes that are consecutive integers."""
+
+    nodes: int
+    origin: str  # completes "the nodes are ..."
+    first: int = 0
+
+
+class SetLabels(NamedTuple):
+    """Labels that come with a split: one for each id of each of its files."""
+
+    ids: SplitFiles
+    labels: SplitFiles
+
+
+@dataclass(frozen=True)
+class Inputs:
+    edge_file: EdgeFile
+    edges: EdgeTable
+    nodes: NodeTable | Numbered | None  # None: those that occur in the edges
+    feature_file: File | None
+    features: Rows | RandomFeatures | None
+    labels: Rows | SetLabels | None
+    split: Columns | SplitFiles | SplitFractions | None
+    remarks: list[str]
+
+    @classmethod
+    def open(cls, stage: Ingest) -> "Inputs":
+        found = stage.dataset.contents() if stage.dataset else None
+        edge_file = found.edges if found else stage.edges
+        assert edge_file, "the keys were checked"
+        count = found and found.edge_count
+        edges = EdgeTable.open(edge_file, (_one_count(count), count.path.name) if count else None)
+        listed = stage.nodes and NodeTable.open(stage.nodes, labels=not stage.labels, split=not stage.split)
+
+        given = stage.features or (found.features if found else None)
+        features: Rows | RandomFeatures | None = _open_rows(given, "features") if isinstance(given, File) else given
+        label_file = stage.labels or (found.labels if found else None)
+        labels: Rows | SetLabels | None = _open_rows(label_file, "labels") if label_file else None
+        split: Columns | SplitFiles | SplitFractions | None = stage.split or (found.split if found else None)
+        if found and found.split and found.split_labels and not labels:
+            labels = SetLabels(found.split, found.split_labels)
+        if listed:
+            features = Columns(listed.table, listed.features) if listed.features else features
+            labels = Columns(listed.table, listed.label) if listed.label else labels
+            split = split if listed.split is None else Columns(listed.table, [listed.split])
+
+        arrays = [each for each in (features, labels) if isinstance(each, Array | SparseFile)]
+        remarks = [f"a data set of {found.layout}", *found.remarks] if found else []
+        if found and not stage.undirected:
+            remarks.append("its edges are read one way, as listed; for an undirected graph, set `undirected: true`")
+        return cls(
+            edge_file,
+            edges,
+            listed or _numbered(found, edges, arrays),
+            stage.nodes if listed and listed.features else given if isinstance(given, File) else None,
+            features,
+            labels,
+            split,
+            [*remarks, *edges.describe(), *(listed.describe() if listed else ())],
+        )
+
+
+def _open_rows(file: File, key: str) -> Rows:
+    if file.kind in ARRAYS:
+        return open_array(file)
+    if file.header is not False:
+        raise InputError(
+            f"{file.path} is not an array. Name a table with ids in `nodes`, and its columns in `nodes.features` or "
+            f"`nodes.label`. For text with one bare row for each node, write `{key}: {{path: ..., header: false}}`."
+        )
+    table = open_table(file, Expected(0))
+    return Columns(table, list(range(len(table.names))))
+
+
+def _one_count(file: File) -> int:
+    table = open_table(file, Expected(1))
+    _, (cells,) = next(table.batches([0], 2), (0, [None]))
+    counts = cells and ids_as(as_ids(cells, table, 0), "int64")
+    if not counts or len(counts) != 1:
+        raise InputError(
+            f"{file.path} does not hold one count. Name a data set of one graph, with labels on its nodes."
+        )
+    return int(counts[0].as_py())
+
+
+def _numbered(found: Contents | None, edges: EdgeTable, arrays: list[Array | SparseFile]) -> Numbered | None:
+    if found:
+        count = found.node_count if isinstance(found.node_count, int) else _one_count(found.node_count)
+        return Numbered(count, f"0 to {count - 1}, as the data set says")
+    if (stated := edges.preamble.nodes) is not None:
+        first = edges.preamble.first_id
+        return Numbered(stated, f"{first} to {first + stated - 1}, by the size of {edges.table.path.name}", first)
+    if arrays:
+        rows = arrays[0].shape[0]
+        return Numbered(rows, f"0 to {rows - 1}, one for each row of {arrays[0].path.name}")
+    return None

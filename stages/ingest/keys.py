@@ -1,0 +1,118 @@
+"""How a recipe names the files of a graph, and the columns in them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
+from outcrop.pipeline.sources import Source
+
+Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
+SUFFIXES: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".npy": "npy", ".npz": "npz"}
+ARRAYS = ("npy", "npz", "zarr", "raw")
+FOREIGN = {
+    **dict.fromkeys(
+        (".pt", ".pth", ".pkl", ".pickle", ".gpickle"), "a pickle, which could run code and is never loaded"
+    ),
+    **dict.fromkeys(
+        (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"), "not a format that is read"
+    ),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
+}
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | None) else [value]
+
+
+class File(Source):
+    format: Format | None = None  # by default from the name; text if the name does not say
+    header: bool | None = None  # whether text names its columns
+    delimiter: Annotated[str, Field(pattern=r"^[\t !#-/:-@\[-`{-~]$")] | None = None  # a space stands for any blanks
+    skip: Annotated[Whole, Field(ge=0)] | None = None  # lines above the table
+    array: str | None = None  # in an .npz or a Zarr group
+    dtype: str | None = None  # of raw binary
+    shape: Annotated[tuple[Annotated[Whole, Field(ge=-1)], ...] | None, BeforeValidator(_listed)] = None
+
+    @model_validator(mode="after")
+    def _raw_is_described(self) -> Self:
+        if (self.format == "raw" or self.dtype or self.shape) and not (self.dtype and self.shape):
+            raise ValueError("raw binary needs both `dtype` and `shape`, as in {dtype: float32, shape: [1000, 64]}")
+        return self
+
+    def _is_zarr(self) -> bool:
+        return any((self.path / marker).is_file() for marker in ZARR_MARKERS)
+
+    def files(self) -> list[Path]:
+        if self._is_zarr():
+            return sorted(file for file in (self.path / (self.array or "")).rglob("*") if file.is_file())
+        if (self.path / "_delta_log").is_dir():
+            raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
+        return super().files()
+
+    @property
+    def kind(self) -> Format:
+        if self.dtype:
+            return "raw"
+        if self.format or self._is_zarr():
+            return self.format or "zarr"
+        path = self.files()[0]
+        if cause := FOREIGN.get(path.suffix.lower()):
+            raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
+        return SUFFIXES.get(path.suffix.lower(), "csv")
+
+
+def _column(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int) or (isinstance(value, int) and value < 0):
+        raise ValueError(f"expected a column's name, or its position from 0, got {value!r}")
+    return value
+
+
+Column = Annotated[str | int, BeforeValidator(_column)]
+Columns = Annotated[tuple[Column, ...] | None, BeforeValidator(_listed)]
+
+
+class EdgeFile(File):
+    src: Column | None = None
+    dst: Column | None = None
+    weight: Annotated[  # false: none, even where the format has them
+        bool | str | int | None,
+        BeforeValidator(lambda value: value if value is None or value is False else _column(value)),
+    ] = None
+
+
+class NodeFile(File):
+    id: Column | None = None
+    label: Columns = None
+    split: Column | None = None
+    features: Columns = None
+
+
+class RandomFeatures(Parameters):
+    random: Annotated[Count, Field(le=65536)]
+    seed: Seed = 0
+
+
+class SplitFiles(Parameters):
+    train: File | None = None
+    val: File | None = None
+    test: File | None = None
+
+
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+
+class SplitFractions(Parameters):
+    train: Fraction = 0.0
+    val: Fraction = 0.0
+    test: Fraction = 0.0
+    seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _at_most_all(self) -> Self:
+        if (total := self.train + self.val + self.test) > 1 + 1e-9:
+            raise ValueError(f"the fractions add up to {total:g}. Make them add up to 1 or less")
+        return self

@@ -1,0 +1,68 @@
+"""Files that list some of a graph's nodes by id."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.ingest.formats.array import to_arrow
+from outcrop.stages.ingest.formats.cells import ID_TYPES, is_text
+from outcrop.stages.ingest.formats.layout import Expected
+from outcrop.stages.ingest.formats.opening import open_table
+from outcrop.stages.ingest.formats.table import BYTES_PER_CELL
+from outcrop.stages.ingest.ids import Index, NodeSet, spill_ids
+from outcrop.stages.ingest.keys import File
+
+ID_LIST = Expected(1, lambda cells: "id" in map(str.lower, cells))
+
+
+def listed_rows(file: File, index: Index, room: int, say: Callable[[str], None]) -> Iterator[np.ndarray]:
+    """Yield the ingest rows of a file's ids, in its order."""
+    table = open_table(file, ID_LIST)
+    if len(table.names) > 1 and not (table.typed or file.delimiter) and table.find("id") is None:
+        one_column = file.model_copy(update={"delimiter": ","})  # such as ids with spaces in them
+        table = open_table(file := one_column, ID_LIST)
+    if table.header_is_guess and index.find(pa.array(table.names[:1], pa.large_string()))[0] >= 0:
+        table = open_table(file.model_copy(update={"header": False}), ID_LIST)
+    if len(table.names) != 1 and table.find("id") is None:
+        raise InputError(f"{table.path} has {len(table.names)} columns and none named 'id'. Give one list of ids.")
+    if table.header_is_guess:
+        say(f"{table.path.name}: {table.describe(0)} is no node, and was taken for a header")
+    for first, (cells,) in table.read([table.find("id") or 0], room):
+        if pa.types.is_boolean(cells.type):
+            raise InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
+        yield index.rows(cells, table, first)
+    for remark in table.remarks():
+        say(remark)
+
+
+def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
+    """Return a byte for each node of a stored graph: 1 if the file lists it, and otherwise 0."""
+    nodes = tasks.run_one("reading ids", partial(_stored_nodes, ids, tasks.scratch), useful=0)
+    nodes = tasks.run_one("indexing ids", partial(nodes.indexed, str, tasks.scratch), fixed=nodes.index_bytes, useful=0)
+    find = partial(_marks, nodes, file, tasks.progress.say, tasks.scratch)
+    return tasks.run_one(
+        "finding nodes", find, fixed=nodes.index_bytes + nodes.count, useful=nodes.count * BYTES_PER_CELL
+    )
+
+
+def _stored_nodes(ids: ColdArray, folder: Path, room: int) -> NodeSet:
+    batches = (to_arrow(batch) for _, batch in ids.batches())
+    typed = (batch.cast(ID_TYPES["text"]) if is_text(batch) else batch for batch in batches)
+    return spill_ids(typed, "those of the graph", folder, room // 2)
+
+
+def _marks(nodes: NodeSet, file: File, say: Callable[[str], None], folder: Path, room: int) -> DiskArray:
+    marks, listed = np.zeros(nodes.count, np.uint8), 0
+    for rows in listed_rows(file, Index(nodes), room // 2, say):
+        marks[rows] = 1
+        listed += len(rows)
+    if repeats := listed - np.count_nonzero(marks):
+        say(f"{file.path.name}: {repeats:,} id(s) repeat earlier ones; each node is taken once")
+    return spill(folder, marks, room // 2)

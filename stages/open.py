@@ -1,0 +1,18 @@
+"""The `open` stage: a result of another store, read where it lies."""
+
+from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.parameters import Location
+from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.store.store import Store
+
+
+class Open(Stage):
+    store: Location
+    name: str
+
+    def elsewhere(self) -> Result:
+        store = Store.existing(self.store)
+        if result := store.named(self.name):
+            return result
+        raise InputError(f"{self.store} has no result named {self.name!r}. {suggest(self.name, store.names())}")

@@ -1,0 +1,129 @@
+"""What a task asks of a model: how many outputs, which labels, and the loss.
+
+A plain multiclass task reads the labels as one number for each node. Every other reads the activation TARGETS: a class
+number, some numbers, or a bit for each label, 16 to a value.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.sizes import KIB, MIB, ceil_div
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train.steps import Step
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from outcrop.stages.train.block import Block
+
+Task = Literal["multiclass", "binary", "multilabel", "regression"]
+Metric = Literal["accuracy", "roc_auc", "f1_micro", "f1_macro", "rmse", "mae"]
+DEFAULT_METRICS: dict[Task, Metric] = {
+    "multiclass": "accuracy",
+    "binary": "roc_auc",
+    "multilabel": "f1_micro",
+    "regression": "rmse",
+}
+ERRORS = ("rmse", "mae")  # for regression, and lower is better
+TARGETS = "targets"
+BITS = 16
+LEAST_SCORING_ROOM = 512 * KIB
+TARGET_BYTES_PER_NODE = 24  # to put them in partition order
+
+
+@dataclass(frozen=True)
+class Objective:
+    task: Task
+    metric: Metric
+    balanced: bool
+    graph: GraphFacts
+
+    @property
+    def outputs(self) -> int:
+        one = self.task == "binary" or (self.task == "regression" and self.graph.labels == "classes")
+        return 1 if one else self.graph.classes
+
+    @property
+    def target_width(self) -> int:
+        return {"lists": ceil_div(self.graph.classes, BITS), "numbers": self.graph.classes}.get(self.graph.labels, 1)
+
+    @property
+    def plain_loss(self) -> bool:
+        return self.task == "multiclass" and not self.balanced
+
+    @property
+    def plain_score(self) -> bool:
+        return self.task == "multiclass" and self.metric == "accuracy"
+
+    def scoring_room(self, free: int) -> int:
+        """Return the bytes for scoring on the host. Only `roc_auc` keeps anything of each node, and it can spill."""
+        useful = min(
+            128 * max(self.graph.val, self.graph.test) * self.outputs, (64 if self.metric == "roc_auc" else 4) * MIB
+        )
+        return 0 if self.plain_score else max(LEAST_SCORING_ROOM, min(useful, free // 16))
+
+    def check(self) -> None:
+        """Refuse labels that do not suit the task."""
+        kind, classes = self.graph.labels, self.graph.classes
+        if kind == "none":
+            raise InputError("the graph has no labels. Give `labels`, or a `label` column in `nodes`, to ingest.")
+        if kind == "numbers" and self.task != "regression":
+            raise InputError("the labels are not whole numbers, or too many for classes. Set `task: regression`.")
+        if kind == "lists" and self.task in ("multiclass", "binary"):
+            raise InputError(
+                "the nodes have several labels, joined by ';' or as a matrix. Set `task: multilabel`, or give one "
+                "class for each node."
+            )
+        if self.task == "binary" and classes != 2:
+            advice = "Set `task: multiclass`." if classes > 2 else "The class -1 means unlabelled: write it as 0."
+            raise InputError(f"`task: binary` needs two classes, and the graph has {classes:,}. {advice}")
+
+    def expand(self, targets: Tensor) -> Tensor:
+        """Return TARGETS with a column for each output; for multiclass, the class numbers."""
+        if self.graph.labels == "lists":
+            shifts = _counting(targets, BITS).int()
+            return ((targets.int()[:, :, None] >> shifts) & 1).flatten(1)[:, : self.outputs].float()
+        if self.task == "multilabel":
+            return (targets == _counting(targets, self.outputs)).float()
+        return targets.long() if self.task == "multiclass" else targets
+
+
+def _counting(like: Tensor, count: int) -> Tensor:
+    return like.new_ones(count).cumsum(0).sub_(1)
+
+
+@dataclass(frozen=True)
+class Loss(Step):
+    """From (logits, TARGETS), total the mean loss over the target nodes; the output is its gradient."""
+
+    objective: Objective
+
+    exact = True
+
+    def temporaries(self) -> int:
+        return 5 * self.objective.outputs + 3 * BITS
+
+    def run(self, block: Block) -> None:
+        import torch
+
+        logits, gradient, weights = block[self.inputs[0]], block[self.output], block.class_weights
+        truth, task = self.objective.expand(block[self.inputs[1]]), self.objective.task
+        if task == "multiclass":
+            losses = -torch.log_softmax(logits, 1, out=gradient).gather(1, truth)
+            gradient.exp_().scatter_add_(1, truth, torch.full_like(losses, -1))
+        elif task == "regression":
+            losses = torch.sub(logits, truth, out=gradient).square()
+            gradient.mul_(2)
+        else:
+            losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, truth, reduction="none")
+            torch.sigmoid(logits, out=gradient).sub_(truth)
+        if weights is not None:
+            weights = weights[truth] if task == "multiclass" else torch.where(truth > 0, weights[1], weights[0])
+            losses.mul_(weights)
+            gradient.mul_(weights)
+        scale = 1 / (block.target_count * losses.shape[1])
+        gradient.mul_(scale)
+        block.total += float(losses.sum(dtype=torch.float64)) * scale
