@@ -1,5 +1,7 @@
 """The `outcrop` command."""
 
+import atexit
+import gc
 import json
 import shlex
 import signal
@@ -196,4 +198,5 @@ def _age(seconds: float) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job removes its unfinished work
+    atexit.register(gc.freeze)  # a last collection of all that the libraries hold would take a third of a second
     app()

@@ -48,6 +48,17 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.int64), generate
 
 
+@intrinsic
+def word_at(_: Any, data: Any, index: Any) -> Any:
+    """Load the eight bytes from data[index] on, at any alignment."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.gep(_data(context, builder, data, arguments[0]), [arguments[1]])
+        return builder.load(builder.bitcast(pointer, _I64.as_pointer()), align=1)
+
+    return types.int64(data, types.int64), generate
+
+
 def _summing(lanes: int) -> Any:
     """Build `sum_rows(out, at, memory, shift, places, weights, low, high)`, with the sum held in registers:
 

@@ -9,8 +9,10 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numba import int64, uint64
 
 from outcrop.pipeline.sizes import KIB, ranges
+from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.ingest.formats.table import Table
@@ -64,7 +66,9 @@ def endpoint_nodes(
     table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
-    (ids, needed), reason = _in_first_kind(table, columns, room // 2, partial(_distinct, allowance=allowance))
+    (ids, needed), reason = _in_first_kind(
+        table, columns, room // 2, partial(_distinct, allowance=allowance, spare=room // 2)
+    )
     if needed > allowance:
         return None, needed
     order = pc.sort_indices(ids)
@@ -104,10 +108,34 @@ class _Table:
         return sample
 
 
-def _distinct(batches: Iterator[pa.Array], allowance: int) -> tuple[pa.Array, int]:
+def _without_small_repeats(batches: Iterator[pa.Array], room: int) -> Iterator[pa.Array]:
+    """Most integer ids are small, and a bit for each finds their repeats far sooner than hashing does."""
+    seen = np.zeros(room // 8, np.uint64)
+    for ids in batches:
+        if kind_of(ids) == "int64":
+            fresh = np.empty(len(ids), np.int64)
+            ids = pa.array(fresh[: _keep_unseen(ids.to_numpy(), seen, fresh)])
+        yield ids
+
+
+@kernel(given(int64), uint64[::1], int64[::1])
+def _keep_unseen(ids: np.ndarray, seen: np.ndarray, fresh: np.ndarray) -> int:
+    count = 0
+    for value in ids:
+        word, bit = np.uint64(value) >> np.uint64(6), np.uint64(1) << np.uint64(value & 63)
+        if word < len(seen):
+            if seen[word] & bit:
+                continue
+            seen[word] |= bit
+        fresh[count] = value
+        count += 1
+    return count
+
+
+def _distinct(batches: Iterator[pa.Array], allowance: int, spare: int) -> tuple[pa.Array, int]:
     """Past the allowance, go on with an ever smaller sample, only to learn how much would be needed."""
     table, kind, halvings = _Table(), "int64", 0
-    for ids in batches:
+    for ids in _without_small_repeats(batches, spare):
         kind = kind_of(ids)
         table.add(*hashing.id_bytes(ids), halvings)
         while table.needed > max(allowance, LEAST_SAMPLE):

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 from numba import int32, int64, uint8
 
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.intrinsics import prefetch
+from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.intrinsics import prefetch, word_at
 from outcrop.stages.graph.randomness import draw64
 
 FIND, ENTER, APPEND = range(3)
@@ -33,26 +33,44 @@ def slot_count(ids: int) -> int:
     return 2 * ids + 1
 
 
-@kernel(given(int64), given(uint8), int64, int64[::1])
-def _hash_group(offsets: np.ndarray, data: np.ndarray, first: int, out: np.ndarray) -> None:
-    for index in range(len(out)):
-        value = 0
-        for at in range(offsets[first + index], offsets[first + index + 1]):
-            value = (value ^ data[np.uintp(at)]) * 0x100000001B3 + 1
-        out[index] = draw64(value, 0) >> np.uint64(1)
+@inline
+def _hash(data: np.ndarray, start: int, stop: int) -> np.int64:
+    """Return 32 bits. The last word overlaps the one before, so that no byte outside the id is read."""
+    value = np.int64(stop - start)
+    if stop - start < 8:
+        for at in range(start, stop):
+            value = value << 8 | data[np.uintp(at)]
+    else:
+        for at in range(start, stop - 8, 8):
+            value = np.int64(draw64(value ^ word_at(data, at), 0))
+        value ^= word_at(data, stop - 8)
+    return np.int64(draw64(value, 0) >> np.uint64(32))
 
 
-@kernel(given(int32), given(int64), given(uint8), given(int64))
-def _warm(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, hashes: np.ndarray) -> None:
+@inline
+def _same(one: np.ndarray, start: int, other: np.ndarray, other_start: int, length: int) -> bool:
+    differ = 0
+    if length < 8:
+        for at in range(length):
+            differ |= one[np.uintp(start + at)] ^ other[np.uintp(other_start + at)]
+    else:
+        for at in range(0, length - 8, 8):
+            differ |= word_at(one, start + at) ^ word_at(other, other_start + at)
+        differ |= word_at(one, start + length - 8) ^ word_at(other, other_start + length - 8)
+    return differ == 0
+
+
+@inline
+def _warm(slots: np.ndarray, offsets: np.ndarray, data: np.ndarray, homes: np.ndarray) -> None:
     """A probe is three cache misses, each waiting for the last. Asked for a group at a time, they overlap."""
-    for value in hashes:
-        prefetch(slots, value % len(slots))
-    for value in hashes:
-        for slot in range(value % len(slots), min(value % len(slots) + 2, len(slots))):
-            prefetch(offsets, slots[slot])
-    for value in hashes:
-        for slot in range(value % len(slots), min(value % len(slots) + 2, len(slots))):
-            prefetch(data, offsets[max(slots[slot], 0)])
+    for home in homes:
+        prefetch(slots, home)
+    for home in homes:
+        prefetch(offsets, slots[np.uintp(home)])
+        prefetch(offsets, slots[np.uintp(min(home + 1, len(slots) - 1))])
+    for home in homes:
+        prefetch(data, offsets[np.uintp(max(slots[np.uintp(home)], 0))])
+        prefetch(data, offsets[np.uintp(max(slots[np.uintp(min(home + 1, len(slots) - 1))], 0))])
 
 
 @kernel(int32[::1], int64[::1], uint8[::1], int64, given(int64), given(uint8), int64, int64, int64[::1])
@@ -73,26 +91,25 @@ def probe(
     added; with ENTER, it already is the next in `data` and only gets its slot. Of the ids, only one in 2^halvings is
     taken, by hash.
     """
-    hashes = np.empty(GROUP, np.int64)
+    homes, hashes = np.empty(GROUP, np.int64), np.empty(GROUP, np.int64)
     for first in range(0, len(wanted_at) - 1, GROUP):
-        group = hashes[: min(GROUP, len(wanted_at) - 1 - first)]
-        _hash_group(wanted_at, wanted, first, group)
-        _warm(slots, offsets, data, group)
-        for index in range(len(group)):
-            if group[index] >> (63 - halvings):
+        size = min(GROUP, len(wanted_at) - 1 - first)
+        for index in range(size):
+            hashes[index] = _hash(wanted, wanted_at[first + index], wanted_at[first + index + 1])
+            homes[index] = np.uint64(hashes[index]) * np.uint64(len(slots)) >> np.uint64(32)
+        _warm(slots, offsets, data, homes[:size])
+        for index in range(size):
+            if hashes[index] & ((1 << halvings) - 1):
                 continue
-            start, slot = wanted_at[first + index], group[index] % len(slots)
+            start, slot = wanted_at[first + index], homes[index]
             length = wanted_at[first + index + 1] - start
-            row = slots[slot]
+            row = slots[np.uintp(slot)]
             while row >= 0:
-                if offsets[row + 1] - offsets[row] == length:
-                    differ = 0
-                    for byte in range(length):
-                        differ |= data[np.uintp(offsets[row] + byte)] ^ wanted[np.uintp(start + byte)]
-                    if not differ:
-                        break
+                at = offsets[np.uintp(row)]
+                if offsets[np.uintp(row + 1)] - at == length and _same(data, at, wanted, start, length):
+                    break
                 slot = slot + 1 if slot + 1 < len(slots) else 0
-                row = slots[slot]
+                row = slots[np.uintp(slot)]
             if len(rows):
                 rows[first + index] = row
             if row < 0 and mode != FIND:
