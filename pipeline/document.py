@@ -55,7 +55,11 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = getattr(error, "problem", None) or error
-        advice = "Save it as UTF-8" if isinstance(error, ReaderError) else "Check the quotes, brackets and indentation"
+        advice = (
+            "Save it as UTF-8"
+            if isinstance(error, ReaderError)
+            else "Check the quotes and brackets, and indent with plain spaces"
+        )
         raise InputError(f"{where}: not valid YAML: {problem}. {advice}.") from error
 
 

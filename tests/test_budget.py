@@ -10,6 +10,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
+from ingesting import write_files
 
 from outcrop.pipeline import InputError, running
 from outcrop.pipeline.memory.pool import Pool
@@ -45,13 +46,22 @@ def traced(monkeypatch):
     return peaks
 
 
-@pytest.mark.parametrize("source", ["files", "generated"])
+@pytest.mark.parametrize("source", ["files", "arrays", "generated"])
 def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
     model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
     stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
     run_stages(tmp_path, stages)  # so that lazy imports are behind us
     if source == "files":
         awkward_graph(tmp_path, nodes=100_000, edges=400_000, features=24)
+    elif source == "arrays":
+        rng = np.random.default_rng(0)
+        write_files(
+            tmp_path,
+            {"edges.npy": rng.integers(60_000, size=(2, 2_500_000)), "labels.npy": rng.random((60_000, 70)) < 0.1},
+        )
+        stages["graph"] = {"use": "ingest", "edges": "edges.npy", "labels": "labels.npy", "features": {"random": 24}}
+        stages["graph"]["split"] = {"train": 0.2, "test": 0.8}
+        stages["model"] |= {"task": "multilabel", "metric": "roc_auc", "class_weight": "balanced"}
     else:
         stages["graph"] = {"use": "generate", "nodes": 150_000, "edges": 600_000, "undirected": True}
     for name, report in run_stages(tmp_path, stages, {"buffers": "16MiB"}).items():

@@ -119,6 +119,11 @@ def test_keys_settle_what_is_doubtful(tmp_path):
     assert edges_of(ingest(tmp_path, {"edges.txt": "a:b\n0:1\n5:6\n"}, edges=keys)[0]) == [(5, 6)]
 
 
+def test_lists_of_labels_are_no_decimal_commas(tmp_path):
+    _, report = ingest(tmp_path, {"edges.csv": "0,1\n", "nodes.csv": "id,label\n0,1;7\n1,2;7\n"})
+    assert arrays_of(report)["classes"].tolist() == [1, 2, 7]
+
+
 def test_a_point_among_decimal_commas_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"line 3: the point in '1\.234' could mark thousands"):
         ingest(tmp_path, {"edges.csv": "src;dst;w\n1;2;0,5\n2;3;1.234\n"}, edges={"path": "edges.csv", "weight": "w"})
@@ -133,10 +138,12 @@ def test_all_that_is_left_out_or_merged_is_said(tmp_path, capsys):
         "skipped the title or comment on line(s) 1",
         "skipped the comment on line(s) 4",
         "skipped the header again on line(s) 6",
-        "ids are text, because of 'Total'",
+        "line 8: 'Total' is no plain integer, so all ids are text",
         "1 duplicate(s) merged; 1 self-loop(s) dropped",
     ):
         assert words in said
+    ingest(tmp_path, {"edges.csv": "src,dst\nZo\xeb,Zoe\u0308\n"})
+    assert "look alike, and are two nodes" in capsys.readouterr().err
     ingest(tmp_path, {"edges.csv": "ann,bob\ncid,dee\n"})
     assert "warning: edges.csv: the first row, 'ann', 'bob', was taken for a header" in capsys.readouterr().err
 
@@ -171,8 +178,9 @@ PIECES = st.sampled_from(
 
 
 @settings(max_examples=400)
-@given(st.lists(PIECES, max_size=14).map("".join), st.sampled_from([",", " ", "\t"]), st.booleans())
-def test_the_fast_reader_agrees_with_the_plain_one(tmp_path, text, delimiter, header):
+@given(st.lists(PIECES, max_size=14).map("".join), st.sampled_from([",", " ", "\t"]), st.booleans(), st.booleans())
+def test_the_fast_reader_agrees_with_the_plain_one(tmp_path, monkeypatch, text, delimiter, header, by_line):
+    monkeypatch.setattr("outcrop.stages.ingest.formats.text.MOST_PARSED_COLUMNS", 0 if by_line else 32)
     (path := tmp_path / "table").write_bytes(f"a{delimiter}b\n{text}\n".encode())
     table = TextTable(path, Layout(delimiter, ["a", "b"] if header else ["", ""], skip=int(header)), keep_empty=False)
 

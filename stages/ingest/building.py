@@ -43,6 +43,8 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
         context.say(line)
 
     nodes = _node_set(inputs, context)
+    for line in nodes.warnings:
+        context.say(f"warning: {line}")
     for key, array in (("features", inputs.features), ("labels", inputs.labels)):
         if isinstance(array, Array | SparseFile) and array.shape[0] != nodes.count:
             raise InputError(
@@ -80,7 +82,7 @@ def _summary(graph: GraphFacts, nodes: NodeSet, rules: Rules, found: Facts) -> l
     kind = "text" if nodes.kind == "text" else "integers"
     both = "; each goes both ways" + ", and a pair listed both ways counts once" * rules.merge
     return [
-        f"{graph.nodes:,} nodes, {nodes.origin}; ids are {kind}{nodes.reason}",
+        f"{graph.nodes:,} nodes, {nodes.origin}; ids are {kind}",
         f"{graph.edges:,} edges stored; {found['duplicates']:,} duplicate(s) {repeats}; "
         f"{found['self_loops']:,} self-loop(s) {'dropped' if rules.drop_loops else 'kept'}{both * rules.mirror}",
         f"{graph.features:,} features; {LABELS[graph.labels].format(graph.classes)}; "

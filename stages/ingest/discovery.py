@@ -1,5 +1,6 @@
 """Find the node set: in a node table, or among the endpoints of the edges."""
 
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,11 +22,12 @@ from outcrop.stages.ingest.ids import NodeSet, spill_ids
 T = TypeVar("T")
 
 GROWTH = 1.4
+MOST_ROWS_COUNTED = 1 << 20  # for a warning: finding a line further down takes long
 LEAST_SAMPLE = 256 * KIB
 
 
 class _OtherKindError(Exception):
-    """An id is not of the kind that was tried."""
+    """An id is not of the kind that was tried. Where it stands among numbers, the arguments are it and its row."""
 
 
 def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
@@ -33,47 +35,61 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
         for cells in batch:
             ids = as_ids(cells, table, first)
             if table.typed and is_text(ids) and kind != "text":
-                raise _OtherKindError("")
+                raise _OtherKindError
             if (alike := ids_as(ids, kind)) is None:
+                if table.typed or not (first or pc.match_substring_regex(ids, r"^-?\d+(\.0*)?$").true_count):
+                    raise _OtherKindError
                 at = first_refused(ids, lambda part: ids_as(part, kind))
-                raise _OtherKindError(f", because of {ids[at].as_py()!r}" if first + at else "", first + at)
+                raise _OtherKindError(ids[at].as_py(), first + at)
             yield alike
 
 
 def _in_first_kind(
     table: Table, columns: Sequence[int], room: int, use: Callable[[Iterator[pa.Array]], T]
-) -> tuple[T, str]:
-    """Use the ids as integers if all are, and otherwise as text. Return too what kept them from being integers."""
-    reason = ""
+) -> tuple[T, list[str]]:
+    """Use the ids as integers if all are, and otherwise as text. Return any warnings too."""
+    warnings = []
     for kind in ("int64", "uint64") if table.typed else ("int64",):
         try:
-            return use(_id_batches(table, columns, room, kind)), ""
+            return use(_id_batches(table, columns, room, kind)), []
         except _OtherKindError as error:
-            # Finding a line far down a file takes long.
-            reason = error.args[0] and error.args[0] + (
-                f" ({table.place(error.args[1])})" if error.args[1] < 1 << 20 else ""
-            )
-    return use(_id_batches(table, columns, room, "text")), reason
+            if error.args:
+                node, row = error.args
+                place = table.place(row) if row < MOST_ROWS_COUNTED else table.path
+                warnings.append(f"{place}: {node!r} is no plain integer, so all ids are text")
+    return use(_id_batches(table, columns, room, "text")), warnings
 
 
 def listed_nodes(table: Table, column: int, folder: Path, room: int) -> NodeSet:
     use = partial(spill_ids, origin=f"the ids in {table.path.name}", folder=folder, room=room // 8)
-    nodes, reason = _in_first_kind(table, [column], room // 2, use)
-    return replace(nodes, reason=reason)
+    nodes, warnings = _in_first_kind(table, [column], room // 2, use)
+    return replace(nodes, warnings=warnings)
 
 
 def endpoint_nodes(
     table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
-    (ids, needed), reason = _in_first_kind(
-        table, columns, room // 2, partial(_distinct, allowance=allowance, spare=room // 2)
-    )
+    find = partial(_distinct, allowance=allowance, spare=room // 2)
+    (ids, needed), warnings = _in_first_kind(table, columns, room // 2, find)
     if needed > allowance:
         return None, needed
+    warnings += _twins(ids) if is_text(ids) else []
     order = pc.sort_indices(ids)
     batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // 256)))
-    return replace(spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), reason=reason), needed
+    return replace(spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), warnings=warnings), needed
+
+
+def _twins(ids: pa.Array) -> list[str]:
+    """Warn of two ids that differ only in Unicode form, as `ë` typed on two systems can."""
+    odd: dict[str, str] = {}
+    for batch in (ids[low:high] for low, high in ranges(0, len(ids), 1024) if len(odd) < 1024):
+        texts = batch.filter(pc.invert(pc.string_is_ascii(batch))).to_pylist()
+        odd |= {
+            unicodedata.normalize("NFKC", text): text for text in texts if not unicodedata.is_normalized("NFKC", text)
+        }
+    found = ids.filter(pc.is_in(ids, pa.array(list(odd), ids.type)))[:1].to_pylist() if odd else []
+    return [f"the ids {node!a} and {odd[node]!a} look alike, and are two nodes" for node in found]
 
 
 class _Table:

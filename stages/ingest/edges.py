@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass, field
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.formats.array import ArrayTable
+from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.layout import Expected
-from outcrop.stages.ingest.formats.npz import SparseTable
-from outcrop.stages.ingest.formats.opening import only_file, open_table
+from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable
+from outcrop.stages.ingest.formats.opening import only_file, open_array, open_table
 from outcrop.stages.ingest.formats.preamble import Preamble, is_matrix_market, open_matrix_market, read_konect
 from outcrop.stages.ingest.formats.table import Table
 from outcrop.stages.ingest.formats.text import TextTable
-from outcrop.stages.ingest.keys import EdgeFile
+from outcrop.stages.ingest.keys import ARRAYS, EdgeFile
 
 SOURCE_NAMES, TARGET_NAMES = {"src", "source", "from"}, {"dst", "dest", "destination", "target", "to"}
 
@@ -31,22 +31,25 @@ def find_endpoints(names: list[str]) -> tuple[int, int] | None:
 def open_edge_table(file: EdgeFile, promised: tuple[int, str] | None = None) -> tuple[Table, Preamble]:
     if file.kind == "mtx" or (file.kind == "csv" and not file.format and is_matrix_market(file.files()[0])):
         return open_matrix_market(only_file(file))
+    if file.kind in ARRAYS:
+        return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
 
     def is_header(cells: list[str]) -> bool:
         return bool(find_endpoints(cells) or (named and named <= set(map(str.lower, cells))))
 
     table = open_table(file, Expected(2, is_header), promised)
-    if isinstance(table, ArrayTable):
-        shape = table.array.shape
-        if len(shape) != 2 or 2 not in shape:
-            raise InputError(f"{file.path} has shape {shape}; edges are (2, E) or (E, 2). Reshape it.")
-        return ArrayTable(table.array.transposed()) if shape[0] == 2 else table, Preamble()
-    if isinstance(table, SparseTable):
-        if table.matrix.shape[0] != table.matrix.shape[1]:
-            raise InputError(f"{file.path} has shape {table.matrix.shape}. An adjacency matrix must be square.")
-        return table, Preamble("its shape", table.matrix.dtype.kind != "b", nodes=table.matrix.shape[0])
     return table, read_konect(table.path) if isinstance(table, TextTable) else Preamble()
+
+
+def _as_table(array: Array | SparseFile) -> tuple[Table, Preamble]:
+    if isinstance(array, SparseFile):
+        if array.shape[0] != array.shape[1]:
+            raise InputError(f"{array.path} has shape {array.shape}. An adjacency matrix must be square.")
+        return SparseTable(array), Preamble("its shape", array.dtype.kind != "b", nodes=array.shape[0])
+    if len(array.shape) != 2 or 2 not in array.shape:
+        raise InputError(f"{array.path} has shape {array.shape}; edges are (2, E) or (E, 2). Reshape it.")
+    return ArrayTable(array.transposed() if array.shape[0] == 2 else array), Preamble()
 
 
 @dataclass(frozen=True)

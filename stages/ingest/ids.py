@@ -1,6 +1,6 @@
 """The node set: the user's id of each row, and the row of each id."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,7 +25,7 @@ class NodeSet:
     origin: str  # completes "the nodes are ..."
     first: int = 0
     kind: str = "int64"  # one of `ID_TYPES`
-    reason: str = ""  # why they are text, where some are integers
+    warnings: Sequence[str] = ()
     content: str = ""  # a hash of the ids
     offsets: DiskArray | None = None
     data: DiskArray | None = None

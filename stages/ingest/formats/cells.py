@@ -10,7 +10,7 @@ from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.table import Table
 
 ID_TYPES = {"int64": pa.int64(), "uint64": pa.uint64(), "text": pa.large_string()}
-MISSING_NUMBER = ("", "nan", "NaN", "NA", "N/A", "#N/A", "null", "NULL", "None", r"\N")
+MISSING_NUMBER = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 
 

@@ -50,21 +50,24 @@ class ColumnArray(Array):
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
         assert (low, high) == (0, self.shape[0]), "a table is read whole"
-        done = 0
-        for first, cells in self.table.batches(self.columns, max(1, rows // (1 if self.table.typed else 2))):
-            done = first + len(cells[0])
-            if done <= high:
-                yield self._typed(cells, first) if self.table.typed else self._parsed(cells, first)
+        table, done = self.table, 0
+        if table.typed:
+            blocks = (self._typed(cells, first) for first, cells in table.batches(self.columns, rows))
+        else:
+            blocks = (self._parsed(cells, first) for first, cells in table.end_to_end(self.columns, max(1, rows // 2)))
+        for block in blocks:
+            if (done := done + len(block)) <= high:
+                yield block
         if done != high:
             raise InputError(f"{self.path} has {done} rows, but there are {high} nodes. Give one row for each node.")
 
-    def _parsed(self, cells: list[pa.Array], first: int) -> np.ndarray:
-        count = len(cells[0])
+    def _parsed(self, cells: pa.Array, first: int) -> np.ndarray:
+        count = len(cells) // len(self.columns)
 
         def place(at: int) -> str:
             return self.place(first + at % count, at // count)
 
-        return as_numbers(pa.concat_arrays(cells), self.table, place, self._what).reshape(-1, count).T
+        return as_numbers(cells, self.table, place, self._what).reshape(-1, count).T
 
     def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
         blocks = [

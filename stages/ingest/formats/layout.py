@@ -51,6 +51,7 @@ class Layout:
     doubtful: bool = False
     all_marked_are_comments: bool = False
     decimal_commas: bool = False  # some were seen
+    quotes: bool = False  # some were seen
     line_bytes: int = 16
 
 
@@ -100,7 +101,9 @@ def _delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
     padded = any(re.search(f"[{each}] | [{each}]", line) for each in usual for line in lines)
     if padded or "\t" in usual or (".csv" in path.suffixes and (usual or expected.id_columns < 2)):
         hits[BLANKS] = 0
-    if ";" in usual and _numbers([cell for row in cells[";"][1:] or cells[";"] for cell in row if "," in cell]):
+    body = cells[";"][1:] or cells[";"]
+    decimal = _numbers([cell for row in body for cell in row if "," in cell]) and not any("," in row[0] for row in body)
+    if ";" in usual and decimal and "," not in named:
         hits[","] = 0
     options = [each for each in DELIMITERS if hits[each]]
     options = [each for each in options if each in named] or [
@@ -215,6 +218,7 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         doubtful=guess and not numeric,
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
         decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
+        quotes=any('"' in text for number, text in head if rows and number >= rows[0].line),
         line_bytes=sum(len(text) for _, text in head[len(head) // 2 :]) // (len(head) - len(head) // 2),
     )
 

@@ -38,6 +38,10 @@ class Table:
         """Yield at most `rows` at a time. In a part, the rows' numbers are good only for `place`."""
         raise NotImplementedError
 
+    def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
+        """Yield columns of one type as one array, which is quicker to work on than thousands."""
+        return ((first, pa.concat_arrays(cells)) for first, cells in self.batches(columns, rows))
+
     def read(self, columns: Sequence[int], room: int, part: Part | None = None) -> Iterator[Batch]:
         return self.batches(columns, max(1, room // (BYTES_PER_CELL * len(columns))), part)
 

@@ -7,7 +7,6 @@ decides what is an error.
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import KIB
+from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.stages.ingest.formats.layout import DELIMITERS, Layout
 from outcrop.stages.ingest.formats.lines import (
     BLANKS,
@@ -34,6 +33,7 @@ from outcrop.stages.ingest.formats.table import Batch, Part, Table
 
 BLOCK_BYTES = 128 * KIB  # Arrow reads up to 32 blocks ahead
 USUAL_COMPRESSION = 3
+MOST_PARSED_COLUMNS = 32
 MOST_LINES_NAMED = 5
 MOST_PLAIN_CELLS = 16384  # as Python objects, at once
 
@@ -59,68 +59,70 @@ class TextTable(Table):
         self._noted: dict[str, list[int]] = {}  # what was done -> the first few lines
 
     def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
+        for first, cells in self.end_to_end(columns, rows):
+            count = len(cells) // len(columns)
+            for low, high in ranges(0, count, rows):
+                yield first + low, [cells[start + low : start + high] for start in range(0, len(cells), count)]
+
+    def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
+        """A block of the file may have more than `rows`."""
         first = 0
-        for cells in self._cells(columns, rows):
-            for low in range(0, len(cells[0]), rows):
-                yield first + low, cells if len(cells[0]) <= rows else [each[low : low + rows] for each in cells]
-            first += len(cells[0])
+        try:
+            for cells in filter(len, self._regular(np.array(columns), rows)):
+                yield first, cells
+                first += len(cells) // len(columns)
+        except (_IrregularError, pa.ArrowException, OSError):
+            rest = islice(self.plain_rows(), first, None)
+        else:
+            rest = islice((), 0)
+        while batch := list(islice(rest, max(1, min(rows, MOST_PLAIN_CELLS // len(self.names))))):
+            yield first, pa.array([row.cells[column] or None for column in columns for row in batch], pa.string())
+            first += len(batch)
         if self._promised and first != self._promised[0]:
             raise InputError(
                 f"{self.path} has {first:,} rows, and {self._promised[1]} says {self._promised[0]:,}. "
                 "Copy it again, or mend the count."
             )
 
-    def _cells(self, columns: Sequence[int], rows: int) -> Iterator[list[pa.Array]]:
-        done = 0
-        with suppress(_IrregularError, pa.ArrowException, OSError):
-            for cells in self._regular(columns, rows):
-                yield cells
-                done += len(cells[0])
-            return
-        rest = ([row.cells[column] or None for column in columns] for row in islice(self.plain_rows(), done, None))
-        while batch := list(islice(rest, max(1, min(rows, MOST_PLAIN_CELLS // len(columns))))):
-            yield [pa.array(cells, pa.string()) for cells in zip(*batch, strict=True)]
-
-    def _regular(self, columns: Sequence[int], rows: int) -> Iterator[list[pa.Array]]:
-        blanks, width = self.layout.delimiter == BLANKS, len(self.names)
-        names = [str(column) for column in range(1 if blanks else width)]
+    def _regular(self, columns: np.ndarray, rows: int) -> Iterator[pa.Array]:
+        layout, width = self.layout, len(self.names)
+        # Arrow's parser has a cost for each column of each block, so a wide table is read as lines and then split.
+        by_line = layout.delimiter == BLANKS or (width > MOST_PARSED_COLUMNS and not layout.quotes)
+        names = [str(column) for column in range(1 if by_line else width)]
         block = BLOCK_BYTES * (2 if rows * len(columns) > 1 << 16 else 1)
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=block, column_names=names, skip_rows=self.layout.skip
+            use_threads=False, block_size=block, column_names=names, skip_rows=layout.skip
         )
         parsing = pyarrow.csv.ParseOptions(
-            delimiter="\x01" if blanks else self.layout.delimiter,
-            quote_char=not blanks and '"',
-            newlines_in_values=not blanks,
+            delimiter="\x01" if by_line else layout.delimiter,
+            quote_char=not by_line and '"',
+            newlines_in_values=not by_line,
             invalid_row_handler=lambda row: "error" if row.text.strip(" ") else "skip",
         )
         converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
         with open_bytes(self.path) as stream, pyarrow.csv.open_csv(stream, reading, parsing, converting) as reader:
             for batch in filter(len, reader):
-                cells = _split(batch.column(0), width) if blanks else self._cleaned(batch.columns)
-                self._check_firsts(cells[0])
-                yield [cells[column] for column in columns]
+                cells = _split(batch.column(0), layout.delimiter, width) if by_line else pa.concat_arrays(batch.columns)
+                yield self._chosen(_cleaned(cells), columns, by_line)
 
-    def _cleaned(self, columns: list[pa.Array]) -> list[pa.Array]:
-        """Work on all columns laid end to end, since there may be thousands."""
-        cells, count = pa.concat_arrays(columns), len(columns[0])
-        data = _bytes(cells)
-        odd = len(data) and (data.min() <= ord('"') or data.max() >= 0xC2)
-        if odd:
-            if pc.match_substring_regex(cells, r'^\s+"|[\r\n\x00]').true_count:
+    def _chosen(self, cells: pa.Array, columns: np.ndarray, by_row: bool) -> pa.Array:
+        """Return some columns end to end, from all the cells of a block, without its rows of empty cells."""
+        width, count = len(self.names), len(cells) // len(self.names)
+        row_step, column_step = (width, 1) if by_row else (1, count)
+        rows = np.arange(count)
+        if cells.null_count:
+            filled = cells.is_valid().to_numpy(zero_copy_only=False)
+            rows = rows[filled.reshape(count, width).any(1) if by_row else filled.reshape(width, count).any(0)]
+            if len(rows) < count and self._keep_empty:
                 raise _IrregularError
-            cells = pc.utf8_trim(cells, PADDING)
-        empty = pc.equal(pc.binary_length(cells), 0)
-        if not (odd or empty.true_count):
-            return columns
-        cells = pc.if_else(empty, None, cells)
-        columns = [cells[low : low + count] for low in range(0, len(cells), count)]
-        blank = empty.to_numpy(zero_copy_only=False).reshape(-1, count).all(0)
-        if blank.any() and self._keep_empty:
-            raise _IrregularError
-        return [column.filter(~blank) for column in columns] if blank.any() else columns
+        if not by_row and len(rows) == count:
+            self._check_firsts(cells[:count])
+            return pa.concat_arrays([cells[column * count : (column + 1) * count] for column in columns])
+        self._check_firsts(cells.take(rows * row_step))
+        return cells.take((columns[:, None] * column_step + rows * row_step).reshape(-1))
 
     def _check_firsts(self, cells: pa.Array) -> None:
+        """Leave comments, and the header again, to the plain reader."""
         data = _bytes(cells)
         marks = ((data == ord("#")) | (data == ord("%"))).any()
         if marks and pc.match_substring_regex(cells, f"^{self._comment}").true_count:
@@ -180,20 +182,33 @@ class TextTable(Table):
 
 
 def _bytes(cells: pa.Array) -> np.ndarray:
+    if not len(cells):
+        return np.empty(0, np.uint8)
     _, offsets, data = cells.buffers()
     ends = np.frombuffer(offsets, np.int32)
     return np.frombuffer(data or b"", np.uint8)[ends[cells.offset] : ends[cells.offset + len(cells)]]
 
 
-def _split(lines: pa.Array, width: int) -> list[pa.Array]:
+def _split(lines: pa.Array, delimiter: str, width: int) -> pa.Array:
     data = _bytes(lines)
     if ((data == ord('"')) | ((data < ord(" ")) & (data != ord("\t")))).any():
         raise _IrregularError
-    lines = pc.utf8_trim(lines, PADDING)
-    if (data == ord("#")).any() and pc.match_substring_regex(lines, r"\s#\s").true_count:
+    if delimiter == BLANKS and (data == ord("#")).any() and pc.match_substring_regex(lines, r"\s#\s").true_count:
         raise _IrregularError
-    rows = pc.ascii_split_whitespace(lines.filter(pc.not_equal(lines, "")))
+    trimmed = pc.utf8_trim(lines, PADDING if delimiter == BLANKS else " ")
+    lines = trimmed.filter(pc.not_equal(trimmed, ""))
+    rows = pc.ascii_split_whitespace(lines) if delimiter == BLANKS else pc.split_pattern(lines, delimiter)
     if pc.not_equal(pc.list_value_length(rows), width).true_count:
         raise _IrregularError
-    cells = rows.flatten() if data.max() < 0xC2 else pc.utf8_trim(rows.flatten(), PADDING)
-    return [cells.take(np.arange(column, len(cells), width)) for column in range(width)]
+    return rows.flatten()
+
+
+def _cleaned(cells: pa.Array) -> pa.Array:
+    """Trim the cells, and make the empty ones null."""
+    data = _bytes(cells)
+    if len(data) and (data.min() <= ord('"') or data.max() >= 0xC2):
+        if pc.match_substring_regex(cells, r'^\s+"|[\r\n\x00]').true_count:
+            raise _IrregularError
+        cells = pc.utf8_trim(cells, PADDING)
+    empty = pc.equal(pc.binary_length(cells), 0)
+    return pc.if_else(empty, None, cells) if empty.true_count else cells

@@ -16,6 +16,7 @@ from outcrop.pipeline.sizes import ranges
 from outcrop.stages.ingest.formats.array import Array, check_plain
 
 CHUNK_COPIES = 3  # as stored, as decoded, and the part that was asked for
+READ_AHEAD_BYTES = 16  # for each value of a batch
 
 
 @contextmanager
@@ -53,11 +54,13 @@ class ZarrArray(Array):
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
         stored, step = zarr.open_array(self.path, mode="r"), self.chunks[0]
-        # A chunk that holds whole rows is decoded once. Narrower ones are decoded again for each batch.
-        whole = math.prod(self.chunks[1:]) >= self.width
-        span = rows // step * step or step
+        # A caller has room for several copies of a batch, so more can be read ahead. Even so, chunks that are tall and
+        # narrow are decoded several times.
+        ahead = rows * max(1, READ_AHEAD_BYTES // self.dtype.itemsize)
+        span = ahead // step * step or step
+        whole_rows = math.prod(self.chunks[1:]) >= self.width
         for start, stop in ranges(low // step * step, high, span):
-            for first, last in ranges(max(low, start), stop, span if whole else rows):
+            for first, last in ranges(max(low, start), stop, span if whole_rows else ahead):
                 block = self._read(stored, first, last)
                 yield from (block[at : at + rows] for at in range(0, len(block), rows))
 
