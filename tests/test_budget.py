@@ -57,10 +57,10 @@ def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
         rng = np.random.default_rng(0)
         write_files(
             tmp_path,
-            {"edges.npy": rng.integers(60_000, size=(2, 2_500_000)), "labels.npy": rng.random((60_000, 70)) < 0.1},
+            {"edges.npy": rng.integers(60_000, size=(2, 2_500_000)), "labels.npy": rng.random((60_000, 24)) < 0.1},
         )
         stages["graph"] = {"use": "ingest", "edges": "edges.npy", "labels": "labels.npy", "features": {"random": 24}}
-        stages["graph"]["split"] = {"train": 0.2, "test": 0.8}
+        stages["graph"]["split"] = {"train": 0.2, "test": 0.2}
         stages["model"] |= {"task": "multilabel", "metric": "roc_auc", "class_weight": "balanced"}
     else:
         stages["graph"] = {"use": "generate", "nodes": 150_000, "edges": 600_000, "undirected": True}

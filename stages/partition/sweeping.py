@@ -67,7 +67,7 @@ class Level:
 
 def _join(arrays: Sequence[DiskArray], dtype: type, folder: Path, room: int) -> DiskArray:
     spool = Spool(folder, dtype, room // 4)
-    for batch in joined_batches(arrays, room // 8):
+    for batch in joined_batches(arrays, room // 16):  # between two arrays, two batches are alive
         spool.append(batch)
     return spool.close()
 
