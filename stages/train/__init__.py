@@ -89,9 +89,14 @@ class Train(Stage):
         estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
         if objective.plain_score and objective.plain_loss:
             return estimate
-        least = max(estimate.least_buffers + LEAST_SCORING_ROOM, graph.sure_nodes * TARGET_BYTES_PER_NODE + LEAST_ROOM)
+        ranking = 0 if graph.guessed else objective.ranking_bytes
+        least = max(
+            estimate.least_buffers + LEAST_SCORING_ROOM + ranking, graph.sure_nodes * TARGET_BYTES_PER_NODE + LEAST_ROOM
+        )
         return replace(
-            estimate, least_buffers=least, buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers))
+            estimate,
+            least_buffers=least,
+            buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers) + ranking),
         )
 
     def load(self) -> Callable[..., Any]:

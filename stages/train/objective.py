@@ -59,11 +59,16 @@ class Objective:
         return self.task == "multiclass" and self.metric == "accuracy"
 
     def scoring_room(self, free: int) -> int:
-        """Return the bytes for scoring on the host. Only `roc_auc` keeps anything of each node, and it can spill."""
+        """Return the bytes for scoring on the host, besides `ranking_bytes`."""
         useful = min(
             128 * max(self.graph.val, self.graph.test) * self.outputs, (64 if self.metric == "roc_auc" else 4) * MIB
         )
         return 0 if self.plain_score else max(LEAST_SCORING_ROOM, min(useful, free // 16))
+
+    @property
+    def ranking_bytes(self) -> int:
+        """Only `roc_auc` keeps anything of each node: one column's keys."""
+        return 8 * max(self.graph.val, self.graph.test) * (self.metric == "roc_auc")
 
     def check(self) -> None:
         """Refuse labels that do not suit the task."""

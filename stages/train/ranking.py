@@ -1,78 +1,73 @@
-"""The exact area under the ROC curve of many columns at once, by sorting their scores, on disk if need be.
+"""The exact area under the ROC curve of many columns, holding a few columns of all rows at a time.
 
-A key is the column, then the score's bits in an order that sorts as the numbers do, then 1 for a positive.
+A key is a score's bits, in an order that sorts as the numbers do, and then 1 for a positive.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from numba import float64, int64
+from numba import int64
 
-from outcrop.pipeline.sizes import KIB
+from outcrop.pipeline.memory.disk import Spool
+from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.runs import END, NO_VALUES, Run, combine, merge, write_run
-
-ROOM_PER_RUN = 16 * KIB
 
 
 class Ranking:
+    """Holds `room` bytes, and one column of keys. Blocks of rows that do not fit spill, column by column."""
+
     def __init__(self, columns: int, folder: Path, room: int) -> None:
-        self._columns, self._folder, self._room = columns, folder, room // 2
-        self._keys, self._filled = np.empty(self._room // 8, np.int64), 0
-        self._runs: list[Run] = []
+        self._room, self._filled, self._spills = room, 0, 0
+        self._block = np.empty((columns, max(1, room // 4 // (8 * columns))), np.int64)
+        self._spool = Spool(folder, np.int64, room // 8, self._block.shape[1:])
 
     def add(self, scores: np.ndarray, positive: np.ndarray) -> None:
         bits = (scores + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 turns -0 into 0
-        ordered = np.where(bits < 0, ~bits, bits + (1 << 31))
-        keys = (np.arange(self._columns) << 33 | ordered << 1 | positive).reshape(-1)
+        keys = np.where(bits < 0, ~bits, bits + (1 << 31)) << 1 | positive
         while len(keys):
-            if self._filled == len(self._keys):
-                self._spill()
-            count = min(len(keys), len(self._keys) - self._filled)
-            self._keys[self._filled : self._filled + count] = keys[:count]
+            if self._filled == self._block.shape[1]:
+                self._spool.append(self._block)
+                self._filled, self._spills = 0, self._spills + 1
+            count = min(len(keys), self._block.shape[1] - self._filled)
+            self._block[:, self._filled : self._filled + count] = keys[:count].T
             keys, self._filled = keys[count:], self._filled + count
 
-    def _spill(self) -> None:
-        self._runs.append(write_run(self._folder, self._keys[: self._filled], NO_VALUES, self._room))
-        self._filled = 0
-        if len(self._runs) > self._room // ROOM_PER_RUN:
-            merged = combine(self._runs, self._folder, self._room)
-            self._delete()
-            self._runs = [merged]
-
-    def _delete(self) -> None:
-        for run in self._runs:
-            run.delete()
+    def _columns(self) -> Iterator[np.ndarray]:
+        if not self._spills:
+            yield from self._block[:, : self._filled]
+            return
+        (columns, size), spilled = self._block.shape, self._spool.close()
+        rows = self._spills * size + self._filled
+        group = np.empty((min(columns, 1 + self._room // 2 // (8 * rows)), rows), np.int64)
+        for low, high in ranges(0, columns, len(group)):
+            for spill in range(self._spills):
+                group[: high - low, spill * size : (spill + 1) * size] = spilled.read(
+                    spill * columns + low, spill * columns + high
+                )
+            group[: high - low, self._spills * size :] = self._block[low:high, : self._filled]
+            yield from group[: high - low]
+        spilled.delete()
 
     def mean_area(self) -> float | None:
         """Leave out the columns that have only positives or only negatives, as OGB does."""
-        state, totals = np.array([-1, 0, 0]), np.zeros((3, self._columns))
-        if self._runs:
-            self._spill()
-            for keys, _ in merge(self._runs, 0, END, self._room // 32):
-                _count_wins(keys, state, totals)
-            self._delete()
-        else:
-            self._keys[: self._filled].sort()
-            _count_wins(self._keys[: self._filled], state, totals)
-        pairs = totals[0] * totals[1]
-        return float(np.mean(totals[2, pairs > 0] / pairs[pairs > 0])) if pairs.any() else None
+        areas = []
+        for keys in self._columns():
+            keys.sort()
+            wins, pairs = _count_wins(keys)
+            areas += [wins / pairs] if pairs else []
+        return float(np.mean(areas)) if areas else None
 
 
-@kernel(given(int64), int64[::1], float64[:, ::1])
-def _count_wins(keys: np.ndarray, state: np.ndarray, totals: np.ndarray) -> None:
-    """Total each column's negatives, positives, and pairs that a positive wins, a tie counting half.
-
-    Between calls, `state` holds the last key, the negatives below its score, and those at it.
-    """
-    last, below, tied = state
+@kernel(given(int64))
+def _count_wins(keys: np.ndarray) -> tuple[float, int]:
+    """Return the pairs in which the positive scores higher, a tie counting half, and all pairs."""
+    wins, last, below, tied = 0.0, -1, 0, 0  # the negatives below the last score, and at it
     for key in keys:
-        if key >> 1 != last >> 1:
-            below, tied = below + tied if key >> 33 == last >> 33 else 0, 0
-        totals[key & 1, key >> 33] += 1
+        if key >> 1 != last:
+            last, below, tied = key >> 1, below + tied, 0
         if key & 1:
-            totals[2, key >> 33] += below + tied / 2
+            wins += below + tied / 2
         else:
             tied += 1
-        last = key
-    state[0], state[1], state[2] = last, below, tied
+    return wins, (below + tied) * (len(keys) - below - tied)

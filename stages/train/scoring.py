@@ -14,7 +14,7 @@ BYTES_PER_VALUE = 64
 
 
 class Scorer:
-    """Takes rows of logits with their TARGETS beside them, and holds at most `room` bytes."""
+    """Takes rows of logits with TARGETS beside them, and holds `room` bytes and the objective's `ranking_bytes`."""
 
     def __init__(self, objective: Objective, folder: Path, room: int) -> None:
         self._objective, self._size = objective, max(1, room // 2 // (BYTES_PER_VALUE * objective.outputs))

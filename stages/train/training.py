@@ -52,7 +52,8 @@ def train(stage: Train, context: Context) -> Outcome:
         weigh = partial(balanced_weights, source, objective)
         balance = tasks.run_one("weighing classes", weigh, fixed=graph.nodes * TARGET_BYTES_PER_NODE, useful=0)
     with Pool(context.budget) as pool:
-        pool.reserve(room := objective.scoring_room(context.budget.free))
+        room = objective.scoring_room(context.budget.free)
+        pool.reserve(room + objective.ranking_bytes)
         executor = Executor(pool, context, model, programs, Supervision(labelled=True, targets=targets))
         for line in executor.describe("train").splitlines():
             context.say(line)
