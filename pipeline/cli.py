@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -125,7 +126,7 @@ def doctor(
         findings = []
         for finding in examine(device, scratch):
             findings.append(finding)
-            print(f"{finding.name}: {finding.text}", file=sys.stderr if as_json else sys.stdout, flush=True)
+            print(f"{finding.name}: {finding.text}", flush=True)
         if failed := [finding.name for finding in findings if not finding.ok]:
             raise OutcropError(f"these checks failed: {'; '.join(failed)}. Do not train on this device.")
         return {"findings": {finding.name: finding.value for finding in findings}}
@@ -145,7 +146,8 @@ def _overrides(settings: list[str] | None) -> dict[str, Any]:
 
 def _answer(work: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
     try:
-        answer = work()
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # users' code may print
+            answer = work()
     except (Exception, KeyboardInterrupt) as error:
         expected = isinstance(error, OutcropError | OSError | KeyboardInterrupt)
         message = "interrupted; finished stages are kept." if isinstance(error, KeyboardInterrupt) else str(error)

@@ -93,7 +93,7 @@ def _step(name: str, plan: Plan, forced: bool) -> Step:
     stage, use = plan.recipe.stages[name], plan.recipe.uses[name]
     if result := plan.recipe.opened.get(name):
         return Step(name, use, result.key, stage, result.identity, result, False, f"{result.store.name} holds it")
-    parameters = plan.fingerprints.identify(stage, exclude={"to", *stage.takes})
+    parameters = plan.fingerprints.identify(stage, exclude={*stage.unkeyed, *stage.takes})
     for module, file in use.modules.items():
         parameters[f"module {module}"] = plan.fingerprints.contents(Source.model_construct(path=file))
     identity = {

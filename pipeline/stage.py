@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Parameters
 from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.store.files import to_json
 
 if TYPE_CHECKING:
     from outcrop.pipeline.context import Context
@@ -38,6 +39,14 @@ class Outcome:
     metrics: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)  # in the result's folder, and meant for the user
 
+    def __post_init__(self) -> None:
+        try:
+            to_json([self.facts, self.metrics])
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"its metrics or facts are not JSON ({error}). Give finite numbers, text, lists or None."
+            ) from error
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -59,6 +68,7 @@ class Stage(Parameters):
     version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
     takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
     gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
+    unkeyed: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
 
     def references(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in self.takes}
@@ -82,11 +92,11 @@ class Stage(Parameters):
         return None
 
     def target(self) -> Path | None:
-        """Return the file named by `to`, which lies outside the store and is no part of the key."""
-        return getattr(self, "to", None)
+        """Return the file that `export` writes, outside the store."""
+        return None
 
     def export(self, result: Result, path: Path) -> None:
-        """Write the file named by `to` from a finished result."""
+        """Write the `target` from a finished result."""
         raise NotImplementedError
 
     @classmethod

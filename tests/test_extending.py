@@ -1,14 +1,17 @@
 """Results of other stores, other people's stages, and what a recipe cannot do."""
 
+import json
 import re
 import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from graphs import ROOT, preprocessing, run_stages, whole_pipeline
+from graphs import ROOT, preprocessing, run_stages, whole_pipeline, write_recipe
+from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, OutcropError, open_store, run, uses
+from outcrop.pipeline.cli import app
 
 STAGE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-stages.md").read_text(), re.DOTALL)[1]
 
@@ -130,3 +133,13 @@ def test_a_recipe_runs_no_code_and_has_limits(tmp_path, monkeypatch, text, messa
 def test_an_output_cannot_land_among_the_inputs(tmp_path):
     with pytest.raises(InputError, match="is an input of 'graph'"):
         run_stages(tmp_path, whole_pipeline({"edges": "*.parquet"}))
+
+
+def test_a_stage_that_prints_and_has_a_key_named_to(tmp_path):
+    code = "from outcrop.pipeline import *\nclass Talk(Stage):\n to: str\n def run(self, context):\n"
+    (tmp_path / "talking.py").write_text(code + "  print('hi')\n  return Outcome(metrics={'a': float(self.to)})\n")
+    for to, status, answer in (("1", 0, '"a": 1.0'), ("2", 0, '"a": 2.0'), ("nan", 2, "not JSON")):
+        recipe = write_recipe(tmp_path, {"talk": {"use": "talking:Talk", "to": to}})
+        result = CliRunner().invoke(app, ["run", str(recipe), "--json"])
+        assert result.exit_code == status
+        assert answer in json.dumps(json.loads(result.stdout))

@@ -232,6 +232,9 @@ LISTS = {"nodes": {"path": "nodes.parquet", "features": "x"}}
         (EDGE | {"features.npz": {"a": np.eye(2), "b": np.eye(2)}}, {}, "Name one of them in `array`"),
         (EDGE | {"features.npz": {"a": np.array([{}, {}])}}, {}, "holds object"),
         (EDGE, {"features": {"random": 4, "sed": 1}}, "Did you mean 'seed'"),
+        (EDGE | {"labels.npy": [0, 1, 0, 1], "t.npy": [0, 0, 1, 1]}, {"split": {"train": "t.npy"}}, "is a mask"),
+        ({"edges.txt": "0.0e+00 1.0e+00\n", "labels.npy": [0, 1]}, {}, "Write ids as plain integers"),
+        (EDGE, {"edges": {"path": "edges.csv", "weight": 0}}, "the weight and an endpoint"),
         ({}, {}, "Give `edges`, or `dataset`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -245,3 +248,28 @@ def test_a_zarr_array_of_pickles_is_refused(tmp_path):
     zarr.create_array(tmp_path / "x", shape=(2, 2), dtype="f4", zarr_format=2, filters=[numcodecs.Pickle()])
     with pytest.raises(InputError, match="pickle"):
         ingest(tmp_path, EDGE, features="x")
+
+
+@pytest.mark.parametrize("ids", [[4, 5, 6], [9, 5, 4]])
+def test_what_pandas_does_with_an_index(tmp_path, ids):
+    """It stores an index last, or in the metadata alone if it counts evenly."""
+    frame = pd.DataFrame({"id": ids, "other": ids[::-1], "w": [1.0, 2.0, 3.0]})
+    frame.set_index("id").to_parquet(tmp_path / "indexed.parquet")
+    frame.iloc[[2, 0, 1]].to_parquet(tmp_path / "shuffled.parquet")
+    frame.iloc[[2, 0, 1]][["other"]].to_parquet(tmp_path / "train.parquet")
+    with pytest.raises(InputError, match="do not look like source and target"):
+        ingest(tmp_path, {}, edges="indexed.parquet")
+    edges = {"path": "indexed.parquet", "src": "id", "dst": "other"}
+    graph, _ = ingest(tmp_path, {}, edges=edges, nodes="indexed.parquet", split={"train": "train.parquet"})
+    assert (graph.ids.tolist(), edges_of(graph)) == (ids, sorted(zip(ids, ids[::-1], strict=True)))
+    assert graph.to_pyg().train_mask.all()
+    graph, _ = ingest(tmp_path, {}, edges=edges, nodes={"path": "shuffled.parquet", "features": "*"})
+    assert graph.features.shape == (3, 2)
+
+
+def test_bare_text_rows_number_the_nodes(tmp_path):
+    np.savetxt(tmp_path / "x.txt", x := np.arange(6).reshape(3, 2))
+    np.savetxt(tmp_path / "y.txt", [2, 0, 1])
+    keys = {key: {"path": f"{name}.txt", "header": False} for key, name in (("features", "x"), ("labels", "y"))}
+    data = ingest(tmp_path, EDGE, **keys)[0].to_pyg()
+    assert (data.x.tolist(), data.y.tolist()) == (x.tolist(), [2, 0, 1])

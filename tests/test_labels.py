@@ -78,3 +78,14 @@ def test_a_stray_word_among_numbers_is_named(tmp_path, capsys):
 def test_an_infinite_label_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"row 1 .*the label is inf"):
         labelled(tmp_path, {"labels.npy": [0.5, np.inf]})
+
+
+@pytest.mark.parametrize("rows", [[[0, 1], [1, 0]], [[5, 5, 3], [1, 0, 2]]])
+def test_equally_long_lists_with_flags_or_repeats_are_vectors(tmp_path, rows):
+    assert labelled(tmp_path, {"nodes.parquet": {"id": [0, 1], "label": rows}})[0].tolist() == rows
+
+
+def test_missing_values_as_r_writes_them(tmp_path, capsys):
+    assert labelled(tmp_path, column("TRUE", "NA", "FALSE"))[0].tolist() == [1, -1, 0]
+    assert labelled(tmp_path, column("DE", "NA"))[1] == ["DE", "NA"]
+    assert "warning: 'NA' is a class" in capsys.readouterr().err

@@ -45,6 +45,12 @@ ROWS = "".join(f"n{node},x,{node / 3},{node % 2},{node / 7}\n" for node in range
     [
         (ogb(), "accuracy", 5),
         (graphbolt(), "accuracy", 5),
+        ({"edges.csv": ",u,v\n0,1,2\n", "nodes.txt": "0 a train\n1 b train\n2 c test\n"}, "accuracy", 64),
+        (
+            {"edges.txt": "0 1\n", "x.txt": "0.5 1\n1.5 2\n0 0\n", "y.txt": "0\n1\n2\n", "split/train.txt": "0\n1\n"},
+            "accuracy",
+            2,
+        ),
         (
             {
                 "edge_index.npy": [[0, 1, 2], [1, 2, 3]],

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
+import user_models
 from graphs import (
     TINY,
     Files,
@@ -301,3 +302,20 @@ def test_predicting_listed_nodes_of_another_graph(tmp_path, small):
     np.save(tmp_path / "other/features.npy", np.eye(250, 3))
     with pytest.raises(InputError, match=r"has 3 features, and 'model' was trained on 12"):
         run_stages(tmp_path, stages)
+
+
+def test_a_users_model_may_return_one_number_for_each_node(tmp_path):
+    files, args = relabelled(tmp_path, "regression"), {"features": 12}
+    model, data = user_models.Squeezed(**args), files.data
+    torch.save(model.state_dict(), tmp_path / "init.pt")
+    steps, losses = torch.optim.SGD(model.parameters(), 0.05), []
+    for _ in range(3):
+        steps.zero_grad()
+        losses.append(F.mse_loss(model(data.x, data.edge_index)[data.train_mask], data.y[data.train_mask, 0].float()))
+        losses[-1].backward()
+        steps.step()
+    train = {"task": "regression", "epochs": 3, "init": "init.pt", "optimizer": "sgd", "lr": 0.05}
+    reports = run_stages(
+        tmp_path, whole_pipeline(files.ingest, {"class": "user_models:Squeezed", "args": args}, **train)
+    )
+    np.testing.assert_allclose(reports["model"]["metrics"]["loss"], torch.stack(losses).detach(), atol=1e-4)

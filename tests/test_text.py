@@ -48,8 +48,10 @@ def rows(form, edges=NUMBERS):
         "src,dst\n" + rows('"{}" , "{}" \n'),
         "src,dst\n" + rows("{}\xa0,\t{}\n"),
         rows("\ufeffsrc,dst\n{},{}\n"),
+        rows("user,item\n{},{}\n"),
+        rows("{} {} {{'weight': 2, 'colour': 'r'}}\n", NUMBERS[:3]) + "7 7 {}\n",
     ],
-    ids=range(24),
+    ids=range(26),
 )
 def test_numeric_ids(tmp_path, content):
     graph, report = ingest(tmp_path, {"edges.txt": content})
@@ -75,7 +77,7 @@ def test_text_ids(tmp_path, content):
 
 @pytest.mark.parametrize(
     "edges",
-    [[("a", "b"), ("b", "c")], [("n1", "n2"), ("n3", "n4")], [("#a", "#b"), ("c", "#a"), ("#b", "c")]],
+    [[("a", "b")], [("a", "b"), ("b", "c")], [("n1", "n2"), ("n3", "n4")], [("#a", "#b"), ("c", "#a"), ("#b", "c")]],
 )
 def test_a_first_row_like_the_others_is_an_edge(tmp_path, edges):
     assert edges_of(ingest(tmp_path, {"edges.txt": rows("{} {}\n", edges)})[0]) == sorted(edges)
@@ -101,6 +103,8 @@ def test_compressed_text_is_read_whole_or_refused(tmp_path, suffix, compress):
         ("Doe, J;Roe, R\nRoe, R;Poe, E\n", "semicolons or by commas"),
         ("gi|1 gi|2\ngi|2 gi|3\n", "bars or by blanks"),
         ("Export,final\nuser,item\n1,2\n3,4\n", "could be a title or the header"),
+        ("0 1 2 3 4\n1 2 3 4 0\n", "Save its transpose"),
+        ('"from" "to"\n"1" 10 11\n', "column of row names"),
         ("% bip unweighted\n1 1\n", "bipartite"),
         ("%%MatrixMarket matrix coordinate pattern general\n3 3 2\n1 2\n", "has 1 rows, and its line 2 says 2"),
         ("%%MatrixMarket matrix coordinate pattern general\n3 3 1\n0 2\n", "line 3: unknown node '0'.* 1 to 3"),
@@ -112,6 +116,14 @@ def test_compressed_text_is_read_whole_or_refused(tmp_path, suffix, compress):
 def test_what_cannot_be_read_for_sure_is_refused(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
         ingest(tmp_path, {"edges.txt": content})
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["user1,user2\nann,bob\nbob,cid\ncid,user88\nann,cid\n", "n1,n2,weight\nn3,n4,1\nn4,n5,2\nn5,n3,1\nn4,n3,1\n"],
+)
+def test_a_header_with_digits_is_no_edge(tmp_path, content):
+    assert ingest(tmp_path, {"edges.csv": content})[1]["metrics"]["edges"] == 4
 
 
 def test_keys_settle_what_is_doubtful(tmp_path):
@@ -173,7 +185,7 @@ def test_a_bad_feature_gives_its_line_and_column(tmp_path, cell, message):
 
 
 PIECES = st.sampled_from(
-    ["1", "a", "é", ",", ",", " ", "\t", "\n", "\n", "\r", "\r\n", '"', "#", "\xa0", "1,2\n", "a b\n"]
+    ["1", "a", "é", ",", ",", " ", "\t", "\n", "\n", "\r", "\r\n", '"', "#", "\xa0", "1,2\n", "a b\n", "1 2 {a b}"]
 )
 
 

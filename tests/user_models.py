@@ -131,3 +131,12 @@ class Faulty(nn.Module):
                 scale = h.abs().sum(1, keepdim=True)
             h = h * scale
         return h.mean(0, keepdim=True) if self.fault == "pooled" else h
+
+
+class Squeezed(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.conv, self.head = gnn.GATv2Conv(features, 8), nn.Linear(8, 1)
+
+    def forward(self, x, edge_index):
+        return self.head(self.conv(x, edge_index).relu()).squeeze(-1)

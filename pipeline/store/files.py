@@ -40,9 +40,13 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def to_json(value: Any) -> str:
+    return json.dumps(value, allow_nan=False, default=lambda array: array.tolist())
+
+
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(value, allow_nan=False, default=lambda array: array.tolist()))
+        temporary.write_text(to_json(value))
 
 
 def read_json(path: Path) -> Any:

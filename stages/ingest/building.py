@@ -18,7 +18,7 @@ from outcrop.stages.ingest.entries import edge_entries
 from outcrop.stages.ingest.features import write_features
 from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.npz import SparseFile
-from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns
+from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns, Table
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.inputs import Inputs, Numbered, SetLabels
 from outcrop.stages.ingest.keys import RandomFeatures
@@ -51,8 +51,6 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
                 f"{array.path} has {array.shape[0]} rows, but there are {nodes.count} nodes ({nodes.origin}). "
                 f"Give `{key}` one row for each node."
             )
-        if isinstance(array, Columns) and inputs.nodes is None:
-            raise InputError(f"nothing says which node each row of {array.table.path} is for. List them in `nodes`.")
 
     store_ids = partial(context.tasks.run_one, "writing ids", partial(nodes.store, draft.cold("ids")), useful=0)
     draft.piece("ids", nodes.identity, lambda: store_ids() or {})
@@ -105,6 +103,12 @@ def _node_set(inputs: Inputs, context: Context) -> NodeSet:
     tasks, budget, edges, listed = context.tasks, context.budget, inputs.edges, inputs.nodes
     if isinstance(listed, Numbered):
         return NodeSet(*listed)
+    if not listed and (
+        bare := next((each.table for each in (inputs.features, inputs.labels) if isinstance(each, Columns)), None)
+    ):
+        return NodeSet(
+            *Numbered.by_rows(tasks.run_one("counting rows", partial(_count_rows, bare), useful=0), bare.path)
+        )
     table = listed.table if listed else edges.table
     if listed:
         read = partial(listed_nodes, table, listed.id, tasks.scratch)
@@ -120,6 +124,10 @@ def _node_set(inputs: Inputs, context: Context) -> NodeSet:
             nodes = found
     index = partial(nodes.indexed, table.place, tasks.scratch)
     return tasks.run_one("indexing ids", index, fixed=nodes.index_bytes, useful=0)
+
+
+def _count_rows(table: Table, room: int) -> int:
+    return sum(len(cells) for _, (cells,) in table.read([0], room))
 
 
 def _write_targets(inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:

@@ -33,6 +33,8 @@ def meanings(values: list[Any], table: Table) -> list[Any]:
     if not all(value is None or isinstance(value, int | float) for value in values):
         texts = [None if value is None else str(value) for value in values]
         numbers = [None if text is None or text in MISSING_NUMBER else text for text in texts]
+        if {text.lower() for text in numbers if text} == {"true", "false"}:
+            return numbers
         if table.decimal_comma:
             numbers = [text and text.replace(",", ".") for text in numbers]
         if table.typed or not all(text is None or (len(text) < 64 and NUMBER.fullmatch(text)) for text in numbers):
@@ -75,10 +77,19 @@ class Classes:
         return classes, np.array([number_of.get(label, -1) for label in meant], np.int32)
 
 
-def lookalikes(classes: list[Any]) -> list[str]:
-    """Warn of the first two labels that differ only in case, Unicode form or a final full stop."""
+def describe(classes: list[Any]) -> list[str]:
+    """Name the first classes, and warn of any that are unlikely to be meant."""
+    texts = [label for label in classes if isinstance(label, str)]
+    lines = [f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}"] * bool(classes)
+    lines += [
+        f"warning: {label!r} is a class. If it means unlabelled, leave those cells empty"
+        for label in texts
+        if label in MISSING_NUMBER
+    ]
+    if listed := next((label for label in texts if re.fullmatch(r"[\[{].*,.*[\]}]", label)), None):
+        lines.append(f"warning: {listed!r} is one class. Join several labels with ';'")
     first: dict[str, str] = {}
-    for label in (label for label in classes if isinstance(label, str)):
+    for label in texts:
         if (other := first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(". "), label)) != label:
-            return [f"warning: the labels {other!a} and {label!a} look alike, and are two classes"]
-    return []
+            return [*lines, f"warning: the labels {other!a} and {label!a} look alike, and are two classes"]
+    return lines

@@ -37,7 +37,9 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
             if table.typed and is_text(ids) and kind != "text":
                 raise _OtherKindError
             if (alike := ids_as(ids, kind)) is None:
-                if table.typed or not (first or pc.match_substring_regex(ids, r"^-?\d+(\.0*)?$").true_count):
+                if table.typed or not (
+                    first or pc.match_substring_regex(ids, r"^-?\d+(\.\d*(e[-+]\d+)?)?$").true_count
+                ):
                     raise _OtherKindError
                 at = first_refused(ids, lambda part: ids_as(part, kind))
                 raise _OtherKindError(ids[at].as_py(), first + at)

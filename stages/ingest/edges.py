@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
-from outcrop.stages.ingest.formats.layout import Expected
 from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable
 from outcrop.stages.ingest.formats.opening import only_file, open_array, open_table
 from outcrop.stages.ingest.formats.preamble import Preamble, is_matrix_market, open_matrix_market, read_konect
-from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.formats.table import Expected, Table
 from outcrop.stages.ingest.formats.text import TextTable
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile
 
@@ -71,6 +70,10 @@ class EdgeTable:
             raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
         wanted = 2 if file.weight is None and preamble.weighted else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
+        if weight in (src, dst):
+            raise InputError(
+                f"{file.path}: {table.describe(weight)} is the weight and an endpoint. Set `edges.src` and `edges.dst`."
+            )
         return cls(table, src, dst, weight, preamble)
 
     def describe(self) -> list[str]:
@@ -79,6 +82,8 @@ class EdgeTable:
         words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
         if unused := [column for column in range(len(table.names)) if column not in used]:
             words.append(f"not read: {table.describe(*unused)}")
+        if not (table.typed or any(table.names) or self.preamble.origin):
+            words.append("no header, so the first row is an edge")
         if self.preamble.mirror:
             words.append(f"each entry stands for its reverse too, as {self.preamble.origin} says")
         lines = [f"{table.path.name}: {'; '.join(words)}"]
@@ -93,9 +98,14 @@ class EdgeTable:
 
 def _refuse_doubtful_default(table: Table) -> None:
     """The endpoints default to the first two columns, unless the header says otherwise."""
-    row_numbers = len(table.names) > 2 and table.names[0] in ("", "Unnamed: 0") and any(table.names)
+    if len(table.names) > 4 and isinstance(table, TextTable) and not any(table.names) and table.count(3) == 2:
+        raise InputError(
+            f"{table.path} has 2 rows of {len(table.names)} values, as a (2, E) array would. Save its transpose; or if "
+            "these are two edges, set `edges.src` and `edges.dst`."
+        )
     first_two = find_endpoints(table.names[:2]) == (0, 1)
-    if row_numbers or (find_endpoints(table.names) and not first_two):
+    row_numbers = len(table.names) > 2 and 0 in table.row_numbers()
+    if row_numbers or (not first_two and (table.reordered or find_endpoints(table.names))):
         raise InputError(
             f"{table.path} has the columns {table.names}, and the first two do not look like source and target. "
             "Name them in `edges.src` and `edges.dst`."

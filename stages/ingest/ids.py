@@ -1,5 +1,6 @@
 """The node set: the user's id of each row, and the row of each id."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -70,12 +71,12 @@ class Index:
     """A node set in memory. It holds `index_bytes`."""
 
     def __init__(self, nodes: NodeSet) -> None:
-        self._nodes = nodes
+        self.nodes = nodes
         self._table = [array.read() for array in (nodes.slots, nodes.offsets, nodes.data) if array is not None]
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """Return each id's row, or -1. In a long list, the rows after the first -1 may be -1 too."""
-        nodes = self._nodes
+        nodes = self.nodes
         alike = ids_as(ids, nodes.kind)
         if alike is None:  # some id is of another kind, so no node
             at = first_refused(ids, lambda part: ids_as(part, nodes.kind))
@@ -102,9 +103,11 @@ class Index:
         rows = self.find(ids)
         if len(rows) and rows.min() < 0:
             at = int(rows.argmin())
+            node = ids[at].as_py()
+            as_float = self.nodes.kind != "text" and re.fullmatch(r"-?\d+\.\d+(e[-+]\d+)?", str(node))
+            advice = "Write ids as plain integers." if as_float else "Add the node, or remove the row."
             raise InputError(
-                f"{table.place(first + at)}: unknown node {ids[at].as_py()!r}; the nodes are {self._nodes.origin}. "
-                "Add the node, or remove the row."
+                f"{table.place(first + at)}: unknown node {node!r}; the nodes are {self.nodes.origin}. {advice}"
             )
         return rows
 

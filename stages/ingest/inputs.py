@@ -1,6 +1,7 @@
 """All that an `ingest` stage reads, opened and with its columns found. Only headers are read here."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from outcrop.pipeline.errors import InputError
@@ -9,10 +10,9 @@ from outcrop.stages.ingest.datasets.contents import Contents
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.cells import as_ids, ids_as
-from outcrop.stages.ingest.formats.layout import Expected
 from outcrop.stages.ingest.formats.npz import SparseFile
 from outcrop.stages.ingest.formats.opening import open_array, open_table
-from outcrop.stages.ingest.formats.table import Columns
+from outcrop.stages.ingest.formats.table import Columns, Expected
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
 from outcrop.stages.ingest.nodes import NodeTable
 
@@ -26,6 +26,10 @@ class Numbered(NamedTuple):
     origin: str  # completes "the nodes are ..."
     first: int = 0
 
+    @classmethod
+    def by_rows(cls, rows: int, path: Path) -> "Numbered":
+        return cls(rows, f"0 to {rows - 1}, one for each row of {path.name}")
+
 
 class SetLabels(NamedTuple):
     """Labels that come with a split: one for each id of each of its files."""
@@ -38,7 +42,7 @@ class SetLabels(NamedTuple):
 class Inputs:
     edge_file: EdgeFile
     edges: EdgeTable
-    nodes: NodeTable | Numbered | None  # None: those that occur in the edges
+    nodes: NodeTable | Numbered | None  # None: one for each row of bare text, or else those that occur in the edges
     feature_file: File | None
     features: Rows | RandomFeatures | None
     labels: Rows | SetLabels | None
@@ -68,6 +72,11 @@ class Inputs:
 
         arrays = [each for each in (features, labels) if isinstance(each, Array | SparseFile)]
         remarks = [f"a data set of {found.layout}", *found.remarks] if found else []
+        if listed:
+            remarks += [
+                f"{each.path.name}: row i belongs to row i of {listed.table.path.name}, whatever its id"
+                for each in arrays
+            ]
         if found and not stage.undirected:
             remarks.append("its edges are read one way, as listed; for an undirected graph, set `undirected: true`")
         return cls(
@@ -112,7 +121,4 @@ def _numbered(found: Contents | None, edges: EdgeTable, arrays: list[Array | Spa
     if (stated := edges.preamble.nodes) is not None:
         first = edges.preamble.first_id
         return Numbered(stated, f"{first} to {first + stated - 1}, by the size of {edges.table.path.name}", first)
-    if arrays:
-        rows = arrays[0].shape[0]
-        return Numbered(rows, f"0 to {rows - 1}, one for each row of {arrays[0].path.name}")
-    return None
+    return Numbered.by_rows(arrays[0].shape[0], arrays[0].path) if arrays else None

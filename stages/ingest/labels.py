@@ -20,7 +20,7 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.ingest.classes import MAX_CLASSES, Classes, distinct, has_fraction, lookalikes
+from outcrop.stages.ingest.classes import MAX_CLASSES, Classes, describe, distinct, has_fraction
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.cells import is_list, is_text
 from outcrop.stages.ingest.formats.columns import ColumnArray, first_cells
@@ -52,22 +52,24 @@ def write_labels(
     text = any(isinstance(label, str) for label in classes)
     ColdArray(folder / "labels").save(writer.labels)
     ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
-    for remark in lookalikes(classes):
+    for remark in describe(classes) if kind != "numbers" else ():
         say(remark)
     if unlabelled := np.count_nonzero(writer.labels < 0):
-        say(f"{unlabelled:,} node(s) are unlabelled: their label is empty, NaN or the class -1")
+        say(f"{unlabelled:,} node(s) are unlabelled")
     return writer.labels, {"classes": len(classes), "labels": kind if classes else "none"}
 
 
 def _holds_vectors(source: Columns) -> bool:
     """Tell lists with a value for each label from lists of labels, which never repeat one."""
     (cell,) = first_cells(*source)
-    values = cell[0].as_py() if is_list(cell) and len(cell) else []
-    flags = len(values) > 2 and all(value in (0, 1) for value in values)
-    if len(values) == 2 and set(values) <= {0, 1}:
-        _, (cells,) = next(source.table.batches(source.columns, 1024))
-        flags = any(pair in ([0, 0], [1, 1]) for pair in cells.to_pylist())
-    return flags or any(isinstance(value, float | bool) for value in values)
+    if not (is_list(cell) and len(cell)) or is_text(cell.flatten()) or pa.types.is_nested(cell.type.value_type):
+        return False
+    if not pa.types.is_integer(cell.type.value_type):
+        return True
+    batches = source.table.batches(source.columns, max(1, 16384 // max(1, len(cell[0]))))
+    rows = next(filter(len, (cells.drop_null() for _, (cells,) in batches))).to_pylist()
+    repeats, flags = any(len(set(row)) < len(row) for row in rows), all(set(row) <= {0, 1} for row in rows)
+    return len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and (repeats or flags)
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class _Writer:
         names, renumbered = classes.finish()
         if not_numbers and not isinstance(names[0], str):
             raise not_numbers
+        if any(str(value) in ("-1", "-1.0") and renumbered[at] < 0 for value, at in classes.seen.items()):
+            self.say("the label -1 means unlabelled. If it is a class or a value here, write it otherwise")
         if not_numbers:
             self.say(f"warning: the labels are taken for classes, because not all are numbers. {not_numbers}")
         for low, high in ranges(0, len(self.labels), self.room // 16):

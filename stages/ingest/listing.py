@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, spill
@@ -13,33 +14,54 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.ingest.formats.array import to_arrow
 from outcrop.stages.ingest.formats.cells import ID_TYPES, is_text
-from outcrop.stages.ingest.formats.layout import Expected
 from outcrop.stages.ingest.formats.opening import open_table
-from outcrop.stages.ingest.formats.table import BYTES_PER_CELL
+from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Expected, Table
 from outcrop.stages.ingest.ids import Index, NodeSet, spill_ids
 from outcrop.stages.ingest.keys import File
 
 ID_LIST = Expected(1, lambda cells: "id" in map(str.lower, cells))
 
 
-def listed_rows(file: File, index: Index, room: int, say: Callable[[str], None]) -> Iterator[np.ndarray]:
-    """Yield the ingest rows of a file's ids, in its order."""
+def _open(file: File, index: Index) -> tuple[Table, int]:
     table = open_table(file, ID_LIST)
-    if len(table.names) > 1 and not (table.typed or file.delimiter) and table.find("id") is None:
-        one_column = file.model_copy(update={"delimiter": ","})  # such as ids with spaces in them
-        table = open_table(file := one_column, ID_LIST)
+    if not (table.typed or file.delimiter or table.row_numbers()) and len(table.names) > 1 and table.find("id") is None:
+        table = open_table(file := file.model_copy(update={"delimiter": ","}), ID_LIST)  # ids may have spaces in them
     if table.header_is_guess and index.find(pa.array(table.names[:1], pa.large_string()))[0] >= 0:
         table = open_table(file.model_copy(update={"header": False}), ID_LIST)
-    if len(table.names) != 1 and table.find("id") is None:
+    if (named := table.find("id")) is not None:
+        return table, named
+    if len(table.names) - len(numbers := table.row_numbers()) != 1:
         raise InputError(f"{table.path} has {len(table.names)} columns and none named 'id'. Give one list of ids.")
+    return table, next(column for column in range(len(table.names)) if column not in numbers)
+
+
+def listed_rows(file: File, index: Index, room: int, say: Callable[[str], None]) -> Iterator[np.ndarray]:
+    """Yield the ingest rows of a file's ids, in its order."""
+    table, column = _open(file, index)
     if table.header_is_guess:
-        say(f"{table.path.name}: {table.describe(0)} is no node, and was taken for a header")
-    for first, (cells,) in table.read([table.find("id") or 0], room):
+        say(f"{table.path.name}: {table.describe(column)} is no node, and was taken for a header")
+    mask = InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
+    count, only_flags = 0, True
+    for first, (cells,) in table.read([column], room):
         if pa.types.is_boolean(cells.type):
-            raise InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
+            raise mask
         yield index.rows(cells, table, first)
+        only_flags = only_flags and set(map(str, pc.unique(cells)[:3].to_pylist())) <= {"0", "1", "0.0", "1.0"}
+        count += len(cells)
+    if only_flags and count == index.nodes.count > 2:
+        raise mask
     for remark in table.remarks():
         say(remark)
+
+
+def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int, say: Callable[[str], None]) -> None:
+    """Set a bit, which must be clear, in the mark of each node that a file lists."""
+    listed = 0
+    for rows in listed_rows(file, index, room, say):
+        marks[rows] |= bit
+        listed += len(rows)
+    if repeats := listed - np.count_nonzero(marks & bit):
+        say(f"{file.path.name}: {repeats:,} id(s) repeat earlier ones; each node is taken once")
 
 
 def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
@@ -48,7 +70,7 @@ def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
     nodes = tasks.run_one("indexing ids", partial(nodes.indexed, str, tasks.scratch), fixed=nodes.index_bytes, useful=0)
     find = partial(_marks, nodes, file, tasks.progress.say, tasks.scratch)
     return tasks.run_one(
-        "finding nodes", find, fixed=nodes.index_bytes + nodes.count, useful=nodes.count * BYTES_PER_CELL
+        "finding nodes", find, fixed=nodes.index_bytes + 2 * nodes.count, useful=nodes.count * BYTES_PER_CELL
     )
 
 
@@ -59,10 +81,6 @@ def _stored_nodes(ids: ColdArray, folder: Path, room: int) -> NodeSet:
 
 
 def _marks(nodes: NodeSet, file: File, say: Callable[[str], None], folder: Path, room: int) -> DiskArray:
-    marks, listed = np.zeros(nodes.count, np.uint8), 0
-    for rows in listed_rows(file, Index(nodes), room // 2, say):
-        marks[rows] = 1
-        listed += len(rows)
-    if repeats := listed - np.count_nonzero(marks):
-        say(f"{file.path.name}: {repeats:,} id(s) repeat earlier ones; each node is taken once")
+    marks = np.zeros(nodes.count, np.uint8)
+    mark_rows(file, Index(nodes), marks, 1, room // 2, say)
     return spill(folder, marks, room // 2)

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.formats.layout import Expected
 from outcrop.stages.ingest.formats.opening import open_table
-from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.formats.table import Expected, Table
 from outcrop.stages.ingest.keys import NodeFile
 
 USUAL_NAMES = ("id", "label", "split", "node", "node_id", "nodeid")
@@ -66,4 +65,6 @@ class NodeTable:
         words = [
             f"{key} {table.describe(*columns)}" for key, columns in (used | {"not read:": unused}).items() if columns
         ]
+        if table.header_is_guess:
+            words.append("the first row was taken for a header; if it is a node, set `nodes.header: false`")
         return [f"{table.path.name}: {'; '.join(words)}"]

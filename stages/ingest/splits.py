@@ -14,7 +14,7 @@ from outcrop.stages.ingest.classes import distinct
 from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.ids import Index, NodeSet
 from outcrop.stages.ingest.keys import SplitFiles, SplitFractions
-from outcrop.stages.ingest.listing import listed_rows
+from outcrop.stages.ingest.listing import mark_rows
 
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], SPLITS["train"]),
@@ -38,8 +38,7 @@ def write_split(
     elif isinstance(source, SplitFiles):
         index, split = Index(nodes), np.zeros(nodes.count, np.uint8)
         for name, file in ((name, file) for name, file in source if file):
-            for rows in listed_rows(file, index, room, say):
-                split[rows] |= SPLITS[name]
+            mark_rows(file, index, split, SPLITS[name], room, say)
     else:
         split = _read_column(source, nodes.count, room)
     ColdArray(folder / "split").save(split)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.stages.ingest import Ingest
-from outcrop.stages.ingest.guessing import guess_keys, guess_task
+from outcrop.stages.ingest.guessing import guess_keys, guess_task, unused_files
 from outcrop.stages.ingest.inputs import Inputs
 
 TRAINING = """\
@@ -17,7 +17,7 @@ TRAINING = """\
     model: {{name: {model}, layers: 2, hidden: 64, dropout: {dropout}}}  # gcn, sage, gat or gin; only gcn uses weights
     epochs: 100
     lr: 0.01
-    patience: 20  # stop after this many evaluations with no better validation score
+    # patience: 20  # stop after this many evaluations with no better validation score
   scores: {{use: predict, input: tiles, trained: model, to: {output}}}
 """
 
@@ -43,14 +43,17 @@ def starter_recipe(folder: Path) -> str:
         keys["features"], remarks["features"] = {"random": 64}, "no features were found, so each node gets random ones"
     if task and not inputs.split:
         keys["split"] = {"train": 0.6, "val": 0.2, "test": 0.2, "seed": 0}
-        remarks["split"] = "no split was found, so the labelled nodes are dealt out"
+        remarks["split"] = "no `split` column or files of ids were found, so these are random shares"
+    if "nodes" in keys and isinstance(keys.get("features"), str):
+        remarks["features"] = "row i belongs to row i of `nodes`, whatever its id"
+    unused = "".join(f"  # Not used: {_flow(name)}\n" for name in unused_files(folder))
     keys["undirected"], remarks["undirected"] = True, "false sends messages from source to target only"
     output = next(
         name for name in ("predictions" + "_new" * n + ".parquet" for n in range(99)) if not (folder / name).exists()
     )
     training = TRAINING.format(
         task=task or "multiclass",
-        model="sage" if inputs.edges.weight is None else "gcn",
+        model="gcn" if task == "multiclass" or inputs.edges.weight is not None else "sage",
         dropout=0.5 if task == "multiclass" else 0,
         output=output,
     )
@@ -67,6 +70,7 @@ version: 1
 store: graph.store  # results are kept here and reused; every path is relative to this file
 # resources: {{memory: 4GiB}}  # by default 70% of what the machine allows
 stages:
+{unused}\
   graph:
     use: ingest
 {ingest}\

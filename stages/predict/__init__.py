@@ -31,6 +31,7 @@ class Predict(Stage):
     version = 2
     takes: ClassVar = {"input": "tiles", "trained": "model"}
     gives = frozenset({"table"})
+    unkeyed = frozenset({"to"})
 
     input: str
     trained: str
@@ -96,6 +97,9 @@ class Predict(Stage):
         if isinstance(self.nodes, File):
             import outcrop.stages.ingest.listing  # noqa: F401
         return predict
+
+    def target(self) -> Path | None:
+        return self.to
 
     def export(self, result: Result, path: Path) -> None:
         from outcrop.stages.predict.table import write_table

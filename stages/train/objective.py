@@ -76,7 +76,10 @@ class Objective:
         if kind == "none":
             raise InputError("the graph has no labels. Give `labels`, or a `label` column in `nodes`, to ingest.")
         if kind == "numbers" and self.task != "regression":
-            raise InputError("the labels are not whole numbers, or too many for classes. Set `task: regression`.")
+            raise InputError(
+                "the labels are not whole numbers, are too many for classes, or are several columns with more than "
+                "0 and 1 in them. Set `task: regression`, or mend them."
+            )
         if kind == "lists" and self.task in ("multiclass", "binary"):
             raise InputError(
                 "the nodes have several labels, joined by ';' or as a matrix. Set `task: multilabel`, or give one "

@@ -42,6 +42,8 @@ def train(stage: Train, context: Context) -> Outcome:
         raise InputError("there are no training nodes with a label. Mark some as train, in `split` or its column.")
     if objective.task == "multilabel" and graph.labels == "classes":
         context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
+    if objective.task == "multiclass" and graph.classes == 1:
+        context.say("warning: there is one class, so nothing to learn. The class -1 means unlabelled")
     model = make_model(stage.model, graph.features, objective.outputs, stage.seed, repeated=True)
     model.check()
     programs = stage.programs(model, graph)

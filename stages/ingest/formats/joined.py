@@ -26,7 +26,15 @@ class JoinedTable(Table):
         self._values = [_folder_values(table.path, root) for table in tables]
         self._keys = [key for key in self._values[0] if key not in first.names]
         self.path, self.names, self.rows = path, [*first.names, *self._keys], sum(table.rows for table in tables)
-        for fact in ("counted", "typed", "decimal_comma", "points_group", "header_is_guess", "header_is_doubtful"):
+        for fact in (
+            "counted",
+            "reordered",
+            "typed",
+            "decimal_comma",
+            "points_group",
+            "header_is_guess",
+            "header_is_doubtful",
+        ):
             setattr(self, fact, getattr(first, fact))
         self.working_bytes = max(table.working_bytes for table in tables)
         for table, values in zip(tables, self._values, strict=True):

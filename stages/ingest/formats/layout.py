@@ -6,7 +6,7 @@ word. Here every line that is skipped is reported, and a file that could be read
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -14,31 +14,26 @@ from pathlib import Path
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import MIB
+from outcrop.stages.ingest.formats.cells import MISSING_NUMBER
+from outcrop.stages.ingest.formats.delimiters import find_delimiter
 from outcrop.stages.ingest.formats.lines import (
     BLANKS,
     COMMENT,
     MARKS,
+    MOST_TITLES,
     NUMBER,
     PADDING,
     Line,
     Row,
+    all_numbers,
     read_lines,
     split_rows,
 )
+from outcrop.stages.ingest.formats.table import Expected
 from outcrop.stages.ingest.keys import File
 
 HEAD_LINES, HEAD_BYTES = 200, MIB
-MOST_TITLES = 20
-DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", BLANKS: "blanks"}
 IMPLIED = {"tsv": "\t", "whitespace": BLANKS}
-
-
-@dataclass(frozen=True)
-class Expected:
-    """What a reader knows of a table before it looks."""
-
-    id_columns: int  # how many of the first columns hold ids; with none, a row of empty cells is a row
-    is_header: Callable[[list[str]], bool] = lambda cells: False
 
 
 @dataclass(frozen=True)
@@ -77,47 +72,6 @@ def _rows(path: Path, head: Sequence[Line], delimiter: str) -> list[Row]:
     return rows
 
 
-def _numbers(cells: Sequence[str]) -> bool:
-    return all(map(NUMBER.fullmatch, cells))
-
-
-def _delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
-    """Choose the one that gives a known header, and then the most rows of one length."""
-    texts = [text for _, text in head if not text.startswith(MARKS)] or [text for _, text in head]
-    lines = re.sub(r'"([^"]*)"', lambda quoted: re.sub(r"\W", "", quoted[1]) or "_", "".join(texts)).splitlines()
-    cells = {
-        each: [[cell.strip(PADDING) for cell in line.split(None if each == BLANKS else each)] for line in lines]
-        for each in DELIMITERS
-    }
-    hits = {each: max(Counter(len(row) for row in cells[each] if len(row) > 1).values(), default=0) for each in cells}
-    named = {
-        each for each in cells if any(len(row) > 1 and expected.is_header(row) for row in cells[each][:MOST_TITLES])
-    }
-    # Rule out those that only occur inside another's values, or around them.
-    usual = [each for each in DELIMITERS if each != BLANKS and 2 * hits[each] >= len(lines)]
-    all_numbers = all(map(_numbers, cells[BLANKS][1:] or cells[BLANKS]))
-    if hits[BLANKS] >= max(hits.values()) and all_numbers and cells[BLANKS] != cells["\t"]:
-        return BLANKS
-    padded = any(re.search(f"[{each}] | [{each}]", line) for each in usual for line in lines)
-    if padded or "\t" in usual or (".csv" in path.suffixes and (usual or expected.id_columns < 2)):
-        hits[BLANKS] = 0
-    body = cells[";"][1:] or cells[";"]
-    decimal = _numbers([cell for row in body for cell in row if "," in cell]) and not any("," in row[0] for row in body)
-    if ";" in usual and decimal and "," not in named:
-        hits[","] = 0
-    options = [each for each in DELIMITERS if hits[each]]
-    options = [each for each in options if each in named] or [
-        each for each in options if expected.id_columns > 1 or 2 * hits[each] >= len(lines)
-    ]
-    best = [each for each in options if hits[each] == max(map(hits.__getitem__, options))] or [","]
-    if len(best) > 1 and best[0] != "\t":
-        raise InputError(
-            f"{path}: its columns could be parted by {' or by '.join(DELIMITERS[each] for each in best)}. "
-            f'Say which, as in `{{path: ..., delimiter: "{best[0]}"}}`.'
-        )
-    return best[0]
-
-
 def _commented_header(path: Path, head: Sequence[Line], first: Row, delimiter: str) -> Row | None:
     """Return the comment right above the first row, as a row: numpy.savetxt and SNAP put the header there."""
     above = [(number, text.lstrip("#% \t")) for number, text in head if number < first.line and text.startswith(MARKS)]
@@ -127,13 +81,13 @@ def _commented_header(path: Path, head: Sequence[Line], first: Row, delimiter: s
 def _below_titles(path: Path, rows: list[Row], ids: int) -> list[Row]:
     """Leave out the titles above a table with no known header."""
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
-    numeric = len(list(takewhile(lambda row: _numbers(row.cells[:ids]), reversed(rows))))
+    numeric = len(list(takewhile(lambda row: all_numbers(row.cells[:ids]), reversed(rows))))
     above = len(rows) - numeric if numeric > 1 and len(rows) - numeric <= min(numeric, MOST_TITLES) else 0
     for at, row in enumerate(rows[:MOST_TITLES]):
         filled, whole = sum(map(bool, row.cells)), len(row.cells) == width
-        lone = filled == 1 < width and not (whole and _numbers(row.cells[:1]))
+        lone = filled == 1 < width and not (whole and all_numbers(row.cells[:1]))
         # A header with one cell too few has lost the name of a column of row numbers, as R writes it.
-        misfit = at < above and not _numbers(row.cells[:ids]) and len(row.cells) not in (width, width - 1)
+        misfit = at < above and not all_numbers(row.cells[:ids]) and len(row.cells) not in (width, width - 1)
         apart = at + 1 < above and (filled < width or rows[at + 1].line > row.last_line + 1)
         if not (lone or misfit or apart or (row.marked and (above or not whole))):
             if at + 1 < above and not any(map(NUMBER.fullmatch, row.cells + rows[at + 1].cells)):
@@ -148,24 +102,34 @@ def _below_titles(path: Path, rows: list[Row], ids: int) -> list[Row]:
 def _looks_like_data(first: list[str], below: list[list[str]], ids: int) -> bool:
     if first[0] == "" or not ids:
         return not ids
-    recurs = any(
-        cell and cell == other
-        for row in below
-        for cell, other in zip(first[ids:], row[ids:], strict=False)
-        if not NUMBER.fullmatch(cell)
-    )
-    if (
-        any(map(NUMBER.fullmatch, first[:ids]))
-        or recurs
-        or {cell for row in below for cell in row[:ids]} & set(first[:ids])
-    ):
+    if any(map(NUMBER.fullmatch, first[:ids])) or (ids > 1 and not below):
         return True
-    if below and all(_numbers(row[:ids]) for row in below):
+    others = [row for row in below if row != first and len(row) == len(first)]
+    columns = list(zip(*others, strict=True))
+    # A word over a column of numbers is a name, unless it marks a missing value.
+    words = [cell not in MISSING_NUMBER and not NUMBER.fullmatch(cell) for cell in first]
+    if any(word and all_numbers(column) for word, column in list(zip(words, columns, strict=False))[ids:]):
         return False
-    shapes = {re.sub(r"\d+", "0", cell) for row in below for cell in row[:ids] if re.search(r"\d", cell)}
+    seen = [{cell for column in columns[:ids] for cell in column}] * ids + list(map(set, columns[ids:]))
+    if any(cell in known for cell, known in zip(first, seen, strict=False) if cell):
+        return True
+    if columns and all(map(all_numbers, columns[:ids])):
+        return False
+    shapes = Counter(re.sub(r"\d+", "0", cell) for column in columns[:ids] for cell in column)
+    alike = all(re.search(r"\d", cell) and 4 * shapes[re.sub(r"\d+", "0", cell)] > len(others) for cell in first[:ids])
     numbers = list(filter(NUMBER.fullmatch, first))
     counting = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))  # as pandas names columns
-    return any(re.sub(r"\d+", "0", cell) in shapes for cell in first[:ids]) or bool(numbers and not counting)
+    return alike or bool(numbers and not counting)
+
+
+def _named_header(rows: list[Row], expected: Expected) -> Row | None:
+    """Return the first row with known names, unless a row of numbers comes before it."""
+    several = any(sum(map(bool, row.cells)) > 1 for row in rows[-2:])
+    for row in takewhile(lambda row: not all_numbers(row.cells[: max(1, expected.id_columns)]), rows[:MOST_TITLES]):
+        cells = [row.cells[0].lstrip("#%") if row.marked else row.cells[0], *row.cells[1:]]
+        if expected.is_header(cells) and (sum(map(bool, cells)) > 1 or not several):
+            return row._replace(cells=cells)
+    return None
 
 
 def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
@@ -173,26 +137,11 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
     head, ids = read_head(path, file.skip or 0), expected.id_columns
     if not head:
         return None
-    delimiter = file.delimiter or IMPLIED.get(file.format or "") or _delimiter(path, head, expected)
+    delimiter = file.delimiter or IMPLIED.get(file.format or "") or find_delimiter(path, head, expected)
     rows = [row for row in _rows(path, head, delimiter) if any(row.cells) or not ids]
     if not rows:
         return Layout(delimiter, [""] * max(1, ids), file.skip or 0)
-    header = None
-    if file.header is not False:
-        titles = takewhile(lambda row: not _numbers(row.cells[: max(1, ids)]), rows[:MOST_TITLES])
-        unmarked = (
-            row._replace(cells=[row.cells[0].lstrip("#%") if row.marked else row.cells[0], *row.cells[1:]])
-            for row in titles
-        )
-        widest = max(sum(map(bool, row.cells)) for row in rows[-2:])
-        header = next(
-            (
-                row
-                for row in unmarked
-                if expected.is_header(row.cells) and (sum(map(bool, row.cells)) > 1 or widest == 1)
-            ),
-            None,
-        )
+    header = None if file.header is False else _named_header(rows, expected)
     if header:
         rows = [row for row in rows if row.line > header.line]
     elif file.skip is None and ids:
@@ -208,14 +157,14 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
     names = header.cells if header else [""] * len(rows[0].cells)
     while len(names) > 1 and not names[-1] and rows and len(rows[0].cells) < len(names):
         names = names[:-1]
-    numeric = bool(rows) and all(row.marked or _numbers(row.cells[:ids]) for row in rows) and not rows[0].marked
+    numeric = bool(rows) and all(row.marked or all_numbers(row.cells[:ids]) for row in rows) and not rows[0].marked
     return Layout(
         delimiter,
         names,
         skip=header.last_line if header else rows[0].line - 1,
         header_line=header.line if header else 0,
         guess=guess,
-        doubtful=guess and not numeric,
+        doubtful=guess and not (rows and any(map(all_numbers, zip(*(row.cells for row in rows), strict=False)))),
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
         decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
         quotes=any('"' in text for number, text in head if rows and number >= rows[0].line),

@@ -16,6 +16,8 @@ BLANKS = " "  # as a delimiter: any run of spaces and tabs
 PADDING = " \t\xa0\ufeff"  # around a value, and no part of it
 MARKS = ("#", "%")
 COMMENT = r"[#%]([ \t\r\n#%]|$)"  # a comment in any file, where `#7` could be an id
+ATTRIBUTES = r"^(\S+ \S+) \{.*\}\s*$"  # as networkx ends an edge; they count as one cell
+MOST_TITLES = 20
 MAX_LINE = 4 * MIB
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 NUMBER = re.compile(r"[-+]?(\d+|[.,]\d+)([.,]\d+)*\.?([eE][-+]?\d+)?")
@@ -28,6 +30,10 @@ class Row(NamedTuple):
     cells: list[str]
     marked: bool  # it starts as a comment does, unquoted
     last_line: int
+
+
+def all_numbers(cells: Iterable[str]) -> bool:
+    return all(map(NUMBER.fullmatch, cells))
 
 
 def open_bytes(path: Path) -> pa.NativeFile:
@@ -73,6 +79,7 @@ def split_rows(
                 first = last
             if delimiter == BLANKS:
                 text = text.strip(PADDING + "\r\n").replace("\t", " ")
+                text = re.sub(ATTRIBUTES, r"\1 {}", text) if text.endswith("}") else text
                 text = (text if '"' in text or marked else re.sub(r" +# .*", "", text)) + "\n"
             yield text
         if first:

@@ -5,11 +5,11 @@ from pathlib import Path
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.joined import JoinedTable
-from outcrop.stages.ingest.formats.layout import Expected, continue_layout, find_layout
+from outcrop.stages.ingest.formats.layout import continue_layout, find_layout
 from outcrop.stages.ingest.formats.npy import NpyFile
 from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable, open_npz
 from outcrop.stages.ingest.formats.parquet import ParquetTable
-from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.formats.table import Expected, Table
 from outcrop.stages.ingest.formats.text import TextTable
 from outcrop.stages.ingest.keys import ARRAYS, File
 

@@ -18,8 +18,22 @@ class ParquetTable(Table):
         self.path = path
         with self._opened() as file:
             self.names = file.schema_arrow.names
+            indexes = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
             self._groups = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         self.rows = sum(self._groups)
+        # pandas puts a named index after the columns; or, if it counts evenly, in the metadata alone.
+        spans = {
+            each["name"]: range(each["start"], each["stop"], each["step"]) for each in indexes if isinstance(each, dict)
+        }
+        self._counted = {
+            str(name): span
+            for name, span in spans.items()
+            if name and len(span) == self.rows and name not in self.names
+        }
+        self.names += list(self._counted)
+        self.reordered = bool(self._counted) or any(
+            not str(each).startswith(("{", "__index_level_")) for each in indexes
+        )
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -38,16 +52,22 @@ class ParquetTable(Table):
         first, names = sum(self._groups[:low]), [self.names[column] for column in columns]
         if len(set(self.names)) < len(self.names) and any(self.names.count(name) > 1 for name in names):
             raise InputError(f"{self.path} has several columns of one name. Rename them.")
+        stored = [name for name in dict.fromkeys(names) if name not in self._counted] or self.names[:1]
         with self._opened() as file:
             for group in range(low, high):
-                for batch in file.iter_batches(rows, [group], list(dict.fromkeys(names)), use_threads=False):
-                    cells = [batch.column(name) for name in names]
+                for batch in file.iter_batches(rows, [group], stored, use_threads=False):
+                    spans = {name: span[first : first + len(batch)] for name, span in self._counted.items()}
+                    cells = [
+                        pa.array(spans[name], pa.int64()) if name in spans else batch.column(name) for name in names
+                    ]
                     yield first, [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in cells]
                     first += batch.num_rows
 
     def fingerprint(self, columns: Sequence[int]) -> str | None:
         """Hash the columns' stored bytes, which adding or changing another column leaves as they are."""
         names = [self.names[column] for column in columns]
+        if self._counted.keys() & names:
+            return None
         with self._opened() as file, self.path.open("rb") as stored:
             schema, wanted = file.schema_arrow, set(names)
             running = xxhash.xxh3_128(repr([(column, schema.field(column)) for column in columns]).encode())

@@ -1,7 +1,8 @@
 """What every input with rows and columns offers: its columns by name, and batches of them as Arrow arrays."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +19,21 @@ Part = tuple[int, int]
 pa.array(np.zeros(1))  # Arrow imports pandas, if installed, at its first conversion; let that precede the budget
 
 
+@dataclass(frozen=True)
+class Expected:
+    """What a reader knows of a table before it looks."""
+
+    id_columns: int  # how many of the first columns hold ids; with none, a row of empty cells is a row
+    is_header: Callable[[list[str]], bool] = lambda cells: False
+
+
 class Table:
     path: Path
     names: list[str]  # one for each column; empty where the file gives none
     rows: int  # a guess, unless `counted`
     counted = True
     working_bytes = 0  # what a reader holds, however few rows it asks for
+    reordered = False  # the file does not keep its columns in the order that its writer saw
     typed = True  # False where every cell is text, which may spell a number
     decimal_comma = False  # a comma in a number is its decimal mark
     points_group = False  # and the table uses it, so a point may mark thousands
@@ -60,6 +70,11 @@ class Table:
     def fingerprint(self, columns: Sequence[int]) -> str | None:
         """Hash some columns alone, if that can be done without decoding them."""
         return None
+
+    def row_numbers(self) -> list[int]:
+        """Return the columns that hold a data frame's unnamed index."""
+        spelt = enumerate(self.names) if any(self.names) else ()
+        return [at for at, name in spelt if re.fullmatch(r"__index_level_\d+__|Unnamed: 0", name) or not (name or at)]
 
     def find(self, *names: str) -> int | None:
         """Return the column with one of these names, in any case."""
@@ -99,6 +114,7 @@ class Table:
                 matches = list(range(first, last + 1))
             else:
                 pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", item))), re.IGNORECASE)
+                taken = {*taken, *self.row_numbers()}
                 matches = [at for at, name in enumerate(self.names) if pattern.fullmatch(name) and at not in taken]
             if not matches:
                 raise InputError(f"{self.path} has no column that {item!r} stands for, in `{key}`. Check it.")

@@ -17,8 +17,10 @@ import pyarrow.csv
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import KIB, ranges
-from outcrop.stages.ingest.formats.layout import DELIMITERS, Layout
+from outcrop.stages.ingest.formats.delimiters import DELIMITERS
+from outcrop.stages.ingest.formats.layout import Layout
 from outcrop.stages.ingest.formats.lines import (
+    ATTRIBUTES,
     BLANKS,
     COMMENT,
     COMPRESSIONS,
@@ -151,9 +153,11 @@ class TextTable(Table):
                     self._note("skipped the comment", row.line)
                     continue
                 if len(cells) < width or any(cells[width:]):
+                    unnamed = len(cells) == width + 1 and named and row.line == layout.skip + 1
+                    advice = "Mend or remove the row" + ", or name the column of row names in the header" * unnamed
                     raise InputError(
                         f"{self.path}, line {row.line}: {len(cells)} cell(s) where the table has {width}, parted by "
-                        f"{DELIMITERS.get(layout.delimiter, repr(layout.delimiter))}. Mend or remove the row."
+                        f"{DELIMITERS.get(layout.delimiter, repr(layout.delimiter))}. {advice}."
                     )
                 del cells[width:]
             if named and cells == self.names:
@@ -196,6 +200,8 @@ def _split(lines: pa.Array, delimiter: str, width: int) -> pa.Array:
     if delimiter == BLANKS and (data == ord("#")).any() and pc.match_substring_regex(lines, r"\s#\s").true_count:
         raise _IrregularError
     trimmed = pc.utf8_trim(lines, PADDING if delimiter == BLANKS else " ")
+    if delimiter == BLANKS and (data == ord("}")).any():
+        trimmed = pc.replace_substring_regex(pc.replace_substring(trimmed, "\t", " "), ATTRIBUTES, r"\1 {}")
     lines = trimmed.filter(pc.not_equal(trimmed, ""))
     rows = pc.ascii_split_whitespace(lines) if delimiter == BLANKS else pc.split_pattern(lines, delimiter)
     if pc.not_equal(pc.list_value_length(rows), width).true_count:

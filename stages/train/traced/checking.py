@@ -89,10 +89,10 @@ def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], di
     )
     forward = Builder(cut, program).forward()
     if expected:
-        forward.backward(program.constant("gradient", output.shape[1]))
+        forward.backward(program.constant("gradient", output[0].numel()))
     with torch.no_grad():
-        results = probe.run_program(program, run, {"gradient": gradient}, watch)
-    if _differ(results[forward.logits], output):
+        results = probe.run_program(program, run, {"gradient": gradient.reshape(NODES, -1)}, watch)
+    if _differ(results[forward.logits], output.reshape(NODES, -1)):
         raise refusal(trace.output.meta["place"], "gives another result on partitions than on the whole graph")
     # A bias before a batch norm has a gradient of pure rounding, so each weight is also held against them all.
     scale = max((float(each.norm()) for each in expected.values() if each is not None), default=0.0) / 10

@@ -46,10 +46,12 @@ class TracedModel(Model):
             exact.prepare(self._module)
             with torch.no_grad():  # which also gives lazy weights their shapes
                 output = run_whole(self._module.eval(), Probe(features, 0))[0]
-            if not isinstance(output, Tensor) or output.dim() != 2 or len(output) != NODES:
+            if not isinstance(output, Tensor) or output.dim() not in (1, 2) or len(output) != NODES:
                 found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-                raise refusal("its forward", f"returns {found} for {NODES} nodes", "Return one row of logits for each.")
-            self._known_classes, self.classes = classes, output.shape[1]
+                raise refusal(
+                    "its forward", f"returns {found} for a probe of {NODES} nodes", "Return one row of logits for each."
+                )
+            self._known_classes, self.classes = classes, output[0].numel()
             state = self._module.state_dict(keep_vars=True)
             first = {id(tensor): name for name, tensor in reversed(state.items())}
             self._aliases = {name: first[id(tensor)] for name, tensor in state.items() if first[id(tensor)] != name}
@@ -103,8 +105,8 @@ class TracedModel(Model):
     def check(self) -> None:
         if self.classes != self._known_classes:
             raise InputError(
-                f"{self.keys.path} returns {self.classes} logits for a node, and this task and graph need "
-                f"{self._known_classes}: one for each class, or one for a binary task. Make `args` match."
+                f"{self.keys.path} returns {self.classes} logits for a node, and the task has {self._known_classes} "
+                "classes or columns of labels; a binary task counts as one. Make `args` match."
             )
 
     def initial(self) -> dict[str, Tensor]:
