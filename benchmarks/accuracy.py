@@ -1,4 +1,7 @@
-"""Test accuracy of a 2-layer GCN on five public graphs, as a mean of five seeds, beside PyG's reference figures."""
+"""Test accuracy of a 2-layer GCN on five public graphs, as a mean of five seeds, beside PyG's reference figures.
+
+Minesweeper, a binary task, is scored by the ROC AUC of GraphSAGE.
+"""
 
 import argparse
 import statistics
@@ -12,6 +15,22 @@ REFERENCE = {"cora": 80.6, "citeseer": 68.5, "pubmed": 78.4, "amazon-photo": 93.
 ALLOWED_LOSS = 1.5
 SEEDS = range(5)
 TRAIN = {"use": "train", "input": "tiles", "model": {"name": "gcn", "dropout": 0.5}, "lr": 0.01, "weight_decay": 5e-4}
+ROC_AUC = 91.0
+BINARY = {
+    "use": "train",
+    "input": "tiles",
+    "task": "binary",
+    "model": {"name": "sage", "layers": 3},
+    "lr": 0.01,
+    "epochs": 200,
+}
+
+
+def seeds_of(stages: dict, train: dict) -> list[float]:
+    stages = stages | {f"seed{seed}": {**train, "seed": seed} for seed in SEEDS}
+    with tempfile.TemporaryDirectory() as folder:
+        answer = run_recipe(Path(folder), stages, {}, quiet=True).answer["stages"]
+    return [100 * answer[f"seed{seed}"]["metrics"]["test"] for seed in SEEDS]
 
 
 def main() -> None:
@@ -22,13 +41,17 @@ def main() -> None:
     for name, reference in REFERENCE.items():
         graph = data / name
         stages = preprocessing(edges=graph / "edges.csv", nodes=graph / "nodes.csv", features=graph / "features.npz")
-        stages |= {f"seed{seed}": {**TRAIN, "seed": seed} for seed in SEEDS}
-        with tempfile.TemporaryDirectory() as folder:
-            answer = run_recipe(Path(folder), stages, {}, quiet=True).answer["stages"]
-        scores = [100 * answer[f"seed{seed}"]["metrics"]["test"] for seed in SEEDS]
+        scores = seeds_of(stages, TRAIN)
         mean = statistics.mean(scores)
         measured, target = f"{mean:.1f} ± {statistics.stdev(scores):.1f}", f"{reference} − {ALLOWED_LOSS}"
         rows.append((name, measured, target, mean >= reference - ALLOWED_LOSS))
+    graph = data / "minesweeper"
+    stages = preprocessing(edges=graph / "edges.csv", nodes=graph / "nodes.csv", features=graph / "features.npy")
+    scores = seeds_of(stages, BINARY)
+    measured = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"
+    rows.append(
+        ("minesweeper", measured, f"{ROC_AUC} − {ALLOWED_LOSS}", statistics.mean(scores) >= ROC_AUC - ALLOWED_LOSS)
+    )
     report(rows)
 
 

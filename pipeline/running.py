@@ -32,7 +32,8 @@ def run(
     Return, for each stage by name, what `outcrop run --json` prints of it.
     """
     plan = make_plan(load_recipe(Path(recipe), overrides or {}), stages, force)
-    plan.project()
+    with system.importing():
+        plan.project()
     plan.store.create()
     plan.fingerprints.save()
     results: dict[str, Result] = {}
@@ -76,12 +77,13 @@ def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, di
 
 
 def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Progress) -> tuple[Result, int]:
-    # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
-    from outcrop.pipeline.store.draft import Draft
-    from outcrop.pipeline.tasks import Tasks
+    with system.importing():
+        # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
+        from outcrop.pipeline.store.draft import Draft
+        from outcrop.pipeline.tasks import Tasks
 
+        work = step.stage.load()
     resources = plan.recipe.resources
-    work = step.stage.load()
     system.release_freed_memory()
     threads = resources.thread_count()
     budget = Budget(resources, measured_overhead(threads))

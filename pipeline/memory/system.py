@@ -1,10 +1,13 @@
 """What the operating system allows this process, and what it holds."""
 
 import ctypes
+import gc
 import os
 import resource
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -59,6 +62,17 @@ def release_freed_memory() -> None:
         for setting, limit in HEAP_LIMITS.items():
             libc.mallopt(setting, limit)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Collect garbage seldom meanwhile: large libraries make many objects, and few of them die."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _high_water_mark() -> int:
