@@ -18,12 +18,12 @@ from zarr.codecs import BloscCodec
 
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import MIB, PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.sizes import KIB, MIB, PAGE, ceil_div, ranges, round_up
 from outcrop.pipeline.store.files import read_json
 from outcrop.pipeline.store.result import Guard
 
 RAW_CHUNK_BYTES = 16 * MIB
-COLD_CHUNK_ROWS = 16384
+COLD_CHUNK_BYTES = 256 * KIB
 TEXT_CHUNK_ROWS = 2048
 
 
@@ -106,7 +106,7 @@ class ColdArray:
     def write(self, length: int, dtype: Any, read: Any) -> None:
         """Create the array from `read(low, high)`, a chunk at a time."""
         text = dtype is str or np.dtype(dtype).kind == "T"
-        rows = max(1, min(length, TEXT_CHUNK_ROWS if text else COLD_CHUNK_ROWS))
+        rows = max(1, min(length, TEXT_CHUNK_ROWS if text else COLD_CHUNK_BYTES // np.dtype(dtype).itemsize))
         array = zarr.create_array(
             self.path,
             shape=(length,),

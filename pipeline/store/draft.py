@@ -67,12 +67,17 @@ class Draft:
         return piece["facts"]
 
     def _adopt(self, earlier: Result, arrays: list[str]) -> bool:
-        """Hard-link an earlier result's arrays, so that either result can be deleted without the other."""
+        """Hard-link an earlier result's arrays, so that either result can be deleted without the other.
+
+        They are not read: their checksums come along, and are checked at their first use.
+        """
         files = {name: entry for name, entry in earlier.guard.files.items() if name.split("/")[0] in arrays}
         try:
-            for name in files:
+            for name, (size, _) in files.items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                os.link(earlier.file(name), self.path / name)
+                os.link(earlier.path / name, self.path / name)
+                if (self.path / name).stat().st_size != size:
+                    raise StoreError(name)
         except (OSError, StoreError):  # no links on this file system, or the piece is damaged: build it anew
             for array in arrays:
                 shutil.rmtree(self.path / array, ignore_errors=True)
