@@ -1,7 +1,6 @@
 """The `outcrop` command."""
 
 import atexit
-import gc
 import json
 import shlex
 import signal
@@ -9,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from gc import freeze
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,11 +17,12 @@ import typer
 from outcrop.pipeline import running
 from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
-from outcrop.pipeline.errors import InputError, OutcropError
+from outcrop.pipeline.errors import InputError, OutcropError, writing_to
 from outcrop.pipeline.planning import make_plan
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.starting import write_starter
+from outcrop.pipeline.store import upkeep
 from outcrop.pipeline.store.store import Store
 
 app = typer.Typer(
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 
 RecipePath = Annotated[Path, typer.Argument(metavar="RECIPE", help="A YAML recipe.")]
+StorePath = Annotated[Path, typer.Argument(metavar="STORE")]
 Stages = Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="Stages to take; all by default.")]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in stages.model.lr=0.003.")
@@ -91,7 +93,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson
 
 
 @app.command()
-def info(store: Annotated[Path, typer.Argument(metavar="STORE")], as_json: AsJson = False) -> None:
+def info(store: StorePath, as_json: AsJson = False) -> None:
     """List the results in a store."""
 
     def work() -> dict[str, Any]:
@@ -112,6 +114,41 @@ def info(store: Annotated[Path, typer.Argument(metavar="STORE")], as_json: AsJso
         }
 
     _answer(work, as_json, _print_results)
+
+
+@app.command()
+def verify(store: StorePath, as_json: AsJson = False) -> None:
+    """Check every file of every result against its checksum. Exits with 1 on damage, naming it."""
+
+    def work() -> dict[str, Any]:
+        results, size, damage = upkeep.verify(Store.existing(store))
+        if damage:
+            raise OutcropError("\n".join([f"{len(damage):,} thing(s) in {store} are damaged:", *damage]))
+        return {"results": results, "bytes": size}
+
+    _answer(
+        work,
+        as_json,
+        lambda answer: print(f"{answer['results']:,} result(s), {format_bytes(answer['bytes'])}: all whole"),
+    )
+
+
+@app.command()
+def gc(
+    store: StorePath,
+    unused: Annotated[bool, typer.Option("--unused", help="Also remove results that no stage name leads to.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove unfinished work: what crashed runs left, and checkpoints."""
+
+    def work() -> dict[str, Any]:
+        with writing_to(store):
+            freed, remarks = upkeep.collect(Store.existing(store), unused)
+        for line in (*(f"removed {path}" for path in freed), *remarks):
+            print(line, file=sys.stderr)
+        return {"removed": list(map(str, freed)), "bytes": sum(freed.values())}
+
+    _answer(work, as_json, lambda answer: print(f"freed {format_bytes(answer['bytes'])}"))
 
 
 @app.command()
@@ -200,5 +237,5 @@ def _age(seconds: float) -> str:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job removes its unfinished work
-    atexit.register(gc.freeze)  # a last collection of all that the libraries hold would take a third of a second
+    atexit.register(freeze)  # a last collection of all that the libraries hold would take a third of a second
     app()

@@ -1,7 +1,13 @@
 """Expected failures. Each message names the cause, the place and the fix."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 class OutcropError(Exception):
@@ -22,6 +28,24 @@ class BudgetError(InputError):
 
 class StoreError(OutcropError):
     """Stored or spilled bytes are not what was written."""
+
+
+@contextmanager
+def writing_to(store: Path) -> Iterator[None]:
+    """Explain the system's refusals to write."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in FULL + READ_ONLY:
+            raise
+        fix = (
+            "Free space, with `outcrop gc` for one"
+            if error.errno in FULL
+            else "Allow it, or name another `store` and `open` this one's results from there"
+        )
+        raise OutcropError(
+            f"cannot write {error.filename or store}: {error.strerror}. {fix}; finished results are kept."
+        ) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -1,10 +1,12 @@
 """Keep the file that a stage names in `to` in step with its result."""
 
+import os
 from pathlib import Path
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import FULL, InputError, OutcropError
 from outcrop.pipeline.stage import Stage
 from outcrop.pipeline.store.files import replacing
+from outcrop.pipeline.store.keys import digest
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 
@@ -17,13 +19,17 @@ def export(stage: Stage, result: Result, store: Store, *, again: bool) -> Path |
     name = store.relative(path)
     if not again and path.exists() and store.read_index("exports").get(name) == _stamp(path, result):
         return None
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            stage.export(result, temporary)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Change `to`; the result is kept.") from error
-    store.update_index("exports", {name: _stamp(path, result)})
+    writer = digest([str(store.path), name])
+    with store.work_on(f"export-{writer}", lambda: None):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, f"-{writer[:8]}") as temporary:
+                stage.export(result, temporary)
+        except OSError as error:
+            kind = OutcropError if error.errno in FULL else InputError
+            cause = os.strerror(error.errno) if error.errno else error
+            raise kind(f"cannot write {path}: {cause}. Make room, or change `to`; the result is kept.") from error
+        store.update_index("exports", {name: _stamp(path, result)})
     return path
 
 

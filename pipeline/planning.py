@@ -1,11 +1,11 @@
 """Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import InputError, StoreError
 from outcrop.pipeline.memory import budget
 from outcrop.pipeline.recipe import Recipe
 from outcrop.pipeline.sources import Source, find_sources
@@ -106,7 +106,9 @@ def _step(name: str, plan: Plan, forced: bool) -> Step:
     if forced:
         return Step(name, use, key, stage, identity, None, True, "forced")
     stored = plan.store.find(key)
-    last = plan.store.find(plan.store.read_index("names").get(name, key))
+    last = None
+    with suppress(StoreError):  # it only serves to explain
+        last = plan.store.find(plan.store.read_index("names").get(name, key))
     return Step(
         name, use, key, stage, identity, stored, False, "nothing changed" if stored else _what_changed(identity, last)
     )

@@ -18,12 +18,12 @@ class Progress:
         print(f"{self._stage}: {text}", file=sys.stderr, flush=True)
 
     @contextmanager
-    def track(self, label: str, total: int) -> Iterator[Advance]:
-        with (self._bar if sys.stderr.isatty() else self._lines)(label, total) as advance:
+    def track(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
+        with (self._bar if sys.stderr.isatty() else self._lines)(label, total, done) as advance:
             yield advance
 
     @contextmanager
-    def _bar(self, label: str, total: int) -> Iterator[Advance]:
+    def _bar(self, label: str, total: int, done: int) -> Iterator[Advance]:
         from rich import progress
         from rich.console import Console
 
@@ -35,17 +35,17 @@ class Progress:
             progress.TextColumn("{task.fields[remark]}", markup=False),
         )
         with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-            task = bars.add_task(f"{self._stage}: {label}", total=total, remark="")
+            task = bars.add_task(f"{self._stage}: {label}", total=total, completed=done, remark="")
             yield lambda remark: bars.update(task, advance=1, remark=remark)
 
     @contextmanager
-    def _lines(self, label: str, total: int) -> Iterator[Advance]:
-        done, shown_at = 0, time.monotonic()
+    def _lines(self, label: str, total: int, done: int) -> Iterator[Advance]:
+        first, shown_at = done + 1, time.monotonic()
 
         def advance(remark: str) -> None:
             nonlocal done, shown_at
             done += 1
-            if time.monotonic() - shown_at >= SECONDS_BETWEEN_LINES or (remark and done in (1, total)):
+            if time.monotonic() - shown_at >= SECONDS_BETWEEN_LINES or (remark and done in (first, total)):
                 shown_at = time.monotonic()
                 self.say(f"{label} {done}/{total} {remark}".rstrip())
 

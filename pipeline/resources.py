@@ -1,12 +1,12 @@
 """What a run may use. Nothing here is part of a result's key."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ByteSize, field_validator
+from pydantic import ByteSize, Field, field_validator
 
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.parameters import Count, Location, Parameters
+from outcrop.pipeline.parameters import Count, Location, Number, Parameters
 from outcrop.pipeline.sizes import MIB
 
 DEFAULT_SHARE = 0.7
@@ -20,6 +20,7 @@ class Resources(Parameters):
     device: str = "auto"
     device_memory: ByteSize | None = None
     scratch: Location | None = None
+    checkpoint_seconds: Annotated[Number, Field(ge=0)] = 120
     cluster: str | None = None
 
     @field_validator("device")

@@ -1,14 +1,15 @@
 """Carry out a plan, one stage at a time."""
 
 import os
-import shutil
 import time
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError, OutcropError
+from outcrop.pipeline.errors import InputError, OutcropError, writing_to
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget, measured_overhead
@@ -17,7 +18,10 @@ from outcrop.pipeline.progress import Progress
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Outcome
+from outcrop.pipeline.store.locks import sweep
 from outcrop.pipeline.store.result import Result
+
+WAITING = "waiting for another run, which is doing the same work"
 
 
 def run(
@@ -34,31 +38,42 @@ def run(
     plan = make_plan(load_recipe(Path(recipe), overrides or {}), stages, force)
     with system.importing():
         plan.project()
-    plan.store.create()
-    plan.fingerprints.save()
+    with writing_to(plan.store.path):
+        plan.store.create()
     results: dict[str, Result] = {}
     reports = {}
-    for name, step in plan.steps.items():
-        inputs = {key: results[other] for key, other in step.stage.references().items()}
-        try:
-            results[name], reports[name] = _take(step, inputs, plan)
-        except OutcropError as error:
-            raise type(error)(f"stage {name}: {error}") from error
+    with plan.store.in_use():
+        plan.fingerprints.save()
+        for parent in filter(
+            None, [plan.store.path / "unfinished", plan.store.path / "scratch", plan.recipe.resources.scratch]
+        ):
+            sweep(parent)
+        for name, step in plan.steps.items():
+            inputs = {key: results[other] for key, other in step.stage.references().items()}
+            try:
+                with writing_to(plan.store.path):
+                    results[name], reports[name] = _take(step, inputs, plan)
+            except OutcropError as error:
+                raise type(error)(f"stage {name}: {error}") from error
     return reports
 
 
 def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, dict[str, Any]]:
-    progress = Progress(step.name)
-    start = time.perf_counter()
-    # An earlier stage of this run may have made the same result under another name.
-    stored = None if step.forced else step.result or plan.store.find(step.key)
-    with system.PeakMemory() as memory:
-        if stored:
+    progress, start = Progress(step.name), time.perf_counter()
+
+    def find() -> Result | None:
+        """An earlier stage of this run, or another run, may have made the result since it was planned."""
+        return plan.recipe.opened.get(step.name) or (None if step.forced else plan.store.find(step.key))
+
+    with system.PeakMemory() as memory, ExitStack() as stack:
+        if not find():
+            folder = stack.enter_context(plan.store.work_on(step.key, partial(progress.say, WAITING)))
+        if stored := find():
             result, peak_buffers = stored, 0
         else:
             progress.say(f"running {step.use.name} ({step.reason})")
             with step.use.importable():
-                result, peak_buffers = _run_stage(step, inputs, plan, progress)
+                result, peak_buffers = _run_stage(step, inputs, plan, folder, progress)
         plan.store.name(step.name, result)
         exported = export(step.stage, result, plan.store, again=stored is None)
     seconds = time.perf_counter() - start
@@ -76,7 +91,9 @@ def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, di
     }
 
 
-def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Progress) -> tuple[Result, int]:
+def _run_stage(
+    step: Step, inputs: dict[str, Result], plan: Plan, folder: Path, progress: Progress
+) -> tuple[Result, int]:
     with system.importing():
         # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
         from outcrop.pipeline.store.draft import Draft
@@ -87,18 +104,17 @@ def _run_stage(step: Step, inputs: dict[str, Result], plan: Plan, progress: Prog
     system.release_freed_memory()
     threads = resources.thread_count()
     budget = Budget(resources, measured_overhead(threads))
-    scratch = plan.store.new_scratch(resources.scratch)
-    try:
-        with Draft(plan.store, step.use.prefix, step.stage.version, reuse_pieces=not step.forced) as draft:
-            tasks = Tasks(budget, threads, scratch, progress)
-            outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
-            if not isinstance(outcome, Outcome):
-                raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")
-            plan.fingerprints.check_unchanged(step.stage)
-            origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
-            return draft.commit(step.key, step.identity, sorted(step.stage.gives), origin, outcome), budget.peak
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    with (
+        plan.store.new_scratch(resources.scratch) as scratch,
+        Draft(plan.store, folder, step.identity, step.forced, partial(progress.say, WAITING)) as draft,
+    ):
+        tasks = Tasks(budget, threads, scratch, progress)
+        outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
+        if not isinstance(outcome, Outcome):
+            raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")
+        plan.fingerprints.check_unchanged(step.stage)
+        origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
+        return draft.commit(sorted(step.stage.gives), origin, outcome), budget.peak
 
 
 def _headline(metrics: dict[str, Any]) -> str:

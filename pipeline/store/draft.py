@@ -1,10 +1,12 @@
 """A result being built. It appears in the store whole, by one rename, or not at all."""
 
+import json
 import os
 import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +15,33 @@ from numpy.typing import DTypeLike
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.pipeline.store.files import checksum, sync, write_json
+from outcrop.pipeline.store.files import checksum, sync, to_json, write_json
 from outcrop.pipeline.store.keys import digest
-from outcrop.pipeline.store.result import FORMAT, Result
+from outcrop.pipeline.store.locks import claimed
+from outcrop.pipeline.store.result import FORMAT, Result, manifest_checksum
 from outcrop.pipeline.store.store import Store
 
 
-class Draft:
-    def __init__(self, store: Store, use: str, version: int, *, reuse_pieces: bool) -> None:
-        self._store = store
-        self._stage = [use, version]
-        self._earlier = list(store.results(use)) if reuse_pieces else []
+class Draft(ExitStack):
+    """`folder` is its own. With `afresh`, it takes nothing from earlier results or unfinished work."""
+
+    def __init__(
+        self, store: Store, folder: Path, identity: dict[str, Any], afresh: bool, waiting: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._store, self._key, self._waiting = store, folder.name, waiting
+        self.identity, self.afresh = identity, afresh
+        self.earlier = [] if afresh else list(store.results(folder.name.rpartition("-")[0]))
+        self.after_commit: list[Callable[[], None]] = []
         self._pieces: dict[str, dict[str, Any]] = {}
         self._references: dict[str, str] = {}
         self._files: dict[str, list[Any]] = {}
-        self.path = store.new_unfinished()
+        self.path = folder / "result"
+        self.path.mkdir()
 
-    def __enter__(self) -> "Draft":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+    def lasting_folder(self, name: str) -> Path:
+        """Own a folder whose files outlast a failure, for a later run to go on from."""
+        return self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
 
     def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> RawArray:
         return RawArray.create(self.path / name, shape, dtype)
@@ -53,8 +61,8 @@ class Draft:
 
         This is how new labels or a new split avoid repeating the work on edges and features.
         """
-        key = digest([*self._stage, name, depends_on])
-        for earlier in self._earlier:
+        key = digest([self.identity["use"], self.identity["version"], name, depends_on])
+        for earlier in self.earlier:
             piece = earlier.pieces.get(name)
             held = piece and piece["key"] == key and set(piece["arrays"]) <= set(earlier.arrays)
             if piece and held and self._adopt(earlier, piece["arrays"]):
@@ -85,14 +93,12 @@ class Draft:
         self._files |= files
         return True
 
-    def commit(
-        self, key: str, identity: dict[str, Any], kinds: list[str], origin: dict[str, str], outcome: Outcome
-    ) -> Result:
+    def commit(self, kinds: list[str], origin: dict[str, str], outcome: Outcome) -> Result:
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
         manifest = {
             "format": FORMAT,
-            "identity": identity,
+            "identity": self.identity,
             "kinds": kinds,
             "created": time.time(),
             "origin": origin,
@@ -105,18 +111,20 @@ class Draft:
             },
             "files": dict(sorted(self._files.items())),
         }
+        manifest["checksum"] = manifest_checksum(json.loads(to_json(manifest)))
         write_json(
             self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
         )
         sync(self.path)
-        target = self._store.folder(key)
+        target = self._store.folder(self._key)
         target.parent.mkdir(exist_ok=True)
         replaced = self.path.with_suffix(".replaced")
         if target.exists():
             target.rename(replaced)
         self.path.rename(target)
         sync(target.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        for call in self.after_commit:
+            call()
         return Result(target)
 
     def _seal(self, path: Path) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import xxhash
 
@@ -29,9 +28,12 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write, which then takes the place of `path` whole or not at all."""
-    temporary = path.with_name(f".{uuid4().hex[:8]}.{path.name}")
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """Yield a path to write, which then takes the place of `path` whole or not at all.
+
+    The caller is the only `writer` at the time. Its name is the same each time, so a crash leaves no litter for long.
+    """
+    temporary = path.with_name(f".partial{writer}.{path.name}")
     try:
         yield temporary
         sync(temporary)
@@ -53,4 +55,4 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (ValueError, FileNotFoundError) as error:
-        raise StoreError(f"{path} is missing or damaged. Restore it, or delete its folder and run again.") from error
+        raise StoreError(f"{path} is missing or damaged. Restore it, or delete it and run again.") from error

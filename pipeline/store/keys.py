@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Set
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -85,4 +86,5 @@ class Fingerprints:
                 raise InputError(f"{source.path} changed during the run. Run again once it is complete.")
 
     def save(self) -> None:
-        self._store.update_index("sources", self._remembered)
+        with suppress(OSError):  # they only save time, and a read-only store can still be reused
+            self._store.update_index("sources", self._remembered)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import xxhash
+
 from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.store.files import checksum, read_json
+from outcrop.pipeline.store.files import checksum, read_json, to_json
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.arrays import ColdArray, RawArray
@@ -50,10 +53,22 @@ class Guard:
         self.checked.add(path)
 
 
+def manifest_checksum(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(to_json({key: manifest[key] for key in manifest if key != "checksum"}).encode())
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with suppress(StoreError, KeyError, TypeError, ValueError):
+        manifest: dict[str, Any] = read_json(folder / "zarr.json")["attributes"]["outcrop"]
+        check_format(manifest["format"], folder)
+        if manifest["checksum"] == manifest_checksum(manifest):
+            return manifest
+    raise StoreError(f"{folder / 'zarr.json'} is missing or damaged. Restore it, or delete its folder and run again.")
+
+
 class Result:
     def __init__(self, path: Path) -> None:
-        manifest = read_json(path / "zarr.json")["attributes"]["outcrop"]
-        check_format(manifest["format"], path)
+        manifest = _read_manifest(path)
         self.path = path
         self.key = path.name
         self.identity: dict[str, Any] = manifest["identity"]

@@ -1,16 +1,20 @@
 """A store's folder: its results, and the small indexes beside them."""
 
 import os
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import InputError, StoreError
 from outcrop.pipeline.store.files import read_json, write_json
+from outcrop.pipeline.store.locks import WORK_NAME, claimed, locked
 from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
 
-MARKER = "outcrop.json"
+MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock too
+INDEX_LOCK = ".index-lock"
+INDEXES = ("names", "sources", "exports", LINKS)
+WORK = ("unfinished", "scratch", "checkpoints")
 
 
 class Store:
@@ -18,9 +22,13 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
+        filled = self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*"))
         if (self.path / MARKER).is_file():
-            check_format(read_json(self.path / MARKER)["format"], self.path)
-        elif self.path.is_file() or any(not entry.name.startswith(".") for entry in self.path.glob("*")):
+            marker = read_json(self.path / MARKER)
+            if not isinstance(marker, dict) or not isinstance(marker.get("format"), int):
+                raise StoreError(f"{self.path / MARKER} is damaged. Restore it.")
+            check_format(marker["format"], self.path)
+        elif filled:
             raise InputError(f"{path} exists and is not an Outcrop store. Name a store, or a new or empty folder.")
 
     @classmethod
@@ -32,7 +40,13 @@ class Store:
     def create(self) -> None:
         if not (self.path / MARKER).is_file():
             self.path.mkdir(parents=True, exist_ok=True)
-            write_json(self.path / MARKER, {"format": FORMAT})
+            with locked(self.path / INDEX_LOCK):
+                if not (self.path / MARKER).is_file():
+                    write_json(self.path / MARKER, {"format": FORMAT})
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keep `gc` away. Any number of runs can hold this at once."""
+        return locked(self.path / MARKER, shared=True)
 
     def folder(self, key: str) -> Path:
         return self.path / "results" / key
@@ -49,8 +63,15 @@ class Store:
         links = self.read_index(LINKS)
         return [name for name, key in self.read_index("names").items() if key in links or self.folder(key).is_dir()]
 
+    def folders(self, use: str = "*") -> list[Path]:
+        found = sorted(self.path.glob(f"results/{use}-*"))
+        return [path for path in found if WORK_NAME.fullmatch(path.name) and path.is_dir() and not path.is_symlink()]
+
     def results(self, use: str = "*") -> Iterator[Result]:
-        return (Result(path) for path in sorted(self.path.glob(f"results/{use}-*")))
+        """Yield those whose manifests are whole."""
+        for folder in self.folders(use):
+            with suppress(StoreError):
+                yield Result(folder)
 
     def name(self, name: str, result: Result) -> None:
         """Record that a stage name now leads to `result`, and where its arrays lie if that is in another store."""
@@ -64,25 +85,23 @@ class Store:
         return read_json(path) if path.exists() else {}
 
     def update_index(self, index: str, entries: dict[str, Any]) -> None:
-        old = self.read_index(index)
-        if old | entries != old:
-            write_json(self.path / f"{index}.json", old | entries)
+        if (old := self.read_index(index)) | entries != old:
+            with locked(self.path / INDEX_LOCK):
+                write_json(self.path / f"{index}.json", self.read_index(index) | entries)
 
     def relative(self, path: Path) -> str:
         """Name an outside file as the indexes do, so that a store moves together with its recipe."""
         return os.path.relpath(path.resolve(), self.path)
 
-    def new_unfinished(self) -> Path:
-        """Make a folder in which to build a result."""
-        path = self.path / "unfinished" / os.urandom(8).hex()
-        path.mkdir(parents=True)
-        return path
+    def work_on(self, key: str, when_held: Callable[[], object]) -> AbstractContextManager[Path]:
+        """Own the folder in which something is built, so that two runs do not both build it."""
+        return claimed(self.path / "unfinished" / key, when_held)
 
-    def new_scratch(self, parent: Path | None) -> Path:
-        """Make a folder for one stage's spills."""
+    def new_scratch(self, parent: Path | None) -> AbstractContextManager[Path]:
+        """Own a new folder for one stage's spills."""
         parent = parent or self.path / "scratch"
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            return Path(tempfile.mkdtemp(prefix="outcrop-", dir=parent))
         except OSError as error:
             raise InputError(f"cannot spill to {parent}: {error.strerror}. Set `resources.scratch`.") from error
+        return claimed(parent / f"outcrop-{os.urandom(12).hex()}")

@@ -8,14 +8,24 @@ from outcrop.stages.train.weights import Weights
 
 
 class Optimizer:
-    def __init__(self, kind: str, weights: Weights, weight_decay: float | None, most_norm: float | None) -> None:
+    """Its moments and step counts live in `state`, which it fills in, and goes on from if they are there."""
+
+    def __init__(
+        self, kind: str, weights: Weights, weight_decay: float | None, most_norm: float | None, state: Weights
+    ) -> None:
         self._kind, self._weights, self._most_norm = kind, list(weights.values()), most_norm
         self._decay = (0.01 if kind == "adamw" else 0.0) if weight_decay is None else weight_decay
         self.gradients = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+
+        def slot(key: str, zeros: torch.Tensor) -> torch.Tensor:
+            state[key] = zeros.copy_(state[key]) if key in state else zeros
+            return state[key]
+
         self._moments = [
-            [torch.zeros_like(weight) for weight in self._weights] for _ in range(0 if kind == "sgd" else 2)
+            [slot(f"moment {order} of {name}", torch.zeros_like(weight)) for name, weight in weights.items()]
+            for order in (() if kind == "sgd" else (1, 2))
         ]
-        self._steps = [torch.zeros(()) for _ in self._weights]
+        self._steps = [slot(f"steps of {name}", torch.zeros(())) for name in weights]
 
     def step(self, lr: float) -> None:
         """Apply the gradients, and zero them."""

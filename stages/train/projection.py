@@ -26,6 +26,7 @@ from outcrop.stages.train.sweeps import Schedule, schedule
 from outcrop.stages.train.traffic import Cost
 
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
+STORED_COPIES = 5  # the kept weights, and the state to go on from
 
 
 def weight_bytes(model: Model) -> int:
@@ -75,7 +76,7 @@ def project(
         schedule=f"{choice}\n{describe(main, blocking, placement)}",
         least_buffers=least_buffers,
         buffers=on_host if choice.gpu else memory,
-        store_bytes=weight_bytes(model),
+        store_bytes=STORED_COPIES * weight_bytes(model),
         scratch_bytes=max(0, max(layout.scratch for layout in placement.layouts.values()) - placement.cached[SPILLS]),
         other_memory=hardware.model_bytes,
         device_bytes=memory + hardware.gpu_overhead(min(hardware.gpu_limit, 2 * memory)) if choice.gpu else 0,

@@ -29,6 +29,10 @@ class LrSchedule(Parameters):
             raise ValueError("`every` and `factor` are for `name: step` only. Remove them")
         return self
 
+    @property
+    def needs_epochs(self) -> bool:
+        return self.name in ("cosine", "linear")
+
     def scale(self, epoch: int, epochs: int) -> float:
         """Return the share of `lr` for an epoch, counted from 1."""
         if epoch <= self.warmup:

@@ -2,6 +2,7 @@
 
 import pickle
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +13,17 @@ from outcrop.stages.train.models import Model
 Weights = dict[str, Tensor]
 
 
+def save_tensors(value: dict[str, Any], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(value, file)
+    except RuntimeError as error:  # torch's own complaint hides the system's, such as a full disk
+        raise error.__context__ or error from None
+
+
 def save_weights(model: Model, weights: Weights, path: Path) -> None:
     state = {name: weight.cpu() for name, weight in weights.items()}
-    torch.save(state | {alias: state[name] for alias, name in model.aliases().items()}, path)
+    save_tensors(state | {alias: state[name] for alias, name in model.aliases().items()}, path)
 
 
 def load_weights(model: Model, path: Path) -> Weights:

@@ -1,0 +1,109 @@
+"""Locks, and folders of work that belong to whoever holds theirs. The kernel frees a lock when its process dies."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from outcrop.pipeline.errors import OutcropError
+
+OWNER = ".outcrop-owner"
+WORK_NAME = re.compile(r"[\w.]+-[0-9a-f]{24}")  # of every result, and of every folder of work
+
+
+def _take(descriptor: int, path: Path, kind: int, when_held: Callable[[], object]) -> None:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        when_held()
+        fcntl.flock(descriptor, kind)
+    except OSError as error:
+        raise OutcropError(f"cannot lock {path}: {error.strerror}. Use a file system that has flock.") from error
+
+
+@contextmanager
+def locked(path: Path, shared: bool = False, when_held: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Wait for the lock, after calling `when_held` if another has it. A shared lock needs no right to write."""
+    descriptor = os.open(path, os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        _take(descriptor, path, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, when_held)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _own(folder: Path, when_held: Callable[[], object]) -> int:
+    """The last owner removes the lock's file, so a lock counts only if its file is still in place."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            descriptor = os.open(folder / OWNER, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                _take(descriptor, folder, fcntl.LOCK_EX, when_held)
+                if os.path.samestat(os.fstat(descriptor), os.stat(folder / OWNER)):
+                    return os.dup(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name != OWNER]
+
+
+def _clear(folder: Path) -> None:
+    for path in _contents(folder):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def claimed(folder: Path, when_held: Callable[[], object] = lambda: None, lasting: bool = False) -> Iterator[Path]:
+    """Own a folder. It starts empty and is removed afterwards, unless it is `lasting` and holds something."""
+    descriptor = _own(folder, when_held)
+    try:
+        if not lasting:
+            _clear(folder)
+        yield folder
+    finally:
+        with suppress(OSError):
+            if not lasting:
+                _clear(folder)
+            if not _contents(folder):
+                (folder / OWNER).unlink()
+                folder.rmdir()
+        os.close(descriptor)
+
+
+class _AliveError(Exception):
+    """The folder has an owner."""
+
+
+def _refuse() -> None:
+    raise _AliveError
+
+
+def folder_bytes(folder: Path) -> int:
+    """Count the files that have no other link, which removing the folder would free."""
+    found = (path.lstat() for path in folder.rglob("*") if not path.is_dir())
+    return sum(status.st_size for status in found if status.st_nlink == 1)
+
+
+def sweep(parent: Path) -> dict[Path, int]:
+    """Remove the folders of work that nobody owns any more, and return their bytes. Anything else is left."""
+    freed = {}
+    for folder in sorted(parent.glob("*")):
+        if not WORK_NAME.fullmatch(folder.name) or folder.is_symlink():
+            continue
+        with suppress(_AliveError, OSError):
+            if not (folder / OWNER).is_file():
+                folder.rmdir()  # only if it is empty: its maker died before it took the lock
+                continue
+            with claimed(folder, _refuse, lasting=True):
+                freed[folder] = folder_bytes(folder)
+                _clear(folder)
+    return freed
