@@ -20,7 +20,7 @@ class Watched:
     peak_memory: int  # resident, over all its processes
 
 
-def _high_water_mark(process: psutil.Process) -> int:
+def high_water_mark(process: psutil.Process) -> int:
     status = Path(f"/proc/{process.pid}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) << 10 if "VmHWM:" in status else 0
 
@@ -33,7 +33,7 @@ def watch(*command: str | Path, quiet: bool = False) -> Watched:
         ) as root:
             while root.poll() is None:
                 try:
-                    peak = max(peak, sum(map(_high_water_mark, [root, *root.children(recursive=True)])))
+                    peak = max(peak, sum(map(high_water_mark, [root, *root.children(recursive=True)])))
                 except (psutil.NoSuchProcess, OSError):
                     continue
                 time.sleep(0.05)
@@ -43,13 +43,18 @@ def watch(*command: str | Path, quiet: bool = False) -> Watched:
         return Watched(json.load(output), time.perf_counter() - start, peak)
 
 
+def write_recipe(folder: Path, stages: dict[str, Any], resources: dict[str, Any]) -> Path:
+    recipe = {"version": 1, "resources": {"device": "cpu", **resources}, "stages": stages}
+    (folder / "recipe.yaml").write_text(json.dumps(recipe, default=str))
+    return folder / "recipe.yaml"
+
+
 def run_recipe(
     folder: Path, stages: dict[str, Any], resources: dict[str, Any], *options: str, quiet: bool = False
 ) -> Watched:
-    resources = {"device": "cpu", **resources}
-    recipe = folder / "recipe.yaml"
-    recipe.write_text(json.dumps({"version": 1, "resources": resources, "stages": stages}, default=str))
-    return watch("-m", "outcrop.pipeline", "run", recipe, "--json", *options, quiet=quiet)
+    return watch(
+        "-m", "outcrop.pipeline", "run", write_recipe(folder, stages, resources), "--json", *options, quiet=quiet
+    )
 
 
 def preprocessing(**ingest: Any) -> dict[str, Any]:

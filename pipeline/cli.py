@@ -18,7 +18,7 @@ from outcrop.pipeline import running
 from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError, writing_to
-from outcrop.pipeline.planning import make_plan
+from outcrop.pipeline.planning import make_plan, peak_disk
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.starting import write_starter
@@ -67,7 +67,8 @@ def plan(
             name: {"use": step.use.name, "status": "reuse" if step.result else "run", "reason": step.reason}
             for name, step in planned.steps.items()
         }
-        for name, projection in planned.project().items():
+        projections = planned.project()
+        for name, projection in projections.items():
             estimate = projection.estimate
             answer[name] |= {
                 "schedule": estimate.schedule,
@@ -77,7 +78,12 @@ def plan(
                 "scratch_bytes": estimate.scratch_bytes,
                 "device_bytes": estimate.device_bytes,
             }
-        return {"stages": answer}
+        memory = max((each.overhead + each.estimate.buffers for each in projections.values()), default=0)
+        return {
+            "stages": answer,
+            "memory_bytes": memory,
+            "disk_bytes": peak_disk(each.estimate for each in projections.values()),
+        }
 
     _answer(work, as_json, _print_plan)
 
@@ -210,6 +216,8 @@ def _print_plan(answer: dict[str, Any]) -> None:
                 "    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes) + gpu
             )
             print("".join(f"    {line}\n" for line in step["schedule"].splitlines()), end="")
+    if answer["memory_bytes"]:
+        print(f"in all: memory {format_bytes(answer['memory_bytes'])}, disk {format_bytes(answer['disk_bytes'])}")
 
 
 def _print_results(answer: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +58,7 @@ class Plan:
         for name, step in self.steps.items():  # first, since an estimate may itself load libraries
             if not step.result:
                 with _in_stage(name):
-                    libraries |= step.stage.libraries(resources)
+                    libraries |= step.stage.libraries(resources) | ({"distributed"} if resources.cluster else set())
                 overheads[name] = budget.projected_overhead(libraries, resources.thread_count())
         for name, step in self.steps.items():
             if step.result:
@@ -73,6 +73,15 @@ class Plan:
             needs = [(name, each.overhead, each.estimate.least_buffers) for name, each in projections.items()]
             budget.check_all(resources, needs)
         return projections
+
+
+def peak_disk(estimates: Iterable[Estimate], store: bool = True, scratch: bool = True) -> int:
+    """Results add up, and each stage's scratch is freed when it ends."""
+    stored = peak = 0
+    for estimate in estimates:
+        stored += estimate.store_bytes * store
+        peak = max(peak, stored + estimate.scratch_bytes * scratch)
+    return peak
 
 
 def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] = ()) -> Plan:

@@ -4,10 +4,27 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 Advance = Callable[[str], None]  # counts one step as done, with a remark to show
 
 SECONDS_BETWEEN_LINES = 5.0
+
+_notes: ContextVar[list[str]] = ContextVar("notes")
+
+
+def note(text: str) -> None:
+    """Tell the user something from inside a task, wherever that runs. It is said once, when the task's phase ends."""
+    _notes.get([]).append(text)
+
+
+@contextmanager
+def taking_notes() -> Iterator[list[str]]:
+    token = _notes.set([])
+    try:
+        yield _notes.get()
+    finally:
+        _notes.reset(token)
 
 
 class Progress:

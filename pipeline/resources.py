@@ -1,7 +1,9 @@
 """What a run may use. Nothing here is part of a result's key."""
 
 import re
-from typing import Annotated, Any
+import sys
+from contextlib import suppress
+from typing import Annotated
 
 from pydantic import ByteSize, Field, field_validator
 
@@ -30,11 +32,12 @@ class Resources(Parameters):
             raise ValueError(f"expected auto, cpu, cuda or cuda:N, got {device!r}")
         return device
 
-    @field_validator("cluster")
-    @classmethod
-    def _embedded_only(cls, cluster: Any) -> None:
-        if cluster is not None:
-            raise ValueError("this version runs Dask embedded only. Remove the key")
+    def has_cluster(self) -> bool:
+        """Tell whether there is an address, or a `distributed.Client` that the calling program made."""
+        if self.cluster is None and "distributed" in sys.modules:
+            with suppress(ValueError):
+                return bool(sys.modules["distributed"].default_client())
+        return self.cluster is not None
 
     def memory_limit(self) -> int:
         return int(system.allowed_memory() * DEFAULT_SHARE) if self.memory is None else int(self.memory)

@@ -17,6 +17,7 @@ from outcrop.pipeline.planning import Plan, Step, make_plan
 from outcrop.pipeline.progress import Progress
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.sources import find_sources
 from outcrop.pipeline.stage import Outcome
 from outcrop.pipeline.store.locks import sweep
 from outcrop.pipeline.store.result import Result
@@ -102,13 +103,21 @@ def _run_stage(
         work = step.stage.load()
     resources = plan.recipe.resources
     system.release_freed_memory()
-    threads = resources.thread_count()
-    budget = Budget(resources, measured_overhead(threads))
     with (
         plan.store.new_scratch(resources.scratch) as scratch,
         Draft(plan.store, folder, step.identity, step.forced, partial(progress.say, WAITING)) as draft,
     ):
-        tasks = Tasks(budget, threads, scratch, progress)
+        if step.stage.spreads and resources.has_cluster():
+            from outcrop.pipeline.cluster import ClusterTasks, connected
+
+            client = draft.enter_context(connected(resources.cluster))
+            seen = [draft.path, scratch, *(each.path for each in inputs.values())]
+            seen += [source.files()[0] for _, source in find_sources(step.stage)]
+            tasks: Tasks = ClusterTasks.start(client, work, seen, resources, scratch, progress)
+        else:
+            threads = resources.thread_count()
+            tasks = Tasks(Budget(resources, measured_overhead(threads)), threads, scratch, progress)
+        budget = tasks.budget
         outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
         if not isinstance(outcome, Outcome):
             raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")

@@ -68,6 +68,7 @@ class Stage(Parameters):
     version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
     takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
     gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
+    spreads: ClassVar[bool] = False  # its tasks can run on a cluster
     unkeyed: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
 
     def references(self) -> dict[str, str]:

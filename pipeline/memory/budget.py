@@ -19,6 +19,7 @@ LIBRARY_BYTES = {
     "numba": 220 * MIB,
     "pyarrow": 55 * MIB,
     "pandas": 40 * MIB,
+    "distributed": 30 * MIB,
     "torch": 190 * MIB,
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "cupy": 1280 * MIB,

@@ -39,7 +39,9 @@ class RawArray(DiskArray):
         rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
         chunks = max(1, ceil_div(rows * row_bytes, RAW_CHUNK_BYTES))
         chunk_rows = max(1, min(rows, round_up(ceil_div(rows, chunks), PAGE // math.gcd(PAGE, row_bytes))))
-        zarr.create_array(path, shape=shape, dtype=np.dtype(dtype), chunks=(chunk_rows, *shape[1:]), compressors=None)
+        zarr.create_array(
+            path, shape=shape, dtype=np.dtype(dtype), chunks=(chunk_rows, *shape[1:]), compressors=None, overwrite=True
+        )
         return cls(path, np.dtype(dtype), shape, chunk_rows, None)
 
     @classmethod
@@ -113,6 +115,7 @@ class ColdArray:
             dtype=str if text else dtype,
             chunks=(rows,),
             compressors=BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"),
+            overwrite=True,  # a task may be run again
             config={"write_empty_chunks": True},
         )
         for low, high in ranges(0, length, rows):

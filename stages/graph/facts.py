@@ -52,6 +52,8 @@ class GraphFacts:
 class GraphStage(Stage):
     """A stage whose result is a graph."""
 
+    spreads = True
+
     @classmethod
     def open(cls, result: Result) -> Any:
         from outcrop.stages.graph.stored import Graph

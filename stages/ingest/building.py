@@ -138,20 +138,12 @@ def _write_targets(inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
     width = labels.width if isinstance(labels, Array) else len(labels.columns) if labels else 1
     fixed += row_bytes(labels) if isinstance(labels, Array) else 0
     write = partial(_labels_and_split, labels, inputs, nodes, context.folder)
-    facts, remarks = tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
-    for remark in remarks:
-        context.say(remark)
-    return facts
+    return tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
 
 
-def _labels_and_split(
-    source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int
-) -> tuple[Facts, list[str]]:
-    remarks: list[str] = []
-    labels, facts = write_labels(source, nodes.count, folder, room, remarks.append)
-    if inputs.split:
-        facts |= write_split(inputs.split, labels, nodes, folder, room, remarks.append)
-    return facts, remarks
+def _labels_and_split(source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int) -> Facts:
+    labels, facts = write_labels(source, nodes.count, folder, room)
+    return facts | (write_split(inputs.split, labels, nodes, folder, room) if inputs.split else {})
 
 
 def _write_edges(edges: EdgeTable, nodes: NodeSet, rules: Rules, context: Context) -> Facts:

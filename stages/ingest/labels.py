@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.progress import note
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
@@ -31,13 +32,11 @@ Labels = Array | Columns
 LABELS_PER_LIST = 16  # allowed for in a batch
 
 
-def write_labels(
-    source: Labels | None, count: int, folder: Path, room: int, say: Callable[[str], None]
-) -> tuple[np.ndarray | None, Facts]:
+def write_labels(source: Labels | None, count: int, folder: Path, room: int) -> tuple[np.ndarray | None, Facts]:
     """Return `labels` as stored, and their facts."""
     if source is None:
         return None, {}
-    writer = _Writer(np.empty(count, np.int32), folder, room, say)
+    writer = _Writer(np.empty(count, np.int32), folder, room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
@@ -53,9 +52,9 @@ def write_labels(
     ColdArray(folder / "labels").save(writer.labels)
     ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
     for remark in describe(classes) if kind != "numbers" else ():
-        say(remark)
+        note(remark)
     if unlabelled := np.count_nonzero(writer.labels < 0):
-        say(f"{unlabelled:,} node(s) are unlabelled")
+        note(f"{unlabelled:,} node(s) are unlabelled")
     return writer.labels, {"classes": len(classes), "labels": kind if classes else "none"}
 
 
@@ -79,7 +78,6 @@ class _Writer:
     labels: np.ndarray
     folder: Path
     room: int
-    say: Callable[[str], None]
 
     def _cells(self, table: Table, column: int, room: int) -> Iterator[tuple[int, pa.Array]]:
         done = 0
@@ -118,9 +116,9 @@ class _Writer:
         if not_numbers and not isinstance(names[0], str):
             raise not_numbers
         if any(str(value) in ("-1", "-1.0") and renumbered[at] < 0 for value, at in classes.seen.items()):
-            self.say("the label -1 means unlabelled. If it is a class or a value here, write it otherwise")
+            note("the label -1 means unlabelled. If it is a class or a value here, write it otherwise")
         if not_numbers:
-            self.say(f"warning: the labels are taken for classes, because not all are numbers. {not_numbers}")
+            note(f"warning: the labels are taken for classes, because not all are numbers. {not_numbers}")
         for low, high in ranges(0, len(self.labels), self.room // 16):
             self.labels[low:high] = renumbered[self.labels[low:high]]
         return "classes", names

@@ -1,6 +1,6 @@
 """Files that list some of a graph's nodes by id."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.progress import note
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.ingest.formats.array import to_arrow
@@ -35,11 +36,11 @@ def _open(file: File, index: Index) -> tuple[Table, int]:
     return table, next(column for column in range(len(table.names)) if column not in numbers)
 
 
-def listed_rows(file: File, index: Index, room: int, say: Callable[[str], None]) -> Iterator[np.ndarray]:
+def listed_rows(file: File, index: Index, room: int) -> Iterator[np.ndarray]:
     """Yield the ingest rows of a file's ids, in its order."""
     table, column = _open(file, index)
     if table.header_is_guess:
-        say(f"{table.path.name}: {table.describe(column)} is no node, and was taken for a header")
+        note(f"{table.path.name}: {table.describe(column)} is no node, and was taken for a header")
     mask = InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
     count, only_flags = 0, True
     for first, (cells,) in table.read([column], room):
@@ -51,24 +52,24 @@ def listed_rows(file: File, index: Index, room: int, say: Callable[[str], None])
     if only_flags and count == index.nodes.count > 2:
         raise mask
     for remark in table.remarks():
-        say(remark)
+        note(remark)
 
 
-def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int, say: Callable[[str], None]) -> None:
+def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int) -> None:
     """Set a bit, which must be clear, in the mark of each node that a file lists."""
     listed = 0
-    for rows in listed_rows(file, index, room, say):
+    for rows in listed_rows(file, index, room):
         marks[rows] |= bit
         listed += len(rows)
     if repeats := listed - np.count_nonzero(marks & bit):
-        say(f"{file.path.name}: {repeats:,} id(s) repeat earlier ones; each node is taken once")
+        note(f"{file.path.name}: {repeats:,} id(s) repeat earlier ones; each node is taken once")
 
 
 def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
     """Return a byte for each node of a stored graph: 1 if the file lists it, and otherwise 0."""
     nodes = tasks.run_one("reading ids", partial(_stored_nodes, ids, tasks.scratch), useful=0)
     nodes = tasks.run_one("indexing ids", partial(nodes.indexed, str, tasks.scratch), fixed=nodes.index_bytes, useful=0)
-    find = partial(_marks, nodes, file, tasks.progress.say, tasks.scratch)
+    find = partial(_marks, nodes, file, tasks.scratch)
     return tasks.run_one(
         "finding nodes", find, fixed=nodes.index_bytes + 2 * nodes.count, useful=nodes.count * BYTES_PER_CELL
     )
@@ -80,7 +81,7 @@ def _stored_nodes(ids: ColdArray, folder: Path, room: int) -> NodeSet:
     return spill_ids(typed, "those of the graph", folder, room // 2)
 
 
-def _marks(nodes: NodeSet, file: File, say: Callable[[str], None], folder: Path, room: int) -> DiskArray:
+def _marks(nodes: NodeSet, file: File, folder: Path, room: int) -> DiskArray:
     marks = np.zeros(nodes.count, np.uint8)
-    mark_rows(file, Index(nodes), marks, 1, room // 2, say)
+    mark_rows(file, Index(nodes), marks, 1, room // 2)
     return spill(folder, marks, room // 2)

@@ -32,7 +32,7 @@ def scatter_labels(source: SetLabels, nodes: NodeSet, folder: Path, room: int) -
         block = np.full((high - low, first.width), np.nan)
         for ids, labels in sets:
             done = 0
-            for rows in listed_rows(ids, index, room // 4 // first.width, lambda _: None):
+            for rows in listed_rows(ids, index, room // 4 // first.width):
                 inside = (rows >= low) & (rows < high)
                 block[rows[inside] - low] = next(labels.batches(done, done + len(rows), len(rows)))[inside]
                 done += len(rows)

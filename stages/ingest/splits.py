@@ -1,11 +1,11 @@
 """The three ways to give a split: a column, files of ids, or fractions."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.progress import note
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
@@ -30,7 +30,6 @@ def write_split(
     nodes: NodeSet,
     folder: Path,
     room: int,
-    say: Callable[[str], None],
 ) -> Facts:
     known = np.full(nodes.count, -1, np.int8) if labels is None else labels
     if isinstance(source, SplitFractions):
@@ -38,14 +37,14 @@ def write_split(
     elif isinstance(source, SplitFiles):
         index, split = Index(nodes), np.zeros(nodes.count, np.uint8)
         for name, file in ((name, file) for name, file in source if file):
-            mark_rows(file, index, split, SPLITS[name], room, say)
+            mark_rows(file, index, split, SPLITS[name], room)
     else:
         split = _read_column(source, nodes.count, room)
     ColdArray(folder / "split").save(split)
     if labels is not None and (unlabelled := np.count_nonzero(split[labels < 0])):
-        say(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
+        note(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
     if shared := np.count_nonzero(np.bitwise_count(split) > 1):
-        say(f"warning: {shared:,} node(s) are in more than one split")
+        note(f"warning: {shared:,} node(s) are in more than one split")
     return dict(count_split(known, split))
 
 

@@ -64,7 +64,7 @@ class Table:
         return f"{self.path}, row {row} (from 0)"
 
     def remarks(self) -> list[str]:
-        """Say what was left out of the table, as far as it has been read."""
+        """Say what was left out above the table. Reading notes what it leaves out further down."""
         return []
 
     def fingerprint(self, columns: Sequence[int]) -> str | None:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.progress import note
 from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.stages.ingest.formats.delimiters import DELIMITERS
 from outcrop.stages.ingest.formats.layout import Layout
@@ -80,6 +81,8 @@ class TextTable(Table):
         while batch := list(islice(rest, max(1, min(rows, MOST_PLAIN_CELLS // len(self.names))))):
             yield first, pa.array([row.cells[column] or None for column in columns for row in batch], pa.string())
             first += len(batch)
+        for what, lines in self._noted.items():
+            note(self._remark(what, lines))
         if self._promised and first != self._promised[0]:
             raise InputError(
                 f"{self.path} has {first:,} rows, and {self._promised[1]} says {self._promised[0]:,}. "
@@ -176,13 +179,12 @@ class TextTable(Table):
     def remarks(self) -> list[str]:
         above = islice(read_lines(self.path), (self.layout.header_line or self.layout.skip + 1) - 1)
         filled = (number for number, text in above if re.search(r"[^\s,;]", text))
-        noted = {"skipped the title or comment": list(islice(filled, MOST_LINES_NAMED + 1))} | self._noted
-        return [
-            f"{self.path.name}: {what} on line(s) {', '.join(map(str, lines[:MOST_LINES_NAMED]))}"
-            + " and more" * (len(lines) > MOST_LINES_NAMED)
-            for what, lines in noted.items()
-            if lines
-        ]
+        lines = list(islice(filled, MOST_LINES_NAMED + 1))
+        return [self._remark("skipped the title or comment", lines)] if lines else []
+
+    def _remark(self, what: str, lines: list[int]) -> str:
+        more = " and more" * (len(lines) > MOST_LINES_NAMED)
+        return f"{self.path.name}: {what} on line(s) {', '.join(map(str, lines[:MOST_LINES_NAMED]))}{more}"
 
 
 def _bytes(cells: pa.Array) -> np.ndarray:

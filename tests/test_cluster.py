@@ -1,0 +1,107 @@
+"""Preprocessing on a real scheduler and two worker processes gives the bytes that it gives embedded."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import distributed
+import pytest
+from graphs import awkward_graph, preprocessing, run_stages
+from ingesting import ingest
+
+from outcrop.pipeline import InputError, cluster
+from outcrop.pipeline.store.result import Result
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dask")
+    common = [
+        "--scheduler-file",
+        folder / "scheduler.json",
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
+    worker = ["worker", "--nthreads", "1", "--memory-limit", "1GiB", "--local-directory", folder]
+    commands = [["scheduler", "--port", "0"], worker, worker]
+    processes = [
+        subprocess.Popen([sys.executable, "-m", "dask", *each, *common], start_new_session=True) for each in commands
+    ]
+    try:
+        with distributed.Client(scheduler_file=folder / "scheduler.json", set_as_default=False) as client:
+            client.wait_for_workers(2, timeout=120)
+            yield client
+    finally:
+        for process in processes:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def contents(reports):
+    return {name: (Result(Path(each["path"])).guard.files, each["metrics"]) for name, each in reports.items()}
+
+
+def dying_once(call, flag):
+    """Do the task's work, and then die before anyone hears of it."""
+
+    def task():
+        result = call()
+        if not flag.exists():
+            flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    return task
+
+
+def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch, capsys):
+    stages = preprocessing(awkward_graph(tmp_path, nodes=5000, edges=600_000).ingest, parts=4)
+    stages["drawn"] = {"use": "generate", "nodes": 3000, "edges": 9000}
+    expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.ClusterTasks._compute
+
+    def doomed(tasks, label, calls, *arguments):
+        first = dying_once(calls[0], tmp_path / "killed") if label == "sorting edges" and calls else None
+        return compute(tasks, label, [first, *calls[1:]] if first else calls, *arguments)
+
+    monkeypatch.setattr(cluster.ClusterTasks, "_compute", doomed)
+    distributed.protocol.pickle.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address})) == expected
+    assert (tmp_path / "killed").exists()
+    assert "on 2 worker(s)" in capsys.readouterr().err
+
+    # Any task may be run again, so run every one twice.
+    monkeypatch.setattr(cluster.ClusterTasks, "_compute", lambda *arguments: [compute(*arguments) for _ in range(2)][1])
+    assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address}, "twice.store")) == expected
+
+
+def test_an_active_client_is_used_and_its_workers_are_heard(tmp_path, client, capsys):
+    with distributed.Client(client.scheduler.address):
+        ingest(tmp_path, {"edges.csv": "src,dst\n1,2\n# note\n2,3\n"})
+        with pytest.raises(InputError, match="line 3: an id is empty"):
+            ingest(tmp_path, {"edges.csv": "src,dst\n1,2\n2,\n"})
+    said = capsys.readouterr().err
+    assert ("worker(s)" in said, "skipped the comment on line(s) 3" in said) == (True, True)
+
+
+def test_workers_are_checked_first(tmp_path, client, monkeypatch):
+    resources, files = {"cluster": client.scheduler.address}, {"edges.csv": "1,2\n"}
+    (tmp_path / "here.csv").write_text("1,2\n")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"cannot see /proc/self/cwd/here\.csv"):
+        ingest(tmp_path, {}, resources, edges="/proc/self/cwd/here.csv")
+    monkeypatch.setattr(cluster, "_code", lambda _: "0.0 (other)")
+    with pytest.raises(InputError, match=r"has Outcrop .* Give it this Outcrop, 0\.0"):
+        ingest(tmp_path, files, resources)
+
+
+def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
+    with socket.socket() as silent, pytest.raises(InputError, match="cannot reach a Dask scheduler"):
+        silent.bind(("127.0.0.1", 0))
+        ingest(tmp_path, {"edges.csv": "1,2\n"}, {"cluster": f"tcp://127.0.0.1:{silent.getsockname()[1]}"})
