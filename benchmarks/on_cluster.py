@@ -43,9 +43,8 @@ def main() -> None:
     busy = Counter()
     for task in stream.data:
         busy[task["worker"]] += sum(span["stop"] - span["start"] for span in task["startstops"])
-    print(
-        f"embedded {runs[0].seconds:.1f} s; on the cluster {runs[1].seconds:.1f} s, with a client of {runs[1].peak_memory / MIB:.0f}MiB"
-    )
+    print(f"embedded {runs[0].seconds:.1f} s; on the cluster {runs[1].seconds:.1f} s")
+    print(f"the client's peak memory is {runs[1].peak_memory / MIB:.0f}MiB")
     rows = [("Files", "the same" if embedded == spread else "differ", "the same", embedded == spread)]
     for number, (worker, peak) in enumerate(peaks.items(), 1):
         share = busy[worker] / busy.total()

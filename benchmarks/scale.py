@@ -44,7 +44,9 @@ def main() -> None:
                 "-m", "outcrop.pipeline", "plan", write_recipe(folder, stages, RESOURCES[size]), "--json"
             ).answer
             ran, disk = run_watching_disk(folder, stages, RESOURCES[size])
-        print(size, planned, ran.answer)
+        for stage, took in ran.answer["stages"].items():
+            sizes = planned["stages"][stage]["memory_bytes"], took["peak_memory_bytes"]
+            print("{}, {}: projected memory {} for {}".format(size, stage, *map(format_bytes, sizes)))
         for what, projected, took in (
             ("memory", planned["memory_bytes"], ran.peak_memory),
             ("disk", planned["disk_bytes"], disk),

@@ -18,9 +18,10 @@ from outcrop.pipeline import running
 from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError, writing_to
-from outcrop.pipeline.planning import make_plan, peak_disk
+from outcrop.pipeline.planning import make_plan
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.space import peak_disk
 from outcrop.pipeline.starting import write_starter
 from outcrop.pipeline.store import upkeep
 from outcrop.pipeline.store.store import Store
@@ -82,7 +83,7 @@ def plan(
         return {
             "stages": answer,
             "memory_bytes": memory,
-            "disk_bytes": peak_disk(each.estimate for each in projections.values()),
+            "disk_bytes": peak_disk([each.estimate for each in projections.values()]),
         }
 
     _answer(work, as_json, _print_plan)

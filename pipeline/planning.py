@@ -1,6 +1,6 @@
 """Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ from outcrop.pipeline.errors import InputError, StoreError
 from outcrop.pipeline.memory import budget
 from outcrop.pipeline.recipe import Recipe
 from outcrop.pipeline.sources import Source, find_sources
+from outcrop.pipeline.space import check_disk
 from outcrop.pipeline.stage import Estimate, Facts, Stage
 from outcrop.pipeline.store.keys import Fingerprints, digest
 from outcrop.pipeline.store.result import Result
@@ -49,6 +50,10 @@ class Plan:
     fingerprints: Fingerprints
     steps: dict[str, Step] = field(default_factory=dict)
 
+    def _may_link(self, step: Step) -> bool:
+        """Tell whether it may take pieces from an earlier result, and so need next to no disk."""
+        return not step.forced and any(result.pieces for result in self.store.results(step.use.prefix))
+
     def project(self) -> dict[str, Projection]:
         """Estimate the stages that would run, and refuse a budget that one of them cannot meet."""
         resources = self.recipe.resources
@@ -72,16 +77,9 @@ class Plan:
         if projections:
             needs = [(name, each.overhead, each.estimate.least_buffers) for name, each in projections.items()]
             budget.check_all(resources, needs)
+            fresh = [each.estimate for name, each in projections.items() if not self._may_link(self.steps[name])]
+            check_disk(fresh, self.store.path, resources.scratch or self.store.path)
         return projections
-
-
-def peak_disk(estimates: Iterable[Estimate], store: bool = True, scratch: bool = True) -> int:
-    """Results add up, and each stage's scratch is freed when it ends."""
-    stored = peak = 0
-    for estimate in estimates:
-        stored += estimate.store_bytes * store
-        peak = max(peak, stored + estimate.scratch_bytes * scratch)
-    return peak
 
 
 def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] = ()) -> Plan:

@@ -31,6 +31,7 @@ class Estimate:
     scratch_bytes: int = 0
     other_memory: int = 0  # neither graph data nor libraries, such as a model's weights
     device_bytes: int = 0  # on a GPU
+    rough: bool = False  # it rests on the length of a text file, and so do those after it
 
 
 @dataclass(frozen=True)

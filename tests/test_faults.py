@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import resource
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -218,3 +219,17 @@ def test_a_newer_store_is_left_alone(tmp_path, first, outcrop, command):
     (tmp_path / "test.store/outcrop.json").write_text('{"format": 99}')
     status, answer = outcrop(command)
     assert (status, "Upgrade Outcrop" in answer["error"]) == (2, True)
+
+
+def test_a_disk_that_cannot_suffice_is_refused_before_any_work(tmp_path, recipe, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(InputError, match=r"needs about [\d.]+KiB of disk .* has 1KiB free"),
+    ):
+        patch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1024))
+        run(recipe)
+    assert not (tmp_path / "test.store").exists()
+    run(recipe, ["tiles"])
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1024))
+    assert statuses(run(recipe, ["tiles"], overrides={"stages.graph.split": {"train": 1}})) == {"ran"}

@@ -62,9 +62,10 @@ class Ingest(GraphStage):
         return {"numba", "pyarrow"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        from outcrop.stages.ingest.inputs import Inputs
         from outcrop.stages.ingest.survey import survey
 
-        graph = survey(self)
+        graph = survey(self, opened := Inputs.open(self))
         fixed = graph.nodes * BYTES_PER_NODE
         return Estimate(
             graph.with_(),
@@ -75,6 +76,7 @@ class Ingest(GraphStage):
             ),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
             scratch_bytes=8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes,
+            rough=graph.guessed or not opened.edges.table.counted,
         )
 
     def load(self) -> Callable[..., Any]:

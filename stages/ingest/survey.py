@@ -32,8 +32,7 @@ def _feature_size(inputs: Inputs) -> tuple[int, int]:
     return (*array.shape, 1)[1], 2 if array.dtype.name == "float16" else 4
 
 
-def survey(stage: Ingest) -> GraphFacts:
-    inputs = Inputs.open(stage)
+def survey(stage: Ingest, inputs: Inputs) -> GraphFacts:
     (nodes, sure), (features, feature_bytes) = _node_count(inputs), _feature_size(inputs)
     shares = stage.split if isinstance(stage.split, SplitFractions) else SplitFractions(train=0.6, val=0.2, test=0.2)
     mirror = inputs.edges.preamble.mirror

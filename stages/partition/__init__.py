@@ -40,7 +40,7 @@ class Partition(GraphStage):
             graph.with_(parts=parts),
             schedule=f"coarsen while streaming the edges, cut into {parts:,} part(s), then refine each level",
             least_buffers=sure.fixed_bytes + LEAST_ROOM,
-            buffers=max(streaming, keeping) if keeping <= buffers else streaming,
+            buffers=max(streaming, min(keeping, buffers)),  # a run may have more room than its plan, and keep a level
             store_bytes=4 * graph.nodes + 8 * parts,
             scratch_bytes=20 * entries + 40 * graph.nodes,
         )
