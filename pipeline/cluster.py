@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import distributed
@@ -56,13 +56,20 @@ def _code(package: str) -> str:
     return f"{version('outcrop')} ({digest(files)[:8]})"
 
 
-def _inspect(package: str, work: str, paths: list[Path], dask_worker: Any) -> tuple[str, list[Path], int, int]:
-    """On a worker: load the stage, and return its code, the paths that it cannot see, its threads and their memory."""
+class _Worker(NamedTuple):
+    code: str
+    unseen: list[Path]
+    threads: int
+    buffers: int  # for each thread
+
+
+def _inspect(package: str, work: str, paths: list[Path], dask_worker: Any) -> _Worker:
+    """On a worker: load the stage, and then see what is left."""
     import_module(work)
     system.release_freed_memory()
     threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or system.allowed_memory()
     each = (int(limit * WORKER_SHARE) - measured_overhead(threads)) // threads
-    return _code(package), [path for path in paths if not path.exists()], threads, each
+    return _Worker(_code(package), [path for path in paths if not path.exists()], threads, each)
 
 
 async def _inspect_in_thread(package: str, work: str, paths: list[Path], dask_worker: Any) -> Any:
@@ -103,20 +110,18 @@ class ClusterTasks(Tasks):
         package = ".".join(work.__module__.split(".")[:2])
         answers = client.run(_inspect_in_thread, package, work.__module__, paths, on_error="return")
         for address, answer in answers.items():
-            if isinstance(answer, Exception) or answer[0] != _code(package):
-                found = f"fails with {answer!r}" if isinstance(answer, Exception) else f"has Outcrop {answer[0]}"
+            if isinstance(answer, Exception) or answer.code != _code(package):
+                found = f"fails with {answer!r}" if isinstance(answer, Exception) else f"has Outcrop {answer.code}"
                 raise InputError(
                     f"the worker {address} {found}. Give it this Outcrop, {_code(package)}, and restart it."
                 )
-            if answer[1]:
+            if answer.unseen:
                 raise InputError(
-                    f"the worker {address} cannot see {answer[1][0]}. Put the store, the scratch folder and the inputs "
-                    "on a file system that every worker has at the same path."
+                    f"the worker {address} cannot see {answer.unseen[0]}. Put the store, the scratch folder and the "
+                    "inputs on a file system that every worker has at the same path."
                 )
-        threads, each = (
-            sum(answer[2] for answer in answers.values()),
-            max(0, min(answer[3] for answer in answers.values())),
-        )
+        threads = sum(answer.threads for answer in answers.values())
+        each = max(0, min(answer.buffers for answer in answers.values()))
         each = each if resources.buffers is None else min(each, int(resources.buffers))
         progress.say(f"on {len(answers)} worker(s) with {threads} thread(s), {format_bytes(each)} for each")
         return cls(_ThreadBudget(resources, each), threads, scratch, progress, client=client)

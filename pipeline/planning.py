@@ -112,13 +112,12 @@ def _step(name: str, plan: Plan, forced: bool) -> Step:
     key = f"{use.prefix}-{digest(identity)}"
     if forced:
         return Step(name, use, key, stage, identity, None, True, "forced")
-    stored = plan.store.find(key)
+    if stored := plan.store.find(key):
+        return Step(name, use, key, stage, identity, stored, False, "nothing changed")
     last = None
     with suppress(StoreError):  # it only serves to explain
         last = plan.store.find(plan.store.read_index("names").get(name, key))
-    return Step(
-        name, use, key, stage, identity, stored, False, "nothing changed" if stored else _what_changed(identity, last)
-    )
+    return Step(name, use, key, stage, identity, None, False, _what_changed(identity, last))
 
 
 def _what_changed(identity: dict[str, Any], last: Result | None) -> str:

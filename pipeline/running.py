@@ -67,9 +67,10 @@ def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, di
         return plan.recipe.opened.get(step.name) or (None if step.forced else plan.store.find(step.key))
 
     with system.PeakMemory() as memory, ExitStack() as stack:
-        if not find():
+        if not (stored := find()):
             folder = stack.enter_context(plan.store.work_on(step.key, partial(progress.say, WAITING)))
-        if stored := find():
+            stored = find()
+        if stored:
             result, peak_buffers = stored, 0
         else:
             progress.say(f"running {step.use.name} ({step.reason})")

@@ -1,7 +1,8 @@
 """What `use` can name: an installed stage type, or a class in a user's module."""
 
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -39,20 +40,30 @@ class Use:
         return beside(self.folder, afresh=False) if self.modules else nullcontext()
 
 
-def find_use(name: str, folder: Path) -> Use:
-    if name not in stage_types() and ":" not in name:
-        raise InputError(f"unknown stage type {name!r}. {suggest(name, stage_types())}")
+@contextmanager
+def _importing(name: str) -> Iterator[None]:
     try:
-        modules = {} if name in stage_types() else module_files(name, folder)
-    except ValueError as error:
-        raise InputError(f"{error}.") from None
-    try:
-        with nullcontext() if name in stage_types() else beside(folder):
-            found = stage_types()[name].load() if name in stage_types() else import_named(name, modules)
+        yield
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"importing {name} failed ({type(error).__name__}: {error}). Mend or reinstall it.") from error
+
+
+def find_use(name: str, folder: Path) -> Use:
+    modules: dict[str, Path] = {}
+    if name in stage_types():
+        with _importing(name):
+            found = stage_types()[name].load()
+    elif ":" in name:
+        try:
+            modules = module_files(name, folder)
+        except ValueError as error:
+            raise InputError(f"{error}.") from None
+        with _importing(name), beside(folder):
+            found = import_named(name, modules)
+    else:
+        raise InputError(f"unknown stage type {name!r}. {suggest(name, stage_types())}")
     if not (isinstance(found, type) and issubclass(found, Stage)):
         raise InputError(f"{name} is not a stage. Name a subclass of outcrop.pipeline.Stage.")
     return Use(name, found, folder, modules)

@@ -11,7 +11,6 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.sizes import KIB, ceil_div
 from outcrop.pipeline.stage import Facts, Outcome
-from outcrop.pipeline.store.files import checksum
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.permuting import permute_rows
 from outcrop.stages.ingest.keys import File
@@ -37,12 +36,11 @@ def predict(stage: Predict, context: Context) -> Outcome:
         )
     if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
-    for module, file in model.keys.modules.items():  # which can differ only for a result of another store
-        if (
-            trained.identity["parameters"]["model"].get(f"module {module}", {}).get("path")
-            != checksum(file) + file.suffix
-        ):
-            raise InputError(f"{file} is not what {stage.trained!r} was trained with. Restore it, or train again.")
+    for key, module in model.keys.implied_sources():  # which can differ only for a result of another store
+        if trained.identity["parameters"]["model"].get(key, {}).get("path") != context.fingerprints.contents(module):
+            raise InputError(
+                f"{module.path} is not what {stage.trained!r} was trained with. Restore it, or train again."
+            )
 
     ingest_rows, outputs, metrics = _forward(stage, model, context)
     count, task = len(ingest_rows), trained.facts["task"]

@@ -32,8 +32,9 @@ class Optimizer:
         weights, gradients = self._weights, list(self.gradients.values())
         if self._most_norm:
             norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+            scale = (self._most_norm / (norm + 1e-6)).clamp(max=1)  # as in clip_grad_norm_
             for gradient in gradients:
-                gradient.mul_((self._most_norm / (norm + 1e-6)).clamp(max=1))  # as clip_grad_norm_ does
+                gradient.mul_(scale)
         if self._kind == "sgd":
             sgd(
                 weights,

@@ -10,7 +10,7 @@ from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
 
 METADATA = "metadata.yaml"
 SETS = {"train": "train_set", "val": "validation_set", "test": "test_set"}
-SEEDS = ("seeds", "seed_nodes")  # the second is the name before DGL 2.2
+SEEDS = ("seeds", "seed_nodes")  # DGL takes either name
 LABELS = ("labels", "label")
 
 
