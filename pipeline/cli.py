@@ -19,9 +19,9 @@ from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError, writing_to
 from outcrop.pipeline.planning import make_plan
+from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
-from outcrop.pipeline.space import peak_disk
 from outcrop.pipeline.starting import write_starter
 from outcrop.pipeline.store import upkeep
 from outcrop.pipeline.store.store import Store
@@ -68,23 +68,18 @@ def plan(
             name: {"use": step.use.name, "status": "reuse" if step.result else "run", "reason": step.reason}
             for name, step in planned.steps.items()
         }
-        projections = planned.project()
-        for name, projection in projections.items():
-            estimate = projection.estimate
+        projection = project(planned)
+        for name, estimate in projection.estimates.items():
             answer[name] |= {
+                "beside": [other for wave in projection.waves if name in wave for other in wave if other != name],
                 "schedule": estimate.schedule,
-                "memory_bytes": projection.overhead + estimate.buffers,
+                "memory_bytes": projection.memory(name),
                 "buffer_bytes": estimate.buffers,
                 "store_bytes": estimate.store_bytes,
                 "scratch_bytes": estimate.scratch_bytes,
                 "device_bytes": estimate.device_bytes,
             }
-        memory = max((each.overhead + each.estimate.buffers for each in projections.values()), default=0)
-        return {
-            "stages": answer,
-            "memory_bytes": memory,
-            "disk_bytes": peak_disk([each.estimate for each in projections.values()]),
-        }
+        return {"stages": answer, "memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk}
 
     _answer(work, as_json, _print_plan)
 
@@ -216,7 +211,8 @@ def _print_plan(answer: dict[str, Any]) -> None:
             print(
                 "    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes) + gpu
             )
-            print("".join(f"    {line}\n" for line in step["schedule"].splitlines()), end="")
+            beside = [f"side by side with {', '.join(step['beside'])}"] if step["beside"] else []
+            print("".join(f"    {line}\n" for line in (*step["schedule"].splitlines(), *beside)), end="")
     if answer["memory_bytes"]:
         print(f"in all: memory {format_bytes(answer['memory_bytes'])}, disk {format_bytes(answer['disk_bytes'])}")
 

@@ -1,13 +1,10 @@
 """Tasks on a dask.distributed cluster whose workers share the store's file system."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
@@ -16,17 +13,16 @@ from uuid import uuid4
 
 import distributed
 
-from outcrop.pipeline.errors import BudgetError, InputError, OutcropError
+from outcrop.pipeline.building import Work, package_of
+from outcrop.pipeline.crew import Call, Crew, Finished
+from outcrop.pipeline.errors import BudgetError, ClusterError, InputError, OutcropError
+from outcrop.pipeline.journal import code_version
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM, Budget, measured_overhead
-from outcrop.pipeline.progress import Advance, Progress
+from outcrop.pipeline.memory.budget import Budget, measured_overhead
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
-from outcrop.pipeline.store.files import checksum
-from outcrop.pipeline.store.keys import digest
-from outcrop.pipeline.tasks import Tasks
 
-CONNECT_SECONDS = 8
+CONNECT_SECONDS, POLL_SECONDS = 8, 2
 WORKER_SECONDS = 60  # without any worker, before giving up
 WORKER_SHARE = 0.75  # of a worker's memory limit; at 0.8 Dask pauses it
 
@@ -48,94 +44,83 @@ def connected(address: str | None) -> Iterator[Any]:
         yield client
 
 
-@cache
-def _code(package: str) -> str:
-    """Two checkouts of one version can differ, so the source counts too."""
-    folders = [Path(import_module(name).__path__[0]) for name in (__package__, package)]
-    files = [checksum(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
-    return f"{version('outcrop')} ({digest(files)[:8]})"
-
-
 class _Worker(NamedTuple):
     code: str
-    unseen: list[Path]
     threads: int
     buffers: int  # for each thread
 
 
-def _inspect(package: str, work: str, paths: list[Path], dask_worker: Any) -> _Worker:
-    """On a worker: load the stage, and then see what is left."""
-    import_module(work)
+def _inspect(package: str, modules: list[str], dask_worker: Any) -> _Worker:
+    """On a worker: load the stages, and then see what is left."""
+    for module in modules:
+        import_module(module)
     system.release_freed_memory()
     threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or system.allowed_memory()
     each = (int(limit * WORKER_SHARE) - measured_overhead(threads)) // threads
-    return _Worker(_code(package), [path for path in paths if not path.exists()], threads, each)
+    return _Worker(code_version(package), threads, each)
 
 
-async def _inspect_in_thread(package: str, work: str, paths: list[Path], dask_worker: Any) -> Any:
+async def _inspect_in_thread(package: str, modules: list[str], dask_worker: Any) -> Any:
     """Loading may compile kernels for longer than a worker can leave its scheduler unanswered."""
-    return await asyncio.to_thread(_inspect, package, work, paths, dask_worker)
+    return await asyncio.to_thread(_inspect, package, modules, dask_worker)
 
 
-def _on_worker(call: Callable[[], Any]) -> Any:
+def _unseen(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if not path.exists()]
+
+
+def _on_worker(call: Call) -> Any:
     try:
         return call()
     finally:
         system.release_freed_memory()
 
 
-@dataclass(frozen=True)
-class ClusterTasks(Tasks):
-    """`threads` counts those of all workers, and `budget` is what any one of them may hold."""
+class Cluster(Crew):
+    """`threads` counts those of all workers, and a budget is what any one of them may hold."""
 
-    client: Any = None
-
-    @classmethod
-    def start(
-        cls,
-        client: Any,
-        work: Callable[..., Any],
-        paths: list[Path],
-        resources: Resources,
-        scratch: Path,
-        progress: Progress,
-    ) -> "ClusterTasks":
-        """Check that every worker runs this code and sees these paths."""
+    def __init__(self, client: Any, works: Sequence[Work], resources: Resources) -> None:
+        """Check that every worker runs this code."""
         try:
             client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except TimeoutError as error:
             raise OutcropError(
                 f"the cluster has no worker after {WORKER_SECONDS} s. Start some with `dask worker`."
             ) from error
-        package = ".".join(work.__module__.split(".")[:2])
-        answers = client.run(_inspect_in_thread, package, work.__module__, paths, on_error="return")
+        code = code_version(package := package_of(works[0]))
+        answers = client.run(_inspect_in_thread, package, [work.__module__ for work in works], on_error="return")
         for address, answer in answers.items():
-            if isinstance(answer, Exception) or answer.code != _code(package):
+            if isinstance(answer, Exception) or answer.code != code:
                 found = f"fails with {answer!r}" if isinstance(answer, Exception) else f"has Outcrop {answer.code}"
+                raise InputError(f"the worker {address} {found}. Give it this Outcrop, {code}, and restart it.")
+        super().__init__(resources, sum(answer.threads for answer in answers.values()), 0)
+        each = max(0, min(answer.buffers for answer in answers.values()))
+        self._each = each if resources.buffers is None else min(each, int(resources.buffers))
+        self._client, self._workers = client, len(answers)
+
+    def __str__(self) -> str:
+        return f"on {self._workers} worker(s) with {self.threads} thread(s), {format_bytes(self._each)} for each"
+
+    def budget(self) -> Budget:
+        return _ThreadBudget(self._resources, self._each)
+
+    @property
+    def sharing(self) -> int:
+        return 1
+
+    def check_sees(self, paths: Sequence[Path]) -> None:
+        for address, unseen in self._client.run(_unseen, paths, on_error="ignore").items():
+            if unseen:
                 raise InputError(
-                    f"the worker {address} {found}. Give it this Outcrop, {_code(package)}, and restart it."
-                )
-            if answer.unseen:
-                raise InputError(
-                    f"the worker {address} cannot see {answer.unseen[0]}. Put the store, the scratch folder and the "
+                    f"the worker {address} cannot see {unseen[0]}. Put the store, the scratch folder and the "
                     "inputs on a file system that every worker has at the same path."
                 )
-        threads = sum(answer.threads for answer in answers.values())
-        each = max(0, min(answer.buffers for answer in answers.values()))
-        each = each if resources.buffers is None else min(each, int(resources.buffers))
-        progress.say(f"on {len(answers)} worker(s) with {threads} thread(s), {format_bytes(each)} for each")
-        return cls(_ThreadBudget(resources, each), threads, scratch, progress, client=client)
 
-    def share(self, count: int, fixed: int = 0) -> tuple[int, int]:
-        self.budget.require(fixed + LEAST_ROOM)
-        return 1, min(self.budget.free - fixed, MOST_ROOM)
-
-    def _compute(self, label: str, calls: Sequence[Callable[[], Any]], workers: int, advance: Advance) -> list[Any]:
+    def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
         name, ended = label.replace(" ", "-"), SimpleQueue[Any]()
         pending = {
-            self.client.submit(_on_worker, call, key=f"{name}-{uuid4().hex}"): at for at, call in enumerate(calls)
+            self._client.submit(_on_worker, call, key=f"{name}-{uuid4().hex}"): at for at, call in enumerate(calls)
         }
-        results: list[Any] = [None] * len(calls)
         failure: Exception | None = None
         try:
             for future in pending:
@@ -144,34 +129,34 @@ class ClusterTasks(Tasks):
             while pending:
                 future = self._next(ended)
                 try:
-                    results[pending[future]] = future.result()
+                    finished(pending[future], future.result())
                 except Exception as error:
                     failure = failure or error
                 del pending[future]
                 future.release()
-                advance("")
         finally:
             for future in pending:
                 future.release()
         if isinstance(failure, distributed.KilledWorker):
-            raise OutcropError(
+            raise ClusterError(
                 f"several workers died while {label}. See their logs; they may need more memory."
             ) from failure
         if isinstance(failure, CancelledError):
-            raise OutcropError(f"the scheduler was lost while {label}. Start it, and run again.") from failure
+            raise ClusterError(f"the scheduler was lost while {label}. Start it, and run again.") from failure
         if failure:
             raise failure
-        return results
 
     def _next(self, ended: SimpleQueue[Any]) -> Any:
         """A task may take any time, as long as there are workers."""
         staffed = monotonic()
         while monotonic() - staffed < WORKER_SECONDS:
+            if self.stopping.is_set():
+                raise KeyboardInterrupt
             with suppress(Empty):
-                return ended.get(timeout=WORKER_SECONDS / 10)
+                return ended.get(timeout=POLL_SECONDS)
             with suppress(OSError):
-                staffed = monotonic() if self.client.nthreads() else staffed
-        raise OutcropError(f"the cluster has had no worker for {WORKER_SECONDS} s. Start some, and run again.")
+                staffed = monotonic() if self._client.nthreads() else staffed
+        raise ClusterError(f"the cluster has had no worker for {WORKER_SECONDS} s. Start some, and run again.")
 
 
 class _ThreadBudget(Budget):

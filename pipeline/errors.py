@@ -30,6 +30,10 @@ class StoreError(OutcropError):
     """Stored or spilled bytes are not what was written."""
 
 
+class ClusterError(OutcropError):
+    """The scheduler or the workers were lost. What they had finished is good."""
+
+
 @contextmanager
 def writing_to(store: Path) -> Iterator[None]:
     """Explain the system's refusals to write."""

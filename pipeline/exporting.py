@@ -5,8 +5,7 @@ from pathlib import Path
 
 from outcrop.pipeline.errors import FULL, InputError, OutcropError
 from outcrop.pipeline.stage import Stage
-from outcrop.pipeline.store.files import replacing
-from outcrop.pipeline.store.keys import digest
+from outcrop.pipeline.store.files import digest, replacing
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 

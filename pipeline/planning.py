@@ -1,17 +1,16 @@
 """Decide what a recipe would reuse and run, and what that would take. Planning writes nothing."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.memory import budget
+from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.recipe import Recipe
 from outcrop.pipeline.sources import Source, find_sources
-from outcrop.pipeline.space import check_disk
-from outcrop.pipeline.stage import Estimate, Facts, Stage
-from outcrop.pipeline.store.keys import Fingerprints, digest
+from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.store.files import digest
+from outcrop.pipeline.store.keys import Fingerprints
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.uses import Use
@@ -30,56 +29,11 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Projection:
-    estimate: Estimate
-    overhead: int  # resident bytes other than buffers
-
-
-@contextmanager
-def _in_stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"stage {name}: {error}") from error
-
-
-@dataclass(frozen=True)
 class Plan:
     recipe: Recipe
     store: Store
     fingerprints: Fingerprints
     steps: dict[str, Step] = field(default_factory=dict)
-
-    def _may_link(self, step: Step) -> bool:
-        """Tell whether it may take pieces from an earlier result, and so need next to no disk."""
-        return not step.forced and any(result.pieces for result in self.store.results(step.use.prefix))
-
-    def project(self) -> dict[str, Projection]:
-        """Estimate the stages that would run, and refuse a budget that one of them cannot meet."""
-        resources = self.recipe.resources
-        facts: dict[str, Facts] = {}
-        libraries: set[str] = set()
-        overheads, projections = {}, {}
-        for name, step in self.steps.items():  # first, since an estimate may itself load libraries
-            if not step.result:
-                with _in_stage(name):
-                    libraries |= step.stage.libraries(resources) | ({"distributed"} if resources.cluster else set())
-                overheads[name] = budget.projected_overhead(libraries, resources.thread_count())
-        for name, step in self.steps.items():
-            if step.result:
-                facts[name] = step.result.facts
-                continue
-            inputs = {key: facts[other] for key, other in step.stage.references().items()}
-            with _in_stage(name):
-                estimate = step.stage.estimate(inputs, budget.Budget(resources, overheads[name]).limit, resources)
-            facts[name] = estimate.facts
-            projections[name] = Projection(estimate, overheads[name] + estimate.other_memory)
-        if projections:
-            needs = [(name, each.overhead, each.estimate.least_buffers) for name, each in projections.items()]
-            budget.check_all(resources, needs)
-            fresh = [each.estimate for name, each in projections.items() if not self._may_link(self.steps[name])]
-            check_disk(fresh, self.store.path, resources.scratch or self.store.path)
-        return projections
 
 
 def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] = ()) -> Plan:

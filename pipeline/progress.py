@@ -9,6 +9,7 @@ from contextvars import ContextVar
 Advance = Callable[[str], None]  # counts one step as done, with a remark to show
 
 SECONDS_BETWEEN_LINES = 5.0
+WAITING = "waiting for another stage or run, which is doing the same work"
 
 _notes: ContextVar[list[str]] = ContextVar("notes")
 
@@ -28,15 +29,15 @@ def taking_notes() -> Iterator[list[str]]:
 
 
 class Progress:
-    def __init__(self, stage: str) -> None:
-        self._stage = stage
+    def __init__(self, stage: str, bars: bool = True) -> None:
+        self._stage, self._bars = stage, bars  # those of several stages would draw over each other
 
     def say(self, text: str) -> None:
-        print(f"{self._stage}: {text}", file=sys.stderr, flush=True)
+        print(f"{self._stage}: {text}\n", end="", file=sys.stderr, flush=True)  # in one write, as threads share it
 
     @contextmanager
     def track(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
-        with (self._bar if sys.stderr.isatty() else self._lines)(label, total, done) as advance:
+        with (self._bar if self._bars and sys.stderr.isatty() else self._lines)(label, total, done) as advance:
             yield advance
 
     @contextmanager

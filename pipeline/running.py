@@ -1,28 +1,32 @@
-"""Carry out a plan, one stage at a time."""
+"""Carry out a plan, a wave of stages at a time."""
+
+from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError, OutcropError, writing_to
+from outcrop.pipeline.errors import OutcropError, writing_to
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import Budget, measured_overhead
+from outcrop.pipeline.memory.budget import measured_overhead
 from outcrop.pipeline.planning import Plan, Step, make_plan
-from outcrop.pipeline.progress import Progress
+from outcrop.pipeline.progress import WAITING, Progress
+from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
-from outcrop.pipeline.sources import find_sources
-from outcrop.pipeline.stage import Outcome
-from outcrop.pipeline.store.locks import sweep
+from outcrop.pipeline.store.locks import clear
 from outcrop.pipeline.store.result import Result
 
-WAITING = "waiting for another run, which is doing the same work"
+if TYPE_CHECKING:
+    from outcrop.pipeline.building import Builder
+
+Taken = tuple[Result, dict[str, Any]]  # a stage's result, and its report
 
 
 def run(
@@ -38,48 +42,91 @@ def run(
     """
     plan = make_plan(load_recipe(Path(recipe), overrides or {}), stages, force)
     with system.importing():
-        plan.project()
+        waves = project(plan).waves
     with writing_to(plan.store.path):
         plan.store.create()
-    results: dict[str, Result] = {}
-    reports = {}
+    taken: dict[str, Taken] = {}
     with plan.store.in_use():
         plan.fingerprints.save()
-        for parent in filter(
-            None, [plan.store.path / "unfinished", plan.store.path / "scratch", plan.recipe.resources.scratch]
-        ):
-            sweep(parent)
-        for name, step in plan.steps.items():
-            inputs = {key: results[other] for key, other in step.stage.references().items()}
-            try:
-                with writing_to(plan.store.path):
-                    results[name], reports[name] = _take(step, inputs, plan)
-            except OutcropError as error:
-                raise type(error)(f"stage {name}: {error}") from error
-    return reports
+        plan.store.sweep(plan.recipe.resources.scratch, [step.key for step in plan.steps.values() if not step.result])
+        for wave in waves:
+            taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
+    return {name: taken[name][1] for name in plan.steps}
 
 
-def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, dict[str, Any]]:
-    progress, start = Progress(step.name), time.perf_counter()
+@contextmanager
+def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
+    try:
+        with writing_to(plan.store.path):
+            yield
+    except OutcropError as error:
+        raise type(error)(f"stage {step.name}: {error}") from error
 
-    def find() -> Result | None:
-        """An earlier stage of this run, or another run, may have made the result since it was planned."""
-        return plan.recipe.opened.get(step.name) or (None if step.forced else plan.store.find(step.key))
 
-    with system.PeakMemory() as memory, ExitStack() as stack:
-        if not (stored := find()):
-            folder = stack.enter_context(plan.store.work_on(step.key, partial(progress.say, WAITING)))
-            stored = find()
-        if stored:
-            result, peak_buffers = stored, 0
+def _find(step: Step, plan: Plan) -> Result | None:
+    """An earlier stage of this run, or another run, may have made the result since it was planned."""
+    return plan.recipe.opened.get(step.name) or (None if step.forced else plan.store.find(step.key))
+
+
+def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
+    start = time.perf_counter()
+    with ExitStack() as stack:
+        with _in_stage(steps[0], plan), system.PeakMemory() as loading:
+            stored = _find(steps[0], plan) if len(steps) == 1 else None
+            builders = [] if stored else _prepare(stack, steps, taken, plan)
+        take = partial(_take, plan, start, loading.peak)
+        if len(steps) == 1:
+            return {steps[0].name: take(steps[0], stored or builders[0])}
+        pool = stack.enter_context(ThreadPoolExecutor(len(steps), "outcrop-stage"))
+        # As if they ran in order: a failure lets the stages before it finish, and stops the others.
+        stack.callback(builders[0].crew.stopping.set)
+        futures = {each.step.name: pool.submit(take, each.step, each) for each in builders}
+        return {name: future.result() for name, future in futures.items()}
+
+
+def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[Builder]:
+    """Load the stages, and then see what that leaves of the budget."""
+    resources, several = plan.recipe.resources, len(steps) > 1
+    voices = [Progress(step.name, bars=not several) for step in steps]
+    for step, progress in zip(steps, voices, strict=True):
+        progress.say(f"running {step.use.name} ({step.reason}){', beside others' * several}")
+        stack.enter_context(step.use.importable())
+    with system.importing():
+        # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
+        from outcrop.pipeline.building import Builder
+        from outcrop.pipeline.crew import Crew
+
+        works = [step.stage.load() for step in steps]
+    system.release_freed_memory()
+    if steps[0].stage.spreads and resources.has_cluster():
+        from outcrop.pipeline.cluster import Cluster, connected
+
+        crew: Crew = Cluster(stack.enter_context(connected(resources.cluster)), works, resources)
+        voices[0].say(str(crew))
+    else:
+        crew = Crew(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
+    stack.enter_context(crew)
+    results = {name: result for name, (result, _) in taken.items()}
+    return [
+        Builder(plan, step, work, {key: results[name] for key, name in step.stage.references().items()}, crew, progress)
+        for step, work, progress in zip(steps, works, voices, strict=True)
+    ]
+
+
+def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | Builder) -> Taken:
+    progress, peak_buffers = Progress(step.name), 0
+    with _in_stage(step, plan), system.PeakMemory() as memory:
+        if isinstance(source, Result):
+            result, stored = source, True
         else:
-            progress.say(f"running {step.use.name} ({step.reason})")
-            with step.use.importable():
-                result, peak_buffers = _run_stage(step, inputs, plan, folder, progress)
+            with plan.store.work_on(step.key, partial(progress.say, WAITING), lasting=True) as folder:
+                if found := _find(step, plan):
+                    clear(folder)
+                (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         plan.store.name(step.name, result)
-        exported = export(step.stage, result, plan.store, again=stored is None)
-    seconds = time.perf_counter() - start
-    done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(memory.peak)}"
+        exported = export(step.stage, result, plan.store, again=not stored)
+    seconds, peak = time.perf_counter() - start, max(loading_peak, memory.peak)
+    done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(peak)}"
     progress.say("; ".join(filter(None, [done, _headline(result.metrics)])))
     for path in filter(None, [*(result.path / name for name in result.user_files), step.stage.target()]):
         progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
@@ -87,44 +134,10 @@ def _take(step: Step, inputs: dict[str, Result], plan: Plan) -> tuple[Result, di
         "status": "reused" if stored else "ran",
         "path": str(result.path),
         "seconds": seconds,
-        "peak_memory_bytes": memory.peak,
+        "peak_memory_bytes": peak,
         "peak_buffer_bytes": peak_buffers,
         "metrics": result.metrics,
     }
-
-
-def _run_stage(
-    step: Step, inputs: dict[str, Result], plan: Plan, folder: Path, progress: Progress
-) -> tuple[Result, int]:
-    with system.importing():
-        # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
-        from outcrop.pipeline.store.draft import Draft
-        from outcrop.pipeline.tasks import Tasks
-
-        work = step.stage.load()
-    resources = plan.recipe.resources
-    system.release_freed_memory()
-    with (
-        plan.store.new_scratch(resources.scratch) as scratch,
-        Draft(plan.store, folder, step.identity, step.forced, partial(progress.say, WAITING)) as draft,
-    ):
-        if step.stage.spreads and resources.has_cluster():
-            from outcrop.pipeline.cluster import ClusterTasks, connected
-
-            client = draft.enter_context(connected(resources.cluster))
-            seen = [draft.path, scratch, *(each.path for each in inputs.values())]
-            seen += [source.files()[0] for _, source in find_sources(step.stage)]
-            tasks: Tasks = ClusterTasks.start(client, work, seen, resources, scratch, progress)
-        else:
-            threads = resources.thread_count()
-            tasks = Tasks(Budget(resources, measured_overhead(threads)), threads, scratch, progress)
-        budget = tasks.budget
-        outcome = work(step.stage, Context(inputs, draft, resources, budget, tasks, progress, plan.fingerprints))
-        if not isinstance(outcome, Outcome):
-            raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")
-        plan.fingerprints.check_unchanged(step.stage)
-        origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
-        return draft.commit(sorted(step.stage.gives), origin, outcome), budget.peak
 
 
 def _headline(metrics: dict[str, Any]) -> str:

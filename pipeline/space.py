@@ -12,12 +12,15 @@ from outcrop.pipeline.stage import Estimate
 MARGIN, ROUGH_MARGIN = 1.25, 3
 
 
-def peak_disk(estimates: Sequence[Estimate], store: bool = True, scratch: bool = True) -> int:
+Waves = Sequence[Sequence[Estimate]]  # in order, each with the stages that run side by side
+
+
+def peak_disk(waves: Waves, store: bool = True, scratch: bool = True) -> int:
     """Results add up, and each stage's scratch is freed when it ends."""
     stored = peak = 0
-    for estimate in estimates:
-        stored += estimate.store_bytes * store
-        peak = max(peak, stored + estimate.scratch_bytes * scratch)
+    for wave in waves:
+        stored += sum(estimate.store_bytes for estimate in wave) * store
+        peak = max(peak, stored + sum(estimate.scratch_bytes for estimate in wave) * scratch)
     return peak
 
 
@@ -25,18 +28,28 @@ def _existing(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if each.exists())
 
 
-def check_disk(estimates: Sequence[Estimate], store: Path, scratch: Path) -> None:
-    """Refuse only what cannot fit. A run that comes close may still end at a full disk."""
-    margin = ROUGH_MARGIN if any(estimate.rough for estimate in estimates) else MARGIN
+def _free(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def _needs(waves: Waves, store: Path, scratch: Path) -> list[tuple[Path, str, int]]:
     if _existing(store).stat().st_dev == _existing(scratch).stat().st_dev:
-        needs = [(store, "its results and scratch", peak_disk(estimates))]
-    else:
-        needs = [
-            (store, "its results", peak_disk(estimates, scratch=False)),
-            (scratch, "its scratch", peak_disk(estimates, store=False)),
-        ]
-    for path, what, needed in needs:
-        if needed > margin * (free := shutil.disk_usage(_existing(path)).free):
+        return [(store, "its results and scratch", peak_disk(waves))]
+    return [
+        (store, "its results", peak_disk(waves, scratch=False)),
+        (scratch, "its scratch", peak_disk(waves, store=False)),
+    ]
+
+
+def has_room(waves: Waves, store: Path, scratch: Path) -> bool:
+    return all(needed <= _free(path) for path, _, needed in _needs(waves, store, scratch))
+
+
+def check_disk(waves: Waves, store: Path, scratch: Path) -> None:
+    """Refuse only what cannot fit. A run that comes close may still end at a full disk."""
+    margin = ROUGH_MARGIN if any(estimate.rough for wave in waves for estimate in wave) else MARGIN
+    for path, what, needed in _needs(waves, store, scratch):
+        if needed > margin * (free := _free(path)):
             raise BudgetError(
                 f"the run needs about {format_bytes(needed)} of disk for {what}, and {path} has {format_bytes(free)} "
                 "free. Free space, or put `store` or `resources.scratch` on another disk."

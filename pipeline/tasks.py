@@ -1,64 +1,84 @@
-"""Dask tasks that fit the budget.
+"""One stage's Dask tasks, sized to fit the budget.
 
 A task is a picklable function that takes the bytes it may hold, its room, and sizes its batches to that. It exchanges
 only files and small values, and names its spills afresh, so that it is safe to repeat.
+
+So that a stage can go on from its journal, its own code reads no spill, and cuts its work by `width` and `even_room`.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import dask.threaded
-
-from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM, Budget
-from outcrop.pipeline.progress import Advance, Progress, taking_notes
+from outcrop.pipeline.crew import Crew
+from outcrop.pipeline.journal import Done, Journal
+from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.progress import Progress, taking_notes
+from outcrop.pipeline.store.files import listing_writes
 
 T = TypeVar("T")
 
 
-def _call(task: Callable[[int], T], room: int) -> tuple[T, list[str]]:
-    with taking_notes() as noted:
-        return task(room), noted
+def _call(task: Callable[[int], T], room: int) -> Done:
+    with taking_notes() as noted, listing_writes() as written:
+        return Done(task(room), noted, written)
 
 
-@dataclass(frozen=True)
 class Tasks:
-    budget: Budget
-    threads: int
-    scratch: Path  # this stage's own folder, removed when it ends
-    progress: Progress
-    said: set[str] = field(default_factory=set)
+    def __init__(self, crew: Crew, scratch: Path, progress: Progress, journal: Journal) -> None:
+        self._crew, self._progress, self._journal, self._said = crew, progress, journal, set[str]()
+        self.budget = crew.budget()
+        self.scratch = scratch  # this stage's own folder, removed when it ends
+        self.width = journal.settle("width", lambda: crew.threads)  # how many tasks keep every thread busy
 
-    def share(self, count: int, fixed: int = 0) -> tuple[int, int]:
+    def _share(self, count: int, fixed: int, least: int = LEAST_ROOM) -> tuple[int, int]:
         """Return how many of `count` tasks share the budget, and the room of each beyond the `fixed` bytes it needs."""
-        self.budget.require(fixed + LEAST_ROOM)
-        workers = max(1, min(self.threads, count, self.budget.free // (fixed + LEAST_ROOM)))
+        self.budget.require(fixed + least)
+        workers = max(1, min(self._crew.sharing, count, self.budget.free // (fixed + least)))
         return workers, min(self.budget.free // workers - fixed, MOST_ROOM)
 
+    def even_room(self, fixed: int = 0) -> int:
+        """Return the room of each of `width` tasks."""
+        return self._journal.settle("room", lambda: self._share(self.width, fixed)[1])
+
     def run(
-        self, label: str, tasks: Sequence[Callable[[int], T]], *, fixed: int = 0, useful: int = MOST_ROOM
+        self,
+        label: str,
+        tasks: Sequence[Callable[[int], T]],
+        *,
+        fixed: int = 0,
+        least: int = 0,
+        useful: int = MOST_ROOM,
+        alone: bool = False,
     ) -> list[T]:
-        """Run independent tasks. Each holds `fixed` bytes, and has no use for more than `useful` bytes of room."""
-        workers, room = self.share(len(tasks), fixed)
-        room = min(room, max(useful, LEAST_ROOM))
-        with self.budget.hold(workers * (fixed + room)), self.progress.track(label, len(tasks)) as advance:
-            outcomes = self._compute(label, [partial(_call, task, room) for task in tasks], workers, advance)
-        system.release_freed_memory()
-        for text in (text for _, noted in outcomes for text in noted if text not in self.said):
-            self.said.add(text)
-            self.progress.say(text)
-        return [result for result, _ in outcomes]
+        """Run independent tasks. Each holds `fixed` bytes, needs `least` of room, and has no use for over `useful`.
 
-    def _compute(self, label: str, calls: Sequence[Callable[[], Any]], workers: int, advance: Advance) -> list[Any]:
-        graph = {(label, index): (call,) for index, call in enumerate(calls)}
-        # Leaving the pool waits for tasks that outlive a failure, so none writes into a folder being removed.
-        with ThreadPoolExecutor(workers) as pool:
-            hooks = (None, None, None, lambda *_: advance(""), None)  # the fourth runs after each task
-            return list(dask.threaded.get(graph, list(graph), pool=pool, callbacks=[hooks]))
+        A task that is run `alone` may take more, up to what the budget has free.
+        """
+        journal, places = self._journal, self._journal.places(label, len(tasks))
+        if left := [index for index, place in enumerate(places) if not journal.find(place)]:
+            least = max(least, LEAST_ROOM)
+            workers, room = self._share(len(left), fixed, least)
+            room = min(room, max(useful, least))
+            calls, each = [partial(_call, tasks[index], room) for index in left], fixed + room
+            with (
+                self.budget.hold(workers * each),
+                self._progress.track(label, len(tasks), len(tasks) - len(left)) as advance,
+            ):
 
-    def run_one(self, label: str, task: Callable[[int], T], *, fixed: int = 0, useful: int = MOST_ROOM) -> T:
-        return self.run(label, [task], fixed=fixed, useful=useful)[0]
+                def finished(number: int, done: Done) -> None:
+                    journal.add(places[left[number]], done)
+                    advance("")
+
+                self._crew.compute(label, calls, workers, self.budget.limit if alone else each, finished)
+        outcomes = [done for place in places if (done := journal.find(place))]
+        for text in (text for done in outcomes for text in done.notes if text not in self._said):
+            self._said.add(text)
+            self._progress.say(text)
+        return [done.result for done in outcomes]
+
+    def run_one(
+        self, label: str, task: Callable[[int], T], *, fixed: int = 0, useful: int = MOST_ROOM, alone: bool = False
+    ) -> T:
+        return self.run(label, [task], fixed=fixed, useful=useful, alone=alone)[0]

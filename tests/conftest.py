@@ -5,7 +5,9 @@ from graphs import awkward_graph
 from hypothesis import HealthCheck, Phase, settings
 from simulated_gpu import SimulatedGpu
 
+from outcrop.pipeline.crew import Crew
 from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.journal import Journal
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.progress import Progress
@@ -34,7 +36,11 @@ def small(tmp_path):
 
 @pytest.fixture
 def make_tasks(tmp_path):
-    return lambda buffers, threads=2: Tasks(Budget(Resources(buffers=buffers), 0), threads, tmp_path, Progress("test"))
+    def make(buffers, threads=2):
+        crew = Crew(Resources(buffers=buffers), threads, 0)
+        return Tasks(crew, tmp_path, Progress("test"), Journal(tmp_path, tmp_path))
+
+    return make
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,8 @@ import pytest
 from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
 from ingesting import write_files
 
-from outcrop.pipeline import InputError, running
+from outcrop.pipeline import InputError
+from outcrop.pipeline.building import Builder
 from outcrop.pipeline.memory.pool import Pool
 
 # Python objects, a chunk being checksummed or compressed, and this test's model: none grows with the graph.
@@ -23,7 +24,7 @@ NOT_GRAPH_DATA = 1 << 20
 def traced(monkeypatch):
     """Record each stage's peak of NumPy, numba and Python allocations, plus what it mapped."""
     peaks, mapped = {}, []
-    run_stage, allocate = running._run_stage, Pool.allocate
+    build, allocate = Builder.build, Pool.allocate
 
     def counted(pool, count):
         mapped.append(count)
@@ -31,21 +32,20 @@ def traced(monkeypatch):
             pool.callback(lambda: peaks.update(pool=tracemalloc.get_traced_memory()[1] + sum(mapped)))
         return allocate(pool, count)
 
-    def measured(step, *arguments):
-        step.stage.load()
+    def measured(builder, folder):
         mapped.clear()
         tracemalloc.start()
         try:
-            return run_stage(step, *arguments)
+            return build(builder, folder)
         finally:
             peak = max(tracemalloc.get_traced_memory()[1], peaks.pop("pool", 0))
             # Now and then a path's name makes Python copy its table of all interned strings.
             interned = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*pathlib*")]).traces
-            peaks[step.name] = peak - sum(trace.size for trace in interned if trace.size > NOT_GRAPH_DATA)
+            peaks[builder.step.name] = peak - sum(trace.size for trace in interned if trace.size > NOT_GRAPH_DATA)
             tracemalloc.stop()
 
     monkeypatch.setattr(Pool, "allocate", counted)
-    monkeypatch.setattr(running, "_run_stage", measured)
+    monkeypatch.setattr(Builder, "build", measured)
     return peaks
 
 

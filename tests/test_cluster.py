@@ -63,20 +63,20 @@ def dying_once(call, flag):
 def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch, capsys):
     stages = preprocessing(awkward_graph(tmp_path, nodes=5000, edges=600_000).ingest, parts=4)
     stages["drawn"] = {"use": "generate", "nodes": 3000, "edges": 9000}
-    expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.ClusterTasks._compute
+    expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.Cluster.compute
 
     def doomed(tasks, label, calls, *arguments):
         first = dying_once(calls[0], tmp_path / "killed") if label == "sorting edges" and calls else None
         return compute(tasks, label, [first, *calls[1:]] if first else calls, *arguments)
 
-    monkeypatch.setattr(cluster.ClusterTasks, "_compute", doomed)
+    monkeypatch.setattr(cluster.Cluster, "compute", doomed)
     distributed.protocol.pickle.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address})) == expected
     assert (tmp_path / "killed").exists()
     assert "on 2 worker(s)" in capsys.readouterr().err
 
     # Any task may be run again, so run every one twice.
-    monkeypatch.setattr(cluster.ClusterTasks, "_compute", lambda *arguments: [compute(*arguments) for _ in range(2)][1])
+    monkeypatch.setattr(cluster.Cluster, "compute", lambda *arguments: [compute(*arguments) for _ in range(2)][1])
     assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address}, "twice.store")) == expected
 
 
@@ -95,7 +95,7 @@ def test_workers_are_checked_first(tmp_path, client, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match=r"cannot see /proc/self/cwd/here\.csv"):
         ingest(tmp_path, {}, resources, edges="/proc/self/cwd/here.csv")
-    monkeypatch.setattr(cluster, "_code", lambda _: "0.0 (other)")
+    monkeypatch.setattr(cluster, "code_version", lambda _: "0.0 (other)")
     with pytest.raises(InputError, match=r"has Outcrop .* Give it this Outcrop, 0\.0"):
         ingest(tmp_path, files, resources)
 

@@ -1,17 +1,16 @@
 """The CUDA source under NVRTC, and on the host where a GPU's limits are hard to reach."""
 
 import ctypes
-import mmap
 from importlib.metadata import PackageNotFoundError, files
 
 import cuda_on_host
 import numpy as np
 import pytest
+from vast import FAR, vast
 
 from outcrop.stages.graph.cuda import sources
 
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
-FAR = 2**31 + 64
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
@@ -71,14 +70,8 @@ KERNEL diverge(int* out) { if (threadIdx.x % 2) out[0] = __shfl_sync(~0u, 1, 0);
         launch("diverge", 128, values, source=source)
 
 
-def vast(count, dtype):
-    """Zeros that take memory only where they are touched."""
-    no_reserve = 0x4000
-    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE | no_reserve), dtype)
-
-
 @pytest.mark.parametrize(("form", "width"), [(0, 7), (1, 8), (2, 40)])
-def test_offsets_past_2_to_the_31(form, width):
+def test_offsets_past_2_to_the_32(form, width):
     """Edges, a slab's words and a block's values all lie that far in. Node 1 is a hub, with an edge from 0 and 2."""
     x = np.float32(np.arange(3 * width).reshape(3, width) % 5)
     block, memory, where = vast(3 * FAR, np.float32).reshape(3, FAR), vast(FAR + 999, np.uint32), np.full(3, -1)
@@ -93,7 +86,7 @@ def test_offsets_past_2_to_the_31(form, width):
     launch("gather_rows", 96, 0, 0, 0, memory[FAR:], 0 if packed else 4, width, nodes[::-1].copy(), 3, block, FAR)
     np.testing.assert_array_equal(block[:, :width], x[::-1])
 
-    columns, spans, first_edge = vast(FAR + 999, np.uint32), np.empty((3, 2), np.int64), 2**33
+    columns, spans, first_edge = vast(FAR + 999, np.uint32), np.empty((3, 2), np.int64), 2**34
     columns[FAR + 5 : FAR + 605], columns[FAR + 605] = np.arange(600) % 2 * 2, 1
     index = np.array([0, 3]), 1, np.array([0, 2**32, first_edge + FAR]), np.uint64([0b110]), np.uint32([0])
     launch("find_spans", 3, *index, np.uint32([5, 605, 606]), 2**32, first_edge, len(columns), nodes, 3, spans)
@@ -105,14 +98,14 @@ def test_offsets_past_2_to_the_31(form, width):
     np.testing.assert_array_equal(block[:, :width], [0 * x[0], 300 * (x[0] + x[2]), x[1]])
 
 
-def test_a_gather_from_a_row_past_2_to_the_31_values():
+def test_a_gather_from_a_row_past_2_to_the_32_values():
     record, out = vast(FAR + 8, np.float32), np.zeros(8, np.float32)
     record[FAR:] = np.arange(8)
     launch("gather_rows", 32, 0, 0, 0, record, 4, 8, np.array([FAR // 8]), 1, out, 8)
     np.testing.assert_array_equal(out, np.arange(8))
 
 
-def test_attention_and_maximum_past_2_to_the_31():
+def test_attention_and_maximum_past_2_to_the_32():
     """Node 0 has edges from nodes 1 and 2. The edges and the rows, which are [x | a], lie that far in."""
     memory, columns = vast(FAR + 9, np.float32), vast(FAR + 2, np.uint32)
     memory[FAR:], columns[FAR:] = [1, 2, 0, 3, 8, 0, 5, 4, 0], [1, 2]

@@ -204,9 +204,9 @@ def test_a_read_only_store_is_reused_and_not_written(tmp_path, recipe, first, ou
 def test_an_input_edited_during_the_run(tmp_path, recipe, first, outcrop, monkeypatch):
     piece = Draft.piece
 
-    def editing(*arguments):
+    def editing(*arguments, **keywords):
         np.save(tmp_path / "features.npy", -np.load(tmp_path / "features.npy"))
-        return piece(*arguments)
+        return piece(*arguments, **keywords)
 
     monkeypatch.setattr(Draft, "piece", editing)
     with pytest.raises(InputError, match=r"features\.npy changed during the run"):

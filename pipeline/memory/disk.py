@@ -8,10 +8,12 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
+import xxhash
 from numpy.typing import DTypeLike
 
 from outcrop.pipeline.memory.direct import DirectFile, aligned_bytes
 from outcrop.pipeline.sizes import MIB, PAGE, ranges, round_up
+from outcrop.pipeline.store.files import wrote
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class Spool:
         self._row_shape = row_shape
         self._buffer = aligned_bytes(min(max(room - PAGE, 1), 4 * MIB))
         self._rows = self._filled = self._offset = 0
+        self._checksum = xxhash.xxh3_128()
 
     def append(self, rows: np.ndarray) -> None:
         self._rows += len(rows)
@@ -119,12 +122,14 @@ class Spool:
     def _flush(self) -> None:
         with DirectFile(self._path, os.O_WRONLY | os.O_CREAT) as file:
             file.write(self._buffer, self._offset, self._filled)
+        self._checksum.update(self._buffer[: round_up(self._filled)].data)
         self._offset += self._filled
         self._filled = 0
 
     def close(self) -> DiskArray:
         self._flush()
         self._buffer = np.empty(0, np.uint8)
+        wrote(self._path, self._checksum.hexdigest())
         return DiskArray(self._path, self._dtype, (self._rows, *self._row_shape))
 
 

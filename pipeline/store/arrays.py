@@ -19,7 +19,7 @@ from zarr.codecs import BloscCodec
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.sizes import KIB, MIB, PAGE, ceil_div, ranges, round_up
-from outcrop.pipeline.store.files import read_json
+from outcrop.pipeline.store.files import read_json, wrote
 from outcrop.pipeline.store.result import Guard
 
 RAW_CHUNK_BYTES = 16 * MIB
@@ -35,13 +35,19 @@ class RawArray(DiskArray):
     guard: Guard | None
 
     @classmethod
-    def create(cls, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> "RawArray":
+    def create(cls, path: Path, shape: tuple[int, ...], dtype: DTypeLike, overwrite: bool = True) -> "RawArray":
         rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
         chunks = max(1, ceil_div(rows * row_bytes, RAW_CHUNK_BYTES))
         chunk_rows = max(1, min(rows, round_up(ceil_div(rows, chunks), PAGE // math.gcd(PAGE, row_bytes))))
         zarr.create_array(
-            path, shape=shape, dtype=np.dtype(dtype), chunks=(chunk_rows, *shape[1:]), compressors=None, overwrite=True
+            path,
+            shape=shape,
+            dtype=np.dtype(dtype),
+            chunks=(chunk_rows, *shape[1:]),
+            compressors=None,
+            overwrite=overwrite,
         )
+        wrote(path / "zarr.json")
         return cls(path, np.dtype(dtype), shape, chunk_rows, None)
 
     @classmethod
@@ -87,6 +93,8 @@ class RawArray(DiskArray):
                 file.close()
         if row != high:
             raise StoreError(f"{self.path.name}: got rows up to {row:,} where {high:,} were due. Run again.")
+        for path in self._chunk_paths[low // self.chunk_rows : ceil_div(high, self.chunk_rows)]:
+            wrote(path)
 
     def _start_chunk(self, chunk: int, previous: BinaryIO | None) -> BinaryIO:
         if previous:
@@ -120,6 +128,8 @@ class ColdArray:
         )
         for low, high in ranges(0, length, rows):
             array[low:high] = read(low, high)
+        for path in filter(Path.is_file, self.path.rglob("*")):
+            wrote(path)
 
     def save(self, values: np.ndarray) -> None:
         self.write(len(values), values.dtype, lambda low, high: values[low:high])

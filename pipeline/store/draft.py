@@ -13,10 +13,10 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.journal import Journal
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.pipeline.store.files import checksum, sync, to_json, write_json
-from outcrop.pipeline.store.keys import digest
+from outcrop.pipeline.store.files import checksum, digest, sync, to_json, write_json
 from outcrop.pipeline.store.locks import claimed
 from outcrop.pipeline.store.result import FORMAT, Result, manifest_checksum
 from outcrop.pipeline.store.store import Store
@@ -26,27 +26,39 @@ class Draft(ExitStack):
     """`folder` is its own. With `afresh`, it takes nothing from earlier results or unfinished work."""
 
     def __init__(
-        self, store: Store, folder: Path, identity: dict[str, Any], afresh: bool, waiting: Callable[[], None]
+        self,
+        store: Store,
+        folder: Path,
+        identity: dict[str, Any],
+        afresh: bool,
+        journal: Journal,
+        waiting: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._store, self._key, self._waiting = store, folder.name, waiting
+        self._store, self._key, self._journal, self._waiting = store, folder.name, journal, waiting
         self.identity, self.afresh = identity, afresh
-        self.earlier = [] if afresh else list(store.results(folder.name.rpartition("-")[0]))
         self.after_commit: list[Callable[[], None]] = []
         self._pieces: dict[str, dict[str, Any]] = {}
         self._references: dict[str, str] = {}
         self._files: dict[str, list[Any]] = {}
+        self._named: list[str] = []  # the arrays that were asked for
         self.path = folder / "result"
-        self.path.mkdir()
+        self.path.mkdir(exist_ok=True)
+        self.earlier = self._list_earlier()
+
+    def _list_earlier(self) -> list[Result]:
+        return [] if self.afresh else list(self._store.results(self._key.rpartition("-")[0]))
 
     def lasting_folder(self, name: str) -> Path:
         """Own a folder whose files outlast a failure, for a later run to go on from."""
         return self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
 
     def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> RawArray:
-        return RawArray.create(self.path / name, shape, dtype)
+        self._named.append(name)
+        return RawArray.create(self.path / name, shape, dtype, overwrite=False)  # a stopped run's chunks may be there
 
     def cold(self, name: str) -> ColdArray:
+        self._named.append(name)
         return ColdArray(self.path / name)
 
     def refer(self, result: Result, *arrays: str) -> None:
@@ -56,23 +68,33 @@ class Draft(ExitStack):
         if not arrays:
             self._pieces |= result.pieces
 
-    def piece(self, name: str, depends_on: Any, build: Callable[[], Facts]) -> Facts:
+    def piece(self, name: str, depends_on: Any, build: Callable[[], Facts], slow: bool = True) -> Facts:
         """Build some arrays, unless an earlier result has them from the same `depends_on`; return their facts.
 
-        This is how new labels or a new split avoid repeating the work on edges and features.
+        This is how new labels or a new split avoid repeating the work on edges and features. If another stage is
+        building a `slow` piece, wait for its result. Stages of one type ask in one order, so none waits in a circle.
         """
         key = digest([self.identity["use"], self.identity["version"], name, depends_on])
+        with self._journal.scope(name) as begun:
+            piece = None if begun else self._find_piece(name, key)
+            if not piece and slow and not self.afresh:
+                self.enter_context(self._store.work_on(f"piece-{key}", self._waiting))
+                self.earlier = self._list_earlier()
+                piece = None if begun else self._find_piece(name, key)
+            if not piece:
+                first = len(self._named)
+                facts = build()
+                piece = {"key": key, "arrays": sorted(self._named[first:]), "facts": facts}
+        self._pieces[name] = piece
+        return piece["facts"]
+
+    def _find_piece(self, name: str, key: str) -> dict[str, Any] | None:
         for earlier in self.earlier:
             piece = earlier.pieces.get(name)
             held = piece and piece["key"] == key and set(piece["arrays"]) <= set(earlier.arrays)
             if piece and held and self._adopt(earlier, piece["arrays"]):
-                break
-        else:
-            before = set(os.listdir(self.path))
-            facts = build()
-            piece = {"key": key, "arrays": sorted(set(os.listdir(self.path)) - before), "facts": facts}
-        self._pieces[name] = piece
-        return piece["facts"]
+                return piece
+        return None
 
     def _adopt(self, earlier: Result, arrays: list[str]) -> bool:
         """Hard-link an earlier result's arrays, so that either result can be deleted without the other.
@@ -94,6 +116,9 @@ class Draft(ExitStack):
         return True
 
     def commit(self, kinds: list[str], origin: dict[str, str], outcome: Outcome) -> Result:
+        for path, entry in self._journal.written().items():
+            if path.is_relative_to(self.path) and path.exists():
+                self._files[path.relative_to(self.path).as_posix()] = entry
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
         manifest = {

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,33 @@ import xxhash
 
 from outcrop.pipeline.errors import StoreError
 
+Written = dict[Path, list[Any]]  # each file's size and checksum
+
+_written: ContextVar[Written] = ContextVar("written")
+
 
 def checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def wrote(path: Path, known_checksum: str = "") -> None:
+    """Put a finished file down to the task that is running, if any. After a crash, no other file is kept."""
+    if (written := _written.get(None)) is not None:
+        written[path] = [path.stat().st_size, known_checksum or checksum(path)]
+
+
+@contextmanager
+def listing_writes() -> Iterator[Written]:
+    token = _written.set({})
+    try:
+        yield _written.get()
+    finally:
+        _written.reset(token)
 
 
 def sync(path: Path) -> None:

@@ -1,7 +1,5 @@
 """Content keys, and the remembered hashes of input files."""
 
-import hashlib
-import json
 import os
 import time
 from collections.abc import Set
@@ -12,15 +10,11 @@ from typing import Any
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Parameters
 from outcrop.pipeline.sources import Source, find_sources
-from outcrop.pipeline.store.files import checksum
+from outcrop.pipeline.store.files import checksum, digest
 from outcrop.pipeline.store.store import Store
 
 # A file system's clock ticks coarsely, so a file this fresh could change again and keep its times.
 SETTLED_NANOSECONDS = 100_000_000
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
 
 
 def _stamp(path: Path) -> list[int]:
@@ -76,6 +70,10 @@ class Fingerprints:
                     self._remembered[name] = [*stamp, value]
             self._seen[path] = stamp, value
         return self._seen[path][1]
+
+    def stamps(self, parameters: Parameters) -> list[list[int]]:
+        """Return what tells whether the files have been touched at all."""
+        return [self._seen[file][0] for _, source in find_sources(parameters) for file in self._listed[repr(source)]]
 
     def check_unchanged(self, parameters: Parameters) -> None:
         """Refuse to store a result under the key of contents that it may not have read."""

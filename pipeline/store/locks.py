@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -53,8 +53,9 @@ def _contents(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name != OWNER]
 
 
-def _clear(folder: Path) -> None:
-    for path in _contents(folder):
+def clear(*folders: Path) -> None:
+    """Empty folders that the caller owns."""
+    for path in [path for folder in folders for path in _contents(folder)]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -67,12 +68,12 @@ def claimed(folder: Path, when_held: Callable[[], object] = lambda: None, lastin
     descriptor = _own(folder, when_held)
     try:
         if not lasting:
-            _clear(folder)
+            clear(folder)
         yield folder
     finally:
         with suppress(OSError):
             if not lasting:
-                _clear(folder)
+                clear(folder)
             if not _contents(folder):
                 (folder / OWNER).unlink()
                 folder.rmdir()
@@ -93,11 +94,11 @@ def folder_bytes(folder: Path) -> int:
     return sum(status.st_size for status in found if status.st_nlink == 1)
 
 
-def sweep(parent: Path) -> dict[Path, int]:
+def sweep(parent: Path, spared: Collection[str] = ()) -> dict[Path, int]:
     """Remove the folders of work that nobody owns any more, and return their bytes. Anything else is left."""
     freed = {}
     for folder in sorted(parent.glob("*")):
-        if not WORK_NAME.fullmatch(folder.name) or folder.is_symlink():
+        if not WORK_NAME.fullmatch(folder.name) or folder.is_symlink() or folder.name in spared:
             continue
         with suppress(_AliveError, OSError):
             if not (folder / OWNER).is_file():
@@ -105,5 +106,5 @@ def sweep(parent: Path) -> dict[Path, int]:
                 continue
             with claimed(folder, _refuse, lasting=True):
                 freed[folder] = folder_bytes(folder)
-                _clear(folder)
+                clear(folder)
     return freed

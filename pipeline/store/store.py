@@ -1,14 +1,14 @@
 """A store's folder: its results, and the small indexes beside them."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.store.files import read_json, write_json
-from outcrop.pipeline.store.locks import WORK_NAME, claimed, locked
+from outcrop.pipeline.store.files import digest, read_json, write_json
+from outcrop.pipeline.store.locks import WORK_NAME, claimed, locked, sweep
 from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
 
 MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock too
@@ -93,15 +93,28 @@ class Store:
         """Name an outside file as the indexes do, so that a store moves together with its recipe."""
         return os.path.relpath(path.resolve(), self.path)
 
-    def work_on(self, key: str, when_held: Callable[[], object]) -> AbstractContextManager[Path]:
+    def work_on(self, key: str, when_held: Callable[[], object], lasting: bool = False) -> AbstractContextManager[Path]:
         """Own the folder in which something is built, so that two runs do not both build it."""
-        return claimed(self.path / "unfinished" / key, when_held)
+        return claimed(self.path / "unfinished" / key, when_held, lasting)
 
-    def new_scratch(self, parent: Path | None) -> AbstractContextManager[Path]:
-        """Own a new folder for one stage's spills."""
+    def has_begun(self, key: str) -> bool:
+        return (self.path / "unfinished" / key).is_dir()
+
+    def _scratch_name(self, key: str) -> str:
+        """Several stores may spill to one folder."""
+        return f"outcrop-{digest([str(self.path), key])}"
+
+    def scratch_for(self, key: str, parent: Path | None) -> Path:
+        """Return the folder for the spills of the stage that builds a result."""
         parent = parent or self.path / "scratch"
         try:
             parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot spill to {parent}: {error.strerror}. Set `resources.scratch`.") from error
-        return claimed(parent / f"outcrop-{os.urandom(12).hex()}")
+        return parent / self._scratch_name(key)
+
+    def sweep(self, scratch: Path | None, wanted: Collection[str]) -> None:
+        """Remove what dead runs left, except their work on the results that are `wanted`."""
+        spared = {*wanted, *map(self._scratch_name, wanted)}
+        for parent in filter(None, [self.path / "unfinished", self.path / "scratch", scratch]):
+            sweep(parent, spared)

@@ -67,6 +67,7 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     ]
     fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
     bands = tasks.run("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes)
+    entries.delete_rows()
 
     contents = {
         "bits": ([band.bits for band in bands], np.uint64),
@@ -79,10 +80,12 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
         name: draft.raw(f"{side}_{name}", (sum(map(len, parts)),), dtype) for name, (parts, dtype) in contents.items()
     }
     copy_joined(tasks, "writing tiles", [(contents[name][0], array) for name, array in arrays.items()])
+    entries.delete()
     tiles = graph.parts * graph.bands
     directory = partial(_write_directory, bands, draft.raw(f"{side}_tiles", (tiles + 1, 3), np.int64))
     tasks.run_one("listing tiles", directory, fixed=tiles * BYTES_PER_TILE, useful=0)
-    entries.delete()
+    for spilled in (array for band in bands for array in vars(band).values()):
+        spilled.delete()
     as_csr = sum(arrays[name].nbytes for name in ("columns", "values") if name in arrays)
     return sum(array.nbytes for array in arrays.values()), as_csr + 4 * (graph.bands * graph.nodes + tiles)
 

@@ -33,12 +33,10 @@ class Adjacency:
 
     @classmethod
     def spilled(cls, tasks: Tasks, entries: SortedEntries, nodes: int) -> "Adjacency":
-        offsets = partial(_spill_offsets, entries, nodes, tasks.scratch)
-        return cls(
-            tasks.run_one("counting rows", offsets, fixed=8 * nodes, useful=32 * nodes),
-            entries.columns,
-            entries.weights,
-        )
+        count = partial(_spill_offsets, entries, nodes, tasks.scratch)
+        offsets = tasks.run_one("counting rows", count, fixed=8 * nodes, useful=32 * nodes)
+        entries.delete_rows()
+        return cls(offsets, entries.columns, entries.weights)
 
     @property
     def nodes(self) -> int:
@@ -47,6 +45,11 @@ class Adjacency:
     @property
     def edges(self) -> int:
         return sum(map(len, self.columns))
+
+    def delete(self) -> None:
+        """Free one that was spilled."""
+        for array in (self.offsets, *self.columns, *self.weights):
+            array.delete()
 
     def unweighted(self) -> "Adjacency":
         return replace(self, weights=[])
@@ -92,12 +95,13 @@ def write_edges(context: Context, sources: Sequence[EntrySource], rules: Rules, 
     """Store entries (dst, src, weight) as a graph's edges, and return what was found in them."""
     tasks, draft, nodes = context.tasks, context.draft, rules.width
     entries = sort_entries(tasks, "edges", sources, rules, expected=expected, fixed=fixed)
+    count = partial(_write_offsets, entries, draft.raw("edge_offsets", (nodes + 1,), np.int64), rules.mirror)
+    isolated = tasks.run_one("counting rows", count, fixed=9 * nodes, useful=32 * len(entries))
+    entries.delete_rows()
     pairs = [(entries.columns, draft.raw("edge_sources", (len(entries),), np.int32))]
     if rules.weighted:
         pairs.append((entries.weights, draft.raw("edge_weights", (len(entries),), np.float32)))
     copy_joined(tasks, "writing edges", pairs)
-    finish = partial(_write_offsets, entries, draft.raw("edge_offsets", (nodes + 1,), np.int64), rules.mirror)
-    isolated = tasks.run_one("counting rows", finish, fixed=9 * nodes, useful=32 * len(entries))
     entries.delete()
     return {
         "edges": len(entries),

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
-from outcrop.pipeline.sizes import ceil_div, ranges
+from outcrop.pipeline.sizes import GIB, ceil_div, ranges, round_up
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks import Tasks
 
 INDEX_BYTES = 48  # for each row of a batch: its place, and sorting by it
+MOST_PER_TASK = 4 * GIB  # so that a crash loses seconds
 
 
 def inverse(order: np.ndarray) -> np.ndarray:
@@ -34,16 +35,18 @@ def permute_rows(
     origins, places = tasks.run_one(f"mapping {label}", maps, fixed=fixed, useful=0)
 
     wide = 4 * source.row_bytes  # so that a batch has room for at least one row
-    room = tasks.share(tasks.threads, wide)[1]
+    room = tasks.even_room(wide)
     size = _batch_rows(source, room)
     useful = min(room, 2 * len(source) * (source.row_bytes + INDEX_BYTES))
     writers = [partial(_write_run, source, places, *rows, tasks.scratch) for rows in ranges(0, len(source), size)]
-    runs = tasks.run(f"spilling {label}", writers, fixed=wide, useful=useful)
+    runs = tasks.run(f"spilling {label}", writers, fixed=wide, least=useful, useful=useful)
 
-    groups = target.chunk_ranges(max(1, ceil_div(len(target.chunk_ranges()), tasks.threads)))
+    places.delete()
+    count = round_up(target.nbytes // MOST_PER_TASK + 1, tasks.width)
+    groups = target.chunk_ranges(max(1, ceil_div(len(target.chunk_ranges()), count)))
     gatherers = [partial(_write_chunks, runs, size, origins, target, *rows) for rows in groups]
     tasks.run(f"writing {label}", gatherers, fixed=wide, useful=useful)
-    for array in (origins, places, *runs):
+    for array in (origins, *runs):
         array.delete()
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numba import boolean, float32, float64, int32, int64
 
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.sizes import ranges, round_up
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.runs import (
@@ -32,7 +32,8 @@ from outcrop.stages.graph.runs import (
 Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and weights, which are empty if there are none
 EntrySource = Callable[[int], Iterator[Entries]]  # takes the bytes that it may hold
 
-ENTRIES_PER_TASK = 1 << 18  # fewer are not worth a task of their own
+LEAST_PER_TASK = 1 << 18  # fewer entries are not worth a task of their own
+MOST_PER_TASK = 1 << 27  # so that a crash loses seconds
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,21 @@ class SortedEntries:
                 np.add.at(offsets, rows - (low - 1), counts)
         return np.cumsum(offsets, out=offsets)
 
-    def delete(self) -> None:
+    def delete_rows(self) -> None:
+        """Free what only `offsets` reads."""
         for segment in self.segments:
-            for array in (segment.rows, segment.counts, segment.columns, segment.weights):
-                array.delete()
+            segment.rows.delete()
+            segment.counts.delete()
+
+    def delete(self) -> None:
+        self.delete_rows()
+        for segment in self.segments:
+            segment.columns.delete()
+            segment.weights.delete()
 
 
 def task_count(tasks: Tasks, entries: int) -> int:
-    return max(1, min(tasks.threads, entries // ENTRIES_PER_TASK))
+    return max(1, min(round_up(entries // MOST_PER_TASK + 1, tasks.width), entries // LEAST_PER_TASK))
 
 
 def sort_entries(
@@ -99,14 +107,14 @@ def sort_entries(
     runs = list(chain.from_iterable(tasks.run(f"sorting {label}", writers, fixed=fixed, useful=useful)))
 
     count = task_count(tasks, sum(len(run.keys) for run in runs))
-    while len(runs) > (fan_in := tasks.share(tasks.threads)[1] // ROOM_PER_RUN):
+    while len(runs) > (fan_in := tasks.even_room() // ROOM_PER_RUN):
         groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
-        old, runs = runs, tasks.run(f"combining {label}", groups)
+        old, runs = runs, tasks.run(f"combining {label}", groups, least=fan_in * ROOM_PER_RUN)
         for run in old:
             run.delete()
 
     mergers = [partial(_write_segment, runs, low, high, rules, tasks.scratch) for low, high in key_ranges(runs, count)]
-    segments = tasks.run(f"merging {label}", mergers, useful=max(useful, len(runs) * ROOM_PER_RUN))
+    segments = tasks.run(f"merging {label}", mergers, least=len(runs) * ROOM_PER_RUN, useful=useful)
     for run in runs:
         run.delete()
     return SortedEntries(segments)

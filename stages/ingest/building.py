@@ -1,5 +1,6 @@
 """Run `ingest`: the node set, labels and splits, then features and edges, which are keyed apart."""
 
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -52,8 +53,7 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
                 f"Give `{key}` one row for each node."
             )
 
-    store_ids = partial(context.tasks.run_one, "writing ids", partial(nodes.store, draft.cold("ids")), useful=0)
-    draft.piece("ids", nodes.identity, lambda: store_ids() or {})
+    draft.piece("ids", nodes.identity, partial(_write_ids, nodes, context), slow=False)
     facts = _write_targets(inputs, nodes, context) if inputs.labels or inputs.split else {}
     if inputs.features:
         write = partial(write_features, context, inputs.features, nodes)
@@ -73,6 +73,11 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     for line in (*(remark for table in tables for remark in table.remarks()), *_summary(graph, nodes, rules, found)):
         context.say(line)
     return Outcome(graph.with_(), {"nodes": graph.nodes, "features": graph.features, **found})
+
+
+def _write_ids(nodes: NodeSet, context: Context) -> Facts:
+    context.tasks.run_one("writing ids", partial(nodes.store, context.draft.cold("ids")), useful=0)
+    return {}
 
 
 def _summary(graph: GraphFacts, nodes: NodeSet, rules: Rules, found: Facts) -> list[str]:
@@ -118,7 +123,7 @@ def _node_set(inputs: Inputs, context: Context) -> NodeSet:
         free = budget.free - table.working_bytes
         room = max(LEAST_ROOM, min(free // 8, MOST_ROOM, 8 * BYTES_PER_CELL * table.rows))
         find = partial(endpoint_nodes, table, [edges.src, edges.dst], free - room, tasks.scratch)
-        found, needed = tasks.run_one("finding ids", find, fixed=table.working_bytes, useful=room)
+        found, needed = tasks.run_one("finding ids", find, fixed=table.working_bytes, useful=room, alone=True)
         with budget.hold(table.working_bytes + needed + (room if found else max(LEAST_ROOM, needed // 7 + 1))):
             assert found, "the budget has refused"
             nodes = found
@@ -132,13 +137,18 @@ def _count_rows(table: Table, room: int) -> int:
 
 def _write_targets(inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
     tasks, source, fixed = context.tasks, inputs.labels, nodes.index_bytes + nodes.count * BYTES_PER_NODE
-    if isinstance(source, SetLabels):
-        source = tasks.run_one("placing labels", partial(scatter_labels, source, nodes, tasks.scratch), fixed=fixed)
-    labels: Labels | None = source if source is None or isinstance(source, Columns) else as_array(tasks, source)
-    width = labels.width if isinstance(labels, Array) else len(labels.columns) if labels else 1
-    fixed += row_bytes(labels) if isinstance(labels, Array) else 0
-    write = partial(_labels_and_split, labels, inputs, nodes, context.folder)
-    return tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
+    with ExitStack() as spills:
+        if isinstance(source, SetLabels):
+            place = partial(scatter_labels, source, nodes, tasks.scratch)
+            source = tasks.run_one("placing labels", place, fixed=fixed)
+            spills.callback(source.path.unlink, missing_ok=True)
+        labels: Labels | None = (
+            source if source is None or isinstance(source, Columns) else spills.enter_context(as_array(tasks, source))
+        )
+        width = labels.width if isinstance(labels, Array) else len(labels.columns) if labels else 1
+        fixed += row_bytes(labels) if isinstance(labels, Array) else 0
+        write = partial(_labels_and_split, labels, inputs, nodes, context.folder)
+        return tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
 
 
 def _labels_and_split(source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int) -> Facts:

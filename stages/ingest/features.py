@@ -42,13 +42,15 @@ class _Random(Array):
 
 
 def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet) -> Facts:
-    array: Array
     if isinstance(source, RandomFeatures):
-        array = _Random(source, nodes)
-    elif isinstance(source, Columns):
-        array = ColumnArray(*source, nodes.count, "the feature")
-    else:
-        array = as_array(context.tasks, source)
+        return _store(context, _Random(source, nodes), nodes)
+    if isinstance(source, Columns):
+        return _store(context, ColumnArray(*source, nodes.count, "the feature"), nodes)
+    with as_array(context.tasks, source) as array:
+        return _store(context, array, nodes)
+
+
+def _store(context: Context, array: Array, nodes: NodeSet) -> Facts:
     if array.dtype.kind not in "biuf" or array.width == 0:
         raise InputError(f"{array.path} holds {array.dtype} in shape {array.shape}. Features must be numbers.")
     dtype = np.float16 if array.dtype.name == "float16" else np.float32

@@ -131,7 +131,10 @@ def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int)
             consecutive = int(integers[0]) == first + count and int(integers[-1]) - int(integers[0]) == len(ids) - 1
             consecutive = consecutive and bool((np.diff(integers) == 1).all())
         count, size = count + len(ids), size + len(values)
+    spills = ends.close(), data.close()
     if consecutive:
+        for array in spills:
+            array.delete()
         return NodeSet(count, origin, first)
     content = "".join(running.hexdigest() for running in hashes)
-    return NodeSet(count, origin, kind=kind, content=content, offsets=ends.close(), data=data.close())
+    return NodeSet(count, origin, kind=kind, content=content, offsets=spills[0], data=spills[1])

@@ -1,6 +1,7 @@
 """Any source of one row of numbers for each node, as a dense array."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,15 +26,19 @@ def batch_rows(array: Array, room: int) -> int:
     return max(1, room // (array.width * BYTES_PER_VALUE))
 
 
-def as_array(tasks: Tasks, source: Array | SparseFile) -> Array:
+@contextmanager
+def as_array(tasks: Tasks, source: Array | SparseFile) -> Iterator[Array]:
     if isinstance(source, Array):
-        return source
-    entries: EntrySource = partial(_sparse_entries, source)
-    if source.layout != "csr":
-        rules = Rules(source.shape[1], weighted=True)
+        yield source
+    elif source.layout == "csr":
+        yield _Densified(source, partial(_sparse_entries, source))
+    else:
+        rules, entries = Rules(source.shape[1], weighted=True), partial(_sparse_entries, source)
         in_order = sort_entries(tasks, source.path.name, [entries], rules, expected=source.count)
-        entries = Adjacency.spilled(tasks, in_order, source.shape[0]).entries
-    return _Densified(source, entries)
+        rows = Adjacency.spilled(tasks, in_order, source.shape[0])
+        yield _Densified(source, rows.entries)
+        rows.offsets.delete()
+        in_order.delete()
 
 
 def _sparse_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:

@@ -40,10 +40,13 @@ def coarsen(tasks: Tasks, finest: Level, limits: Limits, seed: int) -> tuple[lis
         if len(sizes) <= STALLED * level.nodes:
             levels.append(_contract(tasks, level, clusters, sizes))
             maps.append(clusters)
-        elif cap >= widest:
-            if level.nodes <= limits.sketch_nodes:
-                break
-            widest = min(2 * widest, limits.nodes)
+        else:
+            clusters.delete()
+            sizes.delete()
+            if cap >= widest:
+                if level.nodes <= limits.sketch_nodes:
+                    break
+                widest = min(2 * widest, limits.nodes)
         cap = min(4 * cap, widest)
     return levels, maps
 

@@ -51,17 +51,29 @@ def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Co
     useful = min(SWEEP_ROOM, 2 * BYTES_PER_ENTRY * levels[-1].graph.edges)
     ranking, part_of = tasks.run_one("cutting", cut, fixed=limits.sketch_bytes, useful=useful)
     order = tasks.run_one("ordering", partial(_order, ranking, maps, folder), fixed=limits.sweep_bytes, useful=0)
+    ranking.delete()
     if not bisected or parts == 1:
+        _free(part_of, *levels[1:], *maps)
         part_of = tasks.run_one("cutting", partial(_slice, order, parts, folder), fixed=limits.sweep_bytes, useful=0)
         levels, maps = [finest], []
     if 1 < parts < edges.nodes:
         for depth, (level, clusters) in reversed(list(enumerate(zip(levels, [*maps, None], strict=True)))):
             task = partial(_refine, level, clusters, part_of, limits, stream(seed, 2, depth), folder)
-            part_of = level.run(tasks, "refining", task, limits.sweep_bytes)
+            coarse, part_of = part_of, level.run(tasks, "refining", task, limits.sweep_bytes)
+            _free(coarse, clusters, level if depth else None)
+    if finest.graph is not edges:
+        finest.delete()
 
     write = partial(_write, order, part_of, parts, context.draft.cold("order"), context.draft.cold("bounds"))
     largest = tasks.run_one("writing the order", write, fixed=limits.sweep_bytes, useful=0)
+    order.delete()
     return {"parts": parts, **measure(tasks, edges, finest, part_of, parts), "balance": largest * parts / edges.nodes}
+
+
+def _free(*spills: DiskArray | Level | None) -> None:
+    for each in spills:
+        if each is not None:
+            each.delete()
 
 
 def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:

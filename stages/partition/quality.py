@@ -59,6 +59,7 @@ def _count_by_sorting(tasks: Tasks, graph: Adjacency, part_of: DiskArray) -> tup
     sources = [partial(_halo_pairs, share, part_of) for share in graph.shares(tasks)]
     rules = Rules(graph.nodes, weighted=False, merge=True)
     halos = sort_entries(tasks, "halos", sources, rules, expected=graph.edges, fixed=part_of.nbytes)
+    halos.delete()
     return len(halos) + sum(segment.repeats for segment in halos.segments), len(halos)
 
 

@@ -54,6 +54,11 @@ class Level:
     def kept_bytes(self) -> int:
         return 2 * self.graph.offsets.nbytes + sum(array.nbytes for array in (*self.graph.columns, *self.graph.weights))
 
+    def delete(self) -> None:
+        self.graph.delete()
+        if self.sizes is not None:
+            self.sizes.delete()
+
     def read_sizes(self) -> np.ndarray:
         return np.ones(self.nodes, np.int32) if self.sizes is None else self.sizes.read()
 

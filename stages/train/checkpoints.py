@@ -15,8 +15,7 @@ from torch import Tensor
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import StoreError
-from outcrop.pipeline.store.files import checksum, sync
-from outcrop.pipeline.store.keys import digest
+from outcrop.pipeline.store.files import checksum, digest, sync
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.train import Train
 from outcrop.stages.train.weights import Weights, save_tensors

@@ -11,6 +11,8 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.stages.ingest.formats.table import Batch, Part, Table
 
+MOST_COLUMNS = 1 << 17  # of an array that is read as a table, each of which takes memory outside the budget
+
 
 class Array:
     path: Path
@@ -50,6 +52,11 @@ def to_arrow(values: np.ndarray) -> pa.Array:
 
 class ArrayTable(Table):
     def __init__(self, array: Array) -> None:
+        if array.width > MOST_COLUMNS:
+            raise InputError(
+                f"{array.path} has shape {array.shape}, and a table at most {MOST_COLUMNS:,} columns. "
+                "Give it a row for each item: save its transpose, or a vector."
+            )
         self.path, self.names, self.rows, self.array = array.path, [""] * array.width, array.shape[0], array
         self.working_bytes = array.working_bytes
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import ceil_div, ranges
-from outcrop.pipeline.store.keys import digest
+from outcrop.pipeline.store.files import digest
 from outcrop.stages.ingest.formats.table import Batch, Part, Table
 
 FILE_SHIFT = 40  # a part numbers its rows from its first file's number, shifted by this: text has no known length
