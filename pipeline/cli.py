@@ -241,6 +241,6 @@ def _age(seconds: float) -> str:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job removes its unfinished work
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a stopped job saves what it can go on from
     atexit.register(freeze)  # a last collection of all that the libraries hold would take a third of a second
     app()

@@ -13,10 +13,11 @@ from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes
 LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster
 
-# Resident memory that a library adds. numba's covers Zarr, Dask and compiling the kernels on a first run. cupy's is a
-# guess that covers CUDA, cuBLAS, kvikio and the rest of a CUDA build of torch; a run measures them all.
+# Resident memory that a library adds. numba's covers Zarr and Dask. cupy's is a guess that covers CUDA, cuBLAS, kvikio
+# and the rest of a CUDA build of torch; a run measures them all.
 LIBRARY_BYTES = {
-    "numba": 220 * MIB,
+    "numba": 165 * MIB,
+    "compiler": 85 * MIB,  # what compiling the kernels leaves behind, on a first run
     "pyarrow": 55 * MIB,
     "pandas": 40 * MIB,
     "distributed": 30 * MIB,

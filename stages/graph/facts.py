@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.stage import Facts, Stage
+from outcrop.stages.graph.libraries import kernel_libraries
 
 if TYPE_CHECKING:
+    from outcrop.pipeline.resources import Resources
     from outcrop.pipeline.store.result import Result
 
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
@@ -53,6 +55,9 @@ class GraphStage(Stage):
     """A stage whose result is a graph."""
 
     spreads = True
+
+    def libraries(self, resources: Resources) -> set[str]:
+        return kernel_libraries(type(self).__module__.rpartition(".")[2])
 
     @classmethod
     def open(cls, result: Result) -> Any:

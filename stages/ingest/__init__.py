@@ -59,7 +59,7 @@ class Ingest(GraphStage):
         return self
 
     def libraries(self, resources: Resources) -> set[str]:
-        return {"numba", "pyarrow"}
+        return {*super().libraries(resources), "pyarrow"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         from outcrop.stages.ingest.inputs import Inputs

@@ -10,6 +10,7 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.libraries import kernel_libraries
 from outcrop.stages.train.blocking import Blocking, leanest_blocking
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.hardware import Hardware, blas_workspace
@@ -44,7 +45,7 @@ def model_memory(model: Model, hardware: Hardware) -> int:
 
 
 def model_libraries(resources: Resources) -> set[str]:
-    return {"numba", "torch", "cupy"} if choose_device(resources).gpu else {"numba", "torch"}
+    return kernel_libraries("graph/cpu") | ({"torch", "cupy"} if choose_device(resources).gpu else {"torch"})
 
 
 def project(

@@ -1,0 +1,19 @@
+"""What loading a stage's kernels adds to the process. Planning asks, so this does not import numba."""
+
+import os
+import sys
+from pathlib import Path
+
+STAGES = Path(__file__).parents[1]
+
+
+def _is_cached(source: Path) -> bool:
+    indexes = source.parent.glob(f"__pycache__/{source.stem}.*.py{sys.version_info[0]}{sys.version_info[1]}.nbi")
+    return any(index.stat().st_mtime >= source.stat().st_mtime for index in indexes)
+
+
+def kernel_libraries(folder: str) -> set[str]:
+    """Count on compiling, unless numba's cache lies beside each source of kernels in this folder of `stages`."""
+    sources = (path for path in (STAGES / folder).glob("*.py") if b"\n@kernel" in path.read_bytes())
+    cached = not os.environ.get("NUMBA_CACHE_DIR") and all(map(_is_cached, sources))
+    return {"numba"} if cached else {"numba", "compiler"}
