@@ -54,7 +54,7 @@ def _step(name: str, plan: Plan, forced: bool) -> Step:
     stage, use = plan.recipe.stages[name], plan.recipe.uses[name]
     if result := plan.recipe.opened.get(name):
         return Step(name, use, result.key, stage, result.identity, result, False, f"{result.store.name} holds it")
-    parameters = plan.fingerprints.identify(stage, exclude={*stage.unkeyed, *stage.takes})
+    parameters = plan.fingerprints.identify(stage, exclude={*stage.unkeyed, *stage.references()})
     for module, file in use.modules.items():
         parameters[f"module {module}"] = plan.fingerprints.contents(Source.model_construct(path=file))
     identity = {

@@ -53,7 +53,18 @@ def is_statistic(name):
 
 
 def check_matches_pyg(
-    folder, files, keys, resources, *, parts=None, bands=None, optimizer="sgd", store="test.store", model=None, **rates
+    folder,
+    files,
+    keys,
+    resources,
+    *,
+    parts=None,
+    bands=None,
+    optimizer="sgd",
+    store="test.store",
+    model=None,
+    first=None,
+    **rates,
 ):
     """From the same weights, five epochs give PyG's losses, change in the weights, scores and logits.
 
@@ -75,7 +86,9 @@ def check_matches_pyg(
     stages = whole_pipeline(
         files.ingest, keys, parts, bands, epochs=5, eval_every=0, init="init.pt", optimizer=optimizer, **rates
     )
-    reports = run_stages(folder, stages, resources, store, force=["model", "scores"])
+    if first:  # stages that make the graph, which is the last of them
+        stages["parts"]["input"] = list(first)[-1]
+    reports = run_stages(folder, stages | (first or {}), resources, store, force=["model", "scores"])
     metrics, weights = reports["model"]["metrics"], weights_of(reports["model"])
     np.testing.assert_allclose(metrics["loss"], losses, rtol=0, atol=1e-4)
     theirs, ours = (flat(each, lambda name: not is_statistic(name)) for each in (model.state_dict(), weights))

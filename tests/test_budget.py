@@ -49,10 +49,12 @@ def traced(monkeypatch):
     return peaks
 
 
-@pytest.mark.parametrize("source", ["files", "arrays", "generated"])
+@pytest.mark.parametrize("source", ["files", "arrays", "generated", "compressed"])
 def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
     model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
     stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
+    if source == "compressed":
+        stages["small"], stages["parts"]["input"] = {"use": "compress", "input": "graph", "ratio": 5}, "small"
     run_stages(tmp_path, stages)  # so that lazy imports are behind us
     if source == "files":
         awkward_graph(tmp_path, nodes=100_000, edges=400_000, features=24)

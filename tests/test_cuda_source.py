@@ -91,10 +91,27 @@ def test_offsets_past_2_to_the_32(form, width):
     index = np.array([0, 3]), 1, np.array([0, 2**32, first_edge + FAR]), np.uint64([0b110]), np.uint32([0])
     launch("find_spans", 3, *index, np.uint32([5, 605, 606]), 2**32, first_edge, len(columns), nodes, 3, spans)
     np.testing.assert_array_equal(spans - FAR, [[5, 5], [5, 605], [605, 606]])
-    sums, edges = vast((FAR >> 7) * width + 999, np.float32), (spans, nodes, 3, columns, 4, 0, 0, 0, 0, 0, 0)
+    sums, edges = vast((FAR >> 7) * width + 999, np.float32), (spans, nodes, 3, columns, 4, 0, 4, 0, 0, 0, 0, 0)
     warps = len(columns) >> 7
-    launch("aggregate", 32 * warps, 1, form, *edges, where, memory, width, 7, sums, 1, 0, 0, skipped=32 * (warps - 16))
-    launch("aggregate", 96, 0, form, *edges, where, memory, width, 7, sums, 1, block, FAR)
+    launch(
+        "aggregate",
+        32 * warps,
+        1,
+        form,
+        *edges,
+        where,
+        memory,
+        width,
+        0,
+        0,
+        7,
+        sums,
+        1,
+        0,
+        0,
+        skipped=32 * (warps - 16),
+    )
+    launch("aggregate", 96, 0, form, *edges, where, memory, width, 0, 0, 7, sums, 1, block, FAR)
     np.testing.assert_array_equal(block[:, :width], [0 * x[0], 300 * (x[0] + x[2]), x[1]])
 
 

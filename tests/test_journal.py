@@ -20,7 +20,7 @@ from outcrop.pipeline.crew import Crew
 from outcrop.pipeline.journal import Journal
 from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.plain import from_plain
-from outcrop.pipeline.store import arrays
+from outcrop.pipeline.store import chunking
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.upkeep import verify
@@ -41,7 +41,7 @@ def litter(folder):
 @pytest.fixture
 def stages(tmp_path, monkeypatch):
     """Several tasks to a phase, and several chunks to an array."""
-    monkeypatch.setattr(arrays, "RAW_CHUNK_BYTES", 64 << 10)
+    monkeypatch.setattr(chunking, "CHUNK_BYTES", 64 << 10)
     monkeypatch.setattr(sorting, "LEAST_PER_TASK", 8000)
     keys = awkward_graph(tmp_path, nodes=4000, edges=20_000).ingest
     sp.save_npz(tmp_path / "features.npz", sp.coo_array(np.load(keys["features"])))
@@ -72,10 +72,13 @@ def stop_after(finished, stopping, folder, stages, resources=RESOURCES):
     stopping["left"] = -1
 
 
-@pytest.mark.parametrize("source", ["ingest", "generate"])
+@pytest.mark.parametrize("source", ["ingest", "compress"])
 def test_a_run_that_is_stopped_at_every_task_repeats_none(tmp_path, stages, stopping, capsys, source):
-    if source == "generate":
-        stages = {"graph": {"use": "generate", "nodes": 1500, "edges": 20_000}}
+    if source == "compress":
+        stages = {
+            "graph": {"use": "generate", "nodes": 1500, "edges": 9000},
+            "small": {"use": "compress", "input": "graph", "merge": 0.4, "ratio": 7},
+        }
     expected = contents(run_stages(tmp_path, stages, RESOURCES, "whole.store"))
     total = stopping["recorded"].total()
     stopping["recorded"].clear()

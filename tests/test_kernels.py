@@ -53,6 +53,12 @@ def test_attention_and_maximum_in_pieces(device, width, heads, slopes, transpose
     checks.check_maximum(device, width, count)
 
 
+@settings(max_examples=20)
+@given(WIDTHS, st.sampled_from([1, 2, 3, 8]), st.sampled_from([2, 70, 300]), st.booleans())
+def test_codes_decode_and_aggregate(device, width, span, count, sliced):
+    checks.check_codes(device, width, span, count, int(sliced and width > 8 * span))
+
+
 def test_a_hub_longer_than_the_queue_streams(device):
     checks.check_attention(device, Attention(2, 6, True, False, 0.5), 4500, spread=2)
     checks.check_maximum(device, 3, 4500)

@@ -205,7 +205,9 @@ def test_partitioning_kernels(tmp_path, monkeypatch):
 
 def test_halo_kernels():
     spans, columns, sources = np.array([[0, 2], [2, 3]]), np.uint32([4, 2, 4]), vast(FAR + 3, np.int32)
-    halos.list_sources(spans, np.empty(0, "u2"), columns, np.empty(0, "f4"), 0, FAR + spans[:, 0], sources)
+    halos.list_sources(
+        spans, np.empty(0, "u2"), columns, np.empty(0, "u2"), np.empty(0, "f4"), 0, FAR + spans[:, 0], sources
+    )
     seen, found = np.zeros(5, bool), np.empty(6, np.int32)
     assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, 1, 1, 99, seen, found) == (2, 4)
     assert found[:4].tolist() == [0, 4, 2, 1]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.disk import spill
-from outcrop.pipeline.store import arrays
+from outcrop.pipeline.store import chunking
 from outcrop.stages.graph import runs
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
@@ -78,7 +78,7 @@ def test_the_largest_node_numbers_fit_a_key(make_tasks):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "f4"), ((90_000, 7), "f2"), ((20, 200_000), "f4")])
 def test_permuting_rows(tmp_path, make_tasks, monkeypatch, shape, dtype):
-    monkeypatch.setattr(arrays, "RAW_CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(chunking, "CHUNK_BYTES", 200_000)
     rng = np.random.default_rng(0)
     rows, order = rng.standard_normal(shape).astype(dtype), rng.permutation(shape[0]).astype(np.int32)
     target = arrays.RawArray.create(tmp_path / "target", shape, dtype)

@@ -5,11 +5,12 @@ through Zarr and a compressor.
 """
 
 import math
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import zarr
@@ -18,33 +19,51 @@ from zarr.codecs import BloscCodec
 
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import KIB, MIB, PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.sizes import KIB, ceil_div, ranges
+from outcrop.pipeline.store import chunking
 from outcrop.pipeline.store.files import read_json, wrote
 from outcrop.pipeline.store.result import Guard
 
-RAW_CHUNK_BYTES = 16 * MIB
 COLD_CHUNK_BYTES = 256 * KIB
 TEXT_CHUNK_ROWS = 2048
 
 
+class Decoded(NamedTuple):
+    """What other tools see of a raw array whose rows are codes. Outcrop reads the codes themselves."""
+
+    width: int
+    dtype: DTypeLike
+    codec: Any  # from an array to bytes, for Zarr
+
+
 @dataclass(frozen=True)
 class RawArray(DiskArray):
-    """Chunks of whole rows. Where there are several, each is a whole number of pages."""
+    """Chunks of whole rows."""
 
     chunk_rows: int
     guard: Guard | None
 
     @classmethod
-    def create(cls, path: Path, shape: tuple[int, ...], dtype: DTypeLike, overwrite: bool = True) -> "RawArray":
+    def create(
+        cls,
+        path: Path,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        decoded: Decoded | None = None,
+        overwrite: bool = True,
+    ) -> "RawArray":
         rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
-        chunks = max(1, ceil_div(rows * row_bytes, RAW_CHUNK_BYTES))
-        chunk_rows = max(1, min(rows, round_up(ceil_div(rows, chunks), PAGE // math.gcd(PAGE, row_bytes))))
+        shown_bytes = decoded.width * np.dtype(decoded.dtype).itemsize if decoded else row_bytes
+        chunk_rows = chunking.chunk_rows(rows, row_bytes, shown_bytes)
+        shown = (decoded.width,) if decoded else shape[1:]
         zarr.create_array(
             path,
-            shape=shape,
-            dtype=np.dtype(dtype),
-            chunks=(chunk_rows, *shape[1:]),
+            shape=(rows, *shown),
+            dtype=np.dtype(decoded.dtype if decoded else dtype),
+            chunks=(chunk_rows, *shown),
+            serializer=decoded.codec if decoded else "auto",
             compressors=None,
+            attributes={"stored": {"data_type": np.dtype(dtype).name, "shape": list(shape)}} if decoded else None,
             overwrite=overwrite,
         )
         wrote(path / "zarr.json")
@@ -53,8 +72,14 @@ class RawArray(DiskArray):
     @classmethod
     def open(cls, path: Path, guard: Guard) -> "RawArray":
         meta = read_json(path / "zarr.json")
-        chunk_rows = meta["chunk_grid"]["configuration"]["chunk_shape"][0]
-        return cls(path, np.dtype(meta["data_type"]), tuple(meta["shape"]), chunk_rows, guard)
+        chunk_rows, stored = (
+            meta["chunk_grid"]["configuration"]["chunk_shape"][0],
+            meta["attributes"].get("stored", meta),
+        )
+        return cls(path, np.dtype(stored["data_type"]), tuple(stored["shape"]), chunk_rows, guard)
+
+    def delete(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def chunk_ranges(self, chunks: int = 1) -> list[tuple[int, int]]:
         """Return the rows of each group of `chunks` chunks: what one task may write."""

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.journal import Journal
 from outcrop.pipeline.stage import Facts, Outcome
-from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.store.arrays import ColdArray, Decoded, RawArray
 from outcrop.pipeline.store.files import checksum, digest, sync, to_json, write_json
 from outcrop.pipeline.store.locks import claimed
 from outcrop.pipeline.store.result import FORMAT, Result, manifest_checksum
@@ -53,9 +53,9 @@ class Draft(ExitStack):
         """Own a folder whose files outlast a failure, for a later run to go on from."""
         return self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
 
-    def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> RawArray:
+    def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None) -> RawArray:
         self._named.append(name)
-        return RawArray.create(self.path / name, shape, dtype, overwrite=False)  # a stopped run's chunks may be there
+        return RawArray.create(self.path / name, shape, dtype, decoded, overwrite=False)  # it may have chunks already
 
     def cold(self, name: str) -> ColdArray:
         self._named.append(name)

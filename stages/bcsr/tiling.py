@@ -74,7 +74,7 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
         "rank": ([band.rank for band in bands], np.uint32),
         "starts": ([band.starts for band in bands], np.uint32),
         "columns": (entries.columns, np.uint16 if width <= 1 << 16 else np.uint32),
-        **({"values": (entries.weights, np.float32)} if graph.weighted else {}),
+        **({"values": (entries.weights, np.uint16 if graph.counted else np.float32)} if graph.weighted else {}),
     }
     arrays = {
         name: draft.raw(f"{side}_{name}", (sum(map(len, parts)),), dtype) for name, (parts, dtype) in contents.items()

@@ -17,7 +17,7 @@ BYTES_PER_NODE = 24  # the shuffle of ids, labels, and drawing the split
 
 class Generate(GraphStage):
     version = 1
-    gives = frozenset({"graph"})
+    gives = frozenset({"graph", "original"})
 
     kind: Literal["communities", "rmat"] = "communities"
     nodes: Annotated[Count, Field(le=MAX_NODES)]

@@ -71,7 +71,7 @@ class Adjacency:
                 begin, end = np.searchsorted(offsets, [low, low + len(columns) - 1], "right")
                 counts = np.diff(offsets[begin - 1 : end + 1].clip(low, low + len(columns)))
                 rows = np.repeat(np.arange(first + begin - 1, first + end, dtype=np.int32), counts)
-                yield rows, columns, next(weights, NO_VALUES)
+                yield rows, columns, next(weights, NO_VALUES).astype(np.float32, copy=False)
                 low += len(columns)
             if low >= high:
                 return

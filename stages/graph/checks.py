@@ -14,7 +14,9 @@ from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import PAGE, ceil_div
+from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.device import Attention, Device, Form, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.graph.tiles import Index, Strip
@@ -31,7 +33,12 @@ def rows_of(device: Device, members: np.ndarray, low: int = 0) -> Rows:
 
 
 def strips_of(
-    device: Device, matrix: sparse.csr_array, bounds: list[int], bands: int, column_bytes: int
+    device: Device,
+    matrix: sparse.csr_array,
+    bounds: list[int],
+    bands: int,
+    column_bytes: int,
+    values: type = np.float32,
 ) -> list[Strip]:
     """Tile a matrix indexed [row, source], and return a strip for each band."""
     width = ceil_div(matrix.shape[1], bands)
@@ -44,14 +51,15 @@ def strips_of(
     starts = [np.unique(tile.indptr).astype(np.uint32) for tile in tiles]
     sizes = [(len(words), len(slots), tile.nnz) for words, slots, tile in zip(bits, starts, tiles, strict=True)]
     directories = np.split(np.cumsum([(0, 0, 0), *sizes[:-1]], axis=0), bands)
-    index = Index(np.array(bounds), directories, np.concatenate(bits), np.concatenate(rank), width, column_bytes)
+    widths = width, column_bytes, np.dtype(values).itemsize
+    index = Index(np.array(bounds), directories, np.concatenate(bits), np.concatenate(rank), *widths)
     index, parts, strips = index.moved(device.put), len(bounds) - 1, []
     for band, directory in enumerate(directories):
         own = slice(band * parts, (band + 1) * parts)
-        arrays = (
+        arrays: tuple[np.ndarray, ...] = (
             np.concatenate(starts[own]),
             np.concatenate([tile.indices for tile in tiles[own]]).astype(f"u{column_bytes}"),
-            np.concatenate([tile.data for tile in tiles[own]]).astype(np.float32),
+            np.concatenate([tile.data for tile in tiles[own]]).astype(values),
         )
         strips.append(Strip(index, band, *directory[0, 1:].tolist(), *(device.put(a.view(np.uint8)) for a in arrays)))
     return strips
@@ -115,6 +123,29 @@ def check_records(device: Device, width: int, form: Form, count: int = 200, low:
     device.decode(Record(data, rows_of(device, stored, first), (low, high), form), nodes, out)
     expected[:, low:high] = (x * stored[:, None])[first:][wanted[first:], low:high]
     _assert_close(out, expected, 0)
+
+
+def check_codes(device: Device, width: int, span: int, count: int = 300, first_word: int = 0) -> None:
+    """Decode a block, and aggregate straight from the codes from `first_word` on, along counted edges with a hub."""
+    rng = np.random.default_rng(width)
+    codec = ProductCodes.of(span, rng.standard_normal((ENTRIES, width), np.float32))
+    codes = rng.integers(256, size=(count, code_bytes(width, span)), dtype=np.uint8)
+    codes[0] = 255  # as a float32, a NaN
+    x, codebook, words = codec.decode(codes), codec.for_kernels(device.put), codes.shape[1] // 4
+    block, out = device.block(device.put(codes.reshape(-1)), count, words), _place(device, np.full(x.shape, np.nan))
+    device.expand(block, codebook, out)
+    _assert_close(out, x, 0)
+
+    dense = rng.integers(1, 1 << 16, (count, count)) * (rng.random((count, count)) < 5 / count)
+    dense[count // 2] = 1
+    (low, part), rows = codebook.part(first_word, words), rows_of(device, np.ones(count, bool))
+    slab = Slab(device.allocate(codes.nbytes), device.put(np.zeros(count, np.int64)), words - first_word, False, part)
+    device.encode(block, first_word, words, False, slab.memory)
+    device.locate(slab, [(0, rows)])
+    scaling = Scaling(*map(device.put, (np.full(size, 2**-14, np.float32) for size in (count, 0, 0))))
+    for strip in strips_of(device, sparse.csr_array(dense), [0, count // 3, count], 2, 2, np.uint16):
+        device.aggregate(strip, device.list_nodes(rows), slab, scaling, out, low, loops=False, add=strip.band > 0)
+    _assert_close(out, np.hstack([x[:, :low], dense @ x[:, low:] / 2**14]), 1e-4)
 
 
 def dropout_mask(rate: float, key: int, names: np.ndarray, width: int) -> np.ndarray:
@@ -235,6 +266,9 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "attention": [partial(check_attention, attention=Attention(3, 141, True, back, 0.3)) for back in (False, True)],
     "maximum": [partial(check_maximum, width=75)],
     "records": [partial(check_records, width=75, form=form) for form in ("float32", "float16", "packed")],
+    "codes": [
+        partial(check_codes, width=width, span=span, first_word=1) for width, span in ((75, 2), (40, 1), (98, 3))
+    ],
     "bias, ReLU and dropout": [partial(check_activation, width=75, dropout=dropout) for dropout in (0, 0.3)],
     "sums and products": [partial(check_sums, width=136)],
     "loss and accuracy": [partial(check_loss, width=width) for width in (7, 75)],

@@ -43,6 +43,20 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Codebook:
+    """Turns codes into `width` columns. In a block or a slab, a row's codes pass for float32 values, eight to each."""
+
+    entries: Buffer  # (codes, 16 × span) float32: for each code, its entries side by side
+    span: int
+    width: int
+
+    def part(self, low: int, high: int) -> tuple[int, Codebook]:
+        """Return the first column that the values [low, high) stand for, and their own codebook."""
+        first = 8 * low * self.span
+        return first, Codebook(self.entries[8 * low :], self.span, min(self.width, 8 * high * self.span) - first)
+
+
+@dataclass(frozen=True)
 class Slab:
     """Some columns of an activation, in memory, for those nodes that `where` locates."""
 
@@ -50,6 +64,11 @@ class Slab:
     where: Buffer  # (nodes,) int64: the row's first word << 16, with low bits for the device's own use; -1 if absent
     columns: int
     packed: bool
+    codebook: Codebook | None = None  # where the rows are codes
+
+    @property
+    def width(self) -> int:
+        return self.codebook.width if self.codebook else self.columns
 
 
 @dataclass(frozen=True)
@@ -116,6 +135,9 @@ class Device(Protocol):
 
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
         """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
+
+    def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
+        """out = the rows that a block of codes stands for."""
 
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         """Make `slab.where` locate the records that start at these bytes of its memory, and no others."""

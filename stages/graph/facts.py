@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Facts, Stage
 from outcrop.stages.graph.libraries import kernel_libraries
 
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
 
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
+ENTRIES = 16  # of a codebook; see `codes`
+
+
+def code_bytes(columns: int, span: int) -> int:
+    """Return the bytes of one row's codes."""
+    return 4 * ceil_div(columns, 8 * span)
+
+
+def codebook_bytes(columns: int) -> int:
+    """It is stored in base 64."""
+    return 4 * ceil_div(columns * (8 + 2 * ENTRIES), 3)
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,9 @@ class GraphFacts:
     test: int = 0
     parts: int = 1
     bands: int = 1
+    span: int = 0  # columns to a code, where the features are codes
+    members: int = 0  # the original nodes, where `nodes` are groups of them; ids, labels and splits are the members'
+    counted: bool = False  # the weights are 16-bit counts of an unweighted graph's edges
     guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
 
     def with_(self, **changes: Any) -> Facts:
@@ -43,12 +58,16 @@ class GraphFacts:
         return 0 if self.guessed else self.nodes
 
     @property
+    def original_nodes(self) -> int:
+        return self.members or self.nodes
+
+    @property
     def edge_bytes(self) -> int:
-        return self.edges * (8 if self.weighted else 4)
+        return self.edges * (6 if self.counted else 8 if self.weighted else 4)
 
     @property
     def all_feature_bytes(self) -> int:
-        return self.nodes * self.features * self.feature_bytes
+        return self.nodes * (code_bytes(self.features, self.span) if self.span else self.features * self.feature_bytes)
 
 
 class GraphStage(Stage):

@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 
 
 class Graph:
-    """Rows come in ingest order. All but `features` load into memory, outside any budget."""
+    """Rows come in ingest order. All but `features` load into memory, outside any budget.
+
+    Where nodes were merged, a row is a group, and the groups come in the order of their first nodes.
+    """
 
     def __init__(self, result: Result) -> None:
         self._result = result
@@ -20,8 +24,20 @@ class Graph:
 
     @property
     def ids(self) -> np.ndarray:
-        """The user's id of each row."""
-        return self._result.cold("ids").load()
+        """The user's id of each row; for a group, that of its first node."""
+        ids = self._result.cold("ids").load()
+        return ids[np.unique(self.groups, return_index=True)[1]] if self._facts.members else ids
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The row of each node that was ingested."""
+        if self._facts.members:
+            return self._result.cold("groups").load().astype(np.int64)
+        return np.arange(self._facts.nodes)
+
+    def _read_features(self, low: int, high: int) -> np.ndarray:
+        rows = self._result.raw("features").read(low, high)
+        return ProductCodes.stored(self._result).decode(rows) if self._facts.span else rows
 
     @property
     def features(self) -> Any:
@@ -32,17 +48,20 @@ class Graph:
         if not self._facts.features:
             return None
         stored = self._result.raw("features")
+        dtype = np.float32 if self._facts.span else stored.dtype
         return dask.array.concatenate(
             [
                 dask.array.from_delayed(
-                    dask.delayed(stored.read)(low, high), (high - low, stored.shape[1]), stored.dtype
+                    dask.delayed(self._read_features)(low, high), (high - low, self._facts.features), dtype
                 )
                 for low, high in stored.chunk_ranges()
             ]
         )
 
     def _edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        weights = self._result.raw("edge_weights").read() if self._facts.weighted else None
+        weights = (
+            self._result.raw("edge_weights").read().astype(np.float32, copy=False) if self._facts.weighted else None
+        )
         return self._result.raw("edge_offsets").read(), self._result.raw("edge_sources").read(), weights
 
     def to_scipy(self) -> Any:
@@ -54,7 +73,10 @@ class Graph:
         return sparse.csc_array((values, sources, offsets), shape=(self._facts.nodes,) * 2).tocsr()
 
     def to_pyg(self) -> Any:
-        """Return a PyG `Data` with `edge_index`, and those of `edge_weight`, `x`, `y` and the masks that exist."""
+        """Return a PyG `Data` with `edge_index`, and those of `edge_weight`, `x`, `y` and the masks that exist.
+
+        Where nodes were merged, `y` and the masks are the original nodes', and `group` has the row of each.
+        """
         import torch
         from torch_geometric.data import Data
 
@@ -63,7 +85,9 @@ class Graph:
         if weights is not None:
             arrays["edge_weight"] = weights
         if self._facts.features:
-            arrays["x"] = self._result.raw("features").read().astype(np.float32, copy=False)
+            arrays["x"] = self._read_features(0, self._facts.nodes).astype(np.float32, copy=False)
+        if self._facts.members:
+            arrays["group"] = self.groups
         if self._facts.labels == "numbers":
             targets = self._result.raw("targets").read()
             arrays["y"] = targets[:, 0] if targets.shape[1] == 1 else targets

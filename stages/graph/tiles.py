@@ -32,6 +32,7 @@ class Index:
     rank: Buffer
     band_width: int
     column_bytes: int
+    value_bytes: int = 4  # float32, or 2 for counts
 
     def moved(self, put: Callable[[np.ndarray], Buffer]) -> "Index":
         directories = [put(directory) for directory in self.directories]
@@ -70,7 +71,8 @@ class Tiles:
             result.raw(f"{side}_{name}") for name in ("starts", "columns", "values")[: 2 + weighted]
         ]
         directories = np.split(directory[:-1], self.bands)
-        self.index = Index(bounds, directories, bits, rank, ceil_div(self.nodes, self.bands), self.arrays[1].row_bytes)
+        widths = [array.row_bytes for array in self.arrays[1:]]
+        self.index = Index(bounds, directories, bits, rank, ceil_div(self.nodes, self.bands), *widths)
         self._kept: list[Buffer] | None = None
         self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
 

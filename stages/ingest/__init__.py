@@ -18,7 +18,7 @@ BYTES_PER_NODE = 24  # labels, splits and drawing them; or the edges' offsets
 
 class Ingest(GraphStage):
     version = 2
-    gives = frozenset({"graph"})
+    gives = frozenset({"graph", "original"})
 
     edges: EdgeFile | None = None
     nodes: NodeFile | None = None

@@ -7,9 +7,9 @@ import numpy as np
 from numba import float32, int32, int64
 
 from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.grading import GRADES, grades, worst_kept
 from outcrop.stages.partition.sweeping import Block, Level
 
-GRADES = 1 << 14
 ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it
 
 
@@ -43,15 +43,13 @@ def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
         np.add.at(strengths, rows, weights.astype(np.float64))
     counts = np.zeros(GRADES, np.int64)
     for batch in _entries(level, room):
-        counts += np.bincount(_grades(*batch, strengths), minlength=GRADES)
-    counts = counts.cumsum()
-    worst = int(np.searchsorted(counts, min(most_entries, ENTRIES_PER_NODE * nodes), "right")) - 1
-    total, filled = int(counts[worst]) if worst >= 0 else 0, 0
+        counts += np.bincount(grades(*batch, strengths), minlength=GRADES)
+    (worst, total), filled = worst_kept(counts, min(most_entries, ENTRIES_PER_NODE * nodes)), 0
     sketch = Sketch(
         np.zeros(nodes + 1, np.int64), np.empty(total, np.int32), np.empty(total, np.float32), level.read_sizes()
     )
     for rows, columns, weights in _entries(level, room):
-        kept = np.flatnonzero(_grades(rows, columns, weights, strengths) <= worst)
+        kept = np.flatnonzero(grades(rows, columns, weights, strengths) <= worst)
         span = slice(filled, filled := filled + len(kept))
         sketch.columns[span], sketch.weights[span] = columns[kept], weights[kept]
         np.add.at(sketch.offsets, rows[kept] + 1, 1)
@@ -63,16 +61,6 @@ def _entries(level: Level, room: int) -> Iterator[tuple[np.ndarray, np.ndarray, 
     for rows, columns, weights in level.graph.entries(room):
         kept = rows != columns
         yield rows[kept], columns[kept], weights[kept] if len(weights) else np.ones(kept.sum(), np.float32)
-
-
-def _grades(rows: np.ndarray, columns: np.ndarray, weights: np.ndarray, strengths: np.ndarray) -> np.ndarray:
-    """Grade each entry, alike in both directions, by its share of its weaker end's edges; 0 is best.
-
-    A hash of the pair spreads equal shares over many grades. A float's leading bits serve as its logarithm.
-    """
-    jitter = (rows.astype(np.uint32) + 1) * (columns.astype(np.uint32) + 1) * np.uint32(0x9E3779B9) / 2.0**33
-    rarity = np.minimum(strengths[rows], strengths[columns]) / weights * (1 + jitter)
-    return ((rarity.astype(np.float32).view(np.int32) >> 14) - (127 << 9)).clip(0, GRADES - 1)
 
 
 @kernel(

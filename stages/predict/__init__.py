@@ -69,22 +69,27 @@ class Predict(Stage):
     def libraries(self, resources: Resources) -> set[str]:
         return {*model_libraries(resources), "pyarrow"}
 
-    def model(self, facts: Facts) -> Model:
-        return trained_model(facts, self._folder)
+    def model(self, facts: Facts, graph: GraphFacts) -> Model:
+        return trained_model(facts, self._folder, graph.span)
 
     def program(self, model: Model) -> Program:
         split = LISTED if isinstance(self.nodes, File) else None if self.nodes == "all" else self.nodes
         return prediction_program(model, split, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph, model = GraphFacts(**inputs["input"]), self.model(inputs["trained"])
+        graph = GraphFacts(**inputs["input"])
+        model = self.model(inputs["trained"], graph)
         program = self.program(model)
         estimate = project(model, [[program]], graph, buffers, resources, {})
-        rows = graph.nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
+        rows = (
+            graph.original_nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
+        )
+        sure = 0 if graph.guessed else graph.original_nodes
         size = rows * 4 * sum(program.activations[name].width for name in program.results)
         return replace(
             estimate,
-            least_buffers=max(estimate.least_buffers, graph.sure_nodes * BYTES_PER_NODE) + LEAST_ROOM,
+            least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE)
+            + LEAST_ROOM,
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
             store_bytes=size + 4 * rows,
             scratch_bytes=size + max(size, estimate.scratch_bytes),

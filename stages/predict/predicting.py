@@ -7,16 +7,18 @@ import numpy as np
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.sizes import KIB, ceil_div
 from outcrop.pipeline.stage import Facts, Outcome
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.permuting import permute_rows
 from outcrop.stages.ingest.keys import File
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.train.block import Run
-from outcrop.stages.train.executor import Executor
+from outcrop.stages.train.executor import Executor, Receiver
+from outcrop.stages.train.members import Members, mark_groups
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Supervision
 from outcrop.stages.train.opening import device_metrics
@@ -28,7 +30,8 @@ SPOOL_BYTES = 256 * KIB
 
 def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
-    graph, model = GraphFacts(**source.facts), stage.model(trained.facts)
+    graph = GraphFacts(**source.facts)
+    model = stage.model(trained.facts, graph)
     if graph.features != model.features:
         raise InputError(
             f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
@@ -50,10 +53,14 @@ def predict(stage: Predict, context: Context) -> Outcome:
     wanted["predictions"] = tasks.run_one(
         "predicting", choose, fixed=8 * model.classes, useful=outputs["logits"].nbytes
     )
+    if not stage.logits and wanted["predictions"] is not outputs["logits"]:
+        outputs["logits"].delete()
     for name, rows in {**wanted, "rows": ingest_rows}.items():
         permute_rows(
             tasks, name, rows, partial(_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
         )
+        if name == "embeddings" or (name == "logits" and task != "regression"):
+            rows.delete()
     draft.refer(source, "ids")
     draft.refer(trained, "classes")
     return Outcome({"task": task}, {"rows": count, **metrics})
@@ -63,22 +70,42 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
     program, folder = stage.program(model), context.tasks.scratch
     weights = load_weights(model, context.inputs["trained"].file(WEIGHTS_FILE))
-    listed = None
+    source, marks, members = context.inputs["input"], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.ingest.listing import mark_listed
 
-        listed = mark_listed(context.tasks, context.inputs["input"].cold("ids"), stage.nodes)
+        marks = mark_listed(context.tasks, source.cold("ids"), stage.nodes)
     with Pool(context.budget) as pool:
+        if count := source.facts.get("members"):
+            find = partial(_find_members, source, program.target, marks, folder)
+            marks, members = context.tasks.run_one("finding groups", find, fixed=count * BYTES_PER_NODE, useful=0)
+            pool.reserve(members.groups.nbytes + members.values.nbytes + SPOOL_BYTES)
         pool.reserve(SPOOL_BYTES * (len(program.results) + 1))
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
-        executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, listed=listed))
+        executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, marks=marks))
         weights = {name: executor.device.place(weight) for name, weight in weights.items()}
-        executor.run(program.name, Run(weights), {name: spool.append for name, spool in spools.items()})
+        executor.run(program.name, Run(weights), {name: _receiver(spool, members) for name, spool in spools.items()})
         nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
-        for block in range(nodes.blocks):
-            rows.append(nodes.ingest_rows[nodes.within(program.target, 0, block)])
+        blocks = (nodes.ingest_rows[nodes.within(program.target, 0, block)] for block in range(nodes.blocks))
+        for batch in [members.values] if members else blocks:
+            rows.append(batch)
         return rows.close(), {name: spool.close() for name, spool in spools.items()}, device_metrics(executor.device)
+
+
+def _find_members(
+    graph: Result, split: str | None, listed: DiskArray | None, folder: Path, room: int
+) -> tuple[DiskArray, Members]:
+    """Return the marks of the wanted nodes' groups, and those nodes."""
+    if listed is not None:
+        wanted = listed.read()
+    else:
+        wanted = graph.cold("split").load() & SPLITS[split] if split else np.ones(graph.facts["members"], np.uint8)
+    return spill(folder, mark_groups(graph, wanted), room // 2), Members.of(graph, wanted)
+
+
+def _receiver(spool: Spool, members: Members | None) -> Receiver:
+    return members.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if members else spool.append
 
 
 def _ascending(ingest_rows: DiskArray) -> np.ndarray:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Count, Number, Seed, Whole
+from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
 from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
@@ -32,9 +32,15 @@ from outcrop.stages.train.rates import LrSchedule
 Rate = Annotated[Number, Field(ge=0)]
 
 
+class Trained(Parameters):
+    """The weights of another `train` stage."""
+
+    stage: str
+
+
 class Train(Stage):
     version = 3
-    takes: ClassVar = {"input": "tiles"}
+    takes: ClassVar = {"input": "tiles", "init": "model"}
     gives = frozenset({"model"})
 
     input: str
@@ -51,7 +57,13 @@ class Train(Stage):
     patience: Count | None = None
     eval_every: Annotated[Whole, Field(ge=0)] = 1
     seed: Seed = 0
-    init: Source | None = None
+    init: SerializeAsAny[Source | Trained | None] = None
+
+    @field_validator("init", mode="plain")
+    @classmethod
+    def _file_or_stage(cls, value: Any, info: ValidationInfo) -> Any:
+        form = Trained if isinstance(value, dict) and "stage" in value else Source
+        return None if value is None else form.model_validate(value, context=info.context)
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
@@ -62,6 +74,9 @@ class Train(Stage):
         if regression and self.class_weight:
             raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")
         return self
+
+    def references(self) -> dict[str, str]:
+        return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
     def objective(self, graph: GraphFacts) -> Objective:
         return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
@@ -84,19 +99,21 @@ class Train(Stage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         objective = self.objective(graph)
-        model = make_model(self.model, graph.features, objective.outputs, self.seed, repeated=True)
+        model = make_model(self.model, graph.features, objective.outputs, self.seed, repeated=True, span=graph.span)
         facts = model.facts() | {"task": self.task}
         estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
         if objective.plain_score and objective.plain_loss:
             return estimate
-        ranking = 0 if graph.guessed else objective.ranking_bytes
+        held = 0 if graph.guessed else objective.ranking_bytes + objective.member_bytes
         least = max(
-            estimate.least_buffers + LEAST_SCORING_ROOM + ranking, graph.sure_nodes * TARGET_BYTES_PER_NODE + LEAST_ROOM
+            estimate.least_buffers + LEAST_SCORING_ROOM + held,
+            (0 if graph.guessed else graph.original_nodes * TARGET_BYTES_PER_NODE + objective.member_bytes)
+            + LEAST_ROOM,
         )
         return replace(
             estimate,
             least_buffers=least,
-            buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers) + ranking),
+            buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers) + held),
         )
 
     def load(self) -> Callable[..., Any]:

@@ -8,8 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.stages.graph.device import Device
+from outcrop.stages.graph.device import Codebook, Device, Rows
 from outcrop.stages.graph.randomness import stream
+from outcrop.stages.train.members import Members
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Machine:
     ingest_rows: Buffer
     labels: Buffer
     workspaces: list[Buffer]  # one for each lane
+    codebook: Codebook | None  # where the features are codes
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Run:
     seed: int = 0
     epoch: int = 0
     class_weights: Tensor | None = None
+    members: Members | None = None  # in a graph of groups, the training nodes with their TARGETS
     sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
     total: float = 0.0  # the loss, or the count of right answers
     _keys: dict[int, int] = field(default_factory=dict)
@@ -57,6 +60,8 @@ class Block(dict[str | None, Tensor]):
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
+        self.codebook, self.members = machine.codebook, run.members
+        self.rows: Rows | None = None
         self.gradients = gradients  # and its share of the sums; stale until written
         self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
         self.written: set[str] = set()

@@ -19,6 +19,7 @@ MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
 BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 13  # scales beyond the first; degrees and marks
+BYTES_PER_GROUP, BYTES_PER_CODED_COLUMN = 12, 192  # its size and scale; the codebook, as read and as laid out
 BYTES_PER_BLOCK_ROW = 64  # a lane's lists of rows and spans
 GPU_BYTES_PER_BLOCK_ROW = 128  # those, the sums of hubs' chunks, and the rows' losses
 BYTES_PER_RECORD = 256  # Python's bookkeeping
@@ -103,6 +104,8 @@ def _sized(
     bit_sets = sides * graph.bands + len({(schedule.program.target, sweep.hops) for schedule, sweep in sweeps})
     by_node = graph.nodes * BYTES_PER_NODE + bit_sets * (graph.nodes * 3 // 16 + KIB) + 320 * KIB
     by_node += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE)
+    by_node += graph.features * BYTES_PER_CODED_COLUMN * bool(graph.span)
+    by_node += graph.nodes * BYTES_PER_GROUP * bool(graph.members)
     crossings = [step for schedule in schedules for step in schedule.crossings]
     by_node += graph.nodes * BYTES_PER_NORM * max(0, len({s.norm for s in crossings if isinstance(s, Aggregate)}) - 1)
     edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, hardware.traits.most_strip)

@@ -16,6 +16,7 @@ from outcrop.stages.train import Train
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.checkpoints import Checkpoints, State
 from outcrop.stages.train.executor import Executor
+from outcrop.stages.train.members import Members
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.objective import ERRORS, Objective
 from outcrop.stages.train.opening import device_metrics
@@ -39,6 +40,7 @@ class Trainer:
     executor: Executor
     score_on: Callable[[str, Weights], float | None]
     class_weights: Tensor | None
+    members: Members | None
     context: Context
 
     def train(self, state: State, checkpoints: Checkpoints) -> None:
@@ -66,7 +68,9 @@ class Trainer:
 
     def _step(self, state: State, optimizer: Optimizer) -> None:
         stage, epoch, before = self.stage, state.epoch + 1, self._meters()
-        run = self.executor.run("train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights))
+        run = self.executor.run(
+            "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.members)
+        )
         loss = _finite(run.total, "the loss", epoch)
         with uninterrupted():
             optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))

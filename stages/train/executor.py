@@ -80,7 +80,11 @@ class Executor:
         pool.reserve(self._placement.loose_on_host)
         self._shared = self.device.allocate(self._placement.shared_bytes)
         self._reducer, self._regatherer = Reducer(rig), Regatherer(rig, self._placement.loose)
-        on_disk: dict[str, DiskArray] = {FEATURES: graph.raw("ordered_features")}
+        on_disk: dict[str, DiskArray] = {FEATURES: (features := graph.raw("ordered_features"))}
+        if facts.span:  # codes are only ever copied, so they can pass for float32
+            on_disk[FEATURES] = replace(
+                features, dtype=np.dtype(np.float32), shape=(len(features), features.row_bytes // 4)
+            )
         on_disk |= {} if given.targets is None else {TARGETS: given.targets}
         self._open_constants(pool, on_disk, [each.program for each in schedules])
         self._densities: dict[tuple[str, str], float] = {}  # as last measured, by program and activation

@@ -68,8 +68,16 @@ class Model:
         raise NotImplementedError
 
 
-def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool) -> Model:
-    """`repeated` says that it runs many times, so that work on the features alone is worth keeping."""
+def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int = 0) -> Model:
+    """`repeated` says that it runs many times, so that work on the features alone is worth keeping.
+
+    `span` is that of the graph's codes, if it has such.
+    """
+    if span and (keys.path or keys.aggr == "max"):
+        raise InputError(
+            f"{keys.path or 'sage with `aggr: max`'} cannot run on a compressed graph, since it would need all the "
+            "features decoded. Use gcn, gat, gin or another `aggr`, or a graph that is not compressed."
+        )
     if keys.path:
         if not features:
             raise InputError("the graph has no features. Give `features` to the stage that makes it.")
@@ -82,10 +90,10 @@ def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated
         return TracedModel(keys, features, classes, seed)
     from outcrop.stages.train.named.model import NamedModel
 
-    return NamedModel(keys, features, classes, seed, repeated)
+    return NamedModel(keys, features, classes, seed, repeated, span)
 
 
-def trained_model(facts: Facts, folder: Path) -> Model:
+def trained_model(facts: Facts, folder: Path, span: int) -> Model:
     """Rebuild the model of a `train` result. A user's module is looked for in `folder`."""
     keys = ModelKeys.model_validate(facts["model"], context={"folder": folder})
-    return make_model(keys, facts["features"], facts["classes"], facts["seed"], repeated=False)
+    return make_model(keys, facts["features"], facts["classes"], facts["seed"], repeated=False, span=span)

@@ -13,7 +13,7 @@ from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.cpu.bcsr import add_degrees, edges_of, reach_sources
 from outcrop.stages.graph.device import Device, Rows, Scaling
-from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.train.graph import ALL, LISTED
 from outcrop.stages.train.steps import Norm
@@ -29,7 +29,7 @@ class Supervision:
 
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
     targets: DiskArray | None = None  # TARGETS, by position
-    listed: DiskArray | None = None  # by ingest row: not 0 for the nodes of the split LISTED
+    marks: DiskArray | None = None  # by ingest row, in place of the stored `split`; any bit stands for LISTED
 
 
 @dataclass
@@ -95,13 +95,14 @@ class Nodes:
         self.hops: dict[str, np.ndarray] = {}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
         self._scales: dict[Norm, tuple[np.ndarray, np.ndarray]] = {}  # and the loops
-        if given.listed is not None:
-            self.hops = {LISTED: np.where(self._reordered(given.listed.read()), np.uint8(0), np.uint8(ALL))}
-        elif splits:
-            split = self._by_position("split")
+        self._facts = GraphFacts(**result.facts)
+        self._sizes = self._by_position("sizes") if self._facts.members else None
+        if splits:
+            split = self._by_position("split") if given.marks is None else self._reordered(given.marks.read())
             if labelled:
                 split[self.labels < 0] = 0
-            self.hops = {name: np.where(split & SPLITS[name], np.uint8(0), np.uint8(ALL)) for name in splits}
+            bits = {**SPLITS, LISTED: 0xFF}
+            self.hops = {name: np.where(split & np.uint8(bits[name]), np.uint8(0), np.uint8(ALL)) for name in splits}
 
     def _by_position(self, array: str) -> np.ndarray:
         return self._reordered(self._result.cold(array).load())
@@ -147,40 +148,51 @@ class Nodes:
 
     def scalings(self, device: Device, norm: Norm) -> dict[bool, Scaling]:
         """Return the scaling of the adjacency, and under True that of its transpose."""
-        scale, loops, ones = map(device.put, (*self._scales.get(norm, (ONES, ONES)), ONES))
-        if norm in ("gcn", "symmetric"):
-            return dict.fromkeys((False, True), Scaling(scale, scale, loops))
-        return {False: Scaling(ones, scale, ones), True: Scaling(scale, ones, ones)}
+        scale, loops = self._scales.get(norm, (ONES, ONES))
+        both, target = norm in ("gcn", "symmetric"), scale
+        # A group's row is the mean of what its members would get.
+        if self._sizes is not None and (both or (norm == "sum" and self._facts.counted)):
+            target = np.divide(scale if both else 1, self._sizes, dtype=np.float32)
+        placed, loops = device.put(scale if both else ONES), device.put(loops)
+        ends = placed, placed if both and target is scale else device.put(target)
+        return {False: Scaling(*ends, loops), True: Scaling(ends[1], ends[0], loops)}
 
     def measure(self, scan: Callable[[Visit], None], norms: set[Norm], reach: int) -> None:
         """Find the scales, and the hops up to `reach`, with one scan of the incoming edges for each hop."""
         for norm in sorted(norms - {"sum"}):
             self._scales[norm] = np.empty(self.count, np.float32), np.ones(self.count * (norm == "gcn"), np.float32)
-            scan(partial(self._find_scales, norm))
+            scan(partial(self._find_scales, norm, self._by_position("loops") if self._facts.members else None))
         for hop in range(reach):
             if not any((hops == hop).any() and (hops == ALL).any() for hops in self.hops.values()):
                 break
             scan(partial(self._spread, hop))
 
-    def _find_scales(self, norm: Norm, block: int, strips: Iterable[Strip]) -> None:
+    def _find_scales(self, norm: Norm, lacking: np.ndarray | None, block: int, strips: Iterable[Strip]) -> None:
+        """`lacking` counts each group's members that have no loop. Its edge to itself stands for the others' loops."""
         (low, high), (scale, loops), gcn = self.span(block), self._scales[norm], norm == "gcn"
         nodes, degrees = np.arange(low, high), np.zeros(high - low)
+        if lacking is not None:
+            loops[low:high] = 0
         for strip in strips:
             add_degrees(*edges_of(strip, nodes), nodes, gcn, degrees, loops)
         if gcn:
+            loops[low:high] += 0 if lacking is None else lacking[low:high]
             degrees += loops[low:high]
+            degrees /= 1 if self._sizes is None else self._sizes[low:high]
             if degrees.min() < 0:
-                row = self.ingest_rows[low + degrees.argmin()]
-                node = next(
-                    ids[row - first] for first, ids in self._result.cold("ids").batches() if row < first + len(ids)
-                )
                 raise InputError(
-                    f"the weights into node {node} add up to {degrees.min():g}, and gcn takes the square root of that. "
-                    "Make the weights positive, or use sage."
+                    f"the weights into {self._name(self.ingest_rows[low + degrees.argmin()])} add up to "
+                    f"{degrees.min():g}, and gcn takes the square root of that. Make the weights positive, or use sage."
                 )
         if norm != "mean":
             degrees **= 0.5
         scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)
+
+    def _name(self, row: int) -> str:
+        if self._facts.members:
+            row = int(np.argmax(self._result.cold("groups").load() == row))
+        node = next(ids[row - first] for first, ids in self._result.cold("ids").batches() if row < first + len(ids))
+        return f"{'the group of ' * bool(self._facts.members)}node {node}"
 
     def _spread(self, hop: int, block: int, strips: Iterable[Strip]) -> None:
         # Lanes may race on a node, but all write the same number.

@@ -52,11 +52,11 @@ class Objective:
 
     @property
     def plain_loss(self) -> bool:
-        return self.task == "multiclass" and not self.balanced
+        return self.task == "multiclass" and not self.balanced and not self.graph.members
 
     @property
     def plain_score(self) -> bool:
-        return self.task == "multiclass" and self.metric == "accuracy"
+        return self.task == "multiclass" and self.metric == "accuracy" and not self.graph.members
 
     def scoring_room(self, free: int) -> int:
         """Return the bytes for scoring on the host, besides `ranking_bytes`."""
@@ -69,6 +69,12 @@ class Objective:
     def ranking_bytes(self) -> int:
         """Only `roc_auc` keeps anything of each node: one column's keys."""
         return 8 * max(self.graph.val, self.graph.test) * (self.metric == "roc_auc")
+
+    @property
+    def member_bytes(self) -> int:
+        """In a graph of groups, each original node of a split has its group and its TARGETS in memory."""
+        graph = self.graph
+        return 4 * (1 + self.target_width) * (graph.train + graph.val + graph.test) * bool(graph.members)
 
     def check(self) -> None:
         """Refuse labels that do not suit the task."""
@@ -115,10 +121,12 @@ class Loss(Step):
         return 5 * self.objective.outputs + 3 * BITS
 
     def run(self, block: Block) -> None:
+        self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block[self.output])
+
+    def _add_terms(self, block: Block, logits: Tensor, targets: Tensor, gradient: Tensor) -> None:
         import torch
 
-        logits, gradient, weights = block[self.inputs[0]], block[self.output], block.class_weights
-        truth, task = self.objective.expand(block[self.inputs[1]]), self.objective.task
+        truth, task, weights = self.objective.expand(targets), self.objective.task, block.class_weights
         if task == "multiclass":
             losses = -torch.log_softmax(logits, 1, out=gradient).gather(1, truth)
             gradient.exp_().scatter_add_(1, truth, torch.full_like(losses, -1))
@@ -132,6 +140,26 @@ class Loss(Step):
             weights = weights[truth] if task == "multiclass" else torch.where(truth > 0, weights[1], weights[0])
             losses.mul_(weights)
             gradient.mul_(weights)
-        scale = 1 / (block.target_count * losses.shape[1])
+        scale = 1 / (self.objective.graph.train * losses.shape[1])
         gradient.mul_(scale)
         block.total += float(losses.sum(dtype=torch.float64)) * scale
+
+
+@dataclass(frozen=True)
+class MemberLoss(Loss):
+    """From the groups' logits alone: one term for each original training node, on its group's row."""
+
+    def temporaries(self) -> int:
+        return super().temporaries() + 2 * self.objective.outputs + self.objective.target_width + 4
+
+    def run(self, block: Block) -> None:
+        import torch
+
+        members, rows, logits, gradient = block.members, block.rows, block[self.inputs[0]], block[self.output].zero_()
+        assert members and rows
+        for span in members.spans(rows.first, rows.count, rows.high - rows.low):
+            groups = block.device.place(torch.from_numpy(members.groups[span] - rows.first))
+            own = logits.index_select(0, groups)
+            shares = torch.empty_like(own)
+            self._add_terms(block, own, block.device.place(torch.from_numpy(members.values[span])), shares)
+            gradient.index_add_(0, groups, shares)

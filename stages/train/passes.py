@@ -109,7 +109,7 @@ class Pass:
     def compute(self, index: int, slot: Slot, lane: int) -> None:
         device, rows = self.machine.device, self.subset.rows(index)
         block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.gradients)
-        staging, slot.encoded = Staging(slot.outbound), {}
+        block.rows, staging, slot.encoded = rows, Staging(slot.outbound), {}
 
         def place(name: str) -> Tensor:
             home = self.stores[name].home(index) if name in self.stores else None

@@ -2,7 +2,7 @@
 
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.objective import TARGETS, Loss, Objective
+from outcrop.stages.train.objective import TARGETS, Loss, MemberLoss, Objective
 from outcrop.stages.train.steps import CountCorrect, CrossEntropy, Hand, Step
 
 SCORED = "scored"
@@ -12,7 +12,9 @@ def training_program(model: Model, objective: Objective, runs: int, lean: bool) 
     program = Program("train", "train", runs, training=True)
     forward = model.forward(program, lean)
     loss: Step = CrossEntropy((forward.logits,), "dlogits")
-    if not objective.plain_loss:
+    if objective.graph.members:
+        loss = MemberLoss((forward.logits,), "dlogits", objective)
+    elif not objective.plain_loss:
         loss = Loss((forward.logits, program.constant(TARGETS, objective.target_width)), "dlogits", objective)
     forward.backward(program.add(loss, 0, model.classes))
     return program
@@ -24,6 +26,8 @@ def scoring_program(model: Model, objective: Objective, split: str, runs: int) -
     logits = model.forward(program).logits
     if objective.plain_score:
         program.add(CountCorrect((logits,), None), 0)
+    elif objective.graph.members:  # who have their TARGETS on the host
+        program.results = (program.add(Hand((logits,), SCORED), 0, model.classes),)
     else:
         hand = Hand((logits, program.constant(TARGETS, objective.target_width)), SCORED)
         program.results = (program.add(hand, 0, model.classes + objective.target_width),)

@@ -14,6 +14,7 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.prefetch import Ring
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfer, Transfers, wait_all
+from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.device import Device, Slab
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
@@ -47,7 +48,7 @@ class Rig:
         self.nodes = Nodes(
             graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, given
         )
-        weighted = facts.weighted and model.weighted
+        weighted = (facts.weighted and model.weighted) or facts.counted
         incoming = Tiles(graph, "in", weighted, blocking.rows)
         backward = any(step.transposed for step in crossings) and not facts.symmetric
         self.tiles = {False: incoming, True: Tiles(graph, "out", weighted, blocking.rows) if backward else incoming}
@@ -55,7 +56,7 @@ class Rig:
         self._measure(context, schedules)
         if any(each.regathered for each in schedules):
             self._open_edges(pool, context)
-        self._move_in(pool, model, schedules)
+        self._move_in(pool, model, schedules, ProductCodes.stored(graph) if facts.span else None)
         self.threads = context.resources.thread_count()
         self.counts, self._waited = Counter[str](), 0.0
 
@@ -79,7 +80,7 @@ class Rig:
             transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
         self.edges = HostEdges(self.nodes, tiles, transfers, pool.allocate(self.blocking.strip))
 
-    def _move_in(self, pool: Pool, model: Model, schedules: Sequence[Schedule]) -> None:
+    def _move_in(self, pool: Pool, model: Model, schedules: Sequence[Schedule], codes: ProductCodes | None) -> None:
         """Give the device its vectors, indexes and buffers."""
         device, nodes, blocking = self.device, self.nodes, self.blocking
         wanted = {(each.program.target, sweep.hops) for each in schedules for sweep in each.sweeps}
@@ -89,7 +90,8 @@ class Rig:
         for tiles in set(self.tiles.values()):
             tiles.index = tiles.index.moved(device.put)
         workspaces = [device.allocate(blocking.workspace) for _ in range(blocking.lanes)]
-        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), workspaces)
+        codebook = codes and codes.for_kernels(device.put)
+        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), workspaces, codebook)
         steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
         shares = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}
         shares |= {name: (shape, torch.float64) for step in steps for name, shape in step.sums().items()}

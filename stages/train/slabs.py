@@ -10,24 +10,31 @@ from dataclasses import replace
 from outcrop.stages.train.passes import Aggregation, Pass
 from outcrop.stages.train.rig import Rig
 from outcrop.stages.train.steps import Aggregate
-from outcrop.stages.train.storage import Residence, Spilled, SpillSpace, Stored
+from outcrop.stages.train.storage import Columns, Residence, Spilled, SpillSpace, Stored
 
 
 def aggregate(rig: Rig, work: Pass, step: Aggregate, source: Stored, space: SpillSpace) -> None:
     output, scaling = step.output or "", rig.scalings[step.norm][step.transposed]
 
-    def adding(part: Residence, earlier: list[Stored]) -> Aggregation:
-        return Aggregation(output, *rig.locate(source, part, step.transposed), earlier, scaling, part.columns[0])
+    def adding(part: Residence, sums: dict[Columns, Stored]) -> tuple[Aggregation, Columns]:
+        """Return the pass over a part, and the columns that it adds to. All but the last read only their own sums."""
+        (tiles, bands, slab), low = rig.locate(source, part, step.transposed), part.columns[0]
+        if step.coded and rig.machine.codebook:
+            low, codebook = rig.machine.codebook.part(*part.columns)
+            slab = replace(slab, codebook=codebook)
+        columns = low, low + slab.width
+        earlier = [each for key, each in sums.items() if part.last or key == columns]
+        return Aggregation(output, tiles, bands, slab, earlier, scaling, low), columns
 
-    sums: dict[tuple[int, int], Stored] = {}
+    sums: dict[Columns, Stored] = {}
     for part in source.residences():
+        aggregation, columns = adding(part, sums)
         if part.last:
-            rig.sweep(replace(work, aggregation=adding(part, list(sums.values()))))
+            rig.sweep(replace(work, aggregation=aggregation))
             continue
-        earlier = [sums[part.columns]] if part.columns in sums else []
-        sums[part.columns] = new = Spilled(work.subset, [part.columns], space)
-        rig.sweep(replace(work, aggregation=adding(part, earlier), steps=(), loads={}, stores={output: new}))
-        for stale in earlier:
+        sums[columns] = new = Spilled(work.subset, [columns], space)
+        rig.sweep(replace(work, aggregation=aggregation, steps=(), loads={}, stores={output: new}))
+        for stale in aggregation.sums:
             stale.release()
     for done in sums.values():
         done.release()

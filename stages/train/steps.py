@@ -64,6 +64,7 @@ class Aggregate(Across):
     """output = Â · input, or Âᵀ · input, where Â is the adjacency indexed [dst, src] and normalised as `norm` says."""
 
     norm: Norm
+    coded: bool = False  # the input is codes, and the output sums what they stand for
 
     schedule = "slab"
 
@@ -174,6 +175,17 @@ class Add(Step):
         total = block[self.output].copy_(block[self.inputs[0]])
         for name in self.inputs[1:]:
             total.add_(block[name])
+
+
+@dataclass(frozen=True)
+class Decode(Step):
+    """output = the features that the input's codes stand for. Being cheap, it is repeated and never stored."""
+
+    cheap = True
+
+    def run(self, block: Block) -> None:
+        assert block.codebook
+        block.device.expand(block[self.inputs[0]], block.codebook, block[self.output])
 
 
 @dataclass(frozen=True)

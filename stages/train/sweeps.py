@@ -4,6 +4,7 @@ A sweep opens with at most one step across the edges, and runs the row-wise step
 in cache. Only activations that cross from one sweep to another are stored.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -41,6 +42,13 @@ class Sweep:
     @property
     def outputs(self) -> list[str]:
         return [step.output for step in self.all_steps if step.output]
+
+    def add(self, step: Step, repeatable: Mapping[str, Step]) -> None:
+        """Append a step, after repeating those that make its inputs cheaply."""
+        for name in step.inputs:
+            if name in repeatable and name not in self.outputs:
+                self.add(repeatable[name], repeatable)
+        self.steps.append(step)
 
     def takes(self, step: Step, hops: int) -> bool:
         """Tell whether a row-wise step can run at this sweep's end."""
@@ -125,10 +133,8 @@ def schedule(program: Program) -> Schedule:
         cut = isinstance(step, Cut)
         if isinstance(step, Across | Cut):
             continue
-        sweep = sweeps[-1]
-        sweep.steps += [repeatable[name] for name in step.inputs if name in repeatable and name not in sweep.outputs]
-        sweep.steps.append(step)
-        if step.output and step.cheap and all(activations[name].constant for name in step.inputs):
+        sweeps[-1].add(step, repeatable)
+        if step.output and step.cheap and all(activations[name].constant or name in repeatable for name in step.inputs):
             repeatable[step.output] = step
 
     last_use: dict[str, Sweep] = {}

@@ -7,11 +7,13 @@ import numpy as np
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.sizes import ranges
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.permuting import permute_rows
+from outcrop.stages.train.members import Members, mark_groups
 from outcrop.stages.train.objective import TARGET_BYTES_PER_NODE, Objective
 
 
@@ -26,24 +28,56 @@ def spill_targets(tasks: Tasks, graph: Result, objective: Objective) -> DiskArra
     permute_rows(tasks, "labels", stored, graph.cold("order").load, ordered, fixed)
     if objective.graph.labels == "numbers":
         return ordered
-    return tasks.run_one("ordering labels", partial(_words, ordered, tasks.scratch), useful=8 * ordered.nbytes)
+    words = tasks.run_one("ordering labels", partial(_words, ordered, tasks.scratch), useful=8 * ordered.nbytes)
+    ordered.delete()
+    return words
 
 
-def _classes(graph: Result, objective: Objective, folder: Path, room: int) -> DiskArray:
+def load_members(graph: Result, objective: Objective, folder: Path, room: int) -> tuple[DiskArray, dict[str, Members]]:
+    """Return the splits that each group has labelled members in, and each split's members with their TARGETS."""
+    split, found = graph.cold("split").load(), {}
+    split[graph.cold("labels").load() < 0] = 0
+    for name, bit in SPLITS.items():
+        members = Members.of(graph, split & bit)
+        found[name] = members.having(_targets_of(members.values, graph, objective, room))
+    return spill(folder, mark_groups(graph, split), room // 2), found
+
+
+def _targets_of(rows: np.ndarray, graph: Result, objective: Objective, room: int) -> np.ndarray:
+    if objective.graph.labels == "classes":
+        return _class_values(graph, objective)[graph.cold("labels").load()[rows], None]
+    stored, targets = graph.raw("targets"), np.empty((len(rows), objective.target_width), np.float32)
+    places = np.full(len(stored), -1, np.int32)
+    places[rows] = np.arange(len(rows), dtype=np.int32)
+    for low, high in ranges(0, len(stored), max(1, room // (8 * stored.row_bytes + 32))):
+        batch = stored.read(low, high)[wanted := places[low:high] >= 0]
+        targets[places[low:high][wanted]] = batch if objective.graph.labels == "numbers" else _as_words(batch)
+    return targets
+
+
+def _class_values(graph: Result, objective: Objective) -> np.ndarray:
     values = graph.cold("classes").load()
     if objective.task != "regression":
         values = np.arange(len(values))
     elif values.dtype.kind == "T":
         example = next((text for text in values.tolist() if not text[-1].isdigit()), values[0])
         raise InputError(f"`task: regression` needs numbers, and the labels are text, such as {example!r}. Mend them.")
+    return values.astype(np.float32)
+
+
+def _classes(graph: Result, objective: Objective, folder: Path, room: int) -> DiskArray:
     by_position = graph.cold("labels").load()[graph.cold("order").load()]
-    return spill(folder, values.astype(np.float32)[by_position, None], room // 2)
+    return spill(folder, _class_values(graph, objective)[by_position, None], room // 2)
+
+
+def _as_words(bits: np.ndarray) -> np.ndarray:
+    return np.pad(bits, ((0, 0), (0, bits.shape[1] % 2))).view("<u2")
 
 
 def _words(bits: DiskArray, folder: Path, room: int) -> DiskArray:
     spool = Spool(folder, np.float32, room // 4, ((bits.shape[1] + 1) // 2,))
     for batch in bits.batches(max(1, room // (8 * bits.row_bytes + 16))):
-        spool.append(np.pad(batch, ((0, 0), (0, batch.shape[1] % 2))).view("<u2"))
+        spool.append(_as_words(batch))
     return spool.close()
 
 

@@ -111,6 +111,7 @@ class Traffic:
         slabs = len(cut_slabs(rows, width, self._density(source), self.blocking, self._blocks, arena))
         passes = slabs * ceil_div(size // slabs * 9 // 8, arena)
         held = min(size // slabs, arena - self._occupied) if schedule.passes_straight_on(source) else 0
+        width = schedule.program.width(sweep.outputs[0])
         sums = self.rows(sweep.hops) * width * 4 * (passes - 1) // slabs
         self._occupied = min(arena, size // slabs)
         spared = 0 if schedule.needed_again(source) else held

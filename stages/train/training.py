@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from outcrop.pipeline.context import Context
@@ -11,17 +12,18 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.signals import uninterrupted
 from outcrop.pipeline.stage import Outcome
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train import Train
+from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
 from outcrop.stages.train.epochs import Trainer
-from outcrop.stages.train.executor import Executor
+from outcrop.stages.train.executor import Executor, Receiver
+from outcrop.stages.train.members import Members
 from outcrop.stages.train.models import Model, make_model
 from outcrop.stages.train.nodes import Supervision
 from outcrop.stages.train.objective import TARGET_BYTES_PER_NODE, Objective
 from outcrop.stages.train.programs import SCORED
 from outcrop.stages.train.scoring import Scorer
-from outcrop.stages.train.targets import balanced_weights, spill_targets
+from outcrop.stages.train.targets import balanced_weights, load_members, spill_targets
 from outcrop.stages.train.weights import Weights, load_weights, save_weights
 
 WEIGHTS_FILE = "weights.pt"
@@ -40,11 +42,11 @@ def train(stage: Train, context: Context) -> Outcome:
         context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
     if objective.task == "multiclass" and graph.classes == 1:
         context.say("warning: there is one class, so nothing to learn. The class -1 means unlabelled")
-    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, repeated=True)
+    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, repeated=True, span=graph.span)
     model.check()
     family = lineage(stage, context.draft.identity)
     checkpoints = Checkpoints(context.draft.lasting_folder(family), stage, context)
-    state = checkpoints.latest() or State(load_weights(model, stage.init.path) if stage.init else model.initial())
+    state = checkpoints.latest() or State(_first_weights(stage, model, context))
     resumed = state.epoch
     with Pool(context.budget) as pool:
         trainer = _start(stage, model, objective, state, pool, context)
@@ -65,31 +67,52 @@ def train(stage: Train, context: Context) -> Outcome:
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
 
 
+def _first_weights(stage: Train, model: Model, context: Context) -> Weights:
+    if isinstance(stage.init, Trained):
+        return load_weights(model, context.inputs["init"].file(WEIGHTS_FILE))
+    return load_weights(model, stage.init.path) if stage.init else model.initial()
+
+
 def _start(stage: Train, model: Model, objective: Objective, state: State, pool: Pool, context: Context) -> Trainer:
     source, tasks, graph = context.inputs["input"], context.tasks, objective.graph
-    targets = None if objective.plain_loss and objective.plain_score else spill_targets(tasks, source, objective)
-    balance = None
+    given, members, balance = Supervision(labelled=True), dict[str, Members](), None
+    fixed = graph.original_nodes * TARGET_BYTES_PER_NODE
     if objective.balanced:
-        weigh = partial(balanced_weights, source, objective)
-        balance = tasks.run_one("weighing classes", weigh, fixed=graph.nodes * TARGET_BYTES_PER_NODE, useful=0)
+        balance = tasks.run_one("weighing classes", partial(balanced_weights, source, objective), fixed=fixed, useful=0)
+    if graph.members:
+        pool.reserve(objective.member_bytes)
+        load = partial(load_members, source, objective, tasks.scratch)
+        marks, members = tasks.run_one("ordering labels", load, fixed=fixed, useful=0)
+        given = Supervision(labelled=False, marks=marks)
+    elif not (objective.plain_loss and objective.plain_score):
+        given = Supervision(labelled=True, targets=spill_targets(tasks, source, objective))
     room = objective.scoring_room(context.budget.free)
     pool.reserve(room + objective.ranking_bytes)
-    executor = Executor(pool, context, model, stage.programs(model, graph), Supervision(labelled=True, targets=targets))
+    executor = Executor(pool, context, model, stage.programs(model, graph), given)
     for line in executor.describe("train").splitlines():
         context.say(line)
     state.move(executor.device.place)
     class_weights = None if balance is None else executor.device.place(torch.from_numpy(balance))
     if "setup" in executor.schedules:
         executor.run("setup", Run(state.weights))
-    score = partial(_score, executor, objective, tasks.scratch, room)
-    return Trainer(stage, model, objective, executor, score, class_weights, context)
+    score = partial(_score, executor, objective, members, tasks.scratch, room)
+    return Trainer(stage, model, objective, executor, score, class_weights, members.get("train"), context)
 
 
 def _score(
-    executor: Executor, objective: Objective, folder: Path, room: int, split: str, weights: Weights
+    executor: Executor,
+    objective: Objective,
+    members: dict[str, Members],
+    folder: Path,
+    room: int,
+    split: str,
+    weights: Weights,
 ) -> float | None:
     if objective.plain_score:
         return executor.run(split, Run(weights)).total / getattr(objective.graph, split)
-    scorer = Scorer(objective, folder, room)
-    executor.run(split, Run(weights), {SCORED: scorer.add})
+    scorer = Scorer(objective, folder, room * 3 // 4 if members else room)
+    receive: Receiver = scorer.add
+    if own := members.get(split):
+        receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
+    executor.run(split, Run(weights), {SCORED: receive})
     return scorer.score()

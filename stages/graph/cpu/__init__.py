@@ -16,7 +16,7 @@ from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
 from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing
 from outcrop.stages.graph.cpu.bcsr import edges_of
-from outcrop.stages.graph.device import Attention, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Codebook, Record, Rows, Scaling, Slab
 from outcrop.stages.graph.tiles import Strip
 
 _NO_BIAS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -74,6 +74,9 @@ class CpuKernels:
         else:
             records.copy_rows(data.view(np.float32).reshape(-1, high - low), pick, block.numpy(), low)
 
+    def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
+        records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
+
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill(-1)
         words = slab.memory.view(np.uint32)
@@ -94,11 +97,12 @@ class CpuKernels:
     ) -> None:
         out = block.numpy()
         if not add:
-            out[:, low : low + slab.columns] = 0
+            out[:, low : low + slab.width] = 0
         gathering.aggregate(
             *edges_of(strip, nodes),
             *(nodes, scaling.source, scaling.target, scaling.loops, loops),
-            *(slab.where, *_views(slab.memory), slab.columns, slab.packed),
+            *(slab.where, *_views(slab.memory), slab.width, slab.packed),
+            *((slab.codebook.entries, slab.codebook.span) if slab.codebook else (_NO_ROWS, 0)),
             *(out, low),
         )
 

@@ -1,5 +1,7 @@
 """Find rows in BCSR tiles, and the kernels that need the edges alone."""
 
+from typing import Any
+
 import numpy as np
 from numba import boolean, float32, float64, int64, uint8, uint16, uint32, uint64
 
@@ -7,19 +9,21 @@ from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.intrinsics import popcount
 from outcrop.stages.graph.tiles import Strip
 
-# What `edges_of` returns: each row's span, the columns (in one of two widths), the values, and the band's first column.
-EDGES = (given(int64, 2), given(uint16), given(uint32), given(float32), int64)
+# What `edges_of` returns: each row's span; the columns and the weights, in one of two widths; the first column.
+EDGES = (given(int64, 2), given(uint16), given(uint32), given(uint16), given(float32), int64)
 
-_NO_NARROW, _NO_WIDE = np.empty(0, np.uint16), np.empty(0, np.uint32)
+_NO_NARROW, _NO_WIDE, _NO_VALUES = np.empty(0, np.uint16), np.empty(0, np.uint32), np.empty(0, np.float32)
 
 
-def edges_of(strip: Strip, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
+def edges_of(strip: Strip, nodes: np.ndarray) -> tuple[Any, ...]:
     index, spans = strip.index, np.empty((len(nodes), 2), np.int64)
     tiles = index.bounds, index.directories[strip.band], index.bits, index.rank, strip.starts.view(np.uint32)
     _find_spans(*tiles, strip.first_slot, strip.first_edge, strip.edges, nodes, spans)
     columns = strip.columns.view(f"u{index.column_bytes}")
     narrow, wide = (columns, _NO_WIDE) if index.column_bytes == 2 else (_NO_NARROW, columns)
-    return spans, narrow, wide, strip.values.view(np.float32), strip.band * index.band_width
+    counted = index.value_bytes == 2
+    weights = (strip.values.view(np.uint16), _NO_VALUES) if counted else (_NO_NARROW, strip.values.view(np.float32))
+    return spans, narrow, wide, *weights, strip.band * index.band_width
 
 
 @inline
@@ -64,6 +68,7 @@ def add_degrees(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     nodes: np.ndarray,
@@ -75,7 +80,7 @@ def add_degrees(
     for index in range(len(nodes)):
         total = 0.0
         for edge in range(spans[index, 0], spans[index, 1]):
-            weight = values[edge] if len(values) else 1.0
+            weight = values[edge] if len(values) else counts[edge] if len(counts) else 1.0
             if loops_apart and column_at(narrow, wide, first_column, edge) == nodes[index]:
                 loops[nodes[index]] = weight
             else:
@@ -88,6 +93,7 @@ def reach_sources(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     hop: int,

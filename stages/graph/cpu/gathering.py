@@ -10,7 +10,7 @@ from numba import boolean, float32, int64, uint8
 
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
-from outcrop.stages.graph.cpu.records import add_packed_row
+from outcrop.stages.graph.cpu.records import add_decoded, add_packed_row
 from outcrop.stages.graph.intrinsics import (
     AHEAD,
     LINE,
@@ -95,16 +95,35 @@ def _drain_packed(
         add_packed_row(out, targets[edge], memory, masks, places[edge] >> 16, columns, weights[edge])
 
 
+@kernel(*QUEUES, given(uint8), given(float32, 2), int64, int64, float32[::1], fast=True)
+def _drain_codes(
+    places: np.ndarray,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    count: int,
+    codes: np.ndarray,
+    entries: np.ndarray,
+    span: int,
+    columns: int,
+    out: np.ndarray,
+) -> None:
+    for edge in range(count):
+        prefetch(codes, 4 * (places[edge + AHEAD] >> 16))
+        add_decoded(out, targets[edge], codes, 4 * (places[edge] >> 16), entries, span, columns, weights[edge])
+
+
 @kernel(
     *EDGES,
     *(given(int64), given(float32), given(float32), given(float32), boolean),
     *(given(int64), given(float32), given(uint8), int64, boolean),
+    *(given(float32, 2), int64),
     *(float32[:, ::1], int64),
 )
 def aggregate(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     nodes: np.ndarray,
@@ -117,6 +136,8 @@ def aggregate(
     masks: np.ndarray,
     columns: int,
     packed: bool,
+    entries: np.ndarray,
+    span: int,
     block: np.ndarray,
     low: int,
 ) -> None:
@@ -145,13 +166,17 @@ def aggregate(
                 weight = source_scale[np.uintp(column)] if len(source_scale) else one
                 if len(values):
                     weight *= values[np.uintp(each)]
+                elif len(counts):
+                    weight *= np.float32(counts[np.uintp(each)])
                 place, slot = where[np.uintp(column)], np.uintp(count)
                 places[slot], weights[slot], targets[slot] = place, weight * scale, at
                 count += (place >= 0) & (column != skipped)
             edge = stop
             if edge == spans[index, 1]:
                 index, begun = index + 1, False
-        if packed:
+        if span:
+            _drain_codes(places, weights, targets, count, masks, entries, span, columns, out)
+        elif packed:
             _drain_packed(places, weights, targets, count, memory, masks, columns, out)
         else:
             _drain_dense(places, weights, targets, count, memory, columns, out)

@@ -78,6 +78,44 @@ def unpack(
             add_packed_row(out, at, values, masks, np.int64(offsets[pick[row]]), high - low, np.float32(1))
 
 
+@inline
+def _add_spans(
+    out: np.ndarray, at: int, codes: np.ndarray, start: int, entries: np.ndarray, span: int, count: int, weight: float
+) -> None:
+    for code in range(count):
+        entry = np.uintp(codes[np.uintp(start + (code >> 1))] >> 4 * (code & 1) & 15)
+        for each in range(span):
+            out[np.uintp(at + code * span + each)] += (
+                weight * entries[np.uintp(code), entry * np.uintp(span) + np.uintp(each)]
+            )
+
+
+@inline
+def add_decoded(
+    out: np.ndarray, at: int, codes: np.ndarray, start: int, entries: np.ndarray, span: int, columns: int, weight: float
+) -> None:
+    """out[at : at + columns] += weight × the row whose codes begin at byte `start`. A constant span unrolls."""
+    whole = columns // span
+    if span == 1:
+        _add_spans(out, at, codes, start, entries, 1, whole, weight)
+    elif span == 2:
+        _add_spans(out, at, codes, start, entries, 2, whole, weight)
+    else:
+        _add_spans(out, at, codes, start, entries, span, whole, weight)
+    for column in range(whole * span, columns):
+        entry = codes[start + (whole >> 1)] >> 4 * (whole & 1) & 15
+        out[at + column] += weight * entries[whole, entry * span + column - whole * span]
+
+
+@kernel(given(uint8, 2), given(float32, 2), int64, float32[:, ::1])
+def expand(codes: np.ndarray, entries: np.ndarray, span: int, block: np.ndarray) -> None:
+    out, flat, columns = block.reshape(block.size), codes.reshape(codes.size), block.shape[1]
+    for row in range(len(block)):
+        for column in range(columns):
+            out[np.uintp(row * columns + column)] = 0
+        add_decoded(out, row * columns, flat, row * codes.shape[1], entries, span, columns, np.float32(1))
+
+
 @kernel(given(float32, 2), given(int64), float32[:, ::1], int64)
 def copy_rows(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int) -> None:
     for row in range(len(pick)):

@@ -24,6 +24,7 @@ def _enqueue(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     nodes: np.ndarray,
@@ -131,6 +132,7 @@ def attend(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     nodes: np.ndarray,
@@ -153,7 +155,7 @@ def attend(
     places, luck, weights = queue[PLACES], np.zeros(size, np.uint64), np.zeros((heads, 4, size + LINE), np.float32)
     flat = weights.reshape(weights.size)
     while state[0] < len(nodes):
-        count = _enqueue(spans, narrow, wide, values, first_column, nodes, where, True, loops, state, queue)
+        count = _enqueue(spans, narrow, wide, counts, values, first_column, nodes, where, True, loops, state, queue)
         for edge in range(count):
             row, far = np.uintp(queue[ROWS, edge]), (places[edge] >> 16) + width
             prefetch(memory, (places[edge + AHEAD] >> 16) + width)
@@ -190,6 +192,7 @@ def maximize(
     spans: np.ndarray,
     narrow: np.ndarray,
     wide: np.ndarray,
+    counts: np.ndarray,
     values: np.ndarray,
     first_column: int,
     nodes: np.ndarray,
@@ -203,7 +206,7 @@ def maximize(
     state, queue, zero = np.array([0, -1]), np.zeros((3, QUEUE + 1 + AHEAD), np.int64), np.float32(0)
     while state[0] < len(nodes):
         for edge in range(
-            _enqueue(spans, narrow, wide, values, first_column, nodes, where, False, False, state, queue)
+            _enqueue(spans, narrow, wide, counts, values, first_column, nodes, where, False, False, state, queue)
         ):
             for word in range(0, columns + LINE - 1, LINE):
                 prefetch(memory, (queue[PLACES, edge + 4] >> 16) + word)

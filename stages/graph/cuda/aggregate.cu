@@ -22,8 +22,8 @@ KERNEL find_spans(const i64* bounds, i64 parts, const i64* directory, const u64*
     spans[2 * index + 1] = least(greatest(shift + starts[slot + is_set(bits, bit)], 0), edges);
 }
 
-// How a lane reads a source row: one column, four aligned ones, or four of a packed row.
-enum Form { SINGLE, QUAD, PACKED };
+// How a lane reads a source row: one column, four aligned ones, four of a packed row, or one of a row of codes.
+enum Form { SINGLE, QUAD, PACKED, CODES };
 
 struct Queue {
     i64 word[32];  // of the row; if it is packed, of its first value in this warp's columns
@@ -34,12 +34,14 @@ struct Queue {
 struct Source {
     const void* columns;
     i64 column_bytes;
-    const float* values;
-    i64 first_column;
+    const void* values;
+    i64 value_bytes, first_column;
     const float* scale;
     const i64* where;
     const float* memory;
     i64 width;
+    const float* entries;
+    int span;
 };
 
 // Edges [begin, gap) and [resume, end), after a loop on node `own` if `looped`. Edges from `own` itself are left out.
@@ -61,7 +63,9 @@ HELPER int resolve(const Source& source, const Edges& edges, i64 done, i64 total
         if (!is_loop) {
             if (edge >= edges.gap) edge += edges.resume - edges.gap;
             node = column_at(source.columns, source.column_bytes, source.first_column, edge);
-            weight = source.values ? source.values[edge] : 1.0f;
+            if (!source.values) weight = 1.0f;
+            else if (source.value_bytes == 2) weight = ((const unsigned short*)source.values)[edge];
+            else weight = ((const float*)source.values)[edge];
         }
         if (is_loop || node != edges.own) place = source.where[node];
         if (source.scale) weight *= source.scale[node];
@@ -96,6 +100,8 @@ HELPER void add_row(const Source& source, const Queue& queue, int slot, int colu
     const float weight = queue.weight[slot];
     if (FORM == SINGLE) {
         sum[0] += weight * row[column];
+    } else if (FORM == CODES) {
+        sum[0] += weight * decoded(row, source.entries, source.span, column);
     } else if (FORM == QUAD) {
         const float4 four = *(const float4*)(row + column);
         sum[0] += weight * four.x, sum[1] += weight * four.y, sum[2] += weight * four.z, sum[3] += weight * four.w;
@@ -113,7 +119,7 @@ HELPER void add_row(const Source& source, const Queue& queue, int slot, int colu
 template <Form FORM>
 HELPER void sum_edges(const Source& source, const Edges& edges, const float* sums, i64 chunks, float scale,
                       bool overwrite, float* target, Queue& queue) {
-    constexpr int EACH = FORM == SINGLE ? 1 : 4;
+    constexpr int EACH = FORM == SINGLE || FORM == CODES ? 1 : 4;
     const int width = (int)source.width, first = blockIdx.y * 32 * EACH;
     int team = 1;
     while (team < 32 && first + team * EACH < width) team *= 2;
@@ -159,11 +165,13 @@ HELPER void sum_edges(const Source& source, const Edges& edges, const float* sum
 
 // With `hubs`, warp c sums chunk c into `sums`. Without, warp i sums the edges of nodes[i] into row i of `out`.
 KERNEL aggregate(i64 hubs, i64 form, const i64* spans, const i64* nodes, i64 count, const void* columns,
-                 i64 column_bytes, const float* values, i64 first_column, const float* source_scale,
+                 i64 column_bytes, const void* values, i64 value_bytes, i64 first_column, const float* source_scale,
                  const float* target_scale, const float* loops, i64 with_loops, const i64* where, const float* memory,
-                 i64 width, i64 chunk_shift, float* sums, i64 overwrite, float* out, i64 stride) {
+                 i64 width, const float* entries, i64 span, i64 chunk_shift, float* sums, i64 overwrite, float* out,
+                 i64 stride) {
     __shared__ Queue queues[WARPS];
-    const Source source = {columns, column_bytes, values, first_column, source_scale, where, memory, width};
+    const Source source = {columns, column_bytes, values, value_bytes, first_column, source_scale,
+                           where,   memory,       width,  entries,     (int)span};
     const i64 warp = warp_number(), chunk = 1ll << chunk_shift;
     Edges edges = {};
     i64 row = warp, chunks = 0;
@@ -196,5 +204,6 @@ KERNEL aggregate(i64 hubs, i64 form, const i64* spans, const i64* nodes, i64 cou
     Queue& queue = queues[threadIdx.x >> 5];
     if (form == QUAD) sum_edges<QUAD>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
     else if (form == PACKED) sum_edges<PACKED>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
+    else if (form == CODES) sum_edges<CODES>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
     else sum_edges<SINGLE>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
 }

@@ -46,6 +46,12 @@ HELPER i64 column_at(const void* columns, i64 column_bytes, i64 first_column, i6
     return first_column + ((const u32*)columns)[edge];
 }
 
+// One column of a row of codes. See `outcrop.stages.graph.device.Codebook`.
+HELPER float decoded(const void* codes, const float* entries, int span, int column) {
+    const int code = column / span, entry = ((const u32*)codes)[code >> 3] >> 4 * (code & 7) & 15;
+    return entries[(16 * code + entry) * span + column % span];
+}
+
 // These three are `outcrop.stages.graph.randomness`, bit for bit.
 HELPER u64 draw64(u64 key, u64 counter) {
     u64 x = key + (counter + 1) * 0x9E3779B97F4A7C15ull;

@@ -14,12 +14,12 @@ from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
-from outcrop.stages.graph.device import Attention, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Codebook, Record, Rows, Scaling, Slab
 from outcrop.stages.graph.rows import SPARE_WORDS
 from outcrop.stages.graph.tiles import Strip
 
 WARP = 32
-SINGLE, QUAD, PACKED = range(3)  # `Form` in aggregate.cu
+SINGLE, QUAD, PACKED, CODES = range(4)  # `Form` in aggregate.cu
 VALUE_BYTES = {"float32": 4, "float16": 2, "packed": 0}
 LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
 HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
@@ -93,6 +93,11 @@ class Cuda:
             *(nodes, count, block.data_ptr() + 4 * low, stride),
         )
 
+    def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
+        self._launch(
+            "expand_codes", len(out) * WARP, codes, codes.shape[1], codebook.entries, codebook.span, *out.shape, out
+        )
+
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill_(-1)
         for offset, rows in placed:
@@ -131,28 +136,20 @@ class Cuda:
         loops: bool,
         add: bool,
     ) -> None:
-        index, edges, width, (count, stride) = strip.index, strip.edges, slab.columns, block.shape
+        index, edges, width, (count, stride) = strip.index, strip.edges, slab.width, block.shape
         spans = self._spans(strip, nodes)
         # A strip has a start for at most each row of its block, even where few of the rows are wanted.
         most_chunks = max(1, max(count, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width))
         shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
         sums = self._runtime.empty((edges >> shift, width), torch.float32)
-        form = PACKED if slab.packed else SINGLE if width % 4 else QUAD
+        form = CODES if slab.codebook else PACKED if slab.packed else SINGLE if width % 4 else QUAD
+        codebook = (slab.codebook.entries, slab.codebook.span) if slab.codebook else (None, 0)
         arguments = (
-            *(
-                form,
-                spans,
-                nodes,
-                count,
-                strip.columns,
-                index.column_bytes,
-                strip.values,
-                strip.band * index.band_width,
-            ),
-            *(scaling.source, scaling.target, scaling.loops, loops, slab.where, slab.memory, width),
-            *(shift, sums, not add, block.data_ptr() + 4 * low, stride),
+            *(form, spans, nodes, count, strip.columns, index.column_bytes, strip.values, index.value_bytes),
+            *(strip.band * index.band_width, scaling.source, scaling.target, scaling.loops, loops),
+            *(slab.where, slab.memory, width, *codebook, shift, sums, not add, block.data_ptr() + 4 * low, stride),
         )
-        across = ceil_div(width, WARP if form == SINGLE else 4 * WARP)
+        across = ceil_div(width, 4 * WARP if form in (QUAD, PACKED) else WARP)
         self._launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
         self._launch("aggregate", count * WARP, False, *arguments, across=across)
 

@@ -51,6 +51,13 @@ KERNEL gather_rows(const u64* bits, const u32* rank, i64 first, const void* reco
     }
 }
 
+KERNEL expand_codes(const u32* codes, i64 words, const float* entries, i64 span, i64 count, i64 width, float* out) {
+    const i64 row = warp_number();
+    if (row >= count) return;
+    for (int column = lane_number(); column < width; column += 32)
+        out[row * width + column] = decoded(codes + row * words, entries, (int)span, column);
+}
+
 // Without `write`, put the size of each packed row where a running sum turns it into the record's offsets.
 // With it, scatter the rows to those offsets.
 KERNEL pack_rows(i64 write, const float* block, i64 stride, i64 count, i64 columns, u32* record) {

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outcrop.stages.train.named.parts import AGGREGATED_FEATURES, Back, Scope
+from outcrop.stages.train.named.parts import AGGREGATED_FEATURES, Back, Scope, decode_features
 from outcrop.stages.train.steps import Add, Aggregate, Apply, Linear, Norm, Reduce
 
 if TYPE_CHECKING:
@@ -35,10 +35,11 @@ class SumHop:
     root: str | None
     eps: str | None
     aggregated_once: bool  # its input is constant, and so is Â·H
+    coded: bool  # its input is decoded a block at a time, so only its codes or its products can cross the edges
 
     @property
     def reads_source_in_slabs(self) -> bool:
-        return self.inward <= self.outward and not self.aggregated_once
+        return self.inward <= self.outward and not self.aggregated_once and not self.coded
 
     def _terms(self, neighbours: str, own: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ((neighbours, own), (self.weight, self.root)) if self.root else ((neighbours,), (self.weight,))
@@ -51,6 +52,15 @@ class SumHop:
         if not self.eps:
             return others
         return scope.add(Apply((others, source), output, self._add_own), width, transposed, constant=constant)
+
+    def across_codes(self, scope: Scope, codes: str) -> None:
+        """Aggregate early: the kernel decodes each neighbour as it adds it."""
+        staged = scope.add(Add((codes,), "staged codes"), scope.program.width(codes))
+        step = Aggregate((staged,), "others" if self.eps else AGGREGATED_FEATURES, self.norm, True, layer="1")
+        others = scope.add(step, self.inward, constant=not self.eps)
+        if self.eps:
+            own = decode_features(scope.program, scope.hops, self.inward)
+            scope.add(Apply((others, own), AGGREGATED_FEATURES, self._add_own), self.inward, constant=True)
 
     def _add_own(self, block: Block, others: Tensor, own: Tensor, out: Tensor) -> None:
         out.copy_(others).addcmul_(own, block.weights[self.eps or ""] + 1)
@@ -75,13 +85,13 @@ class SumHop:
 
     def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
         first = scope.number == 1
-        if self.outward < self.inward and not self.aggregated_once:
+        if not (self.aggregated_once or self.reads_source_in_slabs):
             neighbours, total = "", self._weights_then_aggregate(scope, source, "z", backward=False)
         else:
             neighbours, total = self._aggregate_then_weights(scope, source)
 
         def back(gradient: str) -> str:
-            if self.aggregated_once or self.inward < self.outward or (first and self.inward == self.outward):
+            if neighbours and (first or self.inward < self.outward):
                 scope.weight_gradient(self.weight, gradient, neighbours)
                 scope.weight_gradient(self.root, gradient, source)
                 return "" if first else self._weights_then_aggregate(scope, gradient, "dinput", backward=True)

@@ -9,13 +9,22 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from outcrop.stages.graph.facts import code_bytes
 from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Forward, Model
 from outcrop.stages.train.named.attention import AttentionHop
 from outcrop.stages.train.named.linear import MaxHop, SumHop
 from outcrop.stages.train.named.norms import BatchNorm, LayerNorm
-from outcrop.stages.train.named.parts import AGGREGATED_FEATURES, Back, Scope, Weight, activate, stage_features
+from outcrop.stages.train.named.parts import (
+    AGGREGATED_FEATURES,
+    Back,
+    Scope,
+    Weight,
+    activate,
+    decode_features,
+    stage_features,
+)
 from outcrop.stages.train.steps import Add, Linear
 
 if TYPE_CHECKING:
@@ -27,7 +36,7 @@ def _glorot(*shape: int) -> Weight:
 
 
 class Layer:
-    def __init__(self, keys: ModelKeys, index: int, inward: int, outward: int, once: bool) -> None:
+    def __init__(self, keys: ModelKeys, index: int, inward: int, outward: int, once: bool, coded: bool) -> None:
         self.keys, self.last, self.outward = keys, index == keys.layers - 1, outward
         self.residual = keys.residual and index > 0 and not self.last
         self.weights: dict[str, Weight] = {}
@@ -35,7 +44,10 @@ class Layer:
         conv = f"convs.{index}."
         self.hop: SumHop | AttentionHop
         if keys.name == "gcn":
-            self.hop, self.bias = SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once), f"{conv}bias"
+            self.hop, self.bias = (
+                SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, coded),
+                f"{conv}bias",
+            )
             self.weights = {self.hop.weight: _glorot(outward, inward), self.bias: Weight((outward,))}
         elif keys.name == "gat":
             channels = outward if self.last else outward // keys.heads
@@ -49,11 +61,11 @@ class Layer:
             weight, self.bias = self._linear(f"{conv}lin_l.", inward)
             self.weights[root := f"{conv}lin_r.weight"] = self.weights[weight]
             kind = MaxHop if keys.aggr == "max" else SumHop
-            self.hop = kind(inward, outward, "sum" if keys.aggr == "sum" else "mean", weight, root, None, once)
+            self.hop = kind(inward, outward, "sum" if keys.aggr == "sum" else "mean", weight, root, None, once, coded)
         else:
             self.weights[eps := f"{conv}eps"] = Weight((1,), trained=False)
             weight, self.bias = self._linear(f"{conv}nn.lins.0.", inward)
-            self.hop = SumHop(inward, outward, "sum", weight, None, eps, once)
+            self.hop = SumHop(inward, outward, "sum", weight, None, eps, once, coded)
             self.second, self.inner_norm = self._linear(f"{conv}nn.lins.1.", outward), self._norm(f"{conv}nn.norms.0.")
         self.norm = None if self.last else self._norm(f"norms.{index}.")
 
@@ -127,13 +139,16 @@ class Layer:
 
 
 class NamedModel(Model):
-    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool) -> None:
+    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int) -> None:
         super().__init__(keys, features, classes, seed)
         self.features, self.classes = max(1, features), max(1, classes)  # a plan may not know them yet
         widths = [self.features, *[keys.hidden] * (keys.layers - 1), self.classes]
         # Far wider features cost more to aggregate and store once than their narrow products do every epoch.
         once = repeated and not keys.input_dropout and (widths[0] <= 2 * widths[1] or keys.aggr == "max")
-        self.layers = [Layer(keys, i, widths[i], widths[i + 1], once and i == 0) for i in range(keys.layers)]
+        self._code_words = span and code_bytes(self.features, span) // 4
+        self.layers = [
+            Layer(keys, i, widths[i], widths[i + 1], once and i == 0, bool(span) and i == 0) for i in range(keys.layers)
+        ]
         self._weights = {name: weight for layer in self.layers for name, weight in layer.weights.items()}
         self.shapes = {name: weight.shape for name, weight in self._weights.items() if weight.trained}
         self.weighted, self.may_recompute = keys.name == "gcn", keys.name == "gat"
@@ -158,9 +173,13 @@ class NamedModel(Model):
         if not isinstance(hop, SumHop) or not hop.aggregated_once:
             return []
         program = Program("setup", None)
-        source = program.constant(FEATURES, self.features)
-        source = source if isinstance(hop, MaxHop) else stage_features(program, ALL)
-        hop.across(Scope(program, 1, ALL, False), source, AGGREGATED_FEATURES)
+        scope, source = Scope(program, 1, ALL, False), program.constant(FEATURES, self._code_words or self.features)
+        if self._code_words:
+            hop.across_codes(scope, source)
+        else:
+            hop.across(
+                scope, source if isinstance(hop, MaxHop) else stage_features(program, source, ALL), AGGREGATED_FEATURES
+            )
         return [program]
 
     def forward(self, program: Program, lean: bool = False) -> Forward:
@@ -168,10 +187,14 @@ class NamedModel(Model):
         for number, layer in reversed(list(enumerate(self.layers, 1))):
             scopes.insert(0, Scope(program, number, hops, lean))
             hops = ALL if program.training and layer.batch_norms else hops + 1
-        source = program.constant(FEATURES, self.features)
+        source, hop = program.constant(FEATURES, self._code_words or self.features), self.layers[0].hop
+        if self._code_words and not (isinstance(hop, SumHop) and hop.aggregated_once and not hop.root):
+            source = decode_features(
+                program, scopes[0].hops if isinstance(hop, SumHop) and hop.aggregated_once else hops, self.features
+            )
         dropout = self.keys.input_dropout * program.training
-        if dropout or self.layers[0].hop.reads_source_in_slabs:
-            source = stage_features(program, hops, dropout)
+        if dropout or hop.reads_source_in_slabs:
+            source = stage_features(program, source, hops, dropout)
         embedding, backs = source, list[Back]()
         for layer, scope in zip(self.layers, scopes, strict=True):
             embedding, (source, back) = source, layer.forward(scope, source)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outcrop.stages.train.graph import FEATURES, Program
-from outcrop.stages.train.steps import Activate, MaskGradient, Step, WeightGradient
+from outcrop.stages.train.steps import Activate, Decode, MaskGradient, Step, WeightGradient
 
 AGGREGATED_FEATURES = "aggregated features"
+DECODED = "decoded features"
 
 Back = Callable[[str], str]  # adds the way back: from the gradient of a part's output to that of its input
 
@@ -56,7 +57,11 @@ def activate(
     return output, back
 
 
-def stage_features(program: Program, hops: int, dropout: float = 0.0) -> str:
+def decode_features(program: Program, hops: int, width: int) -> str:
+    return program.add(Decode((FEATURES,), DECODED), hops, width)
+
+
+def stage_features(program: Program, source: str, hops: int, dropout: float = 0.0) -> str:
     """The store holds features by rows. To be aggregated they pass through a step, which lays them out in slabs."""
-    step = Activate((FEATURES,), "h0", None, False, dropout, 0)
-    return program.add(step, hops, program.width(FEATURES), 1 - dropout)
+    step = Activate((source,), "h0", None, False, dropout, 0)
+    return program.add(step, hops, program.width(source), 1 - dropout)

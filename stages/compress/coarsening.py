@@ -1,0 +1,84 @@
+"""The graph of the groups. An edge's weight is the sum of those that it stands for, or their count."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.sizes import MIB
+from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.tasks import Tasks
+from outcrop.stages.compress.merging import Groups
+from outcrop.stages.graph.adjacency import Adjacency, copy_joined
+from outcrop.stages.graph.grading import GRADES, grades, worst_kept
+from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+
+MOST_COUNT = (1 << 16) - 1
+
+
+def coarsen(tasks: Tasks, graph: Adjacency, symmetric: bool, groups: Groups) -> Adjacency:
+    sources = [partial(_between_groups, share, symmetric, groups.of_node) for share in graph.shares(tasks)]
+    rules = Rules(len(groups), weighted=True, merge=True, mirror=symmetric)
+    entries = sort_entries(tasks, "coarse edges", sources, rules, expected=graph.edges, fixed=groups.of_node.nbytes)
+    return Adjacency.spilled(tasks, entries, len(groups))
+
+
+def _between_groups(source: EntrySource, symmetric: bool, stored: DiskArray, room: int) -> Iterator[Entries]:
+    """A symmetric graph's edges go one way and are mirrored, so that both directions get the very same sum."""
+    of_node = stored.read()
+    for rows, columns, weights in source(room):
+        rows, columns = of_node[rows], of_node[columns]
+        kept = np.flatnonzero(rows <= columns) if symmetric else slice(None)
+        yield rows[kept], columns[kept], weights[kept] if len(weights) else np.ones(len(rows[kept]), np.float32)
+
+
+def write_pruned(context: Context, coarse: Adjacency, most: int, counted: bool) -> Facts:
+    """Store at most `most` edges, the lightest left out. A group keeps its edge to itself."""
+    tasks, draft, dtype = context.tasks, context.draft, np.uint16 if counted else np.float32
+    prune = partial(
+        _prune, coarse, most, dtype, draft.raw("edge_offsets", (coarse.nodes + 1,), np.int64), tasks.scratch
+    )
+    columns, weights = tasks.run_one("pruning", prune, fixed=16 * (coarse.nodes + GRADES), useful=32 * MIB)
+    coarse.delete()
+    named = {"edge_sources": columns, "edge_weights": weights}
+    copy_joined(
+        tasks, "writing edges", [([each], draft.raw(name, each.shape, each.dtype)) for name, each in named.items()]
+    )
+    columns.delete()
+    weights.delete()
+    return {"edges": len(columns)}
+
+
+def _kept(coarse: Adjacency, most: int, room: int) -> Iterator[Entries]:
+    if coarse.edges <= most:
+        yield from coarse.entries(room)
+        return
+    strengths, counts = np.zeros(coarse.nodes), np.zeros(GRADES, np.int64)
+    for rows, columns, weights in coarse.entries(room):
+        sizes = np.abs(weights * (rows != columns), dtype=np.float64)
+        np.add.at(strengths, np.stack([rows, columns], 1).reshape(-1), sizes.repeat(2))  # edge by edge, in any batches
+    for rows, columns, weights in coarse.entries(room):
+        between = rows != columns
+        counts += np.bincount(grades(rows, columns, weights, strengths)[between], minlength=GRADES)
+        most -= len(rows) - int(np.count_nonzero(between))
+    worst, _ = worst_kept(counts, most)
+    for rows, columns, weights in coarse.entries(room):
+        kept = np.flatnonzero((grades(rows, columns, weights, strengths) <= worst) | (rows == columns))
+        yield rows[kept], columns[kept], weights[kept]
+
+
+def _prune(
+    coarse: Adjacency, most: int, dtype: type, target: RawArray, folder: Path, room: int
+) -> tuple[DiskArray, DiskArray]:
+    offsets = np.zeros(coarse.nodes + 1, np.int64)
+    spools = Spool(folder, np.int32, room // 8), Spool(folder, dtype, room // 8)
+    for rows, columns, weights in _kept(coarse, most, room // 2):
+        np.add.at(offsets, rows + 1, 1)
+        spools[0].append(columns)
+        spools[1].append(weights.clip(max=MOST_COUNT) if dtype is np.uint16 else weights)
+    target.write(0, len(target), [np.cumsum(offsets, out=offsets)])
+    return spools[0].close(), spools[1].close()
