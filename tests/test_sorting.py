@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.disk import spill
-from outcrop.pipeline.store import chunking
+from outcrop.pipeline.store import arrays, chunking
 from outcrop.stages.graph import runs
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
