@@ -31,6 +31,8 @@ class Tasks:
         self.budget = crew.budget()
         self.scratch = scratch  # this stage's own folder, removed when it ends
         self.width = journal.settle("width", lambda: crew.threads)  # how many tasks keep every thread busy
+        self.threads_each = crew.sharing  # for a task that is run `alone`, and has threads of its own
+        self.processes = journal.settle("processes", lambda: crew.threads // crew.sharing)  # how many of those can run
 
     def _share(self, count: int, fixed: int, least: int = LEAST_ROOM) -> tuple[int, int]:
         """Return how many of `count` tasks share the budget, and the room of each beyond the `fixed` bytes it needs."""
@@ -59,7 +61,7 @@ class Tasks:
         journal, places = self._journal, self._journal.places(label, len(tasks))
         if left := [index for index, place in enumerate(places) if not journal.find(place)]:
             least = max(least, LEAST_ROOM)
-            workers, room = self._share(len(left), fixed, least)
+            workers, room = self._share(1 if alone else len(left), fixed, least)
             room = min(room, max(useful, least))
             calls, each = [partial(_call, tasks[index], room) for index in left], fixed + room
             with (

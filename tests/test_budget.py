@@ -45,6 +45,7 @@ def traced(monkeypatch):
             tracemalloc.stop()
 
     monkeypatch.setattr(Pool, "allocate", counted)
+    monkeypatch.setattr("outcrop.pipeline.projecting.MOST_SIDE_BY_SIDE", 1)
     monkeypatch.setattr(Builder, "build", measured)
     return peaks
 
@@ -53,6 +54,16 @@ def traced(monkeypatch):
 def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
     model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
     stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
+    if source == "arrays":
+        stages["walks"] = {
+            "use": "sample",
+            "input": "tiles",
+            "algorithm": "node2vec",
+            "q": 2,
+            "length": 20,
+            "repeats": 3,
+        }
+        stages["near"] = {"use": "sample", "input": "tiles", "algorithm": "neighbor", "fanout": [4, 4]}
     if source == "compressed":
         stages["small"], stages["parts"]["input"] = {"use": "compress", "input": "graph", "ratio": 5}, "small"
     run_stages(tmp_path, stages)  # so that lazy imports are behind us

@@ -44,6 +44,8 @@ def client(tmp_path_factory):
 
 
 def contents(reports):
+    for report in reports.values():
+        report["metrics"] |= {"steps_per_second": 0, "bytes_read": 0}
     return {name: (Result(Path(each["path"])).guard.files, each["metrics"]) for name, each in reports.items()}
 
 
@@ -63,6 +65,9 @@ def dying_once(call, flag):
 def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch, capsys):
     stages = preprocessing(awkward_graph(tmp_path, nodes=5000, edges=600_000).ingest, parts=4)
     stages["drawn"] = {"use": "generate", "nodes": 3000, "edges": 9000}
+    stages["small"] = {"use": "compress", "input": "drawn", "ratio": 12}
+    stages["walks"] = {"use": "sample", "input": "tiles", "algorithm": "node2vec", "q": 2, "length": 5}
+    stages["near"] = {"use": "sample", "input": "tiles", "algorithm": "neighbor", "fanout": [3, 2]}
     expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.Cluster.compute
 
     def doomed(tasks, label, calls, *arguments):

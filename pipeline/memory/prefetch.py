@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +24,17 @@ class Work(Protocol[Item, Slot]):
 
     def commit(self, item: Item, slot: Slot) -> list[Transfer]:
         """Start the item's writes. Called in order, on the calling thread, so sums made here are repeatable."""
+
+
+def in_order(pool: ThreadPoolExecutor, call: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Like `pool.map`, with at most `ahead` results under way or waiting."""
+    started: deque[Future[Any]] = deque()
+    for item in items:
+        if len(started) == ahead:
+            yield started.popleft().result()
+        started.append(pool.submit(call, item))
+    while started:
+        yield started.popleft().result()
 
 
 class Ring:

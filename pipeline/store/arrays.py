@@ -70,7 +70,7 @@ class RawArray(DiskArray):
         return cls(path, np.dtype(dtype), shape, chunk_rows, None)
 
     @classmethod
-    def open(cls, path: Path, guard: Guard) -> "RawArray":
+    def open(cls, path: Path, guard: Guard | None) -> "RawArray":
         meta = read_json(path / "zarr.json")
         chunk_rows, stored = (
             meta["chunk_grid"]["configuration"]["chunk_shape"][0],
@@ -169,6 +169,11 @@ class ColdArray:
             if self.guard:
                 self.guard.check(self.path / "c" / str(chunk))
             yield low, array[low:high]
+
+    def item(self, row: int) -> Any:
+        return next(
+            batch[row - low : row - low + 1].tolist()[0] for low, batch in self.batches() if row < low + len(batch)
+        )
 
     def load(self) -> np.ndarray:
         array = self._open()

@@ -41,6 +41,7 @@ class Draft(ExitStack):
         self._pieces: dict[str, dict[str, Any]] = {}
         self._references: dict[str, str] = {}
         self._files: dict[str, list[Any]] = {}
+        self._holders: dict[str, Result] = {}  # of the arrays that were adopted
         self._named: list[str] = []  # the arrays that were asked for
         self.path = folder / "result"
         self.path.mkdir(exist_ok=True)
@@ -56,6 +57,11 @@ class Draft(ExitStack):
     def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None) -> RawArray:
         self._named.append(name)
         return RawArray.create(self.path / name, shape, dtype, decoded, overwrite=False)  # it may have chunks already
+
+    def made(self, name: str) -> RawArray:
+        """Open an array of a finished piece. What was taken from an earlier result is checked as it is read."""
+        holder = self._holders.get(name)
+        return holder.raw(name) if holder else RawArray.open(self.path / name, None)
 
     def cold(self, name: str) -> ColdArray:
         self._named.append(name)
@@ -113,6 +119,7 @@ class Draft(ExitStack):
                 shutil.rmtree(self.path / array, ignore_errors=True)
             return False
         self._files |= files
+        self._holders |= dict.fromkeys(arrays, earlier)
         return True
 
     def commit(self, kinds: list[str], origin: dict[str, str], outcome: Outcome) -> Result:

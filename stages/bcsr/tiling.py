@@ -58,7 +58,9 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     """Write the tiles of incoming or outgoing edges. Return their bytes, and those of the same tiles as CSR."""
     source, draft, tasks = context.inputs["input"], context.draft, context.tasks
     edges, width = Adjacency.stored(source), ceil_div(graph.nodes, graph.bands)
-    sources = [partial(_placed, share, source.cold("order"), width, side == "out") for share in edges.shares(tasks)]
+    sources = [
+        partial(placed_entries, share, source.cold("order"), width, side == "out") for share in edges.shares(tasks)
+    ]
     rules = Rules(width, graph.weighted)
     entries = sort_entries(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
 
@@ -90,7 +92,7 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     return sum(array.nbytes for array in arrays.values()), as_csr + 4 * (graph.bands * graph.nodes + tiles)
 
 
-def _placed(source: EntrySource, order: ColdArray, width: int, transpose: bool, room: int) -> Iterator[Entries]:
+def placed_entries(source: EntrySource, order: ColdArray, width: int, transpose: bool, room: int) -> Iterator[Entries]:
     """Yield edges by new position, in a tall matrix that has the bands one above the other."""
     position = inverse(order.load())
     for rows, columns, weights in source(room):

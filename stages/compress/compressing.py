@@ -20,11 +20,11 @@ from outcrop.stages.compress.merging import Groups, merge_nodes
 from outcrop.stages.compress.points import Points, free_points, reduce_features, smooth
 from outcrop.stages.compress.quantising import quantise
 from outcrop.stages.compress.sizing import Sizing, map_bytes
-from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.facts import GraphFacts, codebook_bytes
 from outcrop.stages.graph.randomness import stream
 
-VECTORS, EDGES = ("groups", "sizes", "loops"), ("edge_offsets", "edge_sources", "edge_weights")
+VECTORS = "groups", "sizes", "loops"
 MOST_HOPS, HOPS_WITHOUT_LABELS = 2, 1
 
 

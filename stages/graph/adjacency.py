@@ -17,6 +17,7 @@ from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph.runs import NO_VALUES
 from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries, task_count
 
+EDGES = "edge_offsets", "edge_sources", "edge_weights"
 BYTES_PER_ENTRY = 96  # a batch, and the temporaries that a caller derives from it
 
 
@@ -88,19 +89,26 @@ def copy_joined(tasks: Tasks, label: str, pairs: Sequence[tuple[Sequence[DiskArr
 
 
 def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, room: int) -> None:
-    target.write(low, high, joined_batches(parts, room // 16, low, high))
+    target.write(low, high, joined_batches(parts, room // max(16, 4 * target.row_bytes), low, high))
 
 
-def write_edges(context: Context, sources: Sequence[EntrySource], rules: Rules, expected: int, fixed: int = 0) -> Facts:
-    """Store entries (dst, src, weight) as a graph's edges, and return what was found in them."""
+def write_edges(
+    context: Context,
+    sources: Sequence[EntrySource],
+    rules: Rules,
+    expected: int,
+    fixed: int = 0,
+    names: Sequence[str] = EDGES,
+) -> Facts:
+    """Store entries (row, column, weight) as the three arrays of a CSR, and return what was found in them."""
     tasks, draft, nodes = context.tasks, context.draft, rules.width
     entries = sort_entries(tasks, "edges", sources, rules, expected=expected, fixed=fixed)
-    count = partial(_write_offsets, entries, draft.raw("edge_offsets", (nodes + 1,), np.int64), rules.mirror)
+    count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror)
     isolated = tasks.run_one("counting rows", count, fixed=9 * nodes, useful=32 * len(entries))
     entries.delete_rows()
-    pairs = [(entries.columns, draft.raw("edge_sources", (len(entries),), np.int32))]
+    pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]
     if rules.weighted:
-        pairs.append((entries.weights, draft.raw("edge_weights", (len(entries),), np.float32)))
+        pairs.append((entries.weights, draft.raw(names[2], (len(entries),), np.float32)))
     copy_joined(tasks, "writing edges", pairs)
     entries.delete()
     return {

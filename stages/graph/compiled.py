@@ -21,6 +21,11 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(inline="always", error_model="numpy")(function)
 
 
+def helper(function: Callable[..., Any]) -> Any:
+    """Declare a part of a kernel that is too large to inline. It allocates nothing, so it counts no references."""
+    return numba.njit(error_model="numpy", _nrt=False)(function)
+
+
 def given(dtype: Any, dimensions: int = 1) -> Any:
     """Return the type of a C-contiguous array that a kernel only reads."""
     return types.Array(dtype, dimensions, "C", readonly=True)

@@ -1,12 +1,15 @@
 """A stored graph, as `open_store` gives it."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.codes import ProductCodes
-from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.gathered import NodeValues
 
 
 class Graph:
@@ -84,19 +87,26 @@ class Graph:
         arrays = {"edge_index": np.stack([sources, np.repeat(np.arange(self._facts.nodes), np.diff(offsets))])}
         if weights is not None:
             arrays["edge_weight"] = weights
-        if self._facts.features:
-            arrays["x"] = self._read_features(0, self._facts.nodes).astype(np.float32, copy=False)
         if self._facts.members:
             arrays["group"] = self.groups
-        if self._facts.labels == "numbers":
-            targets = self._result.raw("targets").read()
-            arrays["y"] = targets[:, 0] if targets.shape[1] == 1 else targets
-        elif self._facts.labels == "lists":
-            flags = np.unpackbits(self._result.raw("targets").read(), 1, self._facts.classes, "little")
-            arrays["y"] = np.where(self._result.cold("labels").load()[:, None] < 0, np.float32("nan"), flags)
-        elif self._result.has("labels"):
-            arrays["y"] = self._result.cold("labels").load().astype(np.int64)
-        if self._result.has("split"):
-            split = self._result.cold("split").load()
-            arrays |= {f"{name}_mask": split & bit > 0 for name, bit in SPLITS.items()}
+        arrays |= NodeValues(self._result, math.inf).of(slice(None))
         return Data(num_nodes=self._facts.nodes, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def neighbor_loader(
+        self,
+        num_neighbors: Sequence[int],
+        input_nodes: Any = None,
+        *,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        replace: bool = False,
+        weighted: bool = False,
+        seed: int = 0,
+        buffers: int | str | None = None,
+    ) -> Any:
+        """Return an iterable of sampled mini-batches, each a PyG `Data`, that holds at most `buffers` of the graph."""
+        from outcrop.stages.sample.loader import NeighborLoader
+
+        keys = {"replace": replace, "weighted": weighted, "seed": seed}
+        return NeighborLoader(self._result, num_neighbors, input_nodes, batch_size, shuffle, drop_last, buffers, **keys)

@@ -67,12 +67,17 @@ def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int) 
 
 def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
     """Return a byte for each node of a stored graph: 1 if the file lists it, and otherwise 0."""
-    nodes = tasks.run_one("reading ids", partial(_stored_nodes, ids, tasks.scratch), useful=0)
-    nodes = tasks.run_one("indexing ids", partial(nodes.indexed, str, tasks.scratch), fixed=nodes.index_bytes, useful=0)
+    nodes = stored_nodes(tasks, ids)
     find = partial(_marks, nodes, file, tasks.scratch)
     return tasks.run_one(
         "finding nodes", find, fixed=nodes.index_bytes + 2 * nodes.count, useful=nodes.count * BYTES_PER_CELL
     )
+
+
+def stored_nodes(tasks: Tasks, ids: ColdArray, indexed: bool = True) -> NodeSet:
+    nodes = tasks.run_one("reading ids", partial(_stored_nodes, ids, tasks.scratch), useful=0)
+    index = partial(nodes.indexed, str, tasks.scratch)
+    return tasks.run_one("indexing ids", index, fixed=nodes.index_bytes, useful=0) if indexed else nodes
 
 
 def _stored_nodes(ids: ColdArray, folder: Path, room: int) -> NodeSet:

@@ -11,10 +11,11 @@ from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validato
 
 from outcrop.pipeline.errors import suggest
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Location, recipe_folder
+from outcrop.pipeline.parameters import recipe_folder
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts, Stage
+from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.tabled import TableStage
 from outcrop.stages.ingest.keys import File
 from outcrop.stages.train.graph import LISTED, Program
 from outcrop.stages.train.models import Model, trained_model
@@ -27,18 +28,15 @@ if TYPE_CHECKING:
 BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 
 
-class Predict(Stage):
+class Predict(TableStage):
     version = 2
     takes: ClassVar = {"input": "tiles", "trained": "model"}
-    gives = frozenset({"table"})
-    unkeyed = frozenset({"to"})
 
     input: str
     trained: str
     nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
     logits: bool = True
     embeddings: bool = False
-    to: Location | None = None
 
     _folder: Path = PrivateAttr()
 
@@ -58,13 +56,6 @@ class Predict(Stage):
                 f"{value!r} is no split and no file. {suggest(value, ['all', *SPLITS])[:-1]}, or a file of ids"
             )
         return file
-
-    @field_validator("to")
-    @classmethod
-    def _known_format(cls, path: Path | None) -> Path | None:
-        if path and path.suffix.lower() not in (".parquet", ".csv"):
-            raise ValueError(f"cannot tell a format from {path.name!r}. End the name in .parquet or .csv")
-        return path
 
     def libraries(self, resources: Resources) -> set[str]:
         return {*model_libraries(resources), "pyarrow"}
@@ -102,9 +93,6 @@ class Predict(Stage):
         if isinstance(self.nodes, File):
             import outcrop.stages.ingest.listing  # noqa: F401
         return predict
-
-    def target(self) -> Path | None:
-        return self.to
 
     def export(self, result: Result, path: Path) -> None:
         from outcrop.stages.predict.table import write_table

@@ -1,37 +1,21 @@
 """Stream a prediction result to Parquet or CSV."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
-from outcrop.pipeline.sizes import KIB, MIB, ranges
+from outcrop.pipeline.sizes import ranges
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.tables import batch_bytes, write_batches
 from outcrop.stages.ingest.formats.array import to_arrow
 
 VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
-BATCH_BYTES = {".parquet": MIB, ".csv": 128 * KIB}  # of vectors; as text they take several times that
-FORMULA = r"^([=+\-@\t\r])"
 
 
 def write_table(result: Result, path: Path) -> None:
-    suffix = path.suffix.lower()
-    batches = _batches(result, BATCH_BYTES[suffix])
-    if suffix == ".csv":
-        batches = map(_as_text, batches)
-    first = next(batches)
-    if suffix == ".csv":
-        writer = pyarrow.csv.CSVWriter(str(path), first.schema)
-    else:
-        writer = pyarrow.parquet.ParquetWriter(path, first.schema, use_dictionary=["prediction"])
-    with writer:
-        for batch in batches:
-            writer.write_batch(batch)
+    write_batches(_batches(result, batch_bytes(path)), path)
 
 
 def _lists(rows: np.ndarray) -> pa.Array:
@@ -70,18 +54,3 @@ def _batches(result: Result, size: int) -> Iterator[pa.RecordBatch]:
             found.append(to_arrow(ids[wanted[:count] - first]))
             wanted = wanted[count:]
         yield batch(low, high, pa.concat_arrays(found))
-
-
-def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Spell lists as JSON, and put an apostrophe before text that a spreadsheet would run as a formula."""
-    columns = {}
-    for name, column in zip(batch.schema.names, batch.columns, strict=True):
-        if column.type == pa.list_(pa.string()):
-            column = pa.array([json.dumps(labels, ensure_ascii=False) for labels in column.to_pylist()], pa.string())
-        elif pa.types.is_list(column.type):
-            numbers = pc.binary_join(column.cast(pa.list_(pa.string())), ",")
-            column = pc.binary_join_element_wise("[", numbers, "]", "")
-        elif pa.types.is_string(column.type):
-            column = pc.replace_substring_regex(column, FORMULA, r"'\1")
-        columns[name] = column
-    return pa.record_batch(columns)

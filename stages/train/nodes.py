@@ -191,7 +191,7 @@ class Nodes:
     def _name(self, row: int) -> str:
         if self._facts.members:
             row = int(np.argmax(self._result.cold("groups").load() == row))
-        node = next(ids[row - first] for first, ids in self._result.cold("ids").batches() if row < first + len(ids))
+        node = self._result.cold("ids").item(row)
         return f"{'the group of ' * bool(self._facts.members)}node {node}"
 
     def _spread(self, hop: int, block: int, strips: Iterable[Strip]) -> None:

@@ -1,0 +1,25 @@
+"""Stages whose result is a table, which `to` names a file for."""
+
+from pathlib import Path
+
+from pydantic import field_validator
+
+from outcrop.pipeline.parameters import Location
+from outcrop.pipeline.stage import Stage
+
+
+class TableStage(Stage):
+    gives = frozenset({"table"})
+    unkeyed = frozenset({"to"})
+
+    to: Location | None = None
+
+    @field_validator("to")
+    @classmethod
+    def _known_format(cls, path: Path | None) -> Path | None:
+        if path and path.suffix.lower() not in (".parquet", ".csv"):
+            raise ValueError(f"cannot tell a format from {path.name!r}. End the name in .parquet or .csv")
+        return path
+
+    def target(self) -> Path | None:
+        return self.to

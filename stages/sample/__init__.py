@@ -1,0 +1,142 @@
+"""The `sample` stage: random walks and sampled subgraphs. `Algorithm` and `Action` are for writing one's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.importing import beside, import_named, module_files
+from outcrop.pipeline.parameters import Count, Number, Seed, Whole, recipe_folder
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sources import Source
+from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.libraries import kernel_libraries
+from outcrop.stages.graph.tabled import TableStage
+from outcrop.stages.ingest.keys import File
+from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.result import Result
+
+__all__ = ["Action", "Algorithm"]
+
+MOST_INSTANCES = (1 << 31) - 1
+MOST_ODDS = 10_000  # between node2vec's biases, whose least is taken once in that many tries
+OPTIONS = {*WALK, *SUBGRAPH, "p", "q", "probability", "pool", "hops"}
+
+Odds = Annotated[Number, Field(gt=0)]
+Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]
+
+
+class Sample(TableStage):
+    version = 1
+    takes: ClassVar = {"input": "tiles"}
+    spreads = True
+
+    input: str
+    algorithm: str
+    starts: SerializeAsAny[tuple[int | str, ...] | File | None] = None
+    repeats: Count = 1
+    length: Annotated[Whole, Field(ge=0, le=1 << 24)] = 80
+    p: Odds = 1
+    q: Odds = 1
+    probability: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    pool: Annotated[Count, Field(le=1 << 16)] = 8
+    fanout: Annotated[tuple[Fanout, ...], Field(min_length=1, max_length=255)] | None = None
+    hops: Annotated[Count, Field(le=255)] = 2
+    replace: bool = False
+    weighted: bool = False
+    seed: Seed = 0
+
+    _folder: Path = PrivateAttr()
+    _files: dict[str, Path] = PrivateAttr(default={})
+
+    @field_validator("starts", mode="plain")
+    @classmethod
+    def _ids_or_file(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, list | tuple):
+            if not value or any(isinstance(each, bool) or not isinstance(each, int | str) for each in value):
+                raise ValueError("expected one or more ids, each a whole number or text. Quote any others")
+            return tuple(value)
+        if isinstance(value, int):
+            raise ValueError(f"expected a list or a file of ids. For one node, write [{value}]")
+        return None if value in (None, "all") else File.model_validate(value, context=info.context)
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        if ":" in self.algorithm:
+            self._files = module_files(self.algorithm, self._folder)
+            kind = self.find_algorithm(afresh=True).kind
+            known = {"p", "q", "probability", *({*WALK, "pool"} if kind == "walk" else {*SUBGRAPH, "hops"})}
+        elif self.algorithm in BUILT_IN:
+            known = BUILT_IN[self.algorithm][1]
+        else:
+            raise ValueError(f"unknown algorithm {self.algorithm!r}. {suggest(self.algorithm, BUILT_IN)[:-1]}")
+        for key in sorted(OPTIONS - known):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(
+                    f"{self.algorithm} takes no `{key}`. Remove it; its keys are {', '.join(sorted(known))}"
+                )
+        if "fanout" in known and "hops" not in known and not self.fanout:
+            raise ValueError(f"{self.algorithm} needs the edges to draw at each hop, as in `fanout: [15, 10]`")
+        if self.algorithm == "node2vec" and max(self.p, self.q, 1) > MOST_ODDS * min(self.p, self.q, 1):
+            raise ValueError(f"p, q and 1 may differ by a factor of at most {MOST_ODDS:,}. Bring them closer")
+        return self
+
+    def implied_sources(self) -> Iterator[tuple[str, Source]]:
+        for module, file in self._files.items():
+            yield f"module {module}", Source.model_construct(path=file)
+
+    def find_algorithm(self, afresh: bool = False) -> Algorithm:
+        if not self._files:
+            return BUILT_IN[self.algorithm][0]
+        try:
+            with beside(self._folder, afresh):
+                found = import_named(self.algorithm, self._files)
+        except Exception as error:
+            raise InputError(
+                f"importing {self.algorithm} failed ({type(error).__name__}: {error}). Mend it."
+            ) from error
+        if not (isinstance(found, Algorithm) and found.kind in ("walk", "subgraph")):
+            raise InputError(
+                f'{self.algorithm} is no algorithm. Name an `Algorithm("walk")` or an `Algorithm("subgraph")`.'
+            )
+        return found
+
+    @property
+    def fanouts(self) -> tuple[int, ...]:
+        """Return the edges to draw at each hop, where -1 is all."""
+        return self.fanout or (-1,) * self.hops
+
+    @property
+    def chance(self) -> float:
+        usual = 0.7 if self.algorithm == "forest_fire" else 0.15
+        return usual if self.probability is None else self.probability
+
+    def libraries(self, resources: Resources) -> set[str]:
+        return {*kernel_libraries("sample"), "pyarrow"}
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        from outcrop.stages.sample.needs import project
+
+        starts = len(self.starts) if isinstance(self.starts, tuple) else inputs["input"]["nodes"]
+        return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources.thread_count())
+
+    def load(self) -> Callable[..., Any]:
+        import outcrop.stages.sample.table  # noqa: F401
+        from outcrop.stages.sample.functions import compiled
+        from outcrop.stages.sample.sampling import sample
+
+        compiled(self.find_algorithm(), self.algorithm)
+        return sample
+
+    def export(self, result: Result, path: Path) -> None:
+        from outcrop.stages.sample.table import write_samples
+
+        write_samples(result, path)

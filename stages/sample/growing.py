@@ -1,0 +1,135 @@
+"""Grow subgraphs hop by hop, for a batch of instances together, so that each hop reads a page once for all of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from outcrop.pipeline.sizes import ceil_div
+from outcrop.stages.sample import selecting
+from outcrop.stages.sample.algorithms import Algorithm
+from outcrop.stages.sample.functions import Functions, Keys, raise_fault
+from outcrop.stages.sample.pages import Pages
+from outcrop.stages.sample.selecting import NONE, Hop
+
+INSTANCE, HOP, NODE, COUNT = range(4)
+
+
+class Drawn(NamedTuple):
+    """Edges, in runs that share their instance, hop and `dst`."""
+
+    runs: np.ndarray  # (runs, 4) int32: those three, and how many
+    sources: np.ndarray
+
+
+class TooManyError(Exception):
+    """A batch of several instances has more edges than there is room for."""
+
+
+@dataclass(frozen=True)
+class Grower:
+    """It draws at most `room` edges at a time."""
+
+    pages: Pages
+    algorithm: Algorithm
+    name: str
+    functions: Functions
+    keys: Keys
+    fanouts: tuple[int, ...]
+    replace: bool
+    weighted: bool
+    room: int
+
+    def grow(
+        self, key: int, first: int, owners: np.ndarray, seeds: np.ndarray, most: float = np.inf
+    ) -> Iterator[Drawn]:
+        """Yield the edges by hop and then by instance. `owners` ascend, and give each seed's instance, from `first`."""
+        seen = np.stack([owners, seeds, np.zeros_like(seeds)], 1)
+        marks = np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
+        for number, fanout in enumerate(self.fanouts, 1):
+            owners, nodes = (seen[:, column][seen[:, 2] == number - 1] for column in (0, 1))
+            if not len(nodes):
+                return
+            units = (
+                np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
+                if self.algorithm.pooled
+                else np.arange(len(nodes) + 1)
+            )
+            lists = np.zeros(len(nodes) + 1, np.int64), units, np.zeros(len(units), np.int64), np.zeros(1, np.int64)
+            flags = self.replace, self.weighted, self.algorithm.pooled
+            hop = Hop(self.functions, self.keys, key, number, fanout, *flags, first, owners, nodes, *lists)
+            selecting.count_draws(self.pages.rows, hop, whole := np.empty(len(units) - 1, bool))
+            raise_fault(hop.faults[0], self.name)
+            if (most := most - hop.slots[-1]) < 0:
+                raise TooManyError
+            for unit, low, high in self._pieces(hop.slots, whole):
+                entries, sources, joins = self._draw(hop, whole, unit, low, high)
+                if number < len(self.fanouts):
+                    more = np.empty((len(seen) + len(sources), 3), np.int32)
+                    seen = more[: selecting.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
+                yield _as_runs(hop, entries, sources)
+
+    def _pieces(self, slots: np.ndarray, whole: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """Cut the draws into ranges, each with its first unit. Only a unit that takes all its edges is cut."""
+        low = 0
+        while low < slots[-1]:
+            high = min(low + self.room, int(slots[-1]))
+            first, last = (np.searchsorted(slots, [low, high], "right") - 1).tolist()
+            high = high if last == len(whole) or whole[last] else int(slots[last])
+            yield first, low, high
+            low = high
+
+    def _draw(
+        self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each draw's entry of the frontier, its source or NONE, and whether that may join the next frontier."""
+        rows, functions, picks = self.pages.rows, self.functions, np.full(high - low, NONE)
+        biased = bool(self.weighted or functions.edge_bias or (functions.vertex_bias and hop.pooled))
+        selecting.draw_evenly(hop, whole, biased, unit, low, picks)
+        if biased:
+            last = int(np.searchsorted(hop.slots, high))
+            state, lots = np.zeros((last - unit, 4), np.int64), np.full(len(picks), np.inf)
+            state[:, selecting.ENTRY] = hop.units[unit:last]
+            state[:, selecting.CURSOR] = hop.firsts[hop.units[unit:last]]
+            state[whole[unit:last] | (np.diff(hop.slots[unit : last + 1]) == 0), selecting.PASS] = selecting.DONE
+            self._serve(selecting.draw_by_bias, hop, unit, low, state, np.zeros(len(state)), picks, lots)
+        entries, sources, joins = (
+            np.empty(len(picks), np.int32),
+            np.full(len(picks), NONE, np.int32),
+            np.ones(len(picks), bool),
+        )
+        selecting.find_edges(rows, hop, int(hop.units[unit]), picks, entries)
+        self._serve(selecting.read_edges, hop, picks, entries, sources, joins)
+        return entries, sources, joins
+
+    def _serve(self, kernel: Any, hop: Hop, *arguments: Any) -> None:
+        def advance() -> np.ndarray:
+            kernel(self.pages.rows, hop, *arguments, waiting := np.zeros(self.pages.count, np.int64))
+            raise_fault(hop.faults[0], self.name)
+            return waiting
+
+        self.pages.serve(advance)
+
+
+def _as_runs(hop: Hop, entries: np.ndarray, sources: np.ndarray) -> Drawn:
+    counts = np.zeros(entries[-1] - entries[0] + 1, np.int32)
+    kept = selecting.drop_and_count(entries, sources, counts)
+    used = np.flatnonzero(counts)
+    runs = np.empty((len(used), 4), np.int32)
+    runs[:, INSTANCE], runs[:, NODE] = hop.owners[entries[0] + used] + hop.first_instance, hop.nodes[entries[0] + used]
+    runs[:, HOP], runs[:, COUNT] = hop.number, counts[used]
+    return Drawn(runs, sources[:kept])
+
+
+def by_instance(pieces: list[Drawn]) -> Drawn:
+    """Join pieces that came by hop."""
+    runs = np.concatenate([np.empty((0, 4), np.int32), *(each.runs for each in pieces)])
+    sources = np.concatenate([np.empty(0, np.int32), *(each.sources for each in pieces)])
+    order, firsts = (
+        np.argsort(runs[:, INSTANCE], kind="stable"),
+        np.cumsum(runs[:, COUNT], dtype=np.int64) - runs[:, COUNT],
+    )
+    runs, out = runs.take(order, 0), np.empty_like(sources)
+    selecting.gather_runs(sources, firsts[order], np.ascontiguousarray(runs[:, COUNT]), out)
+    return Drawn(runs, out)

@@ -1,0 +1,71 @@
+"""The rows that walks follow: each node's out-edges whole, in partition order. Later samples reuse them."""
+
+from functools import partial
+
+import numpy as np
+from numba import float32, float64, int32
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.sizes import MIB
+from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.bcsr.tiling import placed_entries
+from outcrop.stages.graph.adjacency import Adjacency, write_edges
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.sorting import Rules
+
+OUT = "out_offsets", "out_targets", "out_weights"
+
+
+def check_weights(graph: Adjacency, ids: ColdArray, room: int) -> None:
+    for rows, columns, weights in graph.entries(room):
+        if weights.min() < 0:
+            at = int(weights.argmin())
+            src, dst = (ids.item(int(ends[at])) for ends in (columns, rows))
+            raise InputError(
+                f"the edge from {src!r} to {dst!r} has the weight {weights[at]:g}, which cannot be a chance. "
+                "Make the weights positive or zero, or remove `weighted`."
+            )
+
+
+def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawArray]:
+    """Return the arrays of OUT by name; if `summed`, also `sums` and `totals`."""
+    source, draft = context.inputs["input"], context.draft
+
+    def rows() -> Facts:
+        shares = Adjacency.stored(source).shares(context.tasks)
+        sources = [partial(placed_entries, share, source.cold("order"), graph.nodes, True) for share in shares]
+        return write_edges(context, sources, Rules(graph.nodes, graph.weighted), graph.edges, 8 * graph.nodes, OUT)
+
+    def sums() -> Facts:
+        edges = Adjacency(arrays["out_offsets"], [arrays["out_targets"]], [arrays["out_weights"]])
+        targets = draft.raw("sums", (graph.edges,), np.float64), draft.raw("totals", (graph.nodes,), np.float64)
+        context.tasks.run_one(
+            "adding weights", partial(_write_sums, edges, *targets), fixed=8 * graph.nodes, useful=32 * MIB
+        )
+        return {}
+
+    order = source.pieces["order"]["key"]
+    draft.piece("rows", order, rows)
+    arrays = {name: draft.made(name) for name in OUT[: 2 + graph.weighted]}
+    if summed:
+        draft.piece("sums", order, sums)
+        arrays |= {name: draft.made(name) for name in ("sums", "totals")}
+    return arrays
+
+
+def _write_sums(edges: Adjacency, sums: RawArray, target: RawArray, room: int) -> None:
+    totals = np.zeros(edges.nodes)
+    sums.write(0, len(sums), (_running_sums(rows, weights, totals) for rows, _, weights in edges.entries(room)))
+    target.write(0, len(target), [totals])
+
+
+@kernel(given(int32), given(float32), float64[::1])
+def _running_sums(rows: np.ndarray, weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    sums = np.empty(len(rows))
+    for edge, row in enumerate(rows):
+        totals[row] += weights[edge]
+        sums[edge] = totals[row]
+    return sums

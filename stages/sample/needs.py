@@ -1,0 +1,186 @@
+"""How sampling shares out its memory. The plan and the run both ask here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.sizes import KIB, MIB, PAGE, format_bytes
+from outcrop.pipeline.stage import Estimate
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.sample.algorithms import Algorithm
+
+if TYPE_CHECKING:
+    from outcrop.stages.sample import Sample
+
+LEAST_SLOTS, MOST_PAGES = 8, 1 << 14
+BYTES_PER_PAGE = 64  # its place, its first edge, and the length of its queue
+BYTES_PER_DRAW = 64  # an edge of a subgraph: its place and key, its ends, and their copies on the way out
+BYTES_PER_SEEN = 96  # a node of a subgraph, and its unit of the frontier
+LEAST_DRAWS, USEFUL_DRAWS = 4096, 1 << 17
+BYTES_PER_ID = 24  # to find the starts, and to write ids
+USEFUL_WALK_BYTES = 4 * MIB  # of one thread's walks, where no batch has to share pages
+
+
+def least_cache(edges: int, edge_bytes: int) -> int:
+    """Return the bytes of a few pages, and of the tables that list them all."""
+    page = max(PAGE, 2 * edges // MOST_PAGES)
+    return LEAST_SLOTS * page * edge_bytes + BYTES_PER_PAGE * (edges // page + 2)
+
+
+@dataclass(frozen=True)
+class Shares:
+    cache: int  # for the edges
+    threads: int
+    work: int  # for all the threads' instances
+    resident: bool  # the cache holds every edge
+
+
+@dataclass(frozen=True)
+class Needs:
+    fixed: int  # vectors by node
+    edges: int
+    edge_bytes: int
+    least_work: int  # for each thread
+    useful_work: int
+    paged_work: int  # at most, where the edges do not fit
+
+    @property
+    def _whole(self) -> int:
+        return (self.edges + 2 * PAGE) * self.edge_bytes
+
+    @property
+    def least(self) -> int:
+        return self.fixed + min(self._whole, least_cache(self.edges, self.edge_bytes)) + self.least_work
+
+    def useful(self, threads: int) -> int:
+        return self.fixed + self._whole + threads * max(self.least_work, self.useful_work)
+
+    def share(self, size: int, threads: int) -> Shares:
+        """Where the edges do not fit, many instances at once save more reads than a large cache does."""
+        room = size - self.fixed
+        if room >= self._whole + self.least_work:
+            return Shares(self._whole, min(threads, (room - self._whole) // self.least_work), room - self._whole, True)
+        cache = max(
+            least_cache(self.edges, self.edge_bytes), room - max(self.least_work, min(self.paged_work, room * 5 // 8))
+        )
+        return Shares(cache, max(1, min(threads, (room - cache) // self.least_work)), room - cache, False)
+
+
+@dataclass(frozen=True)
+class WalkShape:
+    """What a walker holds. One that only follows edges, all alike, has the least state."""
+
+    algorithm: Algorithm
+    weighted: bool
+    length: int
+    wanted_pool: int
+
+    @property
+    def pool(self) -> int:
+        return self.wanted_pool if self.algorithm.vertex_bias else 0
+
+    @property
+    def scans(self) -> bool:
+        return bool(self.algorithm.edge_bias) and self.algorithm.most is None
+
+    @property
+    def fields(self) -> int:
+        algorithm = self.algorithm
+        return 9 if self.weighted or algorithm.edge_bias or algorithm.update or algorithm.vertex_bias else 4
+
+    @property
+    def width(self) -> int:
+        """Return the numbers of a walk: its nodes, and with a pool the node that each step left."""
+        return 1 + self.length * (2 if self.pool else 1)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * (self.fields + self.pool) + 2 + 16 * self.scans
+
+
+def walk_needs(shape: WalkShape, graph: GraphFacts, instances: int) -> Needs:
+    weights = graph.weighted and (shape.weighted or bool(shape.algorithm.edge_bias))
+    one = shape.state_bytes + 8 * shape.width
+    return Needs(
+        fixed=graph.nodes * (16 + 8 * shape.weighted) + 8 * PAGE,
+        edges=graph.edges,
+        edge_bytes=4 + 4 * weights + 8 * shape.weighted,
+        least_work=512 * KIB + 4 * one,
+        useful_work=min(4 * USEFUL_WALK_BYTES, 4 * instances * one),
+        paged_work=instances * shape.state_bytes * 4 // 3 + 8 * MIB,
+    )
+
+
+def most_seen(fanouts: tuple[int, ...], pooled: bool, nodes: int) -> int:
+    """Return the most nodes that one instance visits before its last hop."""
+    total = frontier = 1
+    for fanout in fanouts[:-1]:
+        frontier = nodes if fanout < 0 else min(nodes, fanout if pooled else frontier * fanout)
+        total += frontier
+    return min(total, nodes)
+
+
+def least_draws(fanouts: tuple[int, ...], replace: bool, edges: int) -> int:
+    """Return the most edges that are chosen together."""
+    return max(LEAST_DRAWS, *(fanout if replace else min(fanout, edges) for fanout in fanouts))
+
+
+def subgraph_needs(
+    algorithm: Algorithm, fanouts: tuple[int, ...], replace: bool, weighted: bool, graph: GraphFacts
+) -> Needs:
+    weights = graph.weighted and (weighted or bool(algorithm.edge_bias or algorithm.update))
+    by_node = BYTES_PER_SEEN * most_seen(fanouts, algorithm.pooled, graph.nodes) + graph.nodes // 8
+    each = BYTES_PER_DRAW + BYTES_PER_SEEN
+    return Needs(
+        fixed=8 * graph.nodes + 4 * PAGE,
+        edges=graph.edges,
+        edge_bytes=4 + 4 * weights,
+        least_work=by_node + each * least_draws(fanouts, replace, graph.edges),
+        useful_work=by_node + each * USEFUL_DRAWS,
+        paged_work=1 << 62,
+    )
+
+
+def needs_of(stage: Sample, graph: GraphFacts, instances: int) -> Needs:
+    algorithm, weighted = stage.find_algorithm(), stage.weighted and graph.weighted
+    if graph.members:
+        raise InputError(f"{stage.input!r} has merged nodes, whose edges are not real ones. Sample the full graph.")
+    if algorithm.kind == "walk":
+        return walk_needs(WalkShape(algorithm, weighted, stage.length, stage.pool), graph, instances)
+    return subgraph_needs(algorithm, stage.fanouts, stage.replace, weighted, graph)
+
+
+def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, threads: int) -> Estimate:
+    """A file of starts is taken to list every node."""
+    needs, algorithm = needs_of(stage, graph, instances), stage.find_algorithm()
+    size = max(needs.least, min(buffers - LEAST_ROOM, needs.useful(threads)))
+    shares = needs.share(size, threads)
+    held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
+    if algorithm.kind == "walk":
+        output = 4 * instances * WalkShape(algorithm, False, stage.length, stage.pool).width
+        stored, scratch = (
+            output + graph.edges * needs.edge_bytes + needs.fixed,
+            max(16 * graph.edges, 2 * output * (not shares.resident)),
+        )
+    else:
+        degree, drawn, frontier = graph.edges / graph.nodes, 0.0, 1.0
+        for fanout in stage.fanouts:
+            each = degree if fanout < 0 else fanout if stage.replace or algorithm.pooled else min(fanout, degree)
+            frontier = min(
+                graph.edges,
+                min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier),
+            )
+            drawn += frontier
+        stored = scratch = 0 if stage.starts and not isinstance(stage.starts, tuple) else int(6 * instances * drawn)
+    return Estimate(
+        {},
+        schedule=f"{stage.algorithm} on the CPU, {held}, {shares.threads} thread(s)",
+        least_buffers=0 if graph.guessed else max(needs.least, graph.nodes * BYTES_PER_ID) + LEAST_ROOM,
+        buffers=size + LEAST_ROOM,
+        store_bytes=stored,
+        scratch_bytes=scratch,
+        rough=algorithm.kind != "walk",
+    )

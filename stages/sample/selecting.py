@@ -1,0 +1,362 @@
+"""The kernels that choose a hop's edges.
+
+The in-edges of a frontier's nodes are numbered as one list. A unit is the range of that list which some edges are drawn
+from: one node's, or if the algorithm is pooled, one instance's. Draws are keyed by the instance, the hop and the unit's
+node, so no batch changes them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import boolean, float64, int32, int64, types, uint64
+
+from outcrop.stages.graph.compiled import given, helper, inline, kernel
+from outcrop.stages.graph.intrinsics import AHEAD, prefetch
+from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.sample.algorithms import Action
+from outcrop.stages.sample.functions import (
+    BAD_ACTION,
+    BAD_BIAS,
+    FUNCTIONS,
+    KEYS,
+    Functions,
+    Keys,
+    call_for_integer,
+    call_for_number,
+    is_bias,
+    shown,
+    uniform,
+)
+from outcrop.stages.sample.needs import LEAST_DRAWS
+from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
+
+FOR_COUNT, FOR_UPDATE = -2, -3  # counters that no draw of an edge takes
+MOST_FOR_FLOYD = 64  # edges, which it compares each with each
+NONE = -1
+CURSOR, ENTRY, FILLED, PASS = range(4)  # a scanning unit's state
+DONE = 2  # as PASS
+
+
+class Hop(NamedTuple):
+    functions: Functions
+    keys: Keys
+    key: int
+    number: int
+    fanout: int
+    replace: bool
+    weighted: bool
+    pooled: bool
+    first_instance: int
+    owners: np.ndarray  # (entries,) of the frontier: the instance, counted from the first
+    nodes: np.ndarray
+    firsts: np.ndarray  # (entries + 1,) where each one's edges begin in the list
+    units: np.ndarray  # (units + 1,) each one's first entry
+    slots: np.ndarray  # (units + 1,) each one's first draw
+    faults: np.ndarray  # (1,)
+
+
+HOP = types.NamedTuple(
+    [
+        *(FUNCTIONS, KEYS, int64, int64, int64, boolean, boolean, boolean, int64),
+        *(int32[::1], int32[::1], int64[::1], int64[::1], int64[::1], int64[::1]),
+    ],
+    Hop,
+)
+
+
+@inline
+def _key_of(key: int, number: int, instance: int, node: int) -> np.uint64:
+    return draw64(draw64(key, instance), np.int64(number) << 32 | node)
+
+
+@helper
+def _unit_key(hop: Hop, unit: int) -> np.uint64:
+    entry = hop.units[unit]
+    return _key_of(hop.key, hop.number, hop.first_instance + hop.owners[entry], hop.nodes[entry])
+
+
+@helper
+def _vertex_bias(hop: Hop, degree: int) -> float:
+    bias = call_for_number(hop.functions.vertex_bias, shown(hop.keys, hop.number, degree, 0, 0, False, False, 0))
+    hop.faults[0] = hop.faults[0] if is_bias(bias) else BAD_BIAS
+    return bias
+
+
+@helper
+def _sort(values: np.ndarray) -> None:
+    """Shell's sort, which compiles far sooner than numba's own."""
+    gap = len(values)
+    while gap > 1:
+        gap = max(1, gap * 5 // 11)
+        for index in range(gap, len(values)):
+            value, at = values[index], index
+            while at >= gap and values[at - gap] > value:
+                values[at], at = values[at - gap], at - gap
+            values[at] = value
+
+
+@kernel(ROWS, HOP, boolean[::1])
+def count_draws(rows: Rows, hop: Hop, whole: np.ndarray) -> None:
+    """Fill `firsts` and `slots`, and mark the units that take all their edges. A node of no bias has none."""
+    for entry, node in enumerate(hop.nodes):
+        prefetch(rows.offsets, np.int64(hop.nodes[min(entry + AHEAD, len(hop.nodes) - 1)]))
+        degree = rows.offsets[node + 1] - rows.offsets[node]
+        hop.firsts[entry + 1] = hop.firsts[entry] + (
+            degree if not hop.functions.vertex_bias or _vertex_bias(hop, degree) > 0 else 0
+        )
+    for unit in range(len(whole)):
+        degree, count = hop.firsts[hop.units[unit + 1]] - hop.firsts[hop.units[unit]], hop.fanout
+        if hop.functions.count_edges:
+            luck = uniform(_unit_key(hop, unit), FOR_COUNT)
+            count = call_for_integer(
+                hop.functions.count_edges, shown(hop.keys, hop.number, degree, 0, 0, False, False, luck)
+            )
+            count = max(0, min(count, LEAST_DRAWS if hop.fanout < 0 else hop.fanout))
+        whole[unit] = count < 0 or not degree or (count >= degree and not hop.replace)
+        hop.slots[unit + 1] = hop.slots[unit] + (degree if whole[unit] else count)
+
+
+@kernel(HOP, given(boolean), boolean, int64, int64, int64[::1])
+def draw_evenly(hop: Hop, whole: np.ndarray, biased: bool, unit: int, low: int, picks: np.ndarray) -> None:
+    """Fill the draws from slot `low` on with places in the list. If `biased`, only those of whole units."""
+    firsts, units, slots, high = hop.firsts, hop.units, hop.slots, low + len(picks)
+    while unit < len(whole) and slots[unit] < high:
+        first, at, count = firsts[units[unit]], slots[unit] - low, slots[unit + 1] - slots[unit]
+        degree = firsts[units[unit + 1]] - first
+        key = _key_of(hop.key, hop.number, hop.first_instance + hop.owners[units[unit]], hop.nodes[units[unit]])
+        if whole[unit]:
+            for index in range(max(0, -at), min(count, len(picks) - at)):
+                picks[np.uintp(at + index)] = first + index
+        elif biased:
+            pass
+        elif hop.replace:
+            for index in range(count):
+                picks[at + index] = first + int(uniform(key, index) * degree)
+            if hop.pooled:
+                _sort(picks[at : at + count])
+        elif count <= MOST_FOR_FLOYD and not hop.pooled:
+            for index in range(count):  # Floyd's: a draw that collides takes the one that was just made eligible
+                eligible = degree - count + index
+                pick, taken = first + int(uniform(key, index) * (eligible + 1)), False
+                for earlier in range(index):
+                    taken |= picks[np.uintp(at + earlier)] == pick
+                picks[np.uintp(at + index)] = first + eligible if taken else pick
+        else:
+            for index in range(degree):  # Knuth's selection sampling
+                if uniform(key, index) * (degree - index) < count:
+                    picks[at], at, count = first + index, at + 1, count - 1
+        unit += 1
+
+
+@helper
+def _sink(keys: np.ndarray, picks: np.ndarray, count: int, key: float, pick: int) -> None:
+    """Put a pair in place of the top of a heap that has its greatest key on top."""
+    at = 0
+    while 2 * at + 1 < count:
+        left = 2 * at + 1
+        child = left + 1 if left + 1 < count and keys[left + 1] > keys[left] else left
+        if keys[child] <= key:
+            break
+        keys[at], picks[at], at = keys[child], picks[child], child
+    keys[at], picks[at] = key, pick
+
+
+@helper
+def _edge_bias(rows: Rows, hop: Hop, degree: int, place: int) -> float:
+    weight, bias = rows.weights[place] if len(rows.weights) else np.float32(1), 1.0
+    if hop.functions.edge_bias:
+        other = rows.columns[place]
+        view = shown(
+            hop.keys, hop.number, degree, rows.offsets[other + 1] - rows.offsets[other], weight, False, False, 0
+        )
+        bias = call_for_number(hop.functions.edge_bias, view)
+        hop.faults[0] = hop.faults[0] if is_bias(bias) else BAD_BIAS
+    return bias * np.float64(weight) if hop.weighted else bias
+
+
+@kernel(ROWS, HOP, int64, int64, int64[:, ::1], float64[::1], int64[::1], float64[::1], int64[::1])
+def draw_by_bias(
+    rows: Rows,
+    hop: Hop,
+    first_unit: int,
+    low: int,
+    state: np.ndarray,
+    sums: np.ndarray,
+    picks: np.ndarray,
+    keys: np.ndarray,
+    waiting: np.ndarray,
+) -> None:
+    """Scan each unit's edges in order, as far as their pages are in. `picks` start as NONE, and `keys` as infinite.
+
+    Without replacement, keep those with the least Exp(1) / bias (Efraimidis and Spirakis 2006). With it, add up the
+    biases, draw sorted shares of their sum, and scan again.
+    """
+    for index in range(len(state)):
+        if state[index, PASS] == DONE:
+            continue
+        unit, (cursor, entry, filled, turn) = first_unit + index, state[index]
+        at, count, key = hop.slots[unit] - low, hop.slots[unit + 1] - hop.slots[unit], _unit_key(hop, unit)
+        start, stop, total = hop.firsts[hop.units[unit]], hop.firsts[hop.units[unit + 1]], sums[index]
+        mine, lots = picks[at : at + count], keys[at : at + count]
+        while turn != DONE:
+            if cursor == stop:
+                if hop.replace and not turn and total > 0:
+                    for each in range(count):
+                        lots[each] = uniform(key, each) * total
+                    _sort(lots)
+                    cursor, entry, total, turn = start, hop.units[unit], 0.0, 1
+                else:
+                    _sort(mine)
+                    turn = DONE
+                continue
+            while cursor >= hop.firsts[entry + 1]:
+                entry += 1
+            edge, degree = (
+                rows.offsets[hop.nodes[entry]] + cursor - hop.firsts[entry],
+                hop.firsts[entry + 1] - hop.firsts[entry],
+            )
+            base = rows.bases[edge >> rows.shift]
+            if base == ABSENT:
+                waiting[edge >> rows.shift] += 1
+                break
+            scale = _vertex_bias(hop, degree) if hop.functions.vertex_bias else 1.0
+            run = min(hop.firsts[entry + 1] - cursor, ((edge >> rows.shift) + 1 << rows.shift) - edge)
+            for place in range(edge + base, edge + base + run):
+                if hop.functions.edge_bias or not hop.weighted:
+                    bias = scale * _edge_bias(rows, hop, degree, place)
+                else:
+                    bias = scale * rows.weights[place]
+                total += bias
+                while turn and filled < count and total > lots[filled]:
+                    mine[filled], filled = cursor, filled + 1
+                # -log(1 - u) is at least u, which spares most logarithms.
+                luck = 1.0 if hop.replace else uniform(key, cursor - start)
+                if not hop.replace and bias > 0 and luck < lots[0] * bias:
+                    lot = -np.log1p(-luck) / bias
+                    if lot < lots[0]:
+                        _sink(lots, mine, count, lot, cursor)
+                cursor += 1
+        state[index, CURSOR], state[index, ENTRY], state[index, FILLED], state[index, PASS] = (
+            cursor,
+            entry,
+            filled,
+            turn,
+        )
+        sums[index] = total
+
+
+@kernel(ROWS, HOP, int64, int64[::1], int32[::1])
+def find_edges(rows: Rows, hop: Hop, entry: int, picks: np.ndarray, entries: np.ndarray) -> None:
+    """Turn places in the list into edges, and say whose they are. Their entries ascend from `entry` on."""
+    for index, pick in enumerate(picks):
+        if pick != NONE:
+            while pick >= hop.firsts[np.uintp(entry + 1)]:
+                entry += 1
+            picks[index] = rows.offsets[np.uintp(hop.nodes[np.uintp(entry)])] + pick - hop.firsts[np.uintp(entry)]
+        entries[index] = entry
+
+
+@kernel(ROWS, HOP, int64[::1], given(int32), int32[::1], boolean[::1], int64[::1])
+def read_edges(
+    rows: Rows,
+    hop: Hop,
+    edges: np.ndarray,
+    entries: np.ndarray,
+    sources: np.ndarray,
+    joins: np.ndarray,
+    waiting: np.ndarray,
+) -> None:
+    """Fill `sources`, which start as NONE and stay so for edges that are dropped. An edge that is read becomes NONE."""
+    bases, plain = rows.bases, not (hop.weighted or hop.functions.edge_bias or hop.functions.update)
+    for index in range(len(edges)):
+        soon = max(0, edges[min(index + 2 * AHEAD, len(edges) - 1)])
+        prefetch(rows.columns, soon + bases[np.uintp(soon >> rows.shift)])
+        edge = edges[index]
+        if edge == NONE:
+            continue
+        base = bases[np.uintp(edge >> rows.shift)]
+        if base == ABSENT:
+            waiting[edge >> rows.shift] += 1
+            continue
+        edges[index], other = NONE, rows.columns[np.uintp(edge + base)]
+        if not plain:
+            entry, action = entries[index], np.int64(Action.MOVE.value)
+            degree = hop.firsts[entry + 1] - hop.firsts[entry]
+            if not _edge_bias(rows, hop, degree, edge + base) > 0:
+                continue
+            if hop.functions.update:
+                key = _key_of(hop.key, hop.number, hop.first_instance + hop.owners[entry], hop.nodes[entry])
+                weight, luck = (
+                    rows.weights[edge + base] if len(rows.weights) else np.float32(1),
+                    uniform(draw64(key, FOR_UPDATE), edge),
+                )
+                view = shown(
+                    hop.keys,
+                    hop.number,
+                    degree,
+                    rows.offsets[other + 1] - rows.offsets[other],
+                    weight,
+                    False,
+                    False,
+                    luck,
+                )
+                action = call_for_integer(hop.functions.update, view)
+            joins[index] = action == Action.MOVE
+            if action != Action.MOVE and action != Action.STAY:
+                hop.faults[0] = hop.faults[0] if action == Action.STOP else BAD_ACTION
+                continue
+        sources[index] = other
+
+
+@kernel(given(int32, 2), given(int32), given(int32), given(int32), given(boolean), int64, uint64[::1], int32[:, ::1])
+def add_unseen(
+    seen: np.ndarray,
+    owners: np.ndarray,
+    entries: np.ndarray,
+    sources: np.ndarray,
+    joins: np.ndarray,
+    hop: int,
+    marks: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Write `seen`, rows of (instance, node, hop) by instance, with the new nodes among them; return how many rows.
+
+    `marks` is a bit for each node, clear before and after.
+    """
+    row = draw = count = 0
+    while row < len(seen):
+        owner, first = seen[row, 0], count
+        while row < len(seen) and seen[row, 0] == owner:
+            out[count, 0], out[count, 1], out[count, 2] = owner, seen[row, 1], seen[row, 2]
+            marks[seen[row, 1] >> 6] |= np.uint64(1) << np.uint64(seen[row, 1] & 63)
+            row, count = row + 1, count + 1
+        while draw < len(sources) and owners[entries[draw]] <= owner:
+            node = sources[draw]
+            if node != NONE and joins[draw] and not marks[node >> 6] >> np.uint64(node & 63) & np.uint64(1):
+                out[count, 0], out[count, 1], out[count, 2] = owner, node, hop
+                marks[node >> 6] |= np.uint64(1) << np.uint64(node & 63)
+                count += 1
+            draw += 1
+        for each in range(first, count):
+            marks[out[each, 1] >> 6] = 0
+    return count
+
+
+@kernel(given(int32), int32[::1], int32[::1])
+def drop_and_count(entries: np.ndarray, sources: np.ndarray, counts: np.ndarray) -> int:
+    """Close the gaps of dropped edges, count the rest by entry from the first on, and return how many they are."""
+    kept = 0
+    for index, source in enumerate(sources):
+        sources[kept] = source
+        kept += source != NONE
+        counts[np.uintp(entries[index] - entries[0])] += source != NONE
+    return kept
+
+
+@kernel(given(int32), given(int64), given(int32), int32[::1])
+def gather_runs(values: np.ndarray, firsts: np.ndarray, counts: np.ndarray, out: np.ndarray) -> None:
+    at = 0
+    for run, first in enumerate(firsts):
+        for index in range(counts[run]):
+            out[np.uintp(at + index)] = values[np.uintp(first + index)]
+        at += counts[run]

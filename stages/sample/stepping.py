@@ -1,0 +1,388 @@
+"""The kernel that advances walkers.
+
+A step is a few phases, each of which makes about one access that misses the cache. Some hundreds of walkers go through
+a phase together, each asking for what its next phase will read, so the misses overlap. A walker whose edge is on an
+absent page leaves with its phase, and goes on from there when that page is in. Every draw is keyed by the instance, the
+step and the try, so no order of work changes a walk.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float64, int16, int32, int64, types
+
+from outcrop.stages.graph.compiled import helper, inline, kernel
+from outcrop.stages.graph.intrinsics import prefetch
+from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.sample.algorithms import Action
+from outcrop.stages.sample.functions import (
+    BAD_ACTION,
+    BAD_BIAS,
+    FUNCTIONS,
+    KEYS,
+    NO_LUCK,
+    OVER_MOST,
+    Functions,
+    Keys,
+    call_for_integer,
+    call_for_number,
+    is_bias,
+    shown,
+    uniform,
+)
+from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
+
+# A walker's state. LOW and HIGH count from the start of a row. With only four fields, LOW also holds the neighbour.
+NODE, STEP, PHASE, LOW, HIGH, NEIGHBOUR, PREVIOUS, TRY, START = range(9)
+BEGIN, SEARCH, SCAN, READ, JUDGE, LINKED, UNLINKED, SETTLE = range(8)  # LINKED and UNLINKED name what would be taken
+FOR_EDGE, FOR_JUDGING, FOR_UPDATE, FOR_JUMP, FOR_POOL = range(5)
+DONE = -1
+LANES, MOST_TRIES = 256, 1 << 20
+FAULT, LOGGED, STEPS = range(3)  # the counters
+
+
+class Rules(NamedTuple):
+    functions: Functions
+    keys: Keys
+    key: int
+    length: int
+    most: float  # 0 unless edges are drawn by rejection
+    totals: np.ndarray  # (nodes,) each row's weight; empty if the walk is not weighted
+
+
+class Walkers(NamedTuple):
+    """Those of one thread. A walk's nodes go to `out`, or if that is empty to `log`, each after its place there."""
+
+    first: int  # the first one's instance
+    state: np.ndarray
+    pages: np.ndarray  # the page that each waits for, or DONE
+    pools: np.ndarray  # (walkers, 0) without a vertex bias
+    sums: np.ndarray  # (walkers, 2) while scanning a row: the biases so far, and the sum to stop at
+    width: int
+    out: np.ndarray
+    log: np.ndarray
+    lanes: np.ndarray  # (phases, LANES): the walkers in each phase
+    sizes: np.ndarray
+    counters: np.ndarray
+
+
+RULES = types.NamedTuple([FUNCTIONS, KEYS, int64, int64, float64, float64[::1]], Rules)
+WALKERS = types.NamedTuple(
+    [
+        *(int64, int32[:, ::1], int16[::1], int32[:, ::1], float64[:, ::1], int64),
+        *(int32[::1], int64[::1], int32[:, ::1], int64[::1], int64[::1]),
+    ],
+    Walkers,
+)
+
+
+@inline
+def _luck(key: int, instance: int, step: int, tries: int, purpose: int) -> float:
+    return uniform(draw64(key, instance), np.int64(step) << 32 | np.int64(tries) << 3 | purpose)
+
+
+@inline
+def _push(lanes: np.ndarray, sizes: np.ndarray, phase: int, walker: int) -> None:
+    lanes[phase, np.uintp(sizes[phase])] = walker
+    sizes[phase] += 1
+
+
+@inline
+def _probe(bases: np.ndarray, fences: np.ndarray, shift: int, low: int, high: int) -> tuple[int, int]:
+    """Return an edge that halves [low, high), and where it lies or ABSENT. In a hub, pages' first edges will do."""
+    edge = (low + high) >> 1
+    page = edge >> shift
+    if bases[np.uintp(page)] != ABSENT:
+        return edge, edge + bases[np.uintp(page)]
+    page += page << shift < low
+    return (page << shift, fences[page]) if page << shift < high else (edge, ABSENT)
+
+
+@helper
+def _pick_from_pool(rows: Rows, rules: Rules, own: Walkers, walker: int) -> None:
+    """Bring a node of the pool, drawn by its bias, to the pool's front. Dead ends have none."""
+    pool, step, total = own.pools[walker], own.state[walker, STEP] + 1, 0.0
+    for turn in range(2):
+        target, total = total * _luck(rules.key, own.first + walker, step, 0, FOR_POOL), 0.0
+        for index, node in enumerate(pool):
+            degree = rows.offsets[node + 1] - rows.offsets[node]
+            if degree and (not len(rules.totals) or rules.totals[node] > 0):
+                bias = call_for_number(
+                    rules.functions.vertex_bias, shown(rules.keys, step, degree, 0, 0, False, False, 0)
+                )
+                own.counters[FAULT] = own.counters[FAULT] if is_bias(bias) else BAD_BIAS
+                total += bias
+                if turn and total > target:
+                    pool[0], pool[index], own.state[walker, NODE] = node, pool[0], node
+                    return
+    own.pages[walker] = DONE
+
+
+@helper
+def _begin(rows: Rows, rules: Rules, own: Walkers) -> None:
+    state, lanes, sizes, offsets, wide = own.state, own.lanes, own.sizes, rows.offsets, own.state.shape[1] > TRY
+    scans, weighted = rules.functions.edge_bias and not rules.most, len(rules.totals) > 0
+    for lane in range(sizes[BEGIN]):
+        walker = np.uintp(lanes[BEGIN, lane])
+        tries = state[walker, TRY] if wide else 0
+        if own.pools.shape[1] and not tries:
+            _pick_from_pool(rows, rules, own, walker)
+            if own.pages[walker] == DONE:
+                continue
+        node = np.uintp(state[walker, NODE])
+        first, degree = offsets[node], offsets[node + np.uintp(1)] - offsets[node]
+        if not degree or (weighted and not rules.totals[node] > 0):
+            own.pages[walker] = DONE
+            continue
+        if scans:
+            state[walker, LOW], state[walker, HIGH], own.sums[walker, 0], phase = 0, 0, 0, SCAN
+        elif weighted:
+            state[walker, LOW], state[walker, HIGH], phase = 0, degree - 1, SEARCH
+            prefetch(rows.sums, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
+        else:
+            low, phase = (
+                int(
+                    _luck(rules.key, own.first + lanes[BEGIN, lane], state[walker, STEP] + 1, tries, FOR_EDGE) * degree
+                ),
+                READ,
+            )
+            state[walker, LOW] = low
+            prefetch(rows.columns, first + low + rows.bases[np.uintp(first + low >> rows.shift)])
+        _push(lanes, sizes, phase, walker)
+    sizes[BEGIN] = 0
+
+
+@helper
+def _search(rows: Rows, rules: Rules, own: Walkers) -> None:
+    """Find the first edge whose running sum is over a drawn share of the row's weight."""
+    state, lanes, sizes = own.state, own.lanes, own.sizes
+    for walker in lanes[SEARCH, : sizes[SEARCH]]:
+        node, low, high = state[walker, NODE], np.int64(state[walker, LOW]), np.int64(state[walker, HIGH])
+        luck = _luck(rules.key, own.first + walker, state[walker, STEP] + 1, state[walker, TRY], FOR_EDGE)
+        first, target = rows.offsets[node], luck * rules.totals[node]
+        while low < high:
+            edge, place = _probe(rows.bases, rows.fences, rows.shift, first + low, first + high)
+            if place == ABSENT:
+                state[walker, PHASE], own.pages[walker] = SEARCH, edge >> rows.shift
+                break
+            low, high = (low, edge - first) if rows.sums[np.uintp(place)] > target else (edge - first + 1, high)
+        state[walker, LOW], state[walker, HIGH] = low, high
+        if low == high:
+            prefetch(rows.columns, first + low + rows.bases[first + low >> rows.shift])
+            _push(lanes, sizes, READ, walker)
+    sizes[SEARCH] = 0
+
+
+@helper
+def _scan(rows: Rows, rules: Rules, own: Walkers) -> None:
+    """Add up a row's biases, and then go through it again up to a drawn share of their sum. HIGH counts the passes."""
+    state, lanes, sizes, offsets, sums = own.state, own.lanes, own.sizes, rows.offsets, own.sums
+    for walker in lanes[SCAN, : sizes[SCAN]]:
+        node, step = state[walker, NODE], state[walker, STEP] + 1
+        first, degree = offsets[node], offsets[node + 1] - offsets[node]
+        while True:
+            if state[walker, LOW] == degree:
+                if state[walker, HIGH] or not sums[walker, 0] > 0:
+                    own.pages[walker] = DONE
+                    break
+                sums[walker, 1] = sums[walker, 0] * _luck(rules.key, own.first + walker, step, 0, FOR_EDGE)
+                state[walker, LOW], state[walker, HIGH], sums[walker, 0] = 0, 1, 0
+            edge = first + state[walker, LOW]
+            base = rows.bases[edge >> rows.shift]
+            if base == ABSENT:
+                state[walker, PHASE], own.pages[walker] = SCAN, edge >> rows.shift
+                break
+            other, weight = rows.columns[edge + base], rows.weights[edge + base] if len(rows.weights) else np.float32(1)
+            view = shown(
+                rules.keys,
+                step,
+                degree,
+                offsets[other + 1] - offsets[other],
+                weight,
+                other == state[walker, PREVIOUS],
+                False,
+                0,
+            )
+            bias = call_for_number(rules.functions.edge_bias, view)
+            own.counters[FAULT] = own.counters[FAULT] if is_bias(bias) else BAD_BIAS
+            sums[walker, 0] += bias * weight if len(rules.totals) else bias
+            if state[walker, HIGH] and sums[walker, 0] > sums[walker, 1]:
+                _push(lanes, sizes, READ, walker)
+                break
+            state[walker, LOW] += 1
+    sizes[SCAN] = 0
+
+
+@helper
+def _read(rows: Rows, rules: Rules, own: Walkers) -> None:
+    state, lanes, sizes = own.state, own.lanes, own.sizes
+    field, phase = NEIGHBOUR if state.shape[1] > NEIGHBOUR else LOW, JUDGE if rules.most else SETTLE
+    for lane in range(sizes[READ]):
+        walker = np.uintp(lanes[READ, lane])
+        edge = rows.offsets[np.uintp(state[walker, NODE])] + state[walker, LOW]
+        base = rows.bases[np.uintp(edge >> rows.shift)]
+        if base == ABSENT:
+            state[walker, PHASE], own.pages[walker] = READ, edge >> rows.shift
+            continue
+        state[walker, field] = other = rows.columns[np.uintp(edge + base)]
+        prefetch(rows.offsets, np.int64(other))
+        _push(lanes, sizes, phase, walker)
+    sizes[READ] = 0
+
+
+@helper
+def _judge(rows: Rows, rules: Rules, own: Walkers) -> None:
+    """Take or refuse the edge. Whether the neighbour is linked is looked up only if the verdict depends on it."""
+    state, lanes, sizes, offsets = own.state, own.lanes, own.sizes, rows.offsets
+    for lane in range(sizes[JUDGE]):
+        walker = np.uintp(lanes[JUDGE, lane])
+        node, other, step = np.uintp(state[walker, NODE]), np.uintp(state[walker, NEIGHBOUR]), state[walker, STEP] + 1
+        edge, first, previous = offsets[node] + state[walker, LOW], offsets[other], state[walker, PREVIOUS]
+        weight = rows.weights[edge + rows.bases[edge >> rows.shift]] if len(rows.weights) else np.float32(1)
+        mine, degree, back = (
+            offsets[node + np.uintp(1)] - offsets[node],
+            offsets[other + np.uintp(1)] - first,
+            state[walker, NEIGHBOUR] == previous,
+        )
+        apart = near = call_for_number(
+            rules.functions.edge_bias, shown(rules.keys, step, mine, degree, weight, back, False, 0)
+        )
+        if previous >= 0:
+            near = call_for_number(
+                rules.functions.edge_bias, shown(rules.keys, step, mine, degree, weight, back, True, 0)
+            )
+        if not (0 <= apart <= rules.most and 0 <= near <= rules.most):
+            own.counters[FAULT] = OVER_MOST if is_bias(apart) and is_bias(near) else BAD_BIAS
+        bar = rules.most * _luck(rules.key, own.first + lanes[JUDGE, lane], step, state[walker, TRY], FOR_JUDGING)
+        state[walker, TRY] += 1
+        if state[walker, TRY] > MOST_TRIES:
+            own.counters[FAULT] = NO_LUCK
+        if (bar < apart) == (bar < near):
+            _push(lanes, sizes, SETTLE if bar < near else BEGIN, walker)
+        else:
+            state[walker, LOW], state[walker, HIGH] = 0, degree
+            prefetch(rows.columns, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
+            _push(lanes, sizes, LINKED if bar < near else UNLINKED, walker)
+    sizes[JUDGE] = 0
+
+
+@helper
+def _look_up(rows: Rows, own: Walkers, phase: int) -> None:
+    """Search the neighbour's row for the previous node."""
+    state, lanes, sizes = own.state, own.lanes, own.sizes
+    for walker in lanes[phase, : sizes[phase]]:
+        first, previous = rows.offsets[state[walker, NEIGHBOUR]], state[walker, PREVIOUS]
+        low, high, found = np.int64(state[walker, LOW]), np.int64(state[walker, HIGH]), False
+        while low < high and not found:
+            edge, place = _probe(rows.bases, rows.fences, rows.shift, first + low, first + high)
+            if place == ABSENT:
+                state[walker, LOW], state[walker, HIGH] = low, high
+                state[walker, PHASE], own.pages[walker] = phase, edge >> rows.shift
+                break
+            other, middle = rows.columns[np.uintp(place)], edge - first
+            found, low, high = (
+                other == previous,
+                middle + 1 if other < previous else low,
+                high if other < previous else middle,
+            )
+        if found or low >= high:
+            _push(lanes, sizes, SETTLE if found == (phase == LINKED) else BEGIN, walker)
+    sizes[phase] = 0
+
+
+@helper
+def _destination(rows: Rows, rules: Rules, own: Walkers, walker: int) -> int:
+    """Return where `update` sends a walker, or -1."""
+    state, offsets, instance = own.state, rows.offsets, own.first + walker
+    node, other, step = state[walker, NODE], state[walker, NEIGHBOUR], state[walker, STEP] + 1
+    degrees, luck = (
+        (offsets[node + 1] - offsets[node], offsets[other + 1] - offsets[other]),
+        _luck(rules.key, instance, step, 0, FOR_UPDATE),
+    )
+    action = call_for_integer(
+        rules.functions.update,
+        shown(rules.keys, step, degrees[0], degrees[1], 0, other == state[walker, PREVIOUS], False, luck),
+    )
+    if action == Action.MOVE or action == Action.STAY:
+        return other if action == Action.MOVE else node
+    if action == Action.JUMP:
+        return int(_luck(rules.key, instance, step, 0, FOR_JUMP) * (len(offsets) - 1))
+    if action != Action.RESTART and action != Action.STOP:
+        own.counters[FAULT] = BAD_ACTION
+    return state[walker, START] if action == Action.RESTART else -1
+
+
+@helper
+def _settle(rows: Rows, rules: Rules, own: Walkers) -> None:
+    state, lanes, sizes, out, log, wide = own.state, own.lanes, own.sizes, own.out, own.log, own.state.shape[1] > TRY
+    logged, steps, pooled = own.counters[LOGGED], 0, own.pools.shape[1] > 0
+    for lane in range(sizes[SETTLE]):
+        walker = np.uintp(lanes[SETTLE, lane])
+        node, other = state[walker, NODE], np.int64(state[walker, NEIGHBOUR if wide else LOW])
+        if rules.functions.update:
+            other = _destination(rows, rules, own, lanes[SETTLE, lane])
+        if other < 0:
+            own.pages[walker] = DONE
+            continue
+        step, steps = state[walker, STEP] + 1, steps + 1
+        state[walker, NODE], state[walker, STEP], place = other, step, lanes[SETTLE, lane] * own.width + step
+        if wide:
+            state[walker, PREVIOUS], state[walker, TRY] = node, 0
+        if len(out):
+            out[np.uintp(place)] = other
+        else:
+            log[np.uintp(logged)], logged = place << 32 | other, logged + 1
+        if pooled:
+            own.pools[walker, 0] = other
+            if len(out):
+                out[place + rules.length] = node
+            else:
+                log[logged], logged = place + rules.length << 32 | node, logged + 1
+        if step == rules.length:
+            own.pages[walker] = DONE
+        else:
+            _push(lanes, sizes, BEGIN, walker)
+    sizes[SETTLE], own.counters[LOGGED] = 0, logged
+    own.counters[STEPS] += steps
+
+
+@kernel(ROWS, RULES, WALKERS, int64[::1])
+def advance(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray) -> bool:
+    """Advance walkers until all are done or wait, and count each page's queue. Return False if the log filled first."""
+    lanes, sizes, pages, cursor, ready = own.lanes, own.sizes, own.pages, 0, len(rows.bases) - 1
+    while not own.counters[FAULT]:
+        if not len(own.out) and own.counters[LOGGED] + 2 * LANES > len(own.log):
+            for walker in lanes[BEGIN, : sizes[BEGIN]]:
+                own.state[walker, PHASE], pages[walker] = BEGIN, ready
+            sizes[BEGIN] = 0
+            return False
+        busy = sizes[BEGIN]
+        while busy < LANES and cursor < len(pages):
+            if pages[cursor] != DONE and rows.bases[np.uintp(pages[cursor])] != ABSENT:
+                _push(lanes, sizes, own.state[cursor, PHASE], cursor)
+                busy += 1
+            cursor += 1
+        if not busy:
+            break
+        _begin(rows, rules, own)
+        if own.state.shape[1] > TRY:
+            _search(rows, rules, own)
+            _scan(rows, rules, own)
+        _read(rows, rules, own)
+        if rules.most:
+            _judge(rows, rules, own)
+            _look_up(rows, own, np.int64(LINKED))
+            _look_up(rows, own, np.int64(UNLINKED))
+        _settle(rows, rules, own)
+    for page in pages:
+        if page != DONE and not own.counters[FAULT]:
+            waiting[np.uintp(page)] += 1
+    return True
+
+
+@kernel(int64, int64, int64, int32[:, ::1])
+def fill_pools(key: int, first: int, nodes: int, pools: np.ndarray) -> None:
+    """Draw all but the first node of each pool, which is the start, uniformly."""
+    for walker in range(len(pools)):
+        for index in range(1, pools.shape[1]):
+            pools[walker, index] = int(_luck(key, first + walker, 0, index, FOR_POOL) * nodes)
