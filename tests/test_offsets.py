@@ -3,6 +3,7 @@
 import os
 import zipfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +41,7 @@ from outcrop.stages.ingest.formats.zarr_array import ZarrArray
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.keys import EdgeFile
 from outcrop.stages.partition.sweeping import Blocks, Level
+from outcrop.stages.sample.pages import Pages
 from outcrop.stages.train import edges, nodes
 
 TAIL = np.arange(1, 41).reshape(20, 2)
@@ -201,6 +203,27 @@ def test_partitioning_kernels(tmp_path, monkeypatch):
     found = run_stages(tmp_path, stages, stages=["parts"], force=["parts"])["parts"]
     assert found["metrics"] == expected["metrics"]
     assert_array_equal(arrays_of(found)["order"], order)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"algorithm": "node2vec", "q": 2, "weighted": True, "length": 5},
+        {"algorithm": "neighbor", "fanout": [2, 2]},
+        {"algorithm": "layer", "fanout": [2, 2], "weighted": True},
+    ],
+    ids=str,
+)
+def test_sampling(tmp_path, small, monkeypatch, keys):
+    stages, start = preprocessing(small.ingest) | {"drawn": {"use": "sample", "input": "tiles", **keys}}, Pages.__init__
+    expected = arrays_of(run_stages(tmp_path, stages)["drawn"])
+
+    def far_pages(pages, offsets, arrays, size, resident):
+        moved = [None if each is None else far_spill(tmp_path / os.urandom(8).hex(), each.read()) for each in arrays]
+        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, size, False)
+
+    monkeypatch.setattr(Pages, "__init__", far_pages)
+    np.testing.assert_equal(arrays_of(run_stages(tmp_path, stages, force=["drawn"])["drawn"]), expected)
 
 
 def test_halo_kernels():

@@ -78,6 +78,11 @@ class Adjacency:
                 return
 
 
+def longest_row(offsets: DiskArray, room: int) -> int:
+    spans = ranges(0, len(offsets) - 1, room // 32)
+    return max((int(np.diff(offsets.read(low, high + 1)).max()) for low, high in spans), default=0)
+
+
 def _spill_offsets(entries: SortedEntries, nodes: int, folder: Path, room: int) -> DiskArray:
     return spill(folder, entries.offsets(0, nodes, room), room // 2)
 

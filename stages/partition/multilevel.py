@@ -13,7 +13,7 @@ from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks import Tasks
-from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
+from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency, longest_row
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.permuting import inverse
 from outcrop.stages.graph.randomness import stream
@@ -25,7 +25,7 @@ from outcrop.stages.partition.limits import Limits
 from outcrop.stages.partition.quality import measure
 from outcrop.stages.partition.refinement import refine
 from outcrop.stages.partition.sketch import load_sketch
-from outcrop.stages.partition.sweeping import SPARE, SWEEP_ROOM, Blocks, Level, longest_row
+from outcrop.stages.partition.sweeping import SPARE, SWEEP_ROOM, Blocks, Level
 
 LEAST_PER_PART = 3  # nodes of the sketch; with fewer, parts are cut evenly from the order of the finest level
 
@@ -78,7 +78,7 @@ def _free(*spills: DiskArray | Level | None) -> None:
 
 def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:
     """Use the stored edges as they are, unless they go one way or repeats make a row longer than a block."""
-    if symmetric and tasks.run_one("counting rows", partial(longest_row, edges), useful=0) <= edges.nodes:
+    if symmetric and tasks.run_one("counting rows", partial(longest_row, edges.offsets), useful=0) <= edges.nodes:
         return Level(edges)
     rules = Rules(edges.nodes, weighted=False, merge=True, mirror=not symmetric)
     entries = sort_entries(tasks, "reverse edges", edges.shares(tasks), rules, expected=edges.edges)

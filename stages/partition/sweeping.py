@@ -77,11 +77,6 @@ def _join(arrays: Sequence[DiskArray], dtype: type, folder: Path, room: int) -> 
     return spool.close()
 
 
-def longest_row(graph: Adjacency, room: int) -> int:
-    spans = ranges(0, graph.nodes, room // 32)
-    return max((int(np.diff(graph.offsets.read(low, high + 1)).max()) for low, high in spans), default=0)
-
-
 class Blocks:
     """A level's blocks, in order, as often as wanted. It holds `room`, or one entry a node if that is more."""
 

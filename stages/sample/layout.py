@@ -7,16 +7,25 @@ from numba import float32, float64, int32
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.sizes import MIB
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.bcsr.tiling import placed_entries
-from outcrop.stages.graph.adjacency import Adjacency, write_edges
+from outcrop.stages.graph.adjacency import Adjacency, longest_row, write_edges
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sorting import Rules
 
+MOST_DEGREE = (1 << 31) - 1
 OUT = "out_offsets", "out_targets", "out_weights"
+
+
+def check_degrees(offsets: DiskArray, room: int) -> None:
+    if longest_row(offsets, room) > MOST_DEGREE:
+        raise InputError(
+            f"a node has over {MOST_DEGREE:,} out-edges, the limit for walks. Ingest with `duplicates: merge`."
+        )
 
 
 def check_weights(graph: Adjacency, ids: ColdArray, room: int) -> None:
@@ -50,6 +59,8 @@ def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawA
     order = source.pieces["order"]["key"]
     draft.piece("rows", order, rows)
     arrays = {name: draft.made(name) for name in OUT[: 2 + graph.weighted]}
+    if graph.edges > MOST_DEGREE:
+        context.tasks.run_one("counting rows", partial(check_degrees, arrays["out_offsets"]), useful=0)
     if summed:
         draft.piece("sums", order, sums)
         arrays |= {name: draft.made(name) for name in ("sums", "totals")}
