@@ -75,7 +75,7 @@ def draw(curves: dict, path: Path) -> None:
             panel.plot(*zip(*points, strict=True), marker=marker, label="default" if kind == "merged" else "merge: 1")
         panel.set(title=name, xscale="log", xlabel="ratio", ylabel="test accuracy, %")
         panel.set_xticks([1, 3, 10, 30, 100], ["exact", "3", "10", "30", "100"])
-        panel.set_ylim(min(panel.get_ylim()[0], points[0][1] - 5), points[0][1] + 1.5)
+        panel.set_ylim(min(panel.get_ylim()[0], points[0][1] - 5), points[0][1] + 2.5)
     panels.flat[-1].axis("off")
     panels.flat[-1].legend(*panels.flat[0].get_legend_handles_labels(), loc="center")
     figure.savefig(path, dpi=80)

@@ -41,6 +41,7 @@ from outcrop.stages.ingest.formats.zarr_array import ZarrArray
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.keys import EdgeFile
 from outcrop.stages.partition.sweeping import Blocks, Level
+from outcrop.stages.sample.needs import Needs, Shares
 from outcrop.stages.sample.pages import Pages
 from outcrop.stages.train import edges, nodes
 
@@ -220,9 +221,10 @@ def test_sampling(tmp_path, small, monkeypatch, keys):
 
     def far_pages(pages, offsets, arrays, size, resident):
         moved = [None if each is None else far_spill(tmp_path / os.urandom(8).hex(), each.read()) for each in arrays]
-        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, size, False)
+        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, size, resident)
 
     monkeypatch.setattr(Pages, "__init__", far_pages)
+    monkeypatch.setattr(Needs, "share", lambda *_: Shares(MIB, 1, 4 * MIB, resident=False))
     np.testing.assert_equal(arrays_of(run_stages(tmp_path, stages, force=["drawn"])["drawn"]), expected)
 
 

@@ -15,11 +15,11 @@ _I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _EIGHT, _LANES = ir.VectorType(_FLOAT, 8), ir.VectorType(_I32, 8)
 
 
-def _prefetch(builder: Any, pointer: Any) -> None:
+def _prefetch(builder: Any, pointer: Any, locality: int = 3) -> None:
     pointer = builder.bitcast(pointer, cgutils.voidptr_t)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, into every level, data
+    builder.call(function, [pointer, _I32(0), _I32(locality), _I32(1)])  # data to read; 3 is into every level
 
 
 def _data(context: Any, builder: Any, kind: Any, array: Any) -> Any:
@@ -37,15 +37,22 @@ def popcount(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
 
 
-@intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Ask for the cache line of array[index]. An index out of bounds does no harm."""
+def _prefetching(locality: int) -> Any:
+    @intrinsic
+    def ask(_: Any, array: Any, index: Any) -> Any:
+        """Ask for the cache line of array[index]. An index out of bounds does no harm."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _prefetch(builder, builder.gep(_data(context, builder, array, arguments[0]), [arguments[1]]))
-        return context.get_dummy_value()
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            _prefetch(builder, builder.gep(_data(context, builder, array, arguments[0]), [arguments[1]]), locality)
+            return context.get_dummy_value()
 
-    return types.void(array, types.int64), generate
+        return types.void(array, types.int64), generate
+
+    return ask
+
+
+# The second stops short of the first level, which has room for fewer lines under way.
+prefetch, prefetch_many = _prefetching(3), _prefetching(2)
 
 
 @intrinsic

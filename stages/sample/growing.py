@@ -10,6 +10,7 @@ from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.sample import selecting
 from outcrop.stages.sample.algorithms import Algorithm
 from outcrop.stages.sample.functions import Functions, Keys, raise_fault
+from outcrop.stages.sample.needs import USEFUL_DRAWS
 from outcrop.stages.sample.pages import Pages
 from outcrop.stages.sample.selecting import NONE, Hop
 
@@ -69,6 +70,22 @@ class Grower:
                     more = np.empty((len(seen) + len(sources), 3), np.int32)
                     seen = more[: selecting.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
                 yield _as_runs(hop, entries, sources)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.pages.resident and not (any(self.functions) or self.weighted or self.algorithm.pooled)
+
+    def grow_plainly(self, key: int, first: int, starts: np.ndarray) -> tuple[int, Drawn]:
+        """Return how many leading instances, of one start each, there is room for; and their edges by instance."""
+        size, marks = min(self.room, USEFUL_DRAWS), np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
+        runs, sources, work = (
+            np.empty((size, 4), np.int32),
+            np.empty(size, np.int32),
+            (np.empty(size, np.int64), np.empty(size + 2, np.int32)),
+        )
+        arguments = key, first, starts, np.array(self.fanouts), self.replace, marks, *work, runs, sources
+        count, used, filled = selecting.grow_plainly(self.pages.rows, *arguments)
+        return count, Drawn(runs[:used], sources[:filled])
 
     def _pieces(self, slots: np.ndarray, whole: np.ndarray) -> Iterator[tuple[int, int, int]]:
         """Cut the draws into ranges, each with its first unit. Only a unit that takes all its edges is cut."""

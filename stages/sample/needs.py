@@ -89,7 +89,7 @@ class WalkShape:
     @property
     def fields(self) -> int:
         algorithm = self.algorithm
-        return 9 if self.weighted or algorithm.edge_bias or algorithm.update or algorithm.vertex_bias else 4
+        return 9 if self.weighted or algorithm.edge_bias or algorithm.update or algorithm.vertex_bias else 2
 
     @property
     def width(self) -> int:

@@ -51,7 +51,7 @@ class Pages(ExitStack):
 
     def __init__(self, offsets: DiskArray, arrays: Sequence[DiskArray | None], size: int, resident: bool) -> None:
         super().__init__()
-        self._arrays, self._edges = arrays, len(arrays[0] or ())
+        self._arrays, self._edges, self.resident = arrays, len(arrays[0] or ()), resident
         edge_bytes = sum(array.row_bytes for array in arrays if array is not None)
         shift = MOST_SHIFT + 10 if resident else _page_shift(self._edges, size // edge_bytes)
         self._length, self.count = 1 << shift, (self._edges >> shift) + 1

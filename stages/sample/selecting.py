@@ -11,7 +11,7 @@ import numpy as np
 from numba import boolean, float64, int32, int64, types, uint64
 
 from outcrop.stages.graph.compiled import given, helper, inline, kernel
-from outcrop.stages.graph.intrinsics import AHEAD, prefetch
+from outcrop.stages.graph.intrinsics import AHEAD, LINE, prefetch_many
 from outcrop.stages.graph.randomness import draw64
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
@@ -99,7 +99,7 @@ def _sort(values: np.ndarray) -> None:
 def count_draws(rows: Rows, hop: Hop, whole: np.ndarray) -> None:
     """Fill `firsts` and `slots`, and mark the units that take all their edges. A node of no bias has none."""
     for entry, node in enumerate(hop.nodes):
-        prefetch(rows.offsets, np.int64(hop.nodes[min(entry + AHEAD, len(hop.nodes) - 1)]))
+        prefetch_many(rows.offsets, np.int64(hop.nodes[min(entry + AHEAD, len(hop.nodes) - 1)]))
         degree = rows.offsets[node + 1] - rows.offsets[node]
         hop.firsts[entry + 1] = hop.firsts[entry] + (
             degree if not hop.functions.vertex_bias or _vertex_bias(hop, degree) > 0 else 0
@@ -116,6 +116,115 @@ def count_draws(rows: Rows, hop: Hop, whole: np.ndarray) -> None:
         hop.slots[unit + 1] = hop.slots[unit] + (degree if whole[unit] else count)
 
 
+@helper
+def _pick_evenly(key: int, first: int, degree: int, replace: bool, ascending: bool, picks: np.ndarray) -> None:
+    """Fill `picks` from [first, first + degree)."""
+    count = len(picks)
+    if replace:
+        for index in range(count):
+            picks[index] = first + int(uniform(key, index) * degree)
+        if ascending:
+            _sort(picks)
+    elif count <= MOST_FOR_FLOYD and not ascending:
+        marks = 0  # a bit for each pick, modulo 64
+        for index in range(count):  # Floyd's: a draw that collides takes the one that was just made eligible
+            eligible = degree - count + index
+            pick = int(uniform(key, index) * (eligible + 1))
+            taken = marks >> (pick & 63) & 1
+            if degree > 64 and taken:
+                taken = 0
+                for earlier in range(index):
+                    taken |= picks[earlier] == first + pick
+            pick += (eligible - pick) & -taken
+            picks[index], marks = first + pick, marks | 1 << (pick & 63)
+    else:
+        for index in range(degree):  # Knuth's selection sampling
+            if uniform(key, index) * (degree - index) < count:
+                picks[len(picks) - count], count = first + index, count - 1
+
+
+@kernel(
+    ROWS,
+    int64,
+    int64,
+    given(int32),
+    given(int64),
+    boolean,
+    uint64[::1],
+    int64[::1],
+    int32[::1],
+    int32[:, ::1],
+    int32[::1],
+)
+def grow_plainly(
+    rows: Rows,
+    key: int,
+    first_instance: int,
+    starts: np.ndarray,
+    fanouts: np.ndarray,
+    replace: bool,
+    marks: np.ndarray,
+    picks: np.ndarray,
+    seen: np.ndarray,
+    runs: np.ndarray,
+    sources: np.ndarray,
+) -> tuple[int, int, int]:
+    """Do all that the other kernels do, an instance at a time, where every edge is in memory and all are alike.
+
+    Stop before the first instance that does not fit. Return how many instances, runs and sources there are.
+    """
+    offsets, columns, used, filled = rows.offsets, rows.columns, 0, 0
+    for instance in range(len(starts)):
+        prefetch_many(offsets, np.int64(starts[min(instance + 2, len(starts) - 1)]))
+        soon = offsets[starts[min(instance + 1, len(starts) - 1)]]
+        prefetch_many(columns, soon)
+        prefetch_many(columns, soon + LINE)
+        seen[0], low, high, before, fits = starts[instance], 0, 1, (used, filled), True
+        for number in range(1, len(fanouts) + 1):
+            fanout, drawn = fanouts[number - 1], 0
+            for node in seen[low:high]:
+                first = offsets[np.uintp(node)]
+                degree = offsets[np.uintp(node + 1)] - first
+                whole = fanout < 0 or not degree or (fanout >= degree and not replace)
+                count = degree if whole else fanout
+                fits = fits and filled + drawn + count <= len(sources)
+                if not (fits and count):
+                    continue
+                mine = picks[drawn : drawn + count]
+                if whole:
+                    for index in range(count):
+                        mine[index] = first + index
+                else:
+                    _pick_evenly(
+                        _key_of(key, number, first_instance + instance, node), first, degree, replace, False, mine
+                    )
+                for edge in mine:
+                    prefetch_many(columns, edge)
+                runs[used, 0], runs[used, 1], runs[used, 2], runs[used, 3] = (
+                    first_instance + instance,
+                    number,
+                    node,
+                    count,
+                )
+                used, drawn = used + 1, drawn + count
+            found, filled, low = sources[filled : filled + drawn], filled + drawn, high
+            for index in range(drawn):
+                found[index] = columns[np.uintp(picks[index])]
+            if number < len(fanouts):
+                marks[seen[0] >> 6] |= np.uint64(1) << np.uint64(seen[0] & 63)
+                for node in found:
+                    prefetch_many(offsets, np.int64(node))
+                    word, bit = np.uintp(node >> 6), np.uint64(1) << np.uint64(node & 63)
+                    seen[high] = node
+                    high += marks[word] & bit == 0
+                    marks[word] |= bit
+        for node in seen[:high]:
+            marks[np.uintp(node >> 6)] = 0
+        if not fits:
+            return instance, before[0], before[1]
+    return len(starts), used, filled
+
+
 @kernel(HOP, given(boolean), boolean, int64, int64, int64[::1])
 def draw_evenly(hop: Hop, whole: np.ndarray, biased: bool, unit: int, low: int, picks: np.ndarray) -> None:
     """Fill the draws from slot `low` on with places in the list. If `biased`, only those of whole units."""
@@ -127,24 +236,8 @@ def draw_evenly(hop: Hop, whole: np.ndarray, biased: bool, unit: int, low: int, 
         if whole[unit]:
             for index in range(max(0, -at), min(count, len(picks) - at)):
                 picks[np.uintp(at + index)] = first + index
-        elif biased:
-            pass
-        elif hop.replace:
-            for index in range(count):
-                picks[at + index] = first + int(uniform(key, index) * degree)
-            if hop.pooled:
-                _sort(picks[at : at + count])
-        elif count <= MOST_FOR_FLOYD and not hop.pooled:
-            for index in range(count):  # Floyd's: a draw that collides takes the one that was just made eligible
-                eligible = degree - count + index
-                pick, taken = first + int(uniform(key, index) * (eligible + 1)), False
-                for earlier in range(index):
-                    taken |= picks[np.uintp(at + earlier)] == pick
-                picks[np.uintp(at + index)] = first + eligible if taken else pick
-        else:
-            for index in range(degree):  # Knuth's selection sampling
-                if uniform(key, index) * (degree - index) < count:
-                    picks[at], at, count = first + index, at + 1, count - 1
+        elif not biased:
+            _pick_evenly(key, first, degree, hop.replace, hop.pooled, picks[at : at + count])
         unit += 1
 
 
@@ -270,7 +363,7 @@ def read_edges(
     bases, plain = rows.bases, not (hop.weighted or hop.functions.edge_bias or hop.functions.update)
     for index in range(len(edges)):
         soon = max(0, edges[min(index + 2 * AHEAD, len(edges) - 1)])
-        prefetch(rows.columns, soon + bases[np.uintp(soon >> rows.shift)])
+        prefetch_many(rows.columns, soon + bases[np.uintp(soon >> rows.shift)])
         edge = edges[index]
         if edge == NONE:
             continue

@@ -12,7 +12,7 @@ import numpy as np
 from numba import float64, int16, int32, int64, types
 
 from outcrop.stages.graph.compiled import helper, inline, kernel
-from outcrop.stages.graph.intrinsics import prefetch
+from outcrop.stages.graph.intrinsics import prefetch_many
 from outcrop.stages.graph.randomness import draw64
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
@@ -32,12 +32,13 @@ from outcrop.stages.sample.functions import (
 )
 from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
 
-# A walker's state. LOW and HIGH count from the start of a row. With only four fields, LOW also holds the neighbour.
+# A walker's state. LOW and HIGH count from the start of a row. A plain walker has the first two alone.
 NODE, STEP, PHASE, LOW, HIGH, NEIGHBOUR, PREVIOUS, TRY, START = range(9)
 BEGIN, SEARCH, SCAN, READ, JUDGE, LINKED, UNLINKED, SETTLE = range(8)  # LINKED and UNLINKED name what would be taken
 FOR_EDGE, FOR_JUDGING, FOR_UPDATE, FOR_JUMP, FOR_POOL = range(5)
 DONE = -1
 LANES, MOST_TRIES = 256, 1 << 20
+NEARBY = 32  # edges, which are compared all at once
 FAULT, LOGGED, STEPS = range(3)  # the counters
 
 
@@ -98,6 +99,15 @@ def _probe(bases: np.ndarray, fences: np.ndarray, shift: int, low: int, high: in
     return (page << shift, fences[page]) if page << shift < high else (edge, ABSENT)
 
 
+@inline
+def _ask_for_range(columns: np.ndarray, base: int, low: int, high: int) -> None:
+    """Prefetch what the next turn of a search reads."""
+    middle = (low + high) >> 1
+    prefetch_many(columns, base + middle)
+    prefetch_many(columns, base + (low if high - low <= NEARBY else middle))
+    prefetch_many(columns, base + (high - 1 if high - low <= NEARBY else middle))
+
+
 @helper
 def _pick_from_pool(rows: Rows, rules: Rules, own: Walkers, walker: int) -> None:
     """Bring a node of the pool, drawn by its bias, to the pool's front. Dead ends have none."""
@@ -120,11 +130,11 @@ def _pick_from_pool(rows: Rows, rules: Rules, own: Walkers, walker: int) -> None
 
 @helper
 def _begin(rows: Rows, rules: Rules, own: Walkers) -> None:
-    state, lanes, sizes, offsets, wide = own.state, own.lanes, own.sizes, rows.offsets, own.state.shape[1] > TRY
+    state, lanes, sizes, offsets = own.state, own.lanes, own.sizes, rows.offsets
     scans, weighted = rules.functions.edge_bias and not rules.most, len(rules.totals) > 0
     for lane in range(sizes[BEGIN]):
         walker = np.uintp(lanes[BEGIN, lane])
-        tries = state[walker, TRY] if wide else 0
+        tries = state[walker, TRY]
         if own.pools.shape[1] and not tries:
             _pick_from_pool(rows, rules, own, walker)
             if own.pages[walker] == DONE:
@@ -138,7 +148,7 @@ def _begin(rows: Rows, rules: Rules, own: Walkers) -> None:
             state[walker, LOW], state[walker, HIGH], own.sums[walker, 0], phase = 0, 0, 0, SCAN
         elif weighted:
             state[walker, LOW], state[walker, HIGH], phase = 0, degree - 1, SEARCH
-            prefetch(rows.sums, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
+            prefetch_many(rows.sums, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
         else:
             low, phase = (
                 int(
@@ -147,7 +157,7 @@ def _begin(rows: Rows, rules: Rules, own: Walkers) -> None:
                 READ,
             )
             state[walker, LOW] = low
-            prefetch(rows.columns, first + low + rows.bases[np.uintp(first + low >> rows.shift)])
+            prefetch_many(rows.columns, first + low + rows.bases[np.uintp(first + low >> rows.shift)])
         _push(lanes, sizes, phase, walker)
     sizes[BEGIN] = 0
 
@@ -168,7 +178,7 @@ def _search(rows: Rows, rules: Rules, own: Walkers) -> None:
             low, high = (low, edge - first) if rows.sums[np.uintp(place)] > target else (edge - first + 1, high)
         state[walker, LOW], state[walker, HIGH] = low, high
         if low == high:
-            prefetch(rows.columns, first + low + rows.bases[first + low >> rows.shift])
+            prefetch_many(rows.columns, first + low + rows.bases[first + low >> rows.shift])
             _push(lanes, sizes, READ, walker)
     sizes[SEARCH] = 0
 
@@ -216,7 +226,7 @@ def _scan(rows: Rows, rules: Rules, own: Walkers) -> None:
 @helper
 def _read(rows: Rows, rules: Rules, own: Walkers) -> None:
     state, lanes, sizes = own.state, own.lanes, own.sizes
-    field, phase = NEIGHBOUR if state.shape[1] > NEIGHBOUR else LOW, JUDGE if rules.most else SETTLE
+    phase = JUDGE if rules.most else SETTLE
     for lane in range(sizes[READ]):
         walker = np.uintp(lanes[READ, lane])
         edge = rows.offsets[np.uintp(state[walker, NODE])] + state[walker, LOW]
@@ -224,8 +234,8 @@ def _read(rows: Rows, rules: Rules, own: Walkers) -> None:
         if base == ABSENT:
             state[walker, PHASE], own.pages[walker] = READ, edge >> rows.shift
             continue
-        state[walker, field] = other = rows.columns[np.uintp(edge + base)]
-        prefetch(rows.offsets, np.int64(other))
+        state[walker, NEIGHBOUR] = other = rows.columns[np.uintp(edge + base)]
+        prefetch_many(rows.offsets, np.int64(other))
         _push(lanes, sizes, phase, walker)
     sizes[READ] = 0
 
@@ -261,33 +271,39 @@ def _judge(rows: Rows, rules: Rules, own: Walkers) -> None:
             _push(lanes, sizes, SETTLE if bar < near else BEGIN, walker)
         else:
             state[walker, LOW], state[walker, HIGH] = 0, degree
-            prefetch(rows.columns, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
+            _ask_for_range(rows.columns, rows.bases[np.uintp(first >> rows.shift)], first, first + degree)
             _push(lanes, sizes, LINKED if bar < near else UNLINKED, walker)
     sizes[JUDGE] = 0
 
 
 @helper
 def _look_up(rows: Rows, own: Walkers, phase: int) -> None:
-    """Search the neighbour's row for the previous node."""
-    state, lanes, sizes = own.state, own.lanes, own.sizes
-    for walker in lanes[phase, : sizes[phase]]:
-        first, previous = rows.offsets[state[walker, NEIGHBOUR]], state[walker, PREVIOUS]
-        low, high, found = np.int64(state[walker, LOW]), np.int64(state[walker, HIGH]), False
-        while low < high and not found:
-            edge, place = _probe(rows.bases, rows.fences, rows.shift, first + low, first + high)
+    """Search the neighbour's row for the previous node. The walkers take turns, each halving its range once."""
+    state, lanes, sizes, bases, columns, shift = own.state, own.lanes, own.sizes, rows.bases, rows.columns, rows.shift
+    while sizes[phase]:
+        count, sizes[phase] = sizes[phase], 0
+        for lane in range(count):
+            walker = np.uintp(lanes[phase, lane])
+            first, previous = rows.offsets[np.uintp(state[walker, NEIGHBOUR])], state[walker, PREVIOUS]
+            low, high, found = first + state[walker, LOW], first + state[walker, HIGH], False
+            base = bases[np.uintp(low >> shift)]
+            if high - low <= NEARBY and (high == low or (low >> shift == high - 1 >> shift and base != ABSENT)):
+                for edge in range(low, high):
+                    found |= columns[np.uintp(edge + base)] == previous
+                _push(lanes, sizes, SETTLE if found == (phase == LINKED) else BEGIN, walker)
+                continue
+            edge, place = _probe(bases, rows.fences, shift, low, high)
             if place == ABSENT:
-                state[walker, LOW], state[walker, HIGH] = low, high
-                state[walker, PHASE], own.pages[walker] = phase, edge >> rows.shift
-                break
-            other, middle = rows.columns[np.uintp(place)], edge - first
-            found, low, high = (
-                other == previous,
-                middle + 1 if other < previous else low,
-                high if other < previous else middle,
-            )
-        if found or low >= high:
-            _push(lanes, sizes, SETTLE if found == (phase == LINKED) else BEGIN, walker)
-    sizes[phase] = 0
+                state[walker, PHASE], own.pages[walker] = phase, edge >> shift
+                continue
+            other = columns[np.uintp(place)]
+            if other == previous:
+                _push(lanes, sizes, SETTLE if phase == LINKED else BEGIN, walker)
+                continue
+            low, high = edge + 1 if other < previous else low, high if other < previous else edge
+            state[walker, LOW], state[walker, HIGH] = low - first, high - first
+            _ask_for_range(columns, bases[np.uintp(low >> shift)], low, high)
+            _push(lanes, sizes, phase, walker)
 
 
 @helper
@@ -314,11 +330,11 @@ def _destination(rows: Rows, rules: Rules, own: Walkers, walker: int) -> int:
 
 @helper
 def _settle(rows: Rows, rules: Rules, own: Walkers) -> None:
-    state, lanes, sizes, out, log, wide = own.state, own.lanes, own.sizes, own.out, own.log, own.state.shape[1] > TRY
+    state, lanes, sizes, out, log = own.state, own.lanes, own.sizes, own.out, own.log
     logged, steps, pooled = own.counters[LOGGED], 0, own.pools.shape[1] > 0
     for lane in range(sizes[SETTLE]):
         walker = np.uintp(lanes[SETTLE, lane])
-        node, other = state[walker, NODE], np.int64(state[walker, NEIGHBOUR if wide else LOW])
+        node, other = state[walker, NODE], np.int64(state[walker, NEIGHBOUR])
         if rules.functions.update:
             other = _destination(rows, rules, own, lanes[SETTLE, lane])
         if other < 0:
@@ -326,8 +342,7 @@ def _settle(rows: Rows, rules: Rules, own: Walkers) -> None:
             continue
         step, steps = state[walker, STEP] + 1, steps + 1
         state[walker, NODE], state[walker, STEP], place = other, step, lanes[SETTLE, lane] * own.width + step
-        if wide:
-            state[walker, PREVIOUS], state[walker, TRY] = node, 0
+        state[walker, PREVIOUS], state[walker, TRY] = node, 0
         if len(out):
             out[np.uintp(place)] = other
         else:
@@ -344,6 +359,13 @@ def _settle(rows: Rows, rules: Rules, own: Walkers) -> None:
             _push(lanes, sizes, BEGIN, walker)
     sizes[SETTLE], own.counters[LOGGED] = 0, logged
     own.counters[STEPS] += steps
+
+
+@helper
+def _count_queues(pages: np.ndarray, waiting: np.ndarray) -> None:
+    for page in pages:
+        if page != DONE:
+            waiting[np.uintp(page)] += 1
 
 
 @kernel(ROWS, RULES, WALKERS, int64[::1])
@@ -365,18 +387,74 @@ def advance(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray) -> bool
         if not busy:
             break
         _begin(rows, rules, own)
-        if own.state.shape[1] > TRY:
-            _search(rows, rules, own)
-            _scan(rows, rules, own)
+        _search(rows, rules, own)
+        _scan(rows, rules, own)
         _read(rows, rules, own)
         if rules.most:
             _judge(rows, rules, own)
             _look_up(rows, own, np.int64(LINKED))
             _look_up(rows, own, np.int64(UNLINKED))
         _settle(rows, rules, own)
-    for page in pages:
-        if page != DONE and not own.counters[FAULT]:
-            waiting[np.uintp(page)] += 1
+    if not own.counters[FAULT]:
+        _count_queues(pages, waiting)
+    return True
+
+
+@kernel(ROWS, RULES, WALKERS, int64[::1])
+def advance_plainly(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray) -> bool:
+    """The same, and twice as quick, for walkers that only follow edges, all alike. Their state moves into the lanes."""
+    state, pages, out, log, offsets, bases, columns = (
+        own.state,
+        own.pages,
+        own.out,
+        own.log,
+        rows.offsets,
+        rows.bases,
+        rows.columns,
+    )
+    walkers, keys, nodes, steps, edges = np.empty((5, LANES), np.int64)
+    busy, cursor, logged, taken, shift = 0, 0, own.counters[LOGGED], 0, rows.shift & 63
+    while len(out) or logged + LANES <= len(log):
+        while busy < LANES and cursor < len(pages):
+            if pages[cursor] != DONE and bases[np.uintp(pages[cursor])] != ABSENT:
+                walkers[busy], keys[busy] = cursor, draw64(rules.key, own.first + cursor)
+                nodes[busy], steps[busy], busy = state[cursor, NODE], state[cursor, STEP], busy + 1
+            cursor += 1
+        if not busy:
+            break
+        for lane in range(busy):
+            first = offsets[np.uintp(nodes[lane])]
+            degree = offsets[np.uintp(nodes[lane] + 1)] - first
+            edge = first + int(uniform(keys[lane], steps[lane] + 1 << 32) * degree)
+            prefetch_many(columns, edge + bases[np.uintp(edge >> shift)])
+            edges[lane] = edge if degree else DONE
+        for lane in range(busy - 1, -1, -1):
+            at, edge = np.uintp(lane), edges[np.uintp(lane)]
+            base = ABSENT if edge == DONE else bases[np.uintp(edge >> shift)]
+            if base != ABSENT:
+                node, step, taken = np.int64(columns[np.uintp(edge + base)]), steps[at] + 1, taken + 1
+                nodes[at], steps[at], place = node, step, walkers[at] * own.width + step
+                prefetch_many(offsets, node)
+                if len(out):
+                    out[np.uintp(place)] = node
+                else:
+                    log[np.uintp(logged)], logged = place << 32 | node, logged + 1
+                if step < rules.length:
+                    continue
+            walker, busy = np.uintp(walkers[at]), busy - 1
+            state[walker, NODE], state[walker, STEP] = nodes[at], steps[at]
+            pages[walker] = edge >> shift if base == ABSENT else DONE  # and DONE >> shift is DONE
+            walkers[at], keys[at], nodes[at], steps[at] = walkers[busy], keys[busy], nodes[busy], steps[busy]
+    for lane in range(busy):
+        state[walkers[lane], NODE], state[walkers[lane], STEP], pages[walkers[lane]] = (
+            nodes[lane],
+            steps[lane],
+            len(bases) - 1,
+        )
+    own.counters[LOGGED], own.counters[STEPS] = logged, own.counters[STEPS] + taken
+    if busy or cursor < len(pages):
+        return False
+    _count_queues(pages, waiting)
     return True
 
 

@@ -1,6 +1,7 @@
 """Sample the subgraphs of a range of instances, in one process, and spill them in order."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.randomness import stream
@@ -19,7 +21,7 @@ from outcrop.stages.sample.needs import Shares
 from outcrop.stages.sample.pages import Pages
 from outcrop.stages.sample.starts import Starts
 
-FIRST_BATCH = 64
+FIRST_BATCH, WRITES_BEHIND = 64, 3
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,27 @@ class Subgraphs:
 
     def _spill(self, grower: Grower, low: int, high: int, room: int) -> tuple[DiskArray, DiskArray]:
         spools = Spool(self.folder, np.int32, room // 4, (4,)), Spool(self.folder, np.int32, room // 2)
-        for drawn in self._in_batches(grower, low, high):
+
+        def write(drawn: Drawn) -> None:
             for spool, values in zip(spools, drawn, strict=True):
                 spool.append(values)
+
+        with ThreadPoolExecutor(1, "outcrop-io") as writer:
+            deque(in_order(writer, write, self._in_batches(grower, low, high), WRITES_BEHIND), 0)
         return spools[0].close(), spools[1].close()
 
     def _in_batches(self, grower: Grower, low: int, high: int) -> Iterator[Drawn]:
         """Size each batch by the last. One that is too large is tried again smaller, and a single instance streams."""
         key, size = stream(self.stage.seed), FIRST_BATCH
         while low < high:
+            if grower.is_plain:
+                count, drawn = grower.grow_plainly(
+                    key, low, self.starts.rows(low, min(high, low + min(4 * size, self.draws)))
+                )
+                yield drawn
+                low, size = low + count, max(1, count)
+                if count:
+                    continue
             size = min(size, high - low)
             seeds = np.arange(size, dtype=np.int32), self.starts.rows(low, low + size)
             if size == 1:

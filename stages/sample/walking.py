@@ -129,7 +129,8 @@ class _Walker:
 
     def _advance(self, walkers: Walkers, log: _Log | None = None) -> np.ndarray:
         waiting = np.zeros(self._pages.count, np.int64)
-        while not stepping.advance(self._pages.rows, self._rules, walkers, waiting):
+        advance = stepping.advance if self._shape.fields > stepping.START else stepping.advance_plainly
+        while not advance(self._pages.rows, self._rules, walkers, waiting):
             assert log
             log.flush()
         raise_fault(walkers.counters[FAULT], self._walk.stage.algorithm)
