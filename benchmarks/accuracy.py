@@ -10,6 +10,8 @@ from pathlib import Path
 
 from harness import preprocessing, report, run_recipe
 
+from outcrop.recipes.minibatch_sage import train
+
 # PyG's mean of eight seeds with the same model and settings.
 REFERENCE = {"cora": 80.6, "citeseer": 68.5, "pubmed": 78.4, "amazon-photo": 93.4, "amazon-computers": 87.5}
 ALLOWED_LOSS = 1.5
@@ -33,6 +35,16 @@ def seeds_of(stages: dict, train: dict) -> list[float]:
     return [100 * answer[f"seed{seed}"]["metrics"]["test"] for seed in SEEDS]
 
 
+def mini_batches(graph: Path) -> tuple[str, str, str, bool]:
+    """The shipped example, beside the same GraphSAGE trained on the whole graph."""
+    stages = preprocessing(edges=graph / "edges.csv", nodes=graph / "nodes.csv", features=graph / "features.npz")
+    whole = statistics.mean(seeds_of(stages, TRAIN | {"model": {"name": "sage", "dropout": 0.5}}))
+    with tempfile.TemporaryDirectory() as folder:
+        run_recipe(Path(folder), stages, {}, quiet=True)
+        sampled = statistics.mean(100 * train(Path(folder, "recipe.store"), "tiles", seed=seed) for seed in SEEDS)
+    return f"{graph.name}, mini-batches", f"{sampled:.1f}", f"{whole:.1f} − 2", sampled >= whole - 2
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="has a folder for each graph: edges.csv, nodes.csv, features.npz")
@@ -52,6 +64,7 @@ def main() -> None:
     rows.append(
         ("minesweeper", measured, f"{ROC_AUC} − {ALLOWED_LOSS}", statistics.mean(scores) >= ROC_AUC - ALLOWED_LOSS)
     )
+    rows.append(mini_batches(data / "pubmed"))
     report(rows)
 
 

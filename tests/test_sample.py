@@ -142,6 +142,7 @@ def test_later_walks_reuse_the_rows(tmp_path, small):
         ({"algorithm": "user_algorithms:tiring"}, "is no algorithm"),
         ({"algorithm": "user_algorithms:negative"}, "negative or not finite"),
         ({"algorithm": "user_algorithms:too_high"}, "above its `most`"),
+        ({"algorithm": "user_algorithms:no_most"}, "`most` of .* is 0"),
         ({"algorithm": "user_algorithms:never"}, "refused a million edges"),
         ({"algorithm": "user_algorithms:jumping"}, "only a walk can jump"),
         ({"algorithm": "user_algorithms:misspelt"}, "cannot compile the `edge_bias`.*wieght"),

@@ -22,6 +22,7 @@ by_layer = Algorithm("subgraph", vertex_bias=lambda x: 1 / x.own_degree if x.own
 
 negative = Algorithm("walk", edge_bias=lambda x: -1.0)
 too_high = Algorithm("walk", edge_bias=lambda x: 2.0, most=1)
+no_most = Algorithm("walk", edge_bias=lambda x: 1.0, most=0)
 never = Algorithm("walk", edge_bias=lambda x: 0.0, most=1)
 jumping = Algorithm("subgraph", update=lambda x: Action.JUMP)
 misspelt = Algorithm("walk", edge_bias=lambda x: x.wieght)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
@@ -18,7 +19,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.libraries import kernel_libraries
 from outcrop.stages.graph.tabled import TableStage
 from outcrop.stages.ingest.keys import File
-from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm
+from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm, View
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result
@@ -119,6 +120,20 @@ class Sample(TableStage):
         usual = 0.7 if self.algorithm == "forest_fire" else 0.15
         return usual if self.probability is None else self.probability
 
+    def most_bias(self) -> float:
+        """Return what a walk's edge bias is at most, or 0 if its edges are not drawn by rejection."""
+        algorithm = self.find_algorithm()
+        if algorithm.most is None or not algorithm.edge_bias:
+            return 0.0
+        most = (
+            algorithm.most(View(0, 0, 0, 0, 0, 0, 0, self.p, self.q, self.chance))
+            if callable(algorithm.most)
+            else algorithm.most
+        )
+        if not (isinstance(most, int | float) and 0 < most < math.inf):
+            raise InputError(f"the `most` of {self.algorithm} is {most!r}. Give a positive number, or remove it.")
+        return float(most)
+
     def libraries(self, resources: Resources) -> set[str]:
         return {*kernel_libraries("sample"), "pyarrow"}
 
@@ -126,6 +141,8 @@ class Sample(TableStage):
         from outcrop.stages.sample.needs import project
 
         starts = len(self.starts) if isinstance(self.starts, tuple) else inputs["input"]["nodes"]
+        if isinstance(self.starts, File):
+            starts = min(starts, 1 + sum(path.stat().st_size for path in self.starts.files()) // 8)
         return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources.thread_count())
 
     def load(self) -> Callable[..., Any]:

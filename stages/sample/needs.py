@@ -154,7 +154,6 @@ def needs_of(stage: Sample, graph: GraphFacts, instances: int) -> Needs:
 
 
 def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, threads: int) -> Estimate:
-    """A file of starts is taken to list every node."""
     needs, algorithm = needs_of(stage, graph, instances), stage.find_algorithm()
     size = max(needs.least, min(buffers - LEAST_ROOM, needs.useful(threads)))
     shares = needs.share(size, threads)
@@ -174,7 +173,7 @@ def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, thre
                 min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier),
             )
             drawn += frontier
-        stored = scratch = 0 if stage.starts and not isinstance(stage.starts, tuple) else int(6 * instances * drawn)
+        stored = scratch = int(6 * instances * drawn)
     return Estimate(
         {},
         schedule=f"{stage.algorithm} on the CPU, {held}, {shares.threads} thread(s)",
@@ -182,5 +181,5 @@ def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, thre
         buffers=size + LEAST_ROOM,
         store_bytes=stored,
         scratch_bytes=scratch,
-        rough=algorithm.kind != "walk",
+        rough=algorithm.kind != "walk" or not isinstance(stage.starts, tuple | None),
     )

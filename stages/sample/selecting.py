@@ -155,6 +155,7 @@ def _pick_evenly(key: int, first: int, degree: int, replace: bool, ascending: bo
     int32[::1],
     int32[:, ::1],
     int32[::1],
+    slices=True,
 )
 def grow_plainly(
     rows: Rows,

@@ -21,7 +21,6 @@ from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.permuting import inverse
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.sample import Sample, stepping
-from outcrop.stages.sample.algorithms import View
 from outcrop.stages.sample.functions import Keys, compiled, raise_fault
 from outcrop.stages.sample.needs import USEFUL_WALK_BYTES, Shares, WalkShape
 from outcrop.stages.sample.pages import Pages
@@ -48,11 +47,8 @@ class Walk:
         began, stage, arrays = time.perf_counter(), self.stage, self.arrays
         algorithm, keys = stage.find_algorithm(), Keys(float(stage.p), float(stage.q), stage.chance)
         functions, _alive = compiled(algorithm, stage.algorithm)
-        most = algorithm.most(View(*[0.0] * 7, *keys)) if callable(algorithm.most) else algorithm.most  # type: ignore[call-arg]
         totals = arrays["totals"].read() if "totals" in arrays else np.empty(0)
-        rules = Rules(
-            functions, keys, stream(stage.seed), stage.length, float(most or 0) * bool(algorithm.edge_bias), totals
-        )
+        rules = Rules(functions, keys, stream(stage.seed), stage.length, stage.most_bias(), totals)
         shape = WalkShape(algorithm, "totals" in arrays, stage.length, stage.pool)
         weights = arrays.get("out_weights") if shape.weighted or algorithm.edge_bias else None
         paged = arrays["out_targets"], weights, arrays.get("sums")
