@@ -27,9 +27,9 @@ lint: setup
 
 gpu-kit:
 	rm -rf build/gpu-kit
-	$(DOWNLOAD) 'pydantic<3' partd ruamel.yaml setuptools xxhash 'zarr<4'
+	$(DOWNLOAD) 'pydantic<3' partd ruamel.yaml setuptools tblib tornado xxhash 'zarr<4' zict
 	rm build/gpu-kit/numpy-*
-	$(DOWNLOAD) --no-deps dask \
+	$(DOWNLOAD) --no-deps dask distributed \
 		kvikio-cu$(GPU_CUDA)==26.10.0 libkvikio-cu$(GPU_CUDA)==26.10.0 'rapids-logger==0.3.*'
 	cp $(TOOLS)/*.py build/gpu-kit
 
