@@ -94,12 +94,13 @@ class Cluster(Crew):
                 found = f"fails with {answer!r}" if isinstance(answer, Exception) else f"has Outcrop {answer.code}"
                 raise InputError(f"the worker {address} {found}. Give it this Outcrop, {code}, and restart it.")
         super().__init__(resources, sum(answer.threads for answer in answers.values()), 0)
-        each = max(0, min(answer.buffers for answer in answers.values()))
-        self._each = each if resources.buffers is None else min(each, int(resources.buffers))
+        self._each = min(answer.buffers for answer in answers.values())
         self._client, self._workers = client, len(answers)
 
     def __str__(self) -> str:
-        return f"on {self._workers} worker(s) with {self.threads} thread(s), {format_bytes(self._each)} for each"
+        return (
+            f"on {self._workers} worker(s) with {self.threads} thread(s), {format_bytes(self.budget().limit)} for each"
+        )
 
     def budget(self) -> Budget:
         return _ThreadBudget(self._resources, self._each)
@@ -168,11 +169,12 @@ class _ThreadBudget(Budget):
 
     @property
     def limit(self) -> int:
-        return self._each
+        left = max(0, self._each - self._overhead)
+        return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
 
     def require(self, count: int) -> None:
         if count > self.free:
             raise BudgetError(
-                f"a task needs {format_bytes(self.held + count)}, and a thread has {format_bytes(self._each)}. "
+                f"a task needs {format_bytes(self.held + count)}, and a thread has {format_bytes(self.limit)}. "
                 "Give the workers more memory or fewer threads, or raise `resources.buffers` if it is set."
             )

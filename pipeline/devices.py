@@ -2,12 +2,14 @@
 
 import ctypes
 import runpy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import GIB, format_bytes
 
@@ -79,6 +81,14 @@ def _obstacle(index: int) -> str | None:
             f"Run `pip install '.[cuda{built_for}]'` in Outcrop's folder"
         )
     return None
+
+
+@contextmanager
+def starting(gpu: Gpu) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, RuntimeError) as error:
+        raise OutcropError(f"cannot start {gpu}: {error}. Mend the CUDA install, or set `device: cpu`.") from error
 
 
 def choose_device(resources: Resources) -> Choice:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory import budget
 from outcrop.pipeline.planning import Plan, Step
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.space import check_disk, has_room, peak_disk
 from outcrop.pipeline.stage import Estimate, Facts
 
@@ -46,8 +47,8 @@ def _in_stage(name: str) -> Iterator[None]:
         raise type(error)(f"stage {name}: {error}") from error
 
 
-def _waves(steps: dict[str, Step]) -> list[list[str]]:
-    """Stages made of tasks share a wave once their inputs are there. Any other has the process to itself."""
+def _waves(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
+    """Stages made of tasks share a wave once their inputs are there. Any other, or one on a GPU, runs alone."""
     depths: dict[str, int] = {}
     for name, step in steps.items():
         inputs = step.stage.references().values()
@@ -56,7 +57,8 @@ def _waves(steps: dict[str, Step]) -> list[list[str]]:
     open_waves: dict[int, list[str]] = {}
     for name in sorted(steps, key=lambda name: (depths[name], not steps[name].result)):
         step, wave = steps[name], open_waves.get(depths[name], [])
-        if step.result or not step.stage.spreads or step.use.modules or step.key in [steps[each].key for each in wave]:
+        alone = step.result or not step.stage.spreads or step.use.modules or "cupy" in step.stage.libraries(resources)
+        if alone or step.key in [steps[each].key for each in wave]:
             waves.append([name])
         elif 0 < len(wave) < MOST_SIDE_BY_SIDE:
             wave.append(name)
@@ -73,7 +75,7 @@ def _may_link(step: Step, plan: Plan) -> bool:
 
 
 def project(plan: Plan) -> Projection:
-    resources, steps, waves = plan.recipe.resources, plan.steps, _waves(plan.steps)
+    resources, steps, waves = plan.recipe.resources, plan.steps, _waves(plan.steps, plan.recipe.resources)
     libraries: set[str] = {"distributed"} if resources.cluster else set()
     overheads, estimates = dict[str, int](), dict[str, Estimate]()
     for wave in (wave for wave in waves if not steps[wave[0]].result):  # first: an estimate may itself load libraries

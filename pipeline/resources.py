@@ -42,5 +42,9 @@ class Resources(Parameters):
     def memory_limit(self) -> int:
         return int(system.allowed_memory() * DEFAULT_SHARE) if self.memory is None else int(self.memory)
 
+    @property
+    def names_gpu(self) -> bool:
+        return self.device.startswith("cuda")
+
     def thread_count(self) -> int:
         return self.threads or max(1, min(system.allowed_cores(), self.memory_limit() // MEMORY_PER_THREAD))

@@ -134,6 +134,9 @@ static unsigned ballot(unsigned mask, bool vote, int line) {
 #define __ballot_sync(mask, vote) host::ballot(mask, vote, __LINE__)
 #define __shfl_sync(mask, value, lane) host::shuffle(mask, value, lane, __LINE__)
 #define __shfl_xor_sync(mask, value, apart) host::shuffle(mask, value, threadIdx.x ^ (apart), __LINE__)
+#define __ffs __builtin_ffs
+#define atomicAdd(at, value) (*(at) += (value))
+#define atomicMax(at, value) (*(at) = *(at) > (value) ? *(at) : (value))
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 #define __int_as_float host::bits_as<float>

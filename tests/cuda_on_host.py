@@ -10,14 +10,14 @@ from pathlib import Path
 
 HEADER = Path(__file__).with_suffix(".h")
 # Overflow, a bad shift or a misaligned float4 stops the process. Fortification would forbid jumps between fibres.
-FLAGS = "-std=c++17 -O2 -shared -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE -fsanitize=undefined"
+FLAGS = "-std=c++17 -O2 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fsanitize=undefined"
 FLAGS += " -fsanitize-undefined-trap-on-error"
 
 
 class Kernel:
     def __init__(self, library, name, parameters):
         self.name, self.parameters = name, [" ".join(text.split()) for text in parameters.split(",")]
-        self._launch = getattr(library, f"launch_{name}")
+        self.library, self._launch = library, getattr(library, f"launch_{name}")
         self._launch.restype = ctypes.c_bool
 
     def pack(self, arguments):

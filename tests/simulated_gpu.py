@@ -16,9 +16,11 @@ from collections import Counter, deque
 from contextlib import contextmanager, nullcontext
 from enum import Enum
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import cuda_on_host
+import linked_on_host
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -255,7 +257,13 @@ class SimulatedGpu:
         assert found, "this memory is neither pinned nor the device's"
         return found
 
-    def module(self, code):
+    def link(self, algorithm, name, capability):
+        linked_on_host.bind(cuda_on_host.build(linked_on_host.SOURCE)["start_walks"].library, algorithm)
+        return linked_on_host.SOURCE.encode()
+
+    def module(self, code=None, path=None):
+        code = code or Path(path).read_text()
+
         def get_function(name):
             kernel = cuda_on_host.build(code)[name]
 
@@ -284,6 +292,7 @@ class SimulatedGpu:
             device=nullcontext,
             set_device=lambda device: None,
             synchronize=self.synchronize,
+            get_device_capability=lambda device: (9, 0),
             empty_cache=lambda: None,
             mem_get_info=lambda device: (self.memory - self.allocated, self.memory),
             memory_allocated=lambda device: self.allocated,
@@ -349,6 +358,7 @@ class SimulatedGpu:
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.import_module(IMPORTERS[0]).torch = self._torch()
         monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "Simulated", self.memory, 13)])
+        monkeypatch.setattr(linked_on_host.linking, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
         monkeypatch.setattr(transfers, "ThreadPoolExecutor", lambda *_: LateThreads(self))
         try:

@@ -28,6 +28,7 @@ from outcrop.stages.graph.cuda import sources
 from outcrop.stages.train import blocking, placement
 
 CUDA = {"device": "cuda"}
+OTHERS = "diagnosing", "pages"  # whose waits are not training's
 TIERS = {
     "device": CUDA,
     "host": CUDA | {"device_memory": "4MiB"},
@@ -133,7 +134,7 @@ def waits():
     for path in sorted([*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("stages/**/*.py")]):
         module = ".".join(["outcrop", *path.relative_to(ROOT).with_suffix("").parts])
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "wait_all" and path.stem != "diagnosing":
+            if isinstance(node, ast.Call) and ast.unparse(node.func) == "wait_all" and path.stem not in OTHERS:
                 yield pytest.param(module, node.lineno, id=f"{path.stem}-{ast.unparse(node.args[0])[:20]}")
 
 

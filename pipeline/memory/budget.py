@@ -24,6 +24,7 @@ LIBRARY_BYTES = {
     "torch": 190 * MIB,
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "cupy": 1280 * MIB,
+    "numba_cuda": 256 * MIB,  # with NVVM and the linker
 }
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB

@@ -5,6 +5,7 @@ import os
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cupy
@@ -46,6 +47,7 @@ class Runtime(ExitStack):
         torch.cuda.empty_cache()
         self.free_bytes = torch.cuda.mem_get_info(self._device)[0]
         self._others = torch.cuda.memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
         self.enter_context(torch.cuda.device(self._device))
         self.enter_context(cupy.cuda.Device(self._device.index))
         self._own.stream, self.inward, self.outward = (torch.cuda.Stream(self._device) for _ in range(3))
@@ -134,5 +136,15 @@ class Runtime(ExitStack):
 
     def compile(self, source: str, names: list[str]) -> dict[str, Any]:
         """Return kernels by name, which CuPy keeps on disk. They launch on the calling thread's stream."""
-        module = cupy.RawModule(code=source)
-        return {name: module.get_function(name) for name in names}
+        return _functions(cupy.RawModule(code=source), names)
+
+    def load(self, cubin: Path, names: list[str]) -> dict[str, Any]:
+        return _functions(cupy.RawModule(path=str(cubin)), names)
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self._device)
+
+
+def _functions(module: Any, names: list[str]) -> dict[str, Any]:
+    return {name: module.get_function(name) for name in names}

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import InputError, suggest
 from outcrop.pipeline.importing import beside, import_named, module_files
 from outcrop.pipeline.parameters import Count, Number, Seed, Whole, recipe_folder
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
-from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.pipeline.stage import Estimate, Facts, Finding
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.libraries import kernel_libraries
 from outcrop.stages.graph.tabled import TableStage
@@ -29,6 +30,7 @@ __all__ = ["Action", "Algorithm"]
 MOST_INSTANCES = (1 << 31) - 1
 MOST_ODDS = 10_000  # between node2vec's biases, whose least is taken once in that many tries
 OPTIONS = {*WALK, *SUBGRAPH, "p", "q", "probability", "pool", "hops"}
+GPU_LIBRARIES = "torch", "cupy", "numba_cuda"
 
 Odds = Annotated[Number, Field(gt=0)]
 Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]
@@ -135,7 +137,7 @@ class Sample(TableStage):
         return float(most)
 
     def libraries(self, resources: Resources) -> set[str]:
-        return {*kernel_libraries("sample"), "pyarrow"}
+        return {*kernel_libraries("sample"), "pyarrow", *(GPU_LIBRARIES if resources.names_gpu else ())}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         from outcrop.stages.sample.needs import project
@@ -143,7 +145,7 @@ class Sample(TableStage):
         starts = len(self.starts) if isinstance(self.starts, tuple) else inputs["input"]["nodes"]
         if isinstance(self.starts, File):
             starts = min(starts, 1 + sum(path.stat().st_size for path in self.starts.files()) // 8)
-        return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources.thread_count())
+        return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources)
 
     def load(self) -> Callable[..., Any]:
         import outcrop.stages.sample.table  # noqa: F401
@@ -152,6 +154,13 @@ class Sample(TableStage):
 
         compiled(self.find_algorithm(), self.algorithm)
         return sample
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        if gpu := choose_device(resources).gpu:
+            from outcrop.stages.sample.cuda.checks import compare_with_cpu
+
+            yield from compare_with_cpu(Resources(device=str(gpu)), folder)
 
     def export(self, result: Result, path: Path) -> None:
         from outcrop.stages.sample.table import write_samples

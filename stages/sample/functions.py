@@ -1,6 +1,7 @@
 """An algorithm's functions as machine code. Kernels call them by address, and so serve every algorithm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from numba.extending import intrinsic
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.graph.compiled import inline
 from outcrop.stages.graph.randomness import draw64
-from outcrop.stages.sample import algorithms
+from outcrop.stages.sample import Sample, algorithms
 from outcrop.stages.sample.algorithms import Algorithm, View
 
 VIEW = types.NamedUniTuple(float64, len(View._fields), View)
@@ -44,6 +45,10 @@ class Keys(NamedTuple):
     probability: float
 
 
+def keys_of(stage: Sample) -> Keys:
+    return Keys(float(stage.p), float(stage.q), float(stage.chance))
+
+
 FUNCTIONS, KEYS = types.NamedUniTuple(int64, 4, Functions), types.NamedUniTuple(float64, 3, Keys)
 
 
@@ -53,18 +58,24 @@ def _compile(function: Callable[[View], Any], role: str) -> Any:
     return numba.cfunc(RETURNS[role](VIEW), error_model="numpy", cache=plain.__module__ == algorithms.__name__)(plain)
 
 
+@contextmanager
+def compiling(compiler: str, role: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (NumbaError, TypeError, AttributeError) as error:
+        cause = next((line for line in str(error).splitlines() if line and "nopython" not in line), "")
+        raise InputError(
+            f"{compiler} cannot compile the `{role}` of {name}: {cause.rstrip('.')}. Give a function of one "
+            f"argument that uses only its fields ({', '.join(View._fields)}), numbers and `math`."
+        ) from error
+
+
 def compiled(algorithm: Algorithm, name: str) -> tuple[Functions, list[Any]]:
     """Return the addresses, and what keeps them valid."""
     built = []
     for role in RETURNS:
-        try:
+        with compiling("numba", role, name):
             built.append(getattr(algorithm, role) and _compile(getattr(algorithm, role), role))
-        except (NumbaError, TypeError, AttributeError) as error:
-            cause = next((line for line in str(error).splitlines() if line and "nopython" not in line), "")
-            raise InputError(
-                f"numba cannot compile the `{role}` of {name}: {cause.rstrip('.')}. Give a function of one "
-                f"argument that uses only its fields ({', '.join(View._fields)}), numbers and `math`."
-            ) from error
     return Functions(*(each.address if each else 0 for each in built)), built
 
 

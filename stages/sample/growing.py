@@ -1,15 +1,13 @@
 """Grow subgraphs hop by hop, for a batch of instances together, so that each hop reads a page once for all of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcrop.pipeline.sizes import ceil_div
-from outcrop.stages.sample import selecting
-from outcrop.stages.sample.algorithms import Algorithm
-from outcrop.stages.sample.functions import Functions, Keys, raise_fault
+from outcrop.stages.sample import Sample, selecting
+from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
 from outcrop.stages.sample.needs import USEFUL_DRAWS
 from outcrop.stages.sample.pages import Pages
 from outcrop.stages.sample.selecting import NONE, Hop
@@ -28,19 +26,14 @@ class TooManyError(Exception):
     """A batch of several instances has more edges than there is room for."""
 
 
-@dataclass(frozen=True)
 class Grower:
     """It draws at most `room` edges at a time."""
 
-    pages: Pages
-    algorithm: Algorithm
-    name: str
-    functions: Functions
-    keys: Keys
-    fanouts: tuple[int, ...]
-    replace: bool
-    weighted: bool
-    room: int
+    def __init__(self, pages: Pages, stage: Sample, weighted: bool, room: int) -> None:
+        self.pages, self.weighted, self.room, self.keys = pages, weighted, room, keys_of(stage)
+        self.algorithm, self.name = stage.find_algorithm(), stage.algorithm
+        self.functions, self._alive = compiled(self.algorithm, self.name)
+        self.fanouts, self.replace = stage.fanouts, stage.replace
 
     def grow(
         self, key: int, first: int, owners: np.ndarray, seeds: np.ndarray, most: float = np.inf
@@ -72,6 +65,11 @@ class Grower:
                 yield _as_runs(hop, entries, sources)
 
     @property
+    def biased(self) -> bool:
+        functions = self.functions
+        return bool(self.weighted or functions.edge_bias or (functions.vertex_bias and self.algorithm.pooled))
+
+    @property
     def is_plain(self) -> bool:
         return self.pages.resident and not (any(self.functions) or self.weighted or self.algorithm.pooled)
 
@@ -101,10 +99,9 @@ class Grower:
         self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each draw's entry of the frontier, its source or NONE, and whether that may join the next frontier."""
-        rows, functions, picks = self.pages.rows, self.functions, np.full(high - low, NONE)
-        biased = bool(self.weighted or functions.edge_bias or (functions.vertex_bias and hop.pooled))
-        selecting.draw_evenly(hop, whole, biased, unit, low, picks)
-        if biased:
+        rows, picks = self.pages.rows, np.full(high - low, NONE)
+        selecting.draw_evenly(hop, whole, self.biased, unit, low, picks)
+        if self.biased:
             last = int(np.searchsorted(hop.slots, high))
             state, lots = np.zeros((last - unit, 4), np.int64), np.full(len(picks), np.inf)
             state[:, selecting.ENTRY] = hop.units[unit:last]

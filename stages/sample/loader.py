@@ -21,7 +21,6 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.gathered import NodeValues
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.sample import Sample
-from outcrop.stages.sample.functions import Keys, compiled
 from outcrop.stages.sample.growing import COUNT, NODE, Grower, by_instance
 from outcrop.stages.sample.layout import check_weights
 from outcrop.stages.sample.needs import USEFUL_DRAWS, least_draws, needs_of
@@ -81,27 +80,15 @@ class NeighborLoader:
         size, edges = min(free, needs.useful(1)), Adjacency.stored(graph)
         if weighted := stage.weighted and facts.weighted:
             check_weights(edges, graph.cold("ids"), LEAST_ROOM)
-        shares, algorithm = needs.share(size, 1), stage.find_algorithm()
+        shares = needs.share(size, 1)
         pages = Pages(
             edges.offsets,
             (edges.columns[0], edges.weights[0] if weighted else None, None),
-            shares.cache,
-            shares.resident,
+            shares,
         )
         weakref.finalize(self, pages.close)
         draws = max(USEFUL_DRAWS, least_draws(stage.fanouts, stage.replace, facts.edges))
-        functions = compiled(algorithm, stage.algorithm)[0]
-        self._grower = Grower(
-            pages,
-            algorithm,
-            stage.algorithm,
-            functions,
-            Keys(1.0, 1.0, 0.0),
-            stage.fanouts,
-            stage.replace,
-            weighted,
-            draws,
-        )
+        self._grower = Grower(pages, stage, weighted, draws)
         self._values, self._rows = NodeValues(graph, free - size), _rows_of(input_nodes, graph, facts.nodes)
         self._places = np.full(facts.nodes, -1, np.int32)
         self._size, self._shuffle, self._drop_last, self._seed, self._passes = (

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import KIB, MIB, PAGE, format_bytes
 from outcrop.pipeline.stage import Estimate
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.sample.algorithms import Algorithm
+from outcrop.stages.train.hardware import GPU_LANES, Hardware
 
 if TYPE_CHECKING:
     from outcrop.stages.sample import Sample
@@ -22,6 +25,7 @@ BYTES_PER_SEEN = 96  # a node of a subgraph, and its unit of the frontier
 LEAST_DRAWS, USEFUL_DRAWS = 4096, 1 << 17
 BYTES_PER_ID = 24  # to find the starts, and to write ids
 USEFUL_WALK_BYTES = 4 * MIB  # of one thread's walks, where no batch has to share pages
+GPU_WALKER_BYTES, USEFUL_GPU_WALKERS = 48, 1 << 20
 
 
 def least_cache(edges: int, edge_bytes: int) -> int:
@@ -70,6 +74,14 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class OnGpu:
+    """What a task is told of its GPU. It shares that memory out itself, since only it can see how much is free."""
+
+    resources: Resources
+    needs: Needs
+
+
+@dataclass(frozen=True)
 class WalkShape:
     """What a walker holds. One that only follows edges, all alike, has the least state."""
 
@@ -99,6 +111,11 @@ class WalkShape:
     @property
     def state_bytes(self) -> int:
         return 4 * (self.fields + self.pool) + 2 + 16 * self.scans
+
+    @property
+    def gpu_bytes(self) -> int:
+        """Return what a walker takes of a GPU: its state, start, pool and walk."""
+        return GPU_WALKER_BYTES + 4 * (1 + self.pool + self.width)
 
 
 def walk_needs(shape: WalkShape, graph: GraphFacts, instances: int) -> Needs:
@@ -153,10 +170,40 @@ def needs_of(stage: Sample, graph: GraphFacts, instances: int) -> Needs:
     return subgraph_needs(algorithm, stage.fanouts, stage.replace, weighted, graph)
 
 
-def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, threads: int) -> Estimate:
+def split_needs(stage: Sample, graph: GraphFacts, instances: int, resources: Resources) -> tuple[Needs, OnGpu | None]:
+    """Return those of the host, and of a GPU if one is named. The edges are then the GPU's alone."""
     needs, algorithm = needs_of(stage, graph, instances), stage.find_algorithm()
+    if not resources.names_gpu:
+        return needs, None
+    host = replace(needs, edges=0)
+    if algorithm.kind == "walk":
+        each = WalkShape(algorithm, False, stage.length, stage.pool).gpu_bytes
+        useful = each * min(instances, USEFUL_GPU_WALKERS) // GPU_LANES
+        needs = replace(needs, least_work=each * min(instances, 256), useful_work=useful, paged_work=each * instances)
+    return host, OnGpu(resources, needs)
+
+
+def gpu_shares(needs: Needs, hardware: Hardware) -> Shares:
+    hardware.least_buffers(needs.least, 0)
+    return needs.share(max(needs.least, min(hardware.memory, needs.useful(hardware.lanes))), hardware.lanes)
+
+
+def draws_within(stage: Sample, edges: int, needs: Needs, shares: Shares) -> tuple[int, int]:
+    """Return the threads that grow subgraphs, and the edges that each has room for. Pages serve one thread."""
+    threads = shares.threads if shares.resident else 1
+    spare = (shares.work // threads - needs.least_work) // (BYTES_PER_DRAW + BYTES_PER_SEEN)
+    return threads, least_draws(stage.fanouts, stage.replace, edges) + spare
+
+
+def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, resources: Resources) -> Estimate:
+    (needs, on_gpu), algorithm = split_needs(stage, graph, instances, resources), stage.find_algorithm()
+    threads, where, device_bytes = resources.thread_count(), "each worker's GPU" if on_gpu else "the CPU", 0
     size = max(needs.least, min(buffers - LEAST_ROOM, needs.useful(threads)))
     shares = needs.share(size, threads)
+    if on_gpu and not resources.cluster and (gpu := choose_device(resources).gpu) and not graph.guessed:
+        hardware = Hardware(resources, 0, gpu, gpu.memory)
+        shares, where = gpu_shares(on_gpu.needs, hardware), str(gpu)
+        device_bytes = on_gpu.needs.fixed + shares.cache + shares.work
     held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
     if algorithm.kind == "walk":
         output = 4 * instances * WalkShape(algorithm, False, stage.length, stage.pool).width
@@ -176,10 +223,11 @@ def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, thre
         stored = scratch = int(6 * instances * drawn)
     return Estimate(
         {},
-        schedule=f"{stage.algorithm} on the CPU, {held}, {shares.threads} thread(s)",
+        schedule=f"{stage.algorithm} on {where}, {held}, {shares.threads} thread(s)",
         least_buffers=0 if graph.guessed else max(needs.least, graph.nodes * BYTES_PER_ID) + LEAST_ROOM,
         buffers=size + LEAST_ROOM,
         store_bytes=stored,
         scratch_bytes=scratch,
+        device_bytes=device_bytes,
         rough=algorithm.kind != "walk" or not isinstance(stage.starts, tuple | None),
     )

@@ -5,10 +5,12 @@ it needs an edge of a page that is absent, and then waits in that page's queue. 
 while the ones that have just come in are being used.
 """
 
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,11 @@ from numba import float32, float64, int32, int64, types
 
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import PAGE, ceil_div
-from outcrop.stages.sample.needs import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
+from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
+from outcrop.pipeline.stage import Facts
+from outcrop.stages.sample import Sample
+from outcrop.stages.sample.needs import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES, OnGpu, Shares
 
 ABSENT = np.iinfo(np.int64).min
 USUAL_SLOTS, READERS = 16, 4
@@ -47,48 +52,60 @@ def _page_shift(edges: int, fitting: int) -> int:
 
 
 class Pages(ExitStack):
-    """`arrays` are the columns, weights and sums; the last two may be None. It holds `size` and the offsets."""
+    """`arrays` are the columns, weights and sums; the last two may be None. It holds its cache and the offsets."""
 
-    def __init__(self, offsets: DiskArray, arrays: Sequence[DiskArray | None], size: int, resident: bool) -> None:
+    def __init__(self, offsets: DiskArray, arrays: Sequence[DiskArray | None], shares: Shares) -> None:
         super().__init__()
+        self.shares, self._began, size, resident = shares, time.perf_counter(), shares.cache, shares.resident
         self._arrays, self._edges, self.resident = arrays, len(arrays[0] or ()), resident
         edge_bytes = sum(array.row_bytes for array in arrays if array is not None)
         shift = MOST_SHIFT + 10 if resident else _page_shift(self._edges, size // edge_bytes)
         self._length, self.count = 1 << shift, (self._edges >> shift) + 1
         slots = max(LEAST_SLOTS, (size - BYTES_PER_PAGE * self.count) // edge_bytes >> shift)
         self._held = self._edges if resident else slots << shift
-        self._buffers = [
-            aligned_bytes(0 if array is None else (self._held + self.count) * array.row_bytes) for array in arrays
-        ]
+        sizes = [0 if array is None else (self._held + self.count) * array.row_bytes for array in arrays]
+        self._buffers, views = self._allocate(sizes)
         bases = np.full(self.count + 1, ABSENT)  # the last stands for no page, so it is never absent
         bases[-1] = 0
-        views = [buffer.view(dtype) for buffer, dtype in zip(self._buffers, DTYPES, strict=True)]
         self.rows = Rows(offsets.read(), bases, np.full(self.count, ABSENT), shift, *views)
-        self._pool = self.enter_context(ThreadPoolExecutor(READERS, "outcrop-io"))
         self._ring, self._ahead = deque((slot, -1) for slot in range(slots)), slots // 4
-        self._coming: list[tuple[int, int, Future[None]]] = []
+        self._coming: list[tuple[int, int, list[Transfer]]] = []
         self.bytes_read, self._edge_bytes = 0, edge_bytes
         if resident:
-            step = 1 << MOST_SHIFT
-            for read in [self._start(low, min(low + step, self._edges), low) for low in range(0, self._edges, step)]:
-                read.result()
+            for reads in [self._start(low, high, low) for low, high in ranges(0, self._edges, 1 << MOST_SHIFT)]:
+                wait_all(reads)
             bases[:] = 0
 
-    def _start(self, low: int, high: int, place: int) -> Future[None]:
-        def read() -> None:
-            for array, buffer in zip(self._arrays, self._buffers, strict=True):
-                if array is not None:
-                    array.read_into(low, high, buffer[place * array.row_bytes :])
+    def _allocate(self, sizes: list[int]) -> tuple[list[Buffer], list[np.ndarray]]:
+        """Return the bytes that hold each array, and what the CPU's kernels see of them."""
+        self._pool = self.enter_context(ThreadPoolExecutor(READERS, "outcrop-io"))
+        buffers = list(map(aligned_bytes, sizes))
+        return buffers, [buffer.view(dtype) for buffer, dtype in zip(buffers, DTYPES, strict=True)]
 
+    def _read(self, array: DiskArray, low: int, high: int, buffer: Buffer) -> Transfer:
+        return self._pool.submit(array.read_into, low, high, buffer)
+
+    def _start(self, low: int, high: int, place: int) -> list[Transfer]:
         self.bytes_read += (high - low) * self._edge_bytes
-        return self._pool.submit(read)
+        return [
+            self._read(array, low, high, buffer[place * array.row_bytes :])
+            for array, buffer in zip(self._arrays, self._buffers, strict=True)
+            if array is not None
+        ]
+
+    def start_lane(self) -> None:
+        """Make the calling thread ready to sample."""
+
+    def metrics(self, steps: int) -> Facts:
+        seconds = time.perf_counter() - self._began
+        return {"steps": steps, "bytes_read": self.bytes_read, "seconds": seconds, "peak_device_bytes": 0}
 
     def serve(self, advance: Callable[[], np.ndarray]) -> None:
         """Call `advance`, which returns the length of each page's queue, until none has any."""
         bases = self.rows.bases
         while (waiting := advance()).any():
-            for slot, page, read in self._coming:
-                read.result()
+            for slot, page, reads in self._coming:
+                wait_all(reads)
                 bases[page] = (slot - page) * self._length
                 self._ring.append((slot, page))
                 self.rows.fences[page] = self._held + page
@@ -107,3 +124,22 @@ class Pages(ExitStack):
     def _choose(self, waiting: np.ndarray) -> list[int]:
         fullest = np.argsort(-waiting, kind="stable")[: self._ahead]
         return [int(page) for page in fullest if waiting[page]]
+
+
+@contextmanager
+def open_pages(
+    stage: Sample,
+    offsets: DiskArray,
+    arrays: Sequence[DiskArray | None],
+    shares: Shares,
+    on_gpu: OnGpu | None,
+    folder: Path,
+) -> Iterator[Pages]:
+    if on_gpu:
+        from outcrop.stages.sample.cuda.pages import GpuPages, opened
+
+        with opened(stage, on_gpu, folder) as (gpu, own), GpuPages(gpu, stage, offsets, arrays, own) as pages:
+            yield pages
+    else:
+        with Pages(offsets, arrays, shares) as held:
+            yield held

@@ -1,21 +1,21 @@
 """Run `sample`: find the starts, share the instances out among processes, and store what they drew."""
 
-from dataclasses import replace
+import sys
 from functools import partial
 
 import numpy as np
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.memory.budget import LEAST_ROOM, LIBRARY_BYTES
 from outcrop.pipeline.sizes import GIB, MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency, copy_joined
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.sample import MOST_INSTANCES, Sample
+from outcrop.stages.sample import GPU_LIBRARIES, MOST_INSTANCES, Sample
 from outcrop.stages.sample.layout import check_weights, lay_out
-from outcrop.stages.sample.needs import BYTES_PER_DRAW, BYTES_PER_SEEN, Needs, WalkShape, least_draws, needs_of
+from outcrop.stages.sample.needs import Needs, OnGpu, WalkShape, split_needs
 from outcrop.stages.sample.starts import Starts, find_starts
 from outcrop.stages.sample.subgraphs import Subgraphs
 from outcrop.stages.sample.walking import Walk
@@ -35,12 +35,15 @@ def sample(stage: Sample, context: Context) -> Outcome:
         )
     elif stage.weighted:
         context.say("warning: the graph has no weights, so `weighted` changes nothing. Name them in `edges.weight`")
-    needs = needs_of(stage, graph, starts.count)
-    done = (_walks if kind == "walk" else _subgraphs)(stage, graph, starts, needs, context)
+    needs, on_gpu = split_needs(stage, graph, starts.count, context.resources)
+    if on_gpu:  # a task loads them, after the budget was measured
+        tasks.budget.set_aside(sum(LIBRARY_BYTES[name] for name in GPU_LIBRARIES if name not in sys.modules))
+    done = (_walks if kind == "walk" else _subgraphs)(stage, graph, starts, needs, on_gpu, context)
     context.draft.refer(source, "ids")
     steps, read, seconds = (sum(each[key] for each in done) for key in ("steps", "bytes_read", "seconds"))
     rate = steps / seconds * min(len(done), tasks.processes)
     metrics = {"instances": starts.count, "steps": steps, "steps_per_second": rate, "bytes_read": read}
+    metrics["peak_device_bytes"] = max(each["peak_device_bytes"] for each in done)
     return Outcome({"kind": kind, "length": stage.length}, metrics)
 
 
@@ -50,7 +53,9 @@ def _size(tasks: Tasks, needs: Needs, spare: int) -> int:
     return max(needs.least, min(tasks.budget.free - spare, needs.useful(tasks.threads_each)))
 
 
-def _walks(stage: Sample, graph: GraphFacts, starts: Starts, needs: Needs, context: Context) -> list[Facts]:
+def _walks(
+    stage: Sample, graph: GraphFacts, starts: Starts, needs: Needs, on_gpu: OnGpu | None, context: Context
+) -> list[Facts]:
     tasks, weighted = context.tasks, stage.weighted and graph.weighted
     arrays, size = lay_out(context, graph, weighted), _size(tasks, needs, LEAST_ROOM)
     width = WalkShape(stage.find_algorithm(), weighted, stage.length, stage.pool).width
@@ -63,20 +68,20 @@ def _walks(stage: Sample, graph: GraphFacts, starts: Starts, needs: Needs, conte
         target,
         needs.share(size, tasks.threads_each),
         tasks.scratch,
+        on_gpu,
     )
     count = round_up(target.nbytes // MOST_WALK_BYTES + 1, tasks.processes)
     spans = target.chunk_ranges(ceil_div(len(target.chunk_ranges()), count))
     return tasks.run("walking", [partial(walk.run, *span) for span in spans], fixed=size, useful=0, alone=True)
 
 
-def _subgraphs(stage: Sample, graph: GraphFacts, starts: Starts, needs: Needs, context: Context) -> list[Facts]:
+def _subgraphs(
+    stage: Sample, graph: GraphFacts, starts: Starts, needs: Needs, on_gpu: OnGpu | None, context: Context
+) -> list[Facts]:
     tasks, edges = context.tasks, Adjacency.stored(context.inputs["input"])
     size = _size(tasks, needs, LEAST_ROOM)
-    shares = needs.share(size, tasks.threads_each)
-    shares = shares if shares.resident else replace(shares, threads=1)  # whose batch is then the larger
-    draws = least_draws(stage.fanouts, stage.replace, graph.edges)
-    draws += (shares.work // shares.threads - needs.least_work) // (BYTES_PER_DRAW + BYTES_PER_SEEN)
-    work = Subgraphs(stage, edges if needs.edge_bytes > 4 else edges.unweighted(), starts, shares, draws, tasks.scratch)
+    edges = edges if needs.edge_bytes > 4 else edges.unweighted()
+    work = Subgraphs(stage, edges, starts, needs, needs.share(size, tasks.threads_each), tasks.scratch, on_gpu)
     spans = ranges(
         0, starts.count, ceil_div(starts.count, round_up(starts.count // MOST_SUBGRAPHS + 1, tasks.processes))
     )

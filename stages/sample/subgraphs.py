@@ -1,6 +1,5 @@
 """Sample the subgraphs of a range of instances, in one process, and spill them in order."""
 
-import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,13 +11,13 @@ import numpy as np
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.sizes import ceil_div, ranges
+from outcrop.pipeline.stage import Facts
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.sample import Sample
-from outcrop.stages.sample.functions import Keys, compiled
 from outcrop.stages.sample.growing import Drawn, Grower, TooManyError, by_instance
-from outcrop.stages.sample.needs import Shares
-from outcrop.stages.sample.pages import Pages
+from outcrop.stages.sample.needs import Needs, OnGpu, Shares, draws_within
+from outcrop.stages.sample.pages import open_pages
 from outcrop.stages.sample.starts import Starts
 
 FIRST_BATCH, WRITES_BEHIND = 64, 3
@@ -26,35 +25,32 @@ FIRST_BATCH, WRITES_BEHIND = 64, 3
 
 @dataclass(frozen=True)
 class Subgraphs:
-    """A task's description. A thread has room for `draws` edges."""
+    """A task's description."""
 
     stage: Sample
     graph: Adjacency  # with weights only if they are needed
     starts: Starts
+    needs: Needs
     shares: Shares
-    draws: int
     folder: Path
+    on_gpu: OnGpu | None
 
-    def run(self, low: int, high: int, room: int) -> tuple[dict[str, float], list[tuple[DiskArray, DiskArray]]]:
+    def run(self, low: int, high: int, room: int) -> tuple[Facts, list[tuple[DiskArray, DiskArray]]]:
         """Return metrics, and the runs and sources of each thread's share."""
-        began, stage, graph, threads = time.perf_counter(), self.stage, self.graph, self.shares.threads
-        algorithm, keys = stage.find_algorithm(), Keys(float(stage.p), float(stage.q), stage.chance)
-        functions, _alive = compiled(algorithm, stage.algorithm)
-        paged, weighted = (
-            (graph.columns[0], next(iter(graph.weights), None), None),
-            stage.weighted and bool(graph.weights),
-        )
-        with (
-            Pages(graph.offsets, paged, self.shares.cache, self.shares.resident) as pages,
-            ThreadPoolExecutor(threads, "outcrop-lane") as pool,
-        ):
-            grower = Grower(
-                pages, algorithm, stage.algorithm, functions, keys, stage.fanouts, stage.replace, weighted, self.draws
-            )
+        stage, graph, kind = self.stage, self.graph, Grower
+        paged = graph.columns[0], next(iter(graph.weights), None), None
+        with open_pages(stage, graph.offsets, paged, self.shares, self.on_gpu, self.folder) as pages:
+            threads, draws = draws_within(stage, graph.edges, self.needs, self.shares)
+            if self.on_gpu:
+                from outcrop.stages.sample.cuda.growing import GpuGrower
+
+                most_threads, most_draws = draws_within(stage, graph.edges, self.on_gpu.needs, pages.shares)
+                threads, draws, kind = min(threads, most_threads), min(draws, most_draws), GpuGrower
+            grower = kind(pages, stage, stage.weighted and bool(graph.weights), draws)
             spans = ranges(low, high, ceil_div(high - low, threads))
-            spills = list(pool.map(lambda span: self._spill(grower, span[0], span[1], room // threads), spans))
-        steps = sum(len(sources) for _, sources in spills)
-        return {"steps": steps, "bytes_read": pages.bytes_read, "seconds": time.perf_counter() - began}, spills
+            with ThreadPoolExecutor(threads, "outcrop-lane", pages.start_lane) as pool:
+                spills = list(pool.map(lambda span: self._spill(grower, span[0], span[1], room // threads), spans))
+            return pages.metrics(sum(len(sources) for _, sources in spills)), spills
 
     def _spill(self, grower: Grower, low: int, high: int, room: int) -> tuple[DiskArray, DiskArray]:
         spools = Spool(self.folder, np.int32, room // 4, (4,)), Spool(self.folder, np.int32, room // 2)
@@ -73,7 +69,7 @@ class Subgraphs:
         while low < high:
             if grower.is_plain:
                 count, drawn = grower.grow_plainly(
-                    key, low, self.starts.rows(low, min(high, low + min(4 * size, self.draws)))
+                    key, low, self.starts.rows(low, min(high, low + min(4 * size, grower.room)))
                 )
                 yield drawn
                 low, size = low + count, max(1, count)
@@ -88,10 +84,10 @@ class Subgraphs:
                     yield drawn
             else:
                 try:
-                    drawn = by_instance(list(grower.grow(key, low, *seeds, self.draws - size)))
+                    drawn = by_instance(list(grower.grow(key, low, *seeds, grower.room - size)))
                 except TooManyError:
                     size = ceil_div(size, 4)
                     continue
                 count = size + len(drawn.sources)
                 yield drawn
-            low, size = low + size, max(1, min(16 * size, size * self.draws * 3 // (4 * count)))
+            low, size = low + size, max(1, min(16 * size, size * grower.room * 3 // (4 * count)))

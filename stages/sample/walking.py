@@ -4,26 +4,27 @@ Where the edges fit in memory, each thread takes a few thousand walks at a time.
 fit share the pages, and their steps are logged to scratch and put in order afterwards.
 """
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numba import int32, int64
 
-from outcrop.pipeline.memory.disk import Spool
+from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.sizes import KIB, MIB, ceil_div, ranges
+from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.permuting import inverse
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.sample import Sample, stepping
-from outcrop.stages.sample.functions import Keys, compiled, raise_fault
-from outcrop.stages.sample.needs import USEFUL_WALK_BYTES, Shares, WalkShape
-from outcrop.stages.sample.pages import Pages
+from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
+from outcrop.stages.sample.needs import USEFUL_WALK_BYTES, OnGpu, Shares, WalkShape
+from outcrop.stages.sample.pages import Pages, open_pages
 from outcrop.stages.sample.starts import Starts
 from outcrop.stages.sample.stepping import FAULT, LOGGED, STEPS, Rules, Walkers
 
@@ -36,29 +37,36 @@ class Walk:
     """A task's description."""
 
     stage: Sample
-    arrays: dict[str, RawArray]  # as `lay_out` gives them
+    arrays: Mapping[str, DiskArray]  # as `lay_out` gives them
     order: ColdArray
     starts: Starts
     target: RawArray
     shares: Shares
     folder: Path
+    on_gpu: OnGpu | None
 
-    def run(self, low: int, high: int, room: int) -> dict[str, float]:
-        began, stage, arrays = time.perf_counter(), self.stage, self.arrays
-        algorithm, keys = stage.find_algorithm(), Keys(float(stage.p), float(stage.q), stage.chance)
+    def run(self, low: int, high: int, room: int) -> Facts:
+        stage, arrays, shares = self.stage, self.arrays, self.shares
+        algorithm, totals = stage.find_algorithm(), arrays["totals"].read() if "totals" in arrays else np.empty(0)
         functions, _alive = compiled(algorithm, stage.algorithm)
-        totals = arrays["totals"].read() if "totals" in arrays else np.empty(0)
-        rules = Rules(functions, keys, stream(stage.seed), stage.length, stage.most_bias(), totals)
+        rules = Rules(functions, keys_of(stage), stream(stage.seed), stage.length, stage.most_bias(), totals)
         shape = WalkShape(algorithm, "totals" in arrays, stage.length, stage.pool)
         weights = arrays.get("out_weights") if shape.weighted or algorithm.edge_bias else None
         paged = arrays["out_targets"], weights, arrays.get("sums")
         with (
-            Pages(arrays["out_offsets"], paged, self.shares.cache, self.shares.resident) as pages,
-            ThreadPoolExecutor(self.shares.threads, "outcrop-lane") as pool,
+            open_pages(stage, arrays["out_offsets"], paged, shares, self.on_gpu, self.folder) as pages,
+            ThreadPoolExecutor(shares.threads, "outcrop-lane") as pool,
         ):
-            walker = _Walker(self, shape, rules, pages, pool)
-            self.target.write(low, high, (walker.in_memory if self.shares.resident else walker.by_pages)(low, high))
-        return {"steps": sum(walker.steps), "bytes_read": pages.bytes_read, "seconds": time.perf_counter() - began}
+            if self.on_gpu:
+                from outcrop.stages.sample.cuda.walking import GpuWalker
+
+                remote = GpuWalker(cast(Any, pages), shape, rules, self.order.load(), self.starts)
+                walks, steps = remote.walks(low, high, shares.work), remote.steps
+            else:
+                walker = _Walker(self, shape, rules, pages, pool)
+                walks, steps = (walker.in_memory if shares.resident else walker.by_pages)(low, high), walker.steps
+            self.target.write(low, high, walks)
+            return pages.metrics(sum(steps))
 
 
 class _Log:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from outcrop.pipeline.devices import Gpu
-from outcrop.pipeline.errors import OutcropError
+from outcrop.pipeline.devices import Gpu, starting
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
@@ -26,7 +25,7 @@ def open_device(
     if gpu is None:
         return Cpu(pool, file), Hardware(resources, budget.free)
     before = system.resident()
-    try:
+    with starting(gpu):
         from outcrop.pipeline.memory.gpu import Runtime
         from outcrop.pipeline.memory.gpu_transfers import BOUNCE_BYTES
         from outcrop.stages.graph.cuda.device import Cuda
@@ -36,8 +35,6 @@ def open_device(
         hardware = Hardware(resources, 0, gpu, runtime.free_bytes)
         runtime.load_blas(blas_workspace(hardware.gpu_limit))
         device = Cuda(str(gpu), runtime, file)
-    except (ImportError, RuntimeError) as error:
-        raise OutcropError(f"cannot start {gpu}: {error}. Mend the CUDA install, or set `device: cpu`.") from error
     system.release_freed_memory()
     budget.set_aside(max(0, system.resident() - before) + BOUNCE_BYTES + LATE_CUDA_BYTES)
     return device, replace(hardware, buffers=budget.free)

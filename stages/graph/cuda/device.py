@@ -1,24 +1,20 @@
 """The CUDA device: our kernels through CuPy and torch's dense products, on the calling thread's stream."""
 
 from collections.abc import Iterable
-from contextlib import closing
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from outcrop.pipeline.memory.gpu import Runtime
-from outcrop.pipeline.memory.gpu_transfers import GpuTransfers
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfers
 from outcrop.pipeline.sizes import ceil_div
+from outcrop.stages.graph.cuda.launching import WARP, Launcher
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
 from outcrop.stages.graph.device import Attention, Codebook, Record, Rows, Scaling, Slab
 from outcrop.stages.graph.rows import SPARE_WORDS
 from outcrop.stages.graph.tiles import Strip
 
-WARP = 32
 SINGLE, QUAD, PACKED, CODES = range(4)  # `Form` in aggregate.cu
 VALUE_BYTES = {"float32": 4, "float16": 2, "packed": 0}
 LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
@@ -26,51 +22,16 @@ HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
 MOST_SUMMING_BLOCKS = 256
 
 
-def _argument(value: Any) -> int | float:
-    if isinstance(value, Tensor):
-        return value.data_ptr() if value.numel() else 0
-    return float(value) if isinstance(value, float) else int(value or 0)
-
-
-class Cuda:
-    """It lasts as long as `runtime`. Temporaries come from torch, which reuses them in the order of their stream."""
-
-    transfers: Transfers
-
+class Cuda(Launcher):
     def __init__(self, name: str, runtime: Runtime, scratch: ScratchFile) -> None:
-        self.name, self._runtime = name, runtime
-        self._kernels = runtime.compile(source(), kernel_names())
-        self.transfers = runtime.enter_context(closing(GpuTransfers(scratch, runtime)))
-
-    def _launch(self, kernel: str, threads: int, *arguments: Any, across: int = 1) -> None:
-        if threads:
-            grid = ceil_div(threads, THREADS), across
-            self._kernels[kernel](grid, (THREADS,), tuple(map(_argument, arguments)))
-
-    def start_lane(self) -> None:
-        self._runtime.start_thread()
-
-    def peak_bytes(self) -> int:
-        return self._runtime.peak_bytes
-
-    def allocate(self, count: int) -> Tensor:
-        return self._runtime.allocate(count)
-
-    def put(self, array: np.ndarray) -> Tensor:
-        return self.place(torch.from_numpy(array))
-
-    def get(self, buffer: Tensor) -> np.ndarray:
-        return buffer.cpu().numpy()
-
-    def place(self, tensor: Tensor) -> Tensor:
-        return self._runtime.empty(tuple(tensor.shape), tensor.dtype).copy_(tensor)
+        super().__init__(name, runtime, scratch, runtime.compile(source(), kernel_names()))
 
     def block(self, buffer: Tensor, rows: int, width: int) -> Tensor:
         return buffer[: rows * width * 4].view(torch.float32).view(rows, width)
 
     def list_nodes(self, rows: Rows) -> Tensor:
-        nodes = self._runtime.empty((rows.count,), torch.int64)
-        self._launch("list_nodes", rows.high - rows.low, rows.bits, rows.rank, rows.first, rows.low, rows.high, nodes)
+        nodes = self.empty(torch.int64, rows.count)
+        self.launch("list_nodes", rows.high - rows.low, rows.bits, rows.rank, rows.first, rows.low, rows.high, nodes)
         return nodes
 
     def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Tensor) -> int:
@@ -79,14 +40,14 @@ class Cuda:
             self.block(record, count, width).copy_(block[:, low:high])
             return count * width * 4
         offsets, rows = record[: 4 * count + 4].view(torch.int32), (block.data_ptr() + 4 * low, stride, count, width)
-        self._launch("pack_rows", count * WARP, False, *rows, record)
+        self.launch("pack_rows", count * WARP, False, *rows, record)
         offsets.cumsum_(0)
-        self._launch("pack_rows", count * WARP, True, *rows, record)
+        self.launch("pack_rows", count * WARP, True, *rows, record)
         return 4 * (int(offsets[-1]) + SPARE_WORDS)
 
     def decode(self, record: Record, nodes: Tensor, block: Tensor) -> None:
         rows, (low, high), (count, stride) = record.rows, record.columns, block.shape
-        self._launch(
+        self.launch(
             "gather_rows",
             count * WARP,
             *(rows.bits, rows.rank, rows.first, record.data, VALUE_BYTES[record.form], high - low),
@@ -94,14 +55,14 @@ class Cuda:
         )
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
-        self._launch(
+        self.launch(
             "expand_codes", len(out) * WARP, codes, codes.shape[1], codebook.entries, codebook.span, *out.shape, out
         )
 
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill_(-1)
         for offset, rows in placed:
-            self._launch(
+            self.launch(
                 "locate",
                 rows.high - rows.low,
                 *(rows.bits, rows.rank, rows.first, rows.low, rows.high),
@@ -110,8 +71,8 @@ class Cuda:
 
     def _spans(self, strip: Strip, nodes: Tensor) -> Tensor:
         index, count = strip.index, len(nodes)
-        directory, spans = index.directories[strip.band], self._runtime.empty((count, 2), torch.int64)
-        self._launch(
+        directory, spans = index.directories[strip.band], self.empty(torch.int64, count, 2)
+        self.launch(
             "find_spans",
             count,
             *(index.bounds, len(directory), directory, index.bits, index.rank),
@@ -122,7 +83,7 @@ class Cuda:
     def _reduce(self, kernel: str, strip: Strip, nodes: Tensor, slab: Slab, *arguments: Any, across: int) -> None:
         edges = self._spans(strip, nodes), strip.columns, strip.index.column_bytes, strip.band * strip.index.band_width
         rows = nodes, len(nodes), slab.where, slab.memory
-        self._launch(kernel, len(nodes) * WARP, *edges, *rows, *arguments, across=across)
+        self.launch(kernel, len(nodes) * WARP, *edges, *rows, *arguments, across=across)
 
     def aggregate(
         self,
@@ -141,7 +102,7 @@ class Cuda:
         # A strip has a start for at most each row of its block, even where few of the rows are wanted.
         most_chunks = max(1, max(count, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width))
         shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
-        sums = self._runtime.empty((edges >> shift, width), torch.float32)
+        sums = self.empty(torch.float32, edges >> shift, width)
         form = CODES if slab.codebook else PACKED if slab.packed else SINGLE if width % 4 else QUAD
         codebook = (slab.codebook.entries, slab.codebook.span) if slab.codebook else (None, 0)
         arguments = (
@@ -150,8 +111,8 @@ class Cuda:
             *(slab.where, slab.memory, width, *codebook, shift, sums, not add, block.data_ptr() + 4 * low, stride),
         )
         across = ceil_div(width, 4 * WARP if form in (QUAD, PACKED) else WARP)
-        self._launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
-        self._launch("aggregate", count * WARP, False, *arguments, across=across)
+        self.launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
+        self.launch("aggregate", count * WARP, False, *arguments, across=across)
 
     def attend(
         self,
@@ -185,28 +146,26 @@ class Cuda:
         nodes: Tensor,
         out: Tensor,
     ) -> None:
-        self._launch(
-            "activate", len(out) * WARP, source, bias, relu, float(dropout), key, names, nodes, *out.shape, out
-        )
+        self.launch("activate", len(out) * WARP, source, bias, relu, float(dropout), key, names, nodes, *out.shape, out)
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
-        self._launch("mask_gradient", len(out) * WARP, gradient, activation, float(scale), *out.shape, out)
+        self.launch("mask_gradient", len(out) * WARP, gradient, activation, float(scale), *out.shape, out)
 
     def sum_rows(self, block: Tensor, out: Tensor) -> None:
         """torch's sum over rows allocates a staging buffer whose size we could not plan for."""
         count, width = block.shape
         blocks = min(MOST_SUMMING_BLOCKS, ceil_div(count, 64))
-        sums, across = self._runtime.empty((blocks, width), torch.float32), ceil_div(width, WARP)
-        self._launch("sum_rows", blocks * THREADS, block, count, width, blocks, sums, across=across)
-        self._launch("sum_rows", THREADS, sums, blocks, width, 1, out, across=across)
+        sums, across = self.empty(torch.float32, blocks, width), ceil_div(width, WARP)
+        self.launch("sum_rows", blocks * THREADS, block, count, width, blocks, sums, across=across)
+        self.launch("sum_rows", THREADS, sums, blocks, width, 1, out, across=across)
 
     def cross_entropy(self, logits: Tensor, labels: Tensor, nodes: Tensor, scale: float, gradient: Tensor) -> float:
-        losses = self._runtime.empty((len(nodes),), torch.float64)
+        losses = self.empty(torch.float64, len(nodes))
         arguments = logits, labels, nodes, *logits.shape, float(scale), gradient, losses
-        self._launch("cross_entropy", len(nodes) * WARP, *arguments)
+        self.launch("cross_entropy", len(nodes) * WARP, *arguments)
         return float(losses.sum()) * scale
 
     def count_correct(self, logits: Tensor, labels: Tensor, nodes: Tensor) -> float:
-        marks = self._runtime.empty((len(nodes),), torch.float64)
-        self._launch("mark_correct", len(nodes) * WARP, logits, labels, nodes, *logits.shape, marks)
+        marks = self.empty(torch.float64, len(nodes))
+        self.launch("mark_correct", len(nodes) * WARP, logits, labels, nodes, *logits.shape, marks)
         return float(marks.sum())

@@ -1,0 +1,41 @@
+"""Grow subgraphs with a GPU. It chooses and reads each hop's edges, and the host keeps the frontier."""
+
+import numpy as np
+import torch
+
+from outcrop.stages.graph.cuda.launching import WARP
+from outcrop.stages.sample.cuda.pages import GpuPages
+from outcrop.stages.sample.growing import Grower
+from outcrop.stages.sample.selecting import Hop
+
+SCAN_BYTES = 40
+
+
+class GpuGrower(Grower):
+    pages: GpuPages
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def _draw(
+        self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        pages, gpu, last, draws = self.pages, self.pages.gpu, int(np.searchsorted(hop.slots, high)), high - low
+        begin, end, count = int(hop.units[unit]), int(hop.units[last]), last - unit
+        owners, nodes = gpu.put(hop.owners[begin:end]), gpu.put(hop.nodes[begin:end])
+        lists = hop.firsts[begin : end + 1], hop.units[unit : last + 1] - begin, hop.slots[unit : last + 1] - low
+        keys, picks = (hop.key, hop.number, hop.first_instance, owners, nodes), gpu.empty(torch.int64, draws)
+        units = (*map(gpu.put, lists), count, picks, draws)
+        scans = gpu.empty(torch.uint8, count * self.biased, SCAN_BYTES), gpu.empty(torch.float64, draws * self.biased)
+        gpu.launch(
+            "draw_evenly", count * WARP, *keys, *units, hop.replace, gpu.put(whole[unit:last]), hop.pooled, *scans
+        )
+        if self.biased:
+            pages.finish("draw_by_bias", count * WARP, *keys, *units, hop.replace, hop.weighted, *scans)
+        found = [gpu.empty(dtype, draws) for dtype in (torch.int32, torch.int32, torch.bool)]
+        gpu.launch("find_edges", draws, pages.offsets, nodes, *units, *found)
+        pages.finish("read_edges", draws, *keys, picks, draws, hop.weighted, *found)
+        entries, sources, joins = map(gpu.get, found)
+        entries += begin
+        return entries, sources, joins
