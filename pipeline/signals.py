@@ -1,23 +1,38 @@
-"""Put off Ctrl-C and SIGTERM for a moment."""
+"""Put Ctrl-C and SIGTERM off until a safe point. Raised just anywhere, they can leave a thread pool's lock held."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+
+_put_off: list[Callable[[], object]] = []
+
+
+def _is_main() -> bool:
+    """Handlers run on the main thread alone."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def heed_signals() -> None:
+    while _put_off and _is_main():
+        _put_off.pop()()
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Handlers run on the main thread alone, so no other needs this."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    caught: list[int] = []
+    """Signals take effect at `heed_signals`, and at the end."""
+    numbers: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM) if _is_main() else ()
     usual = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+
+    def put_off(number: int, _: object) -> None:
+        _put_off[:] = [partial(usual[number], number, None)]
+
     try:
         for number in usual:
-            signal.signal(number, lambda number, _: caught.append(number))
+            signal.signal(number, put_off)
         yield
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
-        if caught:
-            signal.raise_signal(caught[0])
+        heed_signals()

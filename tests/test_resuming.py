@@ -101,8 +101,8 @@ def test_a_damaged_checkpoint_is_not_used(tmp_path, small, monkeypatch, capsys):
 def test_sigterm_saves_a_checkpoint(tmp_path, small):
     recipe = write_recipe(tmp_path, whole_pipeline(small.ingest, epochs=10**6))
     said, status = signal_during(recipe, "model: epoch 1/", 0, signal.SIGTERM)
+    assert status == 1 and "Traceback" not in said and "saved a checkpoint" in said
     saved = int(re.search(r"saved a checkpoint after epoch (\d+)", said)[1])
-    assert (status, "Traceback" in said) == (1, False)
     assert run(recipe, overrides={"stages.model.epochs": saved + 1})["model"]["metrics"]["resumed_from"] == saved
 
 

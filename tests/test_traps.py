@@ -61,9 +61,10 @@ def reversed_edges(patch):
 
 
 def degrees_within_a_partition(patch):
-    def add_degrees(spans, narrow, wide, values, first, own, apart, degrees, loops, add=nodes.add_degrees):
+    def add_degrees(spans, narrow, wide, counts, values, first, own, apart, degrees, loops, add=nodes.add_degrees):
         inside = np.isin(first + (wide if len(wide) else narrow), own)
-        add(spans, narrow, wide, np.float32(inside * (values if len(values) else 1)), first, own, apart, degrees, loops)
+        values = np.float32(inside * (values if len(values) else 1))
+        add(spans, narrow, wide, counts, values, first, own, apart, degrees, loops)
 
     patch(nodes, "add_degrees", add_degrees)
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
+from outcrop.pipeline.signals import heed_signals
 
 Item = TypeVar("Item", contravariant=True)
 Slot = TypeVar("Slot", contravariant=True)
@@ -72,6 +73,7 @@ class Ring:
             free.append((slot, work.commit(item, slot)))
 
         for item in items:
+            heed_signals()
             if not free:
                 retire()
             slot, writes = free.popleft()

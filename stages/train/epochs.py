@@ -11,7 +11,6 @@ from torch import Tensor
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.signals import uninterrupted
 from outcrop.stages.train import Train
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.checkpoints import Checkpoints, State
@@ -32,7 +31,7 @@ def _finite(value: float, what: str, epoch: int) -> float:
 
 @dataclass(frozen=True)
 class Trainer:
-    """It changes `state` only in ways that a signal cannot cut short, so that the state can always be saved."""
+    """Signals are heeded only while a program runs, when `state` is whole and can be saved."""
 
     stage: Train
     model: Model
@@ -72,11 +71,10 @@ class Trainer:
             "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.members)
         )
         loss = _finite(run.total, "the loss", epoch)
-        with uninterrupted():
-            optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
-            self.model.update_statistics(state.weights, run.sums)
-            state.losses.append(loss)
-            state.costs.append({name: after - before[name] for name, after in self._meters().items()})
+        optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
+        self.model.update_statistics(state.weights, run.sums)
+        state.losses.append(loss)
+        state.costs.append({name: after - before[name] for name, after in self._meters().items()})
 
     def _score(self, split: str, weights: Weights, epoch: int) -> float | None:
         if (value := self.score_on(split, weights)) is not None:
@@ -95,11 +93,10 @@ class Trainer:
         if not self.objective.graph.val or (state.history and state.history[-1]["epoch"] == state.epoch):
             return
         score, sign = self._score("val", state.weights, state.epoch), -1 if self.objective.metric in ERRORS else 1
-        with uninterrupted():
-            state.history.append({"epoch": state.epoch, "score": score})
-            if state.best < 0 or sign * state.history[-1]["score"] > sign * state.history[state.best]["score"]:
-                state.best = len(state.history) - 1
-                state.kept = {name: weight.clone() for name, weight in state.weights.items()}
+        state.history.append({"epoch": state.epoch, "score": score})
+        if state.best < 0 or sign * state.history[-1]["score"] > sign * state.history[state.best]["score"]:
+            state.best = len(state.history) - 1
+            state.kept = {name: weight.clone() for name, weight in state.weights.items()}
 
     def conclude(self, state: State) -> tuple[Weights, dict[str, Any]]:
         """Return the weights to keep, and the metrics. `state` is left as a longer run would have it."""

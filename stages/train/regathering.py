@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
+from outcrop.pipeline.signals import heed_signals
 from outcrop.pipeline.sizes import MIB
 from outcrop.stages.train.accumulating import Accumulator
 from outcrop.stages.train.block import Block, Subgraph
@@ -86,6 +87,7 @@ class Regatherer:
                 gathered, gradients = rows[: len(halo)], rows[len(halo) :].zero_()
                 self._gather(cache, number, halo, gathered)
                 for subgraph, places in self._chunks(step, wave, halo):
+                    heed_signals()
                     given = reader.take(subgraph.own) if reader else None
                     result = step.apply(block, subgraph, gathered.index_select(0, places), given)
                     if result is not None and sums:

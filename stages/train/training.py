@@ -51,8 +51,9 @@ def train(stage: Train, context: Context) -> Outcome:
     with Pool(context.budget) as pool:
         trainer = _start(stage, model, objective, state, pool, context)
         try:
-            trainer.train(state, checkpoints)
-            weights, metrics = trainer.conclude(state)
+            with uninterrupted():
+                trainer.train(state, checkpoints)
+                weights, metrics = trainer.conclude(state)
         except KeyboardInterrupt:
             if state.epoch > resumed:
                 with uninterrupted():

@@ -10,7 +10,8 @@ typedef unsigned int u32;
 constexpr int THREADS = 128, WARPS = THREADS / 32;
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// Room for five blocks on a multiprocessor is 96 registers a thread. Left to choose, ptxas spills to reach 64.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 5)
 #define HELPER __device__ __forceinline__
 
 HELPER int lane_number() { return threadIdx.x & 31; }
