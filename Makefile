@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
 # For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
 TOOLS ?= ../shared/tools
@@ -9,7 +9,7 @@ GPU_CUDA ?= 13
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
 	$(foreach tag,manylinux_2_28 manylinux_2_24 manylinux_2_17 manylinux2014,--platform $(tag)_x86_64)
 
-.PHONY: demo setup test lint gpu-kit gpu-check
+.PHONY: demo setup test lint kernels gpu-kit gpu-check
 
 demo: .venv/.base
 	$(BIN)/outcrop run recipes/demo.yaml
@@ -17,13 +17,18 @@ demo: .venv/.base
 setup: .venv/.dev build/typing/outcrop
 
 # Idle threads that spin would take the cores from the other worker.
-test: lint
+test: setup
+	$(MAKE) -j2 lint kernels
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p outcrop.pipeline -p outcrop.stages
+
+# Once, so that the test workers do not each compile them.
+kernels: setup
+	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
 
 gpu-kit:
 	rm -rf build/gpu-kit

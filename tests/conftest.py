@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -41,6 +42,11 @@ def make_tasks(tmp_path):
         return Tasks(crew, tmp_path, Progress("test"), Journal(tmp_path, tmp_path))
 
     return make
+
+
+def pytest_collection_finish():
+    """Collecting garbage would otherwise go through all of torch's and numba's objects, again and again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -22,7 +22,6 @@ from types import ModuleType, SimpleNamespace
 import cuda_on_host
 import linked_on_host
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outcrop.pipeline import devices
 from outcrop.pipeline.memory import transfers
@@ -107,6 +106,15 @@ class Allocation:
             gpu.buffers[host.data_ptr()] = host
 
 
+def mapped(change, value):
+    """Change each tensor in nested lists and dicts. torch's own way takes most of a test's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([mapped(change, each) for each in value])
+    if isinstance(value, dict):
+        return {name: mapped(change, each) for name, each in value.items()}
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -125,11 +133,17 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments, keywords=None):
-        tensors = [each for each in tree_leaves((arguments, keywords)) if isinstance(each, torch.Tensor)]
+        tensors = []
+
+        def on_the_host(tensor):
+            tensors.append(tensor)
+            return tensor.host if isinstance(tensor, cls) else tensor
+
+        plain, named = mapped(on_the_host, (arguments, keywords or {}))
         allocation = next(each for each in tensors if isinstance(each, cls)).allocation
-        gpu, (plain, named) = allocation.gpu, tree_map_only(cls, lambda each: each.host, (arguments, keywords or {}))
+        gpu = allocation.gpu
         if operation.is_view:
-            return tree_map_only(torch.Tensor, lambda view: cls(view, allocation), operation(*plain, **named))
+            return mapped(lambda view: cls(view, allocation), operation(*plain, **named))
         stream, on_host = gpu.current(), [each for each in tensors if not isinstance(each, cls) and each.dim()]
         assert operation is aten.copy_.default or gpu.mixing or not on_host, (
             f"{operation} mixes host and device tensors"
@@ -138,7 +152,7 @@ class OnDevice(torch.Tensor):
             gpu.workspaces[stream] = Allocation(gpu, gpu.workspace_bytes)
         if not operation._schema.is_mutable:
             stream.synchronize()
-            return tree_map_only(torch.Tensor, gpu.adopt, operation(*plain, **named))
+            return mapped(gpu.adopt, operation(*plain, **named))
         stream.add(lambda: operation(*plain, **named))
         if on_host:
             stream.synchronize()

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -20,12 +21,17 @@ HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_
 
 def allowed_memory() -> int:
     """Return the least of the machine's, the container's and the SLURM job's memory."""
-    limits = [psutil.virtual_memory().total, *_cgroup_limits()]
+    limits = [_machine_memory()]
     if per_node := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
         limits.append(per_node * MIB)
     if per_cpu := int(os.environ.get("SLURM_MEM_PER_CPU", 0)):
         limits.append(per_cpu * MIB * int(os.environ.get("SLURM_CPUS_ON_NODE", 1)))
     return min(limits)
+
+
+@cache
+def _machine_memory() -> int:
+    return int(min([psutil.virtual_memory().total, *_cgroup_limits()]))
 
 
 def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> list[int]:
