@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 # For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
 TOOLS ?= ../shared/tools
@@ -28,6 +28,7 @@ lint: setup
 
 # Once, so that the test workers do not each compile them.
 kernels: setup
+	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
 
 gpu-kit:
