@@ -58,6 +58,10 @@ class Finding:
     value: Any  # the same as JSON
     ok: bool = True
 
+    @classmethod
+    def of_check(cls, name: str, agrees: bool) -> Finding:
+        return cls(name, "agrees with its reference" if agrees else "DIFFERS from its reference", agrees, agrees)
+
 
 class Stage(Parameters):
     """One step of a recipe. The fields of a subclass are its keys.

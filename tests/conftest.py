@@ -14,7 +14,8 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.progress import Progress
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.tasks import Tasks
-from outcrop.stages.train import hardware, placement, storage
+from outcrop.stages.graph import hardware
+from outcrop.stages.train import placement, storage
 from outcrop.stages.train.opening import open_device
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)

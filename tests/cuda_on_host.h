@@ -127,6 +127,12 @@ static unsigned ballot(unsigned mask, bool vote, int line) {
     return votes;
 }
 
+template <class T> T swap_if(T* at, T old, T value) {
+    const T found = *at;
+    if (found == old) *at = value;
+    return found;
+}
+
 }  // namespace host
 
 #define __syncthreads() host::pause(host::AT_BLOCK, __LINE__)
@@ -137,8 +143,11 @@ static unsigned ballot(unsigned mask, bool vote, int line) {
 #define __ffs __builtin_ffs
 #define atomicAdd(at, value) (*(at) += (value))
 #define atomicMax(at, value) (*(at) = *(at) > (value) ? *(at) : (value))
+#define atomicMin(at, value) (*(at) = *(at) < (value) ? *(at) : (value))
+#define atomicCAS(at, old, value) host::swap_if(at, old, value)
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
+#define __float_as_uint host::bits_as<unsigned>
 #define __int_as_float host::bits_as<float>
 
 #define EXPORT(kernel)                                                                                             \

@@ -118,8 +118,17 @@ def awkward_graph(
     return Files(keys, as_data(matrix, x, y, split, weighted=True), ids)
 
 
+class Mlp(models.MLP):
+    def __init__(self, features, hidden, layers, classes, norm=None, **options):
+        super().__init__([features, *[hidden] * (layers - 1), classes], norm=norm, **options)
+        self.convs = list(self.lins)
+
+    def forward(self, x, edge_index):
+        return super().forward(x)
+
+
 def pyg_model(keys, data, outputs=None):
-    kind = {"gcn": models.GCN, "sage": models.GraphSAGE, "gat": models.GAT, "gin": models.GIN}[keys["name"]]
+    kind = {"gcn": models.GCN, "sage": models.GraphSAGE, "gat": models.GAT, "gin": models.GIN, "mlp": Mlp}[keys["name"]]
     options = {key: keys[key] for key in ("aggr", "heads", "dropout") if key in keys}
     if keys.get("norm"):
         options |= {"norm": f"{keys['norm']}_norm", "norm_kwargs": {"mode": "node"} if keys["norm"] == "layer" else {}}
@@ -134,6 +143,17 @@ def pyg_model(keys, data, outputs=None):
         for conv in model.convs[1:-1]:
             conv.register_forward_hook(lambda conv, inputs, output: output + inputs[0])
     return model
+
+
+def with_sparse_features(files, folder, width=300, layout="csr"):
+    """Give a graph sparse features, with repeated entries, empty rows and a full one."""
+    rng, count = np.random.default_rng(0), files.data.num_nodes
+    rows, columns = rng.integers([[count * 9 // 10], [width]], size=(2, 5 * count))
+    rows, columns = np.r_[rows, rows[:9], np.full(width, 3)], np.r_[columns, columns[:9], :width]
+    matrix = sp.coo_array((rng.standard_normal(len(rows)), (rows, columns)), shape=(count, width))
+    sp.save_npz(folder / "sparse.npz", matrix.asformat(layout))
+    data = files.data.clone().update({"x": torch.tensor(matrix.toarray(), dtype=torch.float32)})
+    return Files(files.ingest | {"features": folder / "sparse.npz"}, data, files.ids)
 
 
 def pyg_logits(model, data):

@@ -13,8 +13,10 @@ from outcrop.stages.graph.cuda import sources
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 
 
+@pytest.mark.parametrize("folder", ["graph/cuda", "bfs", "multiply"])
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(architecture):
+def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(architecture, folder):
+    text, names = (call(sources.HERE.parents[1] / folder) for call in (sources.source, sources.kernel_names))
     try:
         paths = {file.name: str(file.locate()) for file in files("nvidia-cuda-nvrtc")}
     except PackageNotFoundError:
@@ -29,14 +31,14 @@ def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(architecture):
         return buffer.raw
 
     options = [*CUPY_OPTIONS, f"-arch={architecture}", "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"]
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), sources.source().encode(), b"all.cu", 0, None, None) == 0
+    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"all.cu", 0, None, None) == 0
     status = nvrtc.nvrtcCompileProgram(
         program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
     )
     assert (status, output("ProgramLog").decode().strip("\0\n")) == (0, "")
     binary = output("CUBIN")
-    assert len(sources.kernel_names()) > 10
-    assert all(f".text.{name}\0".encode() in binary for name in sources.kernel_names())
+    assert len(names) > (10 if folder == "graph/cuda" else 1)
+    assert all(f".text.{name}\0".encode() in binary for name in names)
 
 
 def test_the_launcher_and_the_kernels_agree_on_threads_and_there_are_no_atomics():

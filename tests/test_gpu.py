@@ -14,7 +14,17 @@ import cuda_on_host
 import numpy as np
 import pytest
 import torch
-from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
+from graphs import (
+    ROOT,
+    TINY,
+    awkward_graph,
+    preprocessing,
+    public_graph,
+    run_stages,
+    whole_pipeline,
+    with_sparse_features,
+    write_recipe,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matching import check_matches_pyg, check_user_model
@@ -28,7 +38,7 @@ from outcrop.stages.graph.cuda import sources
 from outcrop.stages.train import blocking, placement
 
 CUDA = {"device": "cuda"}
-OTHERS = "diagnosing", "pages"  # whose waits are not training's
+OTHERS = "diagnosing", "pages", "trees"  # whose waits are not training's
 TIERS = {
     "device": CUDA,
     "host": CUDA | {"device_memory": "4MiB"},
@@ -144,7 +154,7 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
     """A kernel that runs too early may follow a wild address, so each run has a process of its own."""
     files = awkward_graph(tmp_path, nodes=330, edges=18_000, features=20, duplicates="keep")
     run_stages(tmp_path, preprocessing(files.ingest))
-    simulated.eagerness = 0
+    sparse, simulated.eagerness = with_sparse_features(files, tmp_path), 0
     cuda_on_host.build(sources.source())  # once, for every process
 
     def wait_elsewhere(pending):
@@ -161,7 +171,7 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
         if module.endswith(("rig", "edges", "none")):
             simulated.mixing = True
             check_user_model(tmp_path, files, CUDA, layers=["gated", "gated"])
-        check_matches_pyg(tmp_path, files, keys, CUDA)
+        check_matches_pyg(tmp_path, sparse if module.endswith("passes") else files, keys, CUDA)
         monkeypatch.setattr(placement.Planner, "_lay_out", starved[1]["lay_out"])
         check_matches_pyg(tmp_path, files, keys, CUDA)
 

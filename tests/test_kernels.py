@@ -30,6 +30,12 @@ def test_records_give_their_rows_back(device, width, form, count, low, data):
     checks.check_records(device, width, form, count, low, data.draw(st.sampled_from([0, 0.25, 1])))
 
 
+@settings(max_examples=15)
+@given(WIDTHS, st.sampled_from([0, 0.5]), st.sampled_from([1, 33, 120]), st.sampled_from([1, 40, 500]))
+def test_sparse_features(device, width, rate, count, features):
+    checks.check_sparse(device, width, rate, count, features)
+
+
 @settings(max_examples=40)
 @given(WIDTHS, st.booleans(), st.sampled_from([2, 70, 900]), st.sampled_from([0, 1, 4]), st.data())
 def test_aggregation_with_empty_rows_hubs_and_any_width(device, width, packed, count, low, data):

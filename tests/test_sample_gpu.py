@@ -11,9 +11,9 @@ from graphs import ROOT, arrays_of, preprocessing, run_stages
 
 from outcrop.pipeline import InputError
 from outcrop.stages.graph.cuda.sources import kernel_names
+from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.sample.algorithms import BUILT_IN
 from outcrop.stages.sample.cuda import linking
-from outcrop.stages.train.hardware import Hardware
 
 CUDA = {"device": "cuda"}
 USERS = runpy.run_path(ROOT / "tests" / "user_algorithms.py")

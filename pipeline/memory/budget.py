@@ -89,6 +89,10 @@ class Budget:
         """Count memory that is not graph data against `memory` alone."""
         self._overhead += count
 
+    def expect(self, *libraries: str) -> None:
+        """Set aside what these libraries will take, where a task imports them after the budget was measured."""
+        self.set_aside(sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules))
+
     def require(self, count: int) -> None:
         """Refuse unless `count` more bytes fit."""
         check_all(self._resources, [("", self._overhead, self.held + count)])

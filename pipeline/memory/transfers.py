@@ -11,8 +11,9 @@ from typing import Any, Protocol
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.sizes import MIB, ranges
 
-IO_THREADS = 4
+IO_THREADS, PIECE_BYTES = 4, 32 * MIB
 
 Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
 
@@ -79,3 +80,10 @@ class Transfers:
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def read_whole(array: DiskArray, allocate: Callable[[int], Buffer], transfers: Transfers) -> Buffer:
+    """Read a vector to a new buffer, several pieces at a time."""
+    buffer, spans = allocate(array.nbytes), ranges(0, len(array), PIECE_BYTES // array.row_bytes)
+    wait_all([transfers.read_rows(array, low, high, buffer[low * array.row_bytes :]) for low, high in spans])
+    return buffer

@@ -74,6 +74,13 @@ class Draft(ExitStack):
         if not arrays:
             self._pieces |= result.pieces
 
+    def refer_without(self, result: Result, *pieces: str) -> None:
+        """Take over all of an input but the named pieces, as far as it has them."""
+        self.refer(result)
+        for name in filter(self._pieces.__contains__, pieces):
+            for array in self._pieces.pop(name)["arrays"]:
+                self._references.pop(array, None)
+
     def piece(self, name: str, depends_on: Any, build: Callable[[], Facts], slow: bool = True) -> Facts:
         """Build some arrays, unless an earlier result has them from the same `depends_on`; return their facts.
 

@@ -33,7 +33,7 @@ class Bcsr(GraphStage):
         graph = GraphFacts(**inputs["input"])
         bands = self.band_count(graph.nodes)
         index = bands * graph.nodes * 3 // 16 + 4 * min(graph.edges, bands * graph.nodes)
-        fixed = graph.parts * bands * BYTES_PER_TILE + 4 * graph.features * graph.feature_bytes
+        fixed = graph.parts * bands * BYTES_PER_TILE + 4 * graph.features * graph.feature_bytes * (not graph.sparse)
         return Estimate(
             graph.with_(bands=bands),
             schedule=f"sort the edges into {graph.parts:,} × {bands} tiles{'' if graph.symmetric else ', both ways'}",
@@ -46,7 +46,8 @@ class Bcsr(GraphStage):
             ),
             store_bytes=(graph.edge_bytes + index) * (1 if graph.symmetric else 2) + graph.all_feature_bytes,
             scratch_bytes=max(
-                8 * graph.edges + 2 * graph.edge_bytes + 4 * index, graph.all_feature_bytes + 8 * graph.nodes
+                8 * graph.edges + 2 * graph.edge_bytes + 4 * index,
+                graph.all_feature_bytes * (3 if graph.sparse else 1) + 8 * graph.nodes,
             ),
         )
 

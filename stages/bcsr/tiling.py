@@ -15,9 +15,10 @@ from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
-from outcrop.stages.graph.adjacency import Adjacency, copy_joined
+from outcrop.stages.graph.adjacency import Adjacency, copy_joined, write_edges
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
 from outcrop.stages.graph.permuting import inverse, permute_rows
 from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries
 
@@ -43,6 +44,11 @@ def bcsr(stage: Bcsr, context: Context) -> Outcome:
         return {"bytes": sum(size for size, _ in sides), "csr_bytes": sum(size for _, size in sides)}
 
     def features() -> Facts:
+        if graph.sparse:
+            shares, rules = Adjacency.stored(source, SPARSE).shares(context.tasks), Rules(graph.features, weighted=True)
+            sources = [partial(_placed_rows, share, source.cold("order")) for share in shares]
+            write_edges(context, sources, rules, graph.fullest[-1], 8 * graph.nodes, ORDERED_SPARSE, graph.nodes)
+            return {}
         rows = source.raw("features")
         target = draft.raw("ordered_features", rows.shape, rows.dtype)
         permute_rows(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
@@ -101,6 +107,11 @@ def placed_entries(source: EntrySource, order: ColdArray, width: int, transpose:
             bands, columns = np.divmod(columns, width)
             rows = bands.astype(np.int64) * len(position) + rows
         yield rows, columns, weights
+
+
+def _placed_rows(source: EntrySource, order: ColdArray, room: int) -> Iterator[Entries]:
+    position = inverse(order.load())
+    return ((position[rows], columns, values) for rows, columns, values in source(room))
 
 
 def _index_band(entries: SortedEntries, band: int, stored_bounds: ColdArray, folder: Path, room: int) -> _Band:

@@ -22,6 +22,7 @@ BYTES_PER_COLUMN = 8 * POINT_WIDTH + 128  # two bases; or the codebook, in its s
 
 
 def compressed(graph: GraphFacts, groups: int, edges: int, span: int) -> GraphFacts:
+    graph = replace(graph, fullest=())
     if groups == graph.nodes:
         return replace(graph, span=span)
     return replace(
@@ -40,7 +41,7 @@ class Compress(GraphStage):
     seed: Seed = 0
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph = GraphFacts(**inputs["input"])
+        graph = replace(GraphFacts(**inputs["input"]), fullest=())  # it reads them dense
         sizing = Sizing(graph, self.ratio, self.merge)
         groups = sizing.groups()
         span, edges = sizing.fit(groups, graph.edges, sizing.vector_bytes(groups)) or (SPANS[-1], graph.edges)

@@ -22,6 +22,7 @@ from outcrop.stages.compress.quantising import quantise
 from outcrop.stages.compress.sizing import Sizing, map_bytes
 from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.facts import GraphFacts, codebook_bytes
+from outcrop.stages.graph.features import dense_features
 from outcrop.stages.graph.randomness import stream
 
 VECTORS = "groups", "sizes", "loops"
@@ -39,7 +40,7 @@ def compress(stage: Compress, context: Context) -> Outcome:
     labels = Labels(source.cold("labels"), source.cold("split")) if graph.labels == "classes" and graph.train else None
     metrics: Facts = {"homophily": labels and _check_homophily(edges, labels, graph, context), "purity": None}
 
-    rows: list[DiskArray] = [source.raw("features")]
+    rows: list[DiskArray] = [dense_features(source)]
     if (count := sizing.groups()) == graph.nodes:
         (span, kept), size = _fitted(sizing, count, graph.edges, 0), graph.edge_bytes + edges.offsets.nbytes
     else:
@@ -89,7 +90,7 @@ def _merge(
     """Find and store the groups, and return them with their metrics."""
     source, tasks, fixed = context.inputs["input"], context.tasks, BYTES_PER_LABEL * graph.nodes
     edges = Adjacency.stored(source).unweighted()
-    points, hops = _smoothed(tasks, edges, reduce_features(tasks, source.raw("features"), stage.seed), labels)
+    points, hops = _smoothed(tasks, edges, reduce_features(tasks, dense_features(source), stage.seed), labels)
     groups = merge_nodes(tasks, edges, graph.symmetric, points, count, stream(stage.seed, 0))
     write = partial(_write_vectors, edges, groups, [context.draft.cold(name) for name in VECTORS])
     tasks.run_one("writing groups", write, fixed=fixed, useful=16 * MIB)

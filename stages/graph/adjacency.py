@@ -28,9 +28,9 @@ class Adjacency:
     weights: Sequence[DiskArray]  # likewise, or none
 
     @classmethod
-    def stored(cls, result: Result) -> "Adjacency":
-        weights = [result.raw("edge_weights")] if result.has("edge_weights") else []
-        return cls(result.raw("edge_offsets"), [result.raw("edge_sources")], weights)
+    def stored(cls, result: Result, names: Sequence[str] = EDGES) -> "Adjacency":
+        weights = [result.raw(names[2])] if result.has(names[2]) else []
+        return cls(result.raw(names[0]), [result.raw(names[1])], weights)
 
     @classmethod
     def spilled(cls, tasks: Tasks, entries: SortedEntries, nodes: int) -> "Adjacency":
@@ -104,17 +104,21 @@ def write_edges(
     expected: int,
     fixed: int = 0,
     names: Sequence[str] = EDGES,
+    rows: int = 0,
 ) -> Facts:
-    """Store entries (row, column, weight) as the three arrays of a CSR, and return what was found in them."""
-    tasks, draft, nodes = context.tasks, context.draft, rules.width
-    entries = sort_entries(tasks, "edges", sources, rules, expected=expected, fixed=fixed)
-    count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror)
+    """Store entries (row, column, weight) as the three arrays of a CSR, and return what was found in them.
+
+    `rows` is for a matrix of features, which is not square.
+    """
+    tasks, draft, nodes, label = context.tasks, context.draft, rows or rules.width, "features" if rows else "edges"
+    entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)
+    count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror or rows > 0)
     isolated = tasks.run_one("counting rows", count, fixed=9 * nodes, useful=32 * len(entries))
     entries.delete_rows()
     pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]
     if rules.weighted:
         pairs.append((entries.weights, draft.raw(names[2], (len(entries),), np.float32)))
-    copy_joined(tasks, "writing edges", pairs)
+    copy_joined(tasks, f"writing {label}", pairs)
     entries.delete()
     return {
         "edges": len(entries),
@@ -124,11 +128,11 @@ def write_edges(
     }
 
 
-def _write_offsets(entries: SortedEntries, target: RawArray, symmetric: bool, room: int) -> int:
+def _write_offsets(entries: SortedEntries, target: RawArray, rows_alone: bool, room: int) -> int:
     """Write the offsets, and return how many nodes have no edge in either direction."""
     offsets = entries.offsets(0, len(target) - 1, room)
     target.write(0, len(target), [offsets])
     isolated = offsets[1:] == offsets[:-1]
-    for columns in () if symmetric else joined_batches(entries.columns, room // 32):
+    for columns in () if rows_alone else joined_batches(entries.columns, room // 32):
         isolated[columns] = False
     return int(np.count_nonzero(isolated))

@@ -15,7 +15,7 @@ from torch import Tensor
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import PAGE, ceil_div
 from outcrop.stages.graph.codes import ProductCodes
-from outcrop.stages.graph.device import Attention, Device, Form, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Device, Dropout, Form, Record, Rows, Scaling, Slab, SparseRows
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 from outcrop.stages.graph.rows import most_record_bytes
@@ -123,6 +123,31 @@ def check_records(device: Device, width: int, form: Form, count: int = 200, low:
     device.decode(Record(data, rows_of(device, stored, first), (low, high), form), nodes, out)
     expected[:, low:high] = (x * stored[:, None])[first:][wanted[first:], low:high]
     _assert_close(out, expected, 0)
+
+
+def check_sparse(device: Device, width: int, rate: float, count: int = 90, features: int = 150) -> None:
+    """Half of the rows from some one on are wanted. One is full, and some are empty."""
+    rng, low, key = np.random.default_rng(width), count // 4, 7
+    x = rng.standard_normal((count, features)) * (
+        rng.random((count, features)) < 0.1 * rng.integers(2, size=(count, 1))
+    )
+    wanted, names = rng.random(count) < 0.5, rng.permutation(count).astype(np.int32)
+    x[-1], wanted[-1], wanted[:low] = 1 + np.arange(features) % 3, True, False
+    matrix, nodes = sparse.csr_array(x), device.list_nodes(rows_of(device, wanted))
+    first, arrays = int(matrix.indptr[low]), (matrix.indices.astype(np.int32), matrix.data.astype(np.float32))
+    rows = SparseRows(
+        device.put(matrix.indptr.astype(np.int64)), first, *(device.put(a[first:].view(np.uint8)) for a in arrays)
+    )
+    dense, out = (_place(device, np.full((wanted.sum(), each), np.nan)) for each in (features, width))
+    device.decode(Record(rows.columns, rows_of(device, wanted), (0, features), "sparse", rows), nodes, dense)
+    _assert_close(dense, x[wanted])
+
+    dropout, dropped = Dropout(rate, key, device.put(names)), (x * dropout_mask(rate, key, names, features))[wanted]
+    weights, gradient = rng.standard_normal((features, width)), rng.standard_normal((wanted.sum(), width))
+    device.sparse_product(rows, nodes, dropout, placed := _place(device, weights), out)
+    _assert_close(out, dropped @ weights, 1e-4)
+    device.sparse_gradient(rows, nodes, dropout, _place(device, gradient), placed)
+    _assert_close(placed, weights + dropped.T @ gradient, 1e-4)
 
 
 def check_codes(device: Device, width: int, span: int, count: int = 300, first_word: int = 0) -> None:
@@ -266,6 +291,7 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "attention": [partial(check_attention, attention=Attention(3, 141, True, back, 0.3)) for back in (False, True)],
     "maximum": [partial(check_maximum, width=75)],
     "records": [partial(check_records, width=75, form=form) for form in ("float32", "float16", "packed")],
+    "sparse features": [partial(check_sparse, width=47, rate=rate) for rate in (0, 0.3)],
     "codes": [
         partial(check_codes, width=width, span=span, first_word=1) for width, span in ((75, 2), (40, 1), (98, 3))
     ],

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from outcrop.pipeline.memory.transfers import Buffer, Transfers
     from outcrop.stages.graph.tiles import Strip
 
-Form = Literal["float32", "float16", "packed"]
+Form = Literal["float32", "float16", "packed", "sparse"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,31 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class SparseRows:
+    """Some rows of a CSR. A row's columns ascend."""
+
+    offsets: Buffer  # (nodes + 1,) int64
+    first: int  # the entry that the next two start at
+    columns: Buffer  # the bytes of int32 and of float32 values
+    values: Buffer
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """A row draws its mask from `key` and `names[node]` alone."""
+
+    rate: float
+    key: int
+    names: Buffer
+
+
+@dataclass(frozen=True)
 class Record:
     data: Buffer  # bytes
     rows: Rows
     columns: tuple[int, int]
     form: Form = "float32"
+    sparse: SparseRows | None = None  # in that form, in place of `data`
 
 
 @dataclass(frozen=True)
@@ -138,6 +158,12 @@ class Device(Protocol):
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         """out = the rows that a block of codes stands for."""
+
+    def sparse_product(self, x: SparseRows, nodes: Buffer, dropout: Dropout, weights: Tensor, out: Tensor) -> None:
+        """out = dropout(x[nodes]) · weights."""
+
+    def sparse_gradient(self, x: SparseRows, nodes: Buffer, dropout: Dropout, gradient: Tensor, out: Tensor) -> None:
+        """out += dropout(x[nodes])ᵀ · gradient."""
 
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         """Make `slab.where` locate the records that start at these bytes of its memory, and no others."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -47,10 +48,14 @@ class GraphFacts:
     span: int = 0  # columns to a code, where the features are codes
     members: int = 0  # the original nodes, where `nodes` are groups of them; ids, labels and splits are the members'
     counted: bool = False  # the weights are 16-bit counts of an unweighted graph's edges
+    fullest: Sequence[int] = ()  # of sparse features: at k, the most entries in any 2^k rows; the last is all of them
     guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
 
     def with_(self, **changes: Any) -> Facts:
         return asdict(replace(self, **changes))
+
+    def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
+        return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
 
     @property
     def sure_nodes(self) -> int:
@@ -66,7 +71,16 @@ class GraphFacts:
         return self.edges * (6 if self.counted else 8 if self.weighted else 4)
 
     @property
+    def sparse(self) -> bool:
+        return bool(self.fullest)
+
+    def most_entries(self, rows: int) -> int:
+        return self.fullest[min((rows - 1).bit_length(), len(self.fullest) - 1)]
+
+    @property
     def all_feature_bytes(self) -> int:
+        if self.sparse:
+            return 8 * (self.fullest[-1] + self.nodes)
         return self.nodes * (code_bytes(self.features, self.span) if self.span else self.features * self.feature_bytes)
 
 

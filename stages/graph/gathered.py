@@ -7,6 +7,7 @@ from outcrop.pipeline.sizes import KIB
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.features import dense_features
 
 GAP_BYTES, READ_BYTES = 64 * KIB, 512 * KIB  # rows closer than the first are read together, up to the second
 
@@ -31,8 +32,8 @@ class NodeValues:
         self._codes = ProductCodes.stored(graph) if facts.span else None
         self._vectors = {name: graph.cold(name).load() for name in ("labels", "split") if graph.has(name)}
         self._arrays: dict[str, DiskArray | np.ndarray] = {}
-        for name in filter(graph.has, ("targets", "features")):
-            array = graph.raw(name)
+        for name in ["targets"] * graph.has("targets") + ["features"] * bool(facts.features):
+            array = dense_features(graph) if name == "features" else graph.raw(name)
             self._arrays[name], room = (array.read(), room - array.nbytes) if array.nbytes <= room else (array, room)
 
     def _rows(self, name: str, rows: Index) -> np.ndarray:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from outcrop.stages.graph.compiled import inline
 
 AHEAD = 16  # edges between asking for a row and using it
 LINE = 16  # floats in a cache line
@@ -35,6 +38,12 @@ def _multiply_add(builder: Any, weight: Any, values: Any, total: Any) -> Any:
 @intrinsic
 def popcount(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, signature, arguments: builder.ctpop(arguments[0])
+
+
+@inline
+def column_at(narrow: np.ndarray, wide: np.ndarray, first_column: int, edge: int) -> int:
+    """Return the source of an edge of a strip, whose columns have one of two widths."""
+    return first_column + (np.int64(wide[np.uintp(edge)]) if len(wide) else np.int64(narrow[np.uintp(edge)]))  # type: ignore[return-value]
 
 
 def _prefetching(locality: int) -> Any:

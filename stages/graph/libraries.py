@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 STAGES = Path(__file__).parents[1]
+CUDA_LIBRARIES = "torch", "cupy"
 
 
 def _is_cached(source: Path) -> bool:

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.store.chunking import CHUNK_BYTES
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.features import dense_features
 from outcrop.stages.graph.gathered import NodeValues
 
 
@@ -39,7 +42,7 @@ class Graph:
         return np.arange(self._facts.nodes)
 
     def _read_features(self, low: int, high: int) -> np.ndarray:
-        rows = self._result.raw("features").read(low, high)
+        rows = dense_features(self._result).read(low, high)
         return ProductCodes.stored(self._result).decode(rows) if self._facts.span else rows
 
     @property
@@ -50,14 +53,14 @@ class Graph:
 
         if not self._facts.features:
             return None
-        stored = self._result.raw("features")
+        stored = dense_features(self._result)
         dtype = np.float32 if self._facts.span else stored.dtype
         return dask.array.concatenate(
             [
                 dask.array.from_delayed(
                     dask.delayed(self._read_features)(low, high), (high - low, self._facts.features), dtype
                 )
-                for low, high in stored.chunk_ranges()
+                for low, high in ranges(0, len(stored), max(1, CHUNK_BYTES // (4 * self._facts.features)))
             ]
         )
 

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from outcrop.pipeline.sizes import KIB, MIB
+from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.sizes import KIB, MIB, ranges
 
 FORMULA = r"^([=+\-@\t\r])"
 
@@ -20,12 +22,21 @@ def batch_bytes(path: Path) -> int:
     return 128 * KIB if path.suffix.lower() == ".csv" else MIB
 
 
+def in_runs(runs: DiskArray, rows: DiskArray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield batches of `rows`, each row beside its run. A run's last column is its length."""
+    first = 0
+    for batch in runs.batches(size):
+        starts = first + np.append(0, batch[:, -1].cumsum(dtype=np.int64))
+        for low, high in ranges(first, first := int(starts[-1]), size):
+            yield batch.repeat(np.diff(starts.clip(low, high)), 0), rows.read(low, high)
+
+
 def write_batches(batches: Iterator[pa.RecordBatch], path: Path) -> None:
     """There is at least one batch, which may be empty."""
     if text := path.suffix.lower() == ".csv":
         batches = map(_as_text, batches)
     first = next(batches)
-    repeating = ["prediction", "instance", "hop"]
+    repeating = ["prediction", "instance", "hop", "root", "level"]
     with (
         pyarrow.csv.CSVWriter(str(path), first.schema)
         if text

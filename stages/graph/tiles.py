@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole, wait_all
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 
@@ -77,13 +77,20 @@ class Tiles:
         self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
 
     def keep(self, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
-        self._kept = [allocate(array.nbytes) for array in self.arrays]
-        wait_all(
-            [
-                transfers.read_rows(array, 0, len(array), kept)
-                for array, kept in zip(self.arrays, self._kept, strict=True)
-            ]
-        )
+        self._kept = [read_whole(array, allocate, transfers) for array in self.arrays]
+
+    def whole(self) -> Strip:
+        """Return the kept edges of every band."""
+        return self._kept_strip((0, 0, len(self.arrays[0]), 0, len(self.arrays[1])))
+
+    def _wanted(self, block: int, bands: Sequence[int]) -> list[Piece]:
+        spans = self._spans[block].tolist()
+        wanted: list[Piece] = [(band, *spans[band]) for band in bands if spans[band][3] > spans[band][2]]  # type: ignore[misc]
+        return wanted or [(0, spans[0][0], spans[0][1], spans[0][2], spans[0][2])]
+
+    def fits(self, block: int, bands: Sequence[int], capacity: int) -> bool:
+        """Tell whether `fetch` leaves all of a block's strips in a buffer of this size."""
+        return self._kept is not None or len(list(self._loads(self._wanted(block, bands), capacity))) == 1
 
     def _find_spans(self, band: int, block_rows: int) -> np.ndarray:
         """Return (blocks, 4): the ranges of `starts` and of `columns` that each block has in this band."""
@@ -99,7 +106,7 @@ class Tiles:
         counted[:, 1] |= bit[:, 1]  # the block's range ends after its last row
         slot = slot + index.rank[word] + np.bitwise_count(index.bits[word] & counted)
         flat, edges = slot.reshape(-1), edge.reshape(-1).copy()
-        for low, high in ranges(int(flat[0]), int(flat[-1]) + 1, 16 * max(block_rows, PAGE)):
+        for low, high in ranges(int(flat[0]), int(flat[-1]) + 1, 16 * PAGE):
             inside = slice(*np.searchsorted(flat, [low, high]))
             edges[inside] += self.arrays[0].read(low, high)[flat[inside] - low]
         return np.concatenate([slot + np.array([0, 1]), edges.reshape(-1, 2)], axis=1)
@@ -111,9 +118,7 @@ class Tiles:
 
         Edges past what `buffer` holds, as around a hub, are read during the iteration, over the strips before them.
         """
-        spans = self._spans[block].tolist()
-        wanted: list[Piece] = [(band, *spans[band]) for band in bands if spans[band][3] > spans[band][2]]  # type: ignore[misc]
-        wanted = wanted or [(0, spans[0][0], spans[0][1], spans[0][2], spans[0][2])]
+        wanted = self._wanted(block, bands)
         if self._kept is not None:
             return map(self._kept_strip, wanted), []
         loads = self._loads(wanted, len(buffer))

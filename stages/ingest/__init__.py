@@ -75,7 +75,9 @@ class Ingest(GraphStage):
                 buffers, resources.thread_count(), fixed, 8 * graph.edge_bytes + graph.all_feature_bytes
             ),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
-            scratch_bytes=8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes,
+            scratch_bytes=max(
+                8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes, 3 * graph.all_feature_bytes * graph.sparse
+            ),
             rough=graph.guessed or not opened.edges.table.counted,
         )
 

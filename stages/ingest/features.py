@@ -1,4 +1,4 @@
-"""Features to a dense stored matrix."""
+"""Features to a stored matrix."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -12,15 +12,19 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import MIB, ranges
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import RawArray
+from outcrop.stages.graph.adjacency import write_edges
+from outcrop.stages.graph.features import SPARSE, find_fullest
 from outcrop.stages.graph.noise import add_normal
 from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.sorting import Entries, Rules
 from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.columns import ColumnArray
+from outcrop.stages.ingest.formats.npz import SparseFile
 from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.inputs import Rows
 from outcrop.stages.ingest.keys import RandomFeatures
-from outcrop.stages.ingest.matrices import as_array, batch_rows, row_bytes
+from outcrop.stages.ingest.matrices import as_array, batch_rows, row_bytes, sparse_entries
 
 MOST_USEFUL = 48 * MIB
 
@@ -46,8 +50,30 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
         return _store(context, _Random(source, nodes), nodes)
     if isinstance(source, Columns):
         return _store(context, ColumnArray(*source, nodes.count, "the feature"), nodes)
+    if isinstance(source, SparseFile) and source.stays_sparse:
+        return _store_sparse(context, source)
     with as_array(context.tasks, source) as array:
         return _store(context, array, nodes)
+
+
+def _store_sparse(context: Context, matrix: SparseFile) -> Facts:
+    """Repeats add, as in SciPy."""
+    (rows, width), sources = matrix.shape, [partial(_finite_entries, matrix)]
+    write_edges(context, sources, Rules(width, weighted=True, merge=True), matrix.count, names=SPARSE, rows=rows)
+    count = partial(find_fullest, context.draft.made(SPARSE[0]))
+    return {"features": width, "fullest": context.tasks.run_one("counting features", count, fixed=16 * rows, useful=0)}
+
+
+def _finite_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
+    for rows, columns, values in sparse_entries(matrix, room):
+        if not np.isfinite(values[at := np.argmin(np.isfinite(values))]):
+            raise _not_finite(f"{matrix.path}, row {rows[at]}, column {columns[at]} (from 0)", values[at])
+        yield rows, columns, values
+
+
+def _not_finite(place: str, value: float) -> InputError:
+    found = "empty or NaN" if np.isnan(value) else value
+    return InputError(f"{place}: the feature is {found}. Replace it with a finite number that fits float32.")
 
 
 def _store(context: Context, array: Array, nodes: NodeSet) -> Facts:
@@ -70,11 +96,7 @@ def _write(array: Array, target: RawArray, low: int, high: int, room: int) -> No
                 converted = np.ascontiguousarray(rows, target.dtype)
             if not np.isfinite(converted).all():
                 row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
-                found = "empty or NaN" if np.isnan(rows[row, column]) else rows[row, column]
-                raise InputError(
-                    f"{array.place(first + row, column)}: the feature is {found}. "
-                    "Replace it with a finite number that fits float32."
-                )
+                raise _not_finite(array.place(first + row, column), rows[row, column])
             yield converted
             first += len(rows)
 

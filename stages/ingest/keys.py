@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
@@ -116,3 +116,12 @@ class SplitFractions(Parameters):
         if (total := self.train + self.val + self.test) > 1 + 1e-9:
             raise ValueError(f"the fractions add up to {total:g}. Make them add up to 1 or less")
         return self
+
+
+def ids_or_file(value: Any, info: ValidationInfo) -> tuple[int | str, ...] | File:
+    """Check a key that names some nodes."""
+    if not isinstance(value, list | tuple):
+        return File.model_validate(value, context=info.context)
+    if not value or any(isinstance(each, bool) or not isinstance(each, int | str) for each in value):
+        raise ValueError("expected one or more ids, each a whole number or text. Quote any others")
+    return tuple(value)

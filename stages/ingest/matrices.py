@@ -31,9 +31,9 @@ def as_array(tasks: Tasks, source: Array | SparseFile) -> Iterator[Array]:
     if isinstance(source, Array):
         yield source
     elif source.layout == "csr":
-        yield _Densified(source, partial(_sparse_entries, source))
+        yield _Densified(source, partial(sparse_entries, source))
     else:
-        rules, entries = Rules(source.shape[1], weighted=True), partial(_sparse_entries, source)
+        rules, entries = Rules(source.shape[1], weighted=True), partial(sparse_entries, source)
         in_order = sort_entries(tasks, source.path.name, [entries], rules, expected=source.count)
         rows = Adjacency.spilled(tasks, in_order, source.shape[0])
         yield _Densified(source, rows.entries)
@@ -41,7 +41,7 @@ def as_array(tasks: Tasks, source: Array | SparseFile) -> Iterator[Array]:
         in_order.delete()
 
 
-def _sparse_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
+def sparse_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
     for rows, columns, values in matrix.entries(room // BYTES_PER_ENTRY):
         with np.errstate(over="ignore"):
             values = values.astype(np.float32)

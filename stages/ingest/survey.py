@@ -32,6 +32,13 @@ def _feature_size(inputs: Inputs) -> tuple[int, int]:
     return (*array.shape, 1)[1], 2 if array.dtype.name == "float16" else 4
 
 
+def _even_rows(features: object) -> list[int]:
+    if not (isinstance(features, SparseFile) and features.stays_sparse):
+        return []
+    rows = features.shape[0]
+    return [features.count * min(rows, 1 << power) // rows for power in range(rows.bit_length() + 1)]
+
+
 def survey(stage: Ingest, inputs: Inputs) -> GraphFacts:
     (nodes, sure), (features, feature_bytes) = _node_count(inputs), _feature_size(inputs)
     shares = stage.split if isinstance(stage.split, SplitFractions) else SplitFractions(train=0.6, val=0.2, test=0.2)
@@ -49,5 +56,6 @@ def survey(stage: Ingest, inputs: Inputs) -> GraphFacts:
         train=round(nodes * shares.train),
         val=round(nodes * shares.val),
         test=round(nodes * shares.test),
+        fullest=_even_rows(inputs.features),
         guessed=not sure,
     )

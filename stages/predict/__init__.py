@@ -61,7 +61,8 @@ class Predict(TableStage):
         return {*model_libraries(resources), "pyarrow"}
 
     def model(self, facts: Facts, graph: GraphFacts) -> Model:
-        return trained_model(facts, self._folder, graph.span)
+        hands_features = self.embeddings and facts["model"].get("layers") == 1
+        return trained_model(facts, self._folder, graph.span, graph.sparse and not hands_features)
 
     def program(self, model: Model) -> Program:
         split = LISTED if isinstance(self.nodes, File) else None if self.nodes == "all" else self.nodes

@@ -84,7 +84,7 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
         executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, marks=marks))
-        weights = {name: executor.device.place(weight) for name, weight in weights.items()}
+        weights = executor.place_weights(weights)
         executor.run(program.name, Run(weights), {name: _receiver(spool, members) for name, spool in spools.items()})
         nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
         blocks = (nodes.ingest_rows[nodes.within(program.target, 0, block)] for block in range(nodes.blocks))

@@ -17,9 +17,9 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
 from outcrop.pipeline.stage import Estimate, Facts, Finding
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.libraries import kernel_libraries
+from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.graph.tabled import TableStage
-from outcrop.stages.ingest.keys import File
+from outcrop.stages.ingest.keys import File, ids_or_file
 from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm, View
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ __all__ = ["Action", "Algorithm"]
 MOST_INSTANCES = (1 << 31) - 1
 MOST_ODDS = 10_000  # between node2vec's biases, whose least is taken once in that many tries
 OPTIONS = {*WALK, *SUBGRAPH, "p", "q", "probability", "pool", "hops"}
-GPU_LIBRARIES = "torch", "cupy", "numba_cuda"
+GPU_LIBRARIES = (*CUDA_LIBRARIES, "numba_cuda")
 
 Odds = Annotated[Number, Field(gt=0)]
 Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]
@@ -62,13 +62,9 @@ class Sample(TableStage):
     @field_validator("starts", mode="plain")
     @classmethod
     def _ids_or_file(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, list | tuple):
-            if not value or any(isinstance(each, bool) or not isinstance(each, int | str) for each in value):
-                raise ValueError("expected one or more ids, each a whole number or text. Quote any others")
-            return tuple(value)
         if isinstance(value, int):
             raise ValueError(f"expected a list or a file of ids. For one node, write [{value}]")
-        return None if value in (None, "all") else File.model_validate(value, context=info.context)
+        return None if value in (None, "all") else ids_or_file(value, info)
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:

@@ -12,8 +12,8 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import KIB, MIB, PAGE, format_bytes
 from outcrop.pipeline.stage import Estimate
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.hardware import GPU_LANES, Hardware
 from outcrop.stages.sample.algorithms import Algorithm
-from outcrop.stages.train.hardware import GPU_LANES, Hardware
 
 if TYPE_CHECKING:
     from outcrop.stages.sample import Sample

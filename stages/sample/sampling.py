@@ -1,13 +1,12 @@
 """Run `sample`: find the starts, share the instances out among processes, and store what they drew."""
 
-import sys
 from functools import partial
 
 import numpy as np
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.budget import LEAST_ROOM, LIBRARY_BYTES
+from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.sizes import GIB, MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.tasks import Tasks
@@ -36,8 +35,8 @@ def sample(stage: Sample, context: Context) -> Outcome:
     elif stage.weighted:
         context.say("warning: the graph has no weights, so `weighted` changes nothing. Name them in `edges.weight`")
     needs, on_gpu = split_needs(stage, graph, starts.count, context.resources)
-    if on_gpu:  # a task loads them, after the budget was measured
-        tasks.budget.set_aside(sum(LIBRARY_BYTES[name] for name in GPU_LIBRARIES if name not in sys.modules))
+    if on_gpu:
+        tasks.budget.expect(*GPU_LIBRARIES)
     done = (_walks if kind == "walk" else _subgraphs)(stage, graph, starts, needs, on_gpu, context)
     context.draft.refer(source, "ids")
     steps, read, seconds = (sum(each[key] for each in done) for key in ("steps", "bytes_read", "seconds"))

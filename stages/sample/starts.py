@@ -30,19 +30,21 @@ class Starts:
         return self.listed.read(int(places[0]), int(places[-1]) + 1)[places - places[0]]
 
 
-def find_starts(tasks: Tasks, ids: ColdArray, given: tuple[int | str, ...] | File | None, repeats: int) -> Starts:
+def find_starts(
+    tasks: Tasks, ids: ColdArray, given: tuple[int | str, ...] | File | None, repeats: int, key: str = "starts"
+) -> Starts:
     nodes = stored_nodes(tasks, ids, indexed=given is not None)
     tasks.budget.require(nodes.index_bytes + 8 * nodes.count)  # which `to` will take
     if given is None:
         return Starts(None, nodes.count * repeats, repeats)
-    find = partial(_rows_of, nodes, given, tasks.scratch)
-    listed = tasks.run_one("finding starts", find, fixed=nodes.index_bytes, useful=8 * MIB)
+    find = partial(_rows_of, nodes, given, key, tasks.scratch)
+    listed = tasks.run_one(f"finding {key}", find, fixed=nodes.index_bytes, useful=8 * MIB)
     if not len(listed):
-        raise InputError(f"{getattr(given, 'path', given)} lists no node. Give some, or remove `starts` for all.")
+        raise InputError(f"{getattr(given, 'path', given)} lists no node. Give `{key}` some.")
     return Starts(listed, len(listed) * repeats, repeats)
 
 
-def _rows_of(nodes: NodeSet, given: tuple[int | str, ...] | File, folder: Path, room: int) -> DiskArray:
+def _rows_of(nodes: NodeSet, given: tuple[int | str, ...] | File, key: str, folder: Path, room: int) -> DiskArray:
     index, spool = Index(nodes), Spool(folder, np.int32, room // 4)
     if isinstance(given, File):
         for rows in listed_rows(given, index, room // 2):
@@ -52,7 +54,7 @@ def _rows_of(nodes: NodeSet, given: tuple[int | str, ...] | File, folder: Path, 
         if rows.min() < 0:
             quoting = ", in quotes if it looks like a number" * (nodes.kind == "text")
             raise InputError(
-                f"`starts` has the unknown node {given[int(rows.argmin())]!r}. Give an id of the graph{quoting}."
+                f"`{key}` has the unknown node {given[int(rows.argmin())]!r}. Give an id of the graph{quoting}."
             )
         spool.append(rows)
     return spool.close()

@@ -1,39 +1,25 @@
 """Stream walks or subgraphs to Parquet or CSV, under the user's ids."""
 
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.sizes import ranges
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.tables import batch_bytes, write_batches
-from outcrop.stages.ingest.formats.array import to_arrow
-from outcrop.stages.sample.growing import COUNT, HOP, INSTANCE, NODE
-
-
-class _Ids:
-    """Text is held with 64-bit offsets, and given out as plain strings."""
-
-    def __init__(self, result: Result) -> None:
-        batches = (to_arrow(batch) for _, batch in result.cold("ids").batches())
-        parts = [batch.cast(pa.large_string()) if batch.type == pa.string() else batch for batch in batches]
-        self._all = pa.concat_arrays(parts)
-        self.each = self._all.nbytes // len(self._all)  # bytes, on average
-
-    def of(self, rows: np.ndarray) -> pa.Array:
-        found = self._all.take(rows)
-        return found.cast(pa.string()) if found.type == pa.large_string() else found
+from outcrop.stages.graph.naming import Ids
+from outcrop.stages.graph.tables import batch_bytes, in_runs, write_batches
+from outcrop.stages.sample.growing import HOP, INSTANCE, NODE
 
 
 def write_samples(result: Result, path: Path) -> None:
-    ids = _Ids(result)
+    ids = Ids(result)
     size = max(1, batch_bytes(path) // ids.each)
     write_batches((_walks if result.facts["kind"] == "walk" else _edges)(result, ids, size), path)
 
 
-def _walks(result: Result, ids: _Ids, size: int) -> Iterator[pa.RecordBatch]:
+def _walks(result: Result, ids: Ids, size: int) -> Iterator[pa.RecordBatch]:
     walks, nodes = result.raw("walks"), result.facts["length"] + 1
 
     def lists(rows: np.ndarray) -> pa.Array:
@@ -45,9 +31,7 @@ def _walks(result: Result, ids: _Ids, size: int) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch({"walk": lists(rows[:, :nodes]), **left})
 
 
-def _edges(result: Result, ids: _Ids, size: int) -> Iterator[pa.RecordBatch]:
-    sources, first = result.raw("sources"), 0
-
+def _edges(result: Result, ids: Ids, size: int) -> Iterator[pa.RecordBatch]:
     def batch(runs: np.ndarray, found: np.ndarray) -> pa.RecordBatch:
         ends = {"src": ids.of(found), "dst": ids.of(runs[:, NODE])}
         return pa.record_batch(
@@ -55,7 +39,4 @@ def _edges(result: Result, ids: _Ids, size: int) -> Iterator[pa.RecordBatch]:
         )
 
     yield batch(np.empty((0, 4), np.int32), np.empty(0, np.int32))
-    for runs in result.raw("runs").batches(size):
-        starts = first + np.append(0, runs[:, COUNT].cumsum(dtype=np.int64))
-        for low, high in ranges(first, first := int(starts[-1]), size):
-            yield batch(runs.repeat(np.diff(starts.clip(low, high)), 0), sources.read(low, high))
+    yield from starmap(batch, in_runs(result.raw("runs"), result.raw("sources"), size))

@@ -99,7 +99,7 @@ class Train(Stage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         objective = self.objective(graph)
-        model = make_model(self.model, graph.features, objective.outputs, self.seed, repeated=True, span=graph.span)
+        model = make_model(self.model, graph.features, objective.outputs, self.seed, True, graph.span, graph.sparse)
         facts = model.facts() | {"task": self.task}
         estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
         if objective.plain_score and objective.plain_loss:

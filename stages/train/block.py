@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.stages.graph.device import Codebook, Device, Rows
+from outcrop.stages.graph.device import Codebook, Device, Dropout, Rows, SparseRows
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.train.members import Members
 
@@ -56,6 +56,8 @@ class Subgraph:
 class Block(dict[str | None, Tensor]):
     """Maps the name of an activation to its rows for `nodes`."""
 
+    take: Callable[[int], Buffer]  # gives bytes of the slot
+
     def __init__(self, run: Run, machine: Machine, nodes: Buffer, targets: int, gradients: dict[str, Tensor]) -> None:
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
@@ -65,7 +67,12 @@ class Block(dict[str | None, Tensor]):
         self.gradients = gradients  # and its share of the sums; stale until written
         self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
         self.written: set[str] = set()
+        self.sparse: dict[str, SparseRows] = {}
+        self.in_turn: list[Callable[[Run], None]] = []  # called after those of earlier blocks, on one thread
         self.total = 0.0
+
+    def input_dropout(self, rate: float) -> Dropout:
+        return Dropout(rate, self.random_key(0) if rate else 0, self.ingest_rows)
 
     def add(self, name: str, share: Tensor) -> None:
         """Add to a weight's gradient, or to a sum."""

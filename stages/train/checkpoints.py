@@ -39,9 +39,9 @@ class State:
     def epoch(self) -> int:
         return len(self.losses)
 
-    def move(self, place: Callable[[Tensor], Tensor]) -> None:
+    def move(self, place: Callable[[Weights], Weights]) -> None:
         for tensors in (self.weights, self.kept):
-            tensors.update({name: place(tensor) for name, tensor in tensors.items()})
+            tensors.update(place(tensors))
 
     def save(self, path: Path) -> None:
         tensors = {

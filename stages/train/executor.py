@@ -9,11 +9,12 @@ import torch
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import BudgetError
-from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.sizes import PAGE, format_bytes
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.features import ORDERED_SPARSE
 from outcrop.stages.train import slabs
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
@@ -29,9 +30,10 @@ from outcrop.stages.train.reducing import Reducer
 from outcrop.stages.train.regathering import Regatherer, hub_bytes
 from outcrop.stages.train.rig import Rig
 from outcrop.stages.train.steps import Add, Aggregate, Reduce, Regather
-from outcrop.stages.train.storage import Handed, Kept, Spilled, SpillSpace, Stored, Streamed
+from outcrop.stages.train.storage import Handed, Kept, Sparse, Spilled, SpillSpace, Stored, Streamed
 from outcrop.stages.train.sweeps import Schedule
 from outcrop.stages.train.traffic import cut_slabs
+from outcrop.stages.train.weights import Weights
 
 Receiver = Callable[[np.ndarray], None]
 
@@ -66,6 +68,8 @@ class Executor:
         hardware = replace(hardware, buffers=budget.free, model_bytes=model_bytes)
 
         facts = GraphFacts(**graph.facts)
+        if given.features is not None:
+            facts = facts.with_dense(given.features.shape[1], given.features.dtype.itemsize)
         schedules = choose_schedules(choices, facts, hardware)
         self._model, self.schedules = model, {each.program.name: each for each in schedules}
         blocking = choose_blocking(schedules, facts, hardware)
@@ -80,38 +84,53 @@ class Executor:
         pool.reserve(self._placement.loose_on_host)
         self._shared = self.device.allocate(self._placement.shared_bytes)
         self._reducer, self._regatherer = Reducer(rig), Regatherer(rig, self._placement.loose)
-        on_disk: dict[str, DiskArray] = {FEATURES: (features := graph.raw("ordered_features"))}
-        if facts.span:  # codes are only ever copied, so they can pass for float32
-            on_disk[FEATURES] = replace(
-                features, dtype=np.dtype(np.float32), shape=(len(features), features.row_bytes // 4)
-            )
-        on_disk |= {} if given.targets is None else {TARGETS: given.targets}
-        self._open_constants(pool, on_disk, [each.program for each in schedules])
+        self._open_constants(pool, graph, given, [each.program for each in schedules])
         self._densities: dict[tuple[str, str], float] = {}  # as last measured, by program and activation
+
+    def place_weights(self, weights: Weights) -> Weights:
+        """Move them to the device. Those that meet sparse features lie by columns, since an entry needs one."""
+        place, turned = self.device.place, self._model.by_column
+        return {
+            name: place(each.T.contiguous()).T if name in turned else place(each.contiguous())
+            for name, each in weights.items()
+        }
 
     def describe(self, program: str) -> str:
         return describe(self.schedules[program], self.rig.blocking, self._placement)
 
-    def _open_constants(self, pool: Pool, on_disk: dict[str, DiskArray], programs: Sequence[Program]) -> None:
+    def _open_features(self, graph: Result, given: Supervision) -> Streamed | Sparse:
+        facts, everyone = GraphFacts(**graph.facts), self.rig.subsets[None, ALL]
+        if given.features is not None:
+            return Streamed(given.features, everyone, self.device.transfers)
+        if facts.sparse:
+            return Sparse(Adjacency.stored(graph, ORDERED_SPARSE), facts.features, everyone, self.device)
+        rows = graph.raw("ordered_features")
+        if facts.span:  # codes are only ever copied, so they can pass for float32
+            rows = replace(rows, dtype=np.dtype(np.float32), shape=(len(rows), rows.row_bytes // 4))
+        return Streamed(rows, everyone, self.device.transfers)
+
+    def _open_constants(self, pool: Pool, graph: Result, given: Supervision, programs: Sequence[Program]) -> None:
         device, placement, everyone = self.device, self._placement, self.rig.subsets[None, ALL]
-        transfers, sides = device.transfers, set(self.rig.tiles.values())
+        transfers, sides, features = device.transfers, set(self.rig.tiles.values()), self._open_features(graph, given)
         for tiles in sides if TILES in placement.constants else ():
             tiles.keep(device.allocate, transfers)
-        arrays = {TILES: [array for tiles in sides for array in tiles.arrays], FEATURES: [on_disk[FEATURES]]}
+        arrays = {TILES: [array for tiles in sides for array in tiles.arrays], FEATURES: features.arrays}
         cached = [array for name in arrays if name in placement.cached for array in arrays[name]]
         transfers.use_host(pool, cached, placement.cached[SPILLS])
 
-        self._constants: dict[str, Stored] = {
-            name: Streamed(each, everyone, transfers) for name, each in on_disk.items()
-        }
+        self._constants: dict[str, Stored] = {FEATURES: features}
+        if given.targets is not None:
+            self._constants[TARGETS] = Streamed(given.targets, everyone, transfers)
         activations = {name: each for program in programs for name, each in program.activations.items()}
         for name, width in ((name, each.width) for name, each in activations.items() if each.constant):
-            if name in placement.constants:
+            if name in placement.constants and isinstance(features, Sparse) and not width:
+                features.keep()
+            elif name in placement.constants:
                 kept = Kept(width, everyone, device.allocate(len(everyone) * width * 4))
-                if name in on_disk:
+                if name in self._constants:
                     self._copy(self._constants[name], kept)
                 self._constants[name] = kept
-            elif name not in on_disk:
+            elif name not in self._constants:
                 self._constants[name] = Spilled(everyone, [(0, width)], SpillSpace(transfers, self._shared[:0]))
 
     def _copy(self, source: Stored, target: Stored) -> None:

@@ -13,7 +13,7 @@ ALL = 255  # as `hops`: every node
 class Activation:
     """One row for each node within `hops` of a target node. Other rows are never computed, and read as zeros."""
 
-    width: int
+    width: int  # 0 for features that stay sparse
     hops: int
     density: float = 1.0  # the share of its values expected not to be zero
     constant: bool = False  # outlives the program: the features, and what is computed from them once

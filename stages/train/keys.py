@@ -14,7 +14,7 @@ Dropout = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class ModelKeys(Parameters):
-    name: Literal["gcn", "sage", "gat", "gin"] | None = None
+    name: Literal["gcn", "sage", "gat", "gin", "mlp"] | None = None
     layers: Annotated[Count, Field(le=128)] = 2
     hidden: Annotated[Count, Field(le=16384)] = 64
     dropout: Dropout = 0.0
@@ -36,7 +36,7 @@ class ModelKeys(Parameters):
         if self.path is not None:
             return self._find_class(self.path)
         if not self.name:
-            raise ValueError("give a `name` (gcn, sage, gat or gin), or the `class` of your own PyG model")
+            raise ValueError("give a `name` (gcn, sage, gat, gin or mlp), or the `class` of your own PyG model")
         for key, owner in (("aggr", "sage"), ("heads", "gat"), ("args", "a `class`")):
             if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")

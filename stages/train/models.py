@@ -32,6 +32,7 @@ class Forward:
 class Model:
     shapes: dict[str, tuple[int, ...]]  # of the weights that are trained
     weighted = False  # it reads the edges' weights
+    by_column: frozenset[str] = frozenset()  # the weights that meet sparse features
     autograd = False  # torch finds its gradients
     may_recompute = False  # `forward` heeds `lean`
 
@@ -68,15 +69,17 @@ class Model:
         raise NotImplementedError
 
 
-def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int = 0) -> Model:
+def make_model(
+    keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int = 0, sparse: bool = False
+) -> Model:
     """`repeated` says that it runs many times, so that work on the features alone is worth keeping.
 
-    `span` is that of the graph's codes, if it has such.
+    `span` is that of the graph's codes, if it has such, and `sparse` says that its features are.
     """
     if span and (keys.path or keys.aggr == "max"):
         raise InputError(
             f"{keys.path or 'sage with `aggr: max`'} cannot run on a compressed graph, since it would need all the "
-            "features decoded. Use gcn, gat, gin or another `aggr`, or a graph that is not compressed."
+            "features decoded. Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
         )
     if keys.path:
         if not features:
@@ -90,10 +93,10 @@ def make_model(keys: ModelKeys, features: int, classes: int, seed: int, repeated
         return TracedModel(keys, features, classes, seed)
     from outcrop.stages.train.named.model import NamedModel
 
-    return NamedModel(keys, features, classes, seed, repeated, span)
+    return NamedModel(keys, features, classes, seed, repeated, span, sparse and keys.aggr != "max")
 
 
-def trained_model(facts: Facts, folder: Path, span: int) -> Model:
+def trained_model(facts: Facts, folder: Path, span: int, sparse: bool) -> Model:
     """Rebuild the model of a `train` result. A user's module is looked for in `folder`."""
     keys = ModelKeys.model_validate(facts["model"], context={"folder": folder})
-    return make_model(keys, facts["features"], facts["classes"], facts["seed"], repeated=False, span=span)
+    return make_model(keys, facts["features"], facts["classes"], facts["seed"], False, span, sparse)

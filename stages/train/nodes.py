@@ -30,6 +30,7 @@ class Supervision:
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
     targets: DiskArray | None = None  # TARGETS, by position
     marks: DiskArray | None = None  # by ingest row, in place of the stored `split`; any bit stands for LISTED
+    features: DiskArray | None = None  # by position, in place of the stored ones
 
 
 @dataclass

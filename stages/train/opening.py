@@ -12,7 +12,7 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import MIB
 from outcrop.stages.graph.cpu import Cpu
 from outcrop.stages.graph.device import Device
-from outcrop.stages.train.hardware import Hardware, blas_workspace
+from outcrop.stages.graph.hardware import Hardware, blas_workspace
 
 LATE_CUDA_BYTES = 256 * MIB  # of host memory: kernels that load at their first use, and each lane's cuBLAS handle
 

@@ -1,11 +1,11 @@
 """One pass over the blocks of rows, as work for the ring."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
 from outcrop.stages.graph.device import Record, Scaling, Slab
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.train.block import Block, Machine, Run
@@ -27,6 +27,7 @@ class Slot:
     sums: list[Record] = field(default_factory=list)
     loaded: dict[str, list[Record]] = field(default_factory=dict)
     encoded: dict[str, Encoded] = field(default_factory=dict)
+    in_turn: list[Callable[[Run], None]] = field(default_factory=list)
     total: float = 0.0
 
 
@@ -110,6 +111,7 @@ class Pass:
         device, rows = self.machine.device, self.subset.rows(index)
         block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.gradients)
         block.rows, staging, slot.encoded = rows, Staging(slot.outbound), {}
+        block.take, slot.in_turn = staging.take, block.in_turn
 
         def place(name: str) -> Tensor:
             home = self.stores[name].home(index) if name in self.stores else None
@@ -119,7 +121,9 @@ class Pass:
 
         def load(name: str) -> None:
             first, *others = records = slot.loaded[name]
-            if first.rows.count == rows.count and first.form == "float32" and not others:
+            if first.sparse and not self.program.width(name):
+                block.sparse[name] = first.sparse
+            elif first.rows.count == rows.count and first.form == "float32" and not others:
                 # Sets of rows are nested, so two of one size are the same, and the record is the block.
                 block[name] = device.block(first.data, rows.count, self.loads[name].width)
             else:
@@ -151,4 +155,8 @@ class Pass:
         self.run.total += slot.total
         for name in dict.fromkeys(name for step in self.steps for name in (*step.gradients(), *step.sums())):
             (self.run.sums if name in self.run.sums else self.run.gradients)[name] += slot.gradients[name]
+        for call in slot.in_turn:
+            call(self.run)
+        if slot.in_turn:  # they read the slot, which is about to be filled again
+            wait_all(self.machine.device.transfers.queued())
         return [write for name, stored in self.stores.items() for write in stored.commit(index, slot.encoded[name])]

@@ -13,10 +13,10 @@ from functools import cached_property, partial
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.blocking import Blocking, blockings, leanest_blocking, packable
 from outcrop.stages.train.graph import ALL, FEATURES, LISTED, Program
-from outcrop.stages.train.hardware import Hardware
 from outcrop.stages.train.steps import Regather
 from outcrop.stages.train.sweeps import Schedule, schedule
 from outcrop.stages.train.traffic import TILES, Cost, Traffic, tile_bytes
@@ -129,7 +129,8 @@ class Planner:
         both_ways = not self.graph.symmetric and any(
             sweep.aggregate and sweep.aggregate.transposed for each in self.schedules for sweep in each.sweeps
         )
-        return {TILES: (tile_bytes(self.graph) + 3 * PAGE) * (1 + both_ways)} | {
+        tiles = {TILES: (tile_bytes(self.graph) + 3 * PAGE) * (1 + both_ways)}
+        return (tiles if any(each.crossings for each in self.schedules) else {}) | {
             name: self._dense(each, name)
             for each in self.schedules
             for name, activation in each.program.activations.items()
@@ -140,6 +141,8 @@ class Planner:
         return self.graph.nodes if hops == ALL else self.row_count(schedule.program.target, hops)
 
     def _dense(self, schedule: Schedule, name: str) -> int:
+        if not schedule.program.width(name):
+            return round_up(self.graph.all_feature_bytes) + 2 * PAGE
         return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
 
     def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
@@ -161,8 +164,8 @@ class Planner:
         room = max(0, self.hardware.buffers - self.blocking.host - self._loose[1]) if self.hardware.gpu else 0
         cached = {}
         for name, size, spared in (
-            (TILES, self._constants[TILES], 0),
-            (FEATURES, round_up(self.graph.all_feature_bytes), scratch),
+            (TILES, self._constants.get(TILES, room + 1), 0),
+            (FEATURES, round_up(self.graph.all_feature_bytes) + PAGE * self.graph.sparse, scratch),
         ):
             if name not in kept and size + spared <= room:
                 cached[name] = size

@@ -10,10 +10,10 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.hardware import Hardware, blas_workspace
 from outcrop.stages.graph.libraries import kernel_libraries
 from outcrop.stages.train.blocking import Blocking, leanest_blocking
 from outcrop.stages.train.graph import Program
-from outcrop.stages.train.hardware import Hardware, blas_workspace
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.placement import (
     SPILLS,
@@ -35,10 +35,11 @@ def weight_bytes(model: Model) -> int:
 
 
 def model_memory(model: Model, hardware: Hardware) -> int:
-    """Return what a model takes beside the graph data. Each slot has gradients of its own."""
-    copies = WEIGHT_COPIES + hardware.lanes + hardware.traits.slots_ahead
+    """Return what a model takes beside the graph data. Each slot has gradients of its own, but for sparse features'."""
+    copies = WEIGHT_COPIES + (slots := hardware.lanes + hardware.traits.slots_ahead)
     if not model.autograd:
-        return (weight_bytes(model) + 512 * len(model.shapes)) * copies
+        shared = 4 * sum(math.prod(model.shapes[name]) for name in model.by_column)
+        return (weight_bytes(model) + 512 * len(model.shapes)) * copies - shared * slots
     # Each lane makes gradients before it adds them, and the calling thread multiplies too.
     blas = blas_workspace(hardware.gpu_limit) if hardware.gpu else 0
     return (weight_bytes(model) + 512 * len(model.shapes)) * (copies + 2 * hardware.lanes) + blas

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ class Step:
     def temporaries(self) -> int:
         """Return how many values it allocates for each row, at most."""
         return 0
+
+    def keeps(self) -> tuple[str, ...]:
+        """Name the inputs that it copies to the slot, for work that waits for the block's turn."""
+        return ()
 
     def sums(self) -> dict[str, tuple[int, ...]]:
         """Name, with their shapes, the float64 sums over all rows that it adds to and that later steps read."""
@@ -232,6 +237,35 @@ class WeightGradient(Step):
             block.device.sum_rows(gradient, out)
         else:
             out.addmm_(gradient.T, block[self.inputs[1]], beta=0)
+
+
+@dataclass(frozen=True)
+class SparseLinear(Step):
+    """output = dropout(the sparse features) · weightᵀ. The weight lies by columns."""
+
+    weight: str
+    dropout: float
+
+    def run(self, block: Block) -> None:
+        rows, weight = block.sparse[self.inputs[0]], block.weights[self.weight].T
+        block.device.sparse_product(rows, block.nodes, block.input_dropout(self.dropout), weight, block[self.output])
+
+
+@dataclass(frozen=True)
+class SparseGradient(Step):
+    """Its way back, from (gradient, features). A block touches few of the columns, so it adds straight to the total."""
+
+    weight: str
+    dropout: float
+
+    def keeps(self) -> tuple[str, ...]:
+        return self.inputs[:1]
+
+    def run(self, block: Block) -> None:
+        rows, gradient, dropout = block.sparse[self.inputs[1]], block[self.inputs[0]], block.input_dropout(self.dropout)
+        kept = block.device.block(block.take(4 * gradient.numel()), *gradient.shape).copy_(gradient)
+        add = partial(block.device.sparse_gradient, rows, block.nodes, dropout, kept)
+        block.in_turn.append(lambda run: add(run.gradients[self.weight].T))
 
 
 @dataclass(frozen=True)

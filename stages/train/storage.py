@@ -9,9 +9,10 @@ from torch import Tensor
 
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole, wait_all
 from outcrop.pipeline.sizes import PAGE, round_up
-from outcrop.stages.graph.device import Device, Form, Record
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.device import Device, Form, Record, SparseRows
 from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
 from outcrop.stages.train.nodes import Subset
 
@@ -116,7 +117,7 @@ class Streamed(Stored):
 
     def __init__(self, array: DiskArray, subset: Subset, transfers: Transfers) -> None:
         super().__init__(array.shape[1], subset)
-        self._array, self._transfers = array, transfers
+        self._array, self.arrays, self._transfers = array, [array], transfers
 
     def staging_bytes(self) -> int:
         return round_up(self.subset.most_rows * self._array.row_bytes) + PAGE
@@ -127,6 +128,35 @@ class Streamed(Stored):
         form: Form = "float16" if self._array.dtype == np.float16 else "float32"
         record = Record(buffer[self._array.place(rows.low, rows.high)], rows, (0, self.width), form)
         return [record], [self._transfers.read_rows(self._array, rows.low, rows.high, buffer)]
+
+
+class Sparse(Stored):
+    """Sparse features, streamed from the store or kept whole."""
+
+    def __init__(self, matrix: Adjacency, width: int, subset: Subset, device: Device) -> None:
+        super().__init__(width, subset)
+        offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
+        self._offsets, self._firsts = device.put(offsets), offsets[subset.firsts]
+        self._kept: list[Buffer] = []
+
+    def keep(self) -> None:
+        self._kept = [read_whole(array, self._device.allocate, self._device.transfers) for array in self.arrays]
+
+    def in_memory(self) -> bool:
+        return bool(self._kept)
+
+    def staging_bytes(self) -> int:
+        return 2 * (round_up(4 * int(np.diff(self._firsts).max())) + PAGE)
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        (low, high), reads = self._firsts[block : block + 2].tolist(), []
+        parts = [kept[4 * low : 4 * high] for kept in self._kept]
+        for array in () if parts else self.arrays:
+            buffer = staging.take(array.buffer_bytes(low, high))
+            reads.append(self._device.transfers.read_rows(array, low, high, buffer))
+            parts.append(buffer[array.place(low, high)])
+        rows = SparseRows(self._offsets, low, *parts)
+        return [Record(rows.columns, self.subset.rows(block), (0, self.width), "sparse", rows)], reads
 
 
 class Handed(Stored):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
-from outcrop.stages.train.blocking import SLAB_STEP, Blocking, packable
+from outcrop.stages.train.blocking import Blocking, packable, slab_step
 from outcrop.stages.train.graph import FEATURES
 from outcrop.stages.train.shares import share_arena
 from outcrop.stages.train.steps import Across, Regather
@@ -27,8 +27,8 @@ def cut_slabs(
     rows: int, width: int, density: float | None, blocking: Blocking, blocks: int, arena: int
 ) -> list[tuple[int, int]]:
     """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
-    for count in range(1, ceil_div(width, SLAB_STEP) + 1):
-        columns = min(width, round_up(ceil_div(width, count), SLAB_STEP))
+    for count in range(1, ceil_div(width, slab_step(width)) + 1):
+        columns = min(width, round_up(ceil_div(width, count), slab_step(width)))
         # Leave room for gaps between records, which also ensures that any one record fits.
         gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None))
         if slab_bytes(rows, columns, density, blocks) + gaps <= arena:

@@ -42,7 +42,7 @@ def train(stage: Train, context: Context) -> Outcome:
         context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
     if objective.task == "multiclass" and graph.classes == 1:
         context.say("warning: there is one class, so nothing to learn. The class -1 means unlabelled")
-    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, repeated=True, span=graph.span)
+    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, True, graph.span, graph.sparse)
     model.check()
     family = lineage(stage, context.draft.identity)
     checkpoints = Checkpoints(context.draft.lasting_folder(family), stage, context)
@@ -92,7 +92,7 @@ def _start(stage: Train, model: Model, objective: Objective, state: State, pool:
     executor = Executor(pool, context, model, stage.programs(model, graph), given)
     for line in executor.describe("train").splitlines():
         context.say(line)
-    state.move(executor.device.place)
+    state.move(executor.place_weights)
     class_weights = None if balance is None else executor.device.place(torch.from_numpy(balance))
     if "setup" in executor.schedules:
         executor.run("setup", Run(state.weights))

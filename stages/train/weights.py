@@ -22,7 +22,7 @@ def save_tensors(value: dict[str, Any], path: Path) -> None:
 
 
 def save_weights(model: Model, weights: Weights, path: Path) -> None:
-    state = {name: weight.cpu() for name, weight in weights.items()}
+    state = {name: weight.cpu().contiguous() for name, weight in weights.items()}
     save_tensors(state | {alias: state[name] for alias, name in model.aliases().items()}, path)
 
 

@@ -14,9 +14,10 @@ from torch import Tensor
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing
+from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing, sparse
 from outcrop.stages.graph.cpu.bcsr import edges_of
-from outcrop.stages.graph.device import Attention, Codebook, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.graph.features import densify
 from outcrop.stages.graph.tiles import Strip
 
 _NO_BIAS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -26,6 +27,15 @@ _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32
 def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return bytes as a packed record's values and masks."""
     return buffer.view(np.float32), buffer
+
+
+def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
+    return x.offsets, x.first, x.columns.view(np.int32), x.values.view(np.float32)
+
+
+def _multiply(x: SparseRows, nodes: np.ndarray, dropout: Dropout, source: Tensor, out: Tensor, back: bool) -> None:
+    rows = source.view(-1).numpy(), out.view(-1).numpy(), out.shape[1]
+    sparse.multiply(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
 
 
 class CpuKernels:
@@ -65,6 +75,9 @@ class CpuKernels:
         return size
 
     def decode(self, record: Record, nodes: np.ndarray, block: Tensor) -> None:
+        if record.sparse:
+            densify(*_entries(record.sparse), nodes, block.numpy())
+            return
         data, rows, (low, high), pick = record.data, record.rows, record.columns, np.empty_like(nodes)
         records.find_rows(rows.bits, rows.rank, rows.first, nodes, pick)
         if record.form == "packed":
@@ -76,6 +89,14 @@ class CpuKernels:
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
+
+    def sparse_product(self, x: SparseRows, nodes: np.ndarray, dropout: Dropout, weights: Tensor, out: Tensor) -> None:
+        _multiply(x, nodes, dropout, weights, out.zero_(), False)
+
+    def sparse_gradient(
+        self, x: SparseRows, nodes: np.ndarray, dropout: Dropout, gradient: Tensor, out: Tensor
+    ) -> None:
+        _multiply(x, nodes, dropout, gradient, out, True)
 
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill(-1)

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import boolean, float32, float64, int64, uint8, uint16, uint32, uint64
 
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import popcount
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.intrinsics import column_at, popcount
 from outcrop.stages.graph.tiles import Strip
 
 # What `edges_of` returns: each row's span; the columns and the weights, in one of two widths; the first column.
@@ -24,11 +24,6 @@ def edges_of(strip: Strip, nodes: np.ndarray) -> tuple[Any, ...]:
     counted = index.value_bytes == 2
     weights = (strip.values.view(np.uint16), _NO_VALUES) if counted else (_NO_NARROW, strip.values.view(np.float32))
     return spans, narrow, wide, *weights, strip.band * index.band_width
-
-
-@inline
-def column_at(narrow: np.ndarray, wide: np.ndarray, first_column: int, edge: int) -> int:
-    return first_column + (np.int64(wide[np.uintp(edge)]) if len(wide) else np.int64(narrow[np.uintp(edge)]))  # type: ignore[return-value]
 
 
 @kernel(

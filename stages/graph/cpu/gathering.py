@@ -9,11 +9,12 @@ import numpy as np
 from numba import boolean, float32, int64, uint8
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
+from outcrop.stages.graph.cpu.bcsr import EDGES
 from outcrop.stages.graph.cpu.records import add_decoded, add_packed_row
 from outcrop.stages.graph.intrinsics import (
     AHEAD,
     LINE,
+    column_at,
     prefetch,
     sum_1,
     sum_2,

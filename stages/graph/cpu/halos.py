@@ -4,7 +4,8 @@ import numpy as np
 from numba import boolean, int32, int64
 
 from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
+from outcrop.stages.graph.cpu.bcsr import EDGES
+from outcrop.stages.graph.intrinsics import column_at
 from outcrop.stages.graph.randomness import edge_name
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from numba import boolean, float32, float64, int32, int64, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.cpu.bcsr import EDGES, column_at
+from outcrop.stages.graph.cpu.bcsr import EDGES
 from outcrop.stages.graph.cpu.gathering import QUEUE, add_rows
-from outcrop.stages.graph.intrinsics import AHEAD, LINE, prefetch
+from outcrop.stages.graph.intrinsics import AHEAD, LINE, column_at, prefetch
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 
 LEAK = 0.2

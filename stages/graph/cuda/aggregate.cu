@@ -8,18 +8,13 @@
 // For hubs, the strip's edges are cut into chunks of equal length. A first launch gives each chunk that lies wholly in
 // one row a warp of its own. In the second, a row's warp adds those sums to the edges on either side of them.
 
-// Where the edges of each of `nodes` begin and end, within a strip's columns. `directory` is that of its band.
 KERNEL find_spans(const i64* bounds, i64 parts, const i64* directory, const u64* bits, const u32* rank,
                   const u32* starts, i64 first_slot, i64 first_edge, i64 edges, const i64* nodes, i64 count,
                   i64* spans) {
     const i64 index = thread_number();
     if (index >= count) return;
-    const i64 part = last_at_most(bounds, 1, parts, nodes[index]);
-    const i64* tile = directory + 3 * part;
-    const i64 bit = 64 * tile[0] + nodes[index] - bounds[part];
-    const i64 slot = tile[1] - first_slot + set_before(bits, rank, bit), shift = tile[2] - first_edge;
-    spans[2 * index] = least(greatest(shift + starts[slot], 0), edges);
-    spans[2 * index + 1] = least(greatest(shift + starts[slot + is_set(bits, bit)], 0), edges);
+    const Strip strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
+    strip.find(nodes[index], spans[2 * index], spans[2 * index + 1]);
 }
 
 // How a lane reads a source row: one column, four aligned ones, four of a packed row, or one of a row of codes.

@@ -41,6 +41,43 @@ HELPER i64 last_at_most(const i64* values, int stride, i64 count, i64 value) {
     return low;
 }
 
+// A bitonic sort whose comparisons all point one way, so that it can leave out those past the end.
+template <class T>
+HELPER void sort_in_warp(T* values, i64 count) {
+    __syncwarp();
+    for (i64 size = 2; size < 2 * count; size *= 2) {
+        for (i64 half = size / 2; half; half /= 2) {
+            for (i64 low = lane_number(); low < count; low += 32) {
+                const i64 high = low ^ (2 * half == size ? size - 1 : half);
+                if (high < low || high >= count) continue;
+                const T left = values[low], right = values[high];
+                if (right < left) values[low] = right, values[high] = left;
+            }
+            __syncwarp();
+        }
+    }
+}
+
+// `outcrop.stages.graph.tiles.Strip`, without its columns. `directory` is that of its band.
+struct Strip {
+    const i64* bounds;
+    i64 parts;
+    const i64* directory;
+    const u64* bits;
+    const u32 *rank, *starts;
+    i64 first_slot, first_edge, edges;
+
+    // Where a node's edges begin and end, within the strip's columns.
+    HELPER void find(i64 node, i64& begin, i64& end) const {
+        const i64 part = last_at_most(bounds, 1, parts, node);
+        const i64* tile = directory + 3 * part;
+        const i64 bit = 64 * tile[0] + node - bounds[part];
+        const i64 slot = tile[1] - first_slot + set_before(bits, rank, bit), shift = tile[2] - first_edge;
+        begin = least(greatest(shift + starts[slot], 0), edges);
+        end = least(greatest(shift + starts[slot + is_set(bits, bit)], 0), edges);
+    }
+};
+
 // The source of an edge of a strip.
 HELPER i64 column_at(const void* columns, i64 column_bytes, i64 first_column, i64 edge) {
     if (column_bytes == 2) return first_column + ((const unsigned short*)columns)[edge];

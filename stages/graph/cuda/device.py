@@ -9,9 +9,9 @@ from torch import Tensor
 from outcrop.pipeline.memory.gpu import Runtime
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.sizes import ceil_div
-from outcrop.stages.graph.cuda.launching import WARP, Launcher
+from outcrop.stages.graph.cuda.launching import WARP, Launcher, strip_fields
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
-from outcrop.stages.graph.device import Attention, Codebook, Record, Rows, Scaling, Slab
+from outcrop.stages.graph.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
 from outcrop.stages.graph.rows import SPARE_WORDS
 from outcrop.stages.graph.tiles import Strip
 
@@ -20,6 +20,11 @@ VALUE_BYTES = {"float32": 4, "float16": 2, "packed": 0}
 LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
 HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
 MOST_SUMMING_BLOCKS = 256
+WARPS_PER_ENTRY = 8  # of a usual sparse row, each of which searches every row
+
+
+def _entries(x: SparseRows, nodes: Tensor) -> tuple[Any, ...]:
+    return x.offsets, x.first, x.columns, x.values, nodes, len(nodes)
 
 
 class Cuda(Launcher):
@@ -46,6 +51,9 @@ class Cuda(Launcher):
         return 4 * (int(offsets[-1]) + SPARE_WORDS)
 
     def decode(self, record: Record, nodes: Tensor, block: Tensor) -> None:
+        if record.sparse:
+            self.launch("densify", len(nodes) * WARP, *_entries(record.sparse, nodes), block.shape[1], block)
+            return
         rows, (low, high), (count, stride) = record.rows, record.columns, block.shape
         self.launch(
             "gather_rows",
@@ -59,6 +67,16 @@ class Cuda(Launcher):
             "expand_codes", len(out) * WARP, codes, codes.shape[1], codebook.entries, codebook.span, *out.shape, out
         )
 
+    def sparse_product(self, x: SparseRows, nodes: Tensor, dropout: Dropout, weights: Tensor, out: Tensor) -> None:
+        arguments = *_entries(x, nodes), float(dropout.rate), dropout.key, dropout.names, weights, out.shape[1], out
+        self.launch("sparse_product", len(nodes) * WARP, *arguments, across=ceil_div(out.shape[1], WARP))
+
+    def sparse_gradient(self, x: SparseRows, nodes: Tensor, dropout: Dropout, gradient: Tensor, out: Tensor) -> None:
+        (features, width), usual = out.shape, len(x.columns) // 4 // max(1, len(nodes)) + 1
+        share = ceil_div(features, WARPS_PER_ENTRY * min(usual, 256))
+        arguments = *_entries(x, nodes), float(dropout.rate), dropout.key, dropout.names, gradient, width, out, share
+        self.launch("sparse_gradient", ceil_div(features, share) * WARP, *arguments, across=ceil_div(width, WARP))
+
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill_(-1)
         for offset, rows in placed:
@@ -70,14 +88,8 @@ class Cuda(Launcher):
             )
 
     def _spans(self, strip: Strip, nodes: Tensor) -> Tensor:
-        index, count = strip.index, len(nodes)
-        directory, spans = index.directories[strip.band], self.empty(torch.int64, count, 2)
-        self.launch(
-            "find_spans",
-            count,
-            *(index.bounds, len(directory), directory, index.bits, index.rank),
-            *(strip.starts, strip.first_slot, strip.first_edge, strip.edges, nodes, count, spans),
-        )
+        spans = self.empty(torch.int64, len(nodes), 2)
+        self.launch("find_spans", len(nodes), *strip_fields(strip), nodes, len(nodes), spans)
         return spans
 
     def _reduce(self, kernel: str, strip: Strip, nodes: Tensor, slab: Slab, *arguments: Any, across: int) -> None:

@@ -2,28 +2,43 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outcrop.pipeline.devices import choose_device, starting
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ceil_div
-from outcrop.stages.graph.cuda.sources import THREADS
+from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
+from outcrop.stages.graph.hardware import Hardware
+from outcrop.stages.graph.tiles import Strip
 
 if TYPE_CHECKING:
     from outcrop.pipeline.memory.gpu import Runtime
 
 WARP = 32
+_IN_USE = threading.Lock()  # a worker may have several threads, and a task takes all of its GPU
 
 
 def _argument(value: Any) -> int | float:
     if isinstance(value, Tensor):
         return value.data_ptr() if value.numel() else 0
     return float(value) if isinstance(value, float) else int(value or 0)
+
+
+def strip_fields(strip: Strip) -> tuple[Any, ...]:
+    """Return the arguments that make a `Strip` in a kernel."""
+    index, directory = strip.index, strip.index.directories[strip.band]
+    tiles = index.bounds, len(directory), directory, index.bits, index.rank
+    return *tiles, strip.starts, strip.first_slot, strip.first_edge, strip.edges
 
 
 class Launcher:
@@ -62,3 +77,24 @@ class Launcher:
 
     def place(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.dtype, *tensor.shape).copy_(tensor)
+
+
+@contextmanager
+def task_gpu(
+    resources: Resources, scratch: Path, kernels: Path | Callable[[Runtime], dict[str, Any]]
+) -> Iterator[tuple[Launcher, Hardware]]:
+    """Start this process's GPU for one task, with the kernels of a folder or those that a function loads."""
+    gpu = choose_device(resources).gpu
+    assert gpu
+    with starting(gpu):
+        from outcrop.pipeline.memory.gpu import Runtime
+    with _IN_USE, ScratchFile(scratch) as file, Runtime(gpu.index) as runtime:
+        with starting(gpu):
+            runtime.start()
+            loaded = (
+                runtime.compile(source(kernels), kernel_names(kernels))
+                if isinstance(kernels, Path)
+                else kernels(runtime)
+            )
+            launcher = Launcher(str(gpu), runtime, file, loaded)
+        yield launcher, Hardware(resources, 0, gpu, runtime.free_bytes)

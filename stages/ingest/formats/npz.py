@@ -103,6 +103,11 @@ class SparseFile:
             raise InputError(f"{path} holds a {layout} matrix. {ADVICE}")
         return cls(path, layout, (rows, columns), data.shape[0], data.dtype)
 
+    @property
+    def stays_sparse(self) -> bool:
+        """Tell whether it takes under half the bytes of dense rows. Above that, dense products are quicker."""
+        return self.dtype.kind in "biuf" and 4 * (self.count + self.shape[0]) < self.shape[0] * self.shape[1]
+
     def entries(self, size: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield rows, columns and values as the file orders them, at most `size` at a time."""
         with _opened(self.path) as (archive, stack):

@@ -66,4 +66,4 @@ def compare_with_cpu(resources: Resources, folder: Path) -> Iterator[Finding]:
             for stage in stages
             if stage.algorithm == name
         )
-        yield Finding(f"sample {name}", "agrees with the CPU" if same else "DIFFERS from the CPU", same, ok=same)
+        yield Finding.of_check(f"sample {name}", same)

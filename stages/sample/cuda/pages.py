@@ -1,7 +1,6 @@
 """Pages of edges in a GPU's memory, and the kernels that wait for them."""
 
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,22 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from outcrop.pipeline.devices import choose_device, starting
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.stage import Facts
-from outcrop.stages.graph.cuda.launching import Launcher
+from outcrop.stages.graph.cuda.launching import Launcher, task_gpu
 from outcrop.stages.graph.cuda.sources import kernel_names
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.cuda import linking
 from outcrop.stages.sample.functions import keys_of, raise_fault
 from outcrop.stages.sample.needs import OnGpu, Shares, gpu_shares
 from outcrop.stages.sample.pages import DTYPES, Pages
-from outcrop.stages.train.hardware import Hardware
 
 FAULT, STEPS, QUEUES = range(3)  # `Tally` in shared.cuh
-_IN_USE = threading.Lock()  # a worker may have several threads, and a task takes all of its GPU
 
 
 class GpuPages(Pages):
@@ -70,13 +65,11 @@ class GpuPages(Pages):
 @contextmanager
 def opened(stage: Sample, wanted: OnGpu, folder: Path) -> Iterator[tuple[Launcher, Shares]]:
     """Start this process's GPU with the kernels of a stage's algorithm, and share out its memory."""
-    gpu = choose_device(wanted.resources).gpu
-    assert gpu
-    with starting(gpu):
-        from outcrop.pipeline.memory.gpu import Runtime
-    with _IN_USE, ScratchFile(folder) as scratch, Runtime(gpu.index) as runtime:
-        with starting(gpu), tempfile.NamedTemporaryFile(suffix=".cubin", dir=folder) as cubin:
-            runtime.start()
+
+    def load(runtime: Any) -> dict[str, Any]:
+        with tempfile.NamedTemporaryFile(suffix=".cubin", dir=folder) as cubin:
             Path(cubin.name).write_bytes(linking.linked(stage.find_algorithm(), stage.algorithm, runtime.capability))
-            launcher = Launcher(str(gpu), runtime, scratch, runtime.load(Path(cubin.name), kernel_names(linking.HERE)))
-        yield launcher, gpu_shares(wanted.needs, Hardware(wanted.resources, 0, gpu, runtime.free_bytes))
+            return dict(runtime.load(Path(cubin.name), kernel_names(linking.HERE)))
+
+    with task_gpu(wanted.resources, folder, load) as (gpu, hardware):
+        yield gpu, gpu_shares(wanted.needs, hardware)

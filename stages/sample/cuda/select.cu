@@ -13,23 +13,6 @@ static_assert(sizeof(Scan) == 40, "as growing.py has it");
 
 HELPER u64 key_of(u64 key, i64 hop, i64 instance, i64 node) { return draw64(draw64(key, instance), hop << 32 | node); }
 
-// A bitonic sort whose comparisons all point one way, so that it can leave out those past the end.
-template <class T>
-HELPER void sort_in_warp(T* values, i64 count) {
-    __syncwarp();
-    for (i64 size = 2; size < 2 * count; size *= 2) {
-        for (i64 half = size / 2; half; half /= 2) {
-            for (i64 low = lane_number(); low < count; low += 32) {
-                const i64 high = low ^ (2 * half == size ? size - 1 : half);
-                if (high < low || high >= count) continue;
-                const T left = values[low], right = values[high];
-                if (right < left) values[low] = right, values[high] = left;
-            }
-            __syncwarp();
-        }
-    }
-}
-
 // Floyd's method. All lanes draw at once, and then a vote on each draw in turn finds whether it collides.
 HELPER void pick_few(u64 key, i64 first, i64 degree, int count, i64* picks) {
     const int lane = lane_number();

@@ -12,6 +12,7 @@ So one kernel serves both ways, and neither scatters.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -63,6 +64,10 @@ class AttentionHop:
         columns = self.width + scalars * self.heads
         return round_up(columns, SLAB_STEP) if self.width >= 8 * SLAB_STEP else columns
 
+    @property
+    def weight(self) -> str:
+        return f"{self.prefix}lin.weight"
+
     def _by_head(self, rows: Tensor, first: int = 0) -> Tensor:
         """View `width` columns as (rows, heads, channels)."""
         return rows[:, first : first + self.width].unflatten(1, (self.heads, self.channels))
@@ -79,7 +84,11 @@ class AttentionHop:
 
     def _project(self, block: Block, source: Tensor, out: Tensor) -> None:
         """out = [z | s]."""
-        z = out[:, : self.width].addmm_(source, block.weights[f"{self.prefix}lin.weight"].T, beta=0)
+        out[:, : self.width].addmm_(source, block.weights[self.weight].T, beta=0)
+        self._source_scores(block, None, out)
+
+    def _source_scores(self, block: Block, given: Tensor | None, out: Tensor) -> None:
+        z = out[:, : self.width] if given is None else out[:, : self.width].copy_(given)
         out[:, self.width : self.width + self.heads].copy_(z @ self._scoring(block, "src"))
 
     def _target_scores(self, block: Block, projected: Tensor, out: Tensor) -> None:
@@ -126,7 +135,13 @@ class AttentionHop:
         return scope.add(step, attention.sums_width, transposed)
 
     def _projected(self, scope: Scope, source: str, output: str) -> str:
-        return scope.add(Apply((source,), output, self._project, self.heads), self._row_width(1), 1)
+        finish: Callable[..., None] = self._project
+        if scope.is_sparse(source):
+            source, finish = (
+                scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.width, 1),
+                self._source_scores,
+            )
+        return scope.add(Apply((source,), output, finish, self.heads), self._row_width(1), 1)
 
     def _gather(self, scope: Scope, source: str, tag: str, slopes: bool) -> dict[str, str]:
         """Add the way forward, and with `slopes` all that backward needs of it. Return the activations by role."""
@@ -170,5 +185,9 @@ class AttentionHop:
         for scores, weight in ((ds, f"{self.prefix}att_src"), (dots[1], f"{self.prefix}att_dst")):
             scope.add(Apply((scores, projected), None, partial(self._vector_gradient, weight), 0, (weight,)), 0, 1)
         whole = scope.add(Apply((sums, ds, dots[1]), name("dprojected"), self._whole_gradient), width, 1)
-        scope.weight_gradient(weight := f"{self.prefix}lin.weight", whole, source, beyond=1)
-        return "" if scope.number == 1 else scope.add(Linear((whole,), name("dinput"), (weight,), True), self.inward, 1)
+        scope.weight_gradient(self.weight, whole, source, beyond=1)
+        return (
+            ""
+            if scope.number == 1
+            else scope.add(Linear((whole,), name("dinput"), (self.weight,), True), self.inward, 1)
+        )

@@ -35,7 +35,7 @@ class SumHop:
     root: str | None
     eps: str | None
     aggregated_once: bool  # its input is constant, and so is Â·H
-    coded: bool  # its input is decoded a block at a time, so only its codes or its products can cross the edges
+    coded: bool  # its input is codes or sparse, and is never whole as dense rows
 
     @property
     def reads_source_in_slabs(self) -> bool:
@@ -102,6 +102,25 @@ class SumHop:
             return "" if first else scope.add(Linear(inputs, scope.name("dinput"), weights, True), self.inward, 1)
 
         return total, back
+
+
+@dataclass(frozen=True)
+class NoHop:
+    """A layer of `mlp`: H·Wᵀ."""
+
+    inward: int
+    outward: int
+    weight: str
+
+    reads_source_in_slabs = False
+
+    def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
+        def back(gradient: str) -> str:
+            scope.weight_gradient(self.weight, gradient, source)
+            step = Linear((gradient,), scope.name("dinput"), (self.weight,), True)
+            return "" if scope.number == 1 else scope.add(step, self.inward)
+
+        return scope.add(Linear((source,), scope.name("z"), (self.weight,)), self.outward), back
 
 
 @dataclass(frozen=True)

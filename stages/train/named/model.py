@@ -1,4 +1,4 @@
-"""Stack hops into PyG's `GCN`, `GraphSAGE`, `GAT` or `GIN`.
+"""Stack hops into PyG's `GCN`, `GraphSAGE`, `GAT` or `GIN`; or plain products into its `MLP`.
 
 A layer is a hop and its bias; for gin, then a norm, ReLU and a second product. Every layer but the last goes on to add
 its input (with `residual`, and not the first), and to a norm, ReLU and dropout.
@@ -14,7 +14,7 @@ from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Forward, Model
 from outcrop.stages.train.named.attention import AttentionHop
-from outcrop.stages.train.named.linear import MaxHop, SumHop
+from outcrop.stages.train.named.linear import MaxHop, NoHop, SumHop
 from outcrop.stages.train.named.norms import BatchNorm, LayerNorm
 from outcrop.stages.train.named.parts import (
     AGGREGATED_FEATURES,
@@ -42,7 +42,8 @@ class Layer:
         self.weights: dict[str, Weight] = {}
         self.inner_norm = self.second = None
         conv = f"convs.{index}."
-        self.hop: SumHop | AttentionHop
+        self.hop: SumHop | AttentionHop | NoHop
+        self.reach = int(keys.name != "mlp")
         if keys.name == "gcn":
             self.hop, self.bias = (
                 SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, coded),
@@ -57,6 +58,9 @@ class Layer:
             )
             self.weights = {f"{conv}att_{side}": _glorot(1, keys.heads, channels) for side in ("src", "dst")}
             self.weights |= {self.bias: Weight((outward,)), f"{conv}lin.weight": _glorot(self.hop.width, inward)}
+        elif keys.name == "mlp":
+            weight, self.bias = self._linear(f"lins.{index}.", inward)
+            self.hop = NoHop(inward, outward, weight)
         elif keys.name == "sage":
             weight, self.bias = self._linear(f"{conv}lin_l.", inward)
             self.weights[root := f"{conv}lin_r.weight"] = self.weights[weight]
@@ -133,25 +137,35 @@ class Layer:
         def back(gradient: str) -> str:
             for each in (*reversed(backs), hop_back):
                 gradient = each(gradient)
-            return wide.add(Add((gradient, *skipped), scope.name("dboth")), self.outward, 1) if skipped else gradient
+            return (
+                wide.add(Add((gradient, *skipped), scope.name("dboth")), self.outward, self.reach)
+                if skipped
+                else gradient
+            )
 
         return output, back
 
 
 class NamedModel(Model):
-    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int) -> None:
+    def __init__(
+        self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int, sparse: bool
+    ) -> None:
         super().__init__(keys, features, classes, seed)
         self.features, self.classes = max(1, features), max(1, classes)  # a plan may not know them yet
         widths = [self.features, *[keys.hidden] * (keys.layers - 1), self.classes]
         # Far wider features cost more to aggregate and store once than their narrow products do every epoch.
-        once = repeated and not keys.input_dropout and (widths[0] <= 2 * widths[1] or keys.aggr == "max")
+        once = repeated and not (keys.input_dropout or sparse) and (widths[0] <= 2 * widths[1] or keys.aggr == "max")
         self._code_words = span and code_bytes(self.features, span) // 4
         self.layers = [
-            Layer(keys, i, widths[i], widths[i + 1], once and i == 0, bool(span) and i == 0) for i in range(keys.layers)
+            Layer(keys, i, widths[i], widths[i + 1], once and i == 0, bool(span or sparse) and i == 0)
+            for i in range(keys.layers)
         ]
         self._weights = {name: weight for layer in self.layers for name, weight in layer.weights.items()}
         self.shapes = {name: weight.shape for name, weight in self._weights.items() if weight.trained}
         self.weighted, self.may_recompute = keys.name == "gcn", keys.name == "gat"
+        if sparse:
+            hop = self.layers[0].hop
+            self.by_column = frozenset(filter(None, [hop.weight, getattr(hop, "root", None)]))
 
     def initial(self) -> dict[str, Tensor]:
         import torch
@@ -183,17 +197,19 @@ class NamedModel(Model):
         return [program]
 
     def forward(self, program: Program, lean: bool = False) -> Forward:
-        hops, scopes = 0, list[Scope]()
+        hops, scopes, dropout = 0, list[Scope](), self.keys.input_dropout * program.training
         for number, layer in reversed(list(enumerate(self.layers, 1))):
-            scopes.insert(0, Scope(program, number, hops, lean))
-            hops = ALL if program.training and layer.batch_norms else hops + 1
-        source, hop = program.constant(FEATURES, self._code_words or self.features), self.layers[0].hop
+            scopes.insert(0, Scope(program, number, hops, lean, dropout))
+            hops = ALL if program.training and layer.batch_norms else hops + layer.reach
+        source, hop = (
+            program.constant(FEATURES, 0 if self.by_column else self._code_words or self.features),
+            self.layers[0].hop,
+        )
         if self._code_words and not (isinstance(hop, SumHop) and hop.aggregated_once and not hop.root):
             source = decode_features(
                 program, scopes[0].hops if isinstance(hop, SumHop) and hop.aggregated_once else hops, self.features
             )
-        dropout = self.keys.input_dropout * program.training
-        if dropout or hop.reads_source_in_slabs:
+        if not self.by_column and (dropout or hop.reads_source_in_slabs):
             source = stage_features(program, source, hops, dropout)
         embedding, backs = source, list[Back]()
         for layer, scope in zip(self.layers, scopes, strict=True):

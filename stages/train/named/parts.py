@@ -4,7 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outcrop.stages.train.graph import FEATURES, Program
-from outcrop.stages.train.steps import Activate, Decode, MaskGradient, Step, WeightGradient
+from outcrop.stages.train.steps import (
+    Activate,
+    Decode,
+    Linear,
+    MaskGradient,
+    SparseGradient,
+    SparseLinear,
+    Step,
+    WeightGradient,
+)
 
 AGGREGATED_FEATURES = "aggregated features"
 DECODED = "decoded features"
@@ -29,16 +38,24 @@ class Scope:
     number: int  # the layer's, from 1
     hops: int  # from the target nodes to the rows of its output that matter
     lean: bool
+    input_dropout: float = 0.0  # which sparse features take inside their products
 
     def name(self, what: str) -> str:
         return f"{what}{self.number}"
 
+    def is_sparse(self, source: str) -> bool:
+        return source == FEATURES and not self.program.width(source)
+
     def add(self, step: Step, width: int = 0, beyond: int = 0, density: float = 1.0, constant: bool = False) -> str:
         """Add a step for the layer's own rows, or with `beyond` for their in-neighbours too."""
+        if isinstance(step, Linear) and self.is_sparse(step.inputs[0]):
+            step = SparseLinear(step.inputs, step.output, step.weights[0], self.input_dropout)
         return self.program.add(step, self.hops + beyond, width, density, constant)
 
     def weight_gradient(self, weight: str | None, *inputs: str, beyond: int = 0) -> None:
-        if weight:
+        if weight and self.is_sparse(inputs[-1]):
+            self.add(SparseGradient(inputs, None, weight, self.input_dropout), beyond=beyond)
+        elif weight:
             self.add(WeightGradient(inputs, None, weight), beyond=beyond)
 
 

@@ -1,0 +1,86 @@
+"""The `bfs` stage: each node's level and parent, from each of some roots."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import SerializeAsAny, ValidationInfo, field_validator
+
+from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.parameters import Seed
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.stage import Estimate, Facts, Finding
+from outcrop.stages.bfs.needs import Needs
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.graph.tabled import TableStage
+from outcrop.stages.ingest.keys import File, ids_or_file
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.result import Result
+
+
+class Bfs(TableStage):
+    version = 1
+    takes: ClassVar = {"input": "tiles"}
+    spreads = True
+
+    input: str
+    roots: SerializeAsAny[int | tuple[int | str, ...] | File] = 1
+    seed: Seed = 0
+
+    @field_validator("roots", mode="plain")
+    @classmethod
+    def _count_or_nodes(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, int | float):
+            if isinstance(value, bool) or value < 1 or value % 1:
+                raise ValueError(f"expected how many roots to draw, 1 or more. For one node's id, write [{value}]")
+            return int(value)
+        return ids_or_file(value, info)
+
+    def libraries(self, resources: Resources) -> set[str]:
+        return {*kernel_libraries("bfs"), "pyarrow", *(CUDA_LIBRARIES if resources.names_gpu else ())}
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        graph = GraphFacts(**inputs["input"])
+        roots = self.roots if isinstance(self.roots, int) else len(self.roots) if isinstance(self.roots, tuple) else 1
+        needs, gpu = Needs(graph), resources.names_gpu and not resources.cluster and choose_device(resources).gpu
+        shares = needs.share(buffers - LEAST_ROOM, min(roots, resources.thread_count()), resources.names_gpu)
+        how = (
+            "on a GPU"
+            if resources.names_gpu
+            else f"{'in memory' if shares.kept else 'streamed'}, {shares.lanes} at a time"
+        )
+        # Searches from many roots may each reach few nodes, and must not be refused.
+        return Estimate(
+            {},
+            schedule=f"search the tiles {how}; a root takes 12 bytes for each node that it reaches",
+            least_buffers=0 if graph.guessed else needs.least + LEAST_ROOM,
+            buffers=shares.size + LEAST_ROOM,
+            store_bytes=(size := 12 * (graph.nodes * min(roots, 64) + roots)),
+            scratch_bytes=size,
+            device_bytes=min(gpu.memory, resources.device_memory or gpu.memory, needs.on_gpu + needs.tiles)
+            if gpu
+            else 0,
+            rough=True,
+        )
+
+    def load(self) -> Callable[..., Any]:
+        import outcrop.stages.bfs.table  # noqa: F401
+        from outcrop.stages.bfs.running import bfs
+
+        return bfs
+
+    def export(self, result: Result, path: Path) -> None:
+        from outcrop.stages.bfs.table import write_trees
+
+        write_trees(result, path)
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        from outcrop.stages.bfs.checks import compare_with_scipy
+
+        yield compare_with_scipy(resources, folder)

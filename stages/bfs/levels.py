@@ -1,0 +1,205 @@
+"""Breadth-first search on BCSR tiles, pushing or pulling each level (Beamer, Asanović and Patterson 2012).
+
+A node's parent is the lowest position among its in-neighbours on the level before, so the direction changes nothing.
+`visited` gains a level only when it is complete. An unvisited node has no visited in-neighbour but on the last level,
+so that bitmap serves a pull as the frontier.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import int32, int64, types, uint16, uint32, uint64
+
+from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.intrinsics import column_at, popcount, prefetch
+from outcrop.stages.graph.tiles import Index, Strip
+
+NONE = np.iinfo(np.int32).max
+PULL = 14  # a level is pulled if its edges are over this share of those left
+NEAR = 10  # the logarithm of the nodes that share an entry of `near`
+MOST_COUNTED = 4096  # nodes of a frontier, whose degrees stand for the rest
+AHEAD = 8
+
+
+class Side(NamedTuple):
+    """The edges of one direction, or a strip of them."""
+
+    bounds: np.ndarray
+    near: np.ndarray  # the part of every 2^NEAR-th node
+    directory: np.ndarray  # (bands, parts, 3)
+    bits: np.ndarray
+    rank: np.ndarray
+    band_width: int
+    first_slot: int
+    first_edge: int
+    starts: np.ndarray
+    narrow: np.ndarray  # the columns, in one of two widths
+    wide: np.ndarray
+
+    @classmethod
+    def of(cls, index: Index) -> "Side":
+        near = np.searchsorted(index.bounds, np.arange(0, index.bounds[-1], 1 << NEAR), "right") - 1
+        edges = (np.empty(0, dtype) for dtype in (np.uint32, np.uint16, np.uint32))
+        return cls(
+            index.bounds, near, np.stack(index.directories), index.bits, index.rank, index.band_width, 0, 0, *edges
+        )
+
+    def holding(self, strip: Strip) -> "Side":
+        columns = {
+            "narrow" if strip.index.column_bytes == 2 else "wide": strip.columns.view(f"u{strip.index.column_bytes}")
+        }
+        return self._replace(
+            first_slot=strip.first_slot, first_edge=strip.first_edge, starts=strip.starts.view(np.uint32), **columns
+        )
+
+
+class State(NamedTuple):
+    visited: np.ndarray  # a bit for each node, and a spare word
+    parents: np.ndarray
+    levels: np.ndarray
+    queue: np.ndarray  # the nodes found, level by level
+
+    @classmethod
+    def clear(cls, nodes: int) -> "State":
+        return cls(
+            np.zeros(nodes // 64 + 2, np.uint64), np.full(nodes, NONE, np.int32), *np.empty((2, nodes), np.int32)
+        )
+
+
+SIDE = types.NamedTuple(
+    [
+        *(int64[::1], int64[::1], int64[:, :, ::1], uint64[::1], uint32[::1], int64, int64, int64),
+        *(uint32[::1], uint16[::1], uint32[::1]),
+    ],
+    Side,
+)
+STATE = types.NamedTuple([uint64[::1], int32[::1], int32[::1], int32[::1]], State)
+ONE = np.uint64(1)
+
+
+@inline
+def is_set(bits: np.ndarray, index: int) -> bool:
+    return bool(bits[np.uintp(index >> 6)] >> np.uint64(index & 63) & ONE)
+
+
+@inline
+def _part_of(bounds: np.ndarray, near: np.ndarray, node: int) -> int:
+    part = near[np.uintp(node >> NEAR)]
+    while node >= bounds[np.uintp(part + 1)]:
+        part += 1
+    return part
+
+
+@inline
+def _span(side: Side, band: int, node: int) -> tuple[int, int]:
+    part = np.uintp(_part_of(side.bounds, side.near, node))
+    row = node - side.bounds[part]
+    word, bit = np.uintp(side.directory[band, part, 0] + (row >> 6)), ONE << np.uint64(row & 63)
+    if not side.bits[word] & bit:
+        return 0, 0
+    slot = side.directory[band, part, 1] - side.first_slot + side.rank[word] + popcount(side.bits[word] & (bit - ONE))
+    shift = side.directory[band, part, 2] - side.first_edge
+    return shift + side.starts[np.uintp(slot)], shift + side.starts[np.uintp(slot + 1)]
+
+
+@kernel(SIDE, given(int32), int64, slices=True)
+def total_degree(side: Side, nodes: np.ndarray, stride: int) -> int:
+    total = 0
+    for index in range(0, len(nodes), stride):
+        for band in range(len(side.directory)):
+            begin, end = _span(side, np.uintp(band), np.int64(nodes[np.uintp(index)]))
+            total += end - begin
+    return total
+
+
+@kernel(SIDE, int64, STATE, int64, int64, int64, slices=True)
+def push(side: Side, band: int, state: State, low: int, high: int, filled: int) -> int:
+    """Follow the out-edges of queue[low:high] in a band. Return how far the queue is filled."""
+    visited, parents, _, queue = state
+    narrow, wide, first_column = side.narrow, side.wide, band * side.band_width
+    for index in range(low, high):
+        node = queue[np.uintp(index)]
+        begin, end = _span(side, np.uintp(band), np.int64(node))
+        for edge in range(max(begin, 0), min(end, len(narrow) + len(wide))):
+            other = column_at(narrow, wide, first_column, edge)
+            if not is_set(visited, other):
+                known = parents[np.uintp(other)]
+                parents[np.uintp(other)] = min(known, node)
+                if known == NONE:
+                    queue[np.uintp(filled)], filled = other, filled + 1
+    return filled
+
+
+@kernel(SIDE, int64, STATE, int64, int64, int64, slices=True)
+def pull(side: Side, band: int, state: State, low: int, high: int, filled: int) -> int:
+    """Look for a parent in a band, for each of the nodes [low, high) that has edges there and is not yet found."""
+    visited, parents, _, queue = state
+    narrow, wide, starts, first_column = side.narrow, side.wide, side.starts, band * side.band_width
+    for part in range(_part_of(side.bounds, side.near, low), _part_of(side.bounds, side.near, high - 1) + 1):
+        base, stop = side.bounds[part], min(high, side.bounds[part + 1])
+        first_word, first_slot, first_edge = side.directory[band, part]
+        first_slot, shift = first_slot - side.first_slot, first_edge - side.first_edge
+        for first in range(base + (max(0, low - base) & -64), stop, 64):
+            word, at = np.uintp(first_word + (first - base >> 6)), np.uint64(first & 63)
+            seen = visited[np.uintp(first >> 6)] >> at | visited[np.uintp(first + 64 >> 6)] << ONE << (
+                np.uint64(63) - at
+            )
+            present = side.bits[word]
+            todo = present & ~seen & ~np.uint64(0) << np.uint64(max(0, low - first))
+            todo &= ~np.uint64(0) >> np.uint64(max(0, first + 64 - stop))
+            while todo:
+                below = (todo - ONE) & ~todo
+                node, todo = first + popcount(below), todo & (todo - ONE)
+                if parents[np.uintp(node)] != NONE:
+                    continue
+                slot = first_slot + side.rank[word] + popcount(present & below)
+                soon = shift + starts[np.uintp(min(slot + AHEAD, len(starts) - 1))]
+                prefetch(wide, soon) if len(wide) else prefetch(narrow, soon)
+                begin, end = shift + starts[np.uintp(slot)], shift + starts[np.uintp(slot + 1)]
+                for edge in range(max(begin, 0), min(end, len(narrow) + len(wide))):
+                    other = column_at(narrow, wide, first_column, edge)
+                    if is_set(visited, other):
+                        parents[np.uintp(node)], queue[np.uintp(filled)], filled = other, node, filled + 1
+                        break
+    return filled
+
+
+@kernel(STATE, int64, int64, int64, slices=True)
+def settle(state: State, low: int, high: int, level: int) -> None:
+    for node in state.queue[low:high]:
+        state.visited[np.uintp(node >> 6)] |= ONE << np.uint64(node & 63)
+        state.levels[np.uintp(node)] = level
+
+
+@kernel(SIDE, SIDE, STATE, int64, slices=True)
+def search(outward: Side, inward: Side, state: State, root: int) -> int:
+    """Search tiles that are all in memory, and return the last level."""
+    nodes, bands, left = len(state.parents), len(outward.directory), len(outward.narrow) + len(outward.wide)
+    state.parents[root] = state.queue[0] = root
+    low, high, level = np.int64(0), np.int64(1), np.int64(-1)
+    while low < high:
+        level, filled, stride = level + 1, high, (high - low) // MOST_COUNTED + 1
+        settle(state, low, high, level)
+        edges = stride * total_degree(outward, state.queue[low:high], stride)
+        left = max(0, left - edges)
+        for band in range(bands):
+            if PULL * edges > left + bands * nodes // 8:
+                filled = pull(inward, band, state, 0, nodes, filled)
+            else:
+                filled = push(outward, band, state, low, high, filled)
+        low, high = high, filled
+    return int(level)
+
+
+@kernel(STATE, given(int32), int64, int32[:, ::1], slices=True)
+def take_reached(state: State, order: np.ndarray, word: int, out: np.ndarray) -> tuple[int, int]:
+    """Move visited nodes to `out` as (node, level, parent), in ingest rows. Return the next word, and how many."""
+    count = 0
+    while word < len(state.visited) and count + 64 <= len(out):
+        todo = state.visited[word]
+        while todo:
+            node, todo, at = np.uintp(64 * word + popcount((todo - ONE) & ~todo)), todo & (todo - ONE), np.uintp(count)
+            out[at, 0], out[at, 1], out[at, 2] = order[node], state.levels[node], order[np.uintp(state.parents[node])]
+            state.parents[node], count = NONE, count + 1
+        state.visited[word], word = 0, word + 1
+    return word, count

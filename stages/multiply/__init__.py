@@ -1,0 +1,103 @@
+"""The `multiply` stage: a chain of sparse products, or features propagated along one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from outcrop.pipeline.parameters import Count, Number
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.stage import Estimate, Facts, Finding
+from outcrop.stages.graph.facts import GraphStage
+from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.graph.tabled import TableStage
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.result import Result
+
+FEATURES = ".features"
+
+
+class Multiply(GraphStage, TableStage):
+    version = 1
+    takes: ClassVar = defaultdict(lambda: "tiles")
+    gives = frozenset({"graph", "original"})
+    unkeyed = frozenset({"to", "factors"})  # the references key the result, and not their names
+
+    factors: Annotated[tuple[str, ...], Field(min_length=1)]
+    normalize: Literal["none", "gcn", "mean"] = "none"
+    top_k: Count | None = None
+    threshold: Annotated[Number, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if early := [name for name in self.factors[:-1] if name.endswith(FEATURES)]:
+            raise ValueError(f"only the last factor can be features, since it is the first hop. Move {early[0]} there")
+        if self.propagates and self.prunes:
+            raise ValueError("`top_k` and `threshold` prune edges, and this product is features. Remove them")
+        return self
+
+    @property
+    def propagates(self) -> bool:
+        return self.factors[-1].endswith(FEATURES)
+
+    @property
+    def prunes(self) -> bool:
+        return bool(self.top_k or self.threshold)
+
+    @property
+    def spreads(self) -> bool:  # type: ignore[override]
+        return not self.propagates
+
+    @property
+    def graph_keys(self) -> list[str]:
+        """Name the references that are graphs, from left to right."""
+        return [f"factors.{index}" for index in range(len(self.factors) - self.propagates)]
+
+    def references(self) -> dict[str, str]:
+        last = {"factors.features": self.factors[-1].removesuffix(FEATURES)} if self.propagates else {}
+        return dict(zip(self.graph_keys, self.factors, strict=False)) | last
+
+    def libraries(self, resources: Resources) -> set[str]:
+        own = kernel_libraries("multiply") | ({"pyarrow"} if self.to else set())
+        if self.propagates:
+            from outcrop.stages.train.projection import model_libraries
+
+            return own | model_libraries(resources)
+        return own | set(CUDA_LIBRARIES if resources.names_gpu else ())
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        from outcrop.stages.multiply.chain import Chain
+
+        chain = Chain(self, inputs)
+        if self.propagates:
+            from outcrop.stages.multiply.hops import project_hops
+
+            return project_hops(chain, buffers, resources)
+        return chain.project(buffers, resources)
+
+    def load(self) -> Callable[..., Any]:
+        if self.to:
+            import outcrop.stages.multiply.table  # noqa: F401
+        if self.propagates:
+            from outcrop.stages.multiply.propagating import propagate
+
+            return propagate
+        from outcrop.stages.multiply.multiplying import multiply
+
+        return multiply
+
+    def export(self, result: Result, path: Path) -> None:
+        from outcrop.stages.multiply.table import write_edges, write_features
+
+        (write_features if self.propagates else write_edges)(result, path)
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        from outcrop.stages.multiply.checks import compare_with_scipy
+
+        yield compare_with_scipy(resources, folder)

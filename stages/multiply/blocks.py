@@ -1,0 +1,153 @@
+"""Make a range of one product's rows, in one process, and spill them in order.
+
+After Peridot (Jayakody and Wang), blocks of whole rows are cut by a bound on their output, and allocated to fit. Each
+lane reads its own block, so reads overlap the others' sums. A row too long for a block goes through in pieces.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.prefetch import in_order
+from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sizes import ranges
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.multiply import accumulating
+from outcrop.stages.multiply.accumulating import Block, Held, Rows, Sums
+from outcrop.stages.multiply.needs import Shares
+from outcrop.stages.multiply.right import Right, read_entries
+
+BYTES_PER_ROW = 32
+
+
+class Span(NamedTuple):
+    low: int
+    high: int
+    long: bool  # one row, whose bound is over a block or whose terms are not held
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of a product."""
+
+    lengths: DiskArray
+    columns: DiskArray
+    weights: DiskArray
+    blocks: int
+    peak_device_bytes: int
+
+
+class CpuRows:
+    """Multiplies blocks by the right factor's rows that it was last given, on any thread."""
+
+    def __init__(self, nodes: int, block: int) -> None:
+        self.nodes, self.block, self._own = nodes, block, threading.local()
+
+    def start_lane(self) -> None:
+        self._own.sums = Sums.clear(self.nodes)
+
+    def peak_bytes(self) -> int:
+        return 0
+
+    def hold(self, right: Held) -> None:
+        self._right = right
+
+    def output_bytes(self, bounds: np.ndarray) -> np.ndarray:
+        return 8 * np.minimum(bounds, self.nodes)
+
+    def multiply(self, block: Block) -> Rows:
+        out = _empty_rows(len(block.bounds), int(np.minimum(block.bounds, self.nodes).sum()))
+        return _first(out, accumulating.multiply_rows(block, self._right, self._own.sums, out))
+
+    def multiply_long(self, left: Adjacency, row: int, right: Right) -> Rows:
+        scales, sums = np.zeros(self.nodes), self._own.sums
+        for _, columns, weights in left.entries(self.block, *left.offsets.read(row, row + 2).tolist()):
+            np.add.at(scales, columns, weights.astype(np.float64) if len(weights) else 1.0)
+        for piece in right.pieces(scales):
+            accumulating.add_piece(right.held.offsets, *piece, scales, sums)
+        out = _empty_rows(1, self.nodes)
+        out.lengths[0] = accumulating.take_sums(sums, out, 0)
+        return _first(out, out.lengths[0])
+
+
+def _empty_rows(rows: int, entries: int) -> Rows:
+    return Rows(np.empty(rows, np.int32), np.empty(entries, np.int32), np.empty(entries, np.float32))
+
+
+def _first(rows: Rows, entries: int) -> Rows:
+    return Rows(rows.lengths, rows.columns[:entries], rows.weights[:entries])
+
+
+@dataclass(frozen=True)
+class Product:
+    """A task's description."""
+
+    left: Adjacency
+    right: Adjacency
+    bounds: DiskArray
+    top_k: int | None
+    threshold: float
+    shares: Shares
+    resources: Resources
+    folder: Path
+
+    def run(self, low: int, high: int, room: int) -> Part:
+        spools, blocks = [Spool(self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32)], 0
+        with ExitStack() as stack:
+            device, cache = CpuRows(self.left.nodes, self.shares.block), self.shares.cache
+            if self.resources.names_gpu:
+                from outcrop.stages.multiply.gpu_rows import on_gpu
+
+                device, cache = stack.enter_context(on_gpu(self.right, self.shares, self.resources, self.folder))
+            right = Right(self.right, cache, self.shares.block // 16)
+            pool = stack.enter_context(ThreadPoolExecutor(self.shares.lanes, "outcrop-lane", device.start_lane))
+            while low < high:
+                stop = right.hold_for(self.left, low, high)
+                device.hold(right.held)
+                spans = self._cut(device, low, stop) if stop > low else [Span(low, low + 1, True)]
+                # A lane has room for the output of one long row only.
+                for long, some in groupby(spans, lambda span: span.long):
+                    for rows in in_order(
+                        pool, partial(self._make, device, right), some, self.shares.lanes * (2 - long)
+                    ):
+                        for spool, values in zip(spools, rows, strict=True):
+                            spool.append(values)
+                        blocks += 1
+                        del rows, values
+                low = max(stop, low + 1)
+            lengths, columns, weights = (spool.close() for spool in spools)
+            return Part(lengths, columns, weights, blocks, device.peak_bytes())
+
+    def _cut(self, device: CpuRows, low: int, high: int) -> Iterator[Span]:
+        for first, last in ranges(low, high, device.block // (2 * BYTES_PER_ROW)):
+            lengths = np.diff(self.left.offsets.read(first, last + 1))
+            ends = np.cumsum(device.output_bytes(self.bounds.read(first, last)) + 8 * lengths + BYTES_PER_ROW)
+            at = 0
+            while at < len(ends):
+                stop = int(np.searchsorted(ends, (ends[at - 1] if at else 0) + device.block, "right"))
+                yield Span(first + at, first + max(stop, at + 1), stop == at)
+                at = max(stop, at + 1)
+
+    def _make(self, device: CpuRows, right: Right, span: Span) -> Rows:
+        if span.long:
+            rows = device.multiply_long(self.left, span.low, right)
+        else:
+            offsets = self.left.offsets.read(span.low, span.high + 1)
+            entries = read_entries(self.left, int(offsets[0]), int(offsets[-1]))
+            rows = device.multiply(Block(offsets - offsets[0], *entries, self.bounds.read(span.low, span.high)))
+        if not np.isfinite([rows.weights.min(initial=0), rows.weights.max(initial=0)]).all():
+            raise InputError("a sum of paths is too large for float32. Set `normalize`, or scale the weights down.")
+        if not (self.top_k or self.threshold):
+            return rows
+        least = np.float32(min(self.threshold, 3e38)).view(np.int32)
+        return _first(rows, accumulating.prune(rows, rows.weights.view(np.int32), least, self.top_k or device.nodes))

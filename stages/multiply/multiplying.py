@@ -1,0 +1,134 @@
+"""Run `multiply` on graphs: prepare the factors, see that the products will fit the disk, and make them in turn."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.pipeline.context import Context
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
+from outcrop.pipeline.sizes import MIB
+from outcrop.pipeline.space import check_disk
+from outcrop.pipeline.stage import Estimate, Facts, Outcome
+from outcrop.stages.graph.adjacency import EDGES, Adjacency, copy_joined
+from outcrop.stages.graph.hardware import GPU_LANES
+from outcrop.stages.graph.libraries import CUDA_LIBRARIES
+from outcrop.stages.multiply import Multiply, needs
+from outcrop.stages.multiply.aligning import align
+from outcrop.stages.multiply.blocks import Product
+from outcrop.stages.multiply.chain import Chain, Tree, leaves
+from outcrop.stages.multiply.factors import identity, prepared
+from outcrop.stages.multiply.sizing import bound_rows, estimate_entries
+
+USEFUL_GPU_BLOCK = 256 * MIB
+
+
+def multiply(stage: Multiply, context: Context) -> Outcome:
+    chain, tasks = Chain(stage, {key: each.facts for key, each in context.inputs.items()}), context.tasks
+    context.draft.refer_without(context.inputs[chain.base], "edges", "order", "tiles", "ordered_features")
+    keys = [context.inputs[key].key for key in stage.graph_keys]
+
+    def build() -> Facts:
+        distinct = dict(zip(keys, stage.graph_keys, strict=True))
+        rows = {result: align(chain, key, context) for result, key in distinct.items()}
+        made: dict[tuple[str, ...], Adjacency] = {
+            (result,): prepared(tasks, context.inputs[key], rows[result], stage.normalize)
+            for result, key in distinct.items()
+        }
+        products = _Products(chain, keys, made, context)
+        return products.store(chain.order()[0])
+
+    metrics = context.draft.piece("edges", context.draft.identity, build, slow=False)
+    return Outcome(chain.product_facts(metrics["edges"], len(set(keys)) == 1).with_(), metrics)
+
+
+def _products_in(tree: Tree) -> Iterator[tuple[Tree, Tree]]:
+    if not isinstance(tree, int):
+        yield from (*_products_in(tree[0]), *_products_in(tree[1]), tree)
+
+
+class _Products:
+    """`made` has the matrices at hand, by the keys of their factors. A product that occurs twice is made once."""
+
+    def __init__(self, chain: Chain, keys: list[str], made: dict[tuple[str, ...], Adjacency], context: Context) -> None:
+        self._chain, self._keys, self._made, self._context = chain, keys, made, context
+        self._metrics = {"blocks": 0, "peak_device_bytes": 0}
+
+    def _name(self, tree: Tree) -> tuple[str, ...]:
+        return tuple(self._keys[index] for index in leaves(tree))
+
+    def store(self, tree: Tree) -> Facts:
+        context, made, nodes = self._context, self._made, self._chain.nodes
+        steps = list({self._name(step): step for step in _products_in(tree)}.values())
+        self._check_disk(steps)
+        if context.resources.names_gpu:
+            context.budget.expect(*CUDA_LIBRARIES)
+        for number, step in enumerate(steps):
+            left, right = (made[self._name(side)] for side in step)
+            made[self._name(step)] = self._multiply(left, right, step is steps[-1])
+            wanted = {self._name(tree), *(self._name(side) for later in steps[number + 1 :] for side in later)}
+            for name in [name for name in made if len(name) > 1 and name not in wanted]:
+                made.pop(name).delete()
+        product = made[self._name(tree)]
+        if not steps:  # a lone factor is still merged and pruned
+            ones = context.tasks.run_one(
+                "listing nodes", partial(identity, nodes, context.tasks.scratch), fixed=12 * nodes, useful=0
+            )
+            product = self._multiply(product, ones, True)
+        contents = ([product.offsets], product.columns, product.weights)
+        pairs = [
+            (parts, context.draft.raw(name, (sum(map(len, parts)),), parts[0].dtype))
+            for name, parts in zip(EDGES, contents, strict=True)
+        ]
+        copy_joined(context.tasks, "writing edges", pairs)
+        return {"edges": product.edges, **self._metrics}
+
+    def _check_disk(self, steps: Sequence[tuple[Tree, Tree]]) -> None:
+        """How much a threshold leaves is unknown, so its product is not refused."""
+        stage, nodes, tasks, folder = self._chain.stage, self._chain.nodes, self._context.tasks, self._context.folder
+        ample = min(shutil.disk_usage(each).free for each in (folder, tasks.scratch)) // 16
+        for step in steps[: len(steps) - bool(stage.threshold)]:
+            last, factors = step is steps[-1], [self._made[key,] for key in self._name(step)]
+            count = partial(estimate_entries, factors, min(nodes, stage.top_k or nodes) if last else nodes, ample)
+            size = 8 * tasks.run_one("sizing the product", count, fixed=40 * nodes, useful=8 * MIB)
+            check_disk([[Estimate({}, "", 0, 0, size * last, size)]], folder, tasks.scratch)
+
+    def _multiply(self, left: Adjacency, right: Adjacency, last: bool) -> Adjacency:
+        stage, nodes, tasks, resources = self._chain.stage, left.nodes, self._context.tasks, self._context.resources
+        bound = partial(bound_rows, left, right, tasks.processes, tasks.scratch)
+        bounds, cuts = tasks.run_one("bounding rows", bound, fixed=16 * nodes, useful=8 * MIB)
+        tasks.budget.require(needs.least_bytes(nodes) + LEAST_ROOM)
+        size, threads, useful = (
+            tasks.budget.free - max(LEAST_ROOM, tasks.budget.free // 8),
+            tasks.threads_each,
+            needs.USEFUL_BLOCK,
+        )
+        if resources.names_gpu:
+            threads, useful = min(threads, GPU_LANES), USEFUL_GPU_BLOCK
+        shares = needs.share(size, threads, nodes, right.edges, 4 + 4 * bool(right.weights), useful)
+        work = Product(left, right, bounds, None, 0, shares, resources, tasks.scratch)
+        work = replace(work, top_k=stage.top_k, threshold=stage.threshold) if last else work
+        calls = [partial(work.run, *span) for span in pairwise(cuts)]
+        parts = tasks.run("multiplying", calls, fixed=shares.size, useful=16 * MIB, alone=True)
+        add_up = partial(_offsets, [part.lengths for part in parts], tasks.scratch)
+        offsets = tasks.run_one("counting rows", add_up, useful=8 * MIB)
+        for spilled in (bounds, *(part.lengths for part in parts)):
+            spilled.delete()
+        self._metrics["blocks"] += sum(part.blocks for part in parts)
+        self._metrics["peak_device_bytes"] = max(
+            self._metrics["peak_device_bytes"], *(part.peak_device_bytes for part in parts)
+        )
+        return Adjacency(offsets, [part.columns for part in parts], [part.weights for part in parts])
+
+
+def _offsets(lengths: Sequence[DiskArray], folder: Path, room: int) -> DiskArray:
+    spool, ends = Spool(folder, np.int64, room // 4), np.zeros(1, np.int64)
+    spool.append(ends)
+    for batch in joined_batches(lengths, room // 64):
+        spool.append(ends := ends[-1] + batch.cumsum(dtype=np.int64))
+    return spool.close()

@@ -1,0 +1,91 @@
+"""The right factor of a product: whole in memory, or the rows that a wave of the left one needs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numba import boolean, float32, int32, int64
+
+from outcrop.pipeline.memory.disk import joined_batches
+from outcrop.pipeline.sizes import ranges
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.multiply.accumulating import HELD, Held
+
+Piece = tuple[int, int, np.ndarray, np.ndarray]  # its first row and first entry, and the columns and weights
+
+
+def read_entries(matrix: Adjacency, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+    columns, weights = np.empty(high - low, np.int32), np.empty((high - low) * bool(matrix.weights), np.float32)
+    for parts, out in ((matrix.columns, columns), (matrix.weights, weights)):
+        for batch in joined_batches(parts, min(high - low, max(8192, (high - low) // 64)) or 1, low, high):
+            out[: len(batch)], out = batch, out[len(batch) :]
+    return columns, weights
+
+
+class Right:
+    """`cache` is how many entries it may hold, or 0 for all. It reads `piece` of them at a time."""
+
+    def __init__(self, matrix: Adjacency, cache: int, piece: int) -> None:
+        self._matrix, self._cache, self._piece, offsets = matrix, cache, piece, matrix.offsets.read()
+        if cache:
+            weights = np.empty(cache * bool(matrix.weights), np.float32)
+            self.held = Held(offsets, np.zeros(matrix.nodes, np.int64), np.empty(cache, np.int32), weights)
+        else:
+            self.held = Held(offsets, offsets, *read_entries(matrix, 0, matrix.edges))
+
+    def pieces(self, wanted: np.ndarray) -> Iterator[Piece]:
+        """Yield, in order, those that have an entry of a wanted row."""
+        if not self._cache:
+            yield 0, 0, self.held.columns, self.held.weights
+            return
+        for low, high in ranges(0, self._matrix.edges, self._piece):
+            first, last = np.searchsorted(self.held.offsets, [low, high - 1], "right").tolist()
+            if wanted[first - 1 : last].any():
+                yield first - 1, low, *read_entries(self._matrix, low, high)
+
+    def hold_for(self, left: Adjacency, low: int, high: int) -> int:
+        """Hold what as many as fit of the left rows [low, high) need. Return the first row that does not fit."""
+        if not self._cache:
+            return high
+        wanted, used, (offsets, starts, _, _) = np.zeros(left.nodes, bool), 0, self.held
+        for rows, columns, _ in left.unweighted().entries(
+            16 * self._piece, *(int(left.offsets.read(at, at + 1)[0]) for at in (low, high))
+        ):
+            used, stop = _want(rows, columns, offsets, wanted, starts, used, self._cache)
+            if stop >= 0:
+                high = stop
+                break
+        for piece in self.pieces(wanted) if high > low else ():
+            _copy_wanted(wanted, *piece, self.held)
+        return high
+
+
+@kernel(given(int32), given(int32), given(int64), boolean[::1], int64[::1], int64, int64, slices=True)
+def _want(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    offsets: np.ndarray,
+    wanted: np.ndarray,
+    starts: np.ndarray,
+    used: int,
+    room: int,
+) -> tuple[int, int]:
+    """Give each newly wanted row a place. Return the room used, and the left row at which it ran out, or -1."""
+    for edge, other in enumerate(columns):
+        if not wanted[other]:
+            if used + offsets[other + 1] - offsets[other] > room:
+                return used, int(rows[edge])
+            wanted[other], starts[other], used = True, used, used + offsets[other + 1] - offsets[other]
+    return used, -1
+
+
+@kernel(given(boolean), int64, int64, given(int32), given(float32), HELD, slices=True)
+def _copy_wanted(wanted: np.ndarray, row: int, low: int, columns: np.ndarray, weights: np.ndarray, held: Held) -> None:
+    while held.offsets[row] < low + len(columns):
+        if wanted[row]:
+            shift = held.starts[row] - held.offsets[row] + low
+            for entry in range(max(0, held.offsets[row] - low), min(len(columns), held.offsets[row + 1] - low)):
+                held.columns[shift + entry] = columns[entry]
+                if len(weights):
+                    held.weights[shift + entry] = weights[entry]
+        row += 1

@@ -1,0 +1,99 @@
+"""`bfs` against SciPy, with Graph500's rules for its trees."""
+
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import scipy.sparse as sp
+from graphs import TINY, preprocessing, run_stages
+from scipy.sparse import csgraph
+
+from outcrop.pipeline import InputError, open_store
+from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
+from outcrop.stages.graph.hardware import Hardware
+
+
+def made(kind):
+    """Return edges, whether they go both ways, and some roots."""
+    rng = np.random.default_rng(0)
+    if kind == "path":
+        order = rng.permutation(3000)
+        return np.stack([order[:-1], order[1:]]), True, [int(order[0]), int(order[1700])]
+    if kind == "wide":  # with columns of four bytes, and more edges than 4 MiB holds
+        return rng.integers(70_000, size=(2, 500_000)), False, 3
+    if kind == "hub":
+        spokes = np.stack([np.full(150_000, 7), rng.integers(900, size=150_000)])
+        return np.hstack([rng.integers(1000, size=(2, 900)), spokes, spokes[::-1]]), False, [7, 30, 950, 7]
+    return np.hstack([rng.integers(700, size=(2, 900)), 700 + rng.integers(300, size=(2, 4000))]), kind == "both", 6
+
+
+def searched(folder, stages, resources=None, **keys):
+    stage = {"use": "bfs", "input": "tiles", "to": "trees.parquet", **keys}
+    report = run_stages(folder, stages | {"trees": stage}, resources)["trees"]
+    shutil.rmtree(report["path"])
+    return pq.read_table(folder / "trees.parquet"), report
+
+
+def ingested(folder, kind):
+    edges, undirected, roots = made(kind)
+    np.save(folder / "edges.npy", edges)
+    keys = {"edges": "edges.npy", "undirected": undirected, "duplicates": "keep" if kind == "hub" else "merge"}
+    return preprocessing(keys, parts=5, bands=1 if kind == "wide" else 3), roots
+
+
+def stream_on_the_cpu(patch):
+    patch.setattr(Needs, "share", lambda self, *_: Shares(self.least, 2, LEAST_BUFFER))
+
+
+@pytest.mark.parametrize("kind", ["one way", "both", "path", "hub", "wide"])
+def test_levels_are_scipys_and_trees_are_valid_at_any_budget(tmp_path, monkeypatch, kind):
+    stages, roots = ingested(tmp_path, kind)
+    table, report = searched(tmp_path, stages, roots=roots)
+    graph = open_store(tmp_path / "test.store")["tiles"]
+    matrix, columns = sp.csr_array(graph.to_scipy() > 0), [table[name].to_numpy() for name in table.column_names]
+    assert table.column_names == ["root", "id", "level", "parent"]
+    found, first = graph.ids.searchsorted(columns[0]), 0
+    for number in range(report["metrics"]["roots"]):
+        root = found[first]
+        assert isinstance(roots, int) or graph.ids[root] == roots[number]
+        due = csgraph.shortest_path(matrix, unweighted=True, indices=root)
+        _, nodes, levels, parents = (each[first : first + np.isfinite(due).sum()] for each in columns)
+        nodes, parents, first = graph.ids.searchsorted(nodes), graph.ids.searchsorted(parents), first + len(nodes)
+        assert len(set(nodes)) == len(nodes) and (due[nodes] == levels).all()
+        others = nodes != root
+        assert (due[parents] == levels - others).all() and matrix[parents[others], nodes[others]].all()
+        assert not isinstance(roots, int) or others.any(), "a drawn root has an edge"
+    assert first == len(table) == report["metrics"]["reached"] and report["metrics"]["depth"] == columns[2].max()
+    again, tight = searched(tmp_path, stages, TINY | {"threads": 1}, roots=roots)
+    assert again == table and tight["peak_buffer_bytes"] <= 4 << 20
+    stream_on_the_cpu(monkeypatch)
+    assert searched(tmp_path, stages, roots=roots)[0] == table
+
+
+@pytest.mark.parametrize("kind", ["one way", "hub"])
+def test_a_gpu_gives_the_same_trees(tmp_path, gpu, monkeypatch, kind):
+    stages, roots = ingested(tmp_path, kind)
+    table, _ = searched(tmp_path, stages, roots=roots)
+    assert searched(tmp_path, stages, {"device": "cuda"}, roots=roots)[0] == table
+    monkeypatch.setattr(Hardware, "memory", 0)
+    found, report = searched(tmp_path, stages, {"device": "cuda"}, roots=roots)
+    assert found == table and report["metrics"]["peak_device_bytes"] > 0
+
+
+def test_a_search_reads_only_the_tiles_that_it_touches(tmp_path, monkeypatch):
+    np.save(tmp_path / "edges.npy", np.hstack([made("wide")[0], [[70_000], [70_001]]]))
+    stream_on_the_cpu(monkeypatch)
+    table, report = searched(tmp_path, preprocessing({"edges": "edges.npy"}), roots=[70_000])
+    assert len(table) == 2 and report["metrics"]["bytes_read"] <= 2 * LEAST_BUFFER
+
+
+def test_text_ids_seeds_and_mistakes(tmp_path, small):
+    stages = preprocessing(small.ingest)
+    alone = searched(tmp_path, stages, roots=[small.ids[599]])[0].to_pylist()
+    assert alone == [{"root": small.ids[599], "id": small.ids[599], "level": 0, "parent": small.ids[599]}]
+    drawn = [set(searched(tmp_path, stages, roots=5, seed=seed)[0]["root"].to_pylist()) for seed in (0, 1)]
+    assert drawn[0] != drawn[1] and len(drawn[0]) == 5
+    for roots, message in ((["x"], "`roots` has the unknown node 'x'"), (601, "of 600 nodes"), (0, r"write \[0\]")):
+        with pytest.raises(InputError, match=message):
+            searched(tmp_path, stages, roots=roots)
