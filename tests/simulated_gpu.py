@@ -20,6 +20,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import cuda_on_host
+import dask.array  # noqa: F401  (it would take the stand-in for CuPy, if it were imported later)
 import linked_on_host
 import torch
 

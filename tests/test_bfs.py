@@ -24,7 +24,11 @@ def made(kind):
         return rng.integers(70_000, size=(2, 500_000)), False, 3
     if kind == "hub":
         spokes = np.stack([np.full(150_000, 7), rng.integers(900, size=150_000)])
-        return np.hstack([rng.integers(1000, size=(2, 900)), spokes, spokes[::-1]]), False, [7, 30, 950, 7]
+        return (
+            np.hstack([rng.integers(1000, size=(2, 900)), spokes, spokes[::-1]]),
+            False,
+            [7, 30, int(spokes[1, 0]), 7],
+        )
     return np.hstack([rng.integers(700, size=(2, 900)), 700 + rng.integers(300, size=(2, 4000))]), kind == "both", 6
 
 

@@ -8,7 +8,7 @@ HELPER bool is_visited(const u32* visited, i64 node) { return visited[node >> 5]
 KERNEL push(const i64* bounds, i64 parts, const i64* directory, const u64* bits, const u32* rank, const u32* starts,
             i64 first_slot, i64 first_edge, i64 edges, const void* columns, i64 column_bytes, i64 first_column, i64 low,
             i64 high, const u32* visited, int* parents, const int* levels, i64 level) {
-    const Strip strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
+    const StripIndex strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
     const i64 node = low + thread_number();
     i64 begin = 0, end = 0;
     if (node < high && levels[node] == level) strip.find(node, begin, end);
@@ -26,7 +26,7 @@ KERNEL push(const i64* bounds, i64 parts, const i64* directory, const u64* bits,
 KERNEL pull(const i64* bounds, i64 parts, const i64* directory, const u64* bits, const u32* rank, const u32* starts,
             i64 first_slot, i64 first_edge, i64 edges, const void* columns, i64 column_bytes, i64 first_column, i64 low,
             i64 high, const u32* visited, int* parents) {
-    const Strip strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
+    const StripIndex strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
     const i64 node = low + thread_number();
     if (node >= high || parents[node] != NONE) return;
     i64 begin, end;

@@ -13,7 +13,7 @@ KERNEL find_spans(const i64* bounds, i64 parts, const i64* directory, const u64*
                   i64* spans) {
     const i64 index = thread_number();
     if (index >= count) return;
-    const Strip strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
+    const StripIndex strip = {bounds, parts, directory, bits, rank, starts, first_slot, first_edge, edges};
     strip.find(nodes[index], spans[2 * index], spans[2 * index + 1]);
 }
 

@@ -59,7 +59,7 @@ HELPER void sort_in_warp(T* values, i64 count) {
 }
 
 // `outcrop.stages.graph.tiles.Strip`, without its columns. `directory` is that of its band.
-struct Strip {
+struct StripIndex {
     const i64* bounds;
     i64 parts;
     const i64* directory;

@@ -35,7 +35,7 @@ def _argument(value: Any) -> int | float:
 
 
 def strip_fields(strip: Strip) -> tuple[Any, ...]:
-    """Return the arguments that make a `Strip` in a kernel."""
+    """Return the arguments that make a `StripIndex` in a kernel."""
     index, directory = strip.index, strip.index.directories[strip.band]
     tiles = index.bounds, len(directory), directory, index.bits, index.rank
     return *tiles, strip.starts, strip.first_slot, strip.first_edge, strip.edges
