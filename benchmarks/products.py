@@ -5,17 +5,18 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from harness import preprocessing, report, run_recipe, watch, write_recipe
+from harness import Watched, preprocessing, report, run_recipe, watch, write_recipe
 from scipy import sparse
 
 from outcrop.pipeline import open_store, run
 from outcrop.pipeline.sizes import GIB, MIB, ceil_div, format_bytes, ranges
 
 SQUARE = {"square": {"use": "multiply", "factors": ["tiles", "tiles"]}}
-RMAT = {"use": "generate", "kind": "rmat", "nodes": 1 << 18, "edges": 1_200_000, "undirected": True}
+RMAT = {"use": "generate", "kind": "rmat", "nodes": 1 << 18, "edges": 1_400_000, "undirected": True}
 TRIES = 3
 
 
@@ -29,27 +30,35 @@ def with_scipy(folder: Path) -> float:
     return seconds
 
 
-def in_equal_blocks(recipe: str, rows: str) -> None:
-    """Run as `outcrop run --json` does, with as many rows to every block."""
+def loaded_first(recipe: str, rows: str) -> None:
+    """Run as `outcrop run --json` does, with the libraries in already. Unless `rows` is 0, every block has so many."""
+    import outcrop.pipeline.building
+    import outcrop.stages.multiply.multiplying  # noqa: F401
     from outcrop.stages.multiply.blocks import Product, Span
 
-    Product._cut = lambda self, device, low, high: (Span(*span, False) for span in ranges(low, high, int(rows)))
+    if int(rows):
+        Product._cut = lambda self, device, low, high: (Span(*span, False) for span in ranges(low, high, int(rows)))
     print(json.dumps({"stages": run(recipe, force=["square"])}))
 
 
-def squared(folder: Path, stages: dict, resources: dict, tries: int) -> tuple[dict, int]:
-    """Print both ways of cutting. Return the stage's report and the peak memory, of the quickest run by bounds."""
-    run_recipe(folder, stages, resources, quiet=True)
-    runs = [run_recipe(folder, stages | SQUARE, resources, "--force=square", quiet=True) for _ in range(tries)]
+def quickest(label: str, runs: Iterable[Watched]) -> dict:
     best = min(runs, key=lambda each: each.answer["stages"]["square"]["seconds"])
-    found, nodes = best.answer["stages"]["square"], best.answer["stages"]["graph"]["metrics"]["nodes"]
-    rows = ceil_div(nodes, found["metrics"]["blocks"])
-    equal = watch(__file__, write_recipe(folder, stages | SQUARE, resources), str(rows), quiet=True)
-    for label, each in (("cut by bounds", best), (f"{rows:,} rows each", equal)):
-        done = each.answer["stages"]["square"]
-        print(f"{done['metrics']['edges']:,} entries in {done['metrics']['blocks']:,} blocks, {label}: ", end="")
-        print(f"{done['seconds']:.2f} s, {format_bytes(each.peak_memory)}")
-    return found, best.peak_memory
+    done = best.answer["stages"]["square"] | {
+        "peak": best.peak_memory,
+        "nodes": best.answer["stages"]["graph"]["metrics"]["nodes"],
+    }
+    print(f"{done['metrics']['edges']:,} entries in {done['metrics']['blocks']:,} blocks, {label}: ", end="")
+    print(f"{done['seconds']:.2f} s, {format_bytes(best.peak_memory)}")
+    return done
+
+
+def both_ways(folder: Path, stages: dict, resources: dict, tries: int) -> dict:
+    run_recipe(folder, stages, resources, quiet=True)
+    recipe = write_recipe(folder, stages | SQUARE, resources)
+    done = quickest("cut by bounds", (watch(__file__, recipe, "0", quiet=True) for _ in range(tries)))
+    rows = ceil_div(done["nodes"], done["metrics"]["blocks"])
+    quickest(f"{rows:,} rows each", (watch(__file__, recipe, str(rows), quiet=True) for _ in range(tries)))
+    return done
 
 
 def main() -> None:
@@ -59,14 +68,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         stages = preprocessing(edges=next((arguments.data.resolve() / "com-dblp").glob("edges.*")))
-        ours = squared(Path(name), stages, {"buffers": 64 * MIB}, TRIES)[0]["seconds"]
+        warm = both_ways(Path(name), stages, tight := {"buffers": 64 * MIB}, TRIES)["seconds"]
+        runs = (run_recipe(Path(name), stages | SQUARE, tight, "--force=square", quiet=True) for _ in range(TRIES))
+        cold = quickest("with loading the libraries", runs)["seconds"]
         theirs = min(with_scipy(Path(name)) for _ in range(TRIES))
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        large, peak = squared(Path(name), preprocessing() | {"graph": RMAT}, {"memory": GIB}, 1)
-    size = 8 * large["metrics"]["edges"]
+        large = both_ways(Path(name), preprocessing() | {"graph": RMAT}, {"memory": GIB}, 1)
+    size, peak = 8 * large["metrics"]["edges"], large["peak"]
     report(
         [
-            ("com-DBLP squared", f"{ours:.2f} s", f"SciPy's {theirs:.2f} s", ours <= theirs),
+            ("com-DBLP squared", f"{warm:.2f} s", f"SciPy's {theirs:.2f} s", warm <= theirs),
+            ("That, with our imports and not SciPy's", f"{cold:.2f} s", f"{theirs:.2f} s", cold <= theirs),
             ("RMAT squared", format_bytes(size), "at least 5GiB", size >= 5 * GIB),
             ("Its peak memory", format_bytes(peak), "1GiB", peak <= GIB),
         ]
@@ -74,4 +86,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    in_equal_blocks(*sys.argv[1:]) if sys.argv[1:] and sys.argv[1].endswith(".yaml") else main()
+    loaded_first(*sys.argv[1:]) if sys.argv[1:] and sys.argv[1].endswith(".yaml") else main()

@@ -18,8 +18,8 @@ from numpy.typing import DTypeLike
 from zarr.codecs import BloscCodec
 
 from outcrop.pipeline.errors import StoreError
-from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import KIB, ceil_div, ranges
+from outcrop.pipeline.memory.disk import DiskArray, Spill
+from outcrop.pipeline.sizes import KIB, PAGE, ceil_div, ranges
 from outcrop.pipeline.store import chunking
 from outcrop.pipeline.store.files import read_json, wrote
 from outcrop.pipeline.store.result import Guard
@@ -51,10 +51,12 @@ class RawArray(DiskArray):
         dtype: DTypeLike,
         decoded: Decoded | None = None,
         overwrite: bool = True,
+        most_rows: int = 0,
     ) -> "RawArray":
+        """`most_rows` gives the chunks that length, for rows that were spilled before their number was known."""
         rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
         shown_bytes = decoded.width * np.dtype(decoded.dtype).itemsize if decoded else row_bytes
-        chunk_rows = chunking.chunk_rows(rows, row_bytes, shown_bytes)
+        chunk_rows = min(rows, most_rows) or chunking.chunk_rows(rows, row_bytes, shown_bytes)
         shown = (decoded.width,) if decoded else shape[1:]
         zarr.create_array(
             path,
@@ -120,6 +122,24 @@ class RawArray(DiskArray):
             raise StoreError(f"{self.path.name}: got rows up to {row:,} where {high:,} were due. Run again.")
         for path in self._chunk_paths[low // self.chunk_rows : ceil_div(high, self.chunk_rows)]:
             wrote(path)
+
+    def link(self, low: int, spill: DiskArray) -> bool:
+        """Make a spill the chunk that starts at row `low`, if it is just that and on the same file system."""
+        if (
+            not isinstance(spill, Spill)
+            or (spill.dtype, len(spill)) != (self.dtype, self.chunk_rows)
+            or spill.nbytes % PAGE
+        ):
+            return False
+        path = self._chunk_paths[low // self.chunk_rows]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        try:
+            path.hardlink_to(spill.path)
+        except OSError:
+            return False
+        wrote(path, spill.checksum)
+        return True
 
     def _start_chunk(self, chunk: int, previous: BinaryIO | None) -> BinaryIO:
         if previous:

@@ -54,9 +54,11 @@ class Draft(ExitStack):
         """Own a folder whose files outlast a failure, for a later run to go on from."""
         return self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
 
-    def raw(self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None) -> RawArray:
+    def raw(
+        self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None, most_rows: int = 0
+    ) -> RawArray:
         self._named.append(name)
-        return RawArray.create(self.path / name, shape, dtype, decoded, overwrite=False)  # it may have chunks already
+        return RawArray.create(self.path / name, shape, dtype, decoded, False, most_rows)  # it may have chunks already
 
     def made(self, name: str) -> RawArray:
         """Open an array of a finished piece. What was taken from an earlier result is checked as it is read."""

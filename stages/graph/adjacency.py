@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,9 @@ def copy_joined(tasks: Tasks, label: str, pairs: Sequence[tuple[Sequence[DiskArr
 
 
 def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, room: int) -> None:
+    starting = dict(zip(accumulate(map(len, parts), initial=0), parts, strict=False))
+    if low in starting and target.link(low, starting[low]):
+        return
     target.write(low, high, joined_batches(parts, room // max(16, 4 * target.row_bytes), low, high))
 
 

@@ -13,6 +13,7 @@ from outcrop.stages.graph.compiled import given, helper, inline, kernel
 from outcrop.stages.graph.intrinsics import popcount, prefetch
 
 ONE = np.uint64(1)
+SPARE = 3  # entries past the end of a list, which may be written
 FEW = 12  # terms; more where sweeping the bitmap's top level would cost more than the list
 
 
@@ -48,26 +49,35 @@ class Sums(NamedTuple):
     values: np.ndarray
     marks: np.ndarray
     tops: np.ndarray  # a bit for each word of `marks`
+    words: np.ndarray  # room to list those
 
     @classmethod
     def clear(cls, nodes: int) -> "Sums":
-        return cls(np.zeros(nodes), np.zeros(nodes // 64 + 1, np.uint64), np.zeros(nodes // 4096 + 1, np.uint64))
+        bits = (np.zeros(nodes // each + 1, np.uint64) for each in (64, 4096))
+        return cls(np.zeros(nodes), next(bits), next(bits), np.empty(nodes // 64 + 1 + SPARE, np.int32))
 
 
 BLOCK = types.NamedTuple([int64[::1], int32[::1], float32[::1], int64[::1]], Block)
 HELD = types.NamedTuple([int64[::1], int64[::1], int32[::1], float32[::1]], Held)
 ROWS = types.NamedTuple([int32[::1], int32[::1], float32[::1]], Rows)
-SUMS = types.NamedTuple([float64[::1], uint64[::1], uint64[::1]], Sums)
+SUMS = types.NamedTuple([float64[::1], uint64[::1], uint64[::1], int32[::1]], Sums)
 
 
 @inline
-def _lowest(word: np.uint64) -> int:
-    return int(popcount((word - ONE) & ~word))
+def _list_bits(word: np.uint64, first: int, out: np.ndarray, filled: int) -> int:
+    """Write SPARE places whether or not their bits are set, since a loop over a few would be mispredicted."""
+    end = filled + popcount(word)
+    while True:
+        for each in range(SPARE):
+            out[np.uintp(filled + each)], word = first + popcount((word - ONE) & ~word), word & (word - ONE)
+        if not word:
+            return int(end)
+        filled += SPARE
 
 
 @helper
 def _add(sums: Sums, scale: float, columns: np.ndarray, weights: np.ndarray, low: int, high: int) -> None:
-    values, marks, tops = sums
+    values, marks, tops, _ = sums
     for entry in range(low, high):
         column = np.uint64(columns[np.uintp(entry)])
         values[column] += scale * weights[np.uintp(entry)] if len(weights) else scale
@@ -78,17 +88,16 @@ def _add(sums: Sums, scale: float, columns: np.ndarray, weights: np.ndarray, low
 @kernel(SUMS, ROWS, int64, slices=True)
 def take_sums(sums: Sums, out: Rows, filled: int) -> int:
     """Move the sums to `out` from `filled` on, and return how far it is then filled."""
-    values, marks, tops = sums
+    values, marks, tops, words = sums
+    count, end = 0, filled
     for top in range(len(tops)):
-        words, tops[top] = tops[top], 0
-        while words:
-            word, words = np.uintp(64 * top + _lowest(words)), words & (words - ONE)
-            bits, marks[word] = marks[word], 0
-            while bits:
-                column, bits = np.uintp(64 * np.int64(word) + _lowest(bits)), bits & (bits - ONE)
-                value, values[column] = np.float32(values[column]), 0
-                out.columns[np.uintp(filled)], out.weights[np.uintp(filled)] = column, value
-                filled += value != 0
+        count, tops[top] = _list_bits(tops[top], 64 * top, words, count), 0
+    for word in words[:count]:
+        end, marks[np.uintp(word)] = _list_bits(marks[np.uintp(word)], 64 * word, out.columns, end), 0
+    for column in out.columns[filled:end]:
+        value, values[np.uintp(column)] = np.float32(values[np.uintp(column)]), 0
+        out.columns[np.uintp(filled)], out.weights[np.uintp(filled)] = column, value
+        filled += value != 0
     return filled
 
 

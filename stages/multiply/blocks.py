@@ -4,8 +4,10 @@ After Peridot (Jayakody and Wang), blocks of whole rows are cut by a bound on th
 lane reads its own block, so reads overlap the others' sums. A row too long for a block goes through in pieces.
 """
 
+import sys
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,17 +19,18 @@ from typing import NamedTuple
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
 from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.multiply import accumulating
-from outcrop.stages.multiply.accumulating import Block, Held, Rows, Sums
+from outcrop.stages.multiply.accumulating import SPARE, Block, Held, Rows, Sums
 from outcrop.stages.multiply.needs import Shares
 from outcrop.stages.multiply.right import Right, read_entries
 
 BYTES_PER_ROW = 32
+CHUNK_ENTRIES = 1 << 21  # of a stored product. The first task's spills, which alone line up with them, become chunks
 
 
 class Span(NamedTuple):
@@ -40,9 +43,9 @@ class Span(NamedTuple):
 class Part:
     """Some rows of a product."""
 
-    lengths: DiskArray
-    columns: DiskArray
-    weights: DiskArray
+    lengths: Sequence[DiskArray]
+    columns: Sequence[DiskArray]
+    weights: Sequence[DiskArray]
     blocks: int
     peak_device_bytes: int
 
@@ -81,7 +84,7 @@ class CpuRows:
 
 
 def _empty_rows(rows: int, entries: int) -> Rows:
-    return Rows(np.empty(rows, np.int32), np.empty(entries, np.int32), np.empty(entries, np.float32))
+    return Rows(np.empty(rows, np.int32), np.empty(entries + SPARE, np.int32), np.empty(entries, np.float32))
 
 
 def _first(rows: Rows, entries: int) -> Rows:
@@ -102,7 +105,8 @@ class Product:
     folder: Path
 
     def run(self, low: int, high: int, room: int) -> Part:
-        spools, blocks = [Spool(self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32)], 0
+        starts = (partial(Spool, self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32))
+        spools, blocks = [SplitSpool(start, sys.maxsize if low else CHUNK_ENTRIES) for start in starts], 0
         with ExitStack() as stack:
             device, cache = CpuRows(self.left.nodes, self.shares.block), self.shares.cache
             if self.resources.names_gpu:
@@ -111,6 +115,7 @@ class Product:
                 device, cache = stack.enter_context(on_gpu(self.right, self.shares, self.resources, self.folder))
             right = Right(self.right, cache, self.shares.block // 16)
             pool = stack.enter_context(ThreadPoolExecutor(self.shares.lanes, "outcrop-lane", device.start_lane))
+            writers = stack.enter_context(ThreadPoolExecutor(2, "outcrop-io"))
             while low < high:
                 stop = right.hold_for(self.left, low, high)
                 device.hold(right.held)
@@ -120,10 +125,9 @@ class Product:
                     for rows in in_order(
                         pool, partial(self._make, device, right), some, self.shares.lanes * (2 - long)
                     ):
-                        for spool, values in zip(spools, rows, strict=True):
-                            spool.append(values)
+                        deque(writers.map(SplitSpool.append, spools, rows), 0)
                         blocks += 1
-                        del rows, values
+                        del rows
                 low = max(stop, low + 1)
             lengths, columns, weights = (spool.close() for spool in spools)
             return Part(lengths, columns, weights, blocks, device.peak_bytes())

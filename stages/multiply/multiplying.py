@@ -19,8 +19,9 @@ from outcrop.stages.graph.adjacency import EDGES, Adjacency, copy_joined
 from outcrop.stages.graph.hardware import GPU_LANES
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES
 from outcrop.stages.multiply import Multiply, needs
+from outcrop.stages.multiply.accumulating import Rows
 from outcrop.stages.multiply.aligning import align
-from outcrop.stages.multiply.blocks import Product
+from outcrop.stages.multiply.blocks import CHUNK_ENTRIES, Product
 from outcrop.stages.multiply.chain import Chain, Tree, leaves
 from outcrop.stages.multiply.factors import identity, prepared
 from outcrop.stages.multiply.sizing import bound_rows, estimate_entries
@@ -82,7 +83,7 @@ class _Products:
             product = self._multiply(product, ones, True)
         contents = ([product.offsets], product.columns, product.weights)
         pairs = [
-            (parts, context.draft.raw(name, (sum(map(len, parts)),), parts[0].dtype))
+            (parts, context.draft.raw(name, (sum(map(len, parts)),), parts[0].dtype, most_rows=CHUNK_ENTRIES))
             for name, parts in zip(EDGES, contents, strict=True)
         ]
         copy_joined(context.tasks, "writing edges", pairs)
@@ -115,15 +116,16 @@ class _Products:
         work = replace(work, top_k=stage.top_k, threshold=stage.threshold) if last else work
         calls = [partial(work.run, *span) for span in pairwise(cuts)]
         parts = tasks.run("multiplying", calls, fixed=shares.size, useful=16 * MIB, alone=True)
-        add_up = partial(_offsets, [part.lengths for part in parts], tasks.scratch)
+        lengths, columns, weights = ([each for part in parts for each in getattr(part, name)] for name in Rows._fields)
+        add_up = partial(_offsets, lengths, tasks.scratch)
         offsets = tasks.run_one("counting rows", add_up, useful=8 * MIB)
-        for spilled in (bounds, *(part.lengths for part in parts)):
+        for spilled in (bounds, *lengths):
             spilled.delete()
         self._metrics["blocks"] += sum(part.blocks for part in parts)
         self._metrics["peak_device_bytes"] = max(
             self._metrics["peak_device_bytes"], *(part.peak_device_bytes for part in parts)
         )
-        return Adjacency(offsets, [part.columns for part in parts], [part.weights for part in parts])
+        return Adjacency(offsets, columns, weights)
 
 
 def _offsets(lengths: Sequence[DiskArray], folder: Path, room: int) -> DiskArray:

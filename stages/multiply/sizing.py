@@ -1,5 +1,6 @@
 """How large a product will be, before it is made: an estimate for a chain, and a bound on each row of a pair."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 from numba import float32, int32, int64
 
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.compiled import given, kernel
 
 DRAWS, MOST_ROUNDS = 4, 8  # for each node, in a round
@@ -18,8 +19,11 @@ MOST_PER_TASK = 1 << 29  # multiplications, so that a crash loses a minute
 def estimate_entries(factors: Sequence[Adjacency], most_in_row: int, ample: int, room: int) -> int:
     """Give each node an Exp(1) draw. The least draw that reaches a row is then Exp(its entries) (Cohen 1997).
 
-    All rounds together err by about a fifth. One is enough where the outcome is far under `ample` entries.
+    All rounds together err by about a fifth. One is enough where the outcome is far under `ample` entries, and none
+    where the longest rows already show that.
     """
+    if (most := math.prod([factors[0].edges, *(longest_row(each.offsets, room) for each in factors[1:])])) < ample:
+        return most
     nodes, rng = factors[0].nodes, np.random.default_rng(0)
     totals, estimate = np.zeros(nodes, np.float32), 0
     for rounds in range(1, MOST_ROUNDS + 1):
