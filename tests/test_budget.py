@@ -9,7 +9,18 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from graphs import ROOT, TINY, awkward_graph, preprocessing, public_graph, run_stages, whole_pipeline, write_recipe
+import scipy.sparse as sp
+from graphs import (
+    ROOT,
+    TINY,
+    awkward_graph,
+    preprocessing,
+    public_graph,
+    run_stages,
+    whole_pipeline,
+    with_sparse_features,
+    write_recipe,
+)
 from ingesting import write_files
 
 from outcrop.pipeline import InputError
@@ -50,7 +61,7 @@ def traced(monkeypatch):
     return peaks
 
 
-@pytest.mark.parametrize("source", ["files", "arrays", "generated", "compressed"])
+@pytest.mark.parametrize("source", ["files", "arrays", "generated", "compressed", "sparse"])
 def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
     model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
     stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
@@ -66,9 +77,22 @@ def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
         stages["near"] = {"use": "sample", "input": "tiles", "algorithm": "neighbor", "fanout": [4, 4]}
     if source == "compressed":
         stages["small"], stages["parts"]["input"] = {"use": "compress", "input": "graph", "ratio": 5}, "small"
+    if source == "sparse":
+        stages["graph"] = {"use": "ingest", **with_sparse_features(awkward_graph(tmp_path), tmp_path, 40).ingest}
+        stages["square"] = {"use": "multiply", "factors": ["tiles"] * 2, "normalize": "gcn", "top_k": 9}
+        stages["smooth"] = {"use": "multiply", "factors": ["tiles", "tiles.features"]}
+        stages["trees"] = {"use": "bfs", "input": "tiles", "roots": 3}
     run_stages(tmp_path, stages)  # so that lazy imports are behind us
     if source == "files":
         awkward_graph(tmp_path, nodes=100_000, edges=400_000, features=24)
+    elif source == "sparse":
+        rng = np.random.default_rng(0)
+        write_files(
+            tmp_path, {"edges.npy": rng.integers(150_000, size=(2, 1_200_000)), "labels.npy": np.arange(150_000) % 3}
+        )
+        sp.save_npz(tmp_path / "x.npz", sp.random_array((150_000, 40), density=0.2, format="csr", rng=rng), False)
+        stages["graph"] = {"use": "ingest", "edges": "edges.npy", "labels": "labels.npy", "features": "x.npz"}
+        stages["graph"]["split"] = {"train": 0.2}
     elif source == "arrays":
         rng = np.random.default_rng(0)
         write_files(

@@ -45,7 +45,7 @@ def client(tmp_path_factory):
 
 def contents(reports):
     for report in reports.values():
-        report["metrics"] |= {"steps_per_second": 0, "bytes_read": 0}
+        report["metrics"] |= {"steps_per_second": 0, "seconds_per_root": 0, "bytes_read": 0, "blocks": 0}
     return {name: (Result(Path(each["path"])).guard.files, each["metrics"]) for name, each in reports.items()}
 
 
@@ -68,6 +68,10 @@ def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch,
     stages["small"] = {"use": "compress", "input": "drawn", "ratio": 12}
     stages["walks"] = {"use": "sample", "input": "tiles", "algorithm": "node2vec", "q": 2, "length": 5}
     stages["near"] = {"use": "sample", "input": "tiles", "algorithm": "neighbor", "fanout": [3, 2]}
+    stages["trees"] = {"use": "bfs", "input": "tiles", "roots": 5}
+    stages["few"] = {"use": "partition", "input": "drawn"}
+    stages["tiled"] = {"use": "bcsr", "input": "few"}
+    stages["cube"] = {"use": "multiply", "factors": ["tiled"] * 3, "normalize": "gcn"}
     expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.Cluster.compute
 
     def doomed(tasks, label, calls, *arguments):

@@ -13,8 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.store.upkeep import verify
 from outcrop.stages.graph.hardware import Hardware
-from outcrop.stages.multiply import Multiply, needs
+from outcrop.stages.multiply import Multiply, blocks, multiplying, needs
 from outcrop.stages.multiply.chain import Chain
 
 NODES = 400
@@ -123,6 +126,19 @@ def test_rows_too_long_for_a_block_or_for_the_cache(world, monkeypatch):
     for block, cache in ((1500, 0), (4000, 100)):
         squeeze(monkeypatch, block, cache)
         assert_equal(multiplied(folder, stages, factors=["b", "b"])[0], matrices["b"].tocsr() @ matrices["b"].tocsr())
+
+
+def test_whole_spills_become_chunks(world, monkeypatch):
+    folder, stages, matrices, _ = world
+    for module in (blocks, multiplying):
+        monkeypatch.setattr(module, "CHUNK_ENTRIES", 1024)
+    linked, link = [], RawArray.link
+    monkeypatch.setattr(RawArray, "link", lambda *given: linked.append(link(*given)) or linked[-1])
+    product = {"use": "multiply", "factors": ["a", "b"], "threshold": 0.5}
+    run_stages(folder, stages | {"kept": product}, stages=["kept"])
+    found = open_store(folder / "test.store")["kept"].to_scipy().T.tocsr()
+    assert_equal(found, matrices["a"].tocsr() @ matrices["b"].tocsr())
+    assert sum(linked) == 2 * (found.nnz // 1024) > 4 and not verify(Store.existing(folder / "test.store"))[2]
 
 
 def test_a_row_whose_bound_exceeds_the_buffers(tmp_path):

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import scipy.sparse as sp
+import torch
 import zarr
 from graphs import arrays_of, awkward_graph, preprocessing, run_stages
 from matching import check_matches_pyg, check_user_model
@@ -24,10 +25,12 @@ from outcrop.pipeline.sizes import MIB
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tiling
+from outcrop.stages.bfs.trees import CpuTree
 from outcrop.stages.generate import Generate, drawing
 from outcrop.stages.graph import cpu, runs
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.cpu import bcsr, halos
+from outcrop.stages.graph.device import Dropout, SparseRows
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.sorting import Rules, Segment, SortedEntries, sort_entries
 from outcrop.stages.graph.tiles import Index, Strip
@@ -40,6 +43,8 @@ from outcrop.stages.ingest.formats.parquet import ParquetTable
 from outcrop.stages.ingest.formats.zarr_array import ZarrArray
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.keys import EdgeFile
+from outcrop.stages.multiply.accumulating import Block, Held
+from outcrop.stages.multiply.blocks import CpuRows
 from outcrop.stages.partition.sweeping import Blocks, Level
 from outcrop.stages.sample.needs import Needs, Shares
 from outcrop.stages.sample.pages import Pages
@@ -219,13 +224,35 @@ def test_sampling(tmp_path, small, monkeypatch, keys):
     stages, start = preprocessing(small.ingest) | {"drawn": {"use": "sample", "input": "tiles", **keys}}, Pages.__init__
     expected = arrays_of(run_stages(tmp_path, stages)["drawn"])
 
-    def far_pages(pages, offsets, arrays, size, resident):
+    def far_pages(pages, offsets, arrays, shares):
         moved = [None if each is None else far_spill(tmp_path / os.urandom(8).hex(), each.read()) for each in arrays]
-        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, size, resident)
+        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, shares)
 
     monkeypatch.setattr(Pages, "__init__", far_pages)
     monkeypatch.setattr(Needs, "share", lambda *_: Shares(MIB, 1, 4 * MIB, resident=False))
     np.testing.assert_equal(arrays_of(run_stages(tmp_path, stages, force=["drawn"])["drawn"]), expected)
+
+
+def test_search_kernels():
+    """Node 0 sends to 1 and 2, and they to it. The edges lie that far in."""
+    index = Index(np.array([0, 3]), [np.array([[0, 0, FAR]])], np.uint64([7]), np.uint32([0]), 3, 4)
+    arrays = (each.view(np.uint8) for each in (np.uint32([0, 2, 3, 4]), far_in(np.uint32([1, 2, 0, 0])), np.empty(0)))
+    strip = Strip(index, 0, 0, 0, *arrays)
+    for pulls in (False, True):
+        (tree := CpuTree(3, 64, index, index)).start(0)
+        tree.settle(0)
+        tree.cross(strip, 0, pulls)
+        assert tree.settle(1) == {0: 2}
+
+
+def test_product_and_sparse_feature_kernels():
+    offsets, columns, values = FAR + np.array([0, 2, 2]), far_in(np.int32([0, 1])), far_in(np.float32([3, 4]))
+    (device := CpuRows(2, 0)).start_lane()
+    device.hold(Held(offsets, offsets, columns, values))
+    assert_array_equal(device.multiply(Block(offsets, columns, values, np.array([99, 0]))).weights, [9, 12])
+    rows, out = SparseRows(offsets, 0, columns.view(np.uint8), values.view(np.uint8)), torch.empty(1, 1)
+    cpu.CpuKernels().sparse_product(rows, np.array([0]), Dropout(0, 0, np.int32([0])), torch.ones(2, 1), out)
+    assert out.item() == 7
 
 
 def test_halo_kernels():

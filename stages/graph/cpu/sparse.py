@@ -4,17 +4,17 @@ import numpy as np
 from numba import boolean, float32, float64, int32, int64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import LINE, prefetch
+from outcrop.stages.graph.intrinsics import LINE, prefetch_many
 from outcrop.stages.graph.randomness import draw32, draw64
 
-AHEAD = 6
+AHEAD = 12
 
 
 @inline
 def _ask_for(rows: np.ndarray, columns: np.ndarray, entry: int, width: int) -> None:
     start = columns[np.uintp(min(entry + AHEAD, len(columns) - 1))] * width
     for offset in range(0, width, LINE):
-        prefetch(rows, start + offset)
+        prefetch_many(rows, start + offset)
 
 
 @inline
