@@ -19,12 +19,14 @@ from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError, writing_to
 from outcrop.pipeline.planning import make_plan
+from outcrop.pipeline.printing import print_plan, print_results, print_summary
 from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.starting import write_starter
 from outcrop.pipeline.store import upkeep
 from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.sweeping import sweep
 
 app = typer.Typer(
     help="Train graph neural networks on the whole graph, exactly, within a memory budget.",
@@ -40,20 +42,31 @@ Stages = Annotated[list[str] | None, typer.Argument(metavar="[STAGE]...", help="
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in stages.model.lr=0.003.")
 ]
+Sweeps = Annotated[
+    list[str] | None,
+    typer.Option("--sweep", metavar="KEY=A,B", help="Run with each value, and with each of any other --sweep."),
+]
 Forced = Annotated[list[str] | None, typer.Option("--force", metavar="STAGE", help="Run it even if it is stored.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 
 
 @app.command()
 def run(
-    recipe: RecipePath, stages: Stages = None, settings: Settings = None, force: Forced = None, as_json: AsJson = False
+    recipe: RecipePath,
+    stages: Stages = None,
+    settings: Settings = None,
+    sweeps: Sweeps = None,
+    force: Forced = None,
+    as_json: AsJson = False,
 ) -> None:
     """Run the named stages and what they need, reusing stored results."""
 
     def work() -> dict[str, Any]:
+        if sweeps:
+            return sweep(recipe, _sweeps(sweeps), stages or (), _overrides(settings), force or ())
         return {"stages": running.run(recipe, stages or (), overrides=_overrides(settings), force=force or ())}
 
-    _answer(work, as_json, lambda _: None)
+    _answer(work, as_json, print_summary if sweeps else lambda _: None)
 
 
 @app.command()
@@ -81,7 +94,7 @@ def plan(
             }
         return {"stages": answer, "memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk}
 
-    _answer(work, as_json, _print_plan)
+    _answer(work, as_json, print_plan)
 
 
 @app.command()
@@ -115,7 +128,7 @@ def info(store: StorePath, as_json: AsJson = False) -> None:
             ]
         }
 
-    _answer(work, as_json, _print_results)
+    _answer(work, as_json, print_results)
 
 
 @app.command()
@@ -154,6 +167,21 @@ def gc(
 
 
 @app.command()
+def report(
+    store: StorePath, to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")], as_json: AsJson = False
+) -> None:
+    """Write one self-contained page about a store: its stages, curves, memory, times and partitions."""
+
+    def work() -> dict[str, Any]:
+        from outcrop.pipeline.report.page import write_report
+
+        write_report(Store.existing(store), to)
+        return {"report": str(to)}
+
+    _answer(work, as_json, lambda answer: print(f"wrote {answer['report']}"))
+
+
+@app.command()
 def doctor(
     device: Annotated[str, typer.Option(help="As `resources.device`: auto, cpu, cuda or cuda:N.")] = "auto",
     scratch: Annotated[Path, typer.Option(metavar="FOLDER", help="A folder on the disk to measure.")] = Path(),
@@ -173,14 +201,25 @@ def doctor(
     _answer(work, as_json, lambda _: None)
 
 
+def _pair(option: str, text: str, example: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{option} {text}: expected KEY=VALUE, as in stages.model.lr={example}.")
+    return key.strip(), value
+
+
 def _overrides(settings: list[str] | None) -> dict[str, Any]:
-    overrides = {}
-    for setting in settings or ():
-        key, equals, value = setting.partition("=")
-        if not equals:
-            raise InputError(f"--set {setting}: expected KEY=VALUE, as in stages.model.lr=0.003.")
-        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
-    return overrides
+    pairs = (_pair("--set", text, "0.003") for text in settings or ())
+    return {key: parse_yaml(value, f"--set {key}") for key, value in pairs}
+
+
+def _sweeps(texts: list[str]) -> dict[str, list[Any]]:
+    sweeps: dict[str, list[Any]] = {}
+    for key, values in (_pair("--sweep", text, "0.01,0.003") for text in texts):
+        if not isinstance(listed := parse_yaml(f"[{values}]", f"--sweep {key}"), list):
+            raise InputError(f"--sweep {key}: the brackets in {values!r} do not pair up. Mend them.")
+        sweeps.setdefault(key, []).extend(listed)
+    return sweeps
 
 
 def _answer(work: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
@@ -200,44 +239,6 @@ def _answer(work: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[d
         print(json.dumps(answer))
     else:
         show(answer)
-
-
-def _print_plan(answer: dict[str, Any]) -> None:
-    for name, step in answer["stages"].items():
-        print(f"{name} ({step['use']}): {step['status']}, {step['reason']}")
-        if step["status"] == "run":
-            sizes = {key.removesuffix("_bytes"): format_bytes(step[key]) for key in step if key.endswith("_bytes")}
-            gpu = f"; GPU {sizes['device']}" if step["device_bytes"] else ""
-            print(
-                "    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes) + gpu
-            )
-            beside = [f"side by side with {', '.join(step['beside'])}"] if step["beside"] else []
-            print("".join(f"    {line}\n" for line in (*step["schedule"].splitlines(), *beside)), end="")
-    if answer["memory_bytes"]:
-        print(f"in all: memory {format_bytes(answer['memory_bytes'])}, disk {format_bytes(answer['disk_bytes'])}")
-
-
-def _print_results(answer: dict[str, Any]) -> None:
-    rows = [["name", "type", "size", "age", "origin", "folder"]]
-    for result in answer["results"]:
-        rows.append(
-            [
-                ", ".join(result["names"]) or "-",
-                result["type"],
-                format_bytes(result["bytes"]),
-                _age(result["age_seconds"]),
-                "{recipe}:{stage}".format(**result["origin"]),
-                Path(result["path"]).name,
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _age(seconds: float) -> str:
-    unit, length = next((pair for pair in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= pair[1]), ("s", 1))
-    return f"{seconds // length:.0f}{unit}"
 
 
 def main() -> None:

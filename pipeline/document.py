@@ -90,9 +90,9 @@ class Document:
         root = YAML(typ="safe", pure=True).compose(text)
         self._origins = {place: f"{path}, line {line}" for place, line in _lines(root, ())}
 
-    def override(self, dotted: str, value: Any) -> None:
+    def override(self, dotted: str, value: Any, option: str) -> None:
         *parents, last = dotted.split(".")
-        origin = f"--set {dotted}"
+        origin = f"{option} {dotted}"
         mapping = self.values
         for depth, key in enumerate(parents, 1):
             if mapping.get(key) is None:

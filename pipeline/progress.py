@@ -29,11 +29,11 @@ def taking_notes() -> Iterator[list[str]]:
 
 
 class Progress:
-    def __init__(self, stage: str, bars: bool = True) -> None:
-        self._stage, self._bars = stage, bars  # those of several stages would draw over each other
+    def __init__(self, title: str, bars: bool = True) -> None:
+        self.title, self._bars = title, bars  # those of several stages would draw over each other
 
     def say(self, text: str) -> None:
-        print(f"{self._stage}: {text}\n", end="", file=sys.stderr, flush=True)  # in one write, as threads share it
+        print(f"{self.title}: {text}\n", end="", file=sys.stderr, flush=True)  # in one write, as threads share it
 
     @contextmanager
     def track(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
@@ -53,7 +53,7 @@ class Progress:
             progress.TextColumn("{task.fields[remark]}", markup=False),
         )
         with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bars:
-            task = bars.add_task(f"{self._stage}: {label}", total=total, completed=done, remark="")
+            task = bars.add_task(f"{self.title}: {label}", total=total, completed=done, remark="")
             yield lambda remark: bars.update(task, advance=1, remark=remark)
 
     @contextmanager

@@ -1,7 +1,7 @@
 """A checked recipe: its store, its resources and its graph of stages."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
@@ -35,6 +35,14 @@ class Recipe:
     stages: dict[str, Stage]  # each after those that it refers to
     uses: dict[str, Use]
     opened: dict[str, Result]  # those that other stores hold
+    points: dict[str, str] = field(default_factory=dict)  # in a sweep, what sets each stage apart from its other runs
+
+    def title(self, name: str) -> str:
+        return f"{name} {self.points[name]}" if name in self.points else name
+
+    def target(self, name: str) -> Path | None:
+        path = self.stages[name].target()
+        return path.with_stem(f"{path.stem}.{self.points[name]}") if path and name in self.points else path
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Return the named stages and what they need, in running order; all if none is named."""
@@ -48,10 +56,11 @@ class Recipe:
         return [name for name in self.stages if name in wanted]
 
 
-def load_recipe(path: Path, overrides: Mapping[str, Any]) -> Recipe:
+def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, Any] | None = None) -> Recipe:
     document = Document(path)
-    for dotted, value in overrides.items():
-        document.override(dotted, value)
+    for option, values in (("--set", overrides), ("--sweep", swept or {})):
+        for dotted, value in values.items():
+            document.override(dotted, value, option)
     top = _validate(_Top, document.values, (), document)
     uses, stages, opened = {}, {}, {}
     for name, values in top.stages.items():

@@ -19,7 +19,7 @@ from outcrop.pipeline.planning import Plan, Step, make_plan
 from outcrop.pipeline.progress import WAITING, Progress
 from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
-from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.sizes import format_bytes, format_figures
 from outcrop.pipeline.store.locks import clear
 from outcrop.pipeline.store.result import Result
 
@@ -40,7 +40,10 @@ def run(
 
     Return, for each stage by name, what `outcrop run --json` prints of it.
     """
-    plan = make_plan(load_recipe(Path(recipe), overrides or {}), stages, force)
+    return carry_out(make_plan(load_recipe(Path(recipe), overrides or {}), stages, force))
+
+
+def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
     with system.importing():
         waves = project(plan).waves
     with writing_to(plan.store.path):
@@ -87,7 +90,7 @@ def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[s
 def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[Builder]:
     """Load the stages, and then see what that leaves of the budget."""
     resources, several = plan.recipe.resources, len(steps) > 1
-    voices = [Progress(step.name, bars=not several) for step in steps]
+    voices = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
     for step, progress in zip(steps, voices, strict=True):
         progress.say(f"running {step.use.name} ({step.reason}){', beside others' * several}")
         stack.enter_context(step.use.importable())
@@ -114,7 +117,8 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
 
 
 def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | Builder) -> Taken:
-    progress, peak_buffers = Progress(step.name), 0
+    recipe, peak_buffers = plan.recipe, 0
+    progress, target = Progress(recipe.title(step.name)), recipe.target(step.name)
     with _in_stage(step, plan), system.PeakMemory() as memory:
         if isinstance(source, Result):
             result, stored = source, True
@@ -124,27 +128,21 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
                     clear(folder)
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         plan.store.name(step.name, result)
-        exported = export(step.stage, result, plan.store, again=not stored)
+        exported = target and export(step.stage, result, target, plan.store, again=not stored)
+        if stored:
+            step.stage.when_reused(result, progress.title)
     seconds, peak = time.perf_counter() - start, max(loading_peak, memory.peak)
+    cost = {"seconds": seconds, "peak_memory_bytes": peak, "peak_buffer_bytes": peak_buffers}
+    if not stored:
+        with _in_stage(step, plan):
+            plan.store.update_index("costs", {result.key: cost | {"memory": recipe.resources.memory_limit()}})
     done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(peak)}"
-    progress.say("; ".join(filter(None, [done, _headline(result.metrics)])))
-    for path in filter(None, [*(result.path / name for name in result.user_files), step.stage.target()]):
+    progress.say("; ".join(filter(None, [done, format_figures(result.metrics)])))
+    for path in filter(None, [*(result.path / name for name in result.user_files), target]):
         progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
     return result, {
         "status": "reused" if stored else "ran",
         "path": str(result.path),
-        "seconds": seconds,
-        "peak_memory_bytes": peak,
-        "peak_buffer_bytes": peak_buffers,
+        **cost,
         "metrics": result.metrics,
     }
-
-
-def _headline(metrics: dict[str, Any]) -> str:
-    """Word the metrics that are single numbers, other than counts of no bytes."""
-    words = []
-    for name, value in metrics.items():
-        if isinstance(value, int | float) and (value or "bytes" not in name):
-            plain = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-            words.append(f"{name} {format_bytes(value) if 'bytes' in name else plain}")
-    return ", ".join(words)

@@ -1,6 +1,7 @@
-"""Byte counts: units, rounding and wording."""
+"""Byte counts and other figures: units, rounding and wording."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PAGE = 4096  # direct I/O moves whole pages, from and to page boundaries
@@ -24,3 +25,18 @@ def format_bytes(count: float) -> str:
     power = min(max(int(count), 1).bit_length() - 1, 40) // 10
     count, unit = count / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
     return f"{count:.1f}".removesuffix(".0") + unit
+
+
+def format_figure(name: str, value: float) -> str:
+    if "bytes" in name:
+        return format_bytes(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def format_figures(metrics: Mapping[str, Any]) -> str:
+    """Word the metrics that are single numbers, other than counts of no bytes."""
+    return ", ".join(
+        f"{name} {format_figure(name, value)}"
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and (value or "bytes" not in name)
+    )

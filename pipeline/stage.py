@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +14,7 @@ from outcrop.pipeline.store.files import to_json
 
 if TYPE_CHECKING:
     from outcrop.pipeline.context import Context
+    from outcrop.pipeline.report.content import Entry, Section
     from outcrop.pipeline.store.result import Result
 
 Facts = dict[str, Any]  # JSON values that describe a result to the stages after it
@@ -104,6 +105,19 @@ class Stage(Parameters):
     def export(self, result: Result, path: Path) -> None:
         """Write the `target` from a finished result."""
         raise NotImplementedError
+
+    def when_reused(self, result: Result, title: str) -> None:
+        """Leave outside the store what a run would have, beside the `target`."""
+
+    @classmethod
+    def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Return the figures by which results are compared."""
+        return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+
+    @classmethod
+    def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
+        """Say what a report shows of a store's results of this type."""
+        return ()
 
     @classmethod
     def open(cls, result: Result) -> Any:

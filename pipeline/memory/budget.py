@@ -23,6 +23,7 @@ LIBRARY_BYTES = {
     "distributed": 30 * MIB,
     "torch": 190 * MIB,
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
+    "tensorboard": 20 * MIB,
     "cupy": 1280 * MIB,
     "numba_cuda": 256 * MIB,  # with NVVM and the linker
 }

@@ -35,7 +35,7 @@ class Draft(ExitStack):
         waiting: Callable[[], None],
     ) -> None:
         super().__init__()
-        self._store, self._key, self._journal, self._waiting = store, folder.name, journal, waiting
+        self._store, self.key, self._journal, self._waiting = store, folder.name, journal, waiting
         self.identity, self.afresh = identity, afresh
         self.after_commit: list[Callable[[], None]] = []
         self._pieces: dict[str, dict[str, Any]] = {}
@@ -48,7 +48,7 @@ class Draft(ExitStack):
         self.earlier = self._list_earlier()
 
     def _list_earlier(self) -> list[Result]:
-        return [] if self.afresh else list(self._store.results(self._key.rpartition("-")[0]))
+        return [] if self.afresh else list(self._store.results(self.key.rpartition("-")[0]))
 
     def lasting_folder(self, name: str) -> Path:
         """Own a folder whose files outlast a failure, for a later run to go on from."""
@@ -157,7 +157,7 @@ class Draft(ExitStack):
             self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
         )
         sync(self.path)
-        target = self._store.folder(self._key)
+        target = self._store.folder(self.key)
         target.parent.mkdir(exist_ok=True)
         replaced = self.path.with_suffix(".replaced")
         if target.exists():

@@ -13,7 +13,7 @@ from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, l
 
 MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock too
 INDEX_LOCK = ".index-lock"
-INDEXES = ("names", "sources", "exports", LINKS)
+INDEXES = ("names", "sources", "exports", "costs", LINKS)
 WORK = ("unfinished", "scratch", "checkpoints")
 
 

@@ -1,16 +1,18 @@
 """The `partition` stage: parts with small halos, and an order inside each that keeps neighbours close."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Count, Seed
+from outcrop.pipeline.report.content import Entry, Section
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
+from outcrop.stages.partition import reporting
 from outcrop.stages.partition.limits import Limits
 
 NODES_PER_PART = 16384
@@ -49,3 +51,7 @@ class Partition(GraphStage):
         from outcrop.stages.partition.multilevel import partition
 
         return partition
+
+    @classmethod
+    def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
+        return reporting.sections(entries)

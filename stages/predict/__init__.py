@@ -99,3 +99,7 @@ class Predict(TableStage):
         from outcrop.stages.predict.table import write_table
 
         write_table(result, path)
+
+    @classmethod
+    def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return {}

@@ -1,18 +1,22 @@
 """The `train` stage: exact full-graph training."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
+from outcrop.pipeline.parameters import Count, Location, Number, Parameters, Seed, Whole
+from outcrop.pipeline.report.content import Entry, Section
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
 from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
+from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.train import reporting
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Model, make_model
@@ -42,6 +46,7 @@ class Train(Stage):
     version = 3
     takes: ClassVar = {"input": "tiles", "init": "model"}
     gives = frozenset({"model"})
+    unkeyed = frozenset({"tensorboard"})
 
     input: str
     model: ModelKeys
@@ -58,6 +63,14 @@ class Train(Stage):
     eval_every: Annotated[Whole, Field(ge=0)] = 1
     seed: Seed = 0
     init: SerializeAsAny[Source | Trained | None] = None
+    tensorboard: Location | None = None
+
+    @field_validator("tensorboard")
+    @classmethod
+    def _can_log(cls, folder: Path | None) -> Path | None:
+        if folder and not find_spec("tensorboard"):
+            raise ValueError("TensorBoard is not installed. Run `pip install tensorboard`")
+        return folder
 
     @field_validator("init", mode="plain")
     @classmethod
@@ -82,7 +95,8 @@ class Train(Stage):
         return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
 
     def libraries(self, resources: Resources) -> set[str]:
-        return model_libraries(resources) | ({"torch_geometric"} if self.model.path else set())
+        wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
+        return model_libraries(resources) | {name for name in wanted if wanted[name]}
 
     def programs(self, model: Model, graph: GraphFacts) -> list[list[Program]]:
         """Return the ways to train, the leanest last."""
@@ -119,7 +133,23 @@ class Train(Stage):
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.train.training import train
 
+        if self.tensorboard:
+            import outcrop.stages.train.board  # noqa: F401
         return train
+
+    def when_reused(self, result: Result, title: str) -> None:
+        if self.tensorboard:
+            from outcrop.stages.train.board import log_finished
+
+            log_finished(self.tensorboard, title, result)
+
+    @classmethod
+    def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:
+        return reporting.headline(metrics)
+
+    @classmethod
+    def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
+        return reporting.sections(entries)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:

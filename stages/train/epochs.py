@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -21,6 +21,9 @@ from outcrop.stages.train.objective import ERRORS, Objective
 from outcrop.stages.train.opening import device_metrics
 from outcrop.stages.train.optimizer import Optimizer
 from outcrop.stages.train.weights import Weights
+
+if TYPE_CHECKING:
+    from outcrop.stages.train.board import Board
 
 
 def _finite(value: float, what: str, epoch: int) -> float:
@@ -42,7 +45,7 @@ class Trainer:
     members: Members | None
     context: Context
 
-    def train(self, state: State, checkpoints: Checkpoints) -> None:
+    def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
         stage, saved_at = self.stage, time.monotonic()
         trained = {name: state.weights[name] for name in self.model.shapes}
         optimizer = Optimizer(stage.optimizer, trained, stage.weight_decay, stage.clip_grad_norm, state.optimizer)
@@ -51,6 +54,8 @@ class Trainer:
             while state.epoch < stage.epochs and not self._is_stalled(state):
                 self._step(state, optimizer)
                 self._evaluate_if_due(state)
+                if board:
+                    board.catch_up(state.losses, lambda epoch: state.costs[epoch]["seconds"], state.history)
                 if time.monotonic() - saved_at >= self.context.resources.checkpoint_seconds:
                     checkpoints.save(state)
                     saved_at = time.monotonic()

@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -26,6 +27,9 @@ from outcrop.stages.train.scoring import Scorer
 from outcrop.stages.train.targets import balanced_weights, load_members, spill_targets
 from outcrop.stages.train.weights import Weights, load_weights, save_weights
 
+if TYPE_CHECKING:
+    from outcrop.stages.train.board import Board
+
 WEIGHTS_FILE = "weights.pt"
 
 
@@ -49,10 +53,11 @@ def train(stage: Train, context: Context) -> Outcome:
     state = checkpoints.latest() or State(_first_weights(stage, model, context))
     resumed = state.epoch
     with Pool(context.budget) as pool:
+        board = _open_board(stage, objective, pool, context)
         trainer = _start(stage, model, objective, state, pool, context)
         try:
             with uninterrupted():
-                trainer.train(state, checkpoints)
+                trainer.train(state, checkpoints, board)
                 weights, metrics = trainer.conclude(state)
         except KeyboardInterrupt:
             if state.epoch > resumed:
@@ -60,12 +65,24 @@ def train(stage: Train, context: Context) -> Outcome:
                     checkpoints.save(state)
                 context.say(f"saved a checkpoint after epoch {state.epoch}; the same command goes on from there")
             raise
+        if board:
+            board.finish(metrics)
         save_weights(model, weights, context.folder / WEIGHTS_FILE)
         state.save(context.folder / STATE_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
+
+
+def _open_board(stage: Train, objective: Objective, pool: Pool, context: Context) -> "Board | None":
+    if not stage.tensorboard:
+        return None
+    from outcrop.stages.train.board import open_board
+
+    return pool.enter_context(
+        open_board(stage.tensorboard, context.progress.title, context.draft.key, objective.metric)
+    )
 
 
 def _first_weights(stage: Train, model: Model, context: Context) -> Weights:
