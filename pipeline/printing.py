@@ -63,5 +63,7 @@ def print_summary(answer: dict[str, Any]) -> None:
         _print_table(table)
 
 
-def _spread(name: str, figures: dict[str, float | None]) -> str:
-    return " ± ".join(format_figure(name, each) for each in figures.values() if each is not None) or "-"
+def _spread(name: str, figures: dict[str, float]) -> str:
+    if figures.get("deviation") is None:
+        return format_figure(name, figures["mean"]) if figures else "-"
+    return f"{format_figure(name, figures['mean'])} ± {format_figure(name, figures['deviation'], 2)}"

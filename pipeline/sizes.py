@@ -27,10 +27,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f}".removesuffix(".0") + unit
 
 
-def format_figure(name: str, value: float) -> str:
+def format_figure(name: str, value: float, digits: int = 4) -> str:
     if "bytes" in name:
         return format_bytes(value)
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
 
 
 def format_figures(metrics: Mapping[str, Any]) -> str:

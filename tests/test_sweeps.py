@@ -35,7 +35,7 @@ def test_a_sweep_preprocesses_once_and_sums_up_over_seeds(outcrop, tmp_path):
     assert answer["summary"][1]["metrics"]["test"] == pytest.approx({"mean": mean, "deviation": deviation})
     table = outcrop(LR, SEED).stdout.splitlines()
     assert table[0].split()[:5] == ["stage", "model.lr", "runs", "val", "test"] and len(table) == 3
-    assert f"{mean:.4g} ± {deviation:.4g}" in table[2]
+    assert f"{mean:.4g} ± {deviation:.2g}" in table[2]
 
     assert len({path.read_bytes() for path in tmp_path.glob("predictions*")}) == 6
     alone = json.loads(outcrop("--set=stages.model.lr=0.003", "--set=stages.model.seed=2", "--json").stdout)

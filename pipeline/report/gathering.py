@@ -86,7 +86,7 @@ def _memory(entries: Sequence[Entry]) -> Section:
         "MiB", ("graph data", "libraries and the rest"), bars, "budget", [c["memory"] / MIB for c in costs.values()]
     )
     return Section(
-        "Memory", "Each stage's peak resident memory, against the `memory` of its run.", [chart] * bool(bars)
+        "Memory", "Each stage's peak resident memory, against the budget of its run.", [chart] * bool(bars)
     )
 
 
