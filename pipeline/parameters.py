@@ -29,7 +29,7 @@ Location = Annotated[Path, AfterValidator(_beside_recipe)]
 
 
 class Parameters(BaseModel):
-    """A mapping in a recipe. Unknown keys are errors."""
+    """A mapping in a recipe. Unknown keys are errors. The manual takes a key's meaning from its docstring."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 

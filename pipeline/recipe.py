@@ -22,9 +22,13 @@ P = TypeVar("P", bound=Parameters)
 
 class _Top(Parameters):
     version: Literal[1] = 1
+    """The version of the recipe format."""
     store: Location | None = None
+    """The folder for results. By default, the recipe's name ending in `.store`."""
     resources: Resources | None = None
+    """See [Resources](#resources)."""
     stages: dict[str, dict[str, Any]] = Field(min_length=1)
+    """Names, each with a `use` and that stage's keys."""
 
 
 @dataclass(frozen=True)

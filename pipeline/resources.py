@@ -17,13 +17,21 @@ MEMORY_PER_THREAD = 128 * MIB  # each thread has a stack, a heap and BLAS buffer
 
 class Resources(Parameters):
     memory: ByteSize | None = None
+    """Peak resident memory, libraries included. By default, 70% of what the machine, container or SLURM job allows."""
     buffers: ByteSize | None = None
+    """Graph data held at once. By default, what `memory` leaves."""
     threads: Count | None = None
+    """By default the cores allowed, and at most one for each 128 MiB of `memory`."""
     device: str = "auto"
+    """Or `cpu`, `cuda`, `cuda:1`. See [On a GPU](gpu.md)."""
     device_memory: ByteSize | None = None
+    """The most that a stage allocates on the GPU. By default, 90% of what is free."""
     scratch: Location | None = None
+    """The folder for spills. By default, inside the store."""
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 120
+    """The time between [checkpoints](recovery.md#checkpoints) of `train`."""
     cluster: str | None = None
+    """A [Dask scheduler](clusters.md), as `tcp://host:8786`. By default the active `Client`, or else embedded."""
 
     @field_validator("device")
     @classmethod

@@ -9,7 +9,9 @@ from outcrop.pipeline.store.store import Store
 
 class Open(Stage):
     store: Location
+    """The other store's folder."""
     name: str
+    """A stage name in it, as `outcrop info` lists them."""
 
     def elsewhere(self) -> Result:
         store = Store.existing(self.store)

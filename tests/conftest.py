@@ -15,7 +15,7 @@ from outcrop.pipeline.progress import Progress
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph import hardware
-from outcrop.stages.train import placement, storage
+from outcrop.stages.train import placement, spills
 from outcrop.stages.train.opening import open_device
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
@@ -80,7 +80,7 @@ def device(request, tmp_path):
 def starved(monkeypatch):
     """Keep nothing and shrink the arena, so that small graphs take slabs, bands and overflows. Yields what was seen."""
     seen, settings = set(), {"arena": 0}
-    lay_out, residences = placement.Planner._lay_out, storage.Spilled.residences
+    lay_out, residences = placement.Planner._lay_out, spills.Spilled.residences
     settings["lay_out"] = lay_out
 
     def small_arena(planner, schedule, kept, constants, room):
@@ -94,7 +94,7 @@ def starved(monkeypatch):
         seen.add((spilled.packed, len(spilled.slabs) > 1, parts > len(spilled.slabs)))
 
     monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
-    monkeypatch.setattr(storage.Spilled, "residences", watched)
+    monkeypatch.setattr(spills.Spilled, "residences", watched)
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64))
     return seen, settings

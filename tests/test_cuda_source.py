@@ -72,20 +72,36 @@ KERNEL diverge(int* out) { if (threadIdx.x % 2) out[0] = __shfl_sync(~0u, 1, 0);
         launch("diverge", 128, values, source=source)
 
 
-@pytest.mark.parametrize(("form", "width"), [(0, 7), (1, 8), (2, 40)])
+@pytest.mark.parametrize(("form", "width"), [(0, 7), (1, 8), (2, 40), (4, 6), (5, 40)])
 def test_offsets_past_2_to_the_32(form, width):
     """Edges, a slab's words and a block's values all lie that far in. Node 1 is a hub, with an edge from 0 and 2."""
     x = np.float32(np.arange(3 * width).reshape(3, width) % 5)
     block, memory, where = vast(3 * FAR, np.float32).reshape(3, FAR), vast(FAR + 999, np.uint32), np.full(3, -1)
-    block[:, :width], nodes, packed = x, np.arange(3), int(form == 2)
+    block[:, :width], nodes, packed, half = x, np.arange(3), int(form in (2, 5)), int(form > 3)
     if packed:
-        launch("pack_rows", 96, 0, block, FAR, 3, width, memory[FAR:])
+        launch("pack_rows", 96, 0, block, FAR, 3, width, half, memory[FAR:])
         memory[FAR : FAR + 4] = memory[FAR : FAR + 4].cumsum()
-        launch("pack_rows", 96, 1, block, FAR, 3, width, memory[FAR:])
+        launch("pack_rows", 96, 1, block, FAR, 3, width, half, memory[FAR:])
+    elif half:
+        memory[FAR:].view(np.uint16)[: x.size] = x.ravel().view(np.uint32) >> 16
     else:
         memory[FAR:].view(np.float32)[: x.size] = x.ravel()
-    launch("locate", 3, 0, 0, 0, 0, 3, memory, FAR, width, packed, where)
-    launch("gather_rows", 96, 0, 0, 0, memory[FAR:], 0 if packed else 4, width, nodes[::-1].copy(), 3, block, FAR)
+    launch("locate", 3, 0, 0, 0, 0, 3, memory, FAR, width >> half, packed, where)
+    launch(
+        "gather_rows",
+        96,
+        0,
+        0,
+        0,
+        memory[FAR:],
+        0 if packed else 4 >> half,
+        half,
+        width,
+        nodes[::-1].copy(),
+        3,
+        block,
+        FAR,
+    )
     np.testing.assert_array_equal(block[:, :width], x[::-1])
 
     columns, spans, first_edge = vast(FAR + 999, np.uint32), np.empty((3, 2), np.int64), 2**34
@@ -120,7 +136,7 @@ def test_offsets_past_2_to_the_32(form, width):
 def test_a_gather_from_a_row_past_2_to_the_32_values():
     record, out = vast(FAR + 8, np.float32), np.zeros(8, np.float32)
     record[FAR:] = np.arange(8)
-    launch("gather_rows", 32, 0, 0, 0, record, 4, 8, np.array([FAR // 8]), 1, out, 8)
+    launch("gather_rows", 32, 0, 0, 0, record, 4, 0, 8, np.array([FAR // 8]), 1, out, 8)
     np.testing.assert_array_equal(out, np.arange(8))
 
 

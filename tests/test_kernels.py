@@ -15,7 +15,7 @@ from outcrop.pipeline import open_store
 from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.sizes import PAGE, ranges
 from outcrop.pipeline.store.store import Store
-from outcrop.stages.graph import checks
+from outcrop.stages.graph import cases, checks
 from outcrop.stages.graph.device import Attention, Scaling, Slab
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.rows import most_record_bytes
@@ -25,7 +25,13 @@ WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 
 
 
 @settings(max_examples=60)
-@given(WIDTHS, st.sampled_from(["float32", "float16", "packed"]), st.integers(1, 200), st.integers(0, 20), st.data())
+@given(
+    WIDTHS,
+    st.sampled_from(["float32", "float16", "packed", "bfloat16", "packed bfloat16"]),
+    st.integers(1, 200),
+    st.integers(0, 20),
+    st.data(),
+)
 def test_records_give_their_rows_back(device, width, form, count, low, data):
     checks.check_records(device, width, form, count, low, data.draw(st.sampled_from([0, 0.25, 1])))
 
@@ -40,8 +46,20 @@ def test_sparse_features(device, width, rate, count, features):
 @given(WIDTHS, st.booleans(), st.sampled_from([2, 70, 900]), st.sampled_from([0, 1, 4]), st.data())
 def test_aggregation_with_empty_rows_hubs_and_any_width(device, width, packed, count, low, data):
     checks.check_aggregation(
-        device, width, packed, count, low, data.draw(st.sampled_from([2, 4])), data.draw(st.booleans())
+        device,
+        width,
+        packed,
+        count,
+        low,
+        data.draw(st.sampled_from([2, 4])),
+        *data.draw(st.tuples(st.booleans(), st.booleans())),
     )
+
+
+@settings(max_examples=25)
+@given(WIDTHS, st.sampled_from([0, 0.05, 0.25, 1]), st.sampled_from([1, 256, 333, 700]), WIDTHS)
+def test_products_on_the_way_back(device, width, density, count, other):
+    checks.check_way_back(device, width, density, count, other)
 
 
 @settings(max_examples=25)
@@ -70,18 +88,27 @@ def test_a_hub_longer_than_the_queue_streams(device):
     checks.check_maximum(device, 3, 4500)
 
 
-def test_records_on_a_cpu_without_avx2(tmp_path):
+@pytest.mark.parametrize("features", ["", "+avx2,+fma"], ids=["no vectors", "AVX2"])
+def test_the_vector_loops_on_other_cpus(tmp_path, features):
+    """Only these two modules are compiled again, which is far quicker than the whole device."""
+    if features and not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
+        pytest.skip("this CPU has no AVX2")
     script = """
-import numpy as np
-from outcrop.stages.graph.cpu import records
-block = np.float32(np.arange(3 * 21).reshape(3, 21) % 3 * np.arange(21))
-buffer, out = np.zeros(4096, np.uint8), np.empty_like(block)
-views = buffer.view(np.uint32), buffer.view(np.float32), buffer
-records.pack(block, 0, 21, *views)
-records.unpack(*views, np.arange(3), out, 0, 21)
-print((out == block).all())
+import sys, types, numpy as np, outcrop.stages.graph as graph
+package = sys.modules.setdefault(name := "outcrop.stages.graph.cpu", types.ModuleType(name))
+package.__path__ = [graph.__path__[0] + "/cpu"]
+from outcrop.stages.graph.cpu import records, thinned
+block = np.float32(np.arange(70 * 189).reshape(70, 189) % 5 // 3 * np.arange(189))
+for half in (False, True):
+    buffer, out = np.zeros(1 << 16, np.uint8), np.empty_like(block)
+    records.pack(block, 0, 189, half, buffer)
+    records.unpack(buffer, np.arange(70), out, 0, 189, half)
+    assert (out == block).all()
+dense, weight = np.float32(block[::-1] % 7), np.float32(np.arange(189**2).reshape(189, 189) % 4)
+thinned.cross(block, dense, total := 0 * weight, weight, passed := 0 * block)
+print((total == block.T @ dense).all() and (passed == dense @ weight.T * (block != 0)).all())
 """
-    env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "True\n"
 
 
@@ -108,12 +135,12 @@ def test_aggregation_of_stored_tiles_is_the_sparse_product(device, tiled, side, 
     memory = device.allocate(PAGE + most_record_bytes(count, width, packed))
     slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed)
     device.encode(device.place(torch.from_numpy(x[present])), 0, width, packed, memory[PAGE:])
-    device.locate(slab, [(PAGE, checks.rows_of(device, present))])
+    device.locate(slab, [(PAGE, cases.rows_of(device, present))])
 
     tiles, outputs = Tiles(result, side, True, 500), []
     tiles.index = tiles.index.moved(device.put)
     for block, (low, high) in enumerate(ranges(0, count, 500)):
-        nodes = device.list_nodes(checks.rows_of(device, wanted[:high], low))
+        nodes = device.list_nodes(cases.rows_of(device, wanted[:high], low))
         out = device.place(torch.ones(len(nodes), width + 2))
         strips, reads = tiles.fetch(block, range(3), device.allocate(8 * PAGE), device.transfers)
         wait_all(reads)

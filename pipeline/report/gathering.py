@@ -85,9 +85,7 @@ def _memory(entries: Sequence[Entry]) -> Section:
     chart = Bars(
         "MiB", ("graph data", "libraries and the rest"), bars, "budget", [c["memory"] / MIB for c in costs.values()]
     )
-    return Section(
-        "Memory", "Each stage's peak resident memory, against the budget of its run.", [chart] * bool(bars)
-    )
+    return Section("Memory", "Each stage's peak resident memory, against the budget of its run.", [chart] * bool(bars))
 
 
 def sections(store: Store) -> Iterator[Section]:

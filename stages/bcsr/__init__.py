@@ -24,7 +24,9 @@ class Bcsr(GraphStage):
     gives = frozenset({"graph", "tiles"})
 
     input: str
+    """A `partition` result."""
     bands: Annotated[Count, Field(le=1024)] | None = None
+    """Column bands. By default one for each 4,194,304 nodes, at most 16. One tile holds under 2³² edges."""
 
     def band_count(self, nodes: int) -> int:
         return self.bands or max(1, min(MOST_DEFAULT_BANDS, ceil_div(nodes, NODES_PER_BAND)))

@@ -29,8 +29,11 @@ class Bfs(TableStage):
     spreads = True
 
     input: str
+    """A `bcsr` result, with no merged nodes."""
     roots: SerializeAsAny[int | tuple[int | str, ...] | File] = 1
+    """A list or a file of ids; or how many to draw, first from the nodes that have an edge to another."""
     seed: Seed = 0
+    """For that draw."""
 
     @field_validator("roots", mode="plain")
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 from numba import int32, int64, types, uint16, uint32, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import column_at, popcount, prefetch
+from outcrop.stages.graph.intrinsics import column_at, lowest_bit, popcount, prefetch
 from outcrop.stages.graph.tiles import Index, Strip
 
 NONE = np.iinfo(np.int32).max
@@ -198,7 +198,7 @@ def take_reached(state: State, order: np.ndarray, word: int, out: np.ndarray) ->
     while word < len(state.visited) and count + 64 <= len(out):
         todo = state.visited[word]
         while todo:
-            node, todo, at = np.uintp(64 * word + popcount((todo - ONE) & ~todo)), todo & (todo - ONE), np.uintp(count)
+            node, todo, at = np.uintp(64 * word + lowest_bit(todo)), todo & (todo - ONE), np.uintp(count)
             out[at, 0], out[at, 1], out[at, 2] = order[node], state.levels[node], order[np.uintp(state.parents[node])]
             state.parents[node], count = NONE, count + 1
         state.visited[word], word = 0, word + 1

@@ -31,6 +31,8 @@ from outcrop.stages.graph.adjacency import Adjacency, copy_joined
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES
 from outcrop.stages.graph.permuting import inverse
+from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.shuffling import shuffle
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.sample.starts import find_starts
 
@@ -93,7 +95,7 @@ def _draw_roots(edges: Adjacency, count: int, seed: int, folder: Path, room: int
     sends, shuffled = np.zeros(edges.nodes, bool), np.arange(edges.nodes, dtype=np.int32)
     for rows, columns, _ in edges.entries(room):
         sends[columns[rows != columns]] = True
-    np.random.default_rng(seed).shuffle(shuffled)
+    shuffle(shuffled, stream(seed))
     sends = sends[shuffled]
     return spill(folder, np.concatenate([shuffled[sends][:count], shuffled[~sends][:count]])[:count], room // 2)
 

@@ -36,8 +36,11 @@ class Compress(GraphStage):
     gives = frozenset({"graph"})
 
     input: str
+    """An ingested or generated graph with features."""
     ratio: Annotated[Number, Field(ge=1)] = 10
+    """The least that it is to shrink by."""
     merge: Annotated[Number, Field(gt=0, le=1)] | None = None
+    """The share of nodes that are kept as groups. 1 quantises only. By default, chosen from `ratio`."""
     seed: Seed = 0
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:

@@ -16,15 +16,18 @@ BYTES_PER_NODE = 24  # the shuffle of ids, labels, and drawing the split
 
 
 class Generate(GraphStage):
-    version = 1
+    version = 2
     gives = frozenset({"graph", "original"})
 
     kind: Literal["communities", "rmat"] = "communities"
+    """Communities of up to 1,000 nodes keep 80% of their edges inside. RMAT has Graph500's probabilities."""
     nodes: Annotated[Count, Field(le=MAX_NODES)]
     edges: Annotated[Whole, Field(ge=0)]
+    """Draws, before repeats are merged."""
     undirected: bool = False
     seed: Seed = 0
     features: Annotated[Whole, Field(ge=0, le=4096)] | None = None
+    """By default 32, or for `rmat` 0. With features come labels and a 60/20/20 split."""
     classes: Annotated[Count, Field(le=1024)] = 8
 
     @property

@@ -19,6 +19,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.noise import add_normal
 from outcrop.stages.graph.randomness import draw64, stream
 from outcrop.stages.graph.runs import NO_VALUES
+from outcrop.stages.graph.shuffling import shuffle
 from outcrop.stages.graph.sorting import Entries, Rules, task_count
 from outcrop.stages.graph.splitting import count_split, draw_split
 
@@ -65,7 +66,7 @@ def _write_nodes(
     """Edges are drawn between places; `node_at` shuffles those, so that ids reveal nothing of the structure."""
     arrays["ids"].write(stage.nodes, np.int64, np.arange)
     node_at = np.arange(stage.nodes, dtype=np.int32)
-    np.random.default_rng(stage.seed).shuffle(node_at)
+    shuffle(node_at, stream(stage.seed))
     labels, facts = np.empty(stage.nodes if stage.width else 0, np.int32), {}
     if stage.width:
         _draw_labels(stream(stage.seed, LABELS), node_at, _community_size(stage), stage.classes, labels)

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
+from typing import get_args
 
 import numpy as np
 import torch
@@ -13,56 +13,14 @@ from scipy import sparse, special
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.pipeline.sizes import PAGE, ceil_div
+from outcrop.pipeline.sizes import PAGE
+from outcrop.stages.graph.cases import rows_of, strips_of
 from outcrop.stages.graph.codes import ProductCodes
-from outcrop.stages.graph.device import Attention, Device, Dropout, Form, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.graph.device import Attention, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 from outcrop.stages.graph.rows import most_record_bytes
-from outcrop.stages.graph.tiles import Index, Strip
-
-
-def bits_and_rank(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    padded = np.pad(members, (0, -len(members) % 64))
-    return np.packbits(padded, bitorder="little").view(np.uint64), np.cumsum([0, *padded])[:-1:64].astype(np.uint32)
-
-
-def rows_of(device: Device, members: np.ndarray, low: int = 0) -> Rows:
-    bits, rank = map(device.put, bits_and_rank(members[: 0 if members.all() else None]))
-    return Rows(bits, rank, int(members[:low].sum()), low, len(members), int(members[low:].sum()))
-
-
-def strips_of(
-    device: Device,
-    matrix: sparse.csr_array,
-    bounds: list[int],
-    bands: int,
-    column_bytes: int,
-    values: type = np.float32,
-) -> list[Strip]:
-    """Tile a matrix indexed [row, source], and return a strip for each band."""
-    width = ceil_div(matrix.shape[1], bands)
-    tiles = [
-        matrix[low:high, band * width : (band + 1) * width].sorted_indices()
-        for band in range(bands)
-        for low, high in pairwise(bounds)
-    ]
-    bits, rank = zip(*(bits_and_rank(np.diff(tile.indptr) > 0) for tile in tiles), strict=True)
-    starts = [np.unique(tile.indptr).astype(np.uint32) for tile in tiles]
-    sizes = [(len(words), len(slots), tile.nnz) for words, slots, tile in zip(bits, starts, tiles, strict=True)]
-    directories = np.split(np.cumsum([(0, 0, 0), *sizes[:-1]], axis=0), bands)
-    widths = width, column_bytes, np.dtype(values).itemsize
-    index = Index(np.array(bounds), directories, np.concatenate(bits), np.concatenate(rank), *widths)
-    index, parts, strips = index.moved(device.put), len(bounds) - 1, []
-    for band, directory in enumerate(directories):
-        own = slice(band * parts, (band + 1) * parts)
-        arrays: tuple[np.ndarray, ...] = (
-            np.concatenate(starts[own]),
-            np.concatenate([tile.indices for tile in tiles[own]]).astype(f"u{column_bytes}"),
-            np.concatenate([tile.data for tile in tiles[own]]).astype(values),
-        )
-        strips.append(Strip(index, band, *directory[0, 1:].tolist(), *(device.put(a.view(np.uint8)) for a in arrays)))
-    return strips
+from outcrop.stages.graph.tiles import Strip
 
 
 def _place(device: Device, values: np.ndarray) -> Tensor:
@@ -73,8 +31,19 @@ def _assert_close(found: Tensor, expected: np.ndarray, tolerance: float = 1e-5) 
     np.testing.assert_allclose(found.cpu().numpy(), expected, rtol=tolerance, atol=tolerance)
 
 
+def _as_bfloat16(values: np.ndarray) -> np.ndarray:
+    return torch.from_numpy(values).float().bfloat16().float().numpy()
+
+
 def check_aggregation(
-    device: Device, width: int, packed: bool, count: int = 900, low: int = 1, column_bytes: int = 2, loops: bool = True
+    device: Device,
+    width: int,
+    packed: bool,
+    count: int = 900,
+    low: int = 1,
+    column_bytes: int = 2,
+    loops: bool = True,
+    half: bool = False,
 ) -> None:
     """Two hubs and many empty rows, of which half are wanted. A third of the sources are absent."""
     rng = np.random.default_rng(width)
@@ -84,9 +53,10 @@ def check_aggregation(
     x = rng.standard_normal((count, width)) * (rng.random((count, width)) < 0.3) * present[:, None]
     scales = rng.random((3, count), np.float32)
 
-    memory = device.allocate(PAGE + most_record_bytes(count, width, packed))
-    slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed)
-    device.encode(_place(device, x[present]), 0, width, packed, memory[PAGE:])
+    memory = device.allocate(PAGE + most_record_bytes(count, width, packed, half))
+    slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed, half=half)
+    device.encode(_place(device, x[present]), 0, width, packed, memory[PAGE:], half)
+    x = _as_bfloat16(x) if half else x
     device.locate(slab, [(PAGE, rows_of(device, present))])
     scaling = Scaling(*map(device.put, (scales[0], scales[1], scales[2, : count * loops])))
     nodes = device.list_nodes(rows_of(device, wanted))
@@ -106,15 +76,17 @@ def check_records(device: Device, width: int, form: Form, count: int = 200, low:
     rng, high, first = np.random.default_rng(width), low + width, count // 3
     x = rng.standard_normal((count, high + 2)) * 10.0 ** rng.integers(-7, 4, (count, 1))
     x = (x * (rng.random(x.shape) < density)).astype(np.float16 if form == "float16" else np.float32)
+    x[-1, low] = 1 + 2**-8  # a tie in bfloat16
     stored, wanted = rng.random((2, count)) < 0.7
     stored[-1] = wanted[-1] = True
     values = x[first:][stored[first:]]
     if form == "float16":
         data = device.put(np.ascontiguousarray(values[:, low:high]).reshape(-1).view(np.uint8))
     else:
-        most = most_record_bytes(len(values), width, form == "packed")
+        packed, half = form.startswith("packed"), form.endswith("bfloat16")
+        most, x = most_record_bytes(len(values), width, packed, half), _as_bfloat16(x) if half else x
         buffer = device.put(np.full(most + 64, 255, np.uint8))  # NaNs, which must not leak
-        size = device.encode(_place(device, values), low, high, form == "packed", buffer)
+        size = device.encode(_place(device, values), low, high, packed, buffer, half)
         np.testing.assert_array_less(size, most + 1)
         np.testing.assert_array_equal(device.get(buffer[size:]), 255)
         data = buffer[:size]
@@ -267,6 +239,24 @@ def check_sums(device: Device, width: int, count: int = 700) -> None:
     _assert_close(product.addmm_(block.T, block), x.T.astype(np.float64) @ x, 5e-6)
 
 
+def check_way_back(device: Device, width: int, density: float, count: int = 333, other: int = 37) -> None:
+    """One block has this share of non-zeros, and is first a gradient and then a product's input."""
+    rng = np.random.default_rng(width)
+    thin = rng.standard_normal((count, other)) * (rng.random((count, other)) < density)
+    dense, weight = rng.standard_normal((count, width)), rng.standard_normal((width, other))
+    blocks, change = (
+        [_place(device, each) for each in (dense, thin, weight)],
+        _place(device, np.full((other, width), np.nan)),
+    )
+    device.weight_gradient(blocks[1], blocks[0], change)
+    _assert_close(change, thin.T @ dense, 1e-4)
+    change, out = _place(device, weight * np.nan), _place(device, thin * np.nan)
+    for times in (1, 2):
+        device.linear_back(blocks[0], blocks[1], blocks[2], change, out, add=times > 1)
+        _assert_close(change, dense.T @ thin, 1e-4)
+        _assert_close(out * (blocks[1] != 0), times * dense @ weight * (thin != 0), 2e-4)
+
+
 def check_loss(device: Device, width: int, count: int = 90) -> None:
     """Logits are whole numbers, so that there are ties, and some would overflow a plain exponential."""
     rng = np.random.default_rng(width)
@@ -290,7 +280,9 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "packed aggregation": [partial(check_aggregation, width=width, packed=True, column_bytes=4) for width in (21, 300)],
     "attention": [partial(check_attention, attention=Attention(3, 141, True, back, 0.3)) for back in (False, True)],
     "maximum": [partial(check_maximum, width=75)],
-    "records": [partial(check_records, width=75, form=form) for form in ("float32", "float16", "packed")],
+    "records": [partial(check_records, width=75, form=form) for form in get_args(Form) if form != "sparse"],
+    "bfloat16 aggregation": [partial(check_aggregation, width=299, packed=each, half=True) for each in (False, True)],
+    "products on the way back": [partial(check_way_back, width=299, density=density) for density in (0.2, 1)],
     "sparse features": [partial(check_sparse, width=47, rate=rate) for rate in (0, 0.3)],
     "codes": [
         partial(check_codes, width=width, span=span, first_word=1) for width, span in ((75, 2), (40, 1), (98, 3))

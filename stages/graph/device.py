@@ -1,7 +1,7 @@
 """The boundary between schedules and hardware.
 
 A schedule decides which bytes are where and when. A device owns the memory that it computes in. It turns records (bytes
-there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Dense products are torch's.
+there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Other products are torch's.
 
 A GPU's calls return before their work is done, unless they return a number. Each thread's calls run in order.
 """
@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from outcrop.stages.graph.rows import dense_row_bytes
+
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
@@ -19,7 +21,11 @@ if TYPE_CHECKING:
     from outcrop.pipeline.memory.transfers import Buffer, Transfers
     from outcrop.stages.graph.tiles import Strip
 
-Form = Literal["float32", "float16", "packed", "sparse"]
+Form = Literal["float32", "float16", "bfloat16", "packed", "packed bfloat16", "sparse"]
+
+
+def form_of(packed: bool, half: bool) -> Form:
+    return ("packed bfloat16" if half else "packed") if packed else "bfloat16" if half else "float32"
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,10 @@ class Record:
     form: Form = "float32"
     sparse: SparseRows | None = None  # in that form, in place of `data`
 
+    @property
+    def half(self) -> bool:
+        return self.form.endswith("bfloat16")
+
 
 @dataclass(frozen=True)
 class Codebook:
@@ -85,6 +95,11 @@ class Slab:
     columns: int
     packed: bool
     codebook: Codebook | None = None  # where the rows are codes
+    half: bool = False
+
+    @property
+    def row_words(self) -> int:
+        return dense_row_bytes(self.columns, self.half) // 4
 
     @property
     def width(self) -> int:
@@ -150,11 +165,19 @@ class Device(Protocol):
     def list_nodes(self, rows: Rows) -> Buffer:
         """Return the nodes, ascending, as int64."""
 
-    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer) -> int:
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer, half: bool = False) -> int:
         """Write columns [low, high) of a block as a record, and return its bytes."""
 
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
         """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
+
+    def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
+        """out = gradientᵀ · source."""
+
+    def linear_back(
+        self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
+    ) -> None:
+        """change = gradientᵀ · source; out is or gains gradient · weight, at least where the source is not zero."""
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         """out = the rows that a block of codes stands for."""

@@ -5,12 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.shuffling import shuffle
+
+SPLITTING = 101  # sets this stream apart from the others of a seed
 
 
 def draw_split(labels: np.ndarray, fractions: Mapping[str, float], seed: int) -> np.ndarray:
     """Deal the labelled nodes out at random, the given fraction to each split."""
     labelled = np.arange(len(labels), dtype=np.int32)[labels >= 0]
-    np.random.default_rng(seed).shuffle(labelled)
+    shuffle(labelled, stream(seed, SPLITTING))
     split = np.zeros(len(labels), np.uint8)
     share, start = 0.0, 0
     for name, bit in SPLITS.items():

@@ -13,6 +13,7 @@ class TableStage(Stage):
     unkeyed = frozenset({"to"})
 
     to: Location | None = None
+    """A `.parquet` or `.csv` file."""
 
     @field_validator("to")
     @classmethod

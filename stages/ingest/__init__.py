@@ -17,18 +17,28 @@ BYTES_PER_NODE = 24  # labels, splits and drawing them; or the edges' offsets
 
 
 class Ingest(GraphStage):
-    version = 2
+    version = 3
     gives = frozenset({"graph", "original"})
 
     edges: EdgeFile | None = None
+    """A path, folder or glob, or `{path, src, dst, weight}`."""
     nodes: NodeFile | None = None
+    """Likewise, or `{path, id, label, split, features}`. It defines the node set and the row order."""
     dataset: Dataset | None = None
+    """An OGB or GraphBolt folder, in place of `edges` and `nodes`."""
     features: SerializeAsAny[File | RandomFeatures | None] = None
+    """An array with one row for each node, or `{random: 64}`."""
     labels: File | None = None
+    """An array with one row for each node."""
     split: SerializeAsAny[SplitFiles | SplitFractions | None] = None
+    """`{train, val, test}`: files of ids, or fractions of the labelled nodes with a `seed`. By default, the column
+    `split` of `nodes`."""
     undirected: bool = False
+    """Adds each edge's reverse, loops excepted. A pair listed both ways keeps its larger weight; with `duplicates:
+    keep`, every row is mirrored."""
     self_loops: Literal["keep", "drop"] = "keep"
     duplicates: Literal["merge", "keep"] = "merge"
+    """Merged weights add, and an unweighted graph stays unweighted."""
 
     # Where a key has two forms, one is chosen here, so that an error speaks of that form alone.
     @field_validator("features", mode="plain")

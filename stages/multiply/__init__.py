@@ -29,9 +29,13 @@ class Multiply(GraphStage, TableStage):
     unkeyed = frozenset({"to", "factors"})  # the references key the result, and not their names
 
     factors: Annotated[tuple[str, ...], Field(min_length=1)]
+    """One or more `bcsr` results. The last is the first hop, and may be `NAME.features`."""
     normalize: Literal["none", "gcn", "mean"] = "none"
+    """Each factor, as that layer would have it."""
     top_k: Count | None = None
+    """Keep so many of each node's in-edges. Not with features."""
     threshold: Annotated[Number, Field(ge=0)] = 0
+    """Keep the edges of at least this magnitude. Not with features."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

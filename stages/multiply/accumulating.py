@@ -10,7 +10,7 @@ import numpy as np
 from numba import float32, float64, int32, int64, types, uint64
 
 from outcrop.stages.graph.compiled import given, helper, inline, kernel
-from outcrop.stages.graph.intrinsics import popcount, prefetch
+from outcrop.stages.graph.intrinsics import lowest_bit, popcount, prefetch
 
 ONE = np.uint64(1)
 SPARE = 3  # entries past the end of a list, which may be written
@@ -69,7 +69,7 @@ def _list_bits(word: np.uint64, first: int, out: np.ndarray, filled: int) -> int
     end = filled + popcount(word)
     while True:
         for each in range(SPARE):
-            out[np.uintp(filled + each)], word = first + popcount((word - ONE) & ~word), word & (word - ONE)
+            out[np.uintp(filled + each)], word = first + lowest_bit(word), word & (word - ONE)
         if not word:
             return int(end)
         filled += SPARE

@@ -33,10 +33,15 @@ class Predict(TableStage):
     takes: ClassVar = {"input": "tiles", "trained": "model"}
 
     input: str
+    """A `bcsr` result: any graph with as many features as the one trained on."""
     trained: str
+    """A `train` result."""
     nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
+    """A split, or a file of ids."""
     logits: bool = True
+    """Whether to write that column."""
     embeddings: bool = False
+    """Whether to write the last layer's input."""
 
     _folder: Path = PrivateAttr()
 

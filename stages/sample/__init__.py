@@ -42,18 +42,32 @@ class Sample(TableStage):
     spreads = True
 
     input: str
+    """A `bcsr` result, with no merged nodes."""
     algorithm: str
+    """`walk`, `node2vec`, `metropolis_hastings`, `jump`, `restart`, `multidimensional`; `neighbor`, `layer`,
+    `forest_fire`, `snowball`; or `module:name`."""
     starts: SerializeAsAny[tuple[int | str, ...] | File | None] = None
+    """A list or a file of ids, which may repeat. By default, all nodes."""
     repeats: Count = 1
+    """The instances from each start."""
     length: Annotated[Whole, Field(ge=0, le=1 << 24)] = 80
+    """Steps of a walk."""
     p: Odds = 1
+    """For `node2vec`: the way back weighs 1/`p`."""
     q: Odds = 1
+    """For `node2vec`: a step outward weighs 1/`q`. These two and 1 may differ by a factor of 10,000."""
     probability: Annotated[Number, Field(ge=0, lt=1)] | None = None
+    """Of a jump or a restart, by default 0.15; in `forest_fire` of one more edge, by default 0.7."""
     pool: Annotated[Count, Field(le=1 << 16)] = 8
+    """The nodes of a `multidimensional` walk."""
     fanout: Annotated[tuple[Fanout, ...], Field(min_length=1, max_length=255)] | None = None
+    """For `neighbor` and `layer`: a list of the edges to draw at each hop."""
     hops: Annotated[Count, Field(le=255)] = 2
+    """For `forest_fire` and `snowball`."""
     replace: bool = False
+    """For `neighbor` and `layer`: draw with replacement."""
     weighted: bool = False
+    """Draw edges in proportion to their weights."""
     seed: Seed = 0
 
     _folder: Path = PrivateAttr()

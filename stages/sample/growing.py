@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcrop.pipeline.sizes import ceil_div
-from outcrop.stages.sample import Sample, selecting
+from outcrop.stages.sample import Sample, frontiers, selecting
 from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
 from outcrop.stages.sample.needs import USEFUL_DRAWS
 from outcrop.stages.sample.pages import Pages
@@ -61,7 +61,7 @@ class Grower:
                 entries, sources, joins = self._draw(hop, whole, unit, low, high)
                 if number < len(self.fanouts):
                     more = np.empty((len(seen) + len(sources), 3), np.int32)
-                    seen = more[: selecting.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
+                    seen = more[: frontiers.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
                 yield _as_runs(hop, entries, sources)
 
     @property
@@ -128,7 +128,7 @@ class Grower:
 
 def _as_runs(hop: Hop, entries: np.ndarray, sources: np.ndarray) -> Drawn:
     counts = np.zeros(entries[-1] - entries[0] + 1, np.int32)
-    kept = selecting.drop_and_count(entries, sources, counts)
+    kept = frontiers.drop_and_count(entries, sources, counts)
     used = np.flatnonzero(counts)
     runs = np.empty((len(used), 4), np.int32)
     runs[:, INSTANCE], runs[:, NODE] = hop.owners[entries[0] + used] + hop.first_instance, hop.nodes[entries[0] + used]
@@ -145,5 +145,5 @@ def by_instance(pieces: list[Drawn]) -> Drawn:
         np.cumsum(runs[:, COUNT], dtype=np.int64) - runs[:, COUNT],
     )
     runs, out = runs.take(order, 0), np.empty_like(sources)
-    selecting.gather_runs(sources, firsts[order], np.ascontiguousarray(runs[:, COUNT]), out)
+    frontiers.gather_runs(sources, firsts[order], np.ascontiguousarray(runs[:, COUNT]), out)
     return Drawn(runs, out)

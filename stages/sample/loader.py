@@ -20,6 +20,7 @@ from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.gathered import NodeValues
 from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.shuffling import shuffle
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.growing import COUNT, NODE, Grower, by_instance
 from outcrop.stages.sample.layout import check_weights
@@ -105,9 +106,10 @@ class NeighborLoader:
     def __iter__(self) -> Iterator[Data]:
         self._passes += 1
         key, count = stream(self._seed, self._passes), len(self._rows)
-        order = (
-            np.random.default_rng([self._seed, self._passes]).permutation(count) if self._shuffle else np.arange(count)
-        )
+        order = np.arange(count, dtype=np.int32)
+        if self._shuffle:
+            shuffle(order, stream(key))
+        order = order.astype(np.int64)
         spans = ranges(0, min(count, len(self) * self._size), self._size)
         return (self._batch(key, number, order[low:high]) for number, (low, high) in enumerate(spans))
 

@@ -17,7 +17,7 @@ from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train import reporting
-from outcrop.stages.train.graph import Program
+from outcrop.stages.train.graph import FEATURES, Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Model, make_model
 from outcrop.stages.train.objective import (
@@ -25,6 +25,7 @@ from outcrop.stages.train.objective import (
     ERRORS,
     LEAST_SCORING_ROOM,
     TARGET_BYTES_PER_NODE,
+    TARGETS,
     Metric,
     Objective,
     Task,
@@ -49,21 +50,36 @@ class Train(Stage):
     unkeyed = frozenset({"tensorboard"})
 
     input: str
+    """A `bcsr` result."""
     model: ModelKeys
     task: Task = "multiclass"
+    """See [Tasks](#tasks)."""
     metric: Metric | None = None
+    """By default, the task's."""
     class_weight: Literal["balanced"] | None = None
+    """Weighs the loss by scikit-learn's weights for the training nodes; in `multilabel`, each label's own."""
     epochs: Annotated[Whole, Field(ge=0)] = 100
     optimizer: Literal["adam", "adamw", "sgd"] = "adam"
     lr: Rate = 1e-3
-    weight_decay: Rate | None = None  # as in torch: 0.01 for adamw, otherwise none
+    weight_decay: Rate | None = None
+    """By default as in torch: 0.01 for `adamw`, and otherwise none."""
     lr_schedule: LrSchedule = LrSchedule()
     clip_grad_norm: Annotated[Number, Field(gt=0)] | None = None
+    """The most that the gradient's norm may be, as in torch's `clip_grad_norm_`."""
     patience: Count | None = None
+    """Stop after this many evaluations with no better score."""
     eval_every: Annotated[Whole, Field(ge=0)] = 1
+    """The last epoch is always evaluated, and the first best weights are kept. With 0, or no validation nodes, the last
+    weights are."""
     seed: Seed = 0
+    """For the first weights and for dropout."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """How activations are [stored and moved](memory.md#half-precision). Sums and weights are float32."""
     init: SerializeAsAny[Source | Trained | None] = None
+    """A state dict saved by `torch.save`, to start from; or `{stage: NAME}`, for the weights of another `train`
+    stage."""
     tensorboard: Location | None = None
+    """A folder in which each run [logs its curves](experiments.md#tensorboard). It is no part of the key."""
 
     @field_validator("tensorboard")
     @classmethod
@@ -108,7 +124,11 @@ class Train(Stage):
         if graph.test:
             programs.append(scoring_program(model, objective, "test", 1))
         leans = (False, True) if model.may_recompute else (False,)
-        return [[training_program(model, objective, self.epochs, lean), *programs] for lean in leans]
+        trainings = [training_program(model, objective, self.epochs, lean) for lean in leans]
+        if self.precision == "bfloat16":
+            for program in (*trainings, *programs):
+                program.halve({FEATURES, TARGETS})
+        return [[training, *programs] for training in trainings]
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])

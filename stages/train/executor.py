@@ -10,6 +10,7 @@ from outcrop.pipeline.context import Context
 from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import PAGE, format_bytes
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import Adjacency
@@ -18,9 +19,9 @@ from outcrop.stages.graph.features import ORDERED_SPARSE
 from outcrop.stages.train import slabs
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
-from outcrop.stages.train.graph import ALL, FEATURES, Program
+from outcrop.stages.train.graph import ALL, FEATURES, Activation, Program
 from outcrop.stages.train.models import Model
-from outcrop.stages.train.nodes import Supervision, in_degrees
+from outcrop.stages.train.nodes import Subset, Supervision, in_degrees
 from outcrop.stages.train.objective import TARGETS
 from outcrop.stages.train.opening import open_device
 from outcrop.stages.train.passes import Pass
@@ -29,8 +30,9 @@ from outcrop.stages.train.projection import describe, model_memory
 from outcrop.stages.train.reducing import Reducer
 from outcrop.stages.train.regathering import Regatherer, hub_bytes
 from outcrop.stages.train.rig import Rig
+from outcrop.stages.train.spills import Spilled, SpillSpace
 from outcrop.stages.train.steps import Add, Aggregate, Reduce, Regather
-from outcrop.stages.train.storage import Handed, Kept, Sparse, Spilled, SpillSpace, Stored, Streamed
+from outcrop.stages.train.storage import Handed, Kept, KeptHalf, Sparse, Stored, Streamed
 from outcrop.stages.train.sweeps import Schedule
 from outcrop.stages.train.traffic import cut_slabs
 from outcrop.stages.train.weights import Weights
@@ -122,16 +124,21 @@ class Executor:
         if given.targets is not None:
             self._constants[TARGETS] = Streamed(given.targets, everyone, transfers)
         activations = {name: each for program in programs for name, each in program.activations.items()}
-        for name, width in ((name, each.width) for name, each in activations.items() if each.constant):
-            if name in placement.constants and isinstance(features, Sparse) and not width:
+        for name, each in ((name, each) for name, each in activations.items() if each.constant):
+            if name in placement.constants and isinstance(features, Sparse) and not each.width:
                 features.keep()
             elif name in placement.constants:
-                kept = Kept(width, everyone, device.allocate(len(everyone) * width * 4))
+                kept = self._kept(each, everyone, device.allocate(len(everyone) * each.row_bytes))
                 if name in self._constants:
                     self._copy(self._constants[name], kept)
                 self._constants[name] = kept
             elif name not in self._constants:
-                self._constants[name] = Spilled(everyone, [(0, width)], SpillSpace(transfers, self._shared[:0]))
+                space = SpillSpace(transfers, self._shared[:0])
+                self._constants[name] = Spilled(everyone, [(0, each.width)], space, half=each.half)
+
+    def _kept(self, activation: Activation, subset: Subset, memory: Buffer) -> Kept:
+        rows = activation.width, subset, memory
+        return KeptHalf(*rows, self.device.transfers) if activation.half else Kept(*rows)
 
     def _copy(self, source: Stored, target: Stored) -> None:
         program, rig = Program("copy", None), self.rig
@@ -179,13 +186,21 @@ class Executor:
         if name in program.results:
             return Handed(activation.width, subset, self.device, receivers[name])
         if name in kept:
-            return Kept(activation.width, subset, self._shared[kept[name] :])
+            return self._kept(activation, subset, self._shared[kept[name] :])
         density = self._densities.get((program.name, name), activation.density)
         packed = packable(activation) and density <= MOST_PACKED_DENSITY
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
         hold = plan.passes_straight_on(name)
         if name in plan.sources:
-            columns = cut_slabs(rows, activation.width, density if packed else None, self.rig.blocking, blocks, arena)
+            columns = cut_slabs(rows, activation, density if packed else None, self.rig.blocking, blocks, arena)
         elif hold:  # the cache needs the arena, unless all of its source is there
-            hold = 4 * rows * activation.width + blocks * PAGE <= arena
-        return Spilled(subset, columns, space, packed=packed, hold=hold, write_through=plan.needed_again(name))
+            hold = rows * activation.row_bytes + blocks * PAGE <= arena
+        return Spilled(
+            subset,
+            columns,
+            space,
+            packed=packed,
+            half=activation.half,
+            hold=hold,
+            write_through=plan.needed_again(name),
+        )

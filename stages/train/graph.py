@@ -1,8 +1,10 @@
 """A computation as a graph of steps over named activations."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
-from outcrop.stages.train.steps import Cut, Step
+from outcrop.stages.graph.rows import dense_row_bytes
+from outcrop.stages.train.steps import Aggregate, Cut, Reduce, Step
 
 FEATURES = "features"
 LISTED = "listed"  # as a split: the nodes that a file names
@@ -17,6 +19,11 @@ class Activation:
     hops: int
     density: float = 1.0  # the share of its values expected not to be zero
     constant: bool = False  # outlives the program: the features, and what is computed from them once
+    half: bool = False  # it is stored as bfloat16
+
+    @property
+    def row_bytes(self) -> int:
+        return dense_row_bytes(self.width, self.half)
 
 
 @dataclass
@@ -28,6 +35,20 @@ class Program:
     activations: dict[str, Activation] = field(default_factory=dict)
     steps: list[tuple[Step, int]] = field(default_factory=list)  # in running order, each with its `hops`
     results: tuple[str, ...] = ()  # activations handed to the caller, block by block
+    precise: set[str] = field(default_factory=set)  # activations that must never be rounded
+
+    def halve(self, given: Collection[str]) -> None:
+        """Store as bfloat16 all that can be: not what is `given`, results, codes, or the source of a fused kernel."""
+        steps = [
+            step for step, _ in self.steps if isinstance(step, Reduce) or (isinstance(step, Aggregate) and step.coded)
+        ]
+        for name in self.activations.keys() - {
+            *given,
+            *self.results,
+            *self.precise,
+            *(step.inputs[0] for step in steps),
+        }:
+            self.activations[name] = replace(self.activations[name], half=True)
 
     def reach(self, hops: int) -> int:
         return ALL if self.target is None else min(hops, ALL)

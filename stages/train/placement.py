@@ -143,7 +143,7 @@ class Planner:
     def _dense(self, schedule: Schedule, name: str) -> int:
         if not schedule.program.width(name):
             return round_up(self.graph.all_feature_bytes) + 2 * PAGE
-        return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].width * 4)
+        return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].row_bytes)
 
     def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
         room = self._room - self._loose[0]
@@ -181,7 +181,9 @@ class Planner:
         # The arena has no use for more than two sources, however dense they turn out.
         blocks = ceil_div(self.graph.nodes, self.blocking.rows)
         most = [
-            most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packable(activation))
+            most_record_bytes(
+                self._rows(schedule, schedule.hops(name)), activation.width, packable(activation), activation.half
+            )
             + (blocks + 4) * PAGE
             for name, activation in schedule.program.activations.items()
             if name not in kept | constants and name in schedule.sources | schedule.regathered

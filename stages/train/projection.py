@@ -37,9 +37,11 @@ def weight_bytes(model: Model) -> int:
 def model_memory(model: Model, hardware: Hardware) -> int:
     """Return what a model takes beside the graph data. Each slot has gradients of its own, but for sparse features'."""
     copies = WEIGHT_COPIES + (slots := hardware.lanes + hardware.traits.slots_ahead)
-    if not model.autograd:
+    if not model.autograd:  # a lane also transposes one weight and its gradient
         shared = 4 * sum(math.prod(model.shapes[name]) for name in model.by_column)
-        return (weight_bytes(model) + 512 * len(model.shapes)) * copies - shared * slots
+        dense = (shape for name, shape in model.shapes.items() if name not in model.by_column)
+        turned = 8 * hardware.lanes * max(map(math.prod, dense), default=0)
+        return (weight_bytes(model) + 512 * len(model.shapes)) * copies - shared * slots + turned
     # Each lane makes gradients before it adds them, and the calling thread multiplies too.
     blas = blas_workspace(hardware.gpu_limit) if hardware.gpu else 0
     return (weight_bytes(model) + 512 * len(model.shapes)) * (copies + 2 * hardware.lanes) + blas

@@ -12,9 +12,13 @@ class LrSchedule(Parameters):
     """Written as a name, or as a mapping with `name`."""
 
     name: Literal["constant", "cosine", "linear", "step"] = "constant"
+    """`cosine` and `linear` fall to 0 over `epochs`. `lr_schedule: cosine` is short for this key alone."""
     warmup: Annotated[Whole, Field(ge=0)] = 0
+    """First climb to `lr` in so many even steps."""
     every: Count | None = None
+    """For `step`: the epochs between changes."""
     factor: Annotated[Number, Field(gt=0, le=1)] = 0.1
+    """For `step`: what each change multiplies by."""
 
     @model_validator(mode="before")
     @classmethod

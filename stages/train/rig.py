@@ -110,7 +110,7 @@ class Rig:
     def locate(self, source: Stored, part: Residence, transposed: bool) -> tuple[Tiles, list[int], Slab]:
         """Point the device at a part of a source. Return the tiles, the bands with edges from it, and its slab."""
         tiles, (low, high) = self.tiles[transposed], part.columns
-        slab, width = Slab(part.memory, self._where, high - low, part.packed), tiles.index.band_width
+        slab, width = Slab(part.memory, self._where, high - low, part.packed, half=part.half), tiles.index.band_width
         placed = [(offset, source.subset.rows(block)) for block, offset in part.offsets.items()]
         self.device.locate(slab, placed)
         bands = {band for _, rows in placed for band in range(rows.low // width, (rows.high - 1) // width + 1)}

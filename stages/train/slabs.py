@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from outcrop.stages.train.passes import Aggregation, Pass
 from outcrop.stages.train.rig import Rig
+from outcrop.stages.train.spills import Spilled, SpillSpace
 from outcrop.stages.train.steps import Aggregate
-from outcrop.stages.train.storage import Columns, Residence, Spilled, SpillSpace, Stored
+from outcrop.stages.train.storage import Columns, Residence, Stored
 
 
 def aggregate(rig: Rig, work: Pass, step: Aggregate, source: Stored, space: SpillSpace) -> None:
@@ -32,7 +33,8 @@ def aggregate(rig: Rig, work: Pass, step: Aggregate, source: Stored, space: Spil
         if part.last:
             rig.sweep(replace(work, aggregation=aggregation))
             continue
-        sums[columns] = new = Spilled(work.subset, [columns], space)
+        half = part.ends_slab and work.program.activations[output].half  # sums that will grow stay float32
+        sums[columns] = new = Spilled(work.subset, [columns], space, half=half)
         rig.sweep(replace(work, aggregation=aggregation, steps=(), loads={}, stores={output: new}))
         for stale in aggregation.sums:
             stale.release()

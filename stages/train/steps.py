@@ -236,7 +236,25 @@ class WeightGradient(Step):
         if len(self.inputs) == 1:
             block.device.sum_rows(gradient, out)
         else:
-            out.addmm_(gradient.T, block[self.inputs[1]], beta=0)
+            block.device.weight_gradient(gradient, block[self.inputs[1]], out)
+
+
+@dataclass(frozen=True)
+class LinearBack(Step):
+    """From (gradients..., input): each dW = gradientᵀ · input, and output = Σ gradient · W.
+
+    The input came out of a ReLU, whose way back masks the output, so that is right only where the input is not zero.
+    """
+
+    weights: tuple[str, ...]
+
+    def gradients(self) -> tuple[str, ...]:
+        return self.weights
+
+    def run(self, block: Block) -> None:
+        source, out = block[self.inputs[-1]], block[self.output]
+        for index, (name, key) in enumerate(zip(self.inputs, self.weights, strict=False)):
+            block.device.linear_back(block[name], source, block.weights[key], block.gradients[key], out, index > 0)
 
 
 @dataclass(frozen=True)

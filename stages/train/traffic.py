@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
+from outcrop.stages.graph.rows import dense_row_bytes, most_record_bytes, packed_row_bytes
 from outcrop.stages.train.blocking import Blocking, packable, slab_step
-from outcrop.stages.train.graph import FEATURES
+from outcrop.stages.train.graph import FEATURES, Activation
 from outcrop.stages.train.shares import share_arena
 from outcrop.stages.train.steps import Across, Regather
 from outcrop.stages.train.sweeps import Schedule, Sweep
@@ -17,21 +17,24 @@ DENSITY_MARGIN = 1.04
 OUTSIDE = 0.2  # the share of a wave's edges that is supposed to leave it
 
 
-def slab_bytes(rows: int, columns: int, density: float | None, blocks: int) -> int:
+def slab_bytes(rows: int, columns: int, density: float | None, half: bool, blocks: int) -> int:
     """Return the size of a slab's records: dense, or packed at this density."""
-    row = 4 * columns if density is None else packed_row_bytes(columns, density * DENSITY_MARGIN)
+    row = (
+        dense_row_bytes(columns, half) if density is None else packed_row_bytes(columns, density * DENSITY_MARGIN, half)
+    )
     return int(rows * row) + blocks * PAGE * 3 // 4
 
 
 def cut_slabs(
-    rows: int, width: int, density: float | None, blocking: Blocking, blocks: int, arena: int
+    rows: int, activation: Activation, density: float | None, blocking: Blocking, blocks: int, arena: int
 ) -> list[tuple[int, int]]:
     """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
+    width, half = activation.width, activation.half
     for count in range(1, ceil_div(width, slab_step(width)) + 1):
         columns = min(width, round_up(ceil_div(width, count), slab_step(width)))
         # Leave room for gaps between records, which also ensures that any one record fits.
-        gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None))
-        if slab_bytes(rows, columns, density, blocks) + gaps <= arena:
+        gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None, half))
+        if slab_bytes(rows, columns, density, half, blocks) + gaps <= arena:
             break
     return list(ranges(0, width, columns))
 
@@ -76,8 +79,8 @@ class Traffic:
     def _size(self, name: str) -> int:
         if name == FEATURES:
             return self.graph.all_feature_bytes
-        rows = self.rows(self.schedule.hops(name))
-        return slab_bytes(rows, self.schedule.program.width(name), self._density(name), self._blocks)
+        rows, activation = self.rows(self.schedule.hops(name)), self.schedule.program.activations[name]
+        return slab_bytes(rows, activation.width, self._density(name), activation.half, self._blocks)
 
     def costs(self) -> list[Cost]:
         program, kept, graph, costs = self.schedule.program, self.kept, self.graph, []
@@ -107,15 +110,15 @@ class Traffic:
 
     def _slabs(self, sweep: Sweep, source: str) -> Cost:
         schedule, size, arena = self.schedule, self._size(source), self.arena
-        rows, width = self.rows(schedule.hops(source)), schedule.program.width(source)
-        slabs = len(cut_slabs(rows, width, self._density(source), self.blocking, self._blocks, arena))
+        rows, activations = self.rows(schedule.hops(source)), schedule.program.activations
+        slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
         passes = slabs * ceil_div(size // slabs * 9 // 8, arena)
         held = min(size // slabs, arena - self._occupied) if schedule.passes_straight_on(source) else 0
-        width = schedule.program.width(sweep.outputs[0])
-        sums = self.rows(sweep.hops) * width * 4 * (passes - 1) // slabs
+        output = activations[sweep.outputs[0]]
+        sums = self.rows(sweep.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
         self._occupied = min(arena, size // slabs)
         spared = 0 if schedule.needed_again(source) else held
-        return Cost(size - held + sums, sums - spared, passes, scratch=min(sums, 8 * rows * width))
+        return Cost(size - held + sums, sums - spared, passes, scratch=min(sums, 8 * rows * output.width))
 
     def _waves(self, sweep: Sweep, step: Across) -> Cost:
         """Suppose that every wave needs some row of every record."""

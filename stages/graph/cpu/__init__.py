@@ -14,19 +14,29 @@ from torch import Tensor
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing, sparse
+from outcrop.pipeline.sizes import round_up
+from outcrop.stages.graph.cpu import elementwise, gathering, records, reducing, sparse, thinned
 from outcrop.stages.graph.cpu.bcsr import edges_of
 from outcrop.stages.graph.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
 from outcrop.stages.graph.features import densify
+from outcrop.stages.graph.rows import dense_row_bytes
 from outcrop.stages.graph.tiles import Strip
 
-_NO_BIAS, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+# Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
+THIN_ALONE, THIN_TOGETHER = 0.3, 0.4
+LEAST_THIN_ROWS, LEAST_THIN_COLUMNS = 256, 64
+
+_NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
-def _views(buffer: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return bytes as a packed record's values and masks."""
-    return buffer.view(np.float32), buffer
+def _is_thin(block: Tensor, other: Tensor, most: float) -> bool:
+    """Tell whether skipping its zeros is quicker than a dense product with `other`."""
+    return (
+        len(block) >= LEAST_THIN_ROWS
+        and other.shape[1] >= LEAST_THIN_COLUMNS
+        and thinned.density(block.numpy()) <= most
+    )
 
 
 def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
@@ -67,12 +77,15 @@ class CpuKernels:
     def block(self, buffer: np.ndarray, rows: int, width: int) -> Tensor:
         return torch.from_numpy(buffer[: rows * width * 4].view(np.float32).reshape(rows, width))
 
-    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: np.ndarray) -> int:
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: np.ndarray, half: bool = False) -> int:
         if packed:
-            return 4 * records.pack(block.numpy(), low, high, record.view(np.uint32), *_views(record))
-        size = len(block) * (high - low) * 4
-        record[:size].view(np.float32).reshape(-1, high - low)[:] = block.numpy()[:, low:high]
-        return size
+            return 4 * records.pack(block.numpy(), low, high, half, record)
+        rows = record[: len(block) * (size := dense_row_bytes(high - low, half))].reshape(-1, size)
+        if half:
+            records.narrow(block.numpy(), low, high, rows.view(np.uint16))
+        else:
+            rows.view(np.float32)[:] = block.numpy()[:, low:high]
+        return rows.size
 
     def decode(self, record: Record, nodes: np.ndarray, block: Tensor) -> None:
         if record.sparse:
@@ -80,12 +93,30 @@ class CpuKernels:
             return
         data, rows, (low, high), pick = record.data, record.rows, record.columns, np.empty_like(nodes)
         records.find_rows(rows.bits, rows.rank, rows.first, nodes, pick)
-        if record.form == "packed":
-            records.unpack(data.view(np.uint32), *_views(data), pick, block.numpy(), low, high)
-        elif record.form == "float16":
-            records.widen(data.view(np.uint16).reshape(-1, high - low), _HALVES, pick, block.numpy(), low)
-        else:
+        if record.form.startswith("packed"):
+            records.unpack(data, pick, block.numpy(), low, high, record.half)
+        elif record.form == "float32":
             records.copy_rows(data.view(np.float32).reshape(-1, high - low), pick, block.numpy(), low)
+        else:
+            table, stride = (_NO_VALUES, round_up(high - low, 2)) if record.half else (_HALVES, high - low)
+            records.widen(data.view(np.uint16).reshape(-1, stride), table, pick, block.numpy(), low, high)
+
+    def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
+        if _is_thin(gradient, source, THIN_ALONE):
+            thinned.cross(gradient.numpy(), source.numpy(), out.zero_().numpy(), _NO_ROWS, _NO_ROWS)
+        else:
+            out.addmm_(gradient.T, source, beta=0)
+
+    def linear_back(
+        self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
+    ) -> None:
+        if not _is_thin(source, gradient, THIN_TOGETHER):
+            self.weight_gradient(gradient, source, change)
+            out.addmm_(gradient, weight, beta=int(add))
+            return
+        total, passed = np.zeros(weight.shape[::-1], np.float32), (out if add else out.zero_()).numpy()
+        thinned.cross(source.numpy(), gradient.numpy(), total, weight.T.contiguous().numpy(), passed)
+        change.copy_(torch.from_numpy(total).T)
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
@@ -102,7 +133,7 @@ class CpuKernels:
         slab.where.fill(-1)
         words = slab.memory.view(np.uint32)
         for offset, rows in placed:
-            records.locate(words, offset // 4, self.list_nodes(rows), slab.columns, slab.packed, slab.where)
+            records.locate(words, offset // 4, self.list_nodes(rows), slab.row_words, slab.packed, slab.where)
 
     def aggregate(
         self,
@@ -122,7 +153,7 @@ class CpuKernels:
         gathering.aggregate(
             *edges_of(strip, nodes),
             *(nodes, scaling.source, scaling.target, scaling.loops, loops),
-            *(slab.where, *_views(slab.memory), slab.width, slab.packed),
+            *(slab.where, slab.memory.view(np.float32), slab.memory, slab.width, slab.packed, slab.half),
             *((slab.codebook.entries, slab.codebook.span) if slab.codebook else (_NO_ROWS, 0)),
             *(out, low),
         )
@@ -161,7 +192,7 @@ class CpuKernels:
         nodes: np.ndarray,
         out: Tensor,
     ) -> None:
-        shift = _NO_BIAS if bias is None else bias.numpy()
+        shift = _NO_VALUES if bias is None else bias.numpy()
         elementwise.activate(source.numpy(), shift, relu, dropout, key, names[nodes], out.numpy())
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:

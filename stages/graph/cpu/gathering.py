@@ -8,58 +8,17 @@ is needed, across the ends of output rows. Each output row is summed in edge ord
 import numpy as np
 from numba import boolean, float32, int64, uint8
 
-from outcrop.stages.graph.compiled import given, inline, kernel
+from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES
-from outcrop.stages.graph.cpu.records import add_decoded, add_packed_row
-from outcrop.stages.graph.intrinsics import (
-    AHEAD,
-    LINE,
-    column_at,
-    prefetch,
-    sum_1,
-    sum_2,
-    sum_4,
-    sum_8,
-    sum_16,
-    sum_32,
-    sum_64,
-)
+from outcrop.stages.graph.cpu.records import add_decoded, add_packed_rows, run_end
+from outcrop.stages.graph.cpu.vectors import add_dense, add_dense_half
+from outcrop.stages.graph.intrinsics import AHEAD, column_at, prefetch
 
 QUEUE = 1024
-PACKED_AHEAD = 4  # a packed row takes longer to add, and has more lines in flight
 QUEUES = (given(int64), given(float32), given(int64), int64)  # places, weights, targets, and how many
 
 
-@inline
-def add_rows(
-    out: np.ndarray,
-    at: int,
-    memory: np.ndarray,
-    first: int,
-    columns: int,
-    places: np.ndarray,
-    weights: np.ndarray,
-    low: int,
-    high: int,
-) -> None:
-    """Add `columns` values, from column `first` on, of the queued rows [low, high) to `out[at:]`."""
-    for shift in range(0, columns & ~63, 64):
-        sum_64(out, at + shift, memory, first + shift, places, weights, low, high)
-    if columns & 32:
-        sum_32(out, at + (columns & ~63), memory, first + (columns & ~63), places, weights, low, high)
-    if columns & 16:
-        sum_16(out, at + (columns & ~31), memory, first + (columns & ~31), places, weights, low, high)
-    if columns & 8:
-        sum_8(out, at + (columns & ~15), memory, first + (columns & ~15), places, weights, low, high)
-    if columns & 4:
-        sum_4(out, at + (columns & ~7), memory, first + (columns & ~7), places, weights, low, high)
-    if columns & 2:
-        sum_2(out, at + (columns & ~3), memory, first + (columns & ~3), places, weights, low, high)
-    if columns & 1:
-        sum_1(out, at + (columns & ~1), memory, first + (columns & ~1), places, weights, low, high)
-
-
-@kernel(*QUEUES, given(float32), int64, float32[::1])
+@kernel(*QUEUES, given(float32), int64, boolean, float32[::1])
 def _drain_dense(
     places: np.ndarray,
     weights: np.ndarray,
@@ -67,33 +26,17 @@ def _drain_dense(
     count: int,
     memory: np.ndarray,
     columns: int,
+    half: bool,
     out: np.ndarray,
 ) -> None:
     low = 0
     while low < count:
-        at, high = targets[low], low + 1
-        while high < count and targets[high] == at:
-            high += 1
-        add_rows(out, at, memory, 0, columns, places, weights, low, high)
+        high = run_end(targets, low, count)
+        if half:
+            add_dense_half(out, targets[low], memory, 0, columns, places, weights, low, high)
+        else:
+            add_dense(out, targets[low], memory, 0, columns, places, weights, low, high)
         low = high
-
-
-@kernel(*QUEUES, given(float32), given(uint8), int64, float32[::1], fast=True)
-def _drain_packed(
-    places: np.ndarray,
-    weights: np.ndarray,
-    targets: np.ndarray,
-    count: int,
-    memory: np.ndarray,
-    masks: np.ndarray,
-    columns: int,
-    out: np.ndarray,
-) -> None:
-    for edge in range(count):
-        ahead = places[edge + PACKED_AHEAD]
-        for word in range(0, (ahead & 0xFFFF) + LINE - 1, LINE):
-            prefetch(memory, (ahead >> 16) + word)
-        add_packed_row(out, targets[edge], memory, masks, places[edge] >> 16, columns, weights[edge])
 
 
 @kernel(*QUEUES, given(uint8), given(float32, 2), int64, int64, float32[::1], fast=True)
@@ -116,7 +59,7 @@ def _drain_codes(
 @kernel(
     *EDGES,
     *(given(int64), given(float32), given(float32), given(float32), boolean),
-    *(given(int64), given(float32), given(uint8), int64, boolean),
+    *(given(int64), given(float32), given(uint8), int64, boolean, boolean),
     *(given(float32, 2), int64),
     *(float32[:, ::1], int64),
 )
@@ -137,6 +80,7 @@ def aggregate(
     masks: np.ndarray,
     columns: int,
     packed: bool,
+    half: bool,
     entries: np.ndarray,
     span: int,
     block: np.ndarray,
@@ -178,6 +122,6 @@ def aggregate(
         if span:
             _drain_codes(places, weights, targets, count, masks, entries, span, columns, out)
         elif packed:
-            _drain_packed(places, weights, targets, count, memory, masks, columns, out)
+            add_packed_rows(places, weights, targets, count, memory, masks, columns, half, out)
         else:
-            _drain_dense(places, weights, targets, count, memory, columns, out)
+            _drain_dense(places, weights, targets, count, memory, columns, half, out)

@@ -9,7 +9,9 @@ from numba import boolean, float32, float64, int32, int64, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES
-from outcrop.stages.graph.cpu.gathering import QUEUE, add_rows
+from outcrop.stages.graph.cpu.gathering import QUEUE
+from outcrop.stages.graph.cpu.records import run_end
+from outcrop.stages.graph.cpu.vectors import add_dense
 from outcrop.stages.graph.intrinsics import AHEAD, LINE, column_at, prefetch
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
 
@@ -91,21 +93,13 @@ def _weigh(
         plain[edge], sloped[edge], counted[edge], tilted[edge] = kept, kept * slope, weight, weight * slope
 
 
-@inline
-def _row_end(queue: np.ndarray, low: int, limit: int) -> int:
-    high = low + 1
-    while high < limit and queue[ROWS, np.uintp(high)] == queue[ROWS, np.uintp(low)]:
-        high += 1
-    return high
-
-
 @kernel(given(int64, 2), int64, int64, float32[:, :, ::1], float32[:, ::1])
 def _raise_tops(queue: np.ndarray, count: int, width: int, weights: np.ndarray, sums: np.ndarray) -> None:
     """Bring each queued row's top up to its new edges' scores, shrink its sums to match, and tell the edges."""
     heads, low = len(weights), 0
     columns, scalars = width // heads, sums.shape[1] - 3 * heads
     while low < count:
-        row, high = queue[ROWS, low], _row_end(queue, low, count)
+        row, high = queue[ROWS, low], run_end(queue[ROWS], low, count)
         for head in range(heads):
             most, top = np.float32(-np.inf), sums[row, scalars + 2 * heads + head]
             for edge in range(low, high):
@@ -174,7 +168,7 @@ def attend(
             _weigh(weights[head, 0], weights[head, 1], weights[head, 2], weights[head, 3], luck, head, count, dropout)
         low = 0
         while low < count:
-            at, high = queue[ROWS, low] * sums.shape[1], _row_end(queue, low, min(count, low + SEGMENT))
+            at, high = queue[ROWS, low] * sums.shape[1], run_end(queue[ROWS], low, min(count, low + SEGMENT))
             for head in range(heads):
                 total = tilted = np.float32(0)
                 for edge in range(low, high):
@@ -183,7 +177,7 @@ def attend(
                 out[at + scalars + heads + head] += tilted
                 for side in range(1 + slopes):
                     first, chosen = head * columns, flat[(4 * head + side) * (size + LINE) :]
-                    add_rows(out, at + side * width + first, memory, first, columns, places, chosen, low, high)
+                    add_dense(out, at + side * width + first, memory, first, columns, places, chosen, low, high)
             low = high
 
 

@@ -18,12 +18,13 @@ KERNEL find_spans(const i64* bounds, i64 parts, const i64* directory, const u64*
 }
 
 // How a lane reads a source row: one column, four aligned ones, four of a packed row, or one of a row of codes.
-enum Form { SINGLE, QUAD, PACKED, CODES };
+// The last two read four bfloat16 values, of a dense row and of a packed one.
+enum Form { SINGLE, QUAD, PACKED, CODES, HALVES, PACKED_HALVES };
 
 struct Queue {
-    i64 word[32];  // of the row; if it is packed, of its first value in this warp's columns
+    i64 word[32];  // of the row; if it is packed, of its first value
     float weight[32];
-    u32 mask[32][4], before[32][4];  // packed rows: the masks of this warp's columns, and the bits set before each
+    u32 mask[32][4], before[32][4];  // packed rows: the masks of this warp's columns, and the row's bits before each
 };
 
 struct Source {
@@ -69,12 +70,12 @@ HELPER int resolve(const Source& source, const Edges& edges, i64 done, i64 total
     if (place >= 0) {
         const int slot = __popc(present & lanes_before());
         i64 word = place >> 16;
-        if (FORM == PACKED) {
+        if (FORM == PACKED || FORM == PACKED_HALVES) {
             const u32* masks = (const u32*)source.memory + word;
             const int words = (int)mask_words(source.width), first = 4 * blockIdx.y;
             word += words;
-            for (int each = 0; each < first; ++each) word += __popc(masks[each]);
             u32 before = 0;
+            for (int each = 0; each < first; ++each) before += __popc(masks[each]);
 #pragma unroll
             for (int each = 0; each < 4; ++each) {
                 const u32 mask = first + each < words ? masks[first + each] : 0;
@@ -100,13 +101,20 @@ HELPER void add_row(const Source& source, const Queue& queue, int slot, int colu
     } else if (FORM == QUAD) {
         const float4 four = *(const float4*)(row + column);
         sum[0] += weight * four.x, sum[1] += weight * four.y, sum[2] += weight * four.z, sum[3] += weight * four.w;
+    } else if (FORM == HALVES) {
+        const u32* pairs = (const u32*)row + column / 2;
+        const u32 low = pairs[0], high = column + 2 < source.width ? pairs[1] : 0;
+        sum[0] += weight * __int_as_float((int)(low << 16)), sum[1] += weight * __int_as_float((int)(low & ~0xFFFFu));
+        sum[2] += weight * __int_as_float((int)(high << 16)), sum[3] += weight * __int_as_float((int)(high & ~0xFFFFu));
     } else {
         const int word = column >> 5 & 3, shift = column & 31;
         const u32 mask = queue.mask[slot][word], mine = mask >> shift;
-        row += queue.before[slot][word] + __popc(mask & ((1u << shift) - 1));
+        const u32 before = queue.before[slot][word] + __popc(mask & ((1u << shift) - 1));
 #pragma unroll
-        for (int each = 0; each < 4; ++each)
-            sum[each] += weight * (mine >> each & 1 ? row[__popc(mine & ((1u << each) - 1))] : 0.0f);
+        for (int each = 0; each < 4; ++each) {
+            const u32 index = before + __popc(mine & ((1u << each) - 1));
+            sum[each] += weight * (mine >> each & 1 ? value_at(row, index, FORM == PACKED_HALVES) : 0.0f);
+        }
     }
 }
 
@@ -197,8 +205,11 @@ KERNEL aggregate(i64 hubs, i64 form, const i64* spans, const i64* nodes, i64 cou
     }
     edges.own = loops ? nodes[row] : -1;
     Queue& queue = queues[threadIdx.x >> 5];
-    if (form == QUAD) sum_edges<QUAD>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
-    else if (form == PACKED) sum_edges<PACKED>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
-    else if (form == CODES) sum_edges<CODES>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
-    else sum_edges<SINGLE>(source, edges, sums, chunks, scale, hubs || overwrite, target, queue);
+    const bool fresh = hubs || overwrite;
+    if (form == QUAD) sum_edges<QUAD>(source, edges, sums, chunks, scale, fresh, target, queue);
+    else if (form == HALVES) sum_edges<HALVES>(source, edges, sums, chunks, scale, fresh, target, queue);
+    else if (form == PACKED_HALVES) sum_edges<PACKED_HALVES>(source, edges, sums, chunks, scale, fresh, target, queue);
+    else if (form == PACKED) sum_edges<PACKED>(source, edges, sums, chunks, scale, fresh, target, queue);
+    else if (form == CODES) sum_edges<CODES>(source, edges, sums, chunks, scale, fresh, target, queue);
+    else sum_edges<SINGLE>(source, edges, sums, chunks, scale, fresh, target, queue);
 }

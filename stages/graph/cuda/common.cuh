@@ -23,6 +23,11 @@ HELPER i64 least(i64 a, i64 b) { return a < b ? a : b; }
 HELPER i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
 HELPER i64 mask_words(i64 columns) { return (columns + 31) >> 5; }
 
+// Value `index` of a row that is bfloat16 if `half`.
+HELPER float value_at(const void* row, i64 index, bool half) {
+    return half ? __int_as_float((int)((u32)((const unsigned short*)row)[index] << 16)) : ((const float*)row)[index];
+}
+
 HELPER bool is_set(const u64* bits, i64 index) { return bits[index >> 6] >> (index & 63) & 1; }
 
 // How many bits are set before `index`, given that count for the start of each word.

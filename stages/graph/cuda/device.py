@@ -12,11 +12,11 @@ from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.graph.cuda.launching import WARP, Launcher, strip_fields
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
 from outcrop.stages.graph.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
-from outcrop.stages.graph.rows import SPARE_WORDS
+from outcrop.stages.graph.rows import SPARE_WORDS, dense_row_bytes
 from outcrop.stages.graph.tiles import Strip
 
-SINGLE, QUAD, PACKED, CODES = range(4)  # `Form` in aggregate.cu
-VALUE_BYTES = {"float32": 4, "float16": 2, "packed": 0}
+SINGLE, QUAD, PACKED, CODES, HALVES, PACKED_HALVES = range(6)  # `Form` in aggregate.cu
+VALUE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "packed": 0, "packed bfloat16": 0}
 LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
 HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
 MOST_SUMMING_BLOCKS = 256
@@ -39,15 +39,18 @@ class Cuda(Launcher):
         self.launch("list_nodes", rows.high - rows.low, rows.bits, rows.rank, rows.first, rows.low, rows.high, nodes)
         return nodes
 
-    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Tensor) -> int:
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Tensor, half: bool = False) -> int:
         (count, stride), width = block.shape, high - low
         if not packed:
-            self.block(record, count, width).copy_(block[:, low:high])
-            return count * width * 4
+            size = count * dense_row_bytes(width, half)
+            record[:size].view(torch.bfloat16 if half else torch.float32).view(count, -1)[:, :width].copy_(
+                block[:, low:high]
+            )
+            return size
         offsets, rows = record[: 4 * count + 4].view(torch.int32), (block.data_ptr() + 4 * low, stride, count, width)
-        self.launch("pack_rows", count * WARP, False, *rows, record)
+        self.launch("pack_rows", count * WARP, False, *rows, half, record)
         offsets.cumsum_(0)
-        self.launch("pack_rows", count * WARP, True, *rows, record)
+        self.launch("pack_rows", count * WARP, True, *rows, half, record)
         return 4 * (int(offsets[-1]) + SPARE_WORDS)
 
     def decode(self, record: Record, nodes: Tensor, block: Tensor) -> None:
@@ -58,9 +61,18 @@ class Cuda(Launcher):
         self.launch(
             "gather_rows",
             count * WARP,
-            *(rows.bits, rows.rank, rows.first, record.data, VALUE_BYTES[record.form], high - low),
+            *(rows.bits, rows.rank, rows.first, record.data, VALUE_BYTES[record.form], record.half, high - low),
             *(nodes, count, block.data_ptr() + 4 * low, stride),
         )
+
+    def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
+        out.addmm_(gradient.T, source, beta=0)
+
+    def linear_back(
+        self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
+    ) -> None:
+        self.weight_gradient(gradient, source, change)
+        out.addmm_(gradient, weight, beta=int(add))
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         self.launch(
@@ -84,7 +96,7 @@ class Cuda(Launcher):
                 "locate",
                 rows.high - rows.low,
                 *(rows.bits, rows.rank, rows.first, rows.low, rows.high),
-                *(slab.memory, offset // 4, slab.columns, slab.packed, slab.where),
+                *(slab.memory, offset // 4, slab.row_words, slab.packed, slab.where),
             )
 
     def _spans(self, strip: Strip, nodes: Tensor) -> Tensor:
@@ -116,13 +128,14 @@ class Cuda(Launcher):
         shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
         sums = self.empty(torch.float32, edges >> shift, width)
         form = CODES if slab.codebook else PACKED if slab.packed else SINGLE if width % 4 else QUAD
+        form = (PACKED_HALVES if slab.packed else HALVES) if slab.half else form
         codebook = (slab.codebook.entries, slab.codebook.span) if slab.codebook else (None, 0)
         arguments = (
             *(form, spans, nodes, count, strip.columns, index.column_bytes, strip.values, index.value_bytes),
             *(strip.band * index.band_width, scaling.source, scaling.target, scaling.loops, loops),
             *(slab.where, slab.memory, width, *codebook, shift, sums, not add, block.data_ptr() + 4 * low, stride),
         )
-        across = ceil_div(width, 4 * WARP if form in (QUAD, PACKED) else WARP)
+        across = ceil_div(width, WARP if form in (SINGLE, CODES) else 4 * WARP)
         self.launch("aggregate", len(sums) * WARP, True, *arguments, across=across)
         self.launch("aggregate", count * WARP, False, *arguments, across=across)
 

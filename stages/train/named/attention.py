@@ -146,6 +146,7 @@ class AttentionHop:
     def _gather(self, scope: Scope, source: str, tag: str, slopes: bool) -> dict[str, str]:
         """Add the way forward, and with `slopes` all that backward needs of it. Return the activations by role."""
         names = {role: scope.name(f"{tag}{role}") for role in ("z", "s", "t", "sums", "o", "r", "top")}
+        scope.program.precise.update(names[role] for role in ("s", "t", "top"))  # they go into exponents
         scope.program.cut()
         self._projected(scope, source, names["z"])
         scope.add(Apply((names["z"],), names["t"], self._target_scores), self.heads, 1)
@@ -185,9 +186,4 @@ class AttentionHop:
         for scores, weight in ((ds, f"{self.prefix}att_src"), (dots[1], f"{self.prefix}att_dst")):
             scope.add(Apply((scores, projected), None, partial(self._vector_gradient, weight), 0, (weight,)), 0, 1)
         whole = scope.add(Apply((sums, ds, dots[1]), name("dprojected"), self._whole_gradient), width, 1)
-        scope.weight_gradient(self.weight, whole, source, beyond=1)
-        return (
-            ""
-            if scope.number == 1
-            else scope.add(Linear((whole,), name("dinput"), (self.weight,), True), self.inward, 1)
-        )
+        return scope.linear_back([whole], (self.weight,), source, beyond=1)

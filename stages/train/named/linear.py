@@ -96,10 +96,7 @@ class SumHop:
                 scope.weight_gradient(self.root, gradient, source)
                 return "" if first else self._weights_then_aggregate(scope, gradient, "dinput", backward=True)
             spread = self.across(scope, gradient, scope.name("spread"), transposed=True)
-            scope.weight_gradient(self.weight, spread, source, beyond=1)
-            scope.weight_gradient(self.root, gradient, source, beyond=1)
-            inputs, weights = self._terms(spread, gradient)
-            return "" if first else scope.add(Linear(inputs, scope.name("dinput"), weights, True), self.inward, 1)
+            return scope.linear_back(*self._terms(spread, gradient), source, beyond=1)
 
         return total, back
 
@@ -115,12 +112,8 @@ class NoHop:
     reads_source_in_slabs = False
 
     def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
-        def back(gradient: str) -> str:
-            scope.weight_gradient(self.weight, gradient, source)
-            step = Linear((gradient,), scope.name("dinput"), (self.weight,), True)
-            return "" if scope.number == 1 else scope.add(step, self.inward)
-
-        return scope.add(Linear((source,), scope.name("z"), (self.weight,)), self.outward), back
+        total = scope.add(Linear((source,), scope.name("z"), (self.weight,)), self.outward)
+        return total, lambda gradient: scope.linear_back([gradient], (self.weight,), source)
 
 
 @dataclass(frozen=True)

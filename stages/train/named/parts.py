@@ -1,6 +1,6 @@
 """What the parts of a named model have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from outcrop.stages.train.graph import FEATURES, Program
@@ -8,6 +8,7 @@ from outcrop.stages.train.steps import (
     Activate,
     Decode,
     Linear,
+    LinearBack,
     MaskGradient,
     SparseGradient,
     SparseLinear,
@@ -57,6 +58,16 @@ class Scope:
             self.add(SparseGradient(inputs, None, weight, self.input_dropout), beyond=beyond)
         elif weight:
             self.add(WeightGradient(inputs, None, weight), beyond=beyond)
+
+    def linear_back(self, gradients: Sequence[str], weights: tuple[str, ...], source: str, beyond: int = 0) -> str:
+        """Add the way back through products with the layer's input. The first layer's needs no gradient."""
+        if self.number > 1:
+            return self.add(
+                LinearBack((*gradients, source), self.name("dinput"), weights), self.program.width(source), beyond
+            )
+        for gradient, weight in zip(gradients, weights, strict=True):
+            self.weight_gradient(weight, gradient, source, beyond=beyond)
+        return ""
 
 
 def activate(

@@ -1,0 +1,50 @@
+"""The way back through a product, where ReLU and dropout have left most of an activation zero.
+
+Only its non-zeros count in the weight's gradient, and only they pass a gradient on. So both products can skip the
+rest. A tile of rows is taken a column at a time, with that column's sums and weights in registers.
+"""
+
+import numpy as np
+from numba import float32
+
+from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.cpu.vectors import add_scaled, add_scaled_and_dot
+from outcrop.stages.graph.intrinsics import LINE, lowest_bit
+
+TILE = 128  # rows, which stay in the second-level cache
+SAMPLED_ROWS = 16
+
+
+@kernel(given(float32, 2))
+def density(block: np.ndarray) -> float:
+    """Return the share of non-zeros in a few of its rows."""
+    sample = block[:: len(block) // SAMPLED_ROWS + 1]
+    return np.count_nonzero(sample) / max(1, sample.size)
+
+
+@kernel(given(float32, 2), given(float32, 2), float32[:, ::1], given(float32, 2), float32[:, ::1])
+def cross(thin: np.ndarray, dense: np.ndarray, total: np.ndarray, weight: np.ndarray, passed: np.ndarray) -> None:
+    """total += thinᵀ · dense. Unless `passed` is empty, it gains dense · weightᵀ wherever `thin` is not zero."""
+    (count, width), columns = thin.shape, dense.shape[1]
+    masks, rows, starts = np.empty((TILE // 64, width), np.uint64), np.empty(TILE, np.uintp), np.empty(TILE, np.int64)
+    scales, parts = np.empty(TILE, np.float32), np.empty(LINE * TILE, np.float32)
+    for low in range(0, count, TILE):
+        masks[:] = 0
+        for row in range(low, min(low + TILE, count)):
+            word, bit = np.uintp((row - low) >> 6), np.uint64(1) << np.uint64(row & 63)
+            for column in range(width):
+                masks[word, column] |= bit if thin[np.uintp(row), column] != 0 else np.uint64(0)
+        for column in range(width):
+            found = 0
+            for group in range(len(masks)):
+                mask = masks[group, column]
+                while mask:
+                    row, slot = low + 64 * group + lowest_bit(mask), np.uintp(found)
+                    rows[slot], starts[slot], scales[slot] = row, row * columns, thin[np.uintp(row), column]
+                    found, mask = found + 1, mask & (mask - np.uint64(1))
+            if not len(passed):
+                add_scaled(total, weight, column * columns, dense, columns, starts, scales, found, parts)
+                continue
+            add_scaled_and_dot(total, weight, column * columns, dense, columns, starts, scales, found, parts)
+            for entry in range(found):
+                passed[rows[entry], column] += parts[LINE * entry]
