@@ -9,7 +9,7 @@ GPU_CUDA ?= 13
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
 	$(foreach tag,manylinux_2_28 manylinux_2_24 manylinux_2_17 manylinux2014,--platform $(tag)_x86_64)
 
-.PHONY: demo setup test lint kernels gpu-kit gpu-check
+.PHONY: demo setup test benchmarks docs lint kernels gpu-kit gpu-check
 
 demo: .venv/.base
 	$(BIN)/outcrop run recipes/demo.yaml
@@ -20,6 +20,12 @@ setup: .venv/.dev build/typing/outcrop
 test: setup
 	$(MAKE) -j2 lint kernels
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+benchmarks: kernels
+	$(BIN)/python benchmarks/suite.py --tools $(TOOLS) $(ARGS)
+
+docs: setup
+	$(BIN)/python docs/reference.py
 
 lint: setup
 	$(BIN)/ruff check .

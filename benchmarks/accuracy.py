@@ -57,6 +57,8 @@ def main() -> None:
         mean = statistics.mean(scores)
         measured, target = f"{mean:.1f} ± {statistics.stdev(scores):.1f}", f"{reference} − {ALLOWED_LOSS}"
         rows.append((name, measured, target, mean >= reference - ALLOWED_LOSS))
+        halved = statistics.mean(seeds_of(stages, TRAIN | {"precision": "bfloat16"}))
+        rows.append((f"{name}, bfloat16", f"{halved:.2f}", f"{mean:.2f} − 0.5", halved > mean - 0.5))
     graph = data / "minesweeper"
     stages = preprocessing(edges=graph / "edges.csv", nodes=graph / "nodes.csv", features=graph / "features.npy")
     scores = seeds_of(stages, BINARY)

@@ -1,14 +1,34 @@
-"""From files to predictions within a budget, beside in-memory PyG on the same graph in the same run."""
+"""From files to predictions within a budget, beside in-memory PyG and DGL on the same graph, and beside the floors."""
 
 import argparse
+import sys
 import tempfile
+import timeit
 from pathlib import Path
 
-from harness import epoch_seconds, made_graph, report, run_recipe, watch
+import torch
+from harness import epoch_seconds, made_graph, peer, report, run_recipe, watch
 
 from outcrop.pipeline.sizes import MIB, format_bytes
 
-SPEED_UP = {"gcn": 3, "sage": 3, "gat": 5}
+SPEED_UP, UNAIDED, OVER_DGL = {"gcn": 5, "sage": 4, "gat": 5}, 3, 2
+WIDTHS = 128, 256, 256, 40
+
+
+def print_floors(folder: Path, model: str, nodes: int, metrics: dict) -> None:
+    left, right, out = torch.randn(1 << 14, 256), torch.randn(256, 256), torch.empty(1 << 14, 256)
+    rate = 2 * left.numel() * 256 / min(timeit.repeat(lambda: torch.mm(left, right, out=out), number=1, repeat=30))
+    # Forward, the weight's gradient and, past the first layer, the input's.
+    work = sum(2 * nodes * WIDTHS[each] * WIDTHS[each + 1] * (3 if each else 2) for each in range(3))
+    work *= 2 if model == "sage" else 1
+    print(
+        f"Floor: dense products over all rows, {work / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s: {work / rate:.2f} s"
+    )
+    options = "doctor", "--json", "--device=cpu", f"--scratch={folder}"
+    speeds = watch("-m", "outcrop.pipeline", *options, quiet=True).answer["findings"]
+    moves = (metrics["bytes_read"], speeds["disk read"]), (metrics["bytes_written"], speeds["disk write"])
+    read, written = (f"{format_bytes(count)} at {speed / 1e9:.2f} GB/s" for count, speed in moves)
+    print(f"Floor: reading {read} and writing {written}: {sum(count / speed for count, speed in moves):.2f} s")
 
 
 def main() -> None:
@@ -16,39 +36,53 @@ def main() -> None:
     parser.add_argument("tools", type=Path, help="the folder with make_graph.py and pyg_baseline.py")
     parser.add_argument("--size", default="M", help="S, M or L")
     parser.add_argument("--model", default="gcn", choices=list(SPEED_UP))
+    parser.add_argument("--inside", help="as for make_graph.py; at 0, locality gives no help")
+    parser.add_argument("--train", help="as for make_graph.py; at 0.9, no row is skipped")
     parser.add_argument("--memory", type=int, default=1024, help="in MiB")
-    parser.add_argument("--alone", action="store_true", help="leave PyG out, where it would not fit in memory")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out, where they would not fit in memory")
+    parser.add_argument("--dgl", default=sys.executable, metavar="PYTHON", help="a Python that has it")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments = parser.parse_args()
+    harder = [f"--{key}={value}" for key in ("inside", "train") if (value := getattr(arguments, key))]
+    model, epochs, memory, peers = arguments.model, arguments.epochs, arguments.memory * MIB, {}
+    usual = model == "gcn" and not harder
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        folder = Path(name)
-        stages = made_graph(arguments.tools, folder, arguments.size, arguments.model, arguments.epochs)
-        ours, again = (run_recipe(folder, stages, {"memory": arguments.memory * MIB}) for _ in range(2))
-        options = f"--model={arguments.model}", f"--epochs={arguments.epochs}"
-        pyg = None if arguments.alone else watch(arguments.tools / "pyg_baseline.py", folder, *options, quiet=True)
+        stages = made_graph(arguments.tools, folder := Path(name), arguments.size, model, epochs, *harder)
+        ours, again = (run_recipe(folder, stages, {"memory": memory}) for _ in range(2))
+        done, metrics = ours.answer["stages"], ours.answer["stages"]["model"]["metrics"]
+        if not arguments.alone:
+            pyg = watch(
+                arguments.tools / "pyg_baseline.py", folder, f"--model={model}", f"--epochs={epochs}", quiet=True
+            )
+            peers["PyG"] = pyg.answer["epoch_seconds"], UNAIDED if harder else SPEED_UP[model]
+            print(f"PyG: peak memory {format_bytes(pyg.peak_memory)}")
+            if usual and (dgl := peer(arguments.dgl, "dgl_peer.py", "DGL", folder, str(epochs))):
+                peers["DGL"] = epoch_seconds(dgl), OVER_DGL
+        epoch, waiting = epoch_seconds(metrics), metrics["io_wait_seconds"]
+        print(
+            f"Outcrop: an epoch takes {epoch:.2f} s, waiting {waiting:.2f} s; predict {done['scores']['seconds']:.1f} s"
+        )
+        print_floors(folder, model, done["graph"]["metrics"]["nodes"], metrics)
+        if usual:
+            halved = run_recipe(folder, stages, {"memory": memory}, "model", "--set=stages.model.precision=bfloat16")
+            halved = halved.answer["stages"]["model"]["metrics"]
+            read, written = (format_bytes(halved[f"bytes_{each}"]) for each in ("read", "written"))
+            print(f"As bfloat16: an epoch takes {epoch_seconds(halved):.2f} s, reads {read} and writes {written}")
 
-    stages = ours.answer["stages"]
-    metrics, memory = stages["model"]["metrics"], arguments.memory * MIB
-    epoch, before = epoch_seconds(metrics), [stages[name]["seconds"] for name in ("graph", "parts", "tiles")]
-    read, written = format_bytes(metrics["bytes_read"]), format_bytes(metrics["bytes_written"])
-    print(f"Outcrop: an epoch takes {epoch:.1f} s, and predict {stages['scores']['seconds']:.1f} s")
-    print(f"Outcrop: an epoch reads {read}, writes {written} and waits {metrics['io_wait_seconds']:.2f} s for them")
     reused = all(stage["status"] == "reused" for stage in again.answer["stages"].values())
-    peak = f"{ours.peak_memory / MIB:.0f}MiB"
     rows = [
-        ("Peak resident memory", peak, format_bytes(memory), ours.peak_memory <= memory),
+        ("Peak resident memory", f"{ours.peak_memory / MIB:.0f}MiB", format_bytes(memory), ours.peak_memory <= memory),
         ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
     ]
-    if pyg:
-        theirs, wanted = pyg.answer["epoch_seconds"], SPEED_UP[arguments.model]
-        print(f"PyG: {theirs:.1f} s an epoch, peak memory {format_bytes(pyg.peak_memory)}")
+    for name, (theirs, wanted) in peers.items():
+        measured = f"{epoch:.2f} s, {theirs / epoch:.1f} times faster than {name}'s {theirs:.2f} s"
+        rows.append(("Epoch", measured, f"{wanted} times", theirs >= wanted * epoch))
+    if usual and peers:
+        before, theirs = [done[name]["seconds"] for name in ("graph", "parts", "tiles")], peers["PyG"][0]
         added = f"{' + '.join(f'{seconds:.1f}' for seconds in before)} = {sum(before):.1f} s"
-        rows += [
-            ("Epoch", f"{theirs / epoch:.1f} times PyG's speed", f"{wanted} times", theirs >= wanted * epoch),
-            ("ingest + partition + bcsr", added, f"under one PyG epoch, {theirs:.1f} s", sum(before) < theirs),
-        ]
+        rows.append(("ingest + partition + bcsr", added, "under one PyG epoch", sum(before) < theirs))
     report(rows)
 
 

@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="has a folder for each public graph")
     parser.add_argument("--tools", type=Path, help="the folder with make_graph.py")
-    parser.add_argument("--chart", type=Path, help="also try other ratios, and draw them here; needs matplotlib")
+    parser.add_argument("--chart", type=Path, help="also try other ratios, and draw them here")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and the stores go meanwhile")
     arguments, rows = parser.parse_args(), []

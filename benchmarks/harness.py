@@ -1,6 +1,7 @@
 """Run a command as a user would, and watch it from outside."""
 
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -65,15 +66,27 @@ def preprocessing(**ingest: Any) -> dict[str, Any]:
     }
 
 
-def made_graph(tools: Path, folder: Path, size: str, model: str, epochs: int) -> dict[str, Any]:
+def made_graph(tools: Path, folder: Path, size: str, model: str, epochs: int, *options: str) -> dict[str, Any]:
     """Write a benchmark graph, and return the stages that take it from files to predictions."""
-    subprocess.run([sys.executable, tools / "make_graph.py", folder, "--size", size], check=True)
+    subprocess.run([sys.executable, tools / "make_graph.py", folder, "--size", size, *options], check=True)
     files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
     keys = {"name": model, "layers": 3, "hidden": 256, "dropout": 0.5} | ({"heads": 4} if model == "gat" else {})
     return preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {
         "model": {"use": "train", "input": "tiles", "model": keys, "epochs": epochs, "lr": 0.01},
         "scores": {"use": "predict", "input": "tiles", "trained": "model", "to": "predictions.parquet"},
     }
+
+
+def peer(python: str, script: str, library: str, *arguments: str | Path) -> dict[str, Any]:
+    """Run a script that measures a library, in that library's environment. Return nothing if it is not there."""
+    command = [python, Path(__file__).with_name(script), *arguments]
+    if not shutil.which(python):
+        print(f"Skipped: {library}, since there is no {python}")
+    elif (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+        print(f"Skipped: {library} under {python}: {done.stderr.strip().rpartition(chr(10))[2] or 'it was killed'}")
+    else:
+        return json.loads(done.stdout.splitlines()[-1])
+    return {}
 
 
 def epoch_seconds(metrics: dict[str, Any]) -> float:

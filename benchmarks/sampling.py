@@ -1,15 +1,13 @@
 """Walks and neighbour sampling on M, beside the in-memory samplers; and what the schedule of pages saves."""
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from harness import made_graph, report, run_recipe, write_recipe
+from harness import made_graph, peer, report, run_recipe, write_recipe
 
 from outcrop.pipeline import run
 from outcrop.pipeline.sizes import GIB, MIB, format_bytes
@@ -19,15 +17,8 @@ KEYS = {
     "node2vec": {"algorithm": "node2vec", "length": 80, "p": 0.5, "q": 2},
     "neighbor": {"algorithm": "neighbor", "fanout": [15, 10]},
 }
+PEERS = "torch_cluster", "dgl", "pyg_lib"
 TIGHT = {"buffers": 64 * MIB}
-
-
-def peer(python: str, library: str, folder: Path) -> dict[str, float]:
-    command = [python, Path(__file__).with_name("sampling_peers.py"), library, folder]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        print(f"{library} is skipped: {done.stderr.splitlines()[-1]}")
-    return {} if done.returncode else json.loads(done.stdout.splitlines()[-1])
 
 
 def in_turn(pages, waiting: np.ndarray) -> list[int]:
@@ -56,7 +47,7 @@ def schedules(folder: Path, stages: dict) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
-    for library in ("torch_cluster", "dgl", "pyg_lib"):
+    for library in PEERS:
         parser.add_argument(f"--{library}", default=sys.executable, metavar="PYTHON", help="a Python that has it")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments, rows = parser.parse_args(), []
@@ -71,8 +62,8 @@ def main() -> None:
 
         ours = {algorithm: rate(algorithm, {}) for algorithm in KEYS}
         paged = {algorithm: rate(algorithm, TIGHT, seed=1) for algorithm in KEYS}
-        walks = peer(arguments.torch_cluster, "torch_cluster", folder)
-        neighbours = peer(arguments.dgl, "dgl", folder) | peer(arguments.pyg_lib, "pyg_lib", folder)
+        walks, dgl, pyg = (peer(getattr(arguments, each), "sampling_peers.py", each, each, folder) for each in PEERS)
+        neighbours = dgl | pyg
         schedules(folder, stages)
     for label, rates in (("in memory", ours), ("in 64 MiB", paged), ("peers", walks | neighbours)):
         print(f"{label}: {', '.join(f'{name} {value / 1e6:.1f}M' for name, value in rates.items())}")
