@@ -1,0 +1,52 @@
+"""A store of each released format opens whole, is reused, and feeds new stages."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.csv
+import pytest
+import scipy.sparse as sp
+import torch
+from graphs import flat, pyg_logits, pyg_model, weights_of
+
+from outcrop.pipeline import open_store, run
+from outcrop.pipeline.store.result import FORMAT
+from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.store.upkeep import verify
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def folder(request, tmp_path):
+    return shutil.copytree(Path(__file__).parent / "released" / f"format-{request.param}", tmp_path / "moved")
+
+
+def test_it_is_reused_and_gives_the_same_tables(folder):
+    assert {report["status"] for report in run(folder / "recipe.yaml").values()} == {"reused"}
+    assert verify(Store(folder / "store"))[::2] == (12, [])
+    tables = list(folder.glob("expected/*.csv"))
+    assert len(tables) == 5
+    for table in tables:
+        assert pyarrow.csv.read_csv(folder / table.name) == pyarrow.csv.read_csv(table)
+
+
+def test_its_graphs_are_the_files_and_its_weights_give_its_predictions(folder):
+    results, edges = open_store(folder / "store"), pyarrow.csv.read_csv(folder / "edges.csv").to_pydict()
+    rows = {name: row for row, name in enumerate(pyarrow.csv.read_csv(folder / "nodes.csv")["id"].to_pylist())}
+    ends = tuple([rows[name] for name in edges[end]] for end in ("src", "dst"))
+    assert results["tiles"].ids.tolist() == list(rows)
+    expected = sp.coo_array((edges["w"], ends), shape=(len(rows),) * 2)
+    np.testing.assert_allclose(results["tiles"].to_scipy().toarray(), expected.toarray())
+    np.testing.assert_array_equal(results["tiles"].features, np.load(folder / "features.npy"))
+    np.testing.assert_allclose(results["words"].features, sp.load_npz(folder / "sparse.npz").toarray(), rtol=1e-6)
+    assert results["small"].to_pyg().x.shape == (results["small"].groups.max() + 1, 4)
+    model = pyg_model({"name": "gcn", "hidden": 8}, data := results["tiles"].to_pyg())
+    model.load_state_dict(torch.load(results["model"].path / "weights.pt", weights_only=True))
+    np.testing.assert_allclose(pyg_logits(model, data).detach(), results["scores"].raw("logits").read(), atol=1e-5)
+
+
+def test_training_goes_on_from_it_as_from_the_files(folder):
+    longer = {"stages.model.epochs": 5}
+    old, new = (run(folder / "recipe.yaml", ["model"], overrides=longer | {"store": each}) for each in ("store", "new"))
+    assert (old["model"]["metrics"]["resumed_from"], old["tiles"]["status"]) == (3, "reused")
+    torch.testing.assert_close(flat(weights_of(old["model"])), flat(weights_of(new["model"])), rtol=1e-3, atol=1e-4)
