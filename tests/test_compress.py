@@ -20,7 +20,7 @@ from ingesting import write_files
 from matching import check_matches_pyg
 from sklearn.metrics import f1_score, roc_auc_score
 
-from outcrop.pipeline import InputError, open_store, run
+from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.store import chunking
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.compress import agreement
@@ -349,14 +349,3 @@ def test_only_a_graph_that_is_not_homophilous_gives_the_warning(tmp_path, capsys
     metrics = reports["small"]["metrics"]
     assert "warning" not in capsys.readouterr().err and metrics["homophily"] > agreement.LEAST_HOMOPHILY
     assert metrics["purity"] > 0.85 and metrics["edge_ratio"] > 2.5
-
-
-@pytest.mark.parametrize("name", ["compress", "compress-then-exact"])
-def test_the_shipped_recipes(tmp_path, name):
-    recipe = shutil.copy(ROOT / "recipes" / f"{name}.yaml", tmp_path)
-    reports = run(
-        recipe, overrides={"stages.graph.nodes": 6000, "stages.graph.edges": 60_000, "resources.memory": None}
-    )
-    assert reports["small"]["metrics"]["ratio"] >= 10
-    assert all(report["metrics"]["test"] > 0.8 for report in reports.values() if "test" in report["metrics"])
-    assert all(len(pq.read_table(path)) == 6000 for path in tmp_path.glob("*.parquet"))

@@ -11,7 +11,7 @@ from graphs import ROOT
 
 
 def sources(folder):
-    return [path for path in folder.rglob("*") if path.suffix in (".py", ".cu", ".cuh")]
+    return [path for path in folder.rglob("*") if path.suffix in (".py", ".cu", ".cuh", ".html")]
 
 
 def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):

@@ -1,0 +1,105 @@
+"""The manual's commands and examples run, its reference is current, and every shipped recipe works."""
+
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from graphs import ROOT, preprocessing, run_stages
+from ingesting import write_files
+from test_datasets import ogb
+from typer.testing import CliRunner
+
+from outcrop.pipeline import run
+from outcrop.pipeline.cli import app
+from outcrop.pipeline.document import parse_yaml
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, *kinds):
+    found = re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [(kind, text) for kind, text in found if kind in kinds]
+
+
+def follow(page, monkeypatch):
+    """The test process holds far more than a command would, so it gets a larger budget."""
+    for kind, text in blocks(page, "sh", "python"):
+        if kind == "python":
+            exec(text, {})
+            continue
+        for command, *words in map(shlex.split, text.replace("=2GiB", "=8GiB").splitlines()):
+            if command == "cd":
+                monkeypatch.chdir(words[0])
+            elif command == "python":
+                subprocess.run([sys.executable, *words], check=True)
+            else:
+                done = CliRunner().invoke(app, words, catch_exceptions=False)
+                assert (command, done.exit_code) == ("outcrop", 0), done.stderr
+
+
+def test_the_tutorial_and_the_experiments(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow("docs/tutorial.md", monkeypatch)
+    rows, score = capsys.readouterr().out.splitlines()
+    assert "'id': 'paper-0'" in rows and float(score.split()[0]) > 0.6
+    Path("recipe.yaml").write_text(re.sub(r"epochs: \d+", "epochs: 2", Path("recipe.yaml").read_text()))
+    follow("docs/experiments.md", monkeypatch)
+    assert len(pq.read_table("predictions.lr=0.01,seed=0.parquet")) == 3000
+    assert "model #7" in Path("report.html").read_text() and os.listdir("logs")
+
+
+@pytest.mark.parametrize("page", ["docs/products.md", "docs/sampling.md", "docs/compression.md"])
+def test_the_stages_that_a_page_shows(tmp_path, page):
+    stages = preprocessing({}) | {"graph": {"use": "generate", "nodes": 2000, "edges": 8000, "features": 64}}
+    for _, text in blocks(page, "yaml"):
+        stages |= parse_yaml(text, page)
+    assert {report["status"] for report in run_stages(tmp_path, stages).values()} == {"ran"}
+    assert all((tmp_path / keys["to"]).exists() for keys in stages.values() if "to" in keys)
+
+
+def test_the_readmes_recipe_and_the_python_interface(tmp_path, small, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    [(_, recipe)] = blocks("README.md", "yaml")
+    Path("recipe.yaml").write_text(recipe.replace("1GiB", "8GiB").replace(".npz", ".npy"))
+    exec(blocks("docs/commands.md", "python")[0][1], names := {})
+    assert names["data"].num_nodes == len(pq.read_table("predictions.parquet")) == 600
+
+
+def test_the_reference_is_what_make_docs_writes():
+    page = (ROOT / "docs/recipes.md").read_text()
+    assert runpy.run_path(ROOT / "docs/reference.py")["filled"](page) == page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_scripts_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+    assert all((ROOT / script).exists() for script in re.findall(r"\b(?:benchmarks|tests)/\w+\.py", text))
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("shipped", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_recipe(tmp_path, shipped):
+    recipe, stages = shutil.copy(shipped, tmp_path), parse_yaml(shipped.read_text(), shipped.name)["stages"]
+    overrides = {"stages.graph.nodes": 6000, "stages.graph.edges": 60_000}
+    if folder := stages["graph"].get("dataset"):
+        write_files(tmp_path / folder, ogb(binary=folder.endswith("-bin")))
+        overrides = {"stages.model.epochs": 2}
+    reports = run(recipe, overrides=overrides | {"resources.memory": None})
+    metrics = [report["metrics"] for report in reports.values()]
+    assert all(each.get("ratio", 10) >= 10 and (folder or each.get("test", 1) > 0.8) for each in metrics)
+    for name in (name for name in stages if "to" in stages[name]):
+        rows = reports[name]["metrics"].get("rows") or reports[name]["metrics"]["instances"]
+        assert len(pq.read_table(tmp_path / stages[name]["to"])) == rows >= 100
