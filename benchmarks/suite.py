@@ -8,8 +8,8 @@ from pathlib import Path
 # Each is a script and its arguments. Those in capitals stand for the suite's own.
 USUAL = {
     "gcn": "against_pyg.py TOOLS --dgl DGL",
-    "gcn-no-locality": "against_pyg.py TOOLS --inside 0",
-    "gcn-all-rows": "against_pyg.py TOOLS --train 0.9",
+    "gcn-no-locality": "against_pyg.py TOOLS --inside 0 --epochs 3",
+    "gcn-all-rows": "against_pyg.py TOOLS --train 0.9 --epochs 3",
     "sage": "against_pyg.py TOOLS --model sage --size S --epochs 8",
     "gat": "against_pyg.py TOOLS --model gat --size S",
     "small": "small_graphs.py DATA",

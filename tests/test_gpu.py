@@ -35,7 +35,7 @@ from outcrop.pipeline.cli import app
 from outcrop.pipeline.memory import transfers
 from outcrop.pipeline.sizes import GIB, MIB
 from outcrop.stages.graph.cuda import sources
-from outcrop.stages.train import blocking, placement
+from outcrop.stages.train import blocking, passes, placement
 
 CUDA = {"device": "cuda"}
 OTHERS = "diagnosing", "pages", "trees"  # whose waits are not training's
@@ -161,6 +161,10 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
         if sys._getframe(1).f_lineno != line:
             transfers.wait_all(pending)
 
+    def fetch_at_once(*arguments, fetch=passes.Pass.fetch):
+        transfers.wait_all(fetch(*arguments))  # a read may also finish early, before kernels that were asked first
+        return []
+
     def train():
         faulthandler.disable()
         torch.set_num_threads(1)
@@ -171,7 +175,11 @@ def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monke
         if module.endswith(("rig", "edges", "none")):
             simulated.mixing = True
             check_user_model(tmp_path, files, CUDA, layers=["gated", "gated"])
-        check_matches_pyg(tmp_path, sparse if module.endswith("passes") else files, keys, CUDA)
+        if module.endswith(("passes", "none")):
+            with monkeypatch.context() as patch:
+                patch.setattr(passes.Pass, "fetch", fetch_at_once)
+                check_matches_pyg(tmp_path, sparse, keys, CUDA)
+        check_matches_pyg(tmp_path, files, keys, CUDA)
         monkeypatch.setattr(placement.Planner, "_lay_out", starved[1]["lay_out"])
         check_matches_pyg(tmp_path, files, keys, CUDA)
 

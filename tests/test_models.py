@@ -1,10 +1,13 @@
 """GAT, GIN, the maximum, residuals and norms against in-memory PyG."""
 
+import numpy as np
 import pytest
 from graphs import TINY, awkward_graph, public_graph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matching import check_matches_pyg
+
+from outcrop.stages.graph.cpu import thinned
 
 MODELS = {
     "gat": {"name": "gat", "heads": 4, "dropout": 0.3},
@@ -23,6 +26,9 @@ def stores(tmp_path_factory):
 @pytest.mark.parametrize("name", MODELS)
 def test_on_an_undirected_public_graph(tmp_path, stores, name, resources):
     keys, files = {"layers": 3, "hidden": 32, **MODELS[name]}, public_graph("cora", True)
+    if resources:  # sparse features would fit, and nothing would stream
+        np.save(dense := tmp_path / "dense.npy", files.data.x.numpy())
+        files.ingest["features"] = dense
     metrics = check_matches_pyg(tmp_path, files, keys, resources, parts=4, store=stores / "cora", lr=0.02)
     assert (metrics["bytes_read"] > 0) == bool(resources)
 
@@ -64,3 +70,12 @@ def test_any_options_on_any_small_graph(tmp_path_factory, starved, data):
         keys["layers"] = 1
     starved[1]["arena"] = draw(0, 64 << 10, 1 << 20)
     check_matches_pyg(folder, files, keys, {"threads": draw(1, 3)}, parts=draw(3, 1, 90), bands=draw(1, 2), lr=0.01)
+
+
+@pytest.mark.parametrize("name", ["gcn", "sage", "gat", "gin", "mlp"])
+def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
+    together, cross = set(), thinned.cross
+    monkeypatch.setattr(thinned, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
+    keys = {"name": name, "layers": 4, "hidden": 72, "dropout": 0.6, "residual": name == "sage"}
+    check_matches_pyg(tmp_path, awkward_graph(tmp_path, 1200, features=64, train=0.7), keys, {}, lr=0.002)
+    assert True in together and (False in together or name in ("gat", "gin"))

@@ -81,7 +81,7 @@ def test_opened_results_and_stores_with_no_costs_or_results(tmp_path, small):
     run_stages(tmp_path, preprocessing(small.ingest))
     run_stages(tmp_path, {"far": {"use": "open", "store": "test.store", "name": "parts"}}, {}, "other.store")
     assert report(tmp_path / "other.store", "--to", tmp_path / "a.html").exit_code == 0
-    assert ("h2", "Partition quality") in Page((tmp_path / "a.html").read_text()).texts
+    assert {("h2", "Partition quality"), ("td", "far")} <= Page((tmp_path / "a.html").read_text()).texts
     shutil.rmtree(tmp_path / "test.store" / "results")
     assert report(tmp_path / "test.store", "--to", tmp_path / "a.html").exit_code == 0
     assert "no finished result" in (tmp_path / "a.html").read_text()

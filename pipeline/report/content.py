@@ -11,7 +11,8 @@ MOST_CHARTED = 20  # results, the newest; tables list them all
 
 @dataclass(frozen=True)
 class Entry:
-    label: str  # its own, on the page
+    name: str  # the stage names that lead to it, or else the one that made it
+    label: str  # that, numbered if other results share it
     result: Result
     differences: Mapping[str, str]  # those of its keys, and of its inputs', in which results of its type differ
     cost: Mapping[str, Any]  # empty if none was recorded

@@ -42,19 +42,22 @@ def _entries(store: Store) -> list[Entry]:
         for use, kin in kinds.items()
     }
     costs, entries = store.read_index("costs"), []
-    total, seen = Counter(each.origin["stage"] for each in results.values()), Counter[str]()
+    leading = defaultdict[str, list[str]](list)
+    for name, key in store.read_index("names").items():
+        leading[key].append(name)
+    names = {key: ", ".join(leading[key]) or each.origin["stage"] for key, each in results.items()}
+    total, seen = Counter(names.values()), Counter[str]()
     for key, result in results.items():
-        seen[name := result.origin["stage"]] += 1
+        seen[name := names[key]] += 1
         differences = {each: settings[key].get(each, "default") for each in differing[result.use]}
-        entries.append(
-            Entry(f"{name} #{seen[name]}" if total[name] > 1 else name, result, differences, costs.get(key, {}))
-        )
+        label = f"{name} #{seen[name]}" if total[name] > 1 else name
+        entries.append(Entry(name, label, result, differences, costs.get(key, {})))
     return entries
 
 
 def _flow(entries: Sequence[Entry]) -> Flow:
     """Results of one stage share a box. Each comes after its inputs, so an arrow that would go back is left out."""
-    names = {each.result.key: each.result.origin["stage"] for each in entries}
+    names = {each.result.key: each.name for each in entries}
     counts, boxes = Counter(names.values()), dict[str, tuple[str, list[str]]]()
     for result in (each.result for each in entries):
         name = names[result.key]
