@@ -76,6 +76,7 @@ def test_any_options_on_any_small_graph(tmp_path_factory, starved, data):
 def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
     together, cross = set(), thinned.cross
     monkeypatch.setattr(thinned, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
-    keys = {"name": name, "layers": 4, "hidden": 72, "dropout": 0.6, "residual": name == "sage"}
+    keys = {"name": name, "layers": 4, "hidden": 136, "dropout": 0.6, "residual": name == "sage"}
+    keys |= {"norm": "layer"} if name == "gin" else {}  # whose sums over a hub would otherwise diverge
     check_matches_pyg(tmp_path, awkward_graph(tmp_path, 1200, features=64, train=0.7), keys, {}, lr=0.002)
     assert True in together and (False in together or name in ("gat", "gin"))

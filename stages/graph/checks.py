@@ -231,12 +231,18 @@ def check_activation(device: Device, width: int, dropout: float, relu: bool = Tr
 
 
 def check_sums(device: Device, width: int, count: int = 700) -> None:
-    """The sum of rows, and torch's product, which would miss by far more if it ran in TF32."""
+    """The sum of rows, dots by head, and torch's product, which would miss by far more if it ran in TF32."""
     x = np.random.default_rng(width).standard_normal((count, width), np.float32) / count**0.5
     block, out, product = _place(device, x), _place(device, np.zeros(width)), _place(device, np.zeros((width, width)))
     device.sum_rows(block, out)
     _assert_close(out, x.sum(0, np.float64))
     _assert_close(product.addmm_(block.T, block), x.T.astype(np.float64) @ x, 5e-6)
+    channels, heads = max(1, width // 3), min(2, width - 1)
+    for right in (x[::-1].copy(), x[:1]) if heads else ():
+        dots = _place(device, np.zeros((count, heads + 1)))
+        device.dot_by_head(block, 1, _place(device, right), channels, dots[:, :heads])
+        terms = (x[:, 1:] * right[:, :-1])[:, : heads * channels].reshape(count, heads, channels)
+        _assert_close(dots, np.pad(terms.sum(2, np.float64), [(0, 0), (0, 1)]), 1e-4)
 
 
 def check_way_back(device: Device, width: int, density: float, count: int = 333, other: int = 37) -> None:
@@ -250,6 +256,10 @@ def check_way_back(device: Device, width: int, density: float, count: int = 333,
     )
     device.weight_gradient(blocks[1], blocks[0], change)
     _assert_close(change, thin.T @ dense, 1e-4)
+    wider = _place(device, np.full((count, width + 3), np.nan))
+    for times in (1, 2):
+        device.product(blocks[1], blocks[2].T, wider[:, :width], add=times > 1)
+        _assert_close(wider, np.pad(times * thin @ weight.T, [(0, 0), (0, 3)], constant_values=np.nan), 2e-4)
     change, out = _place(device, weight * np.nan), _place(device, thin * np.nan)
     for times in (1, 2):
         device.linear_back(blocks[0], blocks[1], blocks[2], change, out, add=times > 1)
@@ -282,7 +292,7 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "maximum": [partial(check_maximum, width=75)],
     "records": [partial(check_records, width=75, form=form) for form in get_args(Form) if form != "sparse"],
     "bfloat16 aggregation": [partial(check_aggregation, width=299, packed=each, half=True) for each in (False, True)],
-    "products on the way back": [partial(check_way_back, width=299, density=density) for density in (0.2, 1)],
+    "products that skip zeros": [partial(check_way_back, width=299, density=density) for density in (0.2, 1)],
     "sparse features": [partial(check_sparse, width=47, rate=rate) for rate in (0, 0.3)],
     "codes": [
         partial(check_codes, width=width, span=span, first_word=1) for width, span in ((75, 2), (40, 1), (98, 3))

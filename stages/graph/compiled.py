@@ -12,12 +12,14 @@ import numba
 from numba import types
 
 
-def kernel(*arguments: Any, fast: bool = False, slices: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Declare a kernel that releases the GIL. `fast` lets it fuse a multiply and an add.
+def kernel(
+    *arguments: Any, fast: bool = False, reorder: bool = False, slices: bool = False
+) -> Callable[[Callable[..., Any]], Any]:
+    """Declare a kernel that releases the GIL. `fast` lets it fuse a multiply and an add, and `reorder` a sum too.
 
     With `slices` it allocates nothing and counts no references, so that slicing an array is free.
     """
-    fastmath = {"contract"} if fast else False
+    fastmath = {"contract", "reassoc"} if reorder else {"contract"} if fast else False
     return numba.njit(arguments, nogil=True, cache=True, error_model="numpy", fastmath=fastmath, _nrt=not slices)
 
 

@@ -171,6 +171,15 @@ class Device(Protocol):
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
         """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
 
+    def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+        """out is or gains source · weight."""
+
+    def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
+        """For each column of out, multiply and sum the next `channels` of two blocks; of `left` from column `first` on.
+
+        `right` may be one row for all.
+        """
+
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
         """out = gradientᵀ · source."""
 

@@ -73,6 +73,12 @@ class Blocking:
         return self.host and self.host + self.slots * self.strip + self.least_loose
 
 
+def kept_packed(schedule: Schedule, name: str, blocking: Blocking) -> bool:
+    """A CPU gathers wide, sparse rows quicker packed, so it packs them even where they stay in memory."""
+    activation, gathered = schedule.program.activations[name], name in schedule.sources - schedule.regathered
+    return gathered and not blocking.host and activation.density <= 0.3 and activation.width >= 8 * SLAB_STEP
+
+
 def _record_bytes(schedule: Schedule, name: str, graph: GraphFacts, rows: int, sliced: bool) -> int:
     dense = staging_bytes(schedule.program.activations[name], rows, sliced)
     return max(dense, 2 * round_up(4 * graph.most_entries(rows) + PAGE)) if name == FEATURES and graph.sparse else dense

@@ -18,7 +18,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE
 from outcrop.stages.train import slabs
 from outcrop.stages.train.block import Run
-from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, packable
+from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, kept_packed, packable
 from outcrop.stages.train.graph import ALL, FEATURES, Activation, Program
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Subset, Supervision, in_degrees
@@ -32,7 +32,7 @@ from outcrop.stages.train.regathering import Regatherer, hub_bytes
 from outcrop.stages.train.rig import Rig
 from outcrop.stages.train.spills import Spilled, SpillSpace
 from outcrop.stages.train.steps import Add, Aggregate, Reduce, Regather
-from outcrop.stages.train.storage import Handed, Kept, KeptHalf, Sparse, Stored, Streamed
+from outcrop.stages.train.storage import Handed, Kept, KeptRecords, Sparse, Stored, Streamed
 from outcrop.stages.train.sweeps import Schedule
 from outcrop.stages.train.traffic import cut_slabs
 from outcrop.stages.train.weights import Weights
@@ -136,9 +136,10 @@ class Executor:
                 space = SpillSpace(transfers, self._shared[:0])
                 self._constants[name] = Spilled(everyone, [(0, each.width)], space, half=each.half)
 
-    def _kept(self, activation: Activation, subset: Subset, memory: Buffer) -> Kept:
-        rows = activation.width, subset, memory
-        return KeptHalf(*rows, self.device.transfers) if activation.half else Kept(*rows)
+    def _kept(self, activation: Activation, subset: Subset, memory: Buffer, packed: bool = False) -> Stored:
+        if packed or activation.half:
+            return KeptRecords(activation.width, subset, memory, self.device.transfers, packed, activation.half)
+        return Kept(activation.width, subset, memory)
 
     def _copy(self, source: Stored, target: Stored) -> None:
         program, rig = Program("copy", None), self.rig
@@ -186,7 +187,9 @@ class Executor:
         if name in program.results:
             return Handed(activation.width, subset, self.device, receivers[name])
         if name in kept:
-            return self._kept(activation, subset, self._shared[kept[name] :])
+            return self._kept(
+                activation, subset, self._shared[kept[name] :], kept_packed(plan, name, self.rig.blocking)
+            )
         density = self._densities.get((program.name, name), activation.density)
         packed = packable(activation) and density <= MOST_PACKED_DENSITY
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]

@@ -15,7 +15,7 @@ from outcrop.pipeline.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.graph.rows import most_record_bytes
-from outcrop.stages.train.blocking import Blocking, blockings, leanest_blocking, packable
+from outcrop.stages.train.blocking import Blocking, blockings, kept_packed, leanest_blocking, packable
 from outcrop.stages.train.graph import ALL, FEATURES, LISTED, Program
 from outcrop.stages.train.steps import Regather
 from outcrop.stages.train.sweeps import Schedule, schedule
@@ -143,7 +143,9 @@ class Planner:
     def _dense(self, schedule: Schedule, name: str) -> int:
         if not schedule.program.width(name):
             return round_up(self.graph.all_feature_bytes) + 2 * PAGE
-        return round_up(self._rows(schedule, schedule.hops(name)) * schedule.program.activations[name].row_bytes)
+        activation, packed = schedule.program.activations[name], kept_packed(schedule, name, self.blocking)
+        rows = most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packed, activation.half)
+        return round_up(rows + ceil_div(self.graph.nodes, self.blocking.rows) * most_record_bytes(0, 0, packed))
 
     def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
         room = self._room - self._loose[0]

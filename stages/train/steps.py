@@ -169,7 +169,7 @@ class Linear(Step):
     def run(self, block: Block) -> None:
         for index, (name, key) in enumerate(zip(self.inputs, self.weights, strict=True)):
             weight = block.weights[key]
-            block[self.output].addmm_(block[name], weight if self.backward else weight.T, beta=min(index, 1))
+            block.device.product(block[name], weight if self.backward else weight.T, block[self.output], index > 0)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_
 from outcrop.pipeline.sizes import PAGE, round_up
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.device import Device, Form, Record, SparseRows, form_of
-from outcrop.stages.graph.rows import dense_row_bytes
+from outcrop.stages.graph.rows import most_record_bytes
 from outcrop.stages.train.nodes import Subset
 
 Columns = tuple[int, int]
@@ -91,51 +91,58 @@ class Stored:
 class Kept(Stored):
     """Dense rows in memory, from block `first` on."""
 
-    half = False
-
     def __init__(self, width: int, subset: Subset, memory: Buffer, first: int = 0) -> None:
         super().__init__(width, subset)
-        self._row_bytes = dense_row_bytes(width, self.half)
-        self._memory, self._skipped = memory[: len(subset) * self._row_bytes], int(subset.firsts[first])
+        self._memory, self._skipped = memory[: len(subset) * width * 4], int(subset.firsts[first])
 
     def in_memory(self) -> bool:
         return True
 
     def _offset(self, block: int) -> int:
-        return (int(self.subset.firsts[block]) - self._skipped) * self._row_bytes
-
-    def _record(self, block: int) -> Buffer:
-        return self._memory[self._offset(block) : self._offset(block + 1)]
+        return (int(self.subset.firsts[block]) - self._skipped) * self.width * 4
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
-        return [Record(self._record(block), self.subset.rows(block), (0, self.width), form_of(False, self.half))], []
+        return [Record(self.home(block), self.subset.rows(block), (0, self.width))], []
 
-    def home(self, block: int) -> Buffer | None:
-        return self._record(block)
+    def home(self, block: int) -> Buffer:
+        return self._memory[self._offset(block) : self._offset(block + 1)]
 
     def residences(self) -> Iterator[Residence]:
         offsets = {block: self._offset(block) for block in self.subset.blocks()}
-        yield Residence(self._memory, offsets, (0, self.width), packed=False, last=True, half=self.half)
+        yield Residence(self._memory, offsets, (0, self.width), packed=False, last=True)
 
 
-class KeptHalf(Kept):
-    """The same as bfloat16, which no step can compute into."""
+class KeptRecords(Stored):
+    """Packed or bfloat16 records in memory, each with room for its densest."""
 
-    half = True
+    def __init__(
+        self, width: int, subset: Subset, memory: Buffer, transfers: Transfers, packed: bool, half: bool
+    ) -> None:
+        super().__init__(width, subset)
+        self._memory, self._transfers, self._packed, self._half = memory, transfers, packed, half
+        self._offsets = np.cumsum([0, *(most_record_bytes(n, width, packed, half) for n in np.diff(subset.firsts))])
 
-    def __init__(self, width: int, subset: Subset, memory: Buffer, transfers: Transfers) -> None:
-        super().__init__(width, subset, memory)
-        self._transfers = transfers
+    def in_memory(self) -> bool:
+        return True
 
-    def home(self, block: int) -> None:
-        return None
+    def _record(self, block: int) -> Buffer:
+        return self._memory[self._offsets[block] : self._offsets[block + 1]]
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        form = form_of(self._packed, self._half)
+        return [Record(self._record(block), self.subset.rows(block), (0, self.width), form)], []
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        buffer = staging.take(len(block) * self._row_bytes)
-        return Encoded(buffer, [device.encode(block, 0, self.width, False, buffer, half=True)])
+        buffer = staging.take(most_record_bytes(len(block), self.width, self._packed, self._half))
+        return Encoded(buffer, [device.encode(block, 0, self.width, self._packed, buffer, self._half)])
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
-        return self._transfers.copy(encoded.buffer[: encoded.sizes[0]], self._record(block))
+        (size,) = encoded.sizes
+        return self._transfers.copy(encoded.buffer[:size], self._record(block)[:size])
+
+    def residences(self) -> Iterator[Residence]:
+        offsets = {block: int(self._offsets[block]) for block in self.subset.blocks()}
+        yield Residence(self._memory, offsets, (0, self.width), self._packed, last=True, half=self._half)
 
 
 class Streamed(Stored):

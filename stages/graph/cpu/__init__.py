@@ -101,6 +101,15 @@ class CpuKernels:
             table, stride = (_NO_VALUES, round_up(high - low, 2)) if record.half else (_HALVES, high - low)
             records.widen(data.view(np.uint16).reshape(-1, stride), table, pick, block.numpy(), low, high)
 
+    def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+        if _is_thin(source, out, THIN_ALONE):
+            thinned.multiply(source.numpy(), weight.contiguous().numpy(), (out if add else out.zero_()).numpy())
+        else:
+            out.addmm_(source, weight, beta=int(add))
+
+    def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
+        elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())
+
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
         if _is_thin(gradient, source, THIN_ALONE):
             thinned.cross(gradient.numpy(), source.numpy(), out.zero_().numpy(), _NO_ROWS, _NO_ROWS)
@@ -112,7 +121,7 @@ class CpuKernels:
     ) -> None:
         if not _is_thin(source, gradient, THIN_TOGETHER):
             self.weight_gradient(gradient, source, change)
-            out.addmm_(gradient, weight, beta=int(add))
+            self.product(gradient, weight, out, add)
             return
         total, passed = np.zeros(weight.shape[::-1], np.float32), (out if add else out.zero_()).numpy()
         thinned.cross(source.numpy(), gradient.numpy(), total, weight.T.contiguous().numpy(), passed)

@@ -1,4 +1,4 @@
-"""Bias, ReLU and dropout in one vectorised pass, and their gradient."""
+"""Row-wise kernels: bias, ReLU and dropout in one vectorised pass, their gradient, and dot products by head."""
 
 import numpy as np
 from numba import boolean, float32, float64, int32, int64
@@ -32,3 +32,14 @@ def mask_gradient(gradient: np.ndarray, activation: np.ndarray, scale: float, ou
         for column in range(out.shape[1]):
             value = gradient[row, column] * scale
             out[row, column] = value if activation[row, column] != 0 else np.float32(0)
+
+
+@kernel(given(float32, 2), int64, given(float32, 2), int64, float32[:, :], reorder=True)
+def dot_by_head(left: np.ndarray, first: int, right: np.ndarray, channels: int, out: np.ndarray) -> None:
+    for row in range(len(out)):
+        other = np.uintp(row if len(right) > 1 else 0)
+        for head in range(out.shape[1]):
+            total = np.float32(0)
+            for column in range(head * channels, (head + 1) * channels):
+                total += left[row, np.uintp(first + column)] * right[other, np.uintp(column)]
+            out[row, head] = total

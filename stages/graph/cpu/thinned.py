@@ -1,15 +1,15 @@
-"""The way back through a product, where ReLU and dropout have left most of an activation zero.
+"""Products with an activation that ReLU and dropout have left mostly zero.
 
-Only its non-zeros count in the weight's gradient, and only they pass a gradient on. So both products can skip the
-rest. A tile of rows is taken a column at a time, with that column's sums and weights in registers.
+On the way back, only its non-zeros count in the weight's gradient, and only they pass a gradient on. So both products
+can skip the rest. A tile of rows is taken a column at a time, with that column's sums and weights in registers.
 """
 
 import numpy as np
 from numba import float32
 
 from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.cpu.vectors import add_scaled, add_scaled_and_dot
-from outcrop.stages.graph.intrinsics import LINE, lowest_bit
+from outcrop.stages.graph.cpu.vectors import add_scaled, add_scaled_and_dot, compress_8
+from outcrop.stages.graph.intrinsics import LINE, lowest_bit, popcount
 
 TILE = 128  # rows, which stay in the second-level cache
 SAMPLED_ROWS = 16
@@ -48,3 +48,23 @@ def cross(thin: np.ndarray, dense: np.ndarray, total: np.ndarray, weight: np.nda
             add_scaled_and_dot(total, weight, column * columns, dense, columns, starts, scales, found, parts)
             for entry in range(found):
                 passed[rows[entry], column] += parts[LINE * entry]
+
+
+@kernel(given(float32, 2), given(float32, 2), float32[:, :])
+def multiply(thin: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+    """out += thin · weight, where out may be some columns of a wider block."""
+    (width, columns), places = weight.shape, np.arange(1, len(weight) + 1).astype(np.float32)
+    starts, scales, marked = np.empty(width, np.int64), np.empty(width + 8, np.float32), np.empty_like(places)
+    found = np.empty_like(scales)
+    for row in range(len(thin)):
+        count = 0
+        for column in range(width):
+            marked[column] = places[column] if thin[row, column] != 0 else np.float32(0)
+        for column in range(0, width & ~7, 8):
+            compress_8(found, count, marked, column)
+            count += popcount(compress_8(scales, count, thin, row * width + column))
+        for column in range(width & ~7, width):
+            found[count], scales[count], count = marked[column], thin[row, column], count + (marked[column] != 0)
+        for entry in range(count):
+            starts[entry] = (np.int32(found[entry]) - 1) * columns
+        add_scaled(out, weight, row * out.strides[0] // 4, weight, columns, starts, scales, count, found)

@@ -65,6 +65,13 @@ class Cuda(Launcher):
             *(nodes, count, block.data_ptr() + 4 * low, stride),
         )
 
+    def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+        out.addmm_(source, weight, beta=int(add))
+
+    def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
+        arguments = left.data_ptr() + 4 * first, left.shape[1], right, right.shape[1] * (len(right) > 1), channels
+        self.launch("dot_by_head", len(out) * WARP, *arguments, *out.shape, out.data_ptr(), out.stride(0))
+
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
         out.addmm_(gradient.T, source, beta=0)
 
@@ -72,7 +79,7 @@ class Cuda(Launcher):
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
     ) -> None:
         self.weight_gradient(gradient, source, change)
-        out.addmm_(gradient, weight, beta=int(add))
+        self.product(gradient, weight, out, add)
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         self.launch(

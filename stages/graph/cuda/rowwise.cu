@@ -80,3 +80,17 @@ KERNEL mark_correct(const float* logits, const int* labels, const i64* nodes, i6
     const float most = largest(logits + row * width, width, at);
     if (lane_number() == 0) marks[row] = (at == labels[nodes[row]]) + (most - most);
 }
+
+// out[row, head] = the dot product of that head's columns in two rows. A stride of 0 repeats one row.
+KERNEL dot_by_head(const float* left, i64 left_stride, const float* right, i64 right_stride, i64 channels, i64 count,
+                   i64 heads, float* out, i64 stride) {
+    const i64 row = warp_number();
+    if (row >= count) return;
+    for (i64 head = 0; head < heads; ++head) {
+        float total = 0.0f;
+        for (i64 column = head * channels + lane_number(); column < (head + 1) * channels; column += 32)
+            total += left[row * left_stride + column] * right[row * right_stride + column];
+        for (int apart = 16; apart; apart /= 2) total += __shfl_xor_sync(ALL_LANES, total, apart);
+        if (lane_number() == 0) out[row * stride + head] = total;
+    }
+}

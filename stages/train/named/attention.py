@@ -82,17 +82,19 @@ class AttentionHop:
         matrix.diagonal(0, 0, 2).copy_(vectors.T)
         return matrix.view(self.width, self.heads)
 
+    def _scores(self, side: str, block: Block, projected: Tensor, out: Tensor) -> None:
+        vectors = block.weights[f"{self.prefix}att_{side}"].view(1, -1)
+        block.device.dot_by_head(projected, 0, vectors, self.channels, out)
+
     def _project(self, block: Block, source: Tensor, out: Tensor) -> None:
         """out = [z | s]."""
-        out[:, : self.width].addmm_(source, block.weights[self.weight].T, beta=0)
+        block.device.product(source, block.weights[self.weight].T, out[:, : self.width], False)
         self._source_scores(block, None, out)
 
     def _source_scores(self, block: Block, given: Tensor | None, out: Tensor) -> None:
-        z = out[:, : self.width] if given is None else out[:, : self.width].copy_(given)
-        out[:, self.width : self.width + self.heads].copy_(z @ self._scoring(block, "src"))
-
-    def _target_scores(self, block: Block, projected: Tensor, out: Tensor) -> None:
-        out.addmm_(projected[:, : self.width], self._scoring(block, "dst"), beta=0)
+        if given is not None:
+            out[:, : self.width].copy_(given)
+        self._scores("src", block, out, out[:, self.width : self.width + self.heads])
 
     def _output(self, block: Block, sums: Tensor, out: Tensor) -> None:
         self._by_head(out).copy_(self._by_head(sums)).div_(self._scalar(sums, 0)[..., None])
@@ -113,11 +115,11 @@ class AttentionHop:
         self._by_head(out).copy_(gradient[:, None]).div_(self.heads)
 
     def _dot(self, block: Block, left: Tensor, right: Tensor, out: Tensor) -> None:
-        out.copy_((self._by_head(left) * self._by_head(right)).sum(2))
+        block.device.dot_by_head(left, 0, right, self.channels, out)
 
     def _source_gradient(self, block: Block, sums: Tensor, projected: Tensor, out: Tensor) -> None:
         """out = ds."""
-        self._dot(block, sums[:, self.width :], projected, out)
+        block.device.dot_by_head(sums, self.width, projected, self.channels, out)
         out.sub_(self._scalar(sums, 1))
 
     def _whole_gradient(self, block: Block, sums: Tensor, ds: Tensor, dt: Tensor, out: Tensor) -> None:
@@ -141,7 +143,7 @@ class AttentionHop:
                 scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.width, 1),
                 self._source_scores,
             )
-        return scope.add(Apply((source,), output, finish, self.heads), self._row_width(1), 1)
+        return scope.add(Apply((source,), output, finish), self._row_width(1), 1)
 
     def _gather(self, scope: Scope, source: str, tag: str, slopes: bool) -> dict[str, str]:
         """Add the way forward, and with `slopes` all that backward needs of it. Return the activations by role."""
@@ -149,7 +151,7 @@ class AttentionHop:
         scope.program.precise.update(names[role] for role in ("s", "t", "top"))  # they go into exponents
         scope.program.cut()
         self._projected(scope, source, names["z"])
-        scope.add(Apply((names["z"],), names["t"], self._target_scores), self.heads, 1)
+        scope.add(Apply((names["z"],), names["t"], partial(self._scores, "dst")), self.heads, 1)
         if slopes:
             scope.add(Columns((names["z"],), names["s"], self.width), self.heads, 1)
         sums = self._attend(scope, (names["z"], names["t"]), names["sums"], slopes, False)
@@ -175,14 +177,14 @@ class AttentionHop:
         if scope.lean:
             names = self._gather(scope, source, "again.", slopes=True)
         spread = by_head("g")
-        dots = [scope.add(Apply((spread, names[role]), name(f"g.{role}"), self._dot, width), heads) for role in "or"]
+        dots = [scope.add(Apply((spread, names[role]), name(f"g.{role}"), self._dot), heads) for role in "or"]
         scope.program.cut()
         rows = scope.add(
             Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back")), self._row_width(3)
         )
         sums = self._attend(scope, (rows, names["s"]), name("back.sums"), True, True)
         projected = self._projected(scope, source, name("own.z")) if scope.lean else names["z"]
-        ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient, width), heads, 1)
+        ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient), heads, 1)
         for scores, weight in ((ds, f"{self.prefix}att_src"), (dots[1], f"{self.prefix}att_dst")):
             scope.add(Apply((scores, projected), None, partial(self._vector_gradient, weight), 0, (weight,)), 0, 1)
         whole = scope.add(Apply((sums, ds, dots[1]), name("dprojected"), self._whole_gradient), width, 1)
