@@ -16,10 +16,10 @@ demo: .venv/.base
 
 setup: .venv/.dev build/typing/outcrop
 
-# Idle threads that spin would take the cores from the other worker.
+# On two cores, a third worker fills the waits for the disk. Idle threads that spin would take the cores from the others.
 test: setup
 	$(MAKE) -j2 lint kernels
-	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 benchmarks: kernels
 	$(BIN)/python benchmarks/suite.py --tools $(TOOLS) $(ARGS)

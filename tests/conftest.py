@@ -1,4 +1,5 @@
 import gc
+import os
 from dataclasses import replace
 
 import pytest
@@ -29,6 +30,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power. Commands in processes of their own still sync."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @pytest.fixture

@@ -78,5 +78,6 @@ def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
     monkeypatch.setattr(thinned, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
     keys = {"name": name, "layers": 4, "hidden": 136, "dropout": 0.6, "residual": name == "sage"}
     keys |= {"norm": "layer"} if name == "gin" else {}  # whose sums over a hub would otherwise diverge
-    check_matches_pyg(tmp_path, awkward_graph(tmp_path, 1200, features=64, train=0.7), keys, {}, lr=0.002)
+    lr = 0.05 if name == "mlp" else 0.002  # its gradients are so small that float32 weights would round them away
+    check_matches_pyg(tmp_path, awkward_graph(tmp_path, 1200, features=64, train=0.7), keys, {}, lr=lr)
     assert True in together and (False in together or name in ("gat", "gin"))

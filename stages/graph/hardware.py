@@ -24,12 +24,12 @@ class Traits:
     most_loose: int  # for a user's layer to allocate from
     disk_byte_seconds: float
     transfer_seconds: float
-    block_seconds: float  # Python's work on a block
+    block_seconds: float  # Python's work on a block, and that on its weights and their gradients
     value_seconds: float  # to compute one value
     host_byte_seconds: float = 0.0
 
 
-CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9)
+CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 8e-4, 5e-9)
 GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4096 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
 
 
