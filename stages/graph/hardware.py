@@ -24,12 +24,13 @@ class Traits:
     most_loose: int  # for a user's layer to allocate from
     disk_byte_seconds: float
     transfer_seconds: float
-    block_seconds: float  # Python's work on a block, and that on its weights and their gradients
+    block_seconds: float  # Python's work on a block
     value_seconds: float  # to compute one value
     host_byte_seconds: float = 0.0
+    model_byte_seconds: float = 0.0  # for each block whose gradients are found and added up, however few its rows
 
 
-CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 8e-4, 5e-9)
+CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
 GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4096 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
 
 
@@ -44,7 +45,7 @@ class Hardware:
     buffers: int  # for graph data on the host
     gpu: Gpu | None = None
     gpu_free: int = 0
-    model_bytes: int = 0  # on the GPU
+    model_bytes: int = 0  # where the device computes
 
     @property
     def traits(self) -> Traits:

@@ -59,6 +59,10 @@ class Placement:
         """Return the memory that programs take turns to use."""
         return max(layout.kept_bytes + layout.arena for layout in self.layouts.values())
 
+    @property
+    def writes_halos(self) -> bool:
+        return any(cost.halos for layout in self.layouts.values() for cost in layout.costs)
+
 
 @dataclass(frozen=True)
 class Planner:
@@ -104,15 +108,15 @@ class Planner:
         assert best, "the budget was checked against the least arena"
         for candidate in sorted(sizes, key=lambda key: (bool(key[0]), sizes[key])):
             trial = self._try(kept | {candidate})
-            if trial and self._seconds(trial) < self._seconds(best):
+            if trial and self._rank(trial) < self._rank(best):
                 best = trial
                 kept.add(candidate)
         return best
 
-    def rough_seconds(self) -> float:
+    def rough_rank(self) -> tuple[bool, float]:
         """Rank this blocking by the plans that keep all, the tiles alone, or nothing."""
         trials = (self._try(kept) for kept in (set(self._sizes()), {("", TILES)}, set()))
-        return min((self._seconds(trial) for trial in trials if trial), default=math.inf)
+        return min((self._rank(trial) for trial in trials if trial), default=(True, math.inf))
 
     def _sizes(self) -> dict[tuple[str, str], int]:
         """Return all that might be kept, by program (none for constants) and name."""
@@ -121,8 +125,12 @@ class Planner:
             (each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored
         }
 
-    def _seconds(self, placement: Placement) -> float:
-        return sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
+    def _rank(self, placement: Placement) -> tuple[bool, float]:
+        """Room for a user's layer's gradient comes before time: without it, writes grow with the partition's halos."""
+        seconds = sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
+        scatters = any(isinstance(step, Regather) for each in self.schedules for step in each.crossings)
+        tiny = self.blocking.rows < self.hardware.traits.parallel_rows  # too dear a way to make that room
+        return placement.writes_halos or (scatters and tiny), seconds
 
     @cached_property
     def _constants(self) -> dict[str, int]:
@@ -199,7 +207,10 @@ class Planner:
             return None
         rows = partial(self._rows, schedule)
         costs = Traffic(schedule, self.graph, self.blocking, rows, kept | constants, arena).costs()
-        return Layout(offsets, extents.high_water, arena, costs, self._time(costs, kept | constants))
+        seconds = self._time(costs, kept | constants)
+        if any(step.gradients() for sweep in schedule.sweeps for step in sweep.steps):
+            seconds += blocks * self.hardware.model_bytes * self.hardware.traits.model_byte_seconds
+        return Layout(offsets, extents.high_water, arena, costs, seconds)
 
     def _time(self, costs: list[Cost], kept: set[str]) -> float:
         traits, scratch = self.hardware.traits, max(cost.scratch for cost in costs)
@@ -233,7 +244,7 @@ def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: 
     if not fitting:
         return leanest_blocking(schedules, graph, hardware)
     row_count = partial(guess_row_count, graph)
-    return min(fitting, key=lambda option: Planner(schedules, graph, hardware, option, row_count).rough_seconds())
+    return min(fitting, key=lambda option: Planner(schedules, graph, hardware, option, row_count).rough_rank())
 
 
 def choose_schedules(choices: Sequence[Sequence[Program]], graph: GraphFacts, hardware: Hardware) -> list[Schedule]:

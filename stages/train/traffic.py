@@ -56,6 +56,7 @@ class Cost:
     transfers: int = 0
     visits: int = 0  # to a block, by Python
     values: int = 0
+    halos: bool = False  # its gradient does not fit, so each halo's share is written
 
 
 @dataclass
@@ -141,4 +142,6 @@ class Traffic:
         else:
             return Cost()
         read = size + max(0, waves - 1) * max(0, size - shares.cache)
-        return Cost(read + spilled, spilled, passes, spilled, read // max(1, record), waves * blocks // 8)
+        return Cost(
+            read + spilled, spilled, passes, spilled, read // max(1, record), waves * blocks // 8, halos=spilled > 0
+        )
