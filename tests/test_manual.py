@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from graphs import ROOT, preprocessing, run_stages
+from graphs import ROOT, preprocessing, run_stages, weights_of
 from ingesting import write_files
 from test_datasets import ogb
 from typer.testing import CliRunner
 
-from outcrop.pipeline import run
+from outcrop.pipeline import open_store, run
 from outcrop.pipeline.cli import app
 from outcrop.pipeline.document import parse_yaml
 
@@ -70,6 +70,24 @@ def test_the_readmes_recipe_and_the_python_interface(tmp_path, small, monkeypatc
     Path("recipe.yaml").write_text(recipe.replace("1GiB", "8GiB").replace(".npz", ".npy"))
     exec(blocks("docs/commands.md", "python")[0][1], names := {})
     assert names["data"].num_nodes == len(pq.read_table("predictions.parquet")) == 600
+
+
+def test_the_model_and_the_algorithm_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, net), (_, model) = blocks("docs/own-models.md", "python", "yaml")
+    (_, loop), (_, algorithm) = blocks("docs/sampling.md", "python")
+    Path("nets.py").write_text(net)
+    Path("mine.py").write_text(algorithm)
+    graph = {"use": "generate", "nodes": 300, "edges": 1500, "features": 1433, "classes": 7}
+    stages = preprocessing({}) | {"graph": graph} | parse_yaml(model, "own-models.md")
+    stages["model"]["epochs"] = 2
+    stages["walks"] = {"use": "sample", "input": "tiles", "algorithm": "mine:toward_hubs"}
+    reports = run_stages(tmp_path, stages, None, "pubmed.store")
+    assert reports["walks"]["metrics"]["instances"] == 300
+    trained = runpy.run_path("nets.py")["Net"](1433, 7)
+    trained.load_state_dict(weights_of(reports["model"]))
+    exec(loop, names := {"open_store": open_store, "model": trained})
+    assert names["logits"].shape == (names["graph"].to_pyg().train_mask.sum(), 7)
 
 
 def test_the_reference_is_what_make_docs_writes():
