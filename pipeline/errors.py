@@ -35,6 +35,15 @@ class ClusterError(OutcropError):
 
 
 @contextmanager
+def placed(place: str) -> Iterator[None]:
+    """Begin the message of any expected failure with where it happened."""
+    try:
+        yield
+    except OutcropError as error:
+        raise type(error)(f"{place}: {error}") from error
+
+
+@contextmanager
 def writing_to(store: Path) -> Iterator[None]:
     """Explain the system's refusals to write."""
     try:

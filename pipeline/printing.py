@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.sizes import format_bytes, format_figure
-from outcrop.pipeline.sweeping import spelt
+from outcrop.pipeline.sizes import format_bytes, format_figure, format_value
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -56,7 +55,7 @@ def print_summary(answer: dict[str, Any]) -> None:
         keys, names = (list({key: 0 for row in rows for key in row[part]}) for part in ("values", "metrics"))
         table = [["stage", *(key.removeprefix("stages.") for key in keys), "runs", *names]]
         for row in rows:
-            values = (spelt(row["values"].get(key, "-")) for key in keys)
+            values = (format_value(row["values"].get(key, "-")) for key in keys)
             figures = (_spread(name, row["metrics"].get(name, {})) for name in names)
             table.append([stage, *values, str(row["runs"]), *figures])
         print(end="\n" * bool(number))

@@ -1,10 +1,8 @@
 """Put a plan's stages in waves that run side by side, project their memory and disk, and refuse what cannot fit."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import placed
 from outcrop.pipeline.memory import budget
 from outcrop.pipeline.planning import Plan, Step
 from outcrop.pipeline.resources import Resources
@@ -37,14 +35,6 @@ class Projection:
     @property
     def peak_disk(self) -> int:
         return peak_disk([[self.estimates[name] for name in wave] for wave in self._running()])
-
-
-@contextmanager
-def _in_stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise type(error)(f"stage {name}: {error}") from error
 
 
 def _waves(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
@@ -80,7 +70,7 @@ def project(plan: Plan) -> Projection:
     overheads, estimates = dict[str, int](), dict[str, Estimate]()
     for wave in (wave for wave in waves if not steps[wave[0]].result):  # first: an estimate may itself load libraries
         for name in wave:
-            with _in_stage(name):
+            with placed(f"stage {name}"):
                 libraries |= steps[name].stage.libraries(resources)
         overheads |= dict.fromkeys(wave, budget.projected_overhead(libraries, resources.thread_count()))
     limits = {name: budget.Budget(resources, overhead).limit for name, overhead in overheads.items()}
@@ -88,7 +78,7 @@ def project(plan: Plan) -> Projection:
     for name, step in steps.items():
         if not step.result:
             inputs = {key: facts[other] for key, other in step.stage.references().items()}
-            with _in_stage(name):
+            with placed(f"stage {name}"):
                 estimates[name] = step.stage.estimate(inputs, limits[name], resources)
             overheads[name] += estimates[name].other_memory
         facts[name] = step.result.facts if step.result else estimates[name].facts

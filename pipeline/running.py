@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outcrop.pipeline.errors import OutcropError, writing_to
+from outcrop.pipeline.errors import placed, writing_to
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import measured_overhead
@@ -59,11 +59,8 @@ def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
 
 @contextmanager
 def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
-    try:
-        with writing_to(plan.store.path):
-            yield
-    except OutcropError as error:
-        raise type(error)(f"stage {step.name}: {error}") from error
+    with placed(f"stage {step.name}"), writing_to(plan.store.path):
+        yield
 
 
 def _find(step: Step, plan: Plan) -> Result | None:

@@ -1,5 +1,6 @@
 """Byte counts and other figures: units, rounding and wording."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,11 @@ def format_bytes(count: float) -> str:
     power = min(max(int(count), 1).bit_length() - 1, 40) // 10
     count, unit = count / 1024**power, ("B", "KiB", "MiB", "GiB", "TiB")[power]
     return f"{count:.1f}".removesuffix(".0") + unit
+
+
+def format_value(value: Any) -> str:
+    """Spell a key's value as it is typed after `--set`."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def format_figure(name: str, value: float, digits: int = 4) -> str:

@@ -60,8 +60,9 @@ class Finding:
     ok: bool = True
 
     @classmethod
-    def of_check(cls, name: str, agrees: bool) -> Finding:
-        return cls(name, "agrees with its reference" if agrees else "DIFFERS from its reference", agrees, agrees)
+    def of_check(cls, name: str, agrees: bool, detail: str = "") -> Finding:
+        verdict = "agrees with its reference" if agrees else "DIFFERS from its reference"
+        return cls(name, f"{verdict}: {detail}" if detail else verdict, agrees, agrees)
 
 
 class Stage(Parameters):

@@ -1,29 +1,24 @@
 """Run a recipe at every combination of some values, and sum up over the seeds."""
 
-import json
 import math
 import re
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import InputError, OutcropError
+from outcrop.pipeline.errors import InputError, placed
 from outcrop.pipeline.planning import make_plan
 from outcrop.pipeline.recipe import Recipe, load_recipe
 from outcrop.pipeline.running import carry_out
+from outcrop.pipeline.sizes import format_value
 
 MOST_POINTS = 1000
 FITS_A_FILE_NAME = re.compile(r"[\w.+-]{1,24}", re.ASCII)
-
-
-def spelt(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class Choice:
 
 
 def _choices(key: str, sweeps: Mapping[str, Sequence[Any]]) -> list[Choice]:
-    texts, parts = list(map(spelt, sweeps[key])), key.split(".")
+    texts, parts = list(map(format_value, sweeps[key])), key.split(".")
     if len(parts) < 2:
         raise InputError(f"--sweep {key}: sweep a key of a stage or of `resources`, as in stages.model.lr=0.01,0.003.")
     if not texts or len(set(texts)) < len(texts):
@@ -51,19 +46,11 @@ def _choices(key: str, sweeps: Mapping[str, Sequence[Any]]) -> list[Choice]:
 
 
 def _worded(point: Sequence[Choice]) -> str:
-    return ", ".join(f"{each.key}={spelt(each.value)}" for each in point)
-
-
-@contextmanager
-def _at(point: Sequence[Choice]) -> Iterator[None]:
-    try:
-        yield
-    except OutcropError as error:
-        raise type(error)(f"at {_worded(point)}: {error}") from error
+    return ", ".join(f"{each.key}={format_value(each.value)}" for each in point)
 
 
 def _load(path: Path, overrides: Mapping[str, Any], point: Sequence[Choice]) -> Recipe:
-    with _at(point):
+    with placed(f"at {_worded(point)}"):
         recipe = load_recipe(path, overrides, {each.key: each.value for each in point})
     words = {name: [each.word for each in point if each.affects(recipe, name)] for name in recipe.stages}
     return replace(recipe, points={name: ",".join(each) for name, each in words.items() if each})
@@ -90,7 +77,7 @@ def sweep(
         # A forced stage runs once for each of its results, and again under other resources.
         resources = [each.word for each in point if each.key.startswith("resources.")]
         due = {(recipe.title(name), *resources): name for name in force}
-        with _at(point):
+        with placed(f"at {_worded(point)}"):
             done = carry_out(make_plan(recipe, stages and [*stages, *force], [due[key] for key in due.keys() - forced]))
         forced.update(due)
         reports.append({"values": {each.key: each.value for each in point}, "stages": done})

@@ -91,7 +91,9 @@ def test_doctor_finds_the_io_path_by_trying_it(tmp_path, simulated, brief, gpudi
 
 def test_doctor_names_a_wrong_kernel(tmp_path, brief, monkeypatch):
     assert doctor(tmp_path, "--device=cpu").exit_code == 0
-    monkeypatch.setattr("outcrop.stages.graph.cpu.Cpu.sum_rows", lambda self, block, out: out.copy_(block[1:].sum(0)))
+    monkeypatch.setattr(
+        "outcrop.stages.graph.cpu.device.Cpu.sum_rows", lambda self, block, out: out.copy_(block[1:].sum(0))
+    )
     answer = doctor(tmp_path, "--device=cpu")
     assert answer.exit_code == 1
     assert "failed: sums and products" in json.loads(answer.stdout)["error"]

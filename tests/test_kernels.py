@@ -94,9 +94,7 @@ def test_the_vector_loops_on_other_cpus(tmp_path, features):
     if features and not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
         pytest.skip("this CPU has no AVX2")
     script = """
-import sys, types, numpy as np, outcrop.stages.graph as graph
-package = sys.modules.setdefault(name := "outcrop.stages.graph.cpu", types.ModuleType(name))
-package.__path__ = [graph.__path__[0] + "/cpu"]
+import numpy as np
 from outcrop.stages.graph.cpu import records, thinned
 block = np.float32(np.arange(70 * 189).reshape(70, 189) % 5 // 3 * np.arange(189))
 for half in (False, True):

@@ -27,9 +27,10 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tiling
 from outcrop.stages.bfs.trees import CpuTree
 from outcrop.stages.generate import Generate, drawing
-from outcrop.stages.graph import cpu, runs
+from outcrop.stages.graph import runs
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.cpu import bcsr, halos
+from outcrop.stages.graph.cpu import device as cpu
 from outcrop.stages.graph.device import Dropout, SparseRows
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.sorting import Rules, Segment, SortedEntries, sort_entries

@@ -6,16 +6,15 @@ from datetime import datetime
 from typing import Any
 
 from outcrop.pipeline.report.content import MOST_CHARTED, Bars, Entry, Flow, Section, Table
-from outcrop.pipeline.sizes import MIB, format_bytes, format_figures
+from outcrop.pipeline.sizes import MIB, format_bytes, format_figures, format_value
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.sweeping import spelt
 from outcrop.pipeline.uses import own_types
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, spelt(value))]
+        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, format_value(value))]
 
 
 def _settings(result: Result, results: Mapping[str, Result]) -> dict[str, str]:

@@ -74,10 +74,8 @@ class RawArray(DiskArray):
     @classmethod
     def open(cls, path: Path, guard: Guard | None) -> "RawArray":
         meta = read_json(path / "zarr.json")
-        chunk_rows, stored = (
-            meta["chunk_grid"]["configuration"]["chunk_shape"][0],
-            meta["attributes"].get("stored", meta),
-        )
+        chunk_rows = meta["chunk_grid"]["configuration"]["chunk_shape"][0]
+        stored = meta["attributes"].get("stored", meta)
         return cls(path, np.dtype(stored["data_type"]), tuple(stored["shape"]), chunk_rows, guard)
 
     def delete(self) -> None:

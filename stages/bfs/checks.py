@@ -16,7 +16,7 @@ from outcrop.pipeline.stage import Finding
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree
 from outcrop.stages.bfs.trees import CpuTree, Tree
 from outcrop.stages.graph.cases import strips_of
-from outcrop.stages.graph.cpu import CpuKernels
+from outcrop.stages.graph.cpu.device import CpuKernels
 from outcrop.stages.graph.cuda.launching import task_gpu
 
 NODES = 300

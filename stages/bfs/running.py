@@ -184,8 +184,6 @@ class Searches:
             tiles.index = tiles.index.moved(gpu.put)
             if kept:
                 tiles.keep(gpu.allocate, gpu.transfers)
-        tree, reader = (
-            GpuTree(gpu, inward.nodes, rows),
-            Reader([gpu.allocate(buffer) for _ in range(BUFFERS)], gpu.transfers),
-        )
+        tree = GpuTree(gpu, inward.nodes, rows)
+        reader = Reader([gpu.allocate(buffer) for _ in range(BUFFERS)], gpu.transfers)
         return tree, partial(search_by_blocks, tree, reader, outward, inward, rows)

@@ -12,23 +12,19 @@ from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.compress.merging import Groups
 from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.permuting import permute_rows
+from outcrop.stages.graph.permuting import permute_rows, read_ascending
 from outcrop.stages.graph.sorting import task_count
 
 
 def mean_features(tasks: Tasks, features: DiskArray, groups: Groups) -> list[DiskArray]:
     """Return (groups, columns) float32, in parts."""
     together = RawArray.create(tasks.scratch / "features", features.shape, features.dtype, overwrite=False)
-    permute_rows(tasks, "features", features, partial(_by_group, groups.of_node), together, 24 * len(features))
+    permute_rows(tasks, "features", features, partial(read_ascending, groups.of_node), together, 24 * len(features))
     spans = ranges(0, len(groups), ceil_div(len(groups), task_count(tasks, features.nbytes // 16)))
     averagers = [partial(_average, together, groups.sizes, *span, tasks.scratch) for span in spans]
     means = tasks.run("averaging", averagers, fixed=groups.sizes.nbytes + 32 * features.shape[1], useful=16 * MIB)
     together.delete()
     return means
-
-
-def _by_group(of_node: DiskArray) -> np.ndarray:
-    return np.argsort(of_node.read(), kind="stable").astype(np.int32)
 
 
 def _average(together: DiskArray, stored: DiskArray, low: int, high: int, folder: Path, room: int) -> DiskArray:

@@ -48,10 +48,8 @@ def compress(stage: Compress, context: Context) -> Outcome:
         coarse = coarsen(context.tasks, edges, graph.symmetric, groups)
         span, most = _fitted(sizing, count, coarse.edges, _bytes_on_disk(draft.path, VECTORS))
         prune = partial(write_pruned, context, coarse, most, counted=not graph.weighted)
-        kept, size = (
-            draft.piece("edges", draft.identity, prune, slow=False)["edges"],
-            _bytes_on_disk(draft.path, VECTORS + EDGES),
-        )
+        kept = draft.piece("edges", draft.identity, prune, slow=False)["edges"]
+        size = _bytes_on_disk(draft.path, VECTORS + EDGES)
         rows, metrics = mean_features(context.tasks, rows[0], groups), metrics | found
         groups.delete()
     encode = partial(quantise, context, rows, span, stream(stage.seed, 1))

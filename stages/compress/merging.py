@@ -51,10 +51,8 @@ def merge_nodes(tasks: Tasks, graph: Adjacency, symmetric: bool, points: Points,
         finders = [partial(_find_nearest, share, symmetric, groups, key, folder) for share in graph.shares(tasks)]
         offers = tasks.run("matching", finders, fixed=4 * nodes + (POINT_WIDTH + 12) * before, useful=16 * MIB)
         join = partial(_join, groups, offers, count, slack, key, folder)
-        earlier, groups = (
-            groups,
-            tasks.run_one("merging", join, fixed=max(BYTES_PER_NODE * before, 4 * nodes + 16 * before), useful=0),
-        )
+        earlier = groups
+        groups = tasks.run_one("merging", join, fixed=max(BYTES_PER_NODE * before, 4 * nodes + 16 * before), useful=0)
         earlier.delete()
         free_points(offers)
         slack = 2 * slack if before - len(groups) < SLOW * before else 1.0

@@ -18,6 +18,8 @@ from outcrop.stages.compress.sampling import sample_size, sampled
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.intrinsics import AHEAD, prefetch
+from outcrop.stages.graph.noise import add_normal
+from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.sorting import task_count
 
 Points = Sequence[DiskArray]  # (nodes, POINT_WIDTH) int8 when laid end to end
@@ -61,7 +63,8 @@ def reduce_features(tasks: Tasks, features: DiskArray, seed: int) -> Points:
 def _find_basis(features: DiskArray, seed: int, folder: Path, room: int) -> DiskArray:
     """Return (columns + 1, POINT_WIDTH): the components, by subspace iteration, and then the mean's point."""
     width, count = features.shape[1], sample_size(len(features), SAMPLE)
-    basis = np.random.default_rng(seed).standard_normal((width + 1, POINT_WIDTH), np.float32)
+    basis = np.zeros((width + 1, POINT_WIDTH), np.float32)
+    add_normal(stream(seed, 2), np.arange(width + 1), basis)
     sums, mean = np.empty_like(basis), np.zeros(width)
     batches = partial(sampled, [features], SAMPLE, _batch_rows(features, room))
     for rows in batches():

@@ -18,7 +18,7 @@ from outcrop.stages.compress.sampling import sample_size, sampled
 from outcrop.stages.graph.codes import ProductCodes, ZarrProductCodes
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
-from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.graph.randomness import draw64, uniform
 
 ITERATIONS = 12
 LEAST_COLUMNS = 48  # for a task, and a multiple of every span
@@ -114,7 +114,7 @@ def _cluster(values: np.ndarray, key: int, name: int, entries: np.ndarray) -> No
         largest = max(largest, abs(value))
     scale, own = np.float32(1 / largest), draw64(key, name)  # so that squares neither overflow nor vanish
     for entry in range(ENTRIES):
-        luck, pick = (draw64(own, entry) >> np.uint64(11)) / 2.0**53, 0
+        luck, pick = uniform(own, entry), 0
         if entry:
             total = 0.0
             for distance in work[0]:

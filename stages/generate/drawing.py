@@ -17,7 +17,7 @@ from outcrop.stages.graph.adjacency import write_edges
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.noise import add_normal
-from outcrop.stages.graph.randomness import draw64, stream
+from outcrop.stages.graph.randomness import draw64, stream, uniform
 from outcrop.stages.graph.runs import NO_VALUES
 from outcrop.stages.graph.shuffling import shuffle
 from outcrop.stages.graph.sorting import Entries, Rules, task_count
@@ -101,17 +101,12 @@ def _edges(stage: Generate, shuffle: DiskArray, low: int, high: int, room: int) 
 
 
 @inline
-def _uniform(key: int, counter: int) -> float:
-    return float(draw64(key, counter) >> np.uint64(11)) / 2.0**53
-
-
-@inline
 def _community_edge(key: int, nodes: int, size: int) -> tuple[int, int]:
     """Squaring a uniform number favours a community's first places, which makes them hubs."""
-    first = int(_uniform(key, 0) * nodes) // size * size
-    other = first if _uniform(key, 1) < INSIDE else int(_uniform(key, 2) * nodes) // size * size
-    src = first + int(_uniform(key, 3) ** 2 * min(size, nodes - first))
-    return src, other + int(_uniform(key, 4) * min(size, nodes - other))
+    first = int(uniform(key, 0) * nodes) // size * size
+    other = first if uniform(key, 1) < INSIDE else int(uniform(key, 2) * nodes) // size * size
+    src = first + int(uniform(key, 3) ** 2 * min(size, nodes - first))
+    return src, other + int(uniform(key, 4) * min(size, nodes - other))
 
 
 @inline
@@ -121,7 +116,7 @@ def _rmat_edge(key: int, nodes: int) -> tuple[int, int]:
     while src >= nodes or dst >= nodes:
         src, dst, side = 0, 0, 1
         while side < nodes:
-            draw = _uniform(key, counter)
+            draw = uniform(key, counter)
             src = 2 * src + (draw >= RMAT_A + RMAT_B)
             dst = 2 * dst + ((RMAT_A <= draw < RMAT_A + RMAT_B) or draw >= RMAT_A + RMAT_B + RMAT_C)
             side, counter = 2 * side, counter + 1
@@ -139,5 +134,5 @@ def _draw_edges(key: int, first: int, node_at: np.ndarray, community: int, src: 
 @kernel(int64, given(int32), int64, int64, int32[::1])
 def _draw_labels(key: int, node_at: np.ndarray, community: int, classes: int, labels: np.ndarray) -> None:
     for place in range(len(node_at)):
-        draw = _uniform(key, place)
+        draw = uniform(key, place)
         labels[node_at[place]] = int(draw / STRAY * classes) if draw < STRAY else place // community % classes

@@ -250,10 +250,8 @@ def check_way_back(device: Device, width: int, density: float, count: int = 333,
     rng = np.random.default_rng(width)
     thin = rng.standard_normal((count, other)) * (rng.random((count, other)) < density)
     dense, weight = rng.standard_normal((count, width)), rng.standard_normal((width, other))
-    blocks, change = (
-        [_place(device, each) for each in (dense, thin, weight)],
-        _place(device, np.full((other, width), np.nan)),
-    )
+    blocks = [_place(device, each) for each in (dense, thin, weight)]
+    change = _place(device, np.full((other, width), np.nan))
     device.weight_gradient(blocks[1], blocks[0], change)
     _assert_close(change, thin.T @ dense, 1e-4)
     wider = _place(device, np.full((count, width + 3), np.nan))
@@ -270,10 +268,8 @@ def check_way_back(device: Device, width: int, density: float, count: int = 333,
 def check_loss(device: Device, width: int, count: int = 90) -> None:
     """Logits are whole numbers, so that there are ties, and some would overflow a plain exponential."""
     rng = np.random.default_rng(width)
-    x, wanted = (
-        rng.integers(3, size=(count, width)) * 10.0 ** rng.integers(3, size=(count, 1)),
-        np.arange(count + 5) >= 5,
-    )
+    x = rng.integers(3, size=(count, width)) * 10.0 ** rng.integers(3, size=(count, 1))
+    wanted = np.arange(count + 5) >= 5
     labels = np.where(rng.random(count) < 0.5, x.argmax(1), rng.integers(width, size=count))
     known = device.put(np.pad(labels, (5, 0)).astype(np.int32)), device.list_nodes(rows_of(device, wanted))
     gradient, hot = _place(device, np.full(x.shape, np.nan)), np.eye(width)[labels]

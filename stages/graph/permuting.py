@@ -19,6 +19,15 @@ INDEX_BYTES = 48  # for each row of a batch: its place, and sorting by it
 MOST_PER_TASK = 4 * GIB  # so that a crash loses seconds
 
 
+def ascending(keys: np.ndarray) -> np.ndarray:
+    """Return the order that sorts `keys`, with ties left as they are."""
+    return np.argsort(keys, kind="stable").astype(np.int32)
+
+
+def read_ascending(keys: DiskArray) -> np.ndarray:
+    return ascending(keys.read())
+
+
 def inverse(order: np.ndarray) -> np.ndarray:
     """Return the permutation that undoes `order`."""
     undone = np.empty(len(order), np.int32)

@@ -26,6 +26,12 @@ def draw64(key: int, counter: int) -> np.uint64:
 
 
 @inline
+def uniform(key: int, counter: int) -> float:
+    """Return a number in [0, 1) that stays below any count of up to 2^52 that it is multiplied by."""
+    return float(np.int64(draw64(key, counter) >> np.uint64(12))) * 2.0**-52
+
+
+@inline
 def draw32(key: np.uint64, counter: int) -> np.uint32:
     """Return 32 bits for one column of a row whose key came from `draw64`.
 

@@ -22,6 +22,10 @@ def batch_bytes(path: Path) -> int:
     return 128 * KIB if path.suffix.lower() == ".csv" else MIB
 
 
+def as_lists(rows: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1], rows.reshape(-1))
+
+
 def in_runs(runs: DiskArray, rows: DiskArray, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield batches of `rows`, each row beside its run. A run's last column is its length."""
     first = 0

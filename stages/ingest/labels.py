@@ -197,10 +197,8 @@ class _Writer:
                 rows, bits = rows[renumbered[numbers] >= 0], renumbered[numbers][renumbered[numbers] >= 0]
                 self.labels[low + rows] = 0
                 for start, stop in ranges(0, high - low, max(1, self.room // 4 // width)):
-                    block, span = (
-                        np.zeros((stop - start, width), np.uint8),
-                        slice(*np.searchsorted(rows, [start, stop])),
-                    )
+                    block = np.zeros((stop - start, width), np.uint8)
+                    span = slice(*np.searchsorted(rows, [start, stop]))
                     np.bitwise_or.at(
                         block, (rows[span] - start, bits[span] >> 3), (1 << (bits[span] & 7)).astype(np.uint8)
                     )

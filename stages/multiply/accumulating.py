@@ -108,11 +108,9 @@ def _list_row(block: Block, row: int, right: Held, values: np.ndarray, columns: 
     for at in range(block.offsets[row], block.offsets[row + 1]):
         other, scale = block.columns[at], np.float64(block.weights[at]) if len(block.weights) else 1.0
         for entry in range(right.starts[other], right.starts[other] + right.offsets[other + 1] - right.offsets[other]):
-            column, term, place = (
-                right.columns[entry],
-                scale * right.weights[entry] if len(right.weights) else scale,
-                count,
-            )
+            column = right.columns[entry]
+            term = scale * right.weights[entry] if len(right.weights) else scale
+            place = count
             while place and columns[place - 1] >= column:
                 place -= 1
             if place < count and columns[place] == column:
@@ -198,10 +196,8 @@ def prune(rows: Rows, sizes: np.ndarray, least: int, most: int) -> int:
             size = sizes[entry] & 0x7FFFFFFF
             ties -= size == bar
             if size > bar or (size == bar and ties >= 0):
-                rows.columns[filled], rows.weights[filled], filled = (
-                    rows.columns[entry],
-                    rows.weights[entry],
-                    filled + 1,
-                )
+                rows.columns[filled] = rows.columns[entry]
+                rows.weights[filled] = rows.weights[entry]
+                filled += 1
         low, rows.lengths[row] = high, filled - before
     return filled

@@ -22,11 +22,9 @@ def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
     rng = np.random.default_rng(0)
     ends = (rng.random((2, 1500)) ** 4 * [[ROWS], [NODES]]).astype(np.int32)
     matrix = sparse.csr_array((rng.choice([-1, 1, 2], 1500).astype(np.float32), tuple(ends)), shape=(NODES, NODES))
-    offsets, columns, expected = (
-        matrix.indptr.astype(np.int64),
-        matrix.indices.astype(np.int32),
-        (matrix @ matrix).sorted_indices(),
-    )
+    offsets = matrix.indptr.astype(np.int64)
+    columns = matrix.indices.astype(np.int32)
+    expected = (matrix @ matrix).sorted_indices()
     bounds = np.diff(np.append(0, np.diff(offsets)[columns].cumsum())[offsets[: ROWS + 1]])
     with ExitStack() as stack:
         device = CpuRows(NODES, 0)

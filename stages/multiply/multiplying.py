@@ -104,11 +104,9 @@ class _Products:
         bound = partial(bound_rows, left, right, tasks.processes, tasks.scratch)
         bounds, cuts = tasks.run_one("bounding rows", bound, fixed=16 * nodes, useful=8 * MIB)
         tasks.budget.require(needs.least_bytes(nodes) + LEAST_ROOM)
-        size, threads, useful = (
-            tasks.budget.free - max(LEAST_ROOM, tasks.budget.free // 8),
-            tasks.threads_each,
-            needs.USEFUL_BLOCK,
-        )
+        size = tasks.budget.free - max(LEAST_ROOM, tasks.budget.free // 8)
+        threads = tasks.threads_each
+        useful = needs.USEFUL_BLOCK
         if resources.names_gpu:
             threads, useful = min(threads, GPU_LANES), USEFUL_GPU_BLOCK
         shares = needs.share(size, threads, nodes, right.edges, 4 + 4 * bool(right.weights), useful)

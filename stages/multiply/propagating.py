@@ -43,11 +43,9 @@ def _origins(source: _Order | None, target: _Order | None) -> np.ndarray:
 
 
 def propagate(stage: Multiply, context: Context) -> Outcome:
-    chain, tasks, draft = (
-        Chain(stage, {key: each.facts for key, each in context.inputs.items()}),
-        context.tasks,
-        context.draft,
-    )
+    chain = Chain(stage, {key: each.facts for key, each in context.inputs.items()})
+    tasks = context.tasks
+    draft = context.draft
     base, facts, work = context.inputs[chain.base], propagated_facts(chain), stretches(chain)
     draft.refer_without(base, "order", "tiles", "ordered_features", *["features"] * bool(work))
 
@@ -64,10 +62,8 @@ def propagate(stage: Multiply, context: Context) -> Outcome:
             placed = None
             if held or context.inputs[key].key != base.key:
                 placed = reorder(rows, held, order, RawArray.create(tasks.scratch / "placed", rows.shape, rows.dtype))
-            rows, held = (
-                _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]})),
-                order,
-            )
+            rows = _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]}))
+            held = order
             if placed is not None:
                 placed.delete()
         reorder(rows, held, None, draft.raw("features", rows.shape, np.float32))

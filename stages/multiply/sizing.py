@@ -10,6 +10,7 @@ from numba import float32, int32, int64
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.randomness import stream, uniform
 
 DRAWS, MOST_ROUNDS = 4, 8  # for each node, in a round
 SURE = 30  # one round is never this many times too low
@@ -24,10 +25,11 @@ def estimate_entries(factors: Sequence[Adjacency], most_in_row: int, ample: int,
     """
     if (most := math.prod([factors[0].edges, *(longest_row(each.offsets, room) for each in factors[1:])])) < ample:
         return most
-    nodes, rng = factors[0].nodes, np.random.default_rng(0)
+    nodes = factors[0].nodes
     totals, estimate = np.zeros(nodes, np.float32), 0
     for rounds in range(1, MOST_ROUNDS + 1):
-        least = rng.standard_exponential((nodes, DRAWS), np.float32)
+        least = np.empty((nodes, DRAWS), np.float32)
+        _draw_exponentials(stream(rounds), least.reshape(-1))
         for factor in reversed(factors):
             before, least = least, np.full((nodes, DRAWS), np.inf, np.float32)
             for entries in factor.entries(room):
@@ -39,6 +41,12 @@ def estimate_entries(factors: Sequence[Adjacency], most_in_row: int, ample: int,
         if SURE * estimate < ample:
             break
     return estimate
+
+
+@kernel(int64, float32[::1])
+def _draw_exponentials(key: int, out: np.ndarray) -> None:
+    for index in range(len(out)):
+        out[index] = -np.log1p(-uniform(key, index))
 
 
 @kernel(given(int32), given(int32), given(float32), given(float32, 2), float32[:, ::1], slices=True)

@@ -12,7 +12,7 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.features import dense_features
 from outcrop.stages.graph.naming import Ids
-from outcrop.stages.graph.tables import batch_bytes, write_batches
+from outcrop.stages.graph.tables import as_lists, batch_bytes, write_batches
 
 
 def write_edges(result: Result, path: Path) -> None:
@@ -31,8 +31,7 @@ def write_features(result: Result, path: Path) -> None:
     ids, features = Ids(result), dense_features(result)
 
     def batch(low: int, high: int) -> pa.RecordBatch:
-        values, ends = features.read(low, high).astype(np.float32), np.arange(high - low + 1, dtype=np.int32)
-        lists = pa.ListArray.from_arrays(ends * values.shape[1], values.reshape(-1))
+        lists = as_lists(features.read(low, high).astype(np.float32))
         return pa.record_batch({"id": ids.of(np.arange(low, high)), "features": lists})
 
     size = max(1, batch_bytes(path) // (features.row_bytes + ids.each))

@@ -15,7 +15,7 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency, longest_row
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.permuting import inverse
+from outcrop.stages.graph.permuting import ascending, inverse
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.sorting import Rules, sort_entries
 from outcrop.stages.partition import Partition
@@ -91,15 +91,11 @@ def _cut(level: Level, limits: Limits, parts: int, key: int, folder: Path, room:
     return spill(folder, order, SPARE), spill(folder, part_of, SPARE)
 
 
-def _sorted_by(keys: np.ndarray) -> np.ndarray:
-    return np.argsort(keys, kind="stable").astype(np.int32)
-
-
 def _order(coarsest: DiskArray, maps: list[DiskArray], folder: Path, room: int) -> DiskArray:
     """List the nodes cluster by cluster at every level."""
     order = coarsest.read()
     for clusters in reversed(maps):
-        order = _sorted_by(inverse(order)[clusters.read()])
+        order = ascending(inverse(order)[clusters.read()])
     return spill(folder, order, room // 2)
 
 
@@ -121,7 +117,7 @@ def _write(
 ) -> int:
     """Write `order` and `bounds`, and return the size of the largest part."""
     nodes, part_of = order.read(), stored.read()
-    order_array.save(nodes[_sorted_by(part_of[nodes])])
+    order_array.save(nodes[ascending(part_of[nodes])])
     sizes = np.bincount(part_of, minlength=parts)
     bounds.save(np.concatenate([[0], np.cumsum(sizes)]))
     return int(sizes.max())

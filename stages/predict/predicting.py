@@ -13,7 +13,7 @@ from outcrop.pipeline.sizes import KIB, ceil_div
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
-from outcrop.stages.graph.permuting import permute_rows
+from outcrop.stages.graph.permuting import permute_rows, read_ascending
 from outcrop.stages.ingest.keys import File
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.train.block import Run
@@ -57,7 +57,7 @@ def predict(stage: Predict, context: Context) -> Outcome:
         outputs["logits"].delete()
     for name, rows in {**wanted, "rows": ingest_rows}.items():
         permute_rows(
-            tasks, name, rows, partial(_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
+            tasks, name, rows, partial(read_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
         )
         if name == "embeddings" or (name == "logits" and task != "regression"):
             rows.delete()
@@ -106,10 +106,6 @@ def _find_members(
 
 def _receiver(spool: Spool, members: Members | None) -> Receiver:
     return members.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if members else spool.append
-
-
-def _ascending(ingest_rows: DiskArray) -> np.ndarray:
-    return np.argsort(ingest_rows.read()).astype(np.int32)
 
 
 def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from outcrop.pipeline.sizes import ranges
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.tables import batch_bytes, write_batches
+from outcrop.stages.graph.tables import as_lists, batch_bytes, write_batches
 from outcrop.stages.ingest.formats.array import to_arrow
 
 VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
@@ -18,13 +18,9 @@ def write_table(result: Result, path: Path) -> None:
     write_batches(_batches(result, batch_bytes(path)), path)
 
 
-def _lists(rows: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1], rows.reshape(-1))
-
-
 def _labels(task: str, predictions: np.ndarray, classes: pa.Array) -> pa.Array:
     if task == "regression":
-        return pa.array(predictions[:, 0]) if predictions.shape[1] == 1 else _lists(predictions)
+        return pa.array(predictions[:, 0]) if predictions.shape[1] == 1 else as_lists(predictions)
     if task != "multilabel":
         return classes.take(predictions)
     rows, labels = np.unpackbits(predictions, 1, len(classes), "little").nonzero()
@@ -40,7 +36,7 @@ def _batches(result: Result, size: int) -> Iterator[pa.RecordBatch]:
 
     def batch(low: int, high: int, ids: pa.Array) -> pa.RecordBatch:
         columns = {"id": ids, "prediction": _labels(result.facts["task"], predictions.read(low, high), classes)}
-        return pa.record_batch(columns | {name: _lists(array.read(low, high)) for name, array in vectors.items()})
+        return pa.record_batch(columns | {name: as_lists(array.read(low, high)) for name, array in vectors.items()})
 
     chunks = result.cold("ids").batches()
     first, ids = next(chunks)

@@ -14,7 +14,6 @@ from numba.extending import intrinsic
 
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.graph.compiled import inline
-from outcrop.stages.graph.randomness import draw64
 from outcrop.stages.sample import Sample, algorithms
 from outcrop.stages.sample.algorithms import Algorithm, View
 
@@ -118,9 +117,3 @@ def shown(keys: Keys, step: int, own: int, degree: int, weight: float, back: boo
 @inline
 def is_bias(value: float) -> bool:
     return 0 <= value < 1e300
-
-
-@inline
-def uniform(key: int, counter: int) -> float:
-    """Return a number in [0, 1) that stays below any count of up to 2^52 that it is multiplied by."""
-    return float(np.int64(draw64(key, counter) >> np.uint64(12))) * 2.0**-52

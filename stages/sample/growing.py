@@ -76,11 +76,9 @@ class Grower:
     def grow_plainly(self, key: int, first: int, starts: np.ndarray) -> tuple[int, Drawn]:
         """Return how many leading instances, of one start each, there is room for; and their edges by instance."""
         size, marks = min(self.room, USEFUL_DRAWS), np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
-        runs, sources, work = (
-            np.empty((size, 4), np.int32),
-            np.empty(size, np.int32),
-            (np.empty(size, np.int64), np.empty(size + 2, np.int32)),
-        )
+        runs = np.empty((size, 4), np.int32)
+        sources = np.empty(size, np.int32)
+        work = (np.empty(size, np.int64), np.empty(size + 2, np.int32))
         arguments = key, first, starts, np.array(self.fanouts), self.replace, marks, *work, runs, sources
         count, used, filled = selecting.grow_plainly(self.pages.rows, *arguments)
         return count, Drawn(runs[:used], sources[:filled])
@@ -108,11 +106,9 @@ class Grower:
             state[:, selecting.CURSOR] = hop.firsts[hop.units[unit:last]]
             state[whole[unit:last] | (np.diff(hop.slots[unit : last + 1]) == 0), selecting.PASS] = selecting.DONE
             self._serve(selecting.draw_by_bias, hop, unit, low, state, np.zeros(len(state)), picks, lots)
-        entries, sources, joins = (
-            np.empty(len(picks), np.int32),
-            np.full(len(picks), NONE, np.int32),
-            np.ones(len(picks), bool),
-        )
+        entries = np.empty(len(picks), np.int32)
+        sources = np.full(len(picks), NONE, np.int32)
+        joins = np.ones(len(picks), bool)
         selecting.find_edges(rows, hop, int(hop.units[unit]), picks, entries)
         self._serve(selecting.read_edges, hop, picks, entries, sources, joins)
         return entries, sources, joins
@@ -140,10 +136,8 @@ def by_instance(pieces: list[Drawn]) -> Drawn:
     """Join pieces that came by hop."""
     runs = np.concatenate([np.empty((0, 4), np.int32), *(each.runs for each in pieces)])
     sources = np.concatenate([np.empty(0, np.int32), *(each.sources for each in pieces)])
-    order, firsts = (
-        np.argsort(runs[:, INSTANCE], kind="stable"),
-        np.cumsum(runs[:, COUNT], dtype=np.int64) - runs[:, COUNT],
-    )
+    order = np.argsort(runs[:, INSTANCE], kind="stable")
+    firsts = np.cumsum(runs[:, COUNT], dtype=np.int64) - runs[:, COUNT]
     runs, out = runs.take(order, 0), np.empty_like(sources)
     frontiers.gather_runs(sources, firsts[order], np.ascontiguousarray(runs[:, COUNT]), out)
     return Drawn(runs, out)

@@ -92,13 +92,11 @@ class NeighborLoader:
         self._grower = Grower(pages, stage, weighted, draws)
         self._values, self._rows = NodeValues(graph, free - size), _rows_of(input_nodes, graph, facts.nodes)
         self._places = np.full(facts.nodes, -1, np.int32)
-        self._size, self._shuffle, self._drop_last, self._seed, self._passes = (
-            batch_size,
-            shuffle,
-            drop_last,
-            stage.seed,
-            0,
-        )
+        self._size = batch_size
+        self._shuffle = shuffle
+        self._drop_last = drop_last
+        self._seed = stage.seed
+        self._passes = 0
 
     def __len__(self) -> int:
         return len(self._rows) // self._size if self._drop_last else ceil_div(len(self._rows), self._size)

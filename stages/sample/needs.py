@@ -207,10 +207,8 @@ def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, reso
     held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
     if algorithm.kind == "walk":
         output = 4 * instances * WalkShape(algorithm, False, stage.length, stage.pool).width
-        stored, scratch = (
-            output + graph.edges * needs.edge_bytes + needs.fixed,
-            max(16 * graph.edges, 2 * output * (not shares.resident)),
-        )
+        stored = output + graph.edges * needs.edge_bytes + needs.fixed
+        scratch = max(16 * graph.edges, 2 * output * (not shares.resident))
     else:
         degree, drawn, frontier = graph.edges / graph.nodes, 0.0, 1.0
         for fanout in stage.fanouts:

@@ -12,7 +12,7 @@ from numba import boolean, float64, int32, int64, types, uint64
 
 from outcrop.stages.graph.compiled import given, helper, inline, kernel
 from outcrop.stages.graph.intrinsics import AHEAD, LINE, prefetch_many
-from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.graph.randomness import draw64, uniform
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
     BAD_ACTION,
@@ -25,7 +25,6 @@ from outcrop.stages.sample.functions import (
     call_for_number,
     is_bias,
     shown,
-    uniform,
 )
 from outcrop.stages.sample.needs import LEAST_DRAWS
 from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
@@ -201,12 +200,8 @@ def grow_plainly(
                     )
                 for edge in mine:
                     prefetch_many(columns, edge)
-                runs[used, 0], runs[used, 1], runs[used, 2], runs[used, 3] = (
-                    first_instance + instance,
-                    number,
-                    node,
-                    count,
-                )
+                runs[used, 0], runs[used, 1] = first_instance + instance, number
+                runs[used, 2], runs[used, 3] = node, count
                 used, drawn = used + 1, drawn + count
             found, filled, low = sources[filled : filled + drawn], filled + drawn, high
             for index in range(drawn):
@@ -305,10 +300,8 @@ def draw_by_bias(
                 continue
             while cursor >= hop.firsts[entry + 1]:
                 entry += 1
-            edge, degree = (
-                rows.offsets[hop.nodes[entry]] + cursor - hop.firsts[entry],
-                hop.firsts[entry + 1] - hop.firsts[entry],
-            )
+            edge = rows.offsets[hop.nodes[entry]] + cursor - hop.firsts[entry]
+            degree = hop.firsts[entry + 1] - hop.firsts[entry]
             base = rows.bases[edge >> rows.shift]
             if base == ABSENT:
                 waiting[edge >> rows.shift] += 1
@@ -330,13 +323,8 @@ def draw_by_bias(
                     if lot < lots[0]:
                         _sink(lots, mine, count, lot, cursor)
                 cursor += 1
-        state[index, CURSOR], state[index, ENTRY], state[index, FILLED], state[index, PASS] = (
-            cursor,
-            entry,
-            filled,
-            turn,
-        )
-        sums[index] = total
+        state[index, CURSOR], state[index, ENTRY] = cursor, entry
+        state[index, FILLED], state[index, PASS], sums[index] = filled, turn, total
 
 
 @kernel(ROWS, HOP, int64, int64[::1], int32[::1])
@@ -380,20 +368,9 @@ def read_edges(
                 continue
             if hop.functions.update:
                 key = _key_of(hop.key, hop.number, hop.first_instance + hop.owners[entry], hop.nodes[entry])
-                weight, luck = (
-                    rows.weights[edge + base] if len(rows.weights) else np.float32(1),
-                    uniform(draw64(key, FOR_UPDATE), edge),
-                )
-                view = shown(
-                    hop.keys,
-                    hop.number,
-                    degree,
-                    rows.offsets[other + 1] - rows.offsets[other],
-                    weight,
-                    False,
-                    False,
-                    luck,
-                )
+                weight = rows.weights[edge + base] if len(rows.weights) else np.float32(1)
+                luck, theirs = uniform(draw64(key, FOR_UPDATE), edge), rows.offsets[other + 1] - rows.offsets[other]
+                view = shown(hop.keys, hop.number, degree, theirs, weight, False, False, luck)
                 action = call_for_integer(hop.functions.update, view)
             joins[index] = action == Action.MOVE
             if action != Action.MOVE and action != Action.STAY:

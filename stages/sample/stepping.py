@@ -13,7 +13,7 @@ from numba import float64, int16, int32, int64, types
 
 from outcrop.stages.graph.compiled import helper, inline, kernel
 from outcrop.stages.graph.intrinsics import prefetch_many
-from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.graph.randomness import draw64, uniform
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
     BAD_ACTION,
@@ -28,7 +28,6 @@ from outcrop.stages.sample.functions import (
     call_for_number,
     is_bias,
     shown,
-    uniform,
 )
 from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
 
@@ -150,12 +149,8 @@ def _begin(rows: Rows, rules: Rules, own: Walkers) -> None:
             state[walker, LOW], state[walker, HIGH], phase = 0, degree - 1, SEARCH
             prefetch_many(rows.sums, first + degree // 2 + rows.bases[np.uintp(first >> rows.shift)])
         else:
-            low, phase = (
-                int(
-                    _luck(rules.key, own.first + lanes[BEGIN, lane], state[walker, STEP] + 1, tries, FOR_EDGE) * degree
-                ),
-                READ,
-            )
+            luck = _luck(rules.key, own.first + lanes[BEGIN, lane], state[walker, STEP] + 1, tries, FOR_EDGE)
+            low, phase = int(luck * degree), READ
             state[walker, LOW] = low
             prefetch_many(rows.columns, first + low + rows.bases[np.uintp(first + low >> rows.shift)])
         _push(lanes, sizes, phase, walker)
@@ -203,16 +198,8 @@ def _scan(rows: Rows, rules: Rules, own: Walkers) -> None:
                 state[walker, PHASE], own.pages[walker] = SCAN, edge >> rows.shift
                 break
             other, weight = rows.columns[edge + base], rows.weights[edge + base] if len(rows.weights) else np.float32(1)
-            view = shown(
-                rules.keys,
-                step,
-                degree,
-                offsets[other + 1] - offsets[other],
-                weight,
-                other == state[walker, PREVIOUS],
-                False,
-                0,
-            )
+            theirs, back = offsets[other + 1] - offsets[other], other == state[walker, PREVIOUS]
+            view = shown(rules.keys, step, degree, theirs, weight, back, False, 0)
             bias = call_for_number(rules.functions.edge_bias, view)
             own.counters[FAULT] = own.counters[FAULT] if is_bias(bias) else BAD_BIAS
             sums[walker, 0] += bias * weight if len(rules.totals) else bias
@@ -249,11 +236,8 @@ def _judge(rows: Rows, rules: Rules, own: Walkers) -> None:
         node, other, step = np.uintp(state[walker, NODE]), np.uintp(state[walker, NEIGHBOUR]), state[walker, STEP] + 1
         edge, first, previous = offsets[node] + state[walker, LOW], offsets[other], state[walker, PREVIOUS]
         weight = rows.weights[edge + rows.bases[edge >> rows.shift]] if len(rows.weights) else np.float32(1)
-        mine, degree, back = (
-            offsets[node + np.uintp(1)] - offsets[node],
-            offsets[other + np.uintp(1)] - first,
-            state[walker, NEIGHBOUR] == previous,
-        )
+        mine, degree = offsets[node + np.uintp(1)] - offsets[node], offsets[other + np.uintp(1)] - first
+        back = state[walker, NEIGHBOUR] == previous
         apart = near = call_for_number(
             rules.functions.edge_bias, shown(rules.keys, step, mine, degree, weight, back, False, 0)
         )
@@ -311,14 +295,9 @@ def _destination(rows: Rows, rules: Rules, own: Walkers, walker: int) -> int:
     """Return where `update` sends a walker, or -1."""
     state, offsets, instance = own.state, rows.offsets, own.first + walker
     node, other, step = state[walker, NODE], state[walker, NEIGHBOUR], state[walker, STEP] + 1
-    degrees, luck = (
-        (offsets[node + 1] - offsets[node], offsets[other + 1] - offsets[other]),
-        _luck(rules.key, instance, step, 0, FOR_UPDATE),
-    )
-    action = call_for_integer(
-        rules.functions.update,
-        shown(rules.keys, step, degrees[0], degrees[1], 0, other == state[walker, PREVIOUS], False, luck),
-    )
+    mine, theirs = offsets[node + 1] - offsets[node], offsets[other + 1] - offsets[other]
+    luck, back = _luck(rules.key, instance, step, 0, FOR_UPDATE), other == state[walker, PREVIOUS]
+    action = call_for_integer(rules.functions.update, shown(rules.keys, step, mine, theirs, 0, back, False, luck))
     if action == Action.MOVE or action == Action.STAY:
         return other if action == Action.MOVE else node
     if action == Action.JUMP:
@@ -403,15 +382,8 @@ def advance(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray) -> bool
 @kernel(ROWS, RULES, WALKERS, int64[::1])
 def advance_plainly(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray) -> bool:
     """The same, and twice as quick, for walkers that only follow edges, all alike. Their state moves into the lanes."""
-    state, pages, out, log, offsets, bases, columns = (
-        own.state,
-        own.pages,
-        own.out,
-        own.log,
-        rows.offsets,
-        rows.bases,
-        rows.columns,
-    )
+    state, pages, out, log = own.state, own.pages, own.out, own.log
+    offsets, bases, columns = rows.offsets, rows.bases, rows.columns
     walkers, keys, nodes, steps, edges = np.empty((5, LANES), np.int64)
     busy, cursor, logged, taken, shift = 0, 0, own.counters[LOGGED], 0, rows.shift & 63
     while len(out) or logged + LANES <= len(log):
@@ -446,11 +418,8 @@ def advance_plainly(rows: Rows, rules: Rules, own: Walkers, waiting: np.ndarray)
             pages[walker] = edge >> shift if base == ABSENT else DONE  # and DONE >> shift is DONE
             walkers[at], keys[at], nodes[at], steps[at] = walkers[busy], keys[busy], nodes[busy], steps[busy]
     for lane in range(busy):
-        state[walkers[lane], NODE], state[walkers[lane], STEP], pages[walkers[lane]] = (
-            nodes[lane],
-            steps[lane],
-            len(bases) - 1,
-        )
+        state[walkers[lane], NODE], state[walkers[lane], STEP] = nodes[lane], steps[lane]
+        pages[walkers[lane]] = len(bases) - 1
     own.counters[LOGGED], own.counters[STEPS] = logged, own.counters[STEPS] + taken
     if busy or cursor < len(pages):
         return False

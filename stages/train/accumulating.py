@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.pipeline.sizes import PAGE, ranges, round_up
+from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.train.rig import Rig
 from outcrop.stages.train.streams import RowWriter
 
@@ -65,7 +65,7 @@ class Accumulator:
 
     def _hand_on(self, writer: RowWriter, split: str | None, hops: int, low: int, sums: Tensor) -> None:
         nodes = self._rig.nodes
-        for block in range(low // nodes.block_rows, -(-(low + len(sums)) // nodes.block_rows)):
+        for block in range(low // nodes.block_rows, ceil_div(low + len(sums), nodes.block_rows)):
             wanted = nodes.within(split, hops, block) - low
             wanted = wanted[(wanted >= 0) & (wanted < len(sums))]
             writer.append(sums.index_select(0, self._rig.device.place(torch.from_numpy(wanted))))

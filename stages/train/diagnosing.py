@@ -35,9 +35,9 @@ def diagnose(resources: Resources, folder: Path) -> Iterator[Finding]:
             try:
                 for check in checks:
                     check(device)
-                yield Finding(name, "agrees with its reference", True)
+                yield Finding.of_check(name, True)
             except AssertionError as error:
-                yield Finding(name, f"DIFFERS from its reference: {error}", False, ok=False)
+                yield Finding.of_check(name, False, str(error))
 
 
 def _speeds(device: Device, buffer: Buffer, out: str, back: str) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import MIB
-from outcrop.stages.graph.cpu import Cpu
+from outcrop.stages.graph.cpu.device import Cpu
 from outcrop.stages.graph.device import Device
 from outcrop.stages.graph.hardware import Hardware, blas_workspace
 

@@ -243,10 +243,8 @@ def _crossing(dots: bool) -> Any:
             lanes = min(size, code.lanes)
             others = {low: code.load(code.at(own, at, column, low), lanes) for low in range(0, size * dots, lanes)}
             with code.sums(code.at(out, at, column), size, lanes) as sums, code.loop(_I64(0), count) as entry:
-                row, scale = (
-                    code.at(memory, code.item(starts, entry), column),
-                    code.spread(code.item(scales, entry), lanes),
-                )
+                row = code.at(memory, code.item(starts, entry), column)
+                scale = code.spread(code.item(scales, entry), lanes)
                 if dots:
                     dot = cgutils.alloca_once_value(builder, code.load(part(entry), lanes))
                 for low, total in sums.items():

@@ -133,10 +133,8 @@ class SparseFile:
         for first, last in ranges(0, pointers.shape[0] - 1, size):
             offsets = np.concatenate([offsets[-1:], pointers.read(last - first)])
             for low, high in ranges(int(offsets[0]), int(offsets[-1]), size):
-                major, minor = (
-                    np.repeat(np.arange(first, last), np.diff(offsets.clip(low, high))),
-                    indices.read(high - low),
-                )
+                major = np.repeat(np.arange(first, last), np.diff(offsets.clip(low, high)))
+                minor = indices.read(high - low)
                 yield (major, minor) if self.layout == "csr" else (minor, major)
 
 

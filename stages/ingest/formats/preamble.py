@@ -32,10 +32,8 @@ def is_matrix_market(path: Path) -> bool:
 
 def open_matrix_market(path: Path) -> tuple[TextTable, Preamble]:
     banner = _first_line(path).lower().lstrip("%").split()
-    fields, mirrors = (
-        ("pattern", "real", "double", "integer", "unsigned-integer"),
-        {"general": 0, "symmetric": 1, "skew-symmetric": -1},
-    )
+    fields = ("pattern", "real", "double", "integer", "unsigned-integer")
+    mirrors = {"general": 0, "symmetric": 1, "skew-symmetric": -1}
     if (
         len(banner) != 5
         or banner[:3] != ["matrixmarket", "matrix", "coordinate"]

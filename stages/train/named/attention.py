@@ -139,10 +139,8 @@ class AttentionHop:
     def _projected(self, scope: Scope, source: str, output: str) -> str:
         finish: Callable[..., None] = self._project
         if scope.is_sparse(source):
-            source, finish = (
-                scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.width, 1),
-                self._source_scores,
-            )
+            source = scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.width, 1)
+            finish = self._source_scores
         return scope.add(Apply((source,), output, finish), self._row_width(1), 1)
 
     def _gather(self, scope: Scope, source: str, tag: str, slopes: bool) -> dict[str, str]:

@@ -45,17 +45,13 @@ class Layer:
         self.hop: SumHop | AttentionHop | NoHop
         self.reach = int(keys.name != "mlp")
         if keys.name == "gcn":
-            self.hop, self.bias = (
-                SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, coded),
-                f"{conv}bias",
-            )
+            self.hop = SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, coded)
+            self.bias = f"{conv}bias"
             self.weights = {self.hop.weight: _glorot(outward, inward), self.bias: Weight((outward,))}
         elif keys.name == "gat":
             channels = outward if self.last else outward // keys.heads
-            self.hop, self.bias = (
-                AttentionHop(inward, keys.heads, channels, self.last, keys.dropout, conv),
-                f"{conv}bias",
-            )
+            self.hop = AttentionHop(inward, keys.heads, channels, self.last, keys.dropout, conv)
+            self.bias = f"{conv}bias"
             self.weights = {f"{conv}att_{side}": _glorot(1, keys.heads, channels) for side in ("src", "dst")}
             self.weights |= {self.bias: Weight((outward,)), f"{conv}lin.weight": _glorot(self.hop.width, inward)}
         elif keys.name == "mlp":
@@ -201,10 +197,8 @@ class NamedModel(Model):
         for number, layer in reversed(list(enumerate(self.layers, 1))):
             scopes.insert(0, Scope(program, number, hops, lean, dropout))
             hops = ALL if program.training and layer.batch_norms else hops + layer.reach
-        source, hop = (
-            program.constant(FEATURES, 0 if self.by_column else self._code_words or self.features),
-            self.layers[0].hop,
-        )
+        source = program.constant(FEATURES, 0 if self.by_column else self._code_words or self.features)
+        hop = self.layers[0].hop
         if self._code_words and not (isinstance(hop, SumHop) and hop.aggregated_once and not hop.root):
             source = decode_features(
                 program, scopes[0].hops if isinstance(hop, SumHop) and hop.aggregated_once else hops, self.features

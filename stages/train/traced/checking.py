@@ -83,10 +83,8 @@ def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], di
         if _differ(value, whole[own] if by_row else whole, scale):
             raise refusal(node.meta["place"], "gives another result on a partition than on the whole graph")
 
-    program, run = (
-        Program("probe", None, training=model.training),
-        Run({}, {name: torch.zeros_like(each) for name, each in parameters.items()}),
-    )
+    program = Program("probe", None, training=model.training)
+    run = Run({}, {name: torch.zeros_like(each) for name, each in parameters.items()})
     forward = Builder(cut, program).forward()
     if expected:
         forward.backward(program.constant("gradient", output[0].numel()))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-from outcrop.stages.graph.cpu import CpuKernels
+from outcrop.stages.graph.cpu.device import CpuKernels
 from outcrop.stages.graph.device import Device
 from outcrop.stages.train.block import Block, Machine, Run, Subgraph
 from outcrop.stages.train.graph import FEATURES, Program
