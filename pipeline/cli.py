@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from gc import freeze
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from outcrop.pipeline import running
+from outcrop.pipeline.differences import find_differences
 from outcrop.pipeline.doctor import examine
 from outcrop.pipeline.document import parse_yaml
 from outcrop.pipeline.errors import InputError, OutcropError, writing_to
@@ -50,6 +52,19 @@ Forced = Annotated[list[str] | None, typer.Option("--force", metavar="STAGE", he
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"outcrop {version('outcrop')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Take the options that come before any command."""
+
+
 @app.command()
 def run(
     recipe: RecipePath,
@@ -59,7 +74,7 @@ def run(
     force: Forced = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run the named stages and what they need, reusing stored results."""
+    """Run a recipe. It takes the named stages and what they need, reusing stored results."""
 
     def work() -> dict[str, Any]:
         if sweeps:
@@ -73,7 +88,7 @@ def run(
 def plan(
     recipe: RecipePath, stages: Stages = None, settings: Settings = None, force: Forced = None, as_json: AsJson = False
 ) -> None:
-    """Say what a run would reuse and run, with its schedule, memory and disk. Changes nothing."""
+    """Say what a run would do and take. It gives the schedule, memory and disk, and changes nothing."""
 
     def work() -> dict[str, Any]:
         planned = make_plan(load_recipe(recipe, _overrides(settings)), stages or (), force or ())
@@ -99,7 +114,7 @@ def plan(
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
-    """Write DIR/recipe.yaml, a commented starter for the graph files there. Overwrites nothing."""
+    """Write a first recipe for the graph files in a folder. It is DIR/recipe.yaml, and overwrites nothing."""
 
     def show(answer: dict[str, Any]) -> None:
         print(f"wrote {answer['recipe']}. Next: outcrop run {shlex.quote(answer['recipe'])}")
@@ -113,7 +128,8 @@ def info(store: StorePath, as_json: AsJson = False) -> None:
 
     def work() -> dict[str, Any]:
         opened = Store.existing(store)
-        names = opened.read_index("names")
+        names, results = opened.read_index("names"), sorted(opened.results(), key=lambda result: result.created)
+        differences = find_differences({result.key: result for result in results})
         return {
             "results": [
                 {
@@ -123,8 +139,9 @@ def info(store: StorePath, as_json: AsJson = False) -> None:
                     "age_seconds": time.time() - result.created,
                     "origin": result.origin,
                     "path": str(result.path),
+                    "differences": differences[result.key],
                 }
-                for result in sorted(opened.results(), key=lambda result: result.created)
+                for result in results
             ]
         }
 
@@ -170,7 +187,7 @@ def gc(
 def report(
     store: StorePath, to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")], as_json: AsJson = False
 ) -> None:
-    """Write one self-contained page about a store: its stages, curves, memory, times and partitions."""
+    """Write one web page about a store. It has the stages, curves, memory, times and partitions."""
 
     def work() -> dict[str, Any]:
         from outcrop.pipeline.report.page import write_report
@@ -187,7 +204,7 @@ def doctor(
     scratch: Annotated[Path, typer.Option(metavar="FOLDER", help="A folder on the disk to measure.")] = Path(),
     as_json: AsJson = False,
 ) -> None:
-    """Show the device, the I/O path and the disk's speed, and check each kernel against its reference."""
+    """Check this machine. It shows the device, the I/O path and the disk's speed, and tests each kernel."""
 
     def work() -> dict[str, Any]:
         findings = []

@@ -20,5 +20,11 @@ def examine(device: str, scratch: Path) -> Iterator[Finding]:
     if not scratch.is_dir():
         raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
     with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:
+        checks = []  # held back, so that they stand together after what is said of the machine
         for stage in own_types().values():
-            yield from stage.diagnose(resources, Path(folder))
+            for finding in stage.diagnose(resources, Path(folder)):
+                if isinstance(finding.value, bool):
+                    checks.append(finding)
+                else:
+                    yield finding
+    yield from checks

@@ -37,10 +37,12 @@ def print_results(answer: dict[str, Any]) -> None:
             _age(result["age_seconds"]),
             "{recipe}:{stage}".format(**result["origin"]),
             Path(result["path"]).name,
+            ", ".join(f"{key}={value}" for key, value in result["differences"].items()),
         ]
         for result in answer["results"]
     ]
-    _print_table([["name", "type", "size", "age", "origin", "folder"], *rows])
+    last = "differs in" if any(row[-1] for row in rows) else ""
+    _print_table([["name", "type", "size", "age", "origin", "folder", last], *rows])
 
 
 def _age(seconds: float) -> str:

@@ -134,7 +134,8 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
         with _in_stage(step, plan):
             plan.store.update_index("costs", {result.key: cost | {"memory": recipe.resources.memory_limit()}})
     done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(peak)}"
-    progress.say("; ".join(filter(None, [done, format_figures(result.metrics)])))
+    figures = format_figures(step.stage.headline(result.metrics) or result.metrics)
+    progress.say("; ".join(filter(None, [done, figures])))
     for path in filter(None, [*(result.path / name for name in result.user_files), target]):
         progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
     return result, {

@@ -132,6 +132,30 @@ def test_info_lists_results(outcrop):
     ]
 
 
+def test_info_tells_the_points_of_a_sweep_apart(outcrop):
+    outcrop("run", "recipe.yaml", "tiles", "--sweep", "stages.parts.parts=2,3")
+    results = json.loads(outcrop("info", "test.store", "--json").stdout)["results"]
+    assert [each["differences"] for each in results if each["type"] != "partition"] == [
+        {},
+        {"partition: parts": "2"},
+        {"partition: parts": "3"},
+    ]
+    assert re.search(r"differs in\n.*\n.* parts=2\n", outcrop("info", "test.store").stdout)
+
+
+def test_help_is_whole_and_there_is_a_version(outcrop):
+    assert "..." not in outcrop("--help").stdout.partition("Commands:")[2]
+    assert re.fullmatch(r"outcrop \d+\.\d+\S*\n", outcrop("--version").stdout)
+
+
+def test_compiling_is_announced_once_and_only_when_it_happens(tmp_path):
+    kernels = (f"@kernel(types.int64)\ndef {name}(x):\n    return x + 1\n" for name in ("one", "two"))
+    source = "\n".join(["from numba import types", "from outcrop.stages.graph.compiled import kernel", *kernels])
+    (tmp_path / "kernels.py").write_text(source)
+    runs = (subprocess.run([sys.executable, tmp_path / "kernels.py"], capture_output=True, check=True) for _ in "12")
+    assert [done.stderr.count(b"compiling kernels") for done in runs] == [1, 0]
+
+
 def test_a_terminal_gets_bars(outcrop):
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "outcrop.pipeline", "run", "recipe.yaml", "graph", "--json"]

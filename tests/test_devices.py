@@ -84,7 +84,7 @@ def brief(monkeypatch):
 def test_doctor_finds_the_io_path_by_trying_it(tmp_path, simulated, brief, gpudirect, path):
     simulated.gpudirect = gpudirect
     findings = json.loads(doctor(tmp_path).stdout)["findings"]
-    assert path in findings["I/O path"]
+    assert path in findings["I/O path"] and next(iter(findings)) == "device"
     assert findings["device"] == "cuda:0" and findings["host to GPU"] > 0 and findings["aggregation"] is True
     assert not list(tmp_path.iterdir())
 

@@ -1,46 +1,20 @@
 """Read a store's manifests into the sections of its report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any
 
+from outcrop.pipeline.differences import find_differences, flatten
 from outcrop.pipeline.report.content import MOST_CHARTED, Bars, Entry, Flow, Section, Table
-from outcrop.pipeline.sizes import MIB, format_bytes, format_figures, format_value
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.sizes import MIB, format_bytes, format_figures
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.uses import own_types
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        yield from _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, format_value(value))]
-
-
-def _settings(result: Result, results: Mapping[str, Result]) -> dict[str, str]:
-    """Return its keys, and those of the results that it was made from, by their type."""
-    settings, waiting, seen = dict(_flat(result.identity["parameters"])), [result], set[str]()
-    for each in waiting:
-        for key in each.identity["inputs"].values():
-            if key in results and key not in seen:
-                seen.add(key)
-                waiting.append(earlier := results[key])
-                settings = dict(_flat(earlier.identity["parameters"], f"{earlier.use}: ")) | settings
-    return settings
 
 
 def _entries(store: Store) -> list[Entry]:
     opened = filter(None, map(store.named, store.names()))
     results = {each.key: each for each in sorted([*store.results(), *opened], key=lambda each: each.created)}
-    settings = {key: _settings(each, results) for key, each in results.items()}
-    kinds = defaultdict[str, list[dict[str, str]]](list)
-    for key, each in results.items():
-        kinds[each.use].append(settings[key])
-    differing = {
-        use: [name for name in sorted(set().union(*kin)) if len({each.get(name) for each in kin}) > 1]
-        for use, kin in kinds.items()
-    }
-    costs, entries = store.read_index("costs"), []
+    differences, costs, entries = find_differences(results), store.read_index("costs"), []
     leading = defaultdict[str, list[str]](list)
     for name, key in store.read_index("names").items():
         leading[key].append(name)
@@ -48,9 +22,8 @@ def _entries(store: Store) -> list[Entry]:
     total, seen = Counter(names.values()), Counter[str]()
     for key, result in results.items():
         seen[name := names[key]] += 1
-        differences = {each: settings[key].get(each, "default") for each in differing[result.use]}
         label = f"{name} #{seen[name]}" if total[name] > 1 else name
-        entries.append(Entry(name, label, result, differences, costs.get(key, {})))
+        entries.append(Entry(name, label, result, differences[key], costs.get(key, {})))
     return entries
 
 
@@ -73,7 +46,9 @@ def _row(entry: Entry) -> dict[str, str]:
         "made": f"{datetime.fromtimestamp(result.created):%Y-%m-%d %H:%M}",
         "seconds": f"{entry.cost['seconds']:.1f}" if entry.cost else "",
         "size": format_bytes(result.size),
-        "keys": ", ".join(f"{key}: {text}" for key, text in _flat(result.identity["parameters"]) if key[-4:] != "path"),
+        "keys": ", ".join(
+            f"{key}: {text}" for key, text in flatten(result.identity["parameters"]) if key[-4:] != "path"
+        ),
         "metrics": format_figures(stage.headline(result.metrics) if stage else result.metrics),
     }
 

@@ -6,10 +6,18 @@ is measured, so the compiler's memory is counted. numba's cache does not see edi
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
 from numba import types
+
+from outcrop.pipeline.progress import Progress
+
+
+@cache
+def _announce_compiling() -> None:
+    Progress("outcrop").say("compiling kernels, which a stage does the first time that it runs after installing")
 
 
 def kernel(
@@ -20,7 +28,14 @@ def kernel(
     With `slices` it allocates nothing and counts no references, so that slicing an array is free.
     """
     fastmath = {"contract", "reassoc"} if reorder else {"contract"} if fast else False
-    return numba.njit(arguments, nogil=True, cache=True, error_model="numpy", fastmath=fastmath, _nrt=not slices)
+    build = numba.njit(arguments, nogil=True, cache=True, error_model="numpy", fastmath=fastmath, _nrt=not slices)
+
+    def declare(function: Callable[..., Any]) -> Any:
+        if (built := build(function)).stats.cache_misses:
+            _announce_compiling()
+        return built
+
+    return declare
 
 
 def inline(function: Callable[..., Any]) -> Any:

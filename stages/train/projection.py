@@ -111,4 +111,6 @@ def describe(schedule: Schedule, blocking: Blocking, placement: Placement) -> st
 
 def _moved(costs: list[Cost]) -> str:
     read, written = sum(cost.read for cost in costs), max(0, sum(cost.written for cost in costs))
-    return f"reads about {format_bytes(read)} and writes {format_bytes(written)}"
+    return (
+        f"reads about {format_bytes(read)} and writes {format_bytes(written)}" if read or written else "needs no disk"
+    )
