@@ -12,10 +12,11 @@ compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)
 @compiled
 def total_degree(offsets, nodes, stride):
     total = 0
-    for index in range(0, len(nodes), stride):
-        for band in range(len(offsets)):
+    for band in offsets:
+        for index in range(0, len(nodes), stride):
+            prefetch(band, np.int64(nodes[np.uintp(min(index + 32 * stride, len(nodes) - 1))]))
             node = np.uintp(nodes[np.uintp(index)])
-            total += np.int64(offsets[np.uintp(band), node + ONE] - offsets[np.uintp(band), node])
+            total += np.int64(band[node + ONE] - band[node])
     return total
 
 

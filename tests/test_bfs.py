@@ -1,6 +1,7 @@
 """`bfs` against SciPy, with Graph500's rules for its trees."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -10,8 +11,11 @@ from graphs import TINY, preprocessing, run_stages
 from scipy.sparse import csgraph
 
 from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.bfs.levels import BATCH, Side, total_degree
 from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph.hardware import Hardware
+from outcrop.stages.graph.tiles import Strip, Tiles
 
 
 def made(kind):
@@ -83,6 +87,19 @@ def test_a_gpu_gives_the_same_trees(tmp_path, gpu, monkeypatch, kind):
     monkeypatch.setattr(Hardware, "memory", 0)
     found, report = searched(tmp_path, stages, {"device": "cuda"}, roots=roots)
     assert found == table and report["metrics"]["peak_device_bytes"] > 0
+
+
+def test_degrees_are_scipys_for_any_batch_and_stride(tmp_path):
+    result = Result(Path(run_stages(tmp_path, ingested(tmp_path, "one way")[0])["tiles"]["path"]))
+    degrees = np.diff(open_store(tmp_path / "test.store")["tiles"].to_scipy().tocsr().indptr)
+    degrees, tiles = degrees[result.cold("order").load()], Tiles(result, "out", False, 64)
+    starts, columns = (array.read().view(np.uint8) for array in tiles.arrays)
+    side = Side.of(tiles.index).holding(Strip(tiles.index, 0, 0, 0, starts, columns, starts[:0]))
+    asked = np.random.default_rng(0).integers(len(degrees), size=7 * BATCH, dtype=np.int32)
+    assert [total_degree(side, np.int32([node]), 1) for node in range(len(degrees))] == degrees.tolist()
+    for count in (0, BATCH - 1, BATCH, BATCH + 1, 3 * BATCH + 1, len(asked)):
+        for stride in (1, 3, 2 * BATCH):
+            assert total_degree(side, asked[:count], stride) == degrees[asked[:count:stride]].sum()
 
 
 def test_a_search_reads_only_the_tiles_that_it_touches(tmp_path, monkeypatch):

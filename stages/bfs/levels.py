@@ -11,7 +11,7 @@ import numpy as np
 from numba import int32, int64, types, uint16, uint32, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import column_at, lowest_bit, popcount, prefetch
+from outcrop.stages.graph.intrinsics import column_at, lowest_bit, on_stack, popcount, prefetch, prefetch_many
 from outcrop.stages.graph.tiles import Index, Strip
 
 NONE = np.iinfo(np.int32).max
@@ -19,6 +19,7 @@ PULL = 14  # a level is pulled if its edges are over this share of those left
 NEAR = 10  # the logarithm of the nodes that share an entry of `near`
 MOST_COUNTED = 4096  # nodes of a frontier, whose degrees stand for the rest
 AHEAD = 8
+BATCH = 256  # nodes whose degrees are looked up together
 
 
 class Side(NamedTuple):
@@ -104,11 +105,29 @@ def _span(side: Side, band: int, node: int) -> tuple[int, int]:
 
 @kernel(SIDE, given(int32), int64, slices=True)
 def total_degree(side: Side, nodes: np.ndarray, stride: int) -> int:
-    total = 0
-    for index in range(0, len(nodes), stride):
-        for band in range(len(side.directory)):
-            begin, end = _span(side, np.uintp(band), np.int64(nodes[np.uintp(index)]))
-            total += end - begin
+    """Sum the degrees of nodes[::stride].
+
+    A lookup is a chain of cache misses: bits, rank, starts. Each is a loop over a batch, with no branch on what it
+    loads, so that the misses overlap. Empty rows drop out after the first.
+    """
+    places, slots, total = on_stack(BATCH), on_stack(BATCH), 0
+    for first in range(0, len(nodes), BATCH * stride):
+        batch = nodes[first : first + BATCH * stride : stride]
+        for tiles in side.directory:
+            for index, node in enumerate(batch):
+                part = np.uintp(_part_of(side.bounds, side.near, np.int64(node)))
+                places[index], slots[index] = 64 * tiles[part, 0] + node - side.bounds[part], tiles[part, 1]
+                prefetch_many(side.bits, places[index] >> 6)
+            count = 0
+            for index in range(len(batch)):
+                places[count], slots[count] = places[index], slots[index] - side.first_slot
+                count += is_set(side.bits, places[index])
+            for index in range(count):
+                word, below = np.uintp(places[index] >> 6), (ONE << np.uint64(places[index] & 63)) - ONE
+                slots[index] += side.rank[word] + popcount(side.bits[word] & below)
+            for index in range(count):
+                slot = np.uintp(slots[index])
+                total += int(side.starts[slot + ONE] - side.starts[slot])
     return total
 
 

@@ -38,6 +38,16 @@ def lowest_bit(_: Any, word: Any) -> Any:
     return types.int64(types.uint64), lambda _, builder, __, arguments: builder.cttz(arguments[0], ir.IntType(1)(0))
 
 
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, count: Any) -> Any:
+    """Return room for a constant number of int64, which lasts until the kernel returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return cgutils.alloca_once(builder, _I64, count.literal_value)
+
+    return types.CPointer(types.int64)(count), generate
+
+
 @inline
 def column_at(narrow: np.ndarray, wide: np.ndarray, first_column: int, edge: int) -> int:
     """Return the source of an edge of a strip, whose columns have one of two widths."""
