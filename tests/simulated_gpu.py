@@ -1,7 +1,8 @@
 """A GPU that does its work as late as it may, and out of order.
 
 It stands in for torch.cuda, CuPy and kvikio, so all of the product's own code runs, the kernels on the host.
-Streams and file transfers are queues. A queue moves when something waits for it, and otherwise only by chance.
+Streams and file transfers are queues. A queue moves when the host or another queue waits for one of its events, and
+otherwise only by chance.
 New memory is full of NaNs, and host and device tensors do not mix.
 """
 
@@ -41,14 +42,18 @@ class Queue:
         with self.gpu.lock:
             self.waiting.append(action)
             self.gpu.busy[self] = None
+            if self.gpu.hasty == ("kernels" if self is self.gpu.current() else "transfers"):
+                self.synchronize()
             self.gpu.drift()
 
     def step(self):
         action = self.waiting.popleft()
-        self.done += 1
         if not self.waiting:
             del self.gpu.busy[self]
-        action()
+        try:
+            action()
+        finally:
+            self.done += 1
 
     def record_event(self):
         with self.gpu.lock:
@@ -60,6 +65,9 @@ class Queue:
                     self.step()
 
         return SimpleNamespace(synchronize=synchronize)
+
+    def wait_event(self, event):
+        self.add(event.synchronize)
 
     def synchronize(self):
         self.record_event().synchronize()
@@ -168,7 +176,11 @@ class CuFile:
         return self
 
     def __exit__(self, *_):
-        os.close(self.descriptor)
+        self.__del__()
+
+    def __del__(self):
+        if descriptor := vars(self).pop("descriptor", None):
+            os.close(descriptor)
 
     def _transfer(self, kind, call, buffer, size, file_offset):
         gpu, direct = self.gpu, self.gpu.kvikio["compat_mode"] != CompatMode.ON
@@ -203,6 +215,7 @@ class SimulatedGpu:
         self.memory, self.gpudirect = 4 * GIB, None  # or "working" or "broken"
         self.mixing = False  # PyG makes tensors on its inputs' device, which here reads as the CPU
         self.eagerness, self.random = 0.3, random.Random(0)  # the chance that each call moves some queue on
+        self.hasty = None  # "kernels" or "transfers": those run as early as their events let them
         self.lock, self.local, self.busy = threading.RLock(), threading.local(), {}
         self.allocated = self.peak = self.most = self.most_pinned = 0
         self.buffers, self.pinned, self.workspaces, self.workspace_bytes = {}, {}, {}, 32 * MIB

@@ -131,8 +131,12 @@ class Runtime(ExitStack):
         )
         return Mark(stream.record_event())
 
+    @property
+    def kernels(self) -> Any:
+        return self._own.stream
+
     def queued(self) -> Mark:
-        return Mark(self._own.stream.record_event())
+        return Mark(self.kernels.record_event())
 
     def compile(self, source: str, names: list[str]) -> dict[str, Any]:
         """Return kernels by name, which CuPy keeps on disk. They launch on the calling thread's stream."""

@@ -5,8 +5,9 @@ passes through the host's tier, so it never pushes anything out.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,20 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
-from outcrop.pipeline.memory.gpu import Runtime
+from outcrop.pipeline.memory.gpu import Mark, Runtime
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import IO_THREADS, Transfer, Transfers
-from outcrop.pipeline.sizes import KIB, MIB
+from outcrop.pipeline.memory.transfers import IO_THREADS, Transfer, Transfers, wait_all
+from outcrop.pipeline.sizes import KIB, MIB, PAGE
 
 HOST = UNBOUNDED  # addresses from here on are in the host's tier
 THREADS, TASK_BYTES = 8, 4 * MIB
 BOUNCE_BYTES = (THREADS + IO_THREADS) * TASK_BYTES  # kvikio's own host buffers: one for each thread that transfers
 PROBE_BYTES = 64 * KIB  # a smaller transfer never reaches cuFile
+OPEN_FILES = 128  # opening one registers it with cuFile. Each takes two of the usual 1,024 descriptors
 
 # By default kvikio has one thread, and reads through the page cache.
 SETTINGS = {
@@ -63,12 +66,26 @@ def _move(start: Callable[..., Any], buffer: Tensor, offset: int, problem: str) 
         raise StoreError(problem.replace("{cause}", f"{len(buffer) - done:,} bytes were not moved"))
 
 
+def _hold(stream: Any, transfers: Iterable[Transfer]) -> None:
+    """Make a stream wait for transfers. kvikio's are on no stream, so for those the host has to wait."""
+    for transfer in transfers:
+        if isinstance(transfer, Mark):
+            stream.wait_event(transfer.event)
+        else:
+            wait_all([transfer])
+
+
 class GpuTransfers(Transfers):
+    """One host thread starts them all. Copies wait for events in their streams, and the disk's in an I/O thread."""
+
     def __init__(self, scratch: ScratchFile, runtime: Runtime) -> None:
         super().__init__(scratch)
         self._runtime = runtime
         self._arrays: dict[Path, Tensor] = {}
         self._spills, self._room = torch.empty(0, dtype=torch.uint8), Extents(0)
+        self._after: Sequence[Transfer] = ()
+        self._mailbox = self.pin(aligned_bytes(PAGE))
+        self._open_file = lru_cache(OPEN_FILES)(kvikio.CuFile)  # one that is dropped closes after its last read
         self.gpudirect = _has_gpudirect()
         try:
             self._opened = self._open()
@@ -96,27 +113,58 @@ class GpuTransfers(Transfers):
     def use_host(self, pool: Pool, arrays: Sequence[DiskArray], spills: int) -> None:
         for array in arrays:
             array.read_into(0, len(array), buffer := pool.allocate(array.nbytes))
-            self._arrays[array.path] = self._pin(buffer)
-        self._spills, self._room = self._pin(pool.allocate(spills)), Extents(spills)
+            self._arrays[array.path] = self.pin(buffer)
+        self._spills, self._room = self.pin(pool.allocate(spills)), Extents(spills)
 
-    def _pin(self, buffer: np.ndarray) -> Tensor:
+    def pin(self, buffer: np.ndarray) -> Tensor:
+        """Make whole pages of the host's memory fit for `upload` and `download`."""
         if len(buffer):
             self._runtime.pin(buffer)
         return torch.from_numpy(buffer)
 
-    def _copy_in(self, source: Tensor, buffer: Tensor) -> Transfer:
-        self._count("copied", len(source))
-        return self._runtime.copy(self._runtime.inward, source, buffer)
+    @contextmanager
+    def after(self, transfers: Sequence[Transfer]) -> Iterator[None]:
+        before, self._after = self._after, transfers
+        try:
+            yield
+        finally:
+            self._after = before
+
+    def before_kernels(self, transfers: Iterable[Transfer]) -> None:
+        _hold(self._runtime.kernels, transfers)
+
+    def _copy(self, stream: Any, source: Tensor, target: Tensor) -> Transfer:
+        _hold(stream, self._after)
+        return self._runtime.copy(stream, source, target)
+
+    def _start(self, kind: str, count: int, call: Callable[..., Any], *arguments: Any) -> Transfer:
+        def in_turn(earlier: Sequence[Transfer]) -> None:
+            wait_all(earlier)
+            call(*arguments)
+
+        return super()._start(kind, count, in_turn, self._after)
+
+    def upload(self, pinned: Tensor, buffer: Tensor) -> Transfer:
+        self._count("copied", len(pinned))
+        return self._copy(self._runtime.inward, pinned, buffer)
+
+    def download(self, buffer: Tensor, pinned: Tensor) -> Transfer:
+        self._count("copied", len(buffer))
+        return self._copy(self._runtime.outward, buffer, pinned)
+
+    def peek(self, buffer: Tensor) -> np.ndarray:
+        wait_all([self._copy(self._runtime.outward, buffer, self._mailbox)])
+        return self._mailbox.numpy()[: len(buffer)].copy()
 
     def read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> Transfer:
         if array.path in self._arrays:
-            return self._copy_in(self._arrays[array.path][array.first_page(low) : high * array.row_bytes], buffer)
+            return self.upload(self._arrays[array.path][array.first_page(low) : high * array.row_bytes], buffer)
         return self._start("read", array.buffer_bytes(low, high), self._read_rows, array, low, high, buffer)
 
     def _read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> None:
         for path, offset, count in array.extents(low, high):
-            with kvikio.CuFile(path) as file:
-                _move(file.pread, buffer[:count], offset, f"cannot read {path}: {{cause}}. Check the disk.")
+            file = self._open_file(path)
+            _move(file.pread, buffer[:count], offset, f"cannot read {path}: {{cause}}. Check the disk.")
             buffer = buffer[count:]
 
     def take(self, count: int) -> int:
@@ -132,13 +180,12 @@ class GpuTransfers(Transfers):
     def write(self, address: int, buffer: Tensor) -> Transfer:
         if address < HOST:
             return self._start("written", len(buffer), self._write, address, buffer)
-        self._count("copied", len(buffer))
-        return self._runtime.copy(self._runtime.outward, buffer, self._spills[address - HOST :])
+        return self.download(buffer, self._spills[address - HOST :])
 
     def read(self, address: int, buffer: Tensor) -> Transfer:
         if address < HOST:
             return self._start("read", len(buffer), self._read, address, buffer)
-        return self._copy_in(self._spills[address - HOST :][: len(buffer)], buffer)
+        return self.upload(self._spills[address - HOST :][: len(buffer)], buffer)
 
     def _write(self, address: int, buffer: Tensor) -> None:
         problem = f"cannot spill to {self._scratch.path.parent}: {{cause}}. Free space, or set `resources.scratch`."
@@ -149,11 +196,12 @@ class GpuTransfers(Transfers):
         _move(self._file.pread, buffer, address, problem)
 
     def copy(self, source: Tensor, target: Tensor) -> list[Transfer]:
-        return [self._runtime.copy(self._runtime.outward, source, target)]
+        return [self._copy(self._runtime.outward, source, target)]
 
     def queued(self) -> list[Transfer]:
         return [self._runtime.queued()]
 
     def close(self) -> None:
         super().close()
+        self._open_file.cache_clear()
         self._opened.close()

@@ -1,12 +1,16 @@
 """Move bytes between the disk and the memory that a device computes in, behind the computation.
 
-Whatever runs in the background returns a `Transfer`, and `wait_all` is the only way that anything waits for one.
+Whatever runs in the background returns a `Transfer`. There are three ways to wait for one: `wait_all` blocks the host,
+`Transfers.before_kernels` holds back the device's kernels, and `Transfers.after` holds back other transfers.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Protocol
+
+import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
@@ -77,6 +81,22 @@ class Transfers:
     def queued(self) -> list[Transfer]:
         """Return what stands for all the computation that this thread has asked of the device so far."""
         return []
+
+    def before_kernels(self, transfers: Iterable[Transfer]) -> None:
+        """Make the computation that is asked from now on wait for these transfers."""
+        for transfer in transfers:
+            transfer.result()
+
+    @contextmanager
+    def after(self, transfers: Sequence[Transfer]) -> Iterator[None]:
+        """Make the transfers that start inside this block wait for these."""
+        for transfer in transfers:
+            transfer.result()
+        yield
+
+    def peek(self, buffer: Buffer) -> np.ndarray:
+        """Return at most a page of the device's bytes. The host waits for them, and for no later kernel."""
+        return buffer
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
