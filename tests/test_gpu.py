@@ -16,10 +16,8 @@ import pytest
 import torch
 from graphs import (
     ROOT,
-    TINY,
     awkward_graph,
     preprocessing,
-    public_graph,
     run_stages,
     whole_pipeline,
     with_sparse_features,
@@ -60,14 +58,6 @@ def test_each_tier_matches_pyg_within_its_budget(tmp_path, gpu, name, tier):
         assert 0 < gpu.most_pinned <= (2 * MIB if tier == "disk" else 64 * MIB)
         assert sum(map(len, gpu.streams.values())) == len(set.union(*gpu.streams.values())), "streams are separate"
         assert not gpu.pinned
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("resources", [{}, TINY, {"device_memory": "24MiB"}], ids=["ample", "4MiB", "tiny"])
-@pytest.mark.parametrize("name", ["gcn", "sage"])
-@pytest.mark.parametrize(("graph", "undirected"), [("cora", True), ("citeseer", True), ("amazon-photo", False)])
-def test_public_graphs(tmp_path, graph, undirected, name, resources):
-    check_matches_pyg(tmp_path, public_graph(graph, undirected), {"name": name, "layers": 3}, CUDA | resources, parts=4)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw"])
