@@ -146,6 +146,32 @@ def test_attention_and_maximum_past_2_to_the_32():
     memory[FAR:], columns[FAR:] = [1, 2, 0, 3, 8, 0, 5, 4, 0], [1, 2]
     edges = np.array([FAR, FAR + 2]), columns, 4, 0, np.array([0]), 1, (FAR + 3 * np.arange(3)) << 16, memory
     sums, greatest = np.float32([0, 0, 0, 0, -np.inf]), np.float32([-np.inf, -np.inf, 0, 0])
-    launch("attend", 32, *edges, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, sums)
-    launch("maximize", 32, *edges, 2, 0, greatest)
+    launch("attend", 32, 0, 7, 0, *edges, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, sums)
+    launch("maximize", 32, 0, 7, 0, *edges, 2, 0, greatest)
     np.testing.assert_array_equal([*sums, *greatest], [9, 14, 3, 3, 1, 5, 8, 0, 0])
+
+
+def reduced(kernel, values, shift, state, *arguments):
+    """Reduce a row whose edges start at 3 and come from each of `values`, or from an absent node where that is None."""
+    count, absent = len(values), np.array([value is None for value in values])
+    memory = np.float32([(number % 7, value or 0) for number, value in enumerate(values)])
+    where = np.append(np.where(absent, -1, (2 * np.arange(count) + (kernel == "maximize")) << 16), -1)
+    edges = np.array([3, 3 + count]), np.arange(-3, count).astype(np.uint32), 4, 0, np.array([count]), 1, where, memory
+    out, chunks = np.float32(state), (3 + count) >> shift
+    partials = np.full((chunks, len(out)), np.nan, np.float32)
+    for hubs in (1, 0) if chunks else (0,):
+        launch(kernel, 32 * (chunks if hubs else 1), hubs, shift, partials, *edges, *arguments, out)
+    return out
+
+
+@pytest.mark.parametrize("usual", [None, -np.inf, 0, -2])
+@pytest.mark.parametrize("rare", [None, -np.inf, 0, 5, np.inf, np.nan])
+def test_a_hubs_chunks_merge_to_what_one_warp_finds(usual, rare):
+    """There are 39 chunks, of which most hold one value throughout. In attention the values are scores."""
+    values = [rare if edge in (70, 71, 600, 1290) else usual for edge in range(1300)]
+    for kernel, state, arguments in (
+        ("maximize", [-np.inf, 0], (1, 0)),
+        ("attend", [1, 1, 1, 1, -3], (0, 1, 1, 1, 0, np.float32([0]), 0.0, 0, 0)),
+    ):
+        split, whole = (reduced(kernel, values, shift, state, *arguments) for shift in (5, 20))
+        np.testing.assert_allclose(split, whole, rtol=1e-5 * (kernel == "attend"))

@@ -284,8 +284,12 @@ def check_loss(device: Device, width: int, count: int = 90) -> None:
 CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "aggregation": [partial(check_aggregation, width=width, packed=False, low=4) for width in (7, 47, 16, 256)],
     "packed aggregation": [partial(check_aggregation, width=width, packed=True, column_bytes=4) for width in (21, 300)],
-    "attention": [partial(check_attention, attention=Attention(3, 141, True, back, 0.3)) for back in (False, True)],
-    "maximum": [partial(check_maximum, width=75)],
+    "attention": [
+        partial(check_attention, attention=Attention(3, width, True, back, 0.3), count=count)
+        for width, count in ((141, 150), (6, 900))
+        for back in (False, True)
+    ],
+    "maximum": [partial(check_maximum, width=75), partial(check_maximum, width=5, count=900)],
     "records": [partial(check_records, width=75, form=form) for form in get_args(Form) if form != "sparse"],
     "bfloat16 aggregation": [partial(check_aggregation, width=299, packed=each, half=True) for each in (False, True)],
     "products that skip zeros": [partial(check_way_back, width=299, density=density) for density in (0.2, 1)],

@@ -111,10 +111,21 @@ class Cuda(Launcher):
         self.launch("find_spans", len(nodes), *strip_fields(strip), nodes, len(nodes), spans)
         return spans
 
-    def _reduce(self, kernel: str, strip: Strip, nodes: Tensor, slab: Slab, *arguments: Any, across: int) -> None:
+    def _chunks(self, strip: Strip, rows: int, width: int) -> tuple[int, Tensor]:
+        """Return the logarithm of the edges in a chunk of a hub, and room for `width` results of each chunk."""
+        # A strip has a start for at most each row of its block, even where few of the rows are wanted.
+        most = max(rows, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width)
+        shift = max(LEAST_CHUNK - 1, strip.edges // (most + 1)).bit_length()
+        return shift, self.empty(torch.float32, strip.edges >> shift, width)
+
+    def _reduce(
+        self, kernel: str, strip: Strip, nodes: Tensor, slab: Slab, *arguments: Any, out: Tensor, across: int
+    ) -> None:
         edges = self._spans(strip, nodes), strip.columns, strip.index.column_bytes, strip.band * strip.index.band_width
         rows = nodes, len(nodes), slab.where, slab.memory
-        self.launch(kernel, len(nodes) * WARP, *edges, *rows, *arguments, across=across)
+        shift, partials = self._chunks(strip, *out.shape)
+        for hubs, warps in ((True, len(partials) if len(nodes) else 0), (False, len(nodes))):
+            self.launch(kernel, warps * WARP, hubs, shift, partials, *edges, *rows, *arguments, out, across=across)
 
     def aggregate(
         self,
@@ -128,12 +139,9 @@ class Cuda(Launcher):
         loops: bool,
         add: bool,
     ) -> None:
-        index, edges, width, (count, stride) = strip.index, strip.edges, slab.width, block.shape
+        index, width, (count, stride) = strip.index, slab.width, block.shape
         spans = self._spans(strip, nodes)
-        # A strip has a start for at most each row of its block, even where few of the rows are wanted.
-        most_chunks = max(1, max(count, len(strip.starts) // 8) * HUB_BYTES_PER_ROW // (4 * width))
-        shift = (max(LEAST_CHUNK, ceil_div(edges, most_chunks)) - 1).bit_length()
-        sums = self.empty(torch.float32, edges >> shift, width)
+        shift, sums = self._chunks(strip, count, width)
         form = CODES if slab.codebook else PACKED if slab.packed else SINGLE if width % 4 else QUAD
         form = (PACKED_HALVES if slab.packed else HALVES) if slab.half else form
         codebook = (slab.codebook.entries, slab.codebook.span) if slab.codebook else (None, 0)
@@ -161,11 +169,11 @@ class Cuda(Launcher):
     ) -> None:
         shape = attention.heads, attention.width, attention.slopes, attention.transposed
         masks = float(attention.dropout), key, names
-        self._reduce("attend", strip, nodes, slab, loops, *shape, own, *masks, sums, across=attention.heads)
+        self._reduce("attend", strip, nodes, slab, loops, *shape, own, *masks, out=sums, across=attention.heads)
 
     def maximize(self, strip: Strip, nodes: Tensor, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         width = slab.columns if own is None else slab.columns // 2
-        self._reduce("maximize", strip, nodes, slab, width, own, out, across=ceil_div(width, WARP))
+        self._reduce("maximize", strip, nodes, slab, width, own, out=out, across=ceil_div(width, WARP))
 
     def activate(
         self,
