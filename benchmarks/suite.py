@@ -26,6 +26,7 @@ FURTHER = {
     "cluster": "on_cluster.py TOOLS",
     "compress": "compressing.py --data DATA --tools TOOLS",
     "scale": "scale.py TOOLS",
+    "gpu-host": "gpu_host.py TOOLS",
 }
 
 
