@@ -1,32 +1,27 @@
-"""The sampling kernels on the host. In place of the linker, they call an algorithm's functions through pointers."""
+"""The sampling kernels on the host. They call an algorithm's functions through pointers, so they are built once."""
 
 import ctypes
 from functools import cache
 
-import numba
-from numba import float64
+import cuda_on_host
 
-from outcrop.stages.graph.cuda.sources import source
-from outcrop.stages.sample.algorithms import View
+from outcrop.stages.graph.cuda import sources
 from outcrop.stages.sample.cuda import linking
-from outcrop.stages.sample.functions import RETURNS
 
 POINTERS = "".join(f"#define {role} (*{role})\n" for role in linking.ROLES)
-SOURCE = f"long long ROLES;\n{POINTERS}{source(linking.HERE)}".replace('extern "C" __device__ ', "")
+SOURCE = f"long long ROLES;\n{POINTERS}{sources.source(linking.HERE)}".replace('extern "C" __device__ ', "")
+HELPERS = (sources.HERE / "common.cuh").read_text() + (linking.HERE / "callbacks.cuh").read_text()
 
 
 @cache
-def flattened(function, role):
-    inner = numba.njit(function, error_model="numpy")
-
-    def flat(step, own_degree, degree, weight, back, linked, luck, p, q, probability):
-        return inner(View(step, own_degree, degree, weight, back, linked, luck, p, q, probability))
-
-    return numba.cfunc(RETURNS[role](*[float64] * len(View._fields)))(flat)
+def library_of(definitions):
+    """Build the CUDA C that functions were translated to."""
+    return cuda_on_host.build(f"{HELPERS}{definitions}\nKERNEL nothing(i64 unused) {{}}")["nothing"].library
 
 
-def bind(library, algorithm):
+def bind(library, algorithm, name):
     ctypes.c_longlong.in_dll(library, "ROLES").value = linking.role_bits(algorithm)
-    for role in linking.ROLES:
-        if function := getattr(algorithm, role):
-            ctypes.c_void_p.in_dll(library, role).value = flattened(function, role).address
+    roles = [role for role in linking.ROLES if getattr(algorithm, role)]
+    for role in roles:
+        built = library_of("".join(linking.definition(algorithm, each, name) for each in roles))
+        ctypes.c_void_p.in_dll(library, role).value = ctypes.cast(built[role], ctypes.c_void_p).value

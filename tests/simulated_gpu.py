@@ -286,7 +286,7 @@ class SimulatedGpu:
         return found
 
     def link(self, algorithm, name, capability):
-        linked_on_host.bind(cuda_on_host.build(linked_on_host.SOURCE)["start_walks"].library, algorithm)
+        linked_on_host.bind(cuda_on_host.build(linked_on_host.SOURCE)["start_walks"].library, algorithm, name)
         return linked_on_host.SOURCE.encode()
 
     def module(self, code=None, path=None):

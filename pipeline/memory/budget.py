@@ -25,7 +25,7 @@ LIBRARY_BYTES = {
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "tensorboard": 20 * MIB,
     "cupy": 1280 * MIB,
-    "numba_cuda": 256 * MIB,  # with NVVM and the linker
+    "nvrtc": 128 * MIB,  # as it compiles a sampler
 }
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB

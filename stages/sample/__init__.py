@@ -30,7 +30,7 @@ __all__ = ["Action", "Algorithm"]
 MOST_INSTANCES = (1 << 31) - 1
 MOST_ODDS = 10_000  # between node2vec's biases, whose least is taken once in that many tries
 OPTIONS = {*WALK, *SUBGRAPH, "p", "q", "probability", "pool", "hops"}
-GPU_LIBRARIES = (*CUDA_LIBRARIES, "numba_cuda")
+GPU_LIBRARIES = (*CUDA_LIBRARIES, "nvrtc")
 
 Odds = Annotated[Number, Field(gt=0)]
 Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]

@@ -1,5 +1,6 @@
 """An algorithm's functions as machine code. Kernels call them by address, and so serve every algorithm."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -9,16 +10,24 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import float64, int64, types
-from numba.core.errors import NumbaError
+from numba.core import errors
 from numba.extending import intrinsic
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.stages.graph.compiled import inline
 from outcrop.stages.sample import Sample, algorithms
 from outcrop.stages.sample.algorithms import Algorithm, View
 
 VIEW = types.NamedUniTuple(float64, len(View._fields), View)
 RETURNS = {"vertex_bias": float64, "edge_bias": float64, "update": int64, "count": int64}
+# What numba raises about a function's text.
+REFUSALS = (
+    errors.TypingError,
+    errors.UnsupportedError,
+    errors.UnsupportedBytecodeError,
+    errors.NotDefinedError,
+    errors.ConstantInferenceError,
+)
 
 BAD_BIAS, OVER_MOST, NO_LUCK, BAD_ACTION = range(1, 5)
 FAULTS = {
@@ -51,31 +60,49 @@ def keys_of(stage: Sample) -> Keys:
 FUNCTIONS, KEYS = types.NamedUniTuple(int64, 4, Functions), types.NamedUniTuple(float64, 3, Keys)
 
 
+def _is_built_in(function: Callable[[View], Any]) -> bool:
+    return function.__module__ == algorithms.__name__
+
+
+def as_cfunc(function: Callable[[View], Any], role: str, cache: bool) -> Any:
+    plain = getattr(function, "py_func", function)
+    return numba.cfunc(RETURNS[role](VIEW), error_model="numpy", cache=cache)(plain)
+
+
 @lru_cache(maxsize=256)
 def _compile(function: Callable[[View], Any], role: str) -> Any:
-    plain = getattr(function, "py_func", function)
-    return numba.cfunc(RETURNS[role](VIEW), error_model="numpy", cache=plain.__module__ == algorithms.__name__)(plain)
+    return as_cfunc(function, role, cache=_is_built_in(function))
 
 
 @contextmanager
-def compiling(compiler: str, role: str, name: str) -> Iterator[None]:
+def compiling(function: Any, role: str, name: str) -> Iterator[None]:
+    """Blame a user's function only if numba refuses what it says. Any other failure is a library's."""
+    fix = f"Give a function of one argument that uses only its fields ({', '.join(View._fields)}), numbers and `math`."
+    plain = getattr(function, "py_func", function)
+    if not (inspect.isfunction(plain) and len(inspect.signature(plain).parameters) == 1):
+        raise InputError(f"the `{role}` of {name} is not a Python function of one argument. {fix}")
     try:
         yield
-    except (NumbaError, TypeError, AttributeError) as error:
-        cause = next((line for line in str(error).splitlines() if line and "nopython" not in line), "")
-        raise InputError(
-            f"{compiler} cannot compile the `{role}` of {name}: {cause.rstrip('.')}. Give a function of one "
-            f"argument that uses only its fields ({', '.join(View._fields)}), numbers and `math`."
+    except OutcropError:
+        raise
+    except Exception as error:
+        cause = next((line for line in str(error).splitlines() if line and "nopython" not in line), "").rstrip(".")
+        if isinstance(error, REFUSALS) and not _is_built_in(plain):
+            raise InputError(f"numba cannot compile the `{role}` of {name}: {cause}. {fix}") from error
+        raise OutcropError(
+            f"a library failed while it compiled the `{role}` of {name} ({type(error).__name__}: {cause}). "
+            f"Check that numba {numba.__version__} and NumPy {np.__version__} are installed whole, and suit each other."
         ) from error
 
 
 def compiled(algorithm: Algorithm, name: str) -> tuple[Functions, list[Any]]:
     """Return the addresses, and what keeps them valid."""
-    built = []
+    built = dict.fromkeys(RETURNS)
     for role in RETURNS:
-        with compiling("numba", role, name):
-            built.append(getattr(algorithm, role) and _compile(getattr(algorithm, role), role))
-    return Functions(*(each.address if each else 0 for each in built)), built
+        if function := getattr(algorithm, role):
+            with compiling(function, role, name):
+                built[role] = _compile(function, role)
+    return Functions(*(each.address if each else 0 for each in built.values())), list(built.values())
 
 
 def raise_fault(fault: int, name: str) -> None:

@@ -1,42 +1,46 @@
-"""Build the sampling kernels around an algorithm. numba-cuda compiles its functions, and the linker inlines them."""
+"""Build the sampling kernels around an algorithm. Its functions join their source, so one compiler builds it all."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
+from outcrop.pipeline.errors import OutcropError
 from outcrop.stages.graph.cuda.sources import source
-from outcrop.stages.sample.algorithms import Algorithm, View
-from outcrop.stages.sample.functions import RETURNS, VIEW, compiling
+from outcrop.stages.sample.algorithms import Algorithm
+from outcrop.stages.sample.cuda.llvm_ir import Untranslatable
+from outcrop.stages.sample.cuda.nvrtc import compile_cubin
+from outcrop.stages.sample.cuda.translating import translated
+from outcrop.stages.sample.functions import compiling
 
 HERE = Path(__file__).parent
 ROLES = "vertex_bias", "edge_bias", "update"  # `Role` in shared.cuh. The host calls `count`.
+OPTIONS = "--std=c++17", "--device-int128", "--fmad=false"  # the CPU's kernels fuse no multiply with an add
 
 
 def role_bits(algorithm: Algorithm) -> int:
     return sum(1 << bit for bit, role in enumerate(ROLES) if getattr(algorithm, role))
 
 
-def _function(function: Callable[[View], Any], role: str, capability: tuple[int, int]) -> bytes:
-    from numba import cuda
+def definition(algorithm: Algorithm, role: str, name: str) -> str:
+    with compiling(function := getattr(algorithm, role), role, name):
+        try:
+            return translated(function, role)
+        except Untranslatable as error:
+            raise OutcropError(
+                f"Outcrop cannot translate the `{role}` of {name} to CUDA: numba's code for it has {error}. "
+                "Numbers, `math` and constant tables can be translated. For more, set `device: cpu`."
+            ) from error
 
-    named = {"abi": "c", "abi_info": {"abi_name": role}}
-    plain = getattr(function, "py_func", function)
-    return bytes(cuda.compile(plain, RETURNS[role](VIEW), device=True, cc=capability, output="ltoir", **named)[0])
+
+def whole_source(algorithm: Algorithm, name: str) -> str:
+    functions = "".join(definition(algorithm, role, name) for role in ROLES if getattr(algorithm, role))
+    return f"#define ROLES {role_bits(algorithm)}\n{source(HERE)}{functions}"
 
 
 @lru_cache(maxsize=16)
-def linked(algorithm: Algorithm, name: str, capability: tuple[int, int]) -> bytes:
-    """Return a cubin. It fuses no multiply with an add, as the CPU's kernels do not."""
-    from cuda.core import Linker, LinkerOptions, ObjectCode, Program, ProgramOptions
+def _cubin(text: str, capability: tuple[int, int]) -> bytes:
+    return compile_cubin(text, capability, OPTIONS)[0]
 
-    options = {"arch": "sm_{}{}".format(*capability), "link_time_optimization": True, "fma": False}
-    text = f"#define ROLES {role_bits(algorithm)}\n{source(HERE)}"
-    parts = [
-        Program(text, "c++", ProgramOptions(std="c++17", relocatable_device_code=True, **options)).compile("ltoir")
-    ]
-    for role in ROLES:
-        if function := getattr(algorithm, role):
-            with compiling("numba-cuda", role, name):
-                parts.append(ObjectCode.from_ltoir(_function(function, role, capability), name=role))
-    return bytes(Linker(*parts, options=LinkerOptions(**options)).link("cubin").code)
+
+def linked(algorithm: Algorithm, name: str, capability: tuple[int, int]) -> bytes:
+    """Return a cubin. Algorithms with the same functions share one."""
+    return _cubin(whole_source(algorithm, name), capability)

@@ -3,7 +3,7 @@
 // The arrays are those of the units in hand. `slots` count from the first draw in hand, so the first may be negative.
 
 constexpr int MOST_FOR_FLOYD = 64;
-constexpr u64 OF_UPDATE = -3ll;
+constexpr u64 OF_UPDATE = (u64)-3ll;
 
 struct Scan {
     i64 cursor, entry, filled, pass;  // the third pass is the end

@@ -1,6 +1,6 @@
 // What the sampling kernels share. They repeat the CPU's draws and its order of additions, so they give its samples.
 //
-// An algorithm's functions are compiled by numba-cuda and linked in. ROLES has a bit for each one that it has.
+// An algorithm's functions are defined at the end, by translating.py. ROLES has a bit for each one that it has.
 
 #define VIEW double, double, double, double, double, double, double, double, double, double  // `algorithms.View`
 extern "C" __device__ double vertex_bias(VIEW);
