@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# For `oldest-cuda`. The newest NumPy needs Python 3.12, so CI names one.
+NEWEST_PYTHON ?= $(PYTHON)
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 # For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
@@ -9,7 +11,7 @@ GPU_CUDA ?= 13
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
 	$(foreach tag,manylinux_2_28 manylinux_2_24 manylinux_2_17 manylinux2014,--platform $(tag)_x86_64)
 
-.PHONY: demo setup test benchmarks docs lint kernels gpu-kit gpu-check
+.PHONY: demo setup test benchmarks docs lint kernels oldest-cuda gpu-kit gpu-check
 
 demo: .venv/.base
 	$(BIN)/outcrop run recipes/demo.yaml
@@ -18,7 +20,7 @@ setup: .venv/.dev build/typing/outcrop
 
 # On two cores, a third worker fills the waits for the disk. Idle threads that spin would take the cores from the others.
 test: setup
-	$(MAKE) -j2 lint kernels
+	$(MAKE) -j2 kernels lint oldest-cuda
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 benchmarks: kernels
@@ -36,6 +38,9 @@ lint: setup
 kernels: setup
 	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
+
+oldest-cuda: build/typing/outcrop
+	PYTHON='$(NEWEST_PYTHON)' .ci/oldest-cuda
 
 gpu-kit:
 	rm -rf build/gpu-kit
