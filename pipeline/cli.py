@@ -211,11 +211,17 @@ def doctor(
         for finding in examine(device, scratch):
             findings.append(finding)
             print(f"{finding.name}: {finding.text}", flush=True)
-        if failed := [finding.name for finding in findings if not finding.ok]:
-            raise OutcropError(f"these checks failed: {'; '.join(failed)}. Do not train on this device.")
-        return {"findings": {finding.name: finding.value for finding in findings}}
+        answer["findings"] = {finding.name: finding.value for finding in findings}
+        if failures := {finding.name: finding.text for finding in findings if not finding.ok}:
+            error = f"these checks failed: {'; '.join(failures)}. Do not run what they check on this device."
+            answer.update(failures=failures, error=error)
+        return answer
 
+    answer: dict[str, Any] = {}
     _answer(work, as_json, lambda _: None)
+    if "error" in answer:
+        print(f"error: {answer['error']}", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def _pair(option: str, text: str, example: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Ask each stage type what it finds on this machine."""
+"""Ask each stage type what it finds on this machine. A failure is a finding like any other."""
 
 import tempfile
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Finding
+from outcrop.pipeline.stage import Finding, attempt
 from outcrop.pipeline.uses import own_types
 
 
@@ -19,10 +20,11 @@ def examine(device: str, scratch: Path) -> Iterator[Finding]:
         raise InputError(f"--device: {error.errors()[0]['ctx']['error']}.") from error
     if not scratch.is_dir():
         raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
+    choose_device(resources)  # a device that is not there is a wrong argument, and nothing can be checked on it
     with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:
         checks = []  # held back, so that they stand together after what is said of the machine
-        for stage in own_types().values():
-            for finding in stage.diagnose(resources, Path(folder)):
+        for name, stage in own_types().items():
+            for finding in attempt(f"stage {name}", stage.diagnose, resources, Path(folder)):
                 if isinstance(finding.value, bool):
                     checks.append(finding)
                 else:

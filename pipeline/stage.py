@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.parameters import Parameters
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.store.files import to_json
@@ -63,6 +63,20 @@ class Finding:
     def of_check(cls, name: str, agrees: bool, detail: str = "") -> Finding:
         verdict = "agrees with its reference" if agrees else "DIFFERS from its reference"
         return cls(name, f"{verdict}: {detail}" if detail else verdict, agrees, agrees)
+
+    @classmethod
+    def of_error(cls, name: str, error: Exception) -> Finding:
+        cause = str(error) if isinstance(error, OutcropError) else f"{type(error).__name__}: {error}"
+        return cls(name, f"FAILED: {cause}", False, False)
+
+
+def attempt(name: str, find: Callable[..., Finding | Iterable[Finding]], *arguments: Any) -> Iterator[Finding]:
+    """Yield what `find(*arguments)` finds. If it raises, end with a failed finding of this name, so others can run."""
+    try:
+        found = find(*arguments)
+        yield from [found] if isinstance(found, Finding) else found
+    except Exception as error:
+        yield Finding.of_error(name, error)
 
 
 class Stage(Parameters):

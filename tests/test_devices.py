@@ -14,6 +14,7 @@ from outcrop.pipeline import InputError, devices
 from outcrop.pipeline.cli import app
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import GIB, MIB
+from outcrop.stages.graph.checks import CHECKS
 
 CUDA = {"device": "cuda"}
 
@@ -97,3 +98,36 @@ def test_doctor_names_a_wrong_kernel(tmp_path, brief, monkeypatch):
     answer = doctor(tmp_path, "--device=cpu")
     assert answer.exit_code == 1
     assert "failed: sums and products" in json.loads(answer.stdout)["error"]
+
+
+def raising(*_):
+    raise RuntimeError("out of order")
+
+
+def test_doctor_reports_every_check_whatever_fails(tmp_path, simulated, brief, monkeypatch):
+    monkeypatch.setitem(CHECKS, "maximum", [raising])
+    for name in ("train.diagnosing._speeds", "bfs.checks.compare_with_scipy", "sample.cuda.linking.translated"):
+        monkeypatch.setattr(f"outcrop.stages.{name}", raising)
+    result = doctor(tmp_path)
+    answer = json.loads(result.stdout)
+    assert result.exit_code == 1 and result.stderr.endswith(f"error: {answer['error']}\n")
+    assert set(answer["failures"]) == {"maximum", "disk speed", "link speed", "stage bfs", "sample node2vec"}
+    for name, text in answer["failures"].items():
+        assert "RuntimeError: out of order" in text and answer["findings"][name] is False
+    passed = {name for name, value in answer["findings"].items() if value is True}
+    assert passed >= {*CHECKS, "sparse product", "sample neighbor"} - {"maximum"}
+    assert not list(tmp_path.iterdir())
+
+
+def test_doctor_goes_on_when_the_device_does_not_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("outcrop.stages.train.diagnosing.open_device", raising)
+    result = doctor(tmp_path, "--device=cpu")
+    answer = json.loads(result.stdout)
+    assert result.exit_code == 1 and answer["findings"]["search"] is True
+    assert "out of order" in answer["failures"].pop("opening the device")
+    assert answer["failures"] == dict.fromkeys(CHECKS, "NOT RUN, since the device did not open")
+
+
+def test_doctor_refuses_a_device_that_is_not_there(tmp_path, simulated):
+    result = doctor(tmp_path, "--device=cuda:1")
+    assert result.exit_code == 2 and "the only GPUs are cuda:0" in result.stderr

@@ -11,7 +11,7 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import MIB, format_bytes, ranges
-from outcrop.pipeline.stage import Finding
+from outcrop.pipeline.stage import Finding, attempt
 from outcrop.stages.graph.checks import CHECKS
 from outcrop.stages.graph.device import Device
 from outcrop.stages.train.opening import open_device
@@ -23,26 +23,42 @@ def diagnose(resources: Resources, folder: Path) -> Iterator[Finding]:
     choice, budget = choose_device(resources), Budget(resources, 0)
     yield Finding("device", f"{choice.gpu or 'cpu'} ({choice.reason})", str(choice.gpu or "cpu"))
     with Pool(budget) as pool:
-        device, _ = open_device(pool, budget, resources, choice.gpu, folder)
+        try:
+            device, _ = open_device(pool, budget, resources, choice.gpu, folder)
+        except Exception as error:
+            yield Finding.of_error("opening the device", error)
+            yield from (Finding(name, "NOT RUN, since the device did not open", False, False) for name in CHECKS)
+            return
         yield Finding("libraries", f"{format_bytes(resident := system.resident())} of host memory", resident)
-        yield Finding("I/O path", path := device.transfers.describe(), path)
-        buffer = device.allocate(MEASURED_BYTES)
-        yield from _speeds(device, buffer, "disk write", "disk read")
+        yield from attempt("I/O path", _io_path, device)
+        yield from attempt("disk speed", _speeds, device, "disk write", "disk read")
         if choice.gpu:
-            device.transfers.use_host(pool, [], MEASURED_BYTES)
-            yield from _speeds(device, buffer, "GPU to host", "host to GPU")
-        for name, checks in CHECKS.items():
-            try:
-                for check in checks:
-                    check(device)
-                yield Finding.of_check(name, True)
-            except AssertionError as error:
-                yield Finding.of_check(name, False, str(error))
+            yield from attempt("link speed", _link_speeds, device, pool)
+        for name in CHECKS:
+            yield from attempt(name, _check, device, name)
 
 
-def _speeds(device: Device, buffer: Buffer, out: str, back: str) -> Iterator[Finding]:
+def _io_path(device: Device) -> Finding:
+    return Finding("I/O path", path := device.transfers.describe(), path)
+
+
+def _check(device: Device, name: str) -> Finding:
+    try:
+        for check in CHECKS[name]:
+            check(device)
+    except AssertionError as error:
+        return Finding.of_check(name, False, str(error))
+    return Finding.of_check(name, True)
+
+
+def _link_speeds(device: Device, pool: Pool) -> Iterator[Finding]:
+    device.transfers.use_host(pool, [], MEASURED_BYTES)
+    return _speeds(device, "GPU to host", "host to GPU")
+
+
+def _speeds(device: Device, out: str, back: str) -> Iterator[Finding]:
     """Time the second round of spills, since an epoch writes over those of the one before."""
-    transfers = device.transfers
+    transfers, buffer = device.transfers, device.allocate(MEASURED_BYTES)
     pieces = [(transfers.take(high - low), buffer[low:high]) for low, high in ranges(0, len(buffer), PIECE_BYTES)]
 
     def speed(move: Callable[[int, Buffer], Transfer]) -> float:

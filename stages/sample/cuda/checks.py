@@ -9,7 +9,7 @@ import numpy as np
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Finding
+from outcrop.pipeline.stage import Finding, attempt
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts
@@ -58,12 +58,15 @@ def _sampled(stage: Sample, arrays: dict[str, DiskArray], resources: Resources, 
     return [each.read().tolist() for each in spills]
 
 
+def _compare(algorithm: str, arrays: dict[str, DiskArray], resources: Resources, folder: Path) -> Finding:
+    same = all(
+        _sampled(stage, arrays, resources, folder) == _sampled(stage, arrays, Resources(device="cpu"), folder)
+        for stage in (Sample(input="a small graph", **keys) for keys in CASES if keys["algorithm"] == algorithm)
+    )
+    return Finding.of_check(f"sample {algorithm}", same)
+
+
 def compare_with_cpu(resources: Resources, folder: Path) -> Iterator[Finding]:
-    arrays, stages = _arrays(folder), [Sample(input="a small graph", **keys) for keys in CASES]
-    for name in dict.fromkeys(stage.algorithm for stage in stages):
-        same = all(
-            _sampled(stage, arrays, resources, folder) == _sampled(stage, arrays, Resources(device="cpu"), folder)
-            for stage in stages
-            if stage.algorithm == name
-        )
-        yield Finding.of_check(f"sample {name}", same)
+    arrays = _arrays(folder)
+    for algorithm in dict.fromkeys(keys["algorithm"] for keys in CASES):
+        yield from attempt(f"sample {algorithm}", _compare, algorithm, arrays, resources, folder)
