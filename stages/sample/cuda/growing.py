@@ -33,9 +33,10 @@ class GpuGrower(Grower):
         )
         if self.biased:
             pages.finish("draw_by_bias", count * WARP, *keys, *units, hop.replace, hop.weighted, *scans)
-        found = [gpu.empty(dtype, draws) for dtype in (torch.int32, torch.int32, torch.bool)]
+        together, ends = gpu.empty(torch.uint8, 9 * draws), (4 * draws, 8 * draws)  # so that one copy brings all three
+        found = together[: ends[0]], together[ends[0] : ends[1]], together[ends[1] :]
         gpu.launch("find_edges", draws, pages.offsets, nodes, *units, *found)
         pages.finish("read_edges", draws, *keys, picks, draws, hop.weighted, *found)
-        entries, sources, joins = map(gpu.get, found)
-        entries += begin
-        return entries, sources, joins
+        entries, sources, joins = np.split(gpu.get(together), ends)
+        entries.view(np.int32)[:] += begin
+        return entries.view(np.int32), sources.view(np.int32), joins.view(bool)

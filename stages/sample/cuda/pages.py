@@ -32,6 +32,7 @@ class GpuPages(Pages):
         self.gpu, self._stage = gpu, stage
         super().__init__(offsets, arrays, shares)
         self.offsets = gpu.put(self.rows.offsets)
+        self._bases, self._sent = gpu.put(self.rows.bases), self.rows.bases.copy()
 
     def _allocate(self, sizes: list[int]) -> tuple[list[Buffer], list[np.ndarray]]:
         return list(map(self.gpu.allocate, sizes)), [np.empty(0, dtype) for dtype in DTYPES]
@@ -50,8 +51,10 @@ class GpuPages(Pages):
         gpu, steps = self.gpu, []
 
         def advance() -> np.ndarray:
+            if (self._sent != self.rows.bases).any():  # a copy from pageable memory makes the host wait
+                self._bases, self._sent = gpu.put(self.rows.bases), self.rows.bases.copy()
             tally = gpu.empty(torch.int64, QUEUES + self.count).zero_()
-            graph = self.offsets, gpu.put(self.rows.bases), self.rows.shift, *self._buffers, *keys_of(self._stage)
+            graph = self.offsets, self._bases, self.rows.shift, *self._buffers, *keys_of(self._stage)
             gpu.launch(kernel, threads, *graph, tally, *arguments)
             found = gpu.get(tally)
             raise_fault(found[FAULT], self._stage.algorithm)
