@@ -18,6 +18,12 @@ from outcrop.pipeline import run
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT.parent / "shared" / "data"
 TINY = {"buffers": "4MiB"}
+# Nodes, edges, features, those that a node has, classes, and the share that trains.
+SHAPES = {
+    "cora": (2708, 5278, 1433, 18, 7, 0.05),
+    "citeseer": (3327, 4552, 3703, 32, 6, 0.04),
+    "amazon-photo": (7650, 143_663, 745, 300, 8, 0.6),
+}
 
 
 @dataclass
@@ -79,13 +85,40 @@ def public(name):
 
 
 def public_graph(name, undirected):
-    folder = public(name)
+    return graph_in(public(name), undirected)
+
+
+def graph_in(folder, undirected):
     edges, nodes = pyarrow.csv.read_csv(folder / "edges.csv"), pyarrow.csv.read_csv(folder / "nodes.csv")
     matrix = sp.csr_array((np.ones(len(edges)), (edges["src"], edges["dst"])), shape=(len(nodes),) * 2)
     x, split = sp.load_npz(folder / "features.npz").toarray(), np.array(nodes["split"].to_pylist())
     data = as_data(matrix + matrix.T if undirected else matrix, x, nodes["label"].to_numpy(), split, weighted=False)
     keys = {key: folder / file for key, file in [("edges", "edges.csv"), ("nodes", "nodes.csv")]}
     return Files({**keys, "features": folder / "features.npz", "undirected": undirected}, data, nodes["id"].to_numpy())
+
+
+def graph_like(name, undirected, folder):
+    """Write a graph with a public one's sizes, skewed degrees and sparse features. Both follow its classes."""
+    nodes, edges, features, words, classes, train = SHAPES[name]
+    rng = np.random.default_rng(0)
+
+    def of_class(labels, count, share, skew=1):
+        """Draw numbers below `count`, of which this share have the given remainders."""
+        drawn = (rng.random(len(labels)) ** skew * (count - classes)).astype(int)
+        return np.where(rng.random(len(labels)) < share, drawn - drawn % classes + labels, drawn)
+
+    y, src, rows = (
+        np.arange(nodes) % classes,
+        rng.integers(nodes * 49 // 50, size=edges),
+        np.arange(nodes).repeat(words),
+    )
+    src, dst = np.unique([src, of_class(y[src], nodes, 0.8, skew=2)], axis=1)
+    x = sp.csr_array((np.ones(len(rows), "f4"), (rows, of_class(y[rows], features, 0.3))), shape=(nodes, features))
+    split = rng.choice(["train", "val", "test", ""], nodes, p=[train, 0.15, 0.2, 0.65 - train])
+    pyarrow.csv.write_csv(pyarrow.table({"src": src, "dst": dst}).filter(src != dst), folder / "edges.csv")
+    pyarrow.csv.write_csv(pyarrow.table({"id": np.arange(nodes), "label": y, "split": split}), folder / "nodes.csv")
+    sp.save_npz(folder / "features.npz", x.sign())
+    return graph_in(folder, undirected)
 
 
 def awkward_graph(
