@@ -133,6 +133,8 @@ template <class T> T swap_if(T* at, T old, T value) {
     return found;
 }
 
+template <class T, class Value> T exchange(T* at, Value value) { return std::exchange(*at, value); }
+
 }  // namespace host
 
 #define __syncthreads() host::pause(host::AT_BLOCK, __LINE__)
@@ -141,7 +143,8 @@ template <class T> T swap_if(T* at, T old, T value) {
 #define __shfl_sync(mask, value, lane) host::shuffle(mask, value, lane, __LINE__)
 #define __shfl_xor_sync(mask, value, apart) host::shuffle(mask, value, threadIdx.x ^ (apart), __LINE__)
 #define __ffs __builtin_ffs
-#define atomicAdd(at, value) (*(at) += (value))
+#define atomicAdd(at, value) host::exchange(at, *(at) + (value))
+#define atomicOr(at, value) host::exchange(at, *(at) | (value))
 #define atomicMax(at, value) (*(at) = *(at) > (value) ? *(at) : (value))
 #define atomicMin(at, value) (*(at) = *(at) < (value) ? *(at) : (value))
 #define atomicCAS(at, old, value) host::swap_if(at, old, value)
@@ -149,6 +152,8 @@ template <class T> T swap_if(T* at, T old, T value) {
 #define __popcll __builtin_popcountll
 #define __float_as_uint host::bits_as<unsigned>
 #define __int_as_float host::bits_as<float>
+#define __double_as_longlong host::bits_as<long long>
+#define __longlong_as_double host::bits_as<double>
 
 #define EXPORT(kernel)                                                                                             \
     extern "C" bool launch_##kernel(const unsigned long long* values, unsigned across, unsigned down, int threads, \

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ from scipy.sparse import csgraph
 
 from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.bfs import running
 from outcrop.stages.bfs.levels import BATCH, Side, total_degree
 from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph.hardware import Hardware
@@ -87,6 +89,17 @@ def test_a_gpu_gives_the_same_trees(tmp_path, gpu, monkeypatch, kind):
     monkeypatch.setattr(Hardware, "memory", 0)
     found, report = searched(tmp_path, stages, {"device": "cuda"}, roots=roots)
     assert found == table and report["metrics"]["peak_device_bytes"] > 0
+
+
+def test_a_stopped_run_keeps_the_trees_that_other_threads_wrote(tmp_path, monkeypatch):
+    stages, roots = ingested(tmp_path, "one way")
+    table, _ = searched(tmp_path, stages, roots=roots)
+    stream_on_the_cpu(monkeypatch)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(running, "copy_joined", Mock(side_effect=KeyboardInterrupt))
+        searched(tmp_path, stages, roots=roots)
+    monkeypatch.delattr(running, "CpuTree")
+    assert searched(tmp_path, stages, roots=roots)[0] == table
 
 
 def test_degrees_are_scipys_for_any_batch_and_stride(tmp_path):

@@ -65,7 +65,7 @@ class Bfs(TableStage):
             buffers=shares.size + LEAST_ROOM,
             store_bytes=(size := 12 * (graph.nodes * min(roots, 64) + roots)),
             scratch_bytes=size,
-            device_bytes=min(gpu.memory, resources.device_memory or gpu.memory, needs.on_gpu + needs.tiles)
+            device_bytes=min(gpu.memory, resources.device_memory or gpu.memory, needs.most_on_gpu(shares.batch))
             if gpu
             else 0,
             rough=True,

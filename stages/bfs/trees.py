@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.bfs import levels
 from outcrop.stages.bfs.levels import Side, State
@@ -25,9 +26,6 @@ class Tree(Protocol):
 
     def settle(self, level: int) -> dict[int, int]:
         """Make the nodes just found the frontier, and count them by block."""
-
-    def reached(self, order: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield rows of (node, level, parent) by position, each valid until the next, and clear the tree."""
 
 
 class CpuTree:
@@ -59,6 +57,7 @@ class CpuTree:
         return {block: high - low for block, (low, high) in self._spans.items()}
 
     def reached(self, order: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield rows of (node, level, parent) by position, each valid until the next, and clear the tree."""
         word, out = 0, np.empty((BATCH_ROWS, 3), np.int32)
         while word < len(self._state.visited):
             word, count = levels.take_reached(self._state, order, word, out)
@@ -68,33 +67,41 @@ class CpuTree:
 Wanted = tuple[Tiles, int, Sequence[int]]  # a block, and its bands
 
 
+@dataclass
+class _Slot:
+    buffer: Buffer
+    strips: Iterable[Strip] = ()
+    reads: Sequence[Transfer] = ()
+    users: Sequence[Transfer] = ()  # the kernels that last read it
+
+
 class Reader:
     """Reads one block ahead. It keeps the last few, since on a long path level after level needs the same ones."""
 
     def __init__(self, buffers: list[Buffer], transfers: Transfers) -> None:
-        self._free, self._transfers = buffers, transfers
-        self._held: OrderedDict[Wanted, tuple[Buffer, Iterable[Strip], list[Transfer]]] = OrderedDict()
+        self._free, self._transfers = [_Slot(buffer) for buffer in buffers], transfers
+        self._held: OrderedDict[Wanted, _Slot] = OrderedDict()
 
     def _start(self, wanted: Wanted) -> None:
         if wanted not in self._held:
-            wait_all(self._transfers.queued())
-            buffer = self._free.pop() if self._free else self._held.popitem(last=False)[1][0]
+            slot = self._held[wanted] = self._free.pop() if self._free else self._held.popitem(last=False)[1]
             tiles, block, bands = wanted
-            strips, reads = tiles.fetch(block, bands, buffer, self._transfers)
-            self._held[wanted] = buffer, list(strips) if tiles.fits(block, bands, len(buffer)) else strips, reads
+            with self._transfers.after(slot.users):
+                strips, slot.reads = tiles.fetch(block, bands, slot.buffer, self._transfers)
+            slot.strips = list(strips) if tiles.fits(block, bands, len(slot.buffer)) else strips
         self._held.move_to_end(wanted)
 
     def strips(self, blocks: list[Wanted]) -> Iterator[tuple[Strip, int]]:
         for wanted, following in pairwise([*blocks, *blocks[-1:]]):
             self._start(wanted)
             self._start(following)
-            buffer, strips, reads = self._held[wanted]
-            wait_all(reads)
-            for strip in strips:
+            slot = self._held[wanted]
+            self._transfers.before_kernels(slot.reads)
+            for strip in slot.strips:
                 yield strip, wanted[1]
-            if not isinstance(strips, list):  # a hub went through the buffer piece by piece
-                self._free.append(buffer)
-                del self._held[wanted]
+            slot.reads, slot.users = (), self._transfers.queued()
+            if not isinstance(slot.strips, list):  # a hub went through the buffer piece by piece
+                self._free.append(self._held.pop(wanted))
 
 
 def search_by_blocks(tree: Tree, reader: Reader, outward: Tiles, inward: Tiles, rows: int, root: int) -> int:

@@ -50,7 +50,8 @@ class Launcher:
         from outcrop.pipeline.memory.gpu_transfers import GpuTransfers
 
         self.name, self._runtime, self._kernels = name, runtime, kernels
-        self.transfers = runtime.enter_context(closing(GpuTransfers(scratch, runtime)))
+        self.link = runtime.enter_context(closing(GpuTransfers(scratch, runtime)))  # with a GPU's own methods
+        self.transfers = self.link
 
     def launch(self, kernel: str, threads: int, *arguments: Any, across: int = 1) -> None:
         if threads:
