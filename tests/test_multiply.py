@@ -2,6 +2,7 @@
 
 import shutil
 from functools import reduce
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -139,6 +140,16 @@ def test_whole_spills_become_chunks(world, monkeypatch):
     found = open_store(folder / "test.store")["kept"].to_scipy().T.tocsr()
     assert_equal(found, matrices["a"].tocsr() @ matrices["b"].tocsr())
     assert sum(linked) == 2 * (found.nnz // 1024) > 4 and not verify(Store.existing(folder / "test.store"))[2]
+
+
+def test_a_stopped_run_keeps_the_spills_that_other_threads_wrote(world, monkeypatch):
+    folder, stages, matrices, _ = world
+    monkeypatch.setattr(blocks, "CHUNK_ENTRIES", 1024)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(multiplying, "copy_joined", Mock(side_effect=KeyboardInterrupt))
+        multiplied(folder, stages, factors=["b", "a"])
+    monkeypatch.delattr(blocks, "CpuRows")
+    assert_equal(multiplied(folder, stages, factors=["b", "a"])[0], matrices["b"].tocsr() @ matrices["a"].tocsr())
 
 
 def test_a_row_whose_bound_exceeds_the_buffers(tmp_path):

@@ -6,10 +6,9 @@ lane reads its own block, so reads overlap the others' sums. A row too long for 
 
 import sys
 import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -21,6 +20,7 @@ import numpy as np
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
 from outcrop.pipeline.memory.prefetch import in_order
+from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.adjacency import Adjacency
@@ -47,7 +47,24 @@ class Part:
     columns: Sequence[DiskArray]
     weights: Sequence[DiskArray]
     blocks: int
-    peak_device_bytes: int
+    peak_device_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """A row keeps its `most` largest entries of at least `threshold`."""
+
+    most: int
+    threshold: float = 0
+
+    @property
+    def least(self) -> int:
+        """Return the bits of the least float32 that stays, which is never zero."""
+        return max(1, int(np.float32(min(self.threshold, 3e38)).view(np.int32)))
+
+
+def overflow_error() -> InputError:
+    return InputError("a sum of paths is too large for float32. Set `normalize`, or scale the weights down.")
 
 
 class CpuRows:
@@ -58,9 +75,6 @@ class CpuRows:
 
     def start_lane(self) -> None:
         self._own.sums = Sums.clear(self.nodes)
-
-    def peak_bytes(self) -> int:
-        return 0
 
     def hold(self, right: Held) -> None:
         self._right = right
@@ -98,39 +112,43 @@ class Product:
     left: Adjacency
     right: Adjacency
     bounds: DiskArray
-    top_k: int | None
-    threshold: float
+    pruning: Pruning
     shares: Shares
     resources: Resources
     folder: Path
 
     def run(self, low: int, high: int, room: int) -> Part:
+        if self.resources.names_gpu:
+            from outcrop.stages.multiply.gpu_blocks import run_on_gpu
+
+            return run_on_gpu(self, low, high, room)
         starts = (partial(Spool, self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32))
         spools, blocks = [SplitSpool(start, sys.maxsize if low else CHUNK_ENTRIES) for start in starts], 0
-        with ExitStack() as stack:
-            device, cache = CpuRows(self.left.nodes, self.shares.block), self.shares.cache
-            if self.resources.names_gpu:
-                from outcrop.stages.multiply.gpu_rows import on_gpu
-
-                device, cache = stack.enter_context(on_gpu(self.right, self.shares, self.resources, self.folder))
-            right = Right(self.right, cache, self.shares.block // 16)
-            pool = stack.enter_context(ThreadPoolExecutor(self.shares.lanes, "outcrop-lane", device.start_lane))
-            writers = stack.enter_context(ThreadPoolExecutor(2, "outcrop-io"))
-            while low < high:
-                stop = right.hold_for(self.left, low, high)
-                device.hold(right.held)
-                spans = self._cut(device, low, stop) if stop > low else [Span(low, low + 1, True)]
+        device, lanes = CpuRows(self.left.nodes, self.shares.block), self.shares.lanes
+        right = Right(self.right, self.shares.cache, self.shares.block // 16)
+        device.hold(right.held)
+        with (
+            ThreadPoolExecutor(lanes, "outcrop-lane", device.start_lane) as pool,
+            ThreadPoolExecutor(2, "outcrop-io") as writers,
+        ):
+            for spans in self.waves(device, right, low, high):
                 # A lane has room for the output of one long row only.
                 for long, some in groupby(spans, lambda span: span.long):
-                    for rows in in_order(
-                        pool, partial(self._make, device, right), some, self.shares.lanes * (2 - long)
-                    ):
-                        deque(writers.map(SplitSpool.append, spools, rows), 0)
+                    for rows in in_order(pool, partial(self.make, device, right), some, lanes * (2 - long)):
+                        # The task's context goes along, so that the journal learns of each file.
+                        pairs = zip(spools, rows, strict=True)
+                        wait_all([writers.submit(copy_context().run, SplitSpool.append, *pair) for pair in pairs])
                         blocks += 1
-                        del rows
-                low = max(stop, low + 1)
-            lengths, columns, weights = (spool.close() for spool in spools)
-            return Part(lengths, columns, weights, blocks, device.peak_bytes())
+                        del rows, pairs
+        lengths, columns, weights = (spool.close() for spool in spools)
+        return Part(lengths, columns, weights, blocks)
+
+    def waves(self, device: CpuRows, right: Right, low: int, high: int) -> Iterator[Iterable[Span]]:
+        """Yield the blocks of each wave, whose terms `right` holds until the next is asked for."""
+        while low < high:
+            stop = right.hold_for(self.left, low, high)
+            yield self._cut(device, low, stop) if stop > low else [Span(low, low + 1, True)]
+            low = max(stop, low + 1)
 
     def _cut(self, device: CpuRows, low: int, high: int) -> Iterator[Span]:
         for first, last in ranges(low, high, device.block // (2 * BYTES_PER_ROW)):
@@ -142,16 +160,16 @@ class Product:
                 yield Span(first + at, first + max(stop, at + 1), stop == at)
                 at = max(stop, at + 1)
 
-    def _make(self, device: CpuRows, right: Right, span: Span) -> Rows:
-        if span.long:
-            rows = device.multiply_long(self.left, span.low, right)
-        else:
-            offsets = self.left.offsets.read(span.low, span.high + 1)
-            entries = read_entries(self.left, int(offsets[0]), int(offsets[-1]))
-            rows = device.multiply(Block(offsets - offsets[0], *entries, self.bounds.read(span.low, span.high)))
+    def read(self, span: Span) -> Block:
+        offsets = self.left.offsets.read(span.low, span.high + 1)
+        entries = read_entries(self.left, int(offsets[0]), int(offsets[-1]))
+        return Block(offsets - offsets[0], *entries, self.bounds.read(span.low, span.high))
+
+    def make(self, device: CpuRows, right: Right, span: Span) -> Rows:
+        """Make rows on the CPU."""
+        rows = device.multiply_long(self.left, span.low, right) if span.long else device.multiply(self.read(span))
         if not np.isfinite([rows.weights.min(initial=0), rows.weights.max(initial=0)]).all():
-            raise InputError("a sum of paths is too large for float32. Set `normalize`, or scale the weights down.")
-        if not (self.top_k or self.threshold):
+            raise overflow_error()
+        if (pruning := self.pruning) == Pruning(device.nodes):
             return rows
-        least = np.float32(min(self.threshold, 3e38)).view(np.int32)
-        return _first(rows, accumulating.prune(rows, rows.weights.view(np.int32), least, self.top_k or device.nodes))
+        return _first(rows, accumulating.prune(rows, rows.weights.view(np.int32), pruning.least, pruning.most))

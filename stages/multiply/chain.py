@@ -87,7 +87,9 @@ class Chain:
             MOST_GROWTH * sum(graph.edges for graph in self.graphs),
             self.nodes * (self.stage.top_k or self.nodes),
         )
-        shares = needs.share(buffers - LEAST_ROOM, resources.thread_count(), self.nodes, right.edges, 8)
+        shares = needs.share(
+            buffers - LEAST_ROOM, resources.thread_count(), self.nodes, right.edges, 8, resources.names_gpu
+        )
         gpu = resources.names_gpu and not resources.cluster and choose_device(resources).gpu
         return Estimate(
             self.product_facts(int(edges), len(set(self.stage.factors)) == 1).with_(),

@@ -1,6 +1,5 @@
 """A device's product kernels against SciPy, on rows of every kind."""
 
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -8,13 +7,32 @@ from scipy import sparse
 
 from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sizes import MIB
 from outcrop.pipeline.stage import Finding
 from outcrop.stages.graph.cuda.launching import task_gpu
-from outcrop.stages.multiply.accumulating import Block, Held
-from outcrop.stages.multiply.blocks import CpuRows
+from outcrop.stages.multiply.accumulating import Block, Held, Rows
+from outcrop.stages.multiply.blocks import CpuRows, Pruning
 from outcrop.stages.multiply.gpu_rows import KERNELS, GpuRows
+from outcrop.stages.multiply.right import paged
 
 NODES, ROWS = 9000, 60
+
+
+def _on_gpu(block: Block, right: Held, resources: Resources, folder: Path) -> Rows:
+    copies, found = Held(*(paged(len(array), array.dtype) for array in right)), []
+    for copy, array in zip(copies, right, strict=True):
+        copy[:] = array
+
+    def write(rows: Rows) -> tuple[()]:
+        found.append(rows)
+        return ()
+
+    with task_gpu(resources, folder, KERNELS) as (gpu, _):
+        device = GpuRows(gpu, copies, MIB, Pruning(NODES))
+        device.upload_right()
+        device.send(block, write)
+        device.flush()
+    return found[0]
 
 
 def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
@@ -26,12 +44,15 @@ def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
     columns = matrix.indices.astype(np.int32)
     expected = (matrix @ matrix).sorted_indices()
     bounds = np.diff(np.append(0, np.diff(offsets)[columns].cumsum())[offsets[: ROWS + 1]])
-    with ExitStack() as stack:
-        device = CpuRows(NODES, 0)
-        if choose_device(resources).gpu:
-            device = GpuRows(stack.enter_context(task_gpu(resources, folder, KERNELS))[0], NODES, 0)
-        CpuRows.start_lane(device)
-        device.hold(Held(offsets, offsets, columns, matrix.data))
-        found = device.multiply(Block(offsets[: ROWS + 1], columns, matrix.data, bounds))
+    block, right = (
+        Block(offsets[: ROWS + 1], columns, matrix.data, bounds),
+        Held(offsets, offsets, columns, matrix.data),
+    )
+    if choose_device(resources).gpu:
+        found = _on_gpu(block, right, resources, folder)
+    else:
+        (device := CpuRows(NODES, 0)).start_lane()
+        device.hold(right)
+        found = device.multiply(block)
     wanted = np.diff(expected.indptr[: ROWS + 1]), expected.indices, expected.data
     return Finding.of_check("sparse product", all(map(np.array_equal, found, wanted)))

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -16,17 +15,15 @@ from outcrop.pipeline.sizes import MIB
 from outcrop.pipeline.space import check_disk
 from outcrop.pipeline.stage import Estimate, Facts, Outcome
 from outcrop.stages.graph.adjacency import EDGES, Adjacency, copy_joined
-from outcrop.stages.graph.hardware import GPU_LANES
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES
+from outcrop.stages.graph.parallel_spool import USEFUL_ROOM
 from outcrop.stages.multiply import Multiply, needs
 from outcrop.stages.multiply.accumulating import Rows
 from outcrop.stages.multiply.aligning import align
-from outcrop.stages.multiply.blocks import CHUNK_ENTRIES, Product
+from outcrop.stages.multiply.blocks import CHUNK_ENTRIES, Product, Pruning
 from outcrop.stages.multiply.chain import Chain, Tree, leaves
 from outcrop.stages.multiply.factors import identity, prepared
 from outcrop.stages.multiply.sizing import bound_rows, estimate_entries
-
-USEFUL_GPU_BLOCK = 256 * MIB
 
 
 def multiply(stage: Multiply, context: Context) -> Outcome:
@@ -105,15 +102,12 @@ class _Products:
         bounds, cuts = tasks.run_one("bounding rows", bound, fixed=16 * nodes, useful=8 * MIB)
         tasks.budget.require(needs.least_bytes(nodes) + LEAST_ROOM)
         size = tasks.budget.free - max(LEAST_ROOM, tasks.budget.free // 8)
-        threads = tasks.threads_each
-        useful = needs.USEFUL_BLOCK
-        if resources.names_gpu:
-            threads, useful = min(threads, GPU_LANES), USEFUL_GPU_BLOCK
-        shares = needs.share(size, threads, nodes, right.edges, 4 + 4 * bool(right.weights), useful)
-        work = Product(left, right, bounds, None, 0, shares, resources, tasks.scratch)
-        work = replace(work, top_k=stage.top_k, threshold=stage.threshold) if last else work
+        entry_bytes, useful = 4 + 4 * bool(right.weights), 3 * USEFUL_ROOM if resources.names_gpu else 16 * MIB
+        shares = needs.share(size, tasks.threads_each, nodes, right.edges, entry_bytes, resources.names_gpu)
+        pruning = Pruning(min(stage.top_k or nodes, nodes), stage.threshold) if last else Pruning(nodes)
+        work = Product(left, right, bounds, pruning, shares, resources, tasks.scratch)
         calls = [partial(work.run, *span) for span in pairwise(cuts)]
-        parts = tasks.run("multiplying", calls, fixed=shares.size, useful=16 * MIB, alone=True)
+        parts = tasks.run("multiplying", calls, fixed=shares.size, useful=useful, alone=True)
         lengths, columns, weights = ([each for part in parts for each in getattr(part, name)] for name in Rows._fields)
         add_up = partial(_offsets, lengths, tasks.scratch)
         offsets = tasks.run_one("counting rows", add_up, useful=8 * MIB)

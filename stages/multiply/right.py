@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 from numba import boolean, float32, int32, int64
+from numpy.typing import DTypeLike
 
+from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import joined_batches
 from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.adjacency import Adjacency
@@ -14,8 +16,18 @@ from outcrop.stages.multiply.accumulating import HELD, Held
 Piece = tuple[int, int, np.ndarray, np.ndarray]  # its first row and first entry, and the columns and weights
 
 
+def paged(count: int, dtype: DTypeLike) -> np.ndarray:
+    """Return a vector that shares no page with another, so that a GPU can pin it."""
+    size = count * np.dtype(dtype).itemsize
+    return aligned_bytes(size)[:size].view(dtype)
+
+
+def _empty_entries(matrix: Adjacency, count: int) -> tuple[np.ndarray, np.ndarray]:
+    return paged(count, np.int32), paged(count * bool(matrix.weights), np.float32)
+
+
 def read_entries(matrix: Adjacency, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-    columns, weights = np.empty(high - low, np.int32), np.empty((high - low) * bool(matrix.weights), np.float32)
+    columns, weights = _empty_entries(matrix, high - low)
     for parts, out in ((matrix.columns, columns), (matrix.weights, weights)):
         for batch in joined_batches(parts, min(high - low, max(8192, (high - low) // 64)) or 1, low, high):
             out[: len(batch)], out = batch, out[len(batch) :]
@@ -28,8 +40,8 @@ class Right:
     def __init__(self, matrix: Adjacency, cache: int, piece: int) -> None:
         self._matrix, self._cache, self._piece, offsets = matrix, cache, piece, matrix.offsets.read()
         if cache:
-            weights = np.empty(cache * bool(matrix.weights), np.float32)
-            self.held = Held(offsets, np.zeros(matrix.nodes, np.int64), np.empty(cache, np.int32), weights)
+            self.held = Held(offsets, paged(matrix.nodes, np.int64), *_empty_entries(matrix, cache))
+            self.held.starts[:] = 0
         else:
             self.held = Held(offsets, offsets, *read_entries(matrix, 0, matrix.edges))
 
