@@ -157,7 +157,7 @@ class FreeGpu(TorchDispatchMode):
         backends = SimpleNamespace(cuda=Anything(matmul=torch.backends.cuda.matmul), cudnn=torch.backends.cudnn)
         overlay = TorchWith(cuda=cuda, backends=backends, _C=Anything(), empty=self._empty)
         importlib.import_module("outcrop.pipeline.memory.gpu").torch = overlay
-        Tensor.cpu = lambda tensor: self._to_host(tensor)  # noqa: PLW0108
+        Tensor.cpu = lambda tensor: self._to_host(tensor)
         devices.visible_gpus = lambda: [devices.Gpu(0, "A stand-in", MEMORY, 13)]
         devices.torch_cuda = lambda: 13
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from outcrop.pipeline.resources import Resources
 from outcrop.stages.graph.checks import dropout_mask, edge_names
 from outcrop.stages.graph.randomness import stream
+from outcrop.stages.train import placement
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -46,6 +47,11 @@ def with_our_masks(model, keys, data, epoch):
         streams = chain([0] * bool(keys.get("input_dropout")), *([-n, n][keys["name"] != "gat" :] for n in layers))
     with OurMasks(data, epoch, streams):
         return pyg_logits(model, data.clone().update({"x": F.dropout(data.x, keys.get("input_dropout", 0))}))
+
+
+def share_the_host(monkeypatch, spills):
+    """Let the host hold only this many bytes of a GPU's spills."""
+    monkeypatch.setattr(placement.Planner, "_cache", lambda *_: {placement.SPILLS: spills})
 
 
 def is_statistic(name):

@@ -16,6 +16,7 @@ import weakref
 from collections import Counter, deque
 from contextlib import contextmanager, nullcontext
 from enum import Enum
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -55,22 +56,21 @@ class Queue:
         finally:
             self.done += 1
 
+    def reach(self, mark):
+        with self.gpu.lock:
+            while self.done < mark:
+                self.step()
+
     def record_event(self):
         with self.gpu.lock:
-            mark = self.done + len(self.waiting)
-
-        def synchronize():
-            with self.gpu.lock:
-                while self.done < mark:
-                    self.step()
-
-        return SimpleNamespace(synchronize=synchronize)
+            reach = partial(self.reach, self.done + len(self.waiting))
+        return SimpleNamespace(reach=reach, synchronize=lambda: self.gpu.seen.update(["host waits"]) or reach())
 
     def wait_event(self, event):
-        self.add(event.synchronize)
+        self.add(event.reach)
 
     def synchronize(self):
-        self.record_event().synchronize()
+        self.record_event().reach()
 
 
 class LateThreads:
@@ -137,7 +137,7 @@ class OnDevice(torch.Tensor):
         return self.host.data_ptr()
 
     def cpu(self):
-        self.allocation.gpu.current().synchronize()
+        self.allocation.gpu.current().record_event().synchronize()
         return self.host.clone()
 
     @classmethod
@@ -159,13 +159,14 @@ class OnDevice(torch.Tensor):
         )
         if operation in (aten.mm.default, aten.addmm_.default) and stream not in gpu.workspaces:
             gpu.workspaces[stream] = Allocation(gpu, gpu.workspace_bytes)
+        gpu.seen["host waits"] += bool(on_host) or operation is aten._local_scalar_dense.default
         if not operation._schema.is_mutable:
             stream.synchronize()
             return mapped(gpu.adopt, operation(*plain, **named))
         stream.add(lambda: operation(*plain, **named))
         if on_host:
             stream.synchronize()
-        return named.get("out") if "out" in named else arguments[0]
+        return (keywords or {}).get("out", arguments[0]) if operation._schema.returns else None
 
 
 class CuFile:

@@ -1,42 +1,30 @@
 """Training through three tiers, on the simulated GPU and on a real one where there is one."""
 
-import ast
-import faulthandler
-import importlib
 import json
-import multiprocessing
 import os
 import re
-import sys
-from dataclasses import replace
 
-import cuda_on_host
 import numpy as np
 import pytest
 import torch
 from graphs import (
-    ROOT,
     awkward_graph,
     preprocessing,
     run_stages,
     whole_pipeline,
-    with_sparse_features,
     write_recipe,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matching import check_matches_pyg, check_user_model
+from matching import check_matches_pyg, check_user_model, share_the_host
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, OutcropError
 from outcrop.pipeline.cli import app
-from outcrop.pipeline.memory import transfers
 from outcrop.pipeline.sizes import GIB, MIB
-from outcrop.stages.graph.cuda import sources
-from outcrop.stages.train import blocking, passes, placement
+from outcrop.stages.train import placement
 
 CUDA = {"device": "cuda"}
-OTHERS = "diagnosing", "pages", "trees"  # whose waits are not training's
 TIERS = {
     "device": CUDA,
     "host": CUDA | {"device_memory": "4MiB"},
@@ -76,11 +64,6 @@ def test_tf32_is_off_during_a_run_and_put_back(tmp_path, gpu, small, monkeypatch
         matmul.allow_tf32 = False
 
 
-def share_the_host(monkeypatch, spills):
-    """Let the host hold only this many bytes of spills."""
-    monkeypatch.setattr(placement.Planner, "_cache", lambda *_: {placement.SPILLS: spills})
-
-
 @settings(max_examples=10)
 @given(data=st.data())
 def test_any_small_graph_in_slabs_and_bands(tmp_path_factory, gpu, starved, monkeypatch, data):
@@ -95,7 +78,7 @@ def test_any_small_graph_in_slabs_and_bands(tmp_path_factory, gpu, starved, monk
     starved[1]["arena"] = draw(0, 64 << 10, 1 << 20)
     share_the_host(monkeypatch, draw(64 << 10, 0, 1 << 20))
     if gpu:
-        gpu.eagerness = draw(0.3, 0, 0.6)
+        gpu.eagerness, gpu.hasty = draw(0.3, 0, 0.6), draw(None, "kernels", "transfers")
     check_matches_pyg(
         folder, files, keys, CUDA | {"threads": draw(2, 1)}, parts=draw(3, 1, 90), bands=draw(1, 3), lr=0.02
     )
@@ -127,61 +110,6 @@ def test_other_models(tmp_path, gpu, request, monkeypatch, keys, tight):
             gpu.mixing = True
         metrics = check_user_model(tmp_path, files, CUDA, parts=3, **keys)
     assert (metrics["bytes_read"] > 0) == tight
-
-
-def waits():
-    """Find every place where training waits for a transfer or a stream."""
-    for path in sorted([*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("stages/**/*.py")]):
-        module = ".".join(["outcrop", *path.relative_to(ROOT).with_suffix("").parts])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Call) and ast.unparse(node.func) == "wait_all" and path.stem not in OTHERS:
-                yield pytest.param(module, node.lineno, id=f"{path.stem}-{ast.unparse(node.args[0])[:20]}")
-
-
-@pytest.mark.filterwarnings("ignore:.*use of fork")
-@pytest.mark.parametrize(("module", "line"), [pytest.param("none", 0, id="none"), *waits()])
-def test_training_fails_without_any_one_wait(tmp_path, simulated, starved, monkeypatch, module, line):
-    """A kernel that runs too early may follow a wild address, so each run has a process of its own."""
-    files = awkward_graph(tmp_path, nodes=330, edges=18_000, features=20, duplicates="keep")
-    run_stages(tmp_path, preprocessing(files.ingest))
-    sparse, simulated.eagerness = with_sparse_features(files, tmp_path), 0
-    cuda_on_host.build(sources.source())  # once, for every process
-
-    def wait_elsewhere(pending):
-        if sys._getframe(1).f_lineno != line:
-            transfers.wait_all(pending)
-
-    def fetch_at_once(*arguments, fetch=passes.Pass.fetch):
-        transfers.wait_all(fetch(*arguments))  # a read may also finish early, before kernels that were asked first
-        return []
-
-    def train():
-        faulthandler.disable()
-        torch.set_num_threads(1)
-        keys = {"name": "gcn", "hidden": 48, "layers": 3}
-        share_the_host(monkeypatch, 16 << 10)
-        sized = blocking._sized  # strips too small for a block's edges
-        monkeypatch.setattr(blocking, "_sized", lambda *each: replace(sized(*each), strip=8 * 4096))
-        if module.endswith(("rig", "edges", "none")):
-            simulated.mixing = True
-            check_user_model(tmp_path, files, CUDA, layers=["gated", "gated"])
-        if module.endswith(("passes", "none")):
-            with monkeypatch.context() as patch:
-                patch.setattr(passes.Pass, "fetch", fetch_at_once)
-                check_matches_pyg(tmp_path, sparse, keys, CUDA)
-        check_matches_pyg(tmp_path, files, keys, CUDA)
-        monkeypatch.setattr(placement.Planner, "_lay_out", starved[1]["lay_out"])
-        check_matches_pyg(tmp_path, files, keys, CUDA)
-
-    if line:
-        monkeypatch.setattr(importlib.import_module(module), "wait_all", wait_elsewhere)
-    process = multiprocessing.get_context("fork").Process(target=train)
-    process.start()
-    process.join(120)
-    status = process.exitcode
-    process.kill()
-    assert status is not None
-    assert (status != 0) == bool(line)
 
 
 def test_a_full_disk_is_one_error_and_leaves_the_gpu_clean(tmp_path, simulated, small, starved, monkeypatch):

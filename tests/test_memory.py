@@ -3,11 +3,8 @@
 import errno
 import fcntl
 import os
-import random
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,7 +15,6 @@ from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.disk import Spool, joined_batches, spill
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.memory.prefetch import Ring
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.sizes import MIB, PAGE, ceil_div
 
@@ -88,32 +84,6 @@ def test_a_short_spill_is_noticed(tmp_path):
     os.truncate(array.path, 2 * PAGE)
     with pytest.raises(StoreError, match="early"):
         array.read()
-
-
-def test_the_ring_waits_for_late_transfers_and_commits_in_order():
-    transfers, ring, delays = ThreadPoolExecutor(4), Ring(3), random.Random(0)
-    written, committed = {}, []
-
-    def late(action):
-        time.sleep(delays.random() / 200)
-        action()
-
-    class Squares:
-        def fetch(self, item, slot):
-            return [transfers.submit(late, lambda: slot.update(inbound=item))]
-
-        def compute(self, item, slot, lane):
-            slot["outbound"] = slot["inbound"] ** 2
-
-        def commit(self, item, slot):
-            committed.append(item)
-            return [transfers.submit(late, lambda: written.update({item: slot["outbound"]}))]
-
-    ring.run(Squares(), range(80), [{} for _ in range(4)])
-    assert committed == list(range(80))
-    assert written == {item: item**2 for item in range(80)}
-    ring.close()
-    transfers.shutdown()
 
 
 def test_container_and_job_limits_are_found(tmp_path, monkeypatch):

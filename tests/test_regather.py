@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -28,7 +29,7 @@ def misses(needed, capacity, batch):
         staging.rest[0] = block
         return [staging.rest], []
 
-    rig = SimpleNamespace(counts=Counter(), settle=list, wait=list)
+    rig = SimpleNamespace(counts=Counter(), after_kernels=nullcontext, before_kernels=list)
     subset = SimpleNamespace(firsts=np.arange(needed.shape[1] + 1))
     source = SimpleNamespace(in_memory=bool, staging_bytes=lambda: 1, subset=subset, fetch=fetch)
     cache = Cache(rig, source, np.zeros(capacity, int), Needs.collect(needed, needed.shape[1]), batch)

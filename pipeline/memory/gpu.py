@@ -90,7 +90,7 @@ class Runtime(ExitStack):
         torch._C._cuda_clearCublasWorkspaces()
         square = self.empty((64, 64), torch.float32).zero_()
         torch.mm(square, square)
-        torch._C._cuda_clearCublasWorkspaces()  # only lanes multiply
+        torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.reset_peak_memory_stats(self._device)
 
     @property

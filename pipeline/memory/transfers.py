@@ -84,8 +84,7 @@ class Transfers:
 
     def before_kernels(self, transfers: Iterable[Transfer]) -> None:
         """Make the computation that is asked from now on wait for these transfers."""
-        for transfer in transfers:
-            transfer.result()
+        wait_all(transfers)
 
     @contextmanager
     def after(self, transfers: Sequence[Transfer]) -> Iterator[None]:

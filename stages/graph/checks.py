@@ -19,7 +19,7 @@ from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.device import Attention, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.randomness import draw32, draw64, edge_name
-from outcrop.stages.graph.rows import most_record_bytes
+from outcrop.stages.graph.rows import most_record_bytes, packed_record_bytes
 from outcrop.stages.graph.tiles import Strip
 
 
@@ -88,6 +88,8 @@ def check_records(device: Device, width: int, form: Form, count: int = 200, low:
         buffer = device.put(np.full(most + 64, 255, np.uint8))  # NaNs, which must not leak
         size = device.encode(_place(device, values), low, high, packed, buffer, half)
         np.testing.assert_array_less(size, most + 1)
+        if packed:
+            size = packed_record_bytes(int(device.get(buffer[4 * len(values) :][:4]).view(np.uint32)[0]))
         np.testing.assert_array_equal(device.get(buffer[size:]), 255)
         data = buffer[:size]
     expected = np.full((wanted[first:].sum(), high + 2), 7.0)
@@ -233,9 +235,9 @@ def check_activation(device: Device, width: int, dropout: float, relu: bool = Tr
 def check_sums(device: Device, width: int, count: int = 700) -> None:
     """The sum of rows, dots by head, and torch's product, which would miss by far more if it ran in TF32."""
     x = np.random.default_rng(width).standard_normal((count, width), np.float32) / count**0.5
-    block, out, product = _place(device, x), _place(device, np.zeros(width)), _place(device, np.zeros((width, width)))
+    block, out, product = _place(device, x), _place(device, np.ones(width)), _place(device, np.zeros((width, width)))
     device.sum_rows(block, out)
-    _assert_close(out, x.sum(0, np.float64))
+    _assert_close(out, 1 + x.sum(0, np.float64))
     _assert_close(product.addmm_(block.T, block), x.T.astype(np.float64) @ x, 5e-6)
     channels, heads = max(1, width // 3), min(2, width - 1)
     for right in (x[::-1].copy(), x[:1]) if heads else ():
@@ -251,17 +253,17 @@ def check_way_back(device: Device, width: int, density: float, count: int = 333,
     thin = rng.standard_normal((count, other)) * (rng.random((count, other)) < density)
     dense, weight = rng.standard_normal((count, width)), rng.standard_normal((width, other))
     blocks = [_place(device, each) for each in (dense, thin, weight)]
-    change = _place(device, np.full((other, width), np.nan))
+    change = _place(device, weight.T.copy())
     device.weight_gradient(blocks[1], blocks[0], change)
-    _assert_close(change, thin.T @ dense, 1e-4)
+    _assert_close(change, weight.T + thin.T @ dense, 1e-4)
     wider = _place(device, np.full((count, width + 3), np.nan))
     for times in (1, 2):
         device.product(blocks[1], blocks[2].T, wider[:, :width], add=times > 1)
         _assert_close(wider, np.pad(times * thin @ weight.T, [(0, 0), (0, 3)], constant_values=np.nan), 2e-4)
-    change, out = _place(device, weight * np.nan), _place(device, thin * np.nan)
+    change, out = _place(device, weight), _place(device, thin * np.nan)
     for times in (1, 2):
         device.linear_back(blocks[0], blocks[1], blocks[2], change, out, add=times > 1)
-        _assert_close(change, dense.T @ thin, 1e-4)
+        _assert_close(change, weight + times * dense.T @ thin, 1e-4)
         _assert_close(out * (blocks[1] != 0), times * dense @ weight * (thin != 0), 2e-4)
 
 
@@ -274,11 +276,11 @@ def check_loss(device: Device, width: int, count: int = 90) -> None:
     known = device.put(np.pad(labels, (5, 0)).astype(np.int32)), device.list_nodes(rows_of(device, wanted))
     gradient, hot = _place(device, np.full(x.shape, np.nan)), np.eye(width)[labels]
     loss = device.cross_entropy(_place(device, x), *known, 0.5, gradient)
-    np.testing.assert_allclose(loss, -0.5 * (special.log_softmax(x, 1) * hot).sum(), rtol=1e-5)
+    np.testing.assert_allclose(float(loss), -0.5 * (special.log_softmax(x, 1) * hot).sum(), rtol=1e-5)
     _assert_close(gradient, 0.5 * (special.softmax(x, 1) - hot))
-    np.testing.assert_equal(device.count_correct(_place(device, x), *known), (x.argmax(1) == labels).sum())
+    np.testing.assert_equal(float(device.count_correct(_place(device, x), *known)), (x.argmax(1) == labels).sum())
     for x[-1, -1] in (np.nan, np.inf):
-        np.testing.assert_equal(device.count_correct(_place(device, x), *known), np.nan)
+        np.testing.assert_equal(float(device.count_correct(_place(device, x), *known)), np.nan)
 
 
 CHECKS: dict[str, list[Callable[[Device], None]]] = {

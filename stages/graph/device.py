@@ -3,7 +3,7 @@
 A schedule decides which bytes are where and when. A device owns the memory that it computes in. It turns records (bytes
 there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Other products are torch's.
 
-A GPU's calls return before their work is done, unless they return a number. Each thread's calls run in order.
+A GPU's calls come from one thread. They return before their work is done, and run in order.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     from outcrop.pipeline.memory.transfers import Buffer, Transfers
     from outcrop.stages.graph.tiles import Strip
+
+    Total = float | Tensor  # a number, which a GPU keeps as a float64 scalar so that the host need not wait for it
 
 Form = Literal["float32", "float16", "bfloat16", "packed", "packed bfloat16", "sparse"]
 
@@ -141,9 +143,6 @@ class Device(Protocol):
     name: str
     transfers: Transfers
 
-    def start_lane(self) -> None:
-        """Prepare the calling thread to compute."""
-
     def peak_bytes(self) -> int:
         """Return the most that has been allocated in memory of its own, if it has such."""
 
@@ -162,11 +161,17 @@ class Device(Protocol):
     def block(self, buffer: Buffer, rows: int, width: int) -> Tensor:
         """Return a float32 block that lives in `buffer`."""
 
+    def keep_row_lists(self, room: int) -> None:
+        """From now on, spend up to this many bytes on lists of rows and their spans, so as not to find them again."""
+
     def list_nodes(self, rows: Rows) -> Buffer:
         """Return the nodes, ascending, as int64."""
 
     def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer, half: bool = False) -> int:
-        """Write columns [low, high) of a block as a record, and return its bytes."""
+        """Write columns [low, high) of a block as a record, and return its bytes.
+
+        For a packed record a GPU returns the most that it can take. Its last offset has the size: see `rows`.
+        """
 
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
         """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
@@ -181,12 +186,12 @@ class Device(Protocol):
         """
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
-        """out = gradientᵀ · source."""
+        """out += gradientᵀ · source."""
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
     ) -> None:
-        """change = gradientᵀ · source; out is or gains gradient · weight, at least where the source is not zero."""
+        """change += gradientᵀ · source; out is or gains gradient · weight, at least where the source is not zero."""
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         """out = the rows that a block of codes stands for."""
@@ -258,10 +263,10 @@ class Device(Protocol):
         """out = gradient × scale where the activation is not zero, and zero elsewhere."""
 
     def sum_rows(self, block: Tensor, out: Tensor) -> None:
-        """out = the sum of a block's rows."""
+        """out += the sum of a block's rows."""
 
-    def cross_entropy(self, logits: Tensor, labels: Buffer, nodes: Buffer, scale: float, gradient: Tensor) -> float:
+    def cross_entropy(self, logits: Tensor, labels: Buffer, nodes: Buffer, scale: float, gradient: Tensor) -> Total:
         """Return the rows' summed loss × scale, and write its gradient."""
 
-    def count_correct(self, logits: Tensor, labels: Buffer, nodes: Buffer) -> float:
+    def count_correct(self, logits: Tensor, labels: Buffer, nodes: Buffer) -> Total:
         """Return how many rows have their largest logit at their label, or NaN if a logit is not finite."""

@@ -10,32 +10,47 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import KIB, MIB, format_bytes
 
 GPU_SHARE = 0.9  # of its free memory, at most
-GPU_LANES = 2  # one keeps the GPU busy while the other waits for a number or prepares its next block
 
 
 @dataclass(frozen=True)
 class Traits:
-    """The costs only rank plans. The GPU's are estimates from data sheets."""
+    """The costs only rank plans. The GPU's come from a profile of GCN on an H100, which `docs/benchmarks.md` gives."""
 
     most_rows: int  # in a block
     parallel_rows: int  # smaller blocks are mostly Python, which lanes cannot share
-    slots_ahead: int
     most_strip: int
     most_loose: int  # for a user's layer to allocate from
     disk_byte_seconds: float
     transfer_seconds: float
-    block_seconds: float  # Python's work on a block
+    block_seconds: float  # Python's work on a block, and the launches for it
     value_seconds: float  # to compute one value
     host_byte_seconds: float = 0.0
     model_byte_seconds: float = 0.0  # for each block whose gradients are found and added up, however few its rows
+    aggregation_seconds: float = 0.0  # that each one leaves most of the device idle, while its longest rows end
+    packing_seconds: float = 0.0  # to launch the packing and unpacking of a record, and to read its size
+    density_growth: float = 1.0  # plans leave room for this many times the non-zeros that a new model has
 
 
-CPU = Traits(4096, 512, 3, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
-GPU = Traits(1 << 18, 512, 2, 128 * MIB, 4096 * MIB, 4e-10, 4e-5, 4e-4, 2e-11, host_byte_seconds=3e-11)
+CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
+GPU = Traits(
+    most_rows=1 << 18,
+    parallel_rows=512,
+    most_strip=128 * MIB,
+    most_loose=4096 * MIB,
+    disk_byte_seconds=5e-10,
+    transfer_seconds=3e-5,
+    block_seconds=2.5e-4,
+    value_seconds=1.5e-11,
+    host_byte_seconds=1 / 46.5e9,
+    aggregation_seconds=1.4e-4,
+    packing_seconds=1.2e-4,
+    density_growth=1.4,
+)
+CPU_SLOTS_AHEAD = 3  # of the threads
 
 
 def blas_workspace(limit: int) -> int:
-    """Return what each lane lends cuBLAS: the 32 MiB that torch gives it on Hopper, or less of a small budget."""
+    """Return what a thread lends cuBLAS: the 32 MiB that torch gives it on Hopper, or less of a small budget."""
     return min(32 * MIB, max(128 * KIB, limit // 32 // KIB * KIB))
 
 
@@ -53,8 +68,8 @@ class Hardware:
 
     @property
     def lanes(self) -> int:
-        threads = self.resources.thread_count()
-        return min(threads, GPU_LANES) if self.gpu else threads
+        """Return the threads that compute. One drives a GPU."""
+        return 1 if self.gpu else self.resources.thread_count()
 
     @property
     def gpu_limit(self) -> int:
@@ -62,8 +77,8 @@ class Hardware:
         return usable if self.resources.device_memory is None else min(usable, int(self.resources.device_memory))
 
     def gpu_overhead(self, limit: int) -> int:
-        """Return the model, cuBLAS's workspaces, and what torch's allocator loses to rounding."""
-        return self.model_bytes + self.lanes * blas_workspace(limit) + min(limit // 8, 96 * MIB)
+        """Return the model, cuBLAS's workspace, and what torch's allocator loses to rounding."""
+        return self.model_bytes + blas_workspace(limit) + min(limit // 8, 96 * MIB)
 
     @property
     def buffers_bound_gpu(self) -> bool:

@@ -19,6 +19,10 @@ def packed_row_bytes(columns: int, density: float, half: bool) -> float:
     return 4 * (1 + (columns + 31) // 32) + (2 * density * columns + 1 if half else 4 * density * columns)
 
 
+def packed_record_bytes(last_offset: int) -> int:
+    return 4 * (last_offset + SPARE_WORDS)
+
+
 def most_record_bytes(rows: int, columns: int, packed: bool, half: bool = False) -> int:
     values = rows * dense_row_bytes(columns, half)
     return values + rows * int(packed_row_bytes(columns, 0, False)) + 4 * (1 + SPARE_WORDS) if packed else values

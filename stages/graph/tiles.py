@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 
@@ -83,8 +83,15 @@ class Tiles:
         """Return the kept edges of every band."""
         return self._kept_strip((0, 0, len(self.arrays[0]), 0, len(self.arrays[1])))
 
-    def _wanted(self, block: int, bands: Sequence[int]) -> list[Piece]:
+    @property
+    def is_kept(self) -> bool:
+        return self._kept is not None
+
+    def _wanted(self, block: int, bands: Sequence[int], count: int = 1) -> list[Piece]:
         spans = self._spans[block].tolist()
+        if count > 1:
+            lasts = self._spans[block : block + count][-1].tolist()
+            spans = [[first[0], last[1], first[2], last[3]] for first, last in zip(spans, lasts, strict=True)]
         wanted: list[Piece] = [(band, *spans[band]) for band in bands if spans[band][3] > spans[band][2]]  # type: ignore[misc]
         return wanted or [(0, spans[0][0], spans[0][1], spans[0][2], spans[0][2])]
 
@@ -112,13 +119,13 @@ class Tiles:
         return np.concatenate([slot + np.array([0, 1]), edges.reshape(-1, 2)], axis=1)
 
     def fetch(
-        self, block: int, bands: Sequence[int], buffer: Buffer, transfers: Transfers
+        self, block: int, bands: Sequence[int], buffer: Buffer, transfers: Transfers, count: int = 1
     ) -> tuple[Iterator[Strip], list[Transfer]]:
-        """Start reading a block's strips, of which there is at least one. Iterate once the reads are in.
+        """Start reading the strips of `count` blocks, of which there is at least one. Iterate once the reads are in.
 
         Edges past what `buffer` holds, as around a hub, are read during the iteration, over the strips before them.
         """
-        wanted = self._wanted(block, bands)
+        wanted = self._wanted(block, bands, count)
         if self._kept is not None:
             return map(self._kept_strip, wanted), []
         loads = self._loads(wanted, len(buffer))
@@ -127,9 +134,9 @@ class Tiles:
         def strips() -> Iterator[Strip]:
             yield from first
             for load in loads:
-                wait_all(transfers.queued())
-                more, pending = self._start(load, buffer, transfers)
-                wait_all(pending)
+                with transfers.after(transfers.queued()):
+                    more, pending = self._start(load, buffer, transfers)
+                transfers.before_kernels(pending)
                 yield from more
 
         return strips(), reads

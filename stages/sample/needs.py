@@ -12,7 +12,7 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import KIB, MIB, PAGE, format_bytes
 from outcrop.pipeline.stage import Estimate
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.hardware import GPU_LANES, Hardware
+from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.sample.algorithms import Algorithm
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ LEAST_DRAWS, USEFUL_DRAWS = 4096, 1 << 17
 BYTES_PER_ID = 24  # to find the starts, and to write ids
 USEFUL_WALK_BYTES = 4 * MIB  # of one thread's walks, where no batch has to share pages
 GPU_WALKER_BYTES, USEFUL_GPU_WALKERS = 48, 1 << 20
+GPU_THREADS = 2  # one keeps the GPU busy while the other waits for a number
 
 
 def least_cache(edges: int, edge_bytes: int) -> int:
@@ -178,14 +179,15 @@ def split_needs(stage: Sample, graph: GraphFacts, instances: int, resources: Res
     host = replace(needs, edges=0)
     if algorithm.kind == "walk":
         each = WalkShape(algorithm, False, stage.length, stage.pool).gpu_bytes
-        useful = each * min(instances, USEFUL_GPU_WALKERS) // GPU_LANES
+        useful = each * min(instances, USEFUL_GPU_WALKERS) // GPU_THREADS
         needs = replace(needs, least_work=each * min(instances, 256), useful_work=useful, paged_work=each * instances)
     return host, OnGpu(resources, needs)
 
 
 def gpu_shares(needs: Needs, hardware: Hardware) -> Shares:
     hardware.least_buffers(needs.least, 0)
-    return needs.share(max(needs.least, min(hardware.memory, needs.useful(hardware.lanes))), hardware.lanes)
+    threads = min(hardware.resources.thread_count(), GPU_THREADS)
+    return needs.share(max(needs.least, min(hardware.memory, needs.useful(threads))), threads)
 
 
 def draws_within(stage: Sample, edges: int, needs: Needs, shares: Shares) -> tuple[int, int]:

@@ -19,9 +19,9 @@ from outcrop.stages.train.streams import RowWriter
 class Accumulator:
     """Its sums are the arena's first `resident` bytes during the sweep, and take all of the arena after it."""
 
-    def __init__(self, rig: Rig, width: int, arena: Buffer, resident: int) -> None:
+    def __init__(self, rig: Rig, width: int, arena: Buffer, resident: int, staging: Buffer) -> None:
         self._rig, self._width, self._arena = rig, width, arena
-        nodes, self._staging = rig.nodes.count, rig.slots[-1].inbound
+        nodes, self._staging = rig.nodes.count, staging
         self._held, self._band = min(nodes, resident // (4 * width)), len(arena) // (4 * width)
         self._sums = rig.device.block(arena, self._held, width).zero_()
         self._bands = list(ranges(self._held, nodes, self._band))
@@ -45,9 +45,10 @@ class Accumulator:
                 buffer, values, places = self._piece(high - low)
                 places.copy_(torch.from_numpy((nodes[low:high] - self._bands[band][0]).astype(np.int32)))
                 values.copy_(rows[low:high])
-                rig.settle()
                 self._spilled[band].append((address := device.transfers.take(len(buffer)), high - low))
-                rig.wait([device.transfers.write(address, buffer)])
+                with rig.after_kernels():
+                    write = device.transfers.write(address, buffer)
+                rig.before_kernels([write])
 
     def drain(self, writer: RowWriter, split: str | None, hops: int) -> None:
         """Hand on the rows within `hops` of a split."""
@@ -57,8 +58,9 @@ class Accumulator:
             sums = rig.device.block(self._arena, high - low, self._width).zero_()
             for address, count in self._spilled[band]:
                 buffer, values, places = self._piece(count)
-                rig.settle()
-                rig.wait([transfers.read(address, buffer)])
+                with rig.after_kernels():
+                    read = transfers.read(address, buffer)
+                rig.before_kernels([read])
                 sums.index_add_(0, places, values)
                 transfers.give(address, len(buffer))
             self._hand_on(writer, split, hops, low, sums)

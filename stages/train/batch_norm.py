@@ -42,7 +42,7 @@ def through_statistics(moments: Tensor, slopes: Tensor, standardized: Tensor) ->
 def update_running(weights: dict[str, Tensor], prefix: str, moments: Tensor, momentum: float | None) -> None:
     """As torch does for one batch."""
     mean, variance = statistics(moments)
-    count, batches = float(moments[0, 0]), weights[f"{prefix}num_batches_tracked"].add_(1)
-    share = 1 / int(batches) if momentum is None else momentum
+    count, batches = moments[0, 0], weights[f"{prefix}num_batches_tracked"].add_(1)
+    share = batches.float().reciprocal_() if momentum is None else momentum
     weights[f"{prefix}running_mean"].lerp_(mean, share)
-    weights[f"{prefix}running_var"].lerp_(variance * (count / max(1, count - 1)), share)
+    weights[f"{prefix}running_var"].lerp_(variance * (count / (count - 1).clamp_(min=1)).float(), share)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,6 @@ class Machine:
     device: Device
     ingest_rows: Buffer
     labels: Buffer
-    workspaces: list[Buffer]  # one for each lane
     codebook: Codebook | None  # where the features are codes
 
 
@@ -35,7 +35,7 @@ class Run:
     class_weights: Tensor | None = None
     members: Members | None = None  # in a graph of groups, the training nodes with their TARGETS
     sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
-    total: float = 0.0  # the loss, or the count of right answers
+    total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
     _keys: dict[int, int] = field(default_factory=dict)
 
     def random_key(self, layer: int) -> int:
@@ -54,30 +54,58 @@ class Subgraph:
 
 
 class Block(dict[str | None, Tensor]):
-    """Maps the name of an activation to its rows for `nodes`."""
+    """Maps the name of an activation to its rows for `nodes`.
 
-    take: Callable[[int], Buffer]  # gives bytes of the slot
+    Blocks that are computed one after another add straight to the run's gradients and sums. Those that threads compute
+    side by side have `shares` of their own, which `commit` adds in the order of the blocks.
+    """
 
-    def __init__(self, run: Run, machine: Machine, nodes: Buffer, targets: int, gradients: dict[str, Tensor]) -> None:
+    take: Callable[[int], Buffer]  # gives bytes of its outbound buffer
+
+    def __init__(
+        self, run: Run, machine: Machine, nodes: Buffer, targets: int, shares: dict[str, Tensor] | None = None
+    ) -> None:
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
         self.codebook, self.members = machine.codebook, run.members
         self.rows: Rows | None = None
-        self.gradients = gradients  # and its share of the sums; stale until written
         self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
-        self.written: set[str] = set()
         self.sparse: dict[str, SparseRows] = {}
-        self.in_turn: list[Callable[[Run], None]] = []  # called after those of earlier blocks, on one thread
-        self.total = 0.0
+        self.totals: list[float | Tensor] = []  # its terms of `Run.total`
+        self._run, self._shares = run, shares
+        self._begun: dict[str, Tensor] = {}
+        self._in_turn: list[Callable[[], None]] = []
 
     def input_dropout(self, rate: float) -> Dropout:
         return Dropout(rate, self.random_key(0) if rate else 0, self.ingest_rows)
 
+    def _whole(self, name: str) -> Tensor:
+        return (self._run.sums if name in self._run.sums else self._run.gradients)[name]
+
+    def gradient(self, name: str) -> Tensor:
+        """Return where to add to a weight's gradient, or to a sum."""
+        if self._shares is None:
+            return self._whole(name)
+        if name not in self._begun:
+            self._begun[name] = self._shares[name].zero_()
+        return self._begun[name]
+
     def add(self, name: str, share: Tensor) -> None:
-        """Add to a weight's gradient, or to a sum."""
-        if name in self.written:
-            self.gradients[name].add_(share)
+        self.gradient(name).add_(share)
+
+    def add_in_turn(self, name: str, rows: Tensor, add: Callable[[Tensor, Tensor], None]) -> None:
+        """Call add(rows, a weight's whole gradient), after earlier blocks have. Such a weight needs no shares."""
+        if self._shares is None:
+            add(rows, self._whole(name))
         else:
-            self.gradients[name].copy_(share)
-            self.written.add(name)
+            kept = self.device.block(self.take(4 * rows.numel()), *rows.shape).copy_(rows)
+            self._in_turn.append(partial(add, kept, self._whole(name)))
+
+    def commit(self) -> None:
+        for total in self.totals:
+            self._run.total += total
+        for name, share in self._begun.items():
+            self._whole(name).add_(share)
+        for call in self._in_turn:
+            call()

@@ -82,12 +82,12 @@ class Cache:
             self._free.append(self._held.pop(block)[0])
 
     def _load(self, blocks: list[int]) -> list[int]:
-        self._rig.settle()
         reads = []
-        for block in blocks:
-            offset = self._free.pop()
-            records, pending = self._source.fetch(block, Staging(self._memory[offset : offset + self._size]))
-            self._held[block] = offset, records
-            reads += pending
-        self._rig.wait(reads)
+        with self._rig.after_kernels():
+            for block in blocks:
+                offset = self._free.pop()
+                records, pending = self._source.fetch(block, Staging(self._memory[offset : offset + self._size]))
+                self._held[block] = offset, records
+                reads += pending
+        self._rig.before_kernels(reads)
         return blocks

@@ -48,7 +48,8 @@ class Trainer:
     def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
         stage, saved_at = self.stage, time.monotonic()
         trained = {name: state.weights[name] for name in self.model.shapes}
-        optimizer = Optimizer(stage.optimizer, trained, stage.weight_decay, stage.clip_grad_norm, state.optimizer)
+        limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.executor.rig.blocking.on_gpu
+        optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused)
         self._evaluate_if_due(state)
         with self.context.progress.track("epoch", stage.epochs, state.epoch) as advance:
             while state.epoch < stage.epochs and not self._is_stalled(state):
@@ -75,10 +76,9 @@ class Trainer:
         run = self.executor.run(
             "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.members)
         )
-        loss = _finite(run.total, "the loss", epoch)
         optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
         self.model.update_statistics(state.weights, run.sums)
-        state.losses.append(loss)
+        state.losses.append(_finite(float(run.total), "the loss", epoch))  # on a GPU, the epoch's one wait
         state.costs.append({name: after - before[name] for name, after in self._meters().items()})
 
     def _score(self, split: str, weights: Weights, epoch: int) -> float | None:

@@ -11,14 +11,14 @@ from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.pipeline.sizes import PAGE, format_bytes
+from outcrop.pipeline.sizes import PAGE, format_bytes, round_up
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE
 from outcrop.stages.train import slabs
 from outcrop.stages.train.block import Run
-from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, kept_packed, packable
+from outcrop.stages.train.blocking import kept_packed
 from outcrop.stages.train.graph import ALL, FEATURES, Activation, Program
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Subset, Supervision, in_degrees
@@ -34,7 +34,7 @@ from outcrop.stages.train.spills import Spilled, SpillSpace
 from outcrop.stages.train.steps import Add, Aggregate, Reduce, Regather
 from outcrop.stages.train.storage import Handed, Kept, KeptRecords, Sparse, Stored, Streamed
 from outcrop.stages.train.sweeps import Schedule
-from outcrop.stages.train.traffic import cut_slabs
+from outcrop.stages.train.traffic import cut_slabs, slab_bytes
 from outcrop.stages.train.weights import Weights
 
 Receiver = Callable[[np.ndarray], None]
@@ -88,6 +88,10 @@ class Executor:
         self._reducer, self._regatherer = Reducer(rig), Regatherer(rig, self._placement.loose)
         self._open_constants(pool, graph, given, [each.program for each in schedules])
         self._densities: dict[tuple[str, str], float] = {}  # as last measured, by program and activation
+        self._workspaces = {
+            each.program.name: [each.workspace(sweep, blocking.rows) for sweep in each.sweeps] for each in schedules
+        }
+        self._row_lists = self._placement.row_lists  # handed to the device when a program is going to be repeated
 
     def place_weights(self, weights: Weights) -> Weights:
         """Move them to the device. Those that meet sparse features lie by columns, since an entry needs one."""
@@ -145,7 +149,8 @@ class Executor:
         program, rig = Program("copy", None), self.rig
         program.add(step := Add((program.constant("source", source.width),), "target"), ALL, source.width)
         loads, stores = {"source": source}, {"target": target}
-        rig.sweep(Pass(rig.machine, program, Run({}), source.subset, 0, {"source": 0}, None, [step], loads, stores))
+        workspace = {"source": 0}, round_up(4 * source.subset.most_rows * source.width)
+        rig.sweep(Pass(rig.machine, program, Run({}), source.subset, 0, workspace, None, [step], loads, stores))
 
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver] | None = None) -> Run:
         """Run a program once. Its results go to `receivers`, and its sums into `run`."""
@@ -154,17 +159,19 @@ class Executor:
         program, stored = plan.program, dict(self._constants)
         targets = rig.nodes.row_count(program.target, 0)
         self._model.bind(run.weights, program.training, self.device)
+        if program.runs > 1 and self._row_lists:
+            self.device.keep_row_lists(self._row_lists)
+            self._row_lists = 0
         for step, _ in program.steps:
             for total, shape in step.sums().items():
-                run.sums[total] = self.device.place(torch.zeros(shape, dtype=torch.float64))
-        for sweep in plan.sweeps:
+                run.sums[total] = next(iter(run.weights.values())).new_zeros(shape, dtype=torch.float64)
+        for sweep, workspace in zip(plan.sweeps, self._workspaces[name], strict=True):
             for output in sweep.stores:
                 if output not in stored:
                     stored[output] = self._new_storage(plan, output, space, receivers or {})
             loads, stores = ({each: stored[each] for each in names} for names in (sweep.loads, sweep.stores))
-            offsets, _ = plan.workspace(sweep, rig.blocking.rows)
             subset = rig.subsets[program.target, sweep.hops]
-            work = Pass(rig.machine, program, run, subset, targets, offsets, None, sweep.steps, loads, stores)
+            work = Pass(rig.machine, program, run, subset, targets, workspace, None, sweep.steps, loads, stores)
             match across := sweep.aggregate:
                 case Aggregate():
                     slabs.aggregate(rig, work, across, stored[across.inputs[0]], space)
@@ -191,8 +198,9 @@ class Executor:
                 activation, subset, self._shared[kept[name] :], kept_packed(plan, name, self.rig.blocking)
             )
         density = self._densities.get((program.name, name), activation.density)
-        packed = packable(activation) and density <= MOST_PACKED_DENSITY
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
+        overflows = name in plan.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
+        packed = self.rig.blocking.packs(activation, density, overflows)
         hold = plan.passes_straight_on(name)
         if name in plan.sources:
             columns = cut_slabs(rows, activation, density if packed else None, self.rig.blocking, blocks, arena)

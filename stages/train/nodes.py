@@ -40,7 +40,7 @@ class ScanSlot:
 
 
 class TileScan:
-    """Work for the ring, on the host: show every block's strips to `visit`."""
+    """Work for the sweep runner, on the host: show every block's strips to `visit`."""
 
     def __init__(self, tiles: Tiles, transfers: Transfers, visit: Visit) -> None:
         self._tiles, self._transfers, self._visit = tiles, transfers, visit
@@ -49,10 +49,10 @@ class TileScan:
         slot.strips, reads = self._tiles.fetch(block, range(self._tiles.bands), slot.buffer, self._transfers)
         return reads
 
-    def compute(self, block: int, slot: ScanSlot, lane: int) -> None:
+    def compute(self, block: int, slot: ScanSlot, workspace: Buffer, outbound: Callable[[], Buffer]) -> None:
         self._visit(block, slot.strips)
 
-    def commit(self, block: int, slot: ScanSlot) -> list[Transfer]:
+    def commit(self, block: int, computed: None) -> list[Transfer]:
         return []
 
 
@@ -79,9 +79,10 @@ class Subset:
         """Return the blocks that have any."""
         return np.flatnonzero(np.diff(self.firsts)).tolist()
 
-    def rows(self, block: int) -> Rows:
-        (first, last), low = self.firsts[block : block + 2].tolist(), block * self._block_rows
-        return Rows(self._bits, self._rank, first, low, min(low + self._block_rows, self._nodes), last - first)
+    def rows(self, block: int, count: int = 1) -> Rows:
+        """Return those of `count` blocks together."""
+        (first, *_, last), low = self.firsts[block : block + count + 1].tolist(), block * self._block_rows
+        return Rows(self._bits, self._rank, first, low, min(low + count * self._block_rows, self._nodes), last - first)
 
 
 class Nodes:

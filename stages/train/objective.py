@@ -142,7 +142,7 @@ class Loss(Step):
             gradient.mul_(weights)
         scale = 1 / (self.objective.graph.train * losses.shape[1])
         gradient.mul_(scale)
-        block.total += float(losses.sum(dtype=torch.float64)) * scale
+        block.totals.append(losses.sum(dtype=torch.float64).mul_(scale))
 
 
 @dataclass(frozen=True)

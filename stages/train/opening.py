@@ -14,7 +14,7 @@ from outcrop.stages.graph.cpu.device import Cpu
 from outcrop.stages.graph.device import Device
 from outcrop.stages.graph.hardware import Hardware, blas_workspace
 
-LATE_CUDA_BYTES = 256 * MIB  # of host memory: kernels that load at their first use, and each lane's cuBLAS handle
+LATE_CUDA_BYTES = 256 * MIB  # of host memory: kernels that load at their first use, and cuBLAS's handles
 
 
 def open_device(

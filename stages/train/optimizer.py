@@ -8,12 +8,22 @@ from outcrop.stages.train.weights import Weights
 
 
 class Optimizer:
-    """Its moments and step counts live in `state`, which it fills in, and goes on from if they are there."""
+    """Its moments and step counts live in `state`, which it fills in, and goes on from if they are there.
+
+    With `fused`, a step is a few launches for all the weights together.
+    """
 
     def __init__(
-        self, kind: str, weights: Weights, weight_decay: float | None, most_norm: float | None, state: Weights
+        self,
+        kind: str,
+        weights: Weights,
+        weight_decay: float | None,
+        most_norm: float | None,
+        state: Weights,
+        fused: bool,
     ) -> None:
         self._kind, self._weights, self._most_norm = kind, list(weights.values()), most_norm
+        self._fused = fused
         self._decay = (0.01 if kind == "adamw" else 0.0) if weight_decay is None else weight_decay
         self.gradients = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
@@ -25,22 +35,22 @@ class Optimizer:
             [slot(f"moment {order} of {name}", torch.zeros_like(weight)) for name, weight in weights.items()]
             for order in (() if kind == "sgd" else (1, 2))
         ]
-        self._steps = [slot(f"steps of {name}", torch.zeros(())) for name in weights]
+        self._steps = [slot(f"steps of {name}", weight.new_zeros(())) for name, weight in weights.items()]
 
     def step(self, lr: float) -> None:
         """Apply the gradients, and zero them."""
         weights, gradients = self._weights, list(self.gradients.values())
         if self._most_norm:
-            norm = torch.nn.utils.get_total_norm(gradients, foreach=False)
+            norm = torch.nn.utils.get_total_norm(gradients)
             scale = (self._most_norm / (norm + 1e-6)).clamp(max=1)  # as in clip_grad_norm_
-            for gradient in gradients:
-                gradient.mul_(scale)
+            torch._foreach_mul_(gradients, scale)
         if self._kind == "sgd":
             sgd(
                 weights,
                 gradients,
                 [None] * len(weights),
                 foreach=False,
+                fused=self._fused,
                 lr=lr,
                 weight_decay=self._decay,
                 momentum=0,
@@ -57,6 +67,7 @@ class Optimizer:
                 [],
                 self._steps,
                 foreach=False,
+                fused=self._fused,
                 decoupled_weight_decay=self._kind == "adamw",
                 lr=lr,
                 weight_decay=self._decay,
@@ -66,5 +77,4 @@ class Optimizer:
                 amsgrad=False,
                 maximize=False,
             )
-        for gradient in gradients:
-            gradient.zero_()
+        torch._foreach_zero_(gradients)

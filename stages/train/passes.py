@@ -1,34 +1,49 @@
-"""One pass over the blocks of rows, as work for the ring."""
+"""One pass over the blocks of rows, as work for the sweep runner."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.pipeline.sizes import round_up
 from outcrop.stages.graph.device import Record, Scaling, Slab
 from outcrop.stages.graph.tiles import Strip, Tiles
+from outcrop.stages.runtime.ring_sizes import BlockBytes
 from outcrop.stages.train.block import Block, Machine, Run
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.nodes import Subset
 from outcrop.stages.train.steps import Reduce, Step
-from outcrop.stages.train.storage import Encoded, Staging, Stored
+from outcrop.stages.train.storage import Encoded, LateStaging, Staging, Stored
 
 
 @dataclass
 class Slot:
-    """One block's buffers in the ring, and what is under way in them."""
+    """The buffers that one block is read into, and what is under way in them."""
 
-    gradients: dict[str, Tensor]
     inbound: Buffer
-    outbound: Buffer
     strip: Buffer
+    shares: dict[str, Tensor] | None  # see `Block`
     strips: Iterable[Strip] = ()
     sums: list[Record] = field(default_factory=list)
     loaded: dict[str, list[Record]] = field(default_factory=dict)
-    encoded: dict[str, Encoded] = field(default_factory=dict)
-    in_turn: list[Callable[[Run], None]] = field(default_factory=list)
-    total: float = 0.0
+
+
+@dataclass
+class Group:
+    """Blocks that one launch aggregates, ahead of their row-wise steps. They are computed one after another."""
+
+    size: int
+    memory: Buffer  # for the aggregation's output
+    subset: Subset
+    block: Block | None = None  # all of the rows of the group at hand
+
+    def first(self, index: int) -> int:
+        return index - index % self.size
+
+    def begins_at(self, index: int) -> bool:
+        """Tell whether no earlier block of its group has any rows."""
+        return bool(self.subset.firsts[index] == self.subset.firsts[self.first(index)])
 
 
 @dataclass(frozen=True)
@@ -85,39 +100,78 @@ class Pass:
     run: Run
     subset: Subset  # the nodes that it computes
     targets: int  # how many nodes the loss is over
-    offsets: dict[str, int]  # of each activation's block in a workspace
+    workspace: tuple[dict[str, int], int]  # the offset of each activation's block, and the size
     aggregation: Crossing | None
     steps: Sequence[Step]
     loads: dict[str, Stored]
     stores: dict[str, Stored]
+    group: Group | None = None
+
+    def block_bytes(self, strip: int) -> BlockBytes:
+        """`strip` is the room for a block's edges, if they have to be read."""
+        crossing, rows, width = self.aggregation, self.subset.most_rows, self.program.width
+        read = [*self.loads.values(), *(crossing.sums if crossing else ())]
+        kept = sum(round_up(4 * rows * width(name)) for step in self.steps for name in step.keeps())
+        groups = isinstance(crossing, Aggregation) and not crossing.sums and crossing.output not in self.stores
+        return BlockBytes(
+            self.workspace[1],
+            sum(stored.staging_bytes() for stored in read if not stored.in_memory()),
+            strip if crossing and not crossing.tiles.is_kept else 0,
+            sum(stored.outbound_bytes() for stored in self.stores.values()) + kept,
+            round_up(4 * rows * width(crossing.output)) if crossing and groups else 0,
+        )
 
     def fetch(self, index: int, slot: Slot) -> list[Transfer]:
-        staging, reads = Staging(slot.inbound), []
+        staging, reads, crossing, group = Staging(slot.inbound), [], self.aggregation, self.group
 
         def records(stored: Stored) -> list[Record]:
             found, pending = stored.fetch(index, staging)
             reads.extend(pending)
             return found
 
-        if aggregation := self.aggregation:
+        if crossing and (not group or group.begins_at(index)):
+            first, count = (group.first(index), group.size) if group else (index, 1)
             transfers = self.machine.device.transfers
-            slot.strips, pending = aggregation.tiles.fetch(index, aggregation.bands, slot.strip, transfers)
+            slot.strips, pending = crossing.tiles.fetch(first, crossing.bands, slot.strip, transfers, count)
             reads.extend(pending)
-            slot.sums = [record for stored in aggregation.sums for record in records(stored)]
+            slot.sums = [record for stored in crossing.sums for record in records(stored)]
         slot.loaded = {name: records(stored) for name, stored in self.loads.items()}
         return reads
 
-    def compute(self, index: int, slot: Slot, lane: int) -> None:
-        device, rows = self.machine.device, self.subset.rows(index)
-        block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.gradients)
-        block.rows, staging, slot.encoded = rows, Staging(slot.outbound), {}
-        block.take, slot.in_turn = staging.take, block.in_turn
+    def _from_group(self, group: Group, crossing: Crossing, index: int, slot: Slot) -> Block:
+        """Return a block that has its rows of the aggregation's output."""
+        device, name, rows = self.machine.device, crossing.output, self.subset.rows(index)
+        if group.begins_at(index):
+            nodes = device.list_nodes(self.subset.rows(group.first(index), group.size))
+            group.block = Block(self.run, self.machine, nodes, self.targets)
+            group.block[name] = device.block(group.memory, len(nodes), self.program.width(name))
+            crossing.run(group.block, slot)
+        assert group.block is not None
+        own = slice(first := rows.first - int(self.subset.firsts[group.first(index)]), first + rows.count)
+        block = Block(self.run, self.machine, group.block.nodes[own], self.targets)
+        block[name] = group.block[name][own]
+        return block
 
-        def place(name: str) -> Tensor:
-            home = self.stores[name].home(index) if name in self.stores else None
-            buffer = self.machine.workspaces[lane][self.offsets[name] :] if home is None else home
-            block[name] = device.block(buffer, rows.count, self.program.activations[name].width)
-            return block[name]
+    def compute(
+        self, index: int, slot: Slot, workspace: Buffer, outbound: Callable[[], Buffer]
+    ) -> tuple[Block, dict[str, Encoded]]:
+        device, rows, crossing = self.machine.device, self.subset.rows(index), self.aggregation
+        if self.group and crossing:
+            block = self._from_group(self.group, crossing, index, slot)
+        else:
+            block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.shares)
+        staging, encoded = LateStaging(outbound), dict[str, Encoded]()
+        block.rows, block.take = rows, staging.take
+
+        def place(name: str) -> None:
+            stored, width = self.stores.get(name), self.program.width(name)
+            buffer = stored.home(index) if stored else None
+            if stored and stored.stages_blocks and stored.width == width:
+                buffer = staging.take(size := 4 * rows.count * width)
+                encoded[name] = Encoded(buffer, [size])
+            block[name] = device.block(
+                workspace[self.workspace[0][name] :] if buffer is None else buffer, rows.count, width
+            )
 
         def load(name: str) -> None:
             first, *others = records = slot.loaded[name]
@@ -132,15 +186,15 @@ class Pass:
                     device.decode(record, block.nodes, block[name])
 
         def store(name: str | None) -> None:
-            if name in self.stores:
-                slot.encoded[name] = self.stores[name].encode(device, block[name], staging)
+            if name in self.stores and name not in encoded and self.stores[name].outbound_bytes():
+                encoded[name] = self.stores[name].encode(device, block[name], staging)
 
-        if self.aggregation:
-            for name in self.aggregation.own_inputs():
+        if crossing and not self.group:
+            for name in crossing.own_inputs():
                 load(name)
-            place(self.aggregation.output)
-            self.aggregation.run(block, slot)
-            store(self.aggregation.output)
+            place(crossing.output)
+            crossing.run(block, slot)
+            store(crossing.output)
         for step in self.steps:
             for name in step.inputs:
                 if name not in block:
@@ -149,14 +203,9 @@ class Pass:
                 place(step.output)
             step.run(block)
             store(step.output)
-        slot.total = block.total
+        return block, encoded
 
-    def commit(self, index: int, slot: Slot) -> list[Transfer]:
-        self.run.total += slot.total
-        for name in dict.fromkeys(name for step in self.steps for name in (*step.gradients(), *step.sums())):
-            (self.run.sums if name in self.run.sums else self.run.gradients)[name] += slot.gradients[name]
-        for call in slot.in_turn:
-            call(self.run)
-        if slot.in_turn:  # they read the slot, which is about to be filled again
-            wait_all(self.machine.device.transfers.queued())
-        return [write for name, stored in self.stores.items() for write in stored.commit(index, slot.encoded[name])]
+    def commit(self, index: int, computed: tuple[Block, dict[str, Encoded]]) -> list[Transfer]:
+        block, encoded = computed
+        block.commit()
+        return [write for name, each in encoded.items() for write in self.stores[name].commit(index, each)]

@@ -6,16 +6,17 @@ Beside a GPU, the host is a tier in between: it takes the tiles, then spills, th
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from itertools import combinations
 
-from outcrop.pipeline.memory.extents import Extents
+from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
 from outcrop.pipeline.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.graph.rows import most_record_bytes
-from outcrop.stages.train.blocking import Blocking, blockings, kept_packed, leanest_blocking, packable
+from outcrop.stages.train.blocking import Blocking, blockings, kept_packed, leanest_blocking, packable, row_list_bytes
 from outcrop.stages.train.graph import ALL, FEATURES, LISTED, Program
 from outcrop.stages.train.steps import Regather
 from outcrop.stages.train.sweeps import Schedule, schedule
@@ -23,6 +24,10 @@ from outcrop.stages.train.traffic import TILES, Cost, Traffic, tile_bytes
 
 SPILLS = "spills"
 
+MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
+
+Rank = tuple[bool, float]  # whether halos' gradients are written, and the time of all runs
+WORST: Rank = True, math.inf
 RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
 
 
@@ -41,6 +46,10 @@ class Layout:
         return max(cost.scratch for cost in self.costs)
 
     @property
+    def writes_halos(self) -> bool:
+        return any(cost.halos for cost in self.costs)
+
+    @property
     def moves(self) -> bool:
         return any(cost.read or cost.written for cost in self.costs)
 
@@ -53,6 +62,7 @@ class Placement:
     cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, FEATURES and SPILLS
     loose: int  # left for users' layers to allocate from
     loose_on_host: int
+    row_lists: int  # the room for `Device.keep_row_lists`
 
     @property
     def shared_bytes(self) -> int:
@@ -61,7 +71,7 @@ class Placement:
 
     @property
     def writes_halos(self) -> bool:
-        return any(cost.halos for layout in self.layouts.values() for cost in layout.costs)
+        return any(layout.writes_halos for layout in self.layouts.values())
 
 
 @dataclass(frozen=True)
@@ -71,10 +81,17 @@ class Planner:
     hardware: Hardware
     blocking: Blocking
     row_count: RowCount
+    _sizes: dict[tuple[str, str], int] = field(default_factory=dict, init=False)
 
     @cached_property
     def _room(self) -> int:
-        return max(self.hardware.memory, self.blocking.least) - self.blocking.resident - self.blocking.ring
+        blocking = self.blocking
+        return max(self.hardware.memory, blocking.least) - blocking.resident - blocking.ring - self._row_lists
+
+    @cached_property
+    def _row_lists(self) -> int:
+        spare = max(0, self.hardware.memory - self.blocking.least)
+        return min(spare, row_list_bytes(self.schedules, self.graph, self.hardware))
 
     @cached_property
     def _loose(self) -> tuple[int, int]:
@@ -95,37 +112,44 @@ class Planner:
 
     def everything(self) -> Placement | None:
         """Return the placement that moves nothing, if there is room for it."""
-        placement = self._try(set(self._sizes()))
+        placement = self._try(frozenset(self._constants), lambda each: [each.stored])
         return placement if placement and not any(each.moves for each in placement.layouts.values()) else None
 
     def place(self) -> Placement:
-        """Keep everything if it fits. Otherwise keep each thing in turn, small ones first, if that saves time."""
-        sizes = self._sizes()
+        """Keep everything if it fits. Otherwise try every set of constants, and for each program its `_keepable` sets.
+
+        What is tried does not depend on the room, so more room never leads to a slower placement.
+        """
         if everything := self.everything():
             return everything
-        kept: set[tuple[str, str]] = set()
-        best = self._try(kept)
-        assert best, "the budget was checked against the least arena"
-        for candidate in sorted(sizes, key=lambda key: (bool(key[0]), sizes[key])):
-            trial = self._try(kept | {candidate})
-            if trial and self._rank(trial) < self._rank(best):
-                best = trial
-                kept.add(candidate)
-        return best
+        names = list(self._constants)
+        sets = (frozenset(some) for count in range(len(names) + 1) for some in combinations(names, count))
+        trials = [trial for constants in sets if (trial := self._try(constants, self._keepable))]
+        assert trials, "the budget was checked against the least arena"
+        return min(trials, key=self._rank)
 
-    def rough_rank(self) -> tuple[bool, float]:
-        """Rank this blocking by the plans that keep all, the tiles alone, or nothing."""
-        trials = (self._try(kept) for kept in (set(self._sizes()), {("", TILES)}, set()))
-        return min((self._rank(trial) for trial in trials if trial), default=(True, math.inf))
+    def _keepable(self, schedule: Schedule) -> list[list[str]]:
+        """Return the smallest one, two or more activations; and the same with those that the arena can hold last."""
+        by_size = sorted(schedule.stored, key=partial(self._dense, schedule))
+        orders = by_size, sorted(by_size, key=lambda name: not schedule.needed_again(name))
+        sets = dict.fromkeys(frozenset(order[:count]) for order in orders for count in range(len(order) + 1))
+        return list(map(list, sets))
 
-    def _sizes(self) -> dict[tuple[str, str], int]:
-        """Return all that might be kept, by program (none for constants) and name."""
-        sizes = {("", name): size for name, size in self._constants.items()}
-        return sizes | {
-            (each.program.name, name): self._dense(each, name) for each in self.schedules for name in each.stored
-        }
+    def rank(self) -> Rank:
+        """Rank this blocking. A CPU has many, which differ little: only keeping all, the tiles or nothing is tried."""
+        if self.hardware.gpu:
+            return self._rank(self.place())
+        trials = [self._try(frozenset(kept), lambda each: [[]]) for kept in ({TILES} & set(self._constants), ())]
+        trials.append(self._try(frozenset(self._constants), lambda each: [each.stored]))
+        return min((self._rank(trial) for trial in trials if trial), default=WORST)
 
-    def _rank(self, placement: Placement) -> tuple[bool, float]:
+    def least_seconds(self) -> float:
+        """Return the time with everything kept, whatever the room. No placement is quicker."""
+        constants = frozenset(self._constants)
+        projected = (self._project(each, {*each.stored, *constants}, UNBOUNDED) for each in self.schedules)
+        return sum(each.program.runs * seconds for each, (_, seconds) in zip(self.schedules, projected, strict=True))
+
+    def _rank(self, placement: Placement) -> Rank:
         """Room for a user's layer's gradient comes before time: without it, writes grow with the partition's halos."""
         seconds = sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
         scatters = any(isinstance(step, Regather) for each in self.schedules for step in each.crossings)
@@ -149,25 +173,29 @@ class Planner:
         return self.graph.nodes if hops == ALL else self.row_count(schedule.program.target, hops)
 
     def _dense(self, schedule: Schedule, name: str) -> int:
+        if (key := (schedule.program.name, name)) not in self._sizes:
+            self._sizes[key] = self._kept_bytes(schedule, name)
+        return self._sizes[key]
+
+    def _kept_bytes(self, schedule: Schedule, name: str) -> int:
         if not schedule.program.width(name):
             return round_up(self.graph.all_feature_bytes) + 2 * PAGE
         activation, packed = schedule.program.activations[name], kept_packed(schedule, name, self.blocking)
         rows = most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packed, activation.half)
         return round_up(rows + ceil_div(self.graph.nodes, self.blocking.rows) * most_record_bytes(0, 0, packed))
 
-    def _try(self, kept: set[tuple[str, str]]) -> Placement | None:
-        room = self._room - self._loose[0]
-        constants = frozenset(name for program, name in kept if not program)
-        constant_bytes = sum(size for name, size in self._constants.items() if name in constants)
-        layouts = {}
+    def _try(self, constants: frozenset[str], choices: Callable[[Schedule], list[list[str]]]) -> Placement | None:
+        """Keep these constants, and for each program the best of its choices."""
+        constant_bytes = sum(self._constants[name] for name in constants)
+        room, layouts = self._room - self._loose[0] - constant_bytes, {}
         for each in self.schedules:
-            names = {name for program, name in kept if program == each.program.name}
-            layout = self._lay_out(each, names, constants, room - constant_bytes)
-            if layout is None:
+            fitting = [found for kept in choices(each) if (found := self._lay_out(each, set(kept), constants, room))]
+            if not fitting:
                 return None
-            layouts[each.program.name] = layout
+            layouts[each.program.name] = min(fitting, key=lambda layout: (layout.writes_halos, layout.seconds))
         scratch = max(layout.scratch for layout in layouts.values())
-        return Placement(constants, constant_bytes, layouts, self._cache(constants, scratch), *self._loose)
+        cached = self._cache(constants, scratch)
+        return Placement(constants, constant_bytes, layouts, cached, *self._loose, self._row_lists)
 
     def _cache(self, kept: frozenset[str], scratch: int) -> dict[str, int]:
         """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
@@ -205,20 +233,27 @@ class Planner:
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
         if arena < least:
             return None
-        rows = partial(self._rows, schedule)
-        costs = Traffic(schedule, self.graph, self.blocking, rows, kept | constants, arena).costs()
-        seconds = self._time(costs, kept | constants)
+        return Layout(offsets, extents.high_water, arena, *self._project(schedule, kept | constants, arena))
+
+    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[list[Cost], float]:
+        """Return what each sweep of a run costs, and the time of them all."""
+        rows, blocks = partial(self._rows, schedule), ceil_div(self.graph.nodes, self.blocking.rows)
+        growth = self.hardware.traits.density_growth if schedule.program.runs > 1 else 1
+        costs = Traffic(schedule, self.graph, self.blocking, rows, kept, arena, growth).costs()
+        seconds = self._time(costs, kept)
         if any(step.gradients() for sweep in schedule.sweeps for step in sweep.steps):
             seconds += blocks * self.hardware.model_bytes * self.hardware.traits.model_byte_seconds
-        return Layout(offsets, extents.high_water, arena, costs, seconds)
+        return costs, seconds
 
     def _time(self, costs: list[Cost], kept: set[str]) -> float:
         traits, scratch = self.hardware.traits, max(cost.scratch for cost in costs)
         spilled = scratch + sum(size for name, size in self._constants.items() if name in {TILES, FEATURES} - kept)
         on_host = min(1, sum(self._cache(frozenset(kept), scratch).values()) / max(1, spilled))
         byte_seconds = on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds
+        # With one slot, a pass that reads partial sums cannot read while it computes.
         return sum(
-            (cost.read + cost.written) * byte_seconds
+            (cost.read + cost.written) * byte_seconds * (1 + (cost.passes > 1 and self.blocking.slots == 1))
+            + cost.aggregations * traits.aggregation_seconds
             + cost.transfers * traits.transfer_seconds
             + cost.visits * traits.block_seconds
             + cost.values * traits.value_seconds / self.blocking.lanes
@@ -234,24 +269,35 @@ def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
     return int(count)
 
 
-def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
-    """Return the blocking that promises to be quickest, or the leanest if none fits.
+def _planners(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:
+    """Yield one for each blocking that fits, the most generous first."""
+    row_count = cache(partial(guess_row_count, graph))
+    for option in blockings(schedules, graph, hardware):
+        if option.least <= hardware.memory and option.least_host <= hardware.buffers:
+            yield Planner(schedules, graph, hardware, option, row_count)
 
-    Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes.
-    """
-    options = blockings(schedules, graph, hardware)
-    fitting = [each for each in options if each.least <= hardware.memory and each.least_host <= hardware.buffers]
-    if not fitting:
-        return leanest_blocking(schedules, graph, hardware)
-    row_count = partial(guess_row_count, graph)
-    return min(fitting, key=lambda option: Planner(schedules, graph, hardware, option, row_count).rough_rank())
+
+def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Blocking | None]:
+    """Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes."""
+    best, chosen = WORST, None
+    for planner in planners:
+        if chosen and not best[0] and planner.blocking.rows * MOST_SHRINKING < chosen.rows:
+            continue
+        if (False, planner.least_seconds()) < best and ((rank := planner.rank()) < best or not chosen):
+            best, chosen = rank, planner.blocking
+    return best, chosen
+
+
+def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
+    """Return the blocking that promises to be quickest, or the leanest if none fits."""
+    return _quickest(_planners(schedules, graph, hardware))[1] or leanest_blocking(schedules, graph, hardware)
 
 
 def choose_schedules(choices: Sequence[Sequence[Program]], graph: GraphFacts, hardware: Hardware) -> list[Schedule]:
-    """Take the first choice that moves nothing, and failing that the last, which recomputes most and stores least."""
-    for programs in choices[:-1]:
-        schedules = list(map(schedule, programs))
-        blocking = choose_blocking(schedules, graph, hardware)
-        if Planner(schedules, graph, hardware, blocking, partial(guess_row_count, graph)).everything():
+    """Take the last choice, which recomputes most and stores least, unless another moves nothing and is quicker."""
+    *others, leanest = (list(map(schedule, programs)) for programs in choices)
+    for schedules in others:
+        rank, held = _quickest(each for each in _planners(schedules, graph, hardware) if each.everything())
+        if held and rank <= _quickest(_planners(leanest, graph, hardware))[0]:
             return schedules
-    return list(map(schedule, choices[-1]))
+    return leanest

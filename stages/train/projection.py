@@ -10,7 +10,7 @@ from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.stage import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.hardware import Hardware, blas_workspace
+from outcrop.stages.graph.hardware import CPU_SLOTS_AHEAD, Hardware, blas_workspace
 from outcrop.stages.graph.libraries import kernel_libraries
 from outcrop.stages.train.blocking import Blocking, leanest_blocking
 from outcrop.stages.train.graph import Program
@@ -35,14 +35,14 @@ def weight_bytes(model: Model) -> int:
 
 
 def model_memory(model: Model, hardware: Hardware) -> int:
-    """Return what a model takes beside the graph data. Each slot has gradients of its own, but for sparse features'."""
-    copies = WEIGHT_COPIES + (slots := hardware.lanes + hardware.traits.slots_ahead)
+    """Return what a model takes beside the graph data. A CPU's slots have gradients, but for sparse features'."""
+    copies = WEIGHT_COPIES + (slots := 0 if hardware.gpu else hardware.lanes + CPU_SLOTS_AHEAD)
     if not model.autograd:  # a lane also transposes one weight and its gradient
         shared = 4 * sum(math.prod(model.shapes[name]) for name in model.by_column)
         dense = (shape for name, shape in model.shapes.items() if name not in model.by_column)
         turned = 8 * hardware.lanes * max(map(math.prod, dense), default=0)
         return (weight_bytes(model) + 512 * len(model.shapes)) * copies - shared * slots + turned
-    # Each lane makes gradients before it adds them, and the calling thread multiplies too.
+    # Each lane makes gradients before it adds them, and on a GPU autograd's own thread multiplies too.
     blas = blas_workspace(hardware.gpu_limit) if hardware.gpu else 0
     return (weight_bytes(model) + 512 * len(model.shapes)) * (copies + 2 * hardware.lanes) + blas
 
@@ -73,7 +73,8 @@ def project(
     blocking = choose_blocking(schedules, graph, hardware)
     placement = Planner(schedules, graph, hardware, blocking, partial(guess_row_count, graph)).place()
     main = max(schedules, key=lambda each: (each.program.name == "train", each.program.runs))
-    memory = blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes + placement.loose
+    memory = blocking.resident + blocking.ring + placement.constant_bytes + placement.shared_bytes
+    memory += placement.loose + placement.row_lists
     on_host = max(blocking.least_host, blocking.host + placement.loose_on_host + sum(placement.cached.values()))
     return Estimate(
         facts,
@@ -103,8 +104,8 @@ def describe(schedule: Schedule, blocking: Blocking, placement: Placement) -> st
         f"{len(order)} aggregation(s) in {passes} pass(es) over the tiles, "
         f"blocks of {blocking.rows:,} rows, {blocking.lanes} thread(s)",
         *(f"layer {name} schedule; {_moved(layers[name])}" for name in dict.fromkeys(order)),
-        f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.host else 'memory'} and {spilled} may spill; "
-        f"{each} {_moved(layout.costs)}",
+        f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.on_gpu else 'memory'} "
+        f"and {spilled} may spill; {each} {_moved(layout.costs)}",
     ]
     return "\n".join(lines + [f"pinned host memory stands in for the disk: {cached}"] * bool(cached))
 

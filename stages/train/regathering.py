@@ -62,18 +62,16 @@ class Regatherer:
             rig, source, memory[: shares.cache], self._find_needs(split, step.hops, most_rows), READS_TOGETHER
         )
 
-        def workspace(name: str) -> Buffer:
-            return rig.machine.workspaces[0][work.offsets[name] :]
-
+        (workspace, inbound, outbound), offsets = rig.own_buffers(work), work.workspace[0]
         reader = writer = sums = None
         for name in step.inputs[1:]:
-            reader = RowReader(rig, work.loads[name], rig.subsets[split, step.hops], workspace(name))
+            subset = rig.subsets[split, step.hops]
+            reader = RowReader(rig, work.loads[name], subset, workspace[offsets[name] :], inbound)
         if step.output:
-            writer = RowWriter(rig, work.stores[step.output], workspace(step.output))
+            writer = RowWriter(rig, work.stores[step.output], workspace[offsets[step.output] :], outbound)
         if step.scatters:
-            sums = Accumulator(rig, width, arena, shares.gradient)
-        block = Block(work.run, rig.machine, None, work.targets, work.run.gradients | work.run.sums)
-        block.written.update(block.gradients)
+            sums = Accumulator(rig, width, arena, shares.gradient, inbound)
+        block = Block(work.run, rig.machine, None, work.targets)
 
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())

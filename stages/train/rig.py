@@ -4,29 +4,32 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.prefetch import Ring
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.stages.graph.codes import ProductCodes
+from outcrop.stages.graph.cpu.device import start_thread
 from outcrop.stages.graph.device import Device, Slab
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
+from outcrop.stages.runtime.ring_sizes import BlockBytes, RingCounts, fill_ring
+from outcrop.stages.runtime.runner import Ring, Runner, StreamRunner, ThreadRunner
 from outcrop.stages.train.block import Machine
 from outcrop.stages.train.blocking import Blocking
 from outcrop.stages.train.edges import HostEdges
 from outcrop.stages.train.graph import ALL
 from outcrop.stages.train.models import Model
 from outcrop.stages.train.nodes import Nodes, ScanSlot, Supervision, TileScan, Visit
-from outcrop.stages.train.passes import Pass, Slot
+from outcrop.stages.train.passes import Group, Pass, Slot
 from outcrop.stages.train.steps import Aggregate
-from outcrop.stages.train.storage import Residence, Stored
+from outcrop.stages.train.storage import Residence, Staging, Stored
 from outcrop.stages.train.sweeps import Schedule
 
 
@@ -64,18 +67,19 @@ class Rig:
         """Scan the edges for degrees and hops. This happens once, so the host does it for any device."""
         with Pool(context.budget) as pool:
             transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
-            ring = pool.enter_context(closing(Ring(self.blocking.lanes)))
-            slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.slots)]
+            runner = pool.enter_context(closing(ThreadRunner(threads := self.blocking.scan_threads)))
+            slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.scan_slots)]
+            ring = Ring(slots, [None] * threads, [])
 
             def scan(visit: Visit) -> None:
-                ring.run(TileScan(self.tiles[False], transfers, visit), range(self.nodes.blocks), slots)
+                runner.run(TileScan(self.tiles[False], transfers, visit), range(self.nodes.blocks), ring)
 
             reach = max((hops for each in schedules for _, hops in each.program.steps if hops != ALL), default=0)
             self.nodes.measure(scan, self._norms, reach)
 
     def _open_edges(self, pool: Pool, context: Context) -> None:
         tiles, transfers = self.tiles, self.device.transfers
-        if self.blocking.host:  # beside a GPU, the host keeps its own index and reads for itself
+        if self.blocking.on_gpu:  # beside a GPU, the host keeps its own index and reads for itself
             tiles = {side: copy.copy(each) for side, each in tiles.items()}
             transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
         self.edges = HostEdges(self.nodes, tiles, transfers, pool.allocate(self.blocking.strip))
@@ -89,23 +93,42 @@ class Rig:
         self._where = device.put(np.empty(nodes.count, np.int64))
         for tiles in set(self.tiles.values()):
             tiles.index = tiles.index.moved(device.put)
-        workspaces = [device.allocate(blocking.workspace) for _ in range(blocking.lanes)]
         codebook = codes and codes.for_kernels(device.put)
-        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), workspaces, codebook)
-        steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
-        shares = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}
-        shares |= {name: (shape, torch.float64) for step in steps for name, shape in step.sums().items()}
-        self.slots = [
-            Slot(
-                {name: device.place(torch.empty(shape, dtype=dtype)) for name, (shape, dtype) in shares.items()},
-                *map(device.allocate, (blocking.inbound, blocking.outbound, blocking.strip)),
-            )
-            for _ in range(blocking.slots)
+        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), codebook)
+        self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
+        self._runner: Runner = StreamRunner(device.transfers)
+        if not blocking.on_gpu:
+            self._runner = pool.enter_context(closing(ThreadRunner(blocking.lanes, start_thread)))
+            steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
+            shapes = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}
+            shapes |= {name: (shape, torch.float64) for step in steps for name, shape in step.sums().items()}
+            for _ in range(blocking.slots):
+                self._shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
+
+    def _cut_ring(self, block: BlockBytes, counts: RingCounts) -> tuple[Ring, Buffer]:
+        """Return the buffers of one sweep, and the bytes that are left."""
+        take, shares = (staging := Staging(self._ring)).take, iter(self._shares)
+        workspaces = [take(block.workspace) for _ in range(counts.workspaces)]
+        outbound = [take(block.outbound) for _ in range(counts.outbound)]
+        slots = [
+            Slot(take(block.inbound), take(counts.group * block.strip), next(shares, None)) for _ in range(counts.slots)
         ]
-        self._ring = pool.enter_context(closing(Ring(blocking.lanes, device.start_lane, device.transfers.queued)))
+        return Ring(slots, workspaces, outbound), staging.rest
 
     def sweep(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
-        self._ring.run(work, work.subset.blocks() if blocks is None else blocks, self.slots)
+        blocking, block = self.blocking, work.block_bytes(self.blocking.strip)
+        counts = RingCounts(blocking.lanes, blocking.slots, blocking.slots)
+        if blocking.on_gpu:
+            counts = fill_ring(blocking.ring, block, blocking.most_group)
+        ring, rest = self._cut_ring(block, counts)
+        if counts.group > 1:
+            work = replace(work, group=Group(counts.group, rest, work.subset))
+        self._runner.run(work, work.subset.blocks() if blocks is None else blocks, ring)
+
+    def own_buffers(self, work: Pass) -> tuple[Buffer, Buffer, Sequence[Buffer]]:
+        """Return a workspace, an inbound buffer and two outbound ones, for a sweep that the calling thread runs."""
+        ring, rest = self._cut_ring(work.block_bytes(0), RingCounts(slots=0, outbound=2))
+        return ring.workspaces[0], rest, ring.outbound
 
     def locate(self, source: Stored, part: Residence, transposed: bool) -> tuple[Tiles, list[int], Slab]:
         """Point the device at a part of a source. Return the tiles, the bands with edges from it, and its slab."""
@@ -116,18 +139,18 @@ class Rig:
         bands = {band for _, rows in placed for band in range(rows.low // width, (rows.high - 1) // width + 1)}
         return tiles, sorted(bands), slab
 
-    def settle(self) -> None:
-        """Let the device finish what this thread has asked, before a transfer touches the same bytes."""
-        wait_all(self.device.transfers.queued())
+    def after_kernels(self) -> AbstractContextManager[None]:
+        """Make the transfers that start inside this block wait for the kernels that were asked before it."""
+        return self.device.transfers.after(self.device.transfers.queued())
 
-    def wait(self, transfers: Iterable[Transfer]) -> None:
-        """Wait outside the ring, where no lane has work meanwhile."""
+    def before_kernels(self, transfers: Iterable[Transfer]) -> None:
+        """Wait for transfers outside the sweep runner, where no thread has other work meanwhile."""
         start = time.perf_counter()
-        wait_all(transfers)
+        self.device.transfers.before_kernels(transfers)
         self._waited += time.perf_counter() - start
 
     def meters(self) -> Mapping[str, float]:
         """Return running totals, under the names of `train`'s metrics."""
         moved = {f"bytes_{kind}": count for kind, count in self.device.transfers.moved.items()}
         counts = {name: self.counts[name] for name in ("cache_hits", "cache_misses")}
-        return {**moved, **counts, "io_wait_seconds": self._ring.seconds_waiting + self._waited}
+        return {**moved, **counts, "io_wait_seconds": self._runner.seconds_waiting + self._waited}

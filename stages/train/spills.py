@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.pipeline.sizes import PAGE, round_up
 from outcrop.stages.graph.device import Device, Record, form_of
-from outcrop.stages.graph.rows import most_record_bytes, packed_row_bytes
+from outcrop.stages.graph.rows import most_record_bytes, packed_record_bytes, packed_row_bytes
 from outcrop.stages.train.nodes import Subset
 from outcrop.stages.train.storage import Columns, Encoded, Residence, Staging, Stored
 
@@ -41,6 +41,7 @@ class Spilled(Stored):
     ) -> None:
         super().__init__(sum(high - low for low, high in slabs), subset)
         self.slabs, self.packed, self.half = slabs, packed, half
+        self.stages_blocks = len(slabs) == 1 and not (packed or half)
         self._space, self._hold, self._write_through = space, hold, write_through
         shape = len(slabs), len(subset.firsts) - 1
         self._sizes, self._addresses = np.zeros(shape, np.int64), np.full(shape, -1)
@@ -51,6 +52,10 @@ class Spilled(Stored):
 
     def staging_bytes(self) -> int:
         return max(PAGE, int((-(-self._sizes // PAGE)).sum(0).max()) * PAGE)
+
+    def outbound_bytes(self) -> int:
+        rows = self.subset.most_rows
+        return sum(round_up(most_record_bytes(rows, high - low, self.packed, self.half)) for low, high in self.slabs)
 
     def density(self) -> float:
         """Return the share of non-zeros that was packed."""
@@ -66,20 +71,28 @@ class Spilled(Stored):
             staging.take(sizes[-1])
         return Encoded(start[: len(start) - len(staging.rest)], sizes)
 
+    def _packed_bytes(self, block: int, record: Buffer) -> int:
+        last = 4 * self.subset.rows(block).count
+        return packed_record_bytes(int(self._space.transfers.peek(record[last : last + 4]).view(np.uint32)[0]))
+
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
-        """A block's records lie side by side, so that one transfer moves them all."""
-        space, buffer, first, copies = self._space, encoded.buffer, 0, []
-        self._sizes[:, block] = sizes = encoded.sizes
+        """A block's records are spilled side by side, so that one transfer reads them all."""
+        space, first, moves, sizes = self._space, 0, [], encoded.sizes
+        starts = list(accumulate(map(round_up, sizes[:-1]), initial=0))
+        if self.packed:
+            sizes = [self._packed_bytes(block, encoded.buffer[start:]) for start in starts]
+        self._sizes[:, block] = sizes
         if self._hold and (held := space.free.take(sizes[0])) is not None:
-            self._held[block] = held
-            copies = space.transfers.copy(buffer[: sizes[0]], space.arena[held : held + sizes[0]])
-            if not self._write_through:
-                buffer, first = buffer[round_up(sizes[0]) :], 1
-        if not len(buffer):
-            return copies
-        address = space.transfers.take(len(buffer))
-        self._addresses[first:, block] = list(accumulate(map(round_up, sizes[first:-1]), initial=address))
-        return [*copies, space.transfers.write(address, buffer)]
+            self._held[block], first = held, int(not self._write_through)
+            moves += space.transfers.copy(encoded.buffer[: sizes[0]], space.arena[held : held + sizes[0]])
+        if first == len(sizes):
+            return moves
+        pages = [round_up(size) for size in sizes[first:]]
+        addresses = list(accumulate(pages[:-1], initial=space.transfers.take(sum(pages))))
+        self._addresses[first:, block], pieces = addresses, list(zip(addresses, starts[first:], pages, strict=True))
+        if starts[-1] - starts[first] == sum(pages[:-1]):  # only a GPU leaves gaps, after packed records
+            pieces = [(addresses[0], starts[first], sum(pages))]
+        return moves + [space.transfers.write(to, encoded.buffer[start : start + size]) for to, start, size in pieces]
 
     def _read(self, slab: int, block: int, buffer: Buffer) -> Transfer:
         """Fill `buffer` with a block's records from this slab on."""
@@ -103,20 +116,22 @@ class Spilled(Stored):
             self._held_slab = slab
             waiting = [block for block in np.flatnonzero(self._sizes[slab]).tolist() if block not in self._held][::-1]
             while True:
-                reads = []
-                while (
-                    waiting
-                    and (offset := self._space.free.take(size := int(self._sizes[slab, waiting[-1]]))) is not None
-                ):
-                    self._held[waiting[-1]] = offset
-                    reads.append(self._read(slab, waiting.pop(), self._space.arena[offset : offset + round_up(size)]))
-                wait_all(reads)
+                self._fill_arena(slab, waiting)
                 assert self._held or not waiting, "the arena holds at least one record"
                 last = not waiting and slab == len(self.slabs) - 1
                 yield Residence(self._space.arena, self._held, columns, self.packed, last, self.half, not waiting)
                 self._drop_held()
                 if not waiting:
                     break
+
+    def _fill_arena(self, slab: int, waiting: list[int]) -> None:
+        """Read blocks from the end of `waiting`, while they fit."""
+        space, reads = self._space, []
+        with space.transfers.after(space.transfers.queued()):
+            while waiting and (offset := space.free.take(size := int(self._sizes[slab, waiting[-1]]))) is not None:
+                self._held[waiting[-1]] = offset
+                reads.append(self._read(slab, waiting.pop(), space.arena[offset : offset + round_up(size)]))
+        space.transfers.before_kernels(reads)
 
     def _drop_held(self) -> None:
         for block, offset in self._held.items():

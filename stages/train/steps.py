@@ -34,7 +34,7 @@ class Step:
         return 0
 
     def keeps(self) -> tuple[str, ...]:
-        """Name the inputs that it copies to the slot, for work that waits for the block's turn."""
+        """Name the inputs that it copies to the outbound buffer, for work that waits for the block's turn."""
         return ()
 
     def sums(self) -> dict[str, tuple[int, ...]]:
@@ -42,7 +42,7 @@ class Step:
         return {}
 
     def gradients(self) -> tuple[str, ...]:
-        """Name the weights whose gradient over a block this step writes."""
+        """Name the weights whose gradient this step adds to."""
         return ()
 
     def run(self, block: Block) -> None:
@@ -232,7 +232,7 @@ class WeightGradient(Step):
         return (self.weight,)
 
     def run(self, block: Block) -> None:
-        gradient, out = block[self.inputs[0]], block.gradients[self.weight]
+        gradient, out = block[self.inputs[0]], block.gradient(self.weight)
         if len(self.inputs) == 1:
             block.device.sum_rows(gradient, out)
         else:
@@ -254,7 +254,7 @@ class LinearBack(Step):
     def run(self, block: Block) -> None:
         source, out = block[self.inputs[-1]], block[self.output]
         for index, (name, key) in enumerate(zip(self.inputs, self.weights, strict=False)):
-            block.device.linear_back(block[name], source, block.weights[key], block.gradients[key], out, index > 0)
+            block.device.linear_back(block[name], source, block.weights[key], block.gradient(key), out, index > 0)
 
 
 @dataclass(frozen=True)
@@ -281,9 +281,8 @@ class SparseGradient(Step):
 
     def run(self, block: Block) -> None:
         rows, gradient, dropout = block.sparse[self.inputs[1]], block[self.inputs[0]], block.input_dropout(self.dropout)
-        kept = block.device.block(block.take(4 * gradient.numel()), *gradient.shape).copy_(gradient)
-        add = partial(block.device.sparse_gradient, rows, block.nodes, dropout, kept)
-        block.in_turn.append(lambda run: add(run.gradients[self.weight].T))
+        add = partial(block.device.sparse_gradient, rows, block.nodes, dropout)
+        block.add_in_turn(self.weight, gradient, lambda kept, whole: add(kept, whole.T))
 
 
 @dataclass(frozen=True)
@@ -293,8 +292,8 @@ class CrossEntropy(Step):
     exact = True
 
     def run(self, block: Block) -> None:
-        logits, gradient = block[self.inputs[0]], block[self.output]
-        block.total += block.device.cross_entropy(logits, block.labels, block.nodes, 1 / block.target_count, gradient)
+        logits, gradient, scale = block[self.inputs[0]], block[self.output], 1 / block.target_count
+        block.totals.append(block.device.cross_entropy(logits, block.labels, block.nodes, scale, gradient))
 
 
 @dataclass(frozen=True)
@@ -304,4 +303,4 @@ class CountCorrect(Step):
     exact = True
 
     def run(self, block: Block) -> None:
-        block.total += block.device.count_correct(block[self.inputs[0]], block.labels, block.nodes)
+        block.totals.append(block.device.count_correct(block[self.inputs[0]], block.labels, block.nodes))

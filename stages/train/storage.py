@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -31,16 +32,27 @@ class Residence:
 
 
 class Staging:
-    """Hands out whole pages of one of a slot's buffers, from its start."""
+    """Hands out whole pages of a buffer, from its start."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.rest = buffer
 
     def take(self, count: int) -> Buffer:
         size = round_up(count)
-        assert size <= len(self.rest), "slots are sized for the largest records"
+        assert size <= len(self.rest), "the ring is sized for the largest records"
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
+
+
+class LateStaging(Staging):
+    """Asks for its buffer when it first needs it."""
+
+    def __init__(self, ask: Callable[[], Buffer]) -> None:
+        self._ask = ask
+
+    @cached_property
+    def rest(self) -> Buffer:
+        return self._ask()
 
 
 @dataclass(frozen=True)
@@ -48,11 +60,13 @@ class Encoded:
     """A block's records, one for each slab, each starting on a page of `buffer`."""
 
     buffer: Buffer
-    sizes: list[int]
+    sizes: list[int]  # as `Device.encode` gave them
 
 
 class Stored:
     """An activation with a row for each node of `subset`."""
+
+    stages_blocks = False  # its record is the block as it stands, so a step can compute it in the outbound buffer
 
     def __init__(self, width: int, subset: Subset) -> None:
         self.width, self.subset = width, subset
@@ -66,19 +80,23 @@ class Stored:
         return False
 
     def staging_bytes(self) -> int:
-        """Return the most that `fetch` takes for a block."""
+        """Return the most that `fetch` takes for a block, unless it is all in memory."""
         raise NotImplementedError
+
+    def outbound_bytes(self) -> int:
+        """Return the most that `encode` takes for a block."""
+        return 0
 
     def home(self, block: int) -> Buffer | None:
         """Return the bytes that a step can compute straight into, if there are such."""
         return None
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        """Lay a computed block out for `commit`."""
-        return Encoded(staging.take(0), [])
+        """Lay a computed block that has no home out for `commit`."""
+        raise NotImplementedError
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
-        return []
+        raise NotImplementedError
 
     def residences(self) -> Iterator[Residence]:
         """Bring all of the activation through memory, in as few parts as fit. Each is valid until the next."""
@@ -131,6 +149,9 @@ class KeptRecords(Stored):
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         form = form_of(self._packed, self._half)
         return [Record(self._record(block), self.subset.rows(block), (0, self.width), form)], []
+
+    def outbound_bytes(self) -> int:
+        return round_up(most_record_bytes(self.subset.most_rows, self.width, self._packed, self._half))
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
         buffer = staging.take(most_record_bytes(len(block), self.width, self._packed, self._half))
@@ -195,9 +216,14 @@ class Sparse(Stored):
 class Handed(Stored):
     """A program's result, given to `receive` a block at a time, in order."""
 
+    stages_blocks = True
+
     def __init__(self, width: int, subset: Subset, device: Device, receive: Callable[[np.ndarray], None]) -> None:
         super().__init__(width, subset)
         self._device, self._receive = device, receive
+
+    def outbound_bytes(self) -> int:
+        return round_up(self.subset.most_rows * self.width * 4)
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
         buffer = staging.take(len(block) * self.width * 4)

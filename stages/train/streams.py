@@ -1,7 +1,7 @@
 """Read and write an activation's rows in order, in pieces of any size, from the calling thread."""
 
-from collections.abc import Iterator
-from itertools import cycle
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -14,16 +14,16 @@ from outcrop.stages.train.storage import Staging, Stored
 class RowReader:
     """Gives the rows that an activation has for the nodes of `subset`, through one block in `buffer`."""
 
-    def __init__(self, rig: Rig, source: Stored, subset: Subset, buffer: Buffer) -> None:
-        self._rig, self._blocks = rig, self._read(source, subset, buffer)
+    def __init__(self, rig: Rig, source: Stored, subset: Subset, buffer: Buffer, inbound: Buffer) -> None:
+        self._rig, self._blocks = rig, self._read(source, subset, buffer, inbound)
         self._rest = rig.device.block(buffer, 0, source.width)
 
-    def _read(self, source: Stored, subset: Subset, buffer: Buffer) -> Iterator[Tensor]:
+    def _read(self, source: Stored, subset: Subset, buffer: Buffer, inbound: Buffer) -> Iterator[Tensor]:
         rig, device = self._rig, self._rig.device
         for block in subset.blocks():
-            rig.settle()
-            records, reads = source.fetch(block, Staging(rig.slots[0].inbound))
-            rig.wait(reads)
+            with rig.after_kernels():
+                records, reads = source.fetch(block, Staging(inbound))
+            rig.before_kernels(reads)
             nodes = device.list_nodes(subset.rows(block))
             rows = device.block(buffer, len(nodes), source.width)
             for record in records:
@@ -44,11 +44,10 @@ class RowReader:
 class RowWriter:
     """Takes an activation's rows, and sends each block to storage once it is full."""
 
-    def __init__(self, rig: Rig, target: Stored, buffer: Buffer) -> None:
+    def __init__(self, rig: Rig, target: Stored, buffer: Buffer, outbound: Sequence[Buffer]) -> None:
         self._rig, self._target, self._buffer = rig, target, buffer
         self._blocks, self._filled = target.subset.blocks()[::-1], 0
-        self._writes: list[list[Transfer]] = [[] for _ in rig.slots]
-        self._turns = cycle(range(len(rig.slots)))
+        self._outbound: deque[tuple[Buffer, list[Transfer]]] = deque((each, []) for each in outbound)
 
     def append(self, rows: Tensor) -> None:
         rig, target = self._rig, self._target
@@ -60,12 +59,17 @@ class RowWriter:
             block[self._filled : self._filled + count] = rows[:count]
             rows, self._filled = rows[count:], (self._filled + count) % size
             if not self._filled:
-                turn = next(self._turns)
-                rig.wait(self._writes[turn])
-                encoded = target.encode(rig.device, block, Staging(rig.slots[turn].outbound))
-                rig.settle()
-                self._writes[turn] = target.commit(self._blocks.pop(), encoded)
+                self._blocks.pop()
+                if home is None:
+                    self._send(index, block)
+
+    def _send(self, index: int, block: Tensor) -> None:
+        rig, (buffer, writes) = self._rig, self._outbound.popleft()
+        rig.before_kernels(writes)
+        encoded = self._target.encode(rig.device, block, Staging(buffer))
+        with rig.after_kernels():
+            self._outbound.append((buffer, self._target.commit(index, encoded)))
 
     def close(self) -> None:
         assert not self._blocks, "every row was written"
-        self._rig.wait(write for writes in self._writes for write in writes)
+        self._rig.before_kernels(write for _, writes in self._outbound for write in writes)

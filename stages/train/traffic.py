@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from outcrop.pipeline.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.rows import dense_row_bytes, most_record_bytes, packed_row_bytes
-from outcrop.stages.train.blocking import Blocking, packable, slab_step
+from outcrop.stages.train.blocking import MOST_PACKED_DENSITY, Blocking, slab_step
 from outcrop.stages.train.graph import FEATURES, Activation
 from outcrop.stages.train.shares import share_arena
 from outcrop.stages.train.steps import Across, Regather
@@ -32,9 +33,9 @@ def cut_slabs(
     width, half = activation.width, activation.half
     for count in range(1, ceil_div(width, slab_step(width)) + 1):
         columns = min(width, round_up(ceil_div(width, count), slab_step(width)))
-        # Leave room for gaps between records, which also ensures that any one record fits.
-        gaps = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None, half))
-        if slab_bytes(rows, columns, density, half, blocks) + gaps <= arena:
+        gaps = slab_bytes(min(rows, blocking.rows), columns, density, half, 1)  # between records
+        densest = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None, half))
+        if max(slab_bytes(rows, columns, density, half, blocks) + gaps, densest) <= arena:
             break
     return list(ranges(0, width, columns))
 
@@ -55,6 +56,7 @@ class Cost:
     scratch: int = 0
     transfers: int = 0
     visits: int = 0  # to a block, by Python
+    aggregations: int = 0
     values: int = 0
     halos: bool = False  # its gradient does not fit, so each halo's share is written
 
@@ -67,21 +69,28 @@ class Traffic:
     rows: Callable[[int], int]  # the nodes within some hops of the program's targets
     kept: set[str]
     arena: int
+    density_growth: float
+    _sizes: dict[str, int] = field(default_factory=dict, init=False)
     _occupied: int = field(default=0, init=False)  # of the arena, by the last sweep's source
 
-    @property
+    @cached_property
     def _blocks(self) -> int:
         return ceil_div(self.graph.nodes, self.blocking.rows)
 
     def _density(self, name: str) -> float | None:
         activation = self.schedule.program.activations[name]
-        return activation.density if packable(activation) else None
+        density = min(activation.density * self.density_growth, max(activation.density, MOST_PACKED_DENSITY))
+        rows, source = self.rows(self.schedule.hops(name)), name in self.schedule.sources
+        overflows = source and slab_bytes(rows, activation.width, None, activation.half, self._blocks) > self.arena
+        return density if self.blocking.packs(activation, density, overflows) else None
 
     def _size(self, name: str) -> int:
         if name == FEATURES:
             return self.graph.all_feature_bytes
-        rows, activation = self.rows(self.schedule.hops(name)), self.schedule.program.activations[name]
-        return slab_bytes(rows, activation.width, self._density(name), activation.half, self._blocks)
+        if name not in self._sizes:
+            rows, activation = self.rows(self.schedule.hops(name)), self.schedule.program.activations[name]
+            self._sizes[name] = slab_bytes(rows, activation.width, self._density(name), activation.half, self._blocks)
+        return self._sizes[name]
 
     def costs(self) -> list[Cost]:
         program, kept, graph, costs = self.schedule.program, self.kept, self.graph, []
@@ -102,8 +111,10 @@ class Traffic:
             cost.scratch += sum(map(self._size, alive))
             alive -= set(sweep.dead)
             cost.visits += passes * self._blocks
-            strips = streamed * passes * graph.bands * (2 + graph.weighted)
-            cost.transfers += self._blocks * (strips + 3 * (passes - 1) + len({*sweep.loads, *sweep.stores} - kept))
+            group = self.blocking.group if passes == 1 and not sweep.regathers else 1
+            cost.aggregations = bool(source) * passes * graph.bands * ceil_div(self._blocks, group)
+            cost.transfers += streamed * cost.aggregations * (2 + graph.weighted)
+            cost.transfers += self._blocks * (3 * (passes - 1) + len({*sweep.loads, *sweep.stores} - kept))
             cost.values += self.rows(sweep.hops) * sum(map(program.width, sweep.outputs))
             cost.values += passes * graph.edges * 4 * bool(source)
             costs.append(cost)
@@ -113,7 +124,8 @@ class Traffic:
         schedule, size, arena = self.schedule, self._size(source), self.arena
         rows, activations = self.rows(schedule.hops(source)), schedule.program.activations
         slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
-        passes = slabs * ceil_div(size // slabs * 9 // 8, arena)
+        record = ceil_div(size // slabs, self._blocks)  # about one is lost to gaps
+        passes = slabs * ceil_div(size // slabs, max(arena - record, record, 1))
         held = min(size // slabs, arena - self._occupied) if schedule.passes_straight_on(source) else 0
         output = activations[sweep.outputs[0]]
         sums = self.rows(sweep.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs

@@ -127,7 +127,7 @@ def _score(
     weights: Weights,
 ) -> float | None:
     if objective.plain_score:
-        return executor.run(split, Run(weights)).total / getattr(objective.graph, split)
+        return float(executor.run(split, Run(weights)).total) / getattr(objective.graph, split)
     scorer = Scorer(objective, folder, room * 3 // 4 if members else room)
     receive: Receiver = scorer.add
     if own := members.get(split):

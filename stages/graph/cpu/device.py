@@ -48,14 +48,16 @@ def _multiply(x: SparseRows, nodes: np.ndarray, dropout: Dropout, source: Tensor
     sparse.multiply(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
 
 
+def start_thread() -> None:
+    """Prepare the calling thread to compute."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # a confident model's gradients get that small, and are then very slow
+
+
 class CpuKernels:
     """The calls that need no memory or files of their own."""
 
     name = "cpu"
-
-    def start_lane(self) -> None:
-        torch.set_num_threads(1)
-        torch.set_flush_denormal(True)  # a confident model's gradients get that small, and are then very slow
 
     def peak_bytes(self) -> int:
         return 0
@@ -68,6 +70,9 @@ class CpuKernels:
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def keep_row_lists(self, room: int) -> None:
+        """A CPU finds them in less time than it would take to fetch them."""
 
     def list_nodes(self, rows: Rows) -> np.ndarray:
         nodes = np.empty(rows.count, np.int64)
@@ -112,9 +117,9 @@ class CpuKernels:
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
         if _is_thin(gradient, source, THIN_ALONE):
-            thinned.cross(gradient.numpy(), source.numpy(), out.zero_().numpy(), _NO_ROWS, _NO_ROWS)
+            thinned.cross(gradient.numpy(), source.numpy(), out.numpy(), _NO_ROWS, _NO_ROWS)
         else:
-            out.addmm_(gradient.T, source, beta=0)
+            out.addmm_(gradient.T, source)
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
@@ -125,7 +130,7 @@ class CpuKernels:
             return
         total, passed = np.zeros(weight.shape[::-1], np.float32), (out if add else out.zero_()).numpy()
         thinned.cross(source.numpy(), gradient.numpy(), total, weight.T.contiguous().numpy(), passed)
-        change.copy_(torch.from_numpy(total).T)
+        change.add_(torch.from_numpy(total).T)
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
@@ -208,7 +213,7 @@ class CpuKernels:
         elementwise.mask_gradient(gradient.numpy(), activation.numpy(), scale, out.numpy())
 
     def sum_rows(self, block: Tensor, out: Tensor) -> None:
-        torch.sum(block, 0, out=out)
+        out.add_(block.sum(0))
 
     def cross_entropy(
         self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray, scale: float, gradient: Tensor

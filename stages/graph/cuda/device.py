@@ -1,6 +1,7 @@
-"""The CUDA device: our kernels through CuPy and torch's dense products, on the calling thread's stream."""
+"""The CUDA device: our kernels through CuPy and torch's dense products, on one stream."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from outcrop.pipeline.memory.gpu import Runtime
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.graph.cuda.launching import WARP, Launcher, strip_fields
+from outcrop.stages.graph.cuda.row_lists import RowLists
 from outcrop.stages.graph.cuda.sources import THREADS, kernel_names, source
 from outcrop.stages.graph.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
-from outcrop.stages.graph.rows import SPARE_WORDS, dense_row_bytes
+from outcrop.stages.graph.rows import dense_row_bytes, most_record_bytes
 from outcrop.stages.graph.tiles import Strip
 
 SINGLE, QUAD, PACKED, CODES, HALVES, PACKED_HALVES = range(6)  # `Form` in aggregate.cu
@@ -27,17 +29,36 @@ def _entries(x: SparseRows, nodes: Tensor) -> tuple[Any, ...]:
     return x.offsets, x.first, x.columns, x.values, nodes, len(nodes)
 
 
+def _joined(placed: Iterable[tuple[int, Rows]], row_bytes: int) -> list[tuple[int, Rows]]:
+    """Return dense records, with those that follow each other in memory and in their rows as one."""
+    runs: list[tuple[int, Rows]] = []
+    for offset, rows in placed:
+        start, last = runs[-1] if runs else (0, None)
+        if last and rows.first == last.first + last.count and offset == start + last.count * row_bytes:
+            runs[-1] = start, replace(last, high=rows.high, count=last.count + rows.count)
+        else:
+            runs.append((offset, rows))
+    return runs
+
+
 class Cuda(Launcher):
     def __init__(self, name: str, runtime: Runtime, scratch: ScratchFile) -> None:
         super().__init__(name, runtime, scratch, runtime.compile(source(), kernel_names()))
+        self._lists = RowLists()
 
     def block(self, buffer: Tensor, rows: int, width: int) -> Tensor:
         return buffer[: rows * width * 4].view(torch.float32).view(rows, width)
 
+    def keep_row_lists(self, room: int) -> None:
+        self._lists.room = room
+
     def list_nodes(self, rows: Rows) -> Tensor:
-        nodes = self.empty(torch.int64, rows.count)
-        self.launch("list_nodes", rows.high - rows.low, rows.bits, rows.rank, rows.first, rows.low, rows.high, nodes)
-        return nodes
+        def make() -> Tensor:
+            nodes, fields = self.empty(torch.int64, rows.count), (rows.bits, rows.rank, rows.first, rows.low, rows.high)
+            self.launch("list_nodes", rows.high - rows.low, *fields, nodes)
+            return nodes
+
+        return self._lists.get((len(rows.bits) and rows.bits.data_ptr(), rows.low, rows.high), make)
 
     def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Tensor, half: bool = False) -> int:
         (count, stride), width = block.shape, high - low
@@ -51,7 +72,7 @@ class Cuda(Launcher):
         self.launch("pack_rows", count * WARP, False, *rows, half, record)
         offsets.cumsum_(0)
         self.launch("pack_rows", count * WARP, True, *rows, half, record)
-        return 4 * (int(offsets[-1]) + SPARE_WORDS)
+        return most_record_bytes(count, width, packed, half)
 
     def decode(self, record: Record, nodes: Tensor, block: Tensor) -> None:
         if record.sparse:
@@ -73,7 +94,7 @@ class Cuda(Launcher):
         self.launch("dot_by_head", len(out) * WARP, *arguments, *out.shape, out.data_ptr(), out.stride(0))
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
-        out.addmm_(gradient.T, source, beta=0)
+        out.addmm_(gradient.T, source)
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
@@ -98,7 +119,7 @@ class Cuda(Launcher):
 
     def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
         slab.where.fill_(-1)
-        for offset, rows in placed:
+        for offset, rows in placed if slab.packed else _joined(placed, 4 * slab.row_words):
             self.launch(
                 "locate",
                 rows.high - rows.low,
@@ -107,9 +128,13 @@ class Cuda(Launcher):
             )
 
     def _spans(self, strip: Strip, nodes: Tensor) -> Tensor:
-        spans = self.empty(torch.int64, len(nodes), 2)
-        self.launch("find_spans", len(nodes), *strip_fields(strip), nodes, len(nodes), spans)
-        return spans
+        def make() -> Tensor:
+            spans = self.empty(torch.int64, len(nodes), 2)
+            self.launch("find_spans", len(nodes), *strip_fields(strip), nodes, len(nodes), spans)
+            return spans
+
+        key = nodes.data_ptr(), len(nodes), id(strip.index), strip.band, strip.first_edge, strip.edges
+        return self._lists.get(key, make) if self._lists.keeps(nodes) else make()
 
     def _chunks(self, strip: Strip, rows: int, width: int) -> tuple[int, Tensor]:
         """Return the logarithm of the edges in a chunk of a hub, and room for `width` results of each chunk."""
@@ -194,18 +219,20 @@ class Cuda(Launcher):
     def sum_rows(self, block: Tensor, out: Tensor) -> None:
         """torch's sum over rows allocates a staging buffer whose size we could not plan for."""
         count, width = block.shape
-        blocks = min(MOST_SUMMING_BLOCKS, ceil_div(count, 64))
-        sums, across = self.empty(torch.float32, blocks, width), ceil_div(width, WARP)
-        self.launch("sum_rows", blocks * THREADS, block, count, width, blocks, sums, across=across)
-        self.launch("sum_rows", THREADS, sums, blocks, width, 1, out, across=across)
+        blocks, across = min(MOST_SUMMING_BLOCKS, ceil_div(count, 64)), ceil_div(width, WARP)
+        if blocks > 1:
+            sums = self.empty(torch.float32, blocks, width)
+            self.launch("sum_rows", blocks * THREADS, block, count, width, blocks, sums, across=across)
+            block, count = sums, blocks
+        self.launch("sum_rows", THREADS, block, count, width, 1, out, across=across)
 
-    def cross_entropy(self, logits: Tensor, labels: Tensor, nodes: Tensor, scale: float, gradient: Tensor) -> float:
+    def cross_entropy(self, logits: Tensor, labels: Tensor, nodes: Tensor, scale: float, gradient: Tensor) -> Tensor:
         losses = self.empty(torch.float64, len(nodes))
         arguments = logits, labels, nodes, *logits.shape, float(scale), gradient, losses
         self.launch("cross_entropy", len(nodes) * WARP, *arguments)
-        return float(losses.sum()) * scale
+        return losses.sum()
 
-    def count_correct(self, logits: Tensor, labels: Tensor, nodes: Tensor) -> float:
+    def count_correct(self, logits: Tensor, labels: Tensor, nodes: Tensor) -> Tensor:
         marks = self.empty(torch.float64, len(nodes))
         self.launch("mark_correct", len(nodes) * WARP, logits, labels, nodes, *logits.shape, marks)
-        return float(marks.sum())
+        return marks.sum()

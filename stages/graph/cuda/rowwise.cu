@@ -27,6 +27,7 @@ KERNEL mask_gradient(const float* __restrict__ gradient, const float* __restrict
 }
 
 // Row b of `out` = the sum of the rows that fall to thread block b, of `blocks`; blockIdx.y picks 32 columns.
+// With one thread block, the sum is added to `out`.
 KERNEL sum_rows(const float* __restrict__ source, i64 count, i64 width, i64 blocks, float* __restrict__ out) {
     __shared__ float sums[WARPS][32];
     const i64 column = 32 * (i64)blockIdx.y + lane_number();
@@ -39,7 +40,7 @@ KERNEL sum_rows(const float* __restrict__ source, i64 count, i64 width, i64 bloc
     __syncthreads();
     if (threadIdx.x >= 32 || column >= width) return;
     for (int warp = 1; warp < WARPS; ++warp) sum += sums[warp][lane_number()];
-    out[blockIdx.x * width + column] = sum;
+    out[blockIdx.x * width + column] = blocks == 1 ? out[column] + sum : sum;
 }
 
 // The first largest logit of a row, and its column, in every lane. The largest is NaN if any logit is.
@@ -69,7 +70,7 @@ KERNEL cross_entropy(const float* logits, const int* labels, const i64* nodes, i
     const int label = labels[nodes[row]];
     for (i64 column = lane_number(); column < width; column += 32)
         gradient[row * width + column] = (expf(logits[column] - most) / sum - (column == label)) * (float)scale;
-    if (lane_number() == 0) losses[row] = logf(sum) - (logits[label] - most);
+    if (lane_number() == 0) losses[row] = scale * (logf(sum) - (logits[label] - most));
 }
 
 // 1 where a row's largest logit is at its label, else 0, or NaN where that logit is not finite.

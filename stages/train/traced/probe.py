@@ -23,10 +23,7 @@ PARTITIONS = np.split(np.arange(NODES), [1, 24, 50, 79])  # the hub alone, and t
 
 def host_block(names: np.ndarray, nodes: np.ndarray, run: Run) -> Block:
     """Return a block that adds to the run's own gradients and sums."""
-    machine = Machine(cast(Device, CpuKernels()), names, None, [], None)
-    block = Block(run, machine, nodes, 1, run.gradients | run.sums)
-    block.written.update(block.gradients)
-    return block
+    return Block(run, Machine(cast(Device, CpuKernels()), names, None, None), nodes, 1)
 
 
 class Probe:
