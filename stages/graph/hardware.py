@@ -44,7 +44,7 @@ GPU = Traits(
     host_byte_seconds=1 / 46.5e9,
     aggregation_seconds=1.4e-4,
     packing_seconds=1.2e-4,
-    density_growth=1.4,
+    density_growth=1.3,
 )
 CPU_SLOTS_AHEAD = 3  # of the threads
 

@@ -124,8 +124,7 @@ class Traffic:
         schedule, size, arena = self.schedule, self._size(source), self.arena
         rows, activations = self.rows(schedule.hops(source)), schedule.program.activations
         slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
-        record = ceil_div(size // slabs, self._blocks)  # about one is lost to gaps
-        passes = slabs * ceil_div(size // slabs, max(arena - record, record, 1))
+        passes = slabs * ceil_div(size // slabs * 9 // 8, arena)  # with a margin, as a slab that overflows costs a pass
         held = min(size // slabs, arena - self._occupied) if schedule.passes_straight_on(source) else 0
         output = activations[sweep.outputs[0]]
         sums = self.rows(sweep.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
