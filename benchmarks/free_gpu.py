@@ -63,7 +63,7 @@ class FreeGpu(TorchDispatchMode):
         self.counts = Counter[str]()
         self._memory = mmap.mmap(-1, MEMORY, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
         self._start, self._used = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr(), 0
-        self.results: dict[Any, Any] = {}  # the last of each operation that was counted
+        self.results: dict[Any, dict[Any, Any]] = {}  # of each operation that was counted, by its arguments' shapes
 
     def _holds(self, address: int) -> bool:
         return 0 <= address - self._start < MEMORY
@@ -89,19 +89,20 @@ class FreeGpu(TorchDispatchMode):
         else:
             self.counts.update(launches=1)
         if operation._schema.is_mutable:
-            self.results[operation] = None
+            self.results[operation] = {}
             return _changed(operation, *arguments, **keywords)
         shapeless = tree_map_only(Tensor, lambda each: each.to("meta"), (arguments, keywords))
         shapes = operation(*shapeless[0], **shapeless[1])
-        self.results[operation] = tree_map_only(Tensor, lambda each: self._empty(each.shape, each.dtype), shapes)
-        return self.results[operation]
+        result = tree_map_only(Tensor, lambda each: self._empty(each.shape, each.dtype), shapes)
+        self.results.setdefault(operation, {})[_shapes(arguments)] = result
+        return result
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         with torch.utils._python_dispatch._disable_current_modes(), warnings.catch_warnings(action="ignore"):
             library = torch.library.Library("aten", "IMPL")
-            for operation, result in self.results.items():
-                kernel = partial(_changed, operation) if result is None else partial(_given, result)
+            for operation, results in self.results.items():
+                kernel = partial(_given, results) if results else partial(_changed, operation)
                 library.impl(operation, kernel, "CPU")
             try:
                 yield
@@ -166,5 +167,9 @@ def _changed(operation: Any, *arguments: Any, **keywords: Any) -> Any:
     return keywords.get("out", arguments[0]) if operation._schema.returns else None
 
 
-def _given(result: Any, *arguments: Any, **keywords: Any) -> Any:
-    return result
+def _shapes(arguments: tuple[Any, ...]) -> tuple[torch.Size, ...]:
+    return tuple(each.shape for each in arguments if isinstance(each, Tensor))
+
+
+def _given(results: dict[Any, Any], *arguments: Any, **keywords: Any) -> Any:
+    return results[_shapes(arguments)]

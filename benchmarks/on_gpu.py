@@ -88,9 +88,11 @@ def through_the_disk(graph: Graph) -> Row:
 
 
 def beside_the_cpu(graph: Graph, stage: str, metric: str) -> Row:
-    ours, cpu = graph.run(stage)[metric], graph.run(stage, device="cpu")[metric]
-    faster = ours / cpu if metric.endswith("per_second") else cpu / ours
-    return f"{OTHERS[stage]['use']} on {graph.size}, `{metric}`", f"{ours:.4g}", f"the CPU's {cpu:.4g}", faster > 1
+    """Each side has the better of two runs, since a stage's first compiles its kernels."""
+    best = max if metric.endswith("per_second") else min
+    ours, cpu = (best(graph.run(stage, **where)[metric] for _ in range(2)) for where in ({}, {"device": "cpu"}))
+    name = f"{OTHERS[stage]['use']} on {graph.size}, `{metric}`"
+    return name, f"{ours:.4g}", f"the CPU's {cpu:.4g}", best(ours, cpu) != cpu
 
 
 def main() -> None:
