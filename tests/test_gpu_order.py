@@ -129,19 +129,19 @@ def trainings(folder, gpu, starved, monkeypatch, module):
             share_the_host(patch, 1 << 20)
             check_matches_pyg(folder, files, keys, CUDA)
 
-    runs = [
+    runs = [  # the quickest first
         lambda: pass_slabs_through_the_arena(folder),
+        lambda: streamed(0, {"device": "cpu"}),
+        lambda: keeping(lambda schedule, name: name in schedule.sources),
         lambda: streamed(16 << 10),
         lambda: streamed(1 << 20),
-        lambda: keeping(lambda schedule, name: name in schedule.sources),
-        lambda: streamed(0, {"device": "cpu"}),
     ]
     return [regathered, *runs] if module.endswith(REGATHERING) else [*runs, regathered]
 
 
-@pytest.mark.parametrize("hasty", [None, "transfers"])  # the next test tries "kernels"
-def test_training_is_right_whatever_runs_first(tmp_path, simulated, starved, monkeypatch, hasty):
-    simulated.eagerness, simulated.hasty = 0, hasty
+def test_training_is_right_when_transfers_run_early(tmp_path, simulated, starved, monkeypatch):
+    """The next test's case `none` has the kernels run early."""
+    simulated.eagerness, simulated.hasty = 0, "transfers"
     for train in trainings(tmp_path, simulated, starved, monkeypatch, ""):
         train()
 
