@@ -1,42 +1,23 @@
 """The CUDA source under NVRTC, and on the host where a GPU's limits are hard to reach."""
 
-import ctypes
-from importlib.metadata import PackageNotFoundError, files
-
 import cuda_on_host
 import numpy as np
 import pytest
 from vast import FAR, vast
 
 from outcrop.stages.graph.cuda import sources
+from outcrop.stages.sample.cuda.nvrtc import compile_cubin
 
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 
 
 @pytest.mark.parametrize("folder", ["graph/cuda", "bfs", "multiply"])
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(architecture, folder):
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(capability, folder):
     text, names = (call(sources.HERE.parents[1] / folder) for call in (sources.source, sources.kernel_names))
-    try:
-        paths = {file.name: str(file.locate()) for file in files("nvidia-cuda-nvrtc")}
-    except PackageNotFoundError:
-        pytest.fail("the dev extra is not installed")
-    ctypes.CDLL(next(path for name, path in paths.items() if name.startswith("libnvrtc-builtins.so")))
-    nvrtc, program, size = ctypes.CDLL(paths["libnvrtc.so.13"]), ctypes.c_void_p(), ctypes.c_size_t()
-
-    def output(what):
-        assert getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size)) == 0
-        buffer = ctypes.create_string_buffer(size.value)
-        assert getattr(nvrtc, f"nvrtcGet{what}")(program, buffer) == 0
-        return buffer.raw
-
-    options = [*CUPY_OPTIONS, f"-arch={architecture}", "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"]
-    assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"all.cu", 0, None, None) == 0
-    status = nvrtc.nvrtcCompileProgram(
-        program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
-    )
-    assert (status, output("ProgramLog").decode().strip("\0\n")) == (0, "")
-    binary = output("CUBIN")
+    options = [*CUPY_OPTIONS, "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"]
+    binary, warnings = compile_cubin(text, capability, options)
+    assert warnings == ""
     assert len(names) > (10 if folder == "graph/cuda" else 1)
     assert all(f".text.{name}\0".encode() in binary for name in names)
 

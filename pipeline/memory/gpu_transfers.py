@@ -123,8 +123,8 @@ class GpuTransfers(Transfers):
         return torch.from_numpy(buffer)
 
     @contextmanager
-    def after(self, transfers: Sequence[Transfer]) -> Iterator[None]:
-        before, self._after = self._after, transfers
+    def after(self, kernels: Sequence[Transfer]) -> Iterator[None]:
+        before, self._after = self._after, kernels
         try:
             yield
         finally:

@@ -5,9 +5,9 @@ Whatever runs in the background returns a `Transfer`. There are three ways to wa
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -86,12 +86,9 @@ class Transfers:
         """Make the computation that is asked from now on wait for these transfers."""
         wait_all(transfers)
 
-    @contextmanager
-    def after(self, transfers: Sequence[Transfer]) -> Iterator[None]:
-        """Make the transfers that start inside this block wait for these."""
-        for transfer in transfers:
-            transfer.result()
-        yield
+    def after(self, kernels: Sequence[Transfer]) -> AbstractContextManager[None]:
+        """Make the transfers that start inside this block wait for what `queued` returned: on a CPU, nothing."""
+        return nullcontext()
 
     def peek(self, buffer: Buffer) -> np.ndarray:
         """Return at most a page of the device's bytes. The host waits for them, and for no later kernel."""

@@ -40,9 +40,8 @@ from outcrop.stages.sample.starts import find_starts
 MOST_VISITS = 1 << 32  # roots times nodes, for one task, so that a crash loses minutes
 CHUNK_ROWS = 1 << 20  # of the stored trees. A GPU's spills have as many, so those of the first task become chunks
 
-Lane = tuple[
-    CpuTree, Callable[[int], int]
-]  # and the function that searches from a position, and returns the last level
+# A tree, and the function that searches from a position and returns the last level.
+Lane = tuple[CpuTree, Callable[[int], int]]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from outcrop.stages.train.spills import Spilled, SpillSpace
 from outcrop.stages.train.steps import Add, Aggregate, Reduce, Regather
 from outcrop.stages.train.storage import Handed, Kept, KeptRecords, Sparse, Stored, Streamed
 from outcrop.stages.train.sweeps import Schedule
-from outcrop.stages.train.traffic import cut_slabs, slab_bytes
+from outcrop.stages.train.traffic import cut_slabs, packed_density
 from outcrop.stages.train.weights import Weights
 
 Receiver = Callable[[np.ndarray], None]
@@ -197,20 +197,19 @@ class Executor:
             return self._kept(
                 activation, subset, self._shared[kept[name] :], kept_packed(plan, name, self.rig.blocking)
             )
-        density = self._densities.get((program.name, name), activation.density)
+        measured = self._densities.get((program.name, name), activation.density)
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
-        overflows = name in plan.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
-        packed = self.rig.blocking.packs(activation, density, overflows)
+        density = packed_density(plan, name, rows, measured, self.rig.blocking, blocks, arena)
         hold = plan.passes_straight_on(name)
         if name in plan.sources:
-            columns = cut_slabs(rows, activation, density if packed else None, self.rig.blocking, blocks, arena)
+            columns = cut_slabs(rows, activation, density, self.rig.blocking, blocks, arena)
         elif hold:  # the cache needs the arena, unless all of its source is there
             hold = rows * activation.row_bytes + blocks * PAGE <= arena
         return Spilled(
             subset,
             columns,
             space,
-            packed=packed,
+            packed=density is not None,
             half=activation.half,
             hold=hold,
             write_through=plan.needed_again(name),

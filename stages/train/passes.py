@@ -161,6 +161,7 @@ class Pass:
         else:
             block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.shares)
         staging, encoded = LateStaging(outbound), dict[str, Encoded]()
+        unstaged: set[str] = set()  # stores that are computed in the workspace, and then encoded
         block.rows, block.take = rows, staging.take
 
         def place(name: str) -> None:
@@ -169,6 +170,8 @@ class Pass:
             if stored and stored.stages_blocks and stored.width == width:
                 buffer = staging.take(size := 4 * rows.count * width)
                 encoded[name] = Encoded(buffer, [size])
+            elif stored and buffer is None:
+                unstaged.add(name)
             block[name] = device.block(
                 workspace[self.workspace[0][name] :] if buffer is None else buffer, rows.count, width
             )
@@ -186,7 +189,7 @@ class Pass:
                     device.decode(record, block.nodes, block[name])
 
         def store(name: str | None) -> None:
-            if name in self.stores and name not in encoded and self.stores[name].outbound_bytes():
+            if name in unstaged:
                 encoded[name] = self.stores[name].encode(device, block[name], staging)
 
         if crossing and not self.group:

@@ -96,8 +96,9 @@ class Rig:
         codebook = codes and codes.for_kernels(device.put)
         self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), codebook)
         self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
-        self._runner: Runner = StreamRunner(device.transfers)
-        if not blocking.on_gpu:
+        if blocking.on_gpu:
+            self._runner: Runner = StreamRunner(device.transfers)
+        else:
             self._runner = pool.enter_context(closing(ThreadRunner(blocking.lanes, start_thread)))
             steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
             shapes = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}

@@ -26,6 +26,15 @@ def slab_bytes(rows: int, columns: int, density: float | None, half: bool, block
     return int(rows * row) + blocks * PAGE * 3 // 4
 
 
+def packed_density(
+    schedule: Schedule, name: str, rows: int, density: float, blocking: Blocking, blocks: int, arena: int
+) -> float | None:
+    """Return `density` if a spill that has it is to be packed, and None if it stays dense."""
+    activation = schedule.program.activations[name]
+    overflows = name in schedule.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
+    return density if blocking.packs(activation, density, overflows) else None
+
+
 def cut_slabs(
     rows: int, activation: Activation, density: float | None, blocking: Blocking, blocks: int, arena: int
 ) -> list[tuple[int, int]]:
@@ -80,9 +89,8 @@ class Traffic:
     def _density(self, name: str) -> float | None:
         activation = self.schedule.program.activations[name]
         density = min(activation.density * self.density_growth, max(activation.density, MOST_PACKED_DENSITY))
-        rows, source = self.rows(self.schedule.hops(name)), name in self.schedule.sources
-        overflows = source and slab_bytes(rows, activation.width, None, activation.half, self._blocks) > self.arena
-        return density if self.blocking.packs(activation, density, overflows) else None
+        rows = self.rows(self.schedule.hops(name))
+        return packed_density(self.schedule, name, rows, density, self.blocking, self._blocks, self.arena)
 
     def _size(self, name: str) -> int:
         if name == FEATURES:
