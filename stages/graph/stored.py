@@ -41,6 +41,11 @@ class Graph:
             return self._result.cold("groups").load().astype(np.int64)
         return np.arange(self._facts.nodes)
 
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The name of each column of `features`, if they came from named columns of a table."""
+        return self._result.cold("feature_names").load().tolist() if self._result.has("feature_names") else None
+
     def _read_features(self, low: int, high: int) -> np.ndarray:
         rows = dense_features(self._result).read(low, high)
         return ProductCodes.stored(self._result).decode(rows) if self._facts.span else rows

@@ -16,7 +16,7 @@ from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
 from outcrop.stages.ingest.discovery import endpoint_nodes, listed_nodes
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.entries import edge_entries
-from outcrop.stages.ingest.features import write_features
+from outcrop.stages.ingest.features import write_feature_names, write_features
 from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.npz import SparseFile
 from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns, Table
@@ -58,6 +58,8 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     if inputs.features:
         write = partial(write_features, context, inputs.features, nodes)
         facts |= draft.piece("features", _identify_features(inputs, nodes, context), write)
+    if isinstance(inputs.features, Columns) and any(inputs.features.table.names):
+        write_feature_names(context, inputs.features)
     rules = Rules(
         nodes.count,
         weighted=edges.weight is not None,

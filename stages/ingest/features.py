@@ -56,6 +56,17 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
         return _store(context, array, nodes)
 
 
+def write_feature_names(context: Context, source: Columns) -> None:
+    """They are a piece of their own, so that stages which replace the features keep the names."""
+    names = ColumnArray(*source, 0, "the feature").names()
+
+    def write() -> Facts:
+        context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
+        return {}
+
+    context.draft.piece("feature_names", names, write, slow=False)
+
+
 def _store_sparse(context: Context, matrix: SparseFile) -> Facts:
     """Repeats add, as in SciPy."""
     (rows, width), sources = matrix.shape, [partial(_finite_entries, matrix)]

@@ -33,6 +33,7 @@ class ColumnArray(Array):
         self.table, self.columns, self._what = table, list(columns), what
         samples = first_cells(table, columns)
         self._widths = [len(cell[0]) if is_list(cell) and len(cell) else 1 for cell in samples]
+        self._lists = list(map(is_list, samples))
         self._ends = list(accumulate(self._widths))
         types = {cell.type.value_type if is_list(cell) else cell.type for cell in samples}
         for column, cell in zip(columns, samples, strict=True):
@@ -44,6 +45,15 @@ class ColumnArray(Array):
         self.path, self.shape = table.path, (rows, self._ends[-1])
         self.dtype = np.dtype(np.float16 if types == {pa.float16()} else np.float64)
         self.working_bytes = table.working_bytes
+
+    def names(self) -> list[str]:
+        """Name each column of the array; a list `feat` gives `feat[0]`, `feat[1]` and so on."""
+        names = [self.table.names[column] or f"column {column}" for column in self.columns]
+        return [
+            f"{name}[{at}]" if listed else name
+            for name, width, listed in zip(names, self._widths, self._lists, strict=True)
+            for at in range(width)
+        ]
 
     def place(self, row: int, column: int) -> str:
         return f"{self.table.place(row)}, {self.table.describe(self.columns[bisect_right(self._ends, column)])}"
