@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from outcrop.pipeline.basis import Basis
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.crew import Crew
 from outcrop.pipeline.errors import BudgetError, ClusterError, InputError, StoreError
@@ -35,6 +36,10 @@ class Builder:
     crew: Crew
     progress: Progress
 
+    @property
+    def basis(self) -> Basis:
+        return Basis(self.step.stage, self.inputs)
+
     def build(self, folder: Path) -> tuple[Result, int]:
         """Build in a folder that the caller owns. Return the result, and the most buffers that were held."""
         plan, step, stopped = self.plan, self.step, False
@@ -56,7 +61,9 @@ class Builder:
         if not self.step.stage.spreads:
             return Journal(folder, scratch)
         stamps = self.plan.fingerprints.stamps(self.step.stage)
-        return Journal(folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps])
+        return Journal(
+            folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps, self.basis.editions]
+        )
 
     def _resume(self, folder: Path, scratch: Path) -> tuple[Result, int] | None:
         journal = self._journal(folder, scratch)
@@ -70,7 +77,8 @@ class Builder:
 
     def _attempt(self, folder: Path, scratch: Path, journal: Journal) -> tuple[Result, int]:
         plan, step, progress = self.plan, self.step, self.progress
-        with Draft(plan.store, folder, step.identity, step.forced, journal, partial(progress.say, WAITING)) as draft:
+        waiting = partial(progress.say, WAITING)
+        with Draft(plan.store, folder, step.identity, self.basis, step.forced, journal, waiting) as draft:
             sources = [source.files()[0] for _, source in find_sources(step.stage)]
             self.crew.check_sees([draft.path, scratch, *(each.path for each in self.inputs.values()), *sources])
             tasks = Tasks(self.crew, scratch, progress, journal)

@@ -38,6 +38,6 @@ def export(stage: Stage, result: Result, path: Path, store: Store, *, again: boo
     return path
 
 
-def _stamp(path: Path, result: Result) -> list[str | int]:
+def _stamp(path: Path, result: Result) -> list[str | float]:
     status = path.stat()
-    return [result.key, status.st_size, status.st_mtime_ns]
+    return [result.key, status.st_size, status.st_mtime_ns, *[result.edition] * result.made_after(status.st_mtime)]

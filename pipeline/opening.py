@@ -24,7 +24,11 @@ class _Results(Mapping[str, Any]):
         result = self._store.named(name)
         if result is None:
             raise KeyError(f"{self._store.path} has no result named {name!r}; it has {list(self)}")
+        result.check_current()
         return opened(result)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._store.names()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._store.names())

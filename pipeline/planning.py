@@ -3,9 +3,11 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.basis import Basis
+from outcrop.pipeline.errors import StoreError, placed
 from outcrop.pipeline.recipe import Recipe
 from outcrop.pipeline.sources import Source, find_sources
 from outcrop.pipeline.stage import Stage
@@ -26,6 +28,7 @@ class Step:
     result: Result | None  # the stored result to reuse
     forced: bool
     reason: str
+    doubted: tuple[str, ...] = ()  # what was built on it stays if these stages come out as they did before
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,21 @@ def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] 
         for place, source in find_sources(recipe.stages[name]):
             with recipe.document.blaming("stages", name, *place):
                 source.files()
+    identified: dict[str, tuple[str, dict[str, Any]]] = {}
     for name in selected:
-        plan.steps[name] = _step(name, plan, name in force)
+        identified[name] = _identify(name, plan, {other: key for other, (key, _) in identified.items()})
+    forced = {identified[name][0] for name in force}
+    for name, (key, identity) in identified.items():
+        with placed(f"stage {name}"):
+            plan.steps[name] = _step(name, key, identity, plan, key in forced)
     return plan
 
 
-def _step(name: str, plan: Plan, forced: bool) -> Step:
+def _identify(name: str, plan: Plan, keys: dict[str, str]) -> tuple[str, dict[str, Any]]:
+    """Return a stage's key, and what that is a hash of."""
     stage, use = plan.recipe.stages[name], plan.recipe.uses[name]
     if result := plan.recipe.opened.get(name):
-        return Step(name, use, result.key, stage, result.identity, result, False, f"{result.store.name} holds it")
+        return result.key, result.identity
     parameters = plan.fingerprints.identify(stage, exclude={*stage.unkeyed, *stage.references()})
     for module, file in use.modules.items():
         parameters[f"module {module}"] = plan.fingerprints.contents(Source.model_construct(path=file))
@@ -61,17 +70,34 @@ def _step(name: str, plan: Plan, forced: bool) -> Step:
         "use": use.name,
         "version": stage.version,
         "parameters": parameters,
-        "inputs": {key: plan.steps[other].key for key, other in stage.references().items()},
+        "inputs": {key: keys[other] for key, other in stage.references().items()},
     }
-    key = f"{use.prefix}-{digest(identity)}"
-    if forced:
-        return Step(name, use, key, stage, identity, None, True, "forced")
-    if stored := plan.store.find(key):
-        return Step(name, use, key, stage, identity, stored, False, "nothing changed")
-    last = None
-    with suppress(StoreError):  # it only serves to explain
-        last = plan.store.find(plan.store.read_index("names").get(name, key))
-    return Step(name, use, key, stage, identity, None, False, _what_changed(identity, last))
+    return f"{use.prefix}-{digest(identity)}", identity
+
+
+def _step(name: str, key: str, identity: dict[str, Any], plan: Plan, forced: bool) -> Step:
+    stage = plan.recipe.stages[name]
+    step = partial(Step, name, plan.recipe.uses[name], key, stage, identity)
+    if result := plan.recipe.opened.get(name):
+        return step(result, False, f"{result.store.name} holds it")
+    if forced:  # of two stages with one key, the first makes the result for both
+        return step(None, not any(each.forced and each.key == key for each in plan.steps.values()), "forced")
+    if not (stored := plan.store.find(key)):
+        last = None
+        with suppress(StoreError):  # it only serves to explain
+            last = plan.store.find(plan.store.read_index("names").get(name, key))
+        return step(None, False, _what_changed(identity, last), (name,))
+    inputs = {place: plan.steps[other] for place, other in stage.references().items()}
+    if replaced := [each.name for each in inputs.values() if not each.result and not each.doubted]:
+        return step(None, False, f"it was built on {replaced[0]}, which is made again")
+    basis = Basis(
+        stage, {place: found for place, each in inputs.items() if (found := each.result or plan.store.find(each.key))}
+    )
+    if objection := basis.objection(stored):
+        return step(None, False, objection, () if basis.replaced_input(stored) else (name,))
+    if doubted := tuple(dict.fromkeys(other for each in inputs.values() for other in each.doubted)):
+        return step(None, False, f"only if {' or '.join(doubted)} comes out differently when made again", doubted)
+    return step(stored, False, "nothing changed")
 
 
 def _what_changed(identity: dict[str, Any], last: Result | None) -> str:

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outcrop.pipeline.basis import Basis
 from outcrop.pipeline.errors import placed, writing_to
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.memory import system
@@ -63,25 +64,38 @@ def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
         yield
 
 
-def _find(step: Step, plan: Plan) -> Result | None:
-    """An earlier stage of this run, or another run, may have made the result since it was planned."""
-    return plan.recipe.opened.get(step.name) or (None if step.forced else plan.store.find(step.key))
+def _inputs(step: Step, taken: dict[str, Taken]) -> dict[str, Result]:
+    return {key: taken[name][0] for key, name in step.stage.references().items()}
+
+
+def _find(step: Step, plan: Plan, inputs: dict[str, Result]) -> Result | None:
+    """Since the plan was made, this run or another may have made the result, or replaced one of its inputs."""
+    if opened := plan.recipe.opened.get(step.name):
+        return opened
+    stored = None if step.forced else plan.store.find(step.key)
+    return stored if stored and not Basis(step.stage, inputs).objection(stored) else None
 
 
 def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
-    start = time.perf_counter()
+    start, reused = time.perf_counter(), dict[str, Taken]()
+    for step in steps:
+        with _in_stage(step, plan):
+            stored = _find(step, plan, _inputs(step, taken))
+        if stored:
+            reused[step.name] = _take(plan, start, 0, step, stored)
+    if not (steps := [step for step in steps if step.name not in reused]):
+        return reused
     with ExitStack() as stack:
         with _in_stage(steps[0], plan), system.PeakMemory() as loading:
-            stored = _find(steps[0], plan) if len(steps) == 1 else None
-            builders = [] if stored else _prepare(stack, steps, taken, plan)
+            builders = _prepare(stack, steps, taken, plan)
         take = partial(_take, plan, start, loading.peak)
         if len(steps) == 1:
-            return {steps[0].name: take(steps[0], stored or builders[0])}
+            return reused | {steps[0].name: take(steps[0], builders[0])}
         pool = stack.enter_context(ThreadPoolExecutor(len(steps), "outcrop-stage"))
         # As if they ran in order: a failure lets the stages before it finish, and stops the others.
         stack.callback(builders[0].crew.stopping.set)
         futures = {each.step.name: pool.submit(take, each.step, each) for each in builders}
-        return {name: future.result() for name, future in futures.items()}
+        return reused | {name: future.result() for name, future in futures.items()}
 
 
 def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[Builder]:
@@ -89,7 +103,8 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
     resources, several = plan.recipe.resources, len(steps) > 1
     voices = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
     for step, progress in zip(steps, voices, strict=True):
-        progress.say(f"running {step.use.name} ({step.reason}){', beside others' * several}")
+        reason = "its input came out differently" if step.doubted not in ((), (step.name,)) else step.reason
+        progress.say(f"running {step.use.name} ({reason}){', beside others' * several}")
         stack.enter_context(step.use.importable())
     with system.importing():
         # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
@@ -106,9 +121,8 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
     else:
         crew = Crew(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
     stack.enter_context(crew)
-    results = {name: result for name, (result, _) in taken.items()}
     return [
-        Builder(plan, step, work, {key: results[name] for key, name in step.stage.references().items()}, crew, progress)
+        Builder(plan, step, work, _inputs(step, taken), crew, progress)
         for step, work, progress in zip(steps, works, voices, strict=True)
     ]
 
@@ -121,7 +135,7 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
             result, stored = source, True
         else:
             with plan.store.work_on(step.key, partial(progress.say, WAITING), lasting=True) as folder:
-                if found := _find(step, plan):
+                if found := _find(step, plan, source.inputs):
                     clear(folder)
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         plan.store.name(step.name, result)

@@ -87,6 +87,7 @@ class Stage(Parameters):
     """
 
     version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
+    revision: ClassVar[int] = 0  # raise it when a fault is mended that only some results had; see `doubt`
     takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
     gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
     spreads: ClassVar[bool] = False  # its tasks can run on a cluster
@@ -108,6 +109,13 @@ class Stage(Parameters):
     def load(self) -> Callable[[Any, Context], Outcome]:
         """Import and return the function that runs this stage. The budget is set after this, from what is left."""
         return type(self).run
+
+    def doubt(self, result: Result) -> str | None:
+        """Say why a stored result of a lower `revision` may be wrong, or return None if it is known to be right.
+
+        A doubted result is made again under its key. If it comes out the same, what was built on it stays.
+        """
+        return "a fault of this stage has been mended since"
 
     def elsewhere(self) -> Result | None:
         """Return the result, if it is one that another store holds. The stage then never runs."""

@@ -16,5 +16,6 @@ class Open(Stage):
     def elsewhere(self) -> Result:
         store = Store.existing(self.store)
         if result := store.named(self.name):
+            result.check_current()
             return result
         raise InputError(f"{self.store} has no result named {self.name!r}. {suggest(self.name, store.names())}")

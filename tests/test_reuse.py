@@ -46,7 +46,7 @@ def test_keys_decide_what_runs(tmp_path, first):
     assert ran(tmp_path, **{"stages.parts.seed": 0, "stages.model.model.layers": 2}) == []
     assert ran(tmp_path, resources={**TINY, "memory": "8GiB", "threads": 1, "scratch": "elsewhere"}) == []
     assert ran(tmp_path, "tiles", **{"stages.parts.parts": 2}) == ["parts", "tiles"]
-    assert ran(tmp_path, force=["parts"]) == ["parts"]
+    assert ran(tmp_path, force=["parts"]) == ["parts", "tiles", "model", "scores"]
     assert ran(tmp_path, **{"stages.twin": {"use": "bcsr", "input": "parts"}}) == []
 
 
@@ -77,7 +77,7 @@ def test_a_new_split_repeats_no_work_on_edges_or_features(tmp_path, first):
         assert Path(second[stage]["path"], array, "zarr.json").samefile(Path(first[stage]["path"], array, "zarr.json"))
     for report in first.values():
         shutil.rmtree(report["path"])
-    assert ran(tmp_path, force=["model"]) == ["model"]
+    assert ran(tmp_path, force=["model"]) == ["model", "scores"]
 
 
 def test_a_moved_store_opens_and_is_reused(tmp_path, tmp_path_factory, first):
@@ -106,7 +106,7 @@ def test_damage_is_noticed_and_force_mends_it(tmp_path, first, stage, chunk, dam
     damage(Path(first[stage]["path"], chunk))
     with pytest.raises(OutcropError, match=f"{chunk} is missing or damaged.*--force {stage}"):
         ran(tmp_path, force=["model"])
-    assert ran(tmp_path, force=[stage, "model"]) == [stage, "model"]
+    assert ran(tmp_path, force=[stage, "model"]) == list(first)[list(first).index(stage) :]
 
 
 def test_an_interrupted_stage_leaves_the_earlier_result(tmp_path, first, monkeypatch):
@@ -117,7 +117,7 @@ def test_an_interrupted_stage_leaves_the_earlier_result(tmp_path, first, monkeyp
         patch.setattr(Draft, "_seal", interrupt)
         ran(tmp_path, force=["tiles"])
     assert not [*tmp_path.glob("test.store/unfinished/*"), *tmp_path.glob("test.store/scratch/*")]
-    assert ran(tmp_path, force=["model"]) == ["model"]
+    assert ran(tmp_path, force=["model"]) == ["model", "scores"]
 
 
 def test_a_newer_store_is_refused(tmp_path, first):

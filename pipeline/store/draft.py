@@ -6,18 +6,20 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from numpy.typing import DTypeLike
 
+from outcrop.pipeline.basis import Basis
 from outcrop.pipeline.errors import StoreError
 from outcrop.pipeline.journal import Journal
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, Decoded, RawArray
-from outcrop.pipeline.store.files import checksum, digest, sync, to_json, write_json
-from outcrop.pipeline.store.locks import claimed
+from outcrop.pipeline.store.files import checksum, digest, read_json, sync, to_json, write_json
+from outcrop.pipeline.store.locks import BASIS, claimed, clear, contents
 from outcrop.pipeline.store.result import FORMAT, Result, manifest_checksum
 from outcrop.pipeline.store.store import Store
 
@@ -30,13 +32,14 @@ class Draft(ExitStack):
         store: Store,
         folder: Path,
         identity: dict[str, Any],
+        basis: Basis,
         afresh: bool,
         journal: Journal,
         waiting: Callable[[], None],
     ) -> None:
         super().__init__()
         self._store, self.key, self._journal, self._waiting = store, folder.name, journal, waiting
-        self.identity, self.afresh = identity, afresh
+        self.identity, self.basis, self.afresh = identity, basis, afresh
         self.after_commit: list[Callable[[], None]] = []
         self._pieces: dict[str, dict[str, Any]] = {}
         self._references: dict[str, str] = {}
@@ -48,11 +51,29 @@ class Draft(ExitStack):
         self.earlier = self._list_earlier()
 
     def _list_earlier(self) -> list[Result]:
-        return [] if self.afresh else list(self._store.results(self.key.rpartition("-")[0]))
+        """List the results of this type, the latest first, but for the one that is being replaced."""
+        results = [] if self.afresh else self._store.results(self.key.rpartition("-")[0])
+        return sorted((each for each in results if each.key != self.key), key=lambda each: -each.created)
 
-    def lasting_folder(self, name: str) -> Path:
-        """Own a folder whose files outlast a failure, for a later run to go on from."""
-        return self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
+    def lasting_folder(self, name: str, lowest_revision: int) -> Path:
+        """Own a folder whose files outlast a failure, for a later run to go on from.
+
+        It is emptied if they were made from other editions of the inputs, or by a stage below `lowest_revision`.
+        """
+        folder = self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
+        if not self._can_go_on(folder, lowest_revision):
+            clear(folder)
+        write_json(folder / BASIS, {"revision": self.basis.stage.revision, "built_on": self.basis.editions})
+        return folder
+
+    def _can_go_on(self, folder: Path, lowest_revision: int) -> bool:
+        with suppress(StoreError):
+            recorded = read_json(folder / BASIS)
+            return recorded["revision"] >= lowest_revision and recorded["built_on"] == self.basis.editions
+        # Outcrop 0.1 recorded nothing, and its editions are times.
+        saved = min((path.stat().st_mtime for path in contents(folder)), default=0)
+        editions = self.basis.editions.values()
+        return not lowest_revision and all(isinstance(each, float) and each <= saved for each in editions)
 
     def raw(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None, most_rows: int = 0
@@ -88,8 +109,10 @@ class Draft(ExitStack):
 
         This is how new labels or a new split avoid repeating the work on edges and features. If another stage is
         building a `slow` piece, wait for its result. Stages of one type ask in one order, so none waits in a circle.
+        For what is read from an input, `depends_on` has that input's `contents`, which change if it is replaced.
         """
-        key = digest([self.identity["use"], self.identity["version"], name, depends_on])
+        revised = [revision] if (revision := self.basis.stage.revision) else []
+        key = digest([self.identity["use"], self.identity["version"], name, depends_on, *revised])
         with self._journal.scope(name) as begun:
             piece = None if begun else self._find_piece(name, key)
             if not piece and slow and not self.afresh:
@@ -137,11 +160,15 @@ class Draft(ExitStack):
                 self._files[path.relative_to(self.path).as_posix()] = entry
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
-        manifest = {
+        for each in self.basis.inputs.values():
+            each.check_in_place()
+        manifest: dict[str, Any] = {
             "format": FORMAT,
             "identity": self.identity,
             "kinds": kinds,
             "created": time.time(),
+            "revision": self.basis.stage.revision,
+            "built_on": self.basis.editions,
             "origin": origin,
             "facts": outcome.facts,
             "metrics": outcome.metrics,
@@ -152,6 +179,7 @@ class Draft(ExitStack):
             },
             "files": dict(sorted(self._files.items())),
         }
+        manifest["edition"] = self._edition(json.loads(to_json(manifest)))
         manifest["checksum"] = manifest_checksum(json.loads(to_json(manifest)))
         write_json(
             self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
@@ -167,6 +195,21 @@ class Draft(ExitStack):
         for call in self.after_commit:
             call()
         return Result(target)
+
+    def _edition(self, manifest: dict[str, Any]) -> str | float:
+        """Unless it was forced, a result that comes out the same keeps its edition, so what was built on it stays.
+
+        Arrays and facts that it gains are no difference, since nothing was built on them.
+        """
+        if self.afresh:
+            return uuid4().hex
+        with suppress(StoreError):
+            old = self._store.find(self.key)
+            if old and not self.basis.replaced_input(old):
+                held = {"facts": old.facts, "references": old.references, "files": old.guard.files}
+                if all(entries.items() <= manifest[part].items() for part, entries in held.items()):
+                    return old.edition
+        return digest([manifest[part] for part in ("built_on", "facts", "metrics", "references", "files")])
 
     def _seal(self, path: Path) -> None:
         name = path.relative_to(self.path).as_posix()

@@ -11,6 +11,7 @@ from pathlib import Path
 from outcrop.pipeline.errors import OutcropError
 
 OWNER = ".outcrop-owner"
+BASIS = ".outcrop-basis"  # what the work in a folder was made from
 WORK_NAME = re.compile(r"[\w.]+-[0-9a-f]{24}")  # of every result, and of every folder of work
 
 
@@ -49,13 +50,13 @@ def _own(folder: Path, when_held: Callable[[], object]) -> int:
                 os.close(descriptor)
 
 
-def _contents(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.name != OWNER]
+def contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.name not in (OWNER, BASIS)]
 
 
 def clear(*folders: Path) -> None:
     """Empty folders that the caller owns."""
-    for path in [path for folder in folders for path in _contents(folder)]:
+    for path in [path for folder in folders for path in contents(folder)]:
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -74,7 +75,8 @@ def claimed(folder: Path, when_held: Callable[[], object] = lambda: None, lastin
         with suppress(OSError):
             if not lasting:
                 clear(folder)
-            if not _contents(folder):
+            if not contents(folder):
+                (folder / BASIS).unlink(missing_ok=True)
                 (folder / OWNER).unlink()
                 folder.rmdir()
         os.close(descriptor)

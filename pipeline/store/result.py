@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.store.files import checksum, read_json, to_json
+from outcrop.pipeline.store.files import checksum, digest, read_json, to_json
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.arrays import ColdArray, RawArray
@@ -25,14 +27,16 @@ def check_format(found: int, path: Path) -> None:
 
 
 def locate(store: Path, key: str) -> Path:
-    """Return a result's folder: in this store, or in the one that it was opened from."""
+    """Return a result's folder: in the store that it was opened from, or else in this one."""
     own, index = store / "results" / key, store / f"{LINKS}.json"
-    links = read_json(index) if index.exists() and not own.is_dir() else {}
-    if key not in links:
+    links = read_json(index) if index.exists() else {}
+    if links.get(key, ".") == ".":
         return own
-    if not (folder := (store / links[key]).resolve() / "results" / key).is_dir():
+    if (folder := (store / links[key]).resolve() / "results" / key).is_dir():
+        return folder
+    if not own.is_dir():
         raise StoreError(f"{store} uses {folder}, which is gone. Point its `open` stage at that store, and run again.")
-    return folder
+    return own
 
 
 @dataclass
@@ -67,14 +71,23 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class Result:
+    """A result that is made again keeps its key, and gets a new `edition`. It records those that it was built on.
+
+    Outcrop 0.1 recorded no editions. The time at which it made a result stands in for one.
+    """
+
     def __init__(self, path: Path) -> None:
         manifest = _read_manifest(path)
+        self._written = (path / "zarr.json").stat().st_mtime_ns
         self.path = path
         self.key = path.name
         self.identity: dict[str, Any] = manifest["identity"]
         self.use: str = self.identity["use"]
         self.kinds: list[str] = manifest["kinds"]
         self.created: float = manifest["created"]
+        self.revision: int = manifest.get("revision", 0)  # of its stage
+        self.edition: str | float = manifest.get("edition", self.created)
+        self.built_on: dict[str, str | float] = manifest.get("built_on", {})  # key -> edition, of inputs and theirs
         self.origin: dict[str, str] = manifest["origin"]
         self.facts: dict[str, Any] = manifest["facts"]
         self.metrics: dict[str, Any] = manifest["metrics"]
@@ -99,7 +112,60 @@ class Result:
     def has(self, array: str) -> bool:
         return array in self.references or f"{array}/zarr.json" in self.guard.files
 
+    def contents(self, piece: str) -> str:
+        """Hash a piece, by what it was made from and by its files, to key what is made from it in turn."""
+        arrays = {name: self._holder(name).guard.files for name in self.pieces[piece]["arrays"] if self.has(name)}
+        files = {
+            file: entry for name, held in arrays.items() for file, entry in held.items() if file.startswith(f"{name}/")
+        }
+        return digest([self.pieces[piece]["key"], files])
+
+    def inputs(self) -> Iterator[Result]:
+        """Yield the results that now have its inputs' keys, as far as they can be read."""
+        for key in self.identity["inputs"].values():
+            with suppress(StoreError):
+                yield Result(locate(self.store, key))
+
+    def predates(self, source: Result, by_time: bool = True) -> bool:
+        """Tell whether a result that this one was built on has been replaced since."""
+        if source.key in self.built_on:
+            return self.built_on[source.key] != source.edition
+        return source.made_after(self.created if by_time else math.inf)
+
+    def made_after(self, time: float) -> bool:
+        """Tell whether this is later than something that recorded no edition, and was written at `time`."""
+        return isinstance(self.edition, str) or self.edition > time
+
+    def replaced_source(self) -> Result | None:
+        """Return a result that has taken the place of one that this was built on, directly or not.
+
+        Times alone do not count here, so that a store of Outcrop 0.1 opens as it did until its recipe is run.
+        """
+        for source in self.inputs():
+            if found := source if self.predates(source, by_time=False) else source.replaced_source():
+                return found
+        return None
+
+    def check_current(self) -> None:
+        if source := self.replaced_source():
+            raise self._outdated_by(source)
+
+    def _outdated_by(self, source: Result) -> StoreError:
+        return StoreError(
+            f"{self.origin['stage']!r} in {self.store} is out of date: it was built on {source.origin['stage']!r}, "
+            f"which has been made again since. Run {self.origin['recipe']} again."
+        )
+
+    def check_in_place(self) -> None:
+        """Refuse to go on with a result whose folder now holds another edition."""
+        manifest = self.path / "zarr.json"
+        if manifest.exists() and manifest.stat().st_mtime_ns == self._written:
+            return
+        if Result(self.path).edition != self.edition:
+            raise StoreError(f"{self.path} was made again while it was in use. Open it, or run the recipe, again.")
+
     def file(self, name: str) -> Path:
+        self.check_in_place()
         self.guard.check(self.path / name)
         return self.path / name
 
@@ -113,6 +179,14 @@ class Result:
 
         return ColdArray(*self._locate(array))
 
+    def _holder(self, array: str) -> Result:
+        if array not in self.references:
+            return self
+        holder = Result(locate(self.store, self.references[array]))
+        if self.predates(holder, by_time=False):
+            raise self._outdated_by(holder)
+        return holder
+
     def _locate(self, array: str) -> tuple[Path, Guard]:
-        holder = Result(locate(self.store, self.references[array])) if array in self.references else self
+        holder = self._holder(array)
         return holder.file(f"{array}/zarr.json").parent, holder.guard

@@ -60,7 +60,7 @@ class Store:
         return Result(folder) if key and (folder := locate(self.path, key)).is_dir() else None
 
     def names(self) -> list[str]:
-        links = self.read_index(LINKS)
+        links = {key for key, store in self.read_index(LINKS).items() if store != "."}
         return [name for name, key in self.read_index("names").items() if key in links or self.folder(key).is_dir()]
 
     def folders(self, use: str = "*") -> list[Path]:
@@ -78,6 +78,8 @@ class Store:
         if result.store != self.path:
             stores = {key: locate(result.store, key).parents[1] for key in (result.key, *result.references.values())}
             self.update_index(LINKS, {key: self.relative(store) for key, store in stores.items()})
+        elif result.key in self.read_index(LINKS):
+            self.update_index(LINKS, {result.key: "."})
         self.update_index("names", {name: result.key})
 
     def read_index(self, index: str) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class _Band:
 def bcsr(stage: Bcsr, context: Context) -> Outcome:
     source, draft = context.inputs["input"], context.draft
     graph = GraphFacts(**GraphFacts(**source.facts).with_(bands=stage.band_count(source.facts["nodes"])))
-    order = source.pieces["order"]["key"]
+    order = source.contents("order")
     draft.refer(source)
 
     def tiles() -> Facts:
@@ -54,9 +54,9 @@ def bcsr(stage: Bcsr, context: Context) -> Outcome:
         permute_rows(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
         return {}
 
-    metrics = draft.piece("tiles", [order, graph.bands], tiles)
+    metrics = draft.piece("tiles", [order, source.contents("edges"), graph.bands], tiles)
     if graph.features:
-        draft.piece("ordered_features", [order, source.pieces["features"]["key"]], features)
+        draft.piece("ordered_features", [order, source.contents("features")], features)
     return Outcome(graph.with_(), metrics)
 
 

@@ -35,7 +35,7 @@ def partition(stage: Partition, context: Context) -> Outcome:
     graph = GraphFacts(**source.facts)
     parts = stage.part_count(graph.nodes)
     context.draft.refer(source)
-    depends_on = [source.pieces["edges"]["key"], parts, stage.seed]
+    depends_on = [source.contents("edges"), parts, stage.seed]
     build = partial(_build, Adjacency.stored(source).unweighted(), graph.symmetric, parts, stage.seed, context)
     return Outcome(graph.with_(parts=parts), context.draft.piece("order", depends_on, build))
 

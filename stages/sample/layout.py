@@ -56,13 +56,13 @@ def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawA
         )
         return {}
 
-    order = source.pieces["order"]["key"]
-    draft.piece("rows", order, rows)
+    depends_on = [source.contents("order"), source.contents("edges")]
+    draft.piece("rows", depends_on, rows)
     arrays = {name: draft.made(name) for name in OUT[: 2 + graph.weighted]}
     if graph.edges > MOST_DEGREE:
         context.tasks.run_one("counting rows", partial(check_degrees, arrays["out_offsets"]), useful=0)
     if summed:
-        draft.piece("sums", order, sums)
+        draft.piece("sums", depends_on, sums)
         arrays |= {name: draft.made(name) for name in ("sums", "totals")}
     return arrays
 

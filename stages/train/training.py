@@ -49,7 +49,9 @@ def train(stage: Train, context: Context) -> Outcome:
     model = make_model(stage.model, graph.features, objective.outputs, stage.seed, True, graph.span, graph.sparse)
     model.check()
     family = lineage(stage, context.draft.identity)
-    checkpoints = Checkpoints(context.draft.lasting_folder(family), stage, context)
+    # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
+    lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
+    checkpoints = Checkpoints(context.draft.lasting_folder(family, lowest_revision), stage, context)
     state = checkpoints.latest() or State(_first_weights(stage, model, context))
     resumed = state.epoch
     with Pool(context.budget) as pool:
