@@ -18,8 +18,8 @@ from outcrop.stages.graph.noise import add_normal
 from outcrop.stages.graph.randomness import stream
 from outcrop.stages.graph.sorting import Entries, Rules
 from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.columns import ColumnArray
 from outcrop.stages.ingest.formats.npz import SparseFile
+from outcrop.stages.ingest.formats.number_lists import feature_array
 from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.inputs import Rows
@@ -49,7 +49,7 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
     if isinstance(source, RandomFeatures):
         return _store(context, _Random(source, nodes), nodes)
     if isinstance(source, Columns):
-        return _store(context, ColumnArray(*source, nodes.count, "the feature"), nodes)
+        return _store(context, feature_array(source, nodes.count), nodes)
     if isinstance(source, SparseFile) and source.stays_sparse:
         return _store_sparse(context, source)
     with as_array(context.tasks, source) as array:
@@ -58,7 +58,7 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
 
 def write_feature_names(context: Context, source: Columns) -> None:
     """They are a piece of their own, so that stages which replace the features keep the names."""
-    names = ColumnArray(*source, 0, "the feature").names()
+    names = feature_array(source, 0).names()
 
     def write() -> Facts:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))

@@ -3,8 +3,8 @@
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.columns import ColumnArray
 from outcrop.stages.ingest.formats.npz import SparseFile
+from outcrop.stages.ingest.formats.number_lists import feature_array
 from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.inputs import Inputs, Numbered
 from outcrop.stages.ingest.keys import RandomFeatures, SplitFractions
@@ -28,7 +28,7 @@ def _feature_size(inputs: Inputs) -> tuple[int, int]:
     features = inputs.features
     if features is None or isinstance(features, RandomFeatures):
         return features.random if features else 0, 4
-    array = ColumnArray(*features, 0, "the feature") if isinstance(features, Columns) else features
+    array = feature_array(features, 0) if isinstance(features, Columns) else features
     return (*array.shape, 1)[1], 2 if array.dtype.name == "float16" else 4
 
 

@@ -78,8 +78,9 @@ class TextTable(Table):
             rest = islice(self.plain_rows(), first, None)
         else:
             rest = islice((), 0)
-        while batch := list(islice(rest, max(1, min(rows, MOST_PLAIN_CELLS // len(self.names))))):
-            yield first, pa.array([row.cells[column] or None for column in columns for row in batch], pa.string())
+        wanted = ([row.cells[column] or None for column in columns] for row in rest)  # the others may be long lists
+        while batch := list(islice(wanted, max(1, min(rows, MOST_PLAIN_CELLS // len(self.names))))):
+            yield first, pa.array([cell for cells in zip(*batch, strict=True) for cell in cells], pa.string())
             first += len(batch)
         for what, lines in self._noted.items():
             note(self._remark(what, lines))
