@@ -9,6 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from outcrop.pipeline.caches import provide_cache
 from outcrop.pipeline.errors import InputError, OutcropError
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import GIB, format_bytes
@@ -85,6 +86,7 @@ def _obstacle(index: int) -> str | None:
 
 @contextmanager
 def starting(gpu: Gpu) -> Iterator[None]:
+    provide_cache("CUPY_CACHE_DIR", "~/.cupy/kernel_cache")  # CuPy makes it when it is imported
     try:
         yield
     except (ImportError, RuntimeError) as error:

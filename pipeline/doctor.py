@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.parameters import local_path
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.stage import Finding, attempt
 from outcrop.pipeline.uses import own_types
@@ -18,7 +19,7 @@ def examine(device: str, scratch: Path) -> Iterator[Finding]:
         resources = Resources(device=device)
     except ValidationError as error:
         raise InputError(f"--device: {error.errors()[0]['ctx']['error']}.") from error
-    if not scratch.is_dir():
+    if not local_path(scratch, "--scratch").is_dir():
         raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
     choose_device(resources)  # a device that is not there is a wrong argument, and nothing can be checked on it
     with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:

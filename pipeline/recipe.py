@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from outcrop.pipeline.document import Document, Place
 from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.parameters import Location, Parameters
+from outcrop.pipeline.parameters import Location, Parameters, local_path
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import find_sources
 from outcrop.pipeline.stage import Stage
@@ -61,7 +61,7 @@ class Recipe:
 
 
 def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, Any] | None = None) -> Recipe:
-    document = Document(path)
+    document = Document(local_path(path, "the recipe"))
     for option, values in (("--set", overrides), ("--sweep", swept or {})):
         for dotted, value in values.items():
             document.override(dotted, value, option)

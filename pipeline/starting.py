@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.parameters import local_path
 from outcrop.pipeline.uses import own_types
 
 
 def write_starter(folder: Path) -> Path:
-    path = folder / "recipe.yaml"
+    path = local_path(folder, "the folder") / "recipe.yaml"
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name the one that holds the graph's files.")
     if path.exists() or path.is_symlink():

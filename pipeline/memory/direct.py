@@ -27,11 +27,11 @@ class DirectFile:
     def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
         self.path, self.direct = path, True
         try:
-            self.descriptor = os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o600)
+            self.descriptor = os.open(path, flags | getattr(os, "O_DIRECT", 0), 0o666)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
-            self.descriptor, self.direct = os.open(path, flags, 0o600), False
+            self.descriptor, self.direct = os.open(path, flags, 0o666), False
 
     def __enter__(self) -> Self:
         return self

@@ -41,7 +41,8 @@ def _cgroup_limits(membership: Path = Path("/proc/self/cgroup"), mount: Path = P
         _, controllers, group = line.split(":", 2)
         folders = [Path(group[1:]), *Path(group[1:]).parents]
         if not controllers:
-            files += [mount / folder / "memory.max" for folder in folders]
+            # Above `memory.high` the kernel slows a process to a crawl, and above `memory.max` it ends it.
+            files += [mount / folder / name for folder in folders for name in ("memory.max", "memory.high")]
         elif "memory" in controllers.split(","):
             files += [mount / "memory" / folder / "memory.limit_in_bytes" for folder in folders]
     return [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]

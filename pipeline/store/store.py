@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.errors import InputError, StoreError
+from outcrop.pipeline.parameters import local_path
 from outcrop.pipeline.store.files import digest, read_json, write_json
 from outcrop.pipeline.store.locks import WORK_NAME, claimed, locked, sweep
 from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
@@ -33,7 +34,7 @@ class Store:
 
     @classmethod
     def existing(cls, path: Path) -> "Store":
-        if not (path / MARKER).is_file():
+        if not (local_path(path, "the store") / MARKER).is_file():
             raise InputError(f"{path} is not an Outcrop store. Give the folder that a recipe names in `store`.")
         return cls(path)
 

@@ -11,13 +11,28 @@ from typing import Any
 
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 
 from outcrop.pipeline.progress import Progress
 
 
 @cache
-def _announce_compiling() -> None:
-    Progress("outcrop").say("compiling kernels, which a stage does the first time that it runs after installing")
+def _announce_compiling(kept: bool) -> None:
+    Progress("outcrop").say(
+        "compiling kernels, which a stage does the first time that it runs after installing"
+        if kept
+        else "compiling kernels, as every run must while the install and the home folder are read-only. "
+        "To keep them, name a folder of your own in NUMBA_CACHE_DIR"
+    )
+
+
+def can_cache(function: Callable[..., Any]) -> bool:
+    """Tell whether numba finds a folder to write to: NUMBA_CACHE_DIR, one beside the source, or one in the home."""
+    try:
+        FunctionCache(function)
+    except RuntimeError:
+        return False
+    return True
 
 
 def kernel(
@@ -28,11 +43,12 @@ def kernel(
     With `slices` it allocates nothing and counts no references, so that slicing an array is free.
     """
     fastmath = {"contract", "reassoc"} if reorder else {"contract"} if fast else False
-    build = numba.njit(arguments, nogil=True, cache=True, error_model="numpy", fastmath=fastmath, _nrt=not slices)
+    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, "_nrt": not slices}
 
     def declare(function: Callable[..., Any]) -> Any:
-        if (built := build(function)).stats.cache_misses:
-            _announce_compiling()
+        kept = can_cache(function)
+        if (built := numba.njit(arguments, cache=kept, **options)(function)).stats.cache_misses:
+            _announce_compiling(kept)
         return built
 
     return declare

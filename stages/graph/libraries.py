@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from outcrop.pipeline.caches import can_write
+
 STAGES = Path(__file__).parents[1]
 CUDA_LIBRARIES = "torch", "cupy"
 
@@ -14,7 +16,11 @@ def _is_cached(source: Path) -> bool:
 
 
 def kernel_libraries(folder: str) -> set[str]:
-    """Count on compiling, unless numba's cache lies beside each source of kernels in this folder of `stages`."""
+    """Count on compiling, unless numba's cache lies beside each source of kernels in this folder of `stages`.
+
+    numba does not read a cache that it cannot write to.
+    """
     sources = (path for path in (STAGES / folder).glob("*.py") if b"\n@kernel" in path.read_bytes())
-    cached = not os.environ.get("NUMBA_CACHE_DIR") and all(map(_is_cached, sources))
+    beside = not os.environ.get("NUMBA_CACHE_DIR") and can_write(STAGES / folder / "__pycache__")
+    cached = beside and all(map(_is_cached, sources))
     return {"numba"} if cached else {"numba", "compiler"}

@@ -14,7 +14,7 @@ from numba.core import errors
 from numba.extending import intrinsic
 
 from outcrop.pipeline.errors import InputError, OutcropError
-from outcrop.stages.graph.compiled import inline
+from outcrop.stages.graph.compiled import can_cache, inline
 from outcrop.stages.sample import Sample, algorithms
 from outcrop.stages.sample.algorithms import Algorithm, View
 
@@ -71,7 +71,7 @@ def as_cfunc(function: Callable[[View], Any], role: str, cache: bool) -> Any:
 
 @lru_cache(maxsize=256)
 def _compile(function: Callable[[View], Any], role: str) -> Any:
-    return as_cfunc(function, role, cache=_is_built_in(function))
+    return as_cfunc(function, role, cache=_is_built_in(function) and can_cache(function))
 
 
 @contextmanager

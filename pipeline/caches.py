@@ -1,0 +1,23 @@
+"""Where libraries keep what they compile, on a machine whose install and home may both be read-only."""
+
+import atexit
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+
+def can_write(folder: Path) -> bool:
+    """Tell whether files can be made in a folder, which may itself have to be made first."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def provide_cache(variable: str, usual: str) -> None:
+    """Point a library's variable at a temporary folder, unless its cache can be written where it is.
+
+    A cache holds code. So the folder is this process's alone, and not one that another user could have filled.
+    """
+    if not can_write(Path(os.environ.get(variable) or os.path.expanduser(usual))):
+        os.environ[variable] = folder = tempfile.mkdtemp(prefix="outcrop-cache-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
