@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,10 @@ class Crew(ExitStack):
         finally:
             wait(started)  # so that no task outlives a failure, and writes into a folder that is being removed
         system.release_freed_memory()
+
+    def alone(self) -> AbstractContextManager[None]:
+        """Wait for the tasks that are running, and start no other meanwhile."""
+        return self._holding(self.budget().limit + 1)
 
     def _admitted(self, call: Call, count: int) -> Any:
         with self._holding(count):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from outcrop.pipeline.errors import placed
+from outcrop.pipeline.exporting import check_targets
 from outcrop.pipeline.memory import budget
 from outcrop.pipeline.planning import Plan, Step
 from outcrop.pipeline.resources import Resources
@@ -73,6 +74,7 @@ def project(plan: Plan) -> Projection:
             with placed(f"stage {name}"):
                 libraries |= steps[name].stage.libraries(resources)
         overheads |= dict.fromkeys(wave, budget.projected_overhead(libraries, resources.thread_count()))
+    check_targets(plan.recipe, steps, plan.store)
     limits = {name: budget.Budget(resources, overhead).limit for name, overhead in overheads.items()}
     facts: dict[str, Facts] = {}
     for name, step in steps.items():

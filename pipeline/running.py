@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -139,7 +139,8 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
                     clear(folder)
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         plan.store.name(step.name, result)
-        exported = target and export(step.stage, result, target, plan.store, again=not stored)
+        with nullcontext() if isinstance(source, Result) or not target else source.crew.alone():
+            exported = export(recipe, step.name, result, plan.store, again=not stored)
         if stored:
             step.stage.when_reused(result, progress.title)
     seconds, peak = time.perf_counter() - start, max(loading_peak, memory.peak)

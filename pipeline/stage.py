@@ -51,6 +51,15 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Export:
+    """Where a stage writes its `target`, and what it may use meanwhile."""
+
+    path: Path
+    scratch: Path  # a folder that is removed afterwards
+    room: int  # bytes of memory, beyond a batch
+
+
+@dataclass(frozen=True)
 class Finding:
     """One line of `outcrop doctor`."""
 
@@ -125,7 +134,11 @@ class Stage(Parameters):
         """Return the file that `export` writes, outside the store."""
         return None
 
-    def export(self, result: Result, path: Path) -> None:
+    def has_form(self, path: Path) -> bool:
+        """Tell whether a file is what `export` could have written, with any keys. No other file is replaced."""
+        return False
+
+    def export(self, result: Result, to: Export) -> None:
         """Write the `target` from a finished result."""
         raise NotImplementedError
 

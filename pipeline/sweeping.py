@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.errors import InputError, placed
+from outcrop.pipeline.exporting import check_targets
 from outcrop.pipeline.planning import make_plan
 from outcrop.pipeline.recipe import Recipe, load_recipe
 from outcrop.pipeline.running import carry_out
 from outcrop.pipeline.sizes import format_value
+from outcrop.pipeline.store.store import Store
 
 MOST_POINTS = 1000
 FITS_A_FILE_NAME = re.compile(r"[\w.+-]{1,24}", re.ASCII)
@@ -71,6 +73,8 @@ def sweep(
     points = list(product(*(_choices(key, sweeps) for key in sweeps)))
     recipes = [_load(path, overrides, point) for point in points]
     recipes[0].select([*stages, *force])
+    for recipe in recipes:
+        check_targets(recipe, recipe.select(stages and [*stages, *force]), Store(recipe.store))
     reports, forced, summary = [], set[tuple[str, ...]](), _Summary()
     for number, (point, recipe) in enumerate(zip(points, recipes, strict=True), 1):
         print(f"point {number} of {count}: {_worded(point)}", file=sys.stderr)

@@ -91,11 +91,12 @@ def test_container_and_job_limits_are_found(tmp_path, monkeypatch):
     for name, text in {
         "job/memory.max": "1000",
         "job/step/memory.max": "max",
+        "job/step/memory.high": "900",
         "memory/old/memory.limit_in_bytes": "7",
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert system._cgroup_limits(tmp_path / "membership", tmp_path) == [1000, 7]
+    assert system._cgroup_limits(tmp_path / "membership", tmp_path) == [900, 1000, 7]
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "300")
     assert system.allowed_memory() == 300 * MIB
 

@@ -88,7 +88,7 @@ def test_opened_results_and_stores_with_no_costs_or_results(tmp_path, small):
     for store, to, words in [
         ("none", "a.html", "not an Outcrop store"),
         ("test.store", "edges.csv", "End the name in .html"),
-        ("test.store", "edges.csv/a.html", "cannot write"),
+        ("test.store", "edges.csv/a.html", "inside the file"),
     ]:
         done = report(tmp_path / store, "--to", tmp_path / to)
         assert done.exit_code == 2 and words in done.stderr

@@ -1,5 +1,6 @@
 """Write a report as one HTML file, with no script and nothing to fetch."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 
@@ -7,15 +8,24 @@ from jinja2 import Environment
 from markupsafe import Markup
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.exporting import writing_file
+from outcrop.pipeline.exporting import check_replaceable, writing_file
+from outcrop.pipeline.parameters import local_path
 from outcrop.pipeline.report.drawing import svg
 from outcrop.pipeline.report.gathering import sections
 from outcrop.pipeline.store.store import Store
 
+OPENING = re.compile(r"<!doctype html>\s*<html[^>]*>\s*(<meta[^>]*>\s*)*<title>[^<]* · Outcrop</title>")  # of page.html
+
+
+def _objection(path: Path) -> str | None:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return None if OPENING.match(file.read(4096)) else "is not a report of Outcrop's"
+
 
 def write_report(store: Store, path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
+    if local_path(path, "--to").suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--to {path}: a report is a web page. End the name in .html.")
+    check_replaceable(path, "--to", lambda: _objection(path))
     environment = Environment(autoescape=True, trim_blocks=True)
     environment.filters["svg"] = lambda chart: Markup(svg(chart))
     environment.filters["headings"] = lambda rows: list(dict.fromkeys(key for row in rows for key in row))

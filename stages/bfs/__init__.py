@@ -12,7 +12,7 @@ from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Seed
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts, Finding
+from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
 from outcrop.stages.bfs.needs import Needs
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class Bfs(TableStage):
     version = 1
     takes: ClassVar = {"input": "tiles"}
+    header = "root,id,level,parent"
     spreads = True
 
     input: str
@@ -77,10 +78,10 @@ class Bfs(TableStage):
 
         return bfs
 
-    def export(self, result: Result, path: Path) -> None:
+    def export(self, result: Result, to: Export) -> None:
         from outcrop.stages.bfs.table import write_trees
 
-        write_trees(result, path)
+        write_trees(result, to)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:

@@ -1,16 +1,20 @@
 """Stages whose result is a table, which `to` names a file for."""
 
+import re
 from pathlib import Path
+from typing import ClassVar
 
 from pydantic import field_validator
 
 from outcrop.pipeline.parameters import Location
 from outcrop.pipeline.stage import Stage
+from outcrop.stages.graph.table_forms import column_names
 
 
 class TableStage(Stage):
     gives = frozenset({"table"})
     unkeyed = frozenset({"to"})
+    header: ClassVar[str]  # matches the column names, joined by commas, of any table that this type of stage writes
 
     to: Location | None = None
     """A `.parquet` or `.csv` file."""
@@ -24,3 +28,6 @@ class TableStage(Stage):
 
     def target(self) -> Path | None:
         return self.to
+
+    def has_form(self, path: Path) -> bool:
+        return bool(re.fullmatch(self.header, ",".join(column_names(path))))

@@ -1,8 +1,8 @@
 """Write batches of a table as Parquet or CSV."""
 
 import json
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Mapping
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,11 @@ import pyarrow.parquet
 
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.sizes import KIB, MIB, ranges
+from outcrop.pipeline.stage import Export
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.naming import Names
 
+WORKING_BYTES = 32 * MIB  # for batches, and the copies that the writers make of them
 FORMULA = r"^([=+\-@\t\r])"
 
 
@@ -35,16 +39,54 @@ def in_runs(runs: DiskArray, rows: DiskArray, size: int) -> Iterator[tuple[np.nd
             yield batch.repeat(np.diff(starts.clip(low, high)), 0), rows.read(low, high)
 
 
-def write_batches(batches: Iterator[pa.RecordBatch], path: Path) -> None:
-    """There is at least one batch, which may be empty."""
+def node_ids(result: Result, to: Export) -> Names:
+    return Names(result.cold("ids"), to.scratch, to.room - min(to.room // 2, WORKING_BYTES))
+
+
+def _numbers(column: pa.Array) -> np.ndarray:
+    return (column.flatten() if pa.types.is_list(column.type) else column).to_numpy()
+
+
+def _offsets(lists: pa.Array) -> np.ndarray:
+    return (offsets := lists.offsets.to_numpy()) - offsets[0]
+
+
+def _cuts(batch: pa.RecordBatch, names: Mapping[str, Names], size: int) -> list[int]:
+    """Return bounds of rows between which the names take about `size` bytes, however unevenly long they are."""
+    before = np.zeros(len(batch) + 1, np.int64)  # the bytes of text before each row
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in names and (sizes := names[name].text_bytes(_numbers(column))) is not None:
+            sums = np.append(0, sizes.cumsum())
+            before += sums[_offsets(column)] if pa.types.is_list(column.type) else sums
+    return [0, *(np.flatnonzero(np.diff(before[:-1] // size)) + 1).tolist(), len(batch)]
+
+
+def _named(batch: pa.RecordBatch, names: Mapping[str, Names]) -> pa.RecordBatch:
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    for name in columns.keys() & names.keys():
+        column, found = columns[name], names[name].of(_numbers(columns[name]))
+        columns[name] = pa.ListArray.from_arrays(_offsets(column), found) if pa.types.is_list(column.type) else found
+    return pa.record_batch(columns)
+
+
+def write_table(numbered: Iterator[pa.RecordBatch], names: Mapping[str, Names], path: Path) -> None:
+    """Write at least one batch, which may be empty. The columns in `names` hold numbers that stand for those."""
+    size = 2 * batch_bytes(path)
+    batches: Iterator[pa.RecordBatch] = (
+        _named(batch[low:high], names) for batch in numbered for low, high in pairwise(_cuts(batch, names, size))
+    )
     if text := path.suffix.lower() == ".csv":
         batches = map(_as_text, batches)
     first = next(batches)
     repeating = ["prediction", "instance", "hop", "root", "level"]
+    # A Parquet writer holds each batch's statistics to the end, and those of text are as long as the text.
+    counted = [field.name for field in first.schema if pa.types.is_primitive(field.type)]
     with (
         pyarrow.csv.CSVWriter(str(path), first.schema)
         if text
-        else pyarrow.parquet.ParquetWriter(path, first.schema, use_dictionary=repeating) as writer
+        else pyarrow.parquet.ParquetWriter(
+            path, first.schema, use_dictionary=repeating, write_statistics=counted
+        ) as writer
     ):
         for batch in filter(len, chain([first], batches)):
             writer.write_batch(batch)

@@ -11,9 +11,10 @@ from pydantic import Field, model_validator
 
 from outcrop.pipeline.parameters import Count, Number
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts, Finding
+from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
 from outcrop.stages.graph.facts import GraphStage
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.graph.table_forms import is_written_as_ours
 from outcrop.stages.graph.tabled import TableStage
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ FEATURES = ".features"
 class Multiply(GraphStage, TableStage):
     version = 1
     takes: ClassVar = defaultdict(lambda: "tiles")
+    header = "src,dst,weight|id,features"
     gives = frozenset({"graph", "original"})
     unkeyed = frozenset({"to", "factors"})  # the references key the result, and not their names
 
@@ -95,10 +97,14 @@ class Multiply(GraphStage, TableStage):
 
         return multiply
 
-    def export(self, result: Result, path: Path) -> None:
+    def has_form(self, path: Path) -> bool:
+        """Users' own edges and features have these columns too, so the file must also be written as ours are."""
+        return super().has_form(path) and is_written_as_ours(path)
+
+    def export(self, result: Result, to: Export) -> None:
         from outcrop.stages.multiply.table import write_edges, write_features
 
-        (write_features if self.propagates else write_edges)(result, path)
+        (write_features if self.propagates else write_edges)(result, to)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:

@@ -13,7 +13,7 @@ from outcrop.pipeline.errors import suggest
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import recipe_folder
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.pipeline.stage import Estimate, Export, Facts
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tabled import TableStage
 from outcrop.stages.ingest.keys import File
@@ -31,6 +31,7 @@ BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 class Predict(TableStage):
     version = 2
     takes: ClassVar = {"input": "tiles", "trained": "model"}
+    header = "id,prediction(,logits)?(,embedding)?"
 
     input: str
     """A `bcsr` result: any graph with as many features as the one trained on."""
@@ -100,10 +101,10 @@ class Predict(TableStage):
             import outcrop.stages.ingest.listing  # noqa: F401
         return predict
 
-    def export(self, result: Result, path: Path) -> None:
-        from outcrop.stages.predict.table import write_table
+    def export(self, result: Result, to: Export) -> None:
+        from outcrop.stages.predict.table import write_predictions
 
-        write_table(result, path)
+        write_predictions(result, to)
 
     @classmethod
     def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -1,52 +1,40 @@
 """Stream a prediction result to Parquet or CSV."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from itertools import chain, starmap
 
 import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.stage import Export
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.tables import as_lists, batch_bytes, write_batches
-from outcrop.stages.ingest.formats.array import to_arrow
+from outcrop.stages.graph.naming import Names
+from outcrop.stages.graph.tables import as_lists, batch_bytes, write_table
 
 VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
 
 
-def write_table(result: Result, path: Path) -> None:
-    write_batches(_batches(result, batch_bytes(path)), path)
+def write_predictions(result: Result, to: Export) -> None:
+    task, rows, predictions = result.facts["task"], result.raw("rows"), result.raw("predictions")
+    vectors = {column: result.raw(array) for array, column in VECTORS.items() if result.has(array)}
+    names = {"id": Names(result.cold("ids"), to.scratch, 0)}  # the rows ascend, so they are quick to read from a file
+    if task != "regression":
+        names["prediction"] = Names(result.cold("classes"), to.scratch, to.room // 2)
+
+    def batch(low: int, high: int) -> pa.RecordBatch:
+        columns = {"id": rows.read(low, high), "prediction": _predicted(task, predictions.read(low, high), names)}
+        return pa.record_batch(columns | {name: as_lists(array.read(low, high)) for name, array in vectors.items()})
+
+    unpacked = predictions.row_bytes * (64 if task == "multilabel" else 8)
+    size = max(1, batch_bytes(to.path) // (32 + unpacked + sum(array.row_bytes for array in vectors.values())))
+    write_table(starmap(batch, chain([(0, 0)], ranges(0, len(rows), size))), names, to.path)
 
 
-def _labels(task: str, predictions: np.ndarray, classes: pa.Array) -> pa.Array:
+def _predicted(task: str, predictions: np.ndarray, names: dict[str, Names]) -> pa.Array:
+    """Return a class number or a list of them for each row; for regression, the outputs."""
     if task == "regression":
         return pa.array(predictions[:, 0]) if predictions.shape[1] == 1 else as_lists(predictions)
     if task != "multilabel":
-        return classes.take(predictions)
-    rows, labels = np.unpackbits(predictions, 1, len(classes), "little").nonzero()
-    offsets = np.searchsorted(rows, np.arange(len(predictions) + 1)).astype(np.int32)
-    return pa.ListArray.from_arrays(offsets, classes.take(labels))
-
-
-def _batches(result: Result, size: int) -> Iterator[pa.RecordBatch]:
-    """Yield an empty batch, for the schema, and then the rows."""
-    rows, predictions, classes = result.raw("rows"), result.raw("predictions"), to_arrow(result.cold("classes").load())
-    vectors = {column: result.raw(array) for array, column in VECTORS.items() if result.has(array)}
-    step = max(1, size // (32 + 8 * predictions.row_bytes + sum(array.row_bytes for array in vectors.values())))
-
-    def batch(low: int, high: int, ids: pa.Array) -> pa.RecordBatch:
-        columns = {"id": ids, "prediction": _labels(result.facts["task"], predictions.read(low, high), classes)}
-        return pa.record_batch(columns | {name: as_lists(array.read(low, high)) for name, array in vectors.items()})
-
-    chunks = result.cold("ids").batches()
-    first, ids = next(chunks)
-    yield batch(0, 0, to_arrow(ids[:0]))
-    for low, high in ranges(0, len(rows), step):
-        wanted, found = rows.read(low, high), []
-        while len(wanted):
-            while wanted[0] >= first + len(ids):
-                first, ids = next(chunks)
-            count = np.searchsorted(wanted, first + len(ids))
-            found.append(to_arrow(ids[wanted[:count] - first]))
-            wanted = wanted[count:]
-        yield batch(low, high, pa.concat_arrays(found))
+        return pa.array(predictions)
+    rows, labels = np.unpackbits(predictions, 1, names["prediction"].count, "little").nonzero()
+    return pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(len(predictions) + 1)).astype(np.int32), labels)

@@ -15,7 +15,7 @@ from outcrop.pipeline.importing import beside, import_named, module_files
 from outcrop.pipeline.parameters import Count, Number, Seed, Whole, recipe_folder
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
-from outcrop.pipeline.stage import Estimate, Facts, Finding
+from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.graph.tabled import TableStage
@@ -39,6 +39,7 @@ Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]
 class Sample(TableStage):
     version = 1
     takes: ClassVar = {"input": "tiles"}
+    header = "walk(,sources)?|instance,hop,src,dst"
     spreads = True
 
     input: str
@@ -172,7 +173,7 @@ class Sample(TableStage):
 
             yield from compare_with_cpu(Resources(device=str(gpu)), folder)
 
-    def export(self, result: Result, path: Path) -> None:
+    def export(self, result: Result, to: Export) -> None:
         from outcrop.stages.sample.table import write_samples
 
-        write_samples(result, path)
+        write_samples(result, to)

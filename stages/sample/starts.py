@@ -34,7 +34,6 @@ def find_starts(
     tasks: Tasks, ids: ColdArray, given: tuple[int | str, ...] | File | None, repeats: int, key: str = "starts"
 ) -> Starts:
     nodes = stored_nodes(tasks, ids, indexed=given is not None)
-    tasks.budget.require(nodes.index_bytes + 8 * nodes.count)  # which `to` will take
     if given is None:
         return Starts(None, nodes.count * repeats, repeats)
     find = partial(_rows_of, nodes, given, key, tasks.scratch)

@@ -2,38 +2,36 @@
 
 from collections.abc import Iterator
 from itertools import starmap
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from outcrop.pipeline.stage import Export
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.naming import Ids
-from outcrop.stages.graph.tables import batch_bytes, in_runs, write_batches
+from outcrop.stages.graph.tables import batch_bytes, in_runs, node_ids, write_table
 from outcrop.stages.sample.growing import HOP, INSTANCE, NODE
 
 
-def write_samples(result: Result, path: Path) -> None:
-    ids = Ids(result)
-    size = max(1, batch_bytes(path) // ids.each)
-    write_batches((_walks if result.facts["kind"] == "walk" else _edges)(result, ids, size), path)
+def write_samples(result: Result, to: Export) -> None:
+    batches = (_walks if result.facts["kind"] == "walk" else _edges)(result, batch_bytes(to.path) // 8)
+    write_table(batches, dict.fromkeys(("walk", "sources", "src", "dst"), node_ids(result, to)), to.path)
 
 
-def _walks(result: Result, ids: Ids, size: int) -> Iterator[pa.RecordBatch]:
+def _walks(result: Result, size: int) -> Iterator[pa.RecordBatch]:
     walks, nodes = result.raw("walks"), result.facts["length"] + 1
 
     def lists(rows: np.ndarray) -> pa.Array:
         present = rows >= 0
-        return pa.ListArray.from_arrays(np.append(0, present.sum(1).cumsum()).astype(np.int32), ids.of(rows[present]))
+        return pa.ListArray.from_arrays(np.append(0, present.sum(1).cumsum()).astype(np.int32), rows[present])
 
     for rows in walks.batches(max(1, size // walks.shape[1])):
         left = {"sources": lists(rows[:, nodes:])} if rows.shape[1] > nodes else {}
         yield pa.record_batch({"walk": lists(rows[:, :nodes]), **left})
 
 
-def _edges(result: Result, ids: Ids, size: int) -> Iterator[pa.RecordBatch]:
+def _edges(result: Result, size: int) -> Iterator[pa.RecordBatch]:
     def batch(runs: np.ndarray, found: np.ndarray) -> pa.RecordBatch:
-        ends = {"src": ids.of(found), "dst": ids.of(runs[:, NODE])}
+        ends = {"src": found, "dst": runs[:, NODE]}
         return pa.record_batch(
             {"instance": runs[:, INSTANCE].astype(np.int64), "hop": runs[:, HOP].astype(np.int64), **ends}
         )
