@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable
-from outcrop.stages.ingest.formats.opening import only_file, open_array, open_table
-from outcrop.stages.ingest.formats.preamble import Preamble, is_matrix_market, open_matrix_market, read_konect
-from outcrop.stages.ingest.formats.table import Expected, Table
+from outcrop.stages.ingest.formats.opening import open_array
+from outcrop.stages.ingest.formats.preamble import Preamble, open_edge_list
+from outcrop.stages.ingest.formats.table import Expected, Promise, Table
 from outcrop.stages.ingest.formats.text import TextTable
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile
 
@@ -27,9 +27,7 @@ def find_endpoints(names: list[str]) -> tuple[int, int] | None:
     return (src[0], dst[0]) if src and dst else None
 
 
-def open_edge_table(file: EdgeFile, promised: tuple[int, str] | None = None) -> tuple[Table, Preamble]:
-    if file.kind == "mtx" or (file.kind == "csv" and not file.format and is_matrix_market(file.files()[0])):
-        return open_matrix_market(only_file(file))
+def open_edge_table(file: EdgeFile, promised: Promise | None = None) -> tuple[Table, Preamble]:
     if file.kind in ARRAYS:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
@@ -37,8 +35,7 @@ def open_edge_table(file: EdgeFile, promised: tuple[int, str] | None = None) -> 
     def is_header(cells: list[str]) -> bool:
         return bool(find_endpoints(cells) or (named and named <= set(map(str.lower, cells))))
 
-    table = open_table(file, Expected(2, is_header), promised)
-    return table, read_konect(table.path) if isinstance(table, TextTable) else Preamble()
+    return open_edge_list(file, Expected(2, is_header), promised)
 
 
 def _as_table(array: Array | SparseFile) -> tuple[Table, Preamble]:
@@ -60,7 +57,7 @@ class EdgeTable:
     preamble: Preamble = field(default_factory=Preamble)
 
     @classmethod
-    def open(cls, file: EdgeFile, promised: tuple[int, str] | None = None) -> "EdgeTable":
+    def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
         table, preamble = open_edge_table(file, promised)
         if file.src is None and file.dst is None:
             _refuse_doubtful_default(table)

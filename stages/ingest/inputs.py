@@ -12,7 +12,7 @@ from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.cells import as_ids, ids_as
 from outcrop.stages.ingest.formats.npz import SparseFile
 from outcrop.stages.ingest.formats.opening import open_array, open_table
-from outcrop.stages.ingest.formats.table import Columns, Expected
+from outcrop.stages.ingest.formats.table import Columns, Expected, Promise
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
 from outcrop.stages.ingest.nodes import NodeTable
 
@@ -55,7 +55,7 @@ class Inputs:
         edge_file = found.edges if found else stage.edges
         assert edge_file, "the keys were checked"
         count = found and found.edge_count
-        edges = EdgeTable.open(edge_file, (_one_count(count), count.path.name) if count else None)
+        edges = EdgeTable.open(edge_file, Promise(_one_count(count), count.path.name) if count else None)
         listed = stage.nodes and NodeTable.open(stage.nodes, labels=not stage.labels, split=not stage.split)
 
         given = stage.features or (found.features if found else None)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers
+from outcrop.stages.ingest.formats.quoting import Quoting
 from outcrop.stages.ingest.formats.table import Expected
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", BLANKS: "blanks"}
@@ -17,6 +18,8 @@ def find_delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
     texts = [text for _, text in head if not text.startswith(MARKS)] or [text for _, text in head]
     if all(re.match(ATTRIBUTES, text) for text in texts):
         return BLANKS
+    if any(Quoting.of_head(each, head).has_escapes for each in DELIMITERS):
+        texts = [re.sub(r'\\["\\]', "_", text) for text in texts]
     lines = re.sub(r'"([^"]*)"', lambda quoted: re.sub(r"\W", "", quoted[1]) or "_", "".join(texts)).splitlines()
     cells = {
         each: [[cell.strip(PADDING) for cell in line.split(None if each == BLANKS else each)] for line in lines]

@@ -48,6 +48,8 @@ class JoinedTable(Table):
         self._types = [pa.int64() if self.typed and key in whole else pa.string() for key in self._keys]
 
     def parts(self, count: int) -> list[Part | None]:
+        if self.promised:  # one reader has to count all the rows
+            return [None]
         return list(ranges(0, len(self._tables), ceil_div(len(self._tables), count)))
 
     def _own(self, table: Table, columns: Sequence[int]) -> list[int]:
@@ -67,6 +69,8 @@ class JoinedTable(Table):
                 count, own = len(cells[0]), iter(cells)
                 yield first, [next(own) if at < stored else pa.repeat(added[at - stored], count) for at in columns]
                 first += count
+        if self.promised:
+            self.promised.check(self.path, first)
 
     def place(self, row: int) -> str:
         start, row = divmod(row, 1 << FILE_SHIFT)

@@ -29,6 +29,7 @@ from outcrop.stages.ingest.formats.lines import (
     read_lines,
     split_rows,
 )
+from outcrop.stages.ingest.formats.quoting import Quoting
 from outcrop.stages.ingest.formats.table import Expected
 from outcrop.stages.ingest.keys import File
 
@@ -67,7 +68,8 @@ def read_head(path: Path, skip: int = 0) -> list[Line]:
 def _rows(path: Path, head: Sequence[Line], delimiter: str) -> list[Row]:
     rows: list[Row] = []
     with suppress(InputError):  # the head may end inside a quote; reading will tell whether the file does
-        for row in split_rows(path, head, delimiter, lambda line: re.match(COMMENT, line[1])):
+        quoting = Quoting.of_head(delimiter, head)
+        for row in split_rows(path, head, delimiter, lambda line: re.match(COMMENT, line[1]), quoting):
             rows.append(row)
     return rows
 

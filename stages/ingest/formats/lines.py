@@ -3,14 +3,17 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import MIB, format_bytes
+from outcrop.pipeline.sizes import KIB, MIB, format_bytes
+from outcrop.stages.ingest.formats.quoting import Quoting
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 PADDING = " \t\xa0\ufeff"  # around a value, and no part of it
@@ -48,7 +51,7 @@ def read_lines(path: Path, skip: int = 0) -> Iterator[Line]:
                 if number <= skip:
                     continue
                 if "\0" in line or not (
-                    line.isascii() or line.startswith(MARKS) or not re.search("[\udc80-\udcff]", line)
+                    line.isascii() or line.lstrip().startswith(MARKS) or not re.search("[\udc80-\udcff]", line)
                 ):
                     raise InputError(
                         f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8, plain or as "
@@ -61,8 +64,25 @@ def read_lines(path: Path, skip: int = 0) -> Iterator[Line]:
         raise InputError(f"{path} cannot be read to its end ({error}). Export or copy it again.") from error
 
 
+def _has_escaped_quote(path: Path) -> bool:
+    with suppress(OSError), open_bytes(path) as stream:  # reading its lines will report a damaged file
+        block = b""
+        while more := stream.read(64 * KIB):
+            if b'\\"' in (block := block[-1:] + more):
+                return True
+    return False
+
+
+def _lines_near_escapes(paths: Sequence[Path]) -> Iterator[str]:
+    return (text for path in filter(_has_escaped_quote, paths) for _, text in read_lines(path))
+
+
+def quoting_of(paths: Sequence[Path], delimiter: str) -> Quoting:
+    return Quoting(delimiter, partial(_lines_near_escapes, paths))
+
+
 def split_rows(
-    path: Path, lines: Iterable[Line], delimiter: str, is_comment: Callable[[Line], object]
+    path: Path, lines: Iterable[Line], delimiter: str, is_comment: Callable[[Line], object], quoting: Quoting
 ) -> Iterator[Row]:
     """Yield a row for each line that is neither blank nor a comment. A quoted cell may go on over several lines."""
     first = last = 0
@@ -77,6 +97,8 @@ def split_rows(
                 if not start or start[0] in "\r\n" or (marked and is_comment((last, start))):
                     continue
                 first = last
+            if "\\" in text:
+                text = quoting.standard(text, in_quotes=last > first)
             if delimiter == BLANKS:
                 text = text.strip(PADDING + "\r\n").replace("\t", " ")
                 text = re.sub(ATTRIBUTES, r"\1 {}", text) if text.endswith("}") else text

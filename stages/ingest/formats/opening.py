@@ -1,20 +1,22 @@
 """Open a file, a folder or a glob with the reader of its format."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.joined import JoinedTable
 from outcrop.stages.ingest.formats.layout import continue_layout, find_layout
+from outcrop.stages.ingest.formats.lines import quoting_of
 from outcrop.stages.ingest.formats.npy import NpyFile
 from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable, open_npz
 from outcrop.stages.ingest.formats.parquet import ParquetTable
-from outcrop.stages.ingest.formats.table import Expected, Table
+from outcrop.stages.ingest.formats.table import Expected, Promise, Table
 from outcrop.stages.ingest.formats.text import TextTable
 from outcrop.stages.ingest.keys import ARRAYS, File
 
 
-def only_file(file: File) -> Path:
+def _only_file(file: File) -> Path:
     first, *others = file.files()
     if others:
         raise InputError(
@@ -28,29 +30,34 @@ def open_array(file: File) -> Array | SparseFile:
         from outcrop.stages.ingest.formats.zarr_array import ZarrArray
 
         return ZarrArray.open(file.path / (file.array or ""))
-    path = only_file(file)
+    path = _only_file(file)
     if file.dtype and file.shape:
         return NpyFile.raw(path, file.dtype, file.shape)
     return NpyFile.open(path) if file.kind == "npy" else open_npz(path, file.array)
 
 
-def open_table(file: File, expected: Expected, promised: tuple[int, str] | None = None) -> Table:
-    """`promised` is a count of rows that one text file must have, and who states it."""
+def open_table(file: File, expected: Expected, promised: Promise | None = None) -> Table:
     if file.kind in ARRAYS:
         array = open_array(file)
         return SparseTable(array) if isinstance(array, SparseFile) else ArrayTable(array)
     paths = file.files()
-    tables: list[Table] = []
     if file.kind == "parquet":
-        tables += map(ParquetTable, paths)
-    else:
-        first = None
-        for path in paths:
-            layout = continue_layout(path, first, expected) if first else find_layout(path, file, expected)
-            if layout:
-                first = first or layout
-                tables.append(TextTable(path, layout, not expected.id_columns, promised))
+        return join_tables(file, list(map(ParquetTable, paths)))
+    tables: list[TextTable] = []
+    quoting = None
+    for path in paths:
+        layout = continue_layout(path, tables[0].layout, expected) if tables else find_layout(path, file, expected)
+        if layout:
+            quoting = quoting or quoting_of(paths, layout.delimiter)
+            tables.append(TextTable(path, layout, not expected.id_columns, quoting))
+    return join_tables(file, tables, promised)
+
+
+def join_tables(file: File, tables: Sequence[Table], promised: Promise | None = None) -> Table:
     if not tables:
         raise InputError(f"{file.path} is empty. Check the path and the export.")
-    whole = len(paths) == 1 and (paths == [file.path] or paths[0].parent == file.root)
-    return tables[0] if whole else JoinedTable(file.path, file.root, tables)
+    whole = len(tables) == 1 and tables[0].path.parent == file.root
+    table = tables[0] if whole else JoinedTable(file.path, file.root, tables)
+    if promised:
+        table.promised, table.rows = promised, promised.rows
+    return table

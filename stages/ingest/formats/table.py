@@ -27,11 +27,28 @@ class Expected:
     is_header: Callable[[list[str]], bool] = lambda cells: False
 
 
+class Promise(NamedTuple):
+    """How many rows a table has, as stated above them or in another file."""
+
+    rows: int
+    origin: str  # who says so
+    or_more: bool = False
+    other: int | None = None  # a count that it could mean instead
+
+    def check(self, path: Path, found: int) -> None:
+        counts = (count for count in (self.rows, self.other) if count is not None)
+        if not any(found >= count if self.or_more else found == count for count in counts):
+            raise InputError(
+                f"{path} has {found:,} rows, and {self.origin} says {self.rows:,}. Copy it again, or mend the count."
+            )
+
+
 class Table:
     path: Path
     names: list[str]  # one for each column; empty where the file gives none
     rows: int  # a guess, unless `counted`
     counted = True
+    promised: Promise | None = None  # text is held to it whenever it is read to its end
     working_bytes = 0  # what a reader holds, however few rows it asks for
     reordered = False  # the file does not keep its columns in the order that its writer saw
     typed = True  # False where every cell is text, which may spell a number

@@ -29,9 +29,11 @@ from outcrop.stages.ingest.formats.lines import (
     Line,
     Row,
     open_bytes,
+    quoting_of,
     read_lines,
     split_rows,
 )
+from outcrop.stages.ingest.formats.quoting import Quoting
 from outcrop.stages.ingest.formats.table import Batch, Part, Table
 
 BLOCK_BYTES = 128 * KIB  # Arrow reads up to 32 blocks ahead
@@ -46,18 +48,18 @@ class _IrregularError(Exception):
 
 
 class TextTable(Table):
-    """With `keep_empty`, a row of empty cells is a row. `promised` is a count of rows, and who states it."""
+    """With `keep_empty`, a row of empty cells is a row."""
 
     typed = counted = False
 
-    def __init__(self, path: Path, layout: Layout, keep_empty: bool, promised: tuple[int, str] | None = None) -> None:
+    def __init__(self, path: Path, layout: Layout, keep_empty: bool, quoting: Quoting | None = None) -> None:
         self.path, self.names, self.layout = path, layout.names, layout
         self.header_is_guess, self.header_is_doubtful = layout.guess, layout.doubtful
         self.decimal_comma = layout.delimiter == ";"
         self.points_group = self.decimal_comma and layout.decimal_commas
         size = path.stat().st_size * (USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
-        self.rows = promised[0] if promised else size // layout.line_bytes
-        self._keep_empty, self._promised = keep_empty, promised
+        self.rows = size // layout.line_bytes
+        self._keep_empty, self._quoting = keep_empty, quoting or quoting_of([path], layout.delimiter)
         self._comment = "[#%]" if layout.all_marked_are_comments else COMMENT
         self._noted: dict[str, list[int]] = {}  # what was done -> the first few lines
 
@@ -84,11 +86,8 @@ class TextTable(Table):
             first += len(batch)
         for what, lines in self._noted.items():
             note(self._remark(what, lines))
-        if self._promised and first != self._promised[0]:
-            raise InputError(
-                f"{self.path} has {first:,} rows, and {self._promised[1]} says {self._promised[0]:,}. "
-                "Copy it again, or mend the count."
-            )
+        if self.promised:
+            self.promised.check(self.path, first)
 
     def _regular(self, columns: np.ndarray, rows: int) -> Iterator[pa.Array]:
         layout, width = self.layout, len(self.names)
@@ -109,6 +108,8 @@ class TextTable(Table):
         with open_bytes(self.path) as stream, pyarrow.csv.open_csv(stream, reading, parsing, converting) as reader:
             for batch in filter(len, reader):
                 cells = _split(batch.column(0), layout.delimiter, width) if by_line else pa.concat_arrays(batch.columns)
+                if (cell_bytes(cells) == ord("\\")).any() and self._quoting.has_escapes:
+                    raise _IrregularError
                 yield self._chosen(_cleaned(cells), columns, by_line)
 
     def _chosen(self, cells: pa.Array, columns: np.ndarray, by_row: bool) -> pa.Array:
@@ -129,7 +130,7 @@ class TextTable(Table):
 
     def _check_firsts(self, cells: pa.Array) -> None:
         """Leave comments, and the header again, to the plain reader."""
-        data = _bytes(cells)
+        data = cell_bytes(cells)
         marks = ((data == ord("#")) | (data == ord("%"))).any()
         if marks and pc.match_substring_regex(cells, f"^{self._comment}").true_count:
             raise _IrregularError
@@ -148,7 +149,8 @@ class TextTable(Table):
 
     def plain_rows(self) -> Iterator[Row]:
         layout, width, named = self.layout, len(self.names), any(self.names)
-        for row in split_rows(self.path, read_lines(self.path, layout.skip), layout.delimiter, self._skips_comment):
+        lines = read_lines(self.path, layout.skip)
+        for row in split_rows(self.path, lines, layout.delimiter, self._skips_comment, self._quoting):
             cells = row.cells
             if not any(cells) and not (self._keep_empty and len(cells) == width):
                 continue
@@ -188,7 +190,7 @@ class TextTable(Table):
         return f"{self.path.name}: {what} on line(s) {', '.join(map(str, lines[:MOST_LINES_NAMED]))}{more}"
 
 
-def _bytes(cells: pa.Array) -> np.ndarray:
+def cell_bytes(cells: pa.Array) -> np.ndarray:
     if not len(cells):
         return np.empty(0, np.uint8)
     _, offsets, data = cells.buffers()
@@ -197,7 +199,7 @@ def _bytes(cells: pa.Array) -> np.ndarray:
 
 
 def _split(lines: pa.Array, delimiter: str, width: int) -> pa.Array:
-    data = _bytes(lines)
+    data = cell_bytes(lines)
     if ((data == ord('"')) | ((data < ord(" ")) & (data != ord("\t")))).any():
         raise _IrregularError
     if delimiter == BLANKS and (data == ord("#")).any() and pc.match_substring_regex(lines, r"\s#\s").true_count:
@@ -214,7 +216,7 @@ def _split(lines: pa.Array, delimiter: str, width: int) -> pa.Array:
 
 def _cleaned(cells: pa.Array) -> pa.Array:
     """Trim the cells, and make the empty ones null."""
-    data = _bytes(cells)
+    data = cell_bytes(cells)
     if len(data) and (data.min() <= ord('"') or data.max() >= 0xC2):
         if pc.match_substring_regex(cells, r'^\s+"|[\r\n\x00]').true_count:
             raise _IrregularError
