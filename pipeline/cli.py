@@ -26,7 +26,7 @@ from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes
 from outcrop.pipeline.starting import write_starter
-from outcrop.pipeline.store import upkeep
+from outcrop.pipeline.store import garbage, upkeep
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.sweeping import sweep
 
@@ -168,19 +168,28 @@ def verify(store: StorePath, as_json: AsJson = False) -> None:
 @app.command()
 def gc(
     store: StorePath,
-    unused: Annotated[bool, typer.Option("--unused", help="Also remove results that no stage name leads to.")] = False,
+    unused: Annotated[bool, typer.Option("--unused", help="Also remove results that no recipe leads to.")] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Also remove the work that a stopped run could go on from.")
+    ] = False,
+    forget: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="RECIPE", help="As --unused, but without this recipe's sweeps and earlier runs."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would be removed, and remove nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove unfinished work: what crashed runs left, and checkpoints."""
+    """Remove what crashed runs left. It keeps results, and whatever a stopped run can go on from."""
+    removed, freed = ("would remove", "would free") if dry_run else ("removed", "freed")
 
     def work() -> dict[str, Any]:
         with writing_to(store):
-            freed, remarks = upkeep.collect(Store.existing(store), unused)
-        for line in (*(f"removed {path}" for path in freed), *remarks):
+            found = garbage.collect(Store.existing(store), unused, checkpoints, forget or (), dry_run)
+        for line in (*(f"{removed} {path}" for path in found.folders), *found.remarks):
             print(line, file=sys.stderr)
-        return {"removed": list(map(str, freed)), "bytes": sum(freed.values())}
+        return {"removed": list(map(str, found.folders)), "bytes": found.size}
 
-    _answer(work, as_json, lambda answer: print(f"freed {format_bytes(answer['bytes'])}"))
+    _answer(work, as_json, lambda answer: print(f"{freed} {format_bytes(answer['bytes'])}"))
 
 
 @app.command()

@@ -52,7 +52,7 @@ def writing_to(store: Path) -> Iterator[None]:
         if error.errno not in FULL + READ_ONLY:
             raise
         fix = (
-            "Free space, with `outcrop gc` for one"
+            "Free space, for one with `outcrop gc`, which keeps checkpoints"
             if error.errno in FULL
             else "Allow it, or name another `store` and `open` this one's results from there"
         )

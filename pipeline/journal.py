@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from outcrop.pipeline.plain import from_plain, to_plain
 from outcrop.pipeline.store.files import Written, checksum, digest
-from outcrop.pipeline.store.locks import OWNER
+from outcrop.pipeline.store.locks import JOURNAL, OWNER
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Journal:
     """`folder` and `scratch` are the stage's own. Lines count under one `setting`. Without, none is written."""
 
     def __init__(self, folder: Path, scratch: Path, setting: Any = None) -> None:
-        self._roots, self._path, self._setting = (folder, scratch), folder / "journal", setting
+        self._roots, self._path, self._setting = (folder, scratch), folder / JOURNAL, setting
         self._done: dict[str, Done] = {}
         self._scope, self._counts = "", Counter[str]()
 

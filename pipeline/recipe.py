@@ -14,6 +14,7 @@ from outcrop.pipeline.parameters import Location, Parameters, local_path
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import find_sources
 from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.store.claims import labels_of
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.uses import Use, find_use, own_types, stage_types
 
@@ -39,6 +40,7 @@ class Recipe:
     stages: dict[str, Stage]  # each after those that it refers to
     uses: dict[str, Use]
     opened: dict[str, Result]  # those that other stores hold
+    labels: tuple[str, ...]  # under which the store records what this run leads to
     points: dict[str, str] = field(default_factory=dict)  # in a sweep, what sets each stage apart from its other runs
 
     def title(self, name: str) -> str:
@@ -79,7 +81,11 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, An
     _check_kinds(stages, uses, opened, document)
     _check_outputs(stages, document)
     store = top.store or path.absolute().with_suffix(".store")
-    return Recipe(document, store, top.resources or Resources(), {name: stages[name] for name in order}, uses, opened)
+    labels, ordered = (
+        labels_of(path, {**overrides, **(swept or {})}, bool(swept)),
+        {name: stages[name] for name in order},
+    )
+    return Recipe(document, store, top.resources or Resources(), ordered, uses, opened, labels)
 
 
 def _use(name: str, values: dict[str, Any], document: Document) -> Use:

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from outcrop.pipeline.progress import WAITING, Progress
 from outcrop.pipeline.projecting import project
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes, format_figures
+from outcrop.pipeline.store import claims
 from outcrop.pipeline.store.locks import clear
 from outcrop.pipeline.store.result import Result
 
@@ -52,10 +53,18 @@ def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
     taken: dict[str, Taken] = {}
     with plan.store.in_use():
         plan.fingerprints.save()
-        plan.store.sweep(plan.recipe.resources.scratch, [step.key for step in plan.steps.values() if not step.result])
+        _sweep(plan)
         for wave in waves:
             taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
     return {name: taken[name][1] for name in plan.steps}
+
+
+def _sweep(plan: Plan) -> None:
+    """Remove what dead runs left, unless this run or another recipe can go on from it."""
+    keys = {name: None if step.result or step.forced else step.key for name, step in plan.steps.items()}
+    with suppress(OSError):  # on a full disk, the sweep may be what makes room
+        claims.claim(plan.store, plan.recipe.document.path, [claims.BEGUN], keys)
+    plan.store.sweep(plan.recipe.resources.scratch, {*filter(None, keys.values()), *claims.begun(plan.store)})
 
 
 @contextmanager
@@ -138,6 +147,7 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
                 if found := _find(step, plan, source.inputs):
                     clear(folder)
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
+        claims.claim(plan.store, recipe.document.path, recipe.labels, {step.name: result.key})
         plan.store.name(step.name, result)
         with nullcontext() if isinstance(source, Result) or not target else source.crew.alone():
             exported = export(recipe, step.name, result, plan.store, again=not stored)

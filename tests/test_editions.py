@@ -33,8 +33,8 @@ class Copy(Draw):
     def target(self):
         return __import__("pathlib").Path(__file__).with_name(self.to) if self.to else None
 
-    def export(self, result, path):
-        path.write_text(result.file("text").read_text())
+    def export(self, result, to):
+        to.path.write_text(result.file("text").read_text())
 """
 
 

@@ -20,9 +20,9 @@ from typer.testing import CliRunner
 from outcrop.pipeline import InputError, OutcropError, open_store, run
 from outcrop.pipeline.cli import app
 from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.store.garbage import collect
 from outcrop.pipeline.store.locks import OWNER, claimed
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.store.upkeep import collect
 
 KEY = "0123456789abcdef01234567"
 
@@ -97,8 +97,10 @@ def test_gc_removes_only_its_own(tmp_path, recipe, first, outcrop):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("kept?")
     (store / "scratch" / f"link-{KEY}").symlink_to(tmp_path / "elsewhere")
-    assert outcrop("gc")[1]["removed"] == list(map(str, dead))
-    assert set(outcrop("gc", "--unused")[1]["removed"]) == {report["path"] for report in first.values()}
+    assert outcrop("gc", "--checkpoints")[1]["removed"] == list(map(str, dead))
+    assert outcrop("gc", "--unused")[1]["removed"] == []
+    recipe.unlink()
+    assert set(outcrop("gc", "--forget", str(recipe))[1]["removed"]) == {report["path"] for report in first.values()}
     assert all(path.exists() for path in mine)
     assert outcrop("verify")[0] == 0
     assert str(open_store(store)["model"].path) == third["model"]["path"]

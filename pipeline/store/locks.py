@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from outcrop.pipeline.errors import OutcropError
 
 OWNER = ".outcrop-owner"
 BASIS = ".outcrop-basis"  # what the work in a folder was made from
+JOURNAL = "journal"  # the finished tasks of an unfinished result
 WORK_NAME = re.compile(r"[\w.]+-[0-9a-f]{24}")  # of every result, and of every folder of work
 
 
@@ -90,23 +91,14 @@ def _refuse() -> None:
     raise _AliveError
 
 
-def folder_bytes(folder: Path) -> int:
-    """Count the files that have no other link, which removing the folder would free."""
-    found = (path.lstat() for path in folder.rglob("*") if not path.is_dir())
-    return sum(status.st_size for status in found if status.st_nlink == 1)
+def work_folders(parent: Path) -> list[Path]:
+    """List the folders of work that Outcrop made. One is empty if its maker died before it took the lock."""
+    named = (path for path in sorted(parent.glob("*")) if WORK_NAME.fullmatch(path.name) and not path.is_symlink())
+    return [path for path in named if os.path.isfile(path / OWNER) or (path.is_dir() and not any(path.glob("*")))]
 
 
-def sweep(parent: Path, spared: Collection[str] = ()) -> dict[Path, int]:
-    """Remove the folders of work that nobody owns any more, and return their bytes. Anything else is left."""
-    freed = {}
-    for folder in sorted(parent.glob("*")):
-        if not WORK_NAME.fullmatch(folder.name) or folder.is_symlink() or folder.name in spared:
-            continue
-        with suppress(_AliveError, OSError):
-            if not (folder / OWNER).is_file():
-                folder.rmdir()  # only if it is empty: its maker died before it took the lock
-                continue
-            with claimed(folder, _refuse, lasting=True):
-                freed[folder] = folder_bytes(folder)
-                clear(folder)
-    return freed
+def discard(folder: Path) -> bool:
+    """Remove a folder of work unless somebody owns it, and tell whether it was removed."""
+    with suppress(_AliveError, OSError), claimed(folder, _refuse):
+        return True
+    return False

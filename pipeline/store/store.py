@@ -9,12 +9,13 @@ from typing import Any
 from outcrop.pipeline.errors import InputError, StoreError
 from outcrop.pipeline.parameters import local_path
 from outcrop.pipeline.store.files import digest, read_json, write_json
-from outcrop.pipeline.store.locks import WORK_NAME, claimed, locked, sweep
+from outcrop.pipeline.store.locks import WORK_NAME, claimed, discard, locked, work_folders
 from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
 
 MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock too
 INDEX_LOCK = ".index-lock"
-INDEXES = ("names", "sources", "exports", "costs", LINKS)
+RECIPES = "recipes"  # the index of what each recipe leads to
+INDEXES = ("names", "sources", "exports", "costs", LINKS, RECIPES)
 WORK = ("unfinished", "scratch", "checkpoints")
 
 
@@ -88,9 +89,12 @@ class Store:
         return read_json(path) if path.exists() else {}
 
     def update_index(self, index: str, entries: dict[str, Any]) -> None:
-        if (old := self.read_index(index)) | entries != old:
+        self.revise_index(index, lambda old: old | entries)
+
+    def revise_index(self, index: str, revise: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        if revise(old := self.read_index(index)) != old:
             with locked(self.path / INDEX_LOCK):
-                write_json(self.path / f"{index}.json", self.read_index(index) | entries)
+                write_json(self.path / f"{index}.json", revise(self.read_index(index)))
 
     def relative(self, path: Path) -> str:
         """Name an outside file as the indexes do, so that a store moves together with its recipe."""
@@ -116,8 +120,14 @@ class Store:
             raise InputError(f"cannot spill to {parent}: {error.strerror}. Set `resources.scratch`.") from error
         return parent / self._scratch_name(key)
 
+    def work_names(self, keys: Collection[str]) -> set[str]:
+        """Name the folders in which some results are built, and those of their spills."""
+        return {*keys, *map(self._scratch_name, keys)}
+
     def sweep(self, scratch: Path | None, wanted: Collection[str]) -> None:
         """Remove what dead runs left, except their work on the results that are `wanted`."""
-        spared = {*wanted, *map(self._scratch_name, wanted)}
+        spared = self.work_names(wanted)
         for parent in filter(None, [self.path / "unfinished", self.path / "scratch", scratch]):
-            sweep(parent, spared)
+            for folder in work_folders(parent):
+                if folder.name not in spared:
+                    discard(folder)
