@@ -1,8 +1,11 @@
 """The inputs that a recipe names: a file, a folder or a glob."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
+from heapq import heappop, heappush
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,45 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Location, Parameters
 
 HIDDEN = (".", "_")  # as Spark and Hadoop mark what is not data: `_SUCCESS`, `_temporary`, `.part-0.crc`
+
+
+def _find_files(root: Path, pattern: tuple[str, ...]) -> list[Path]:
+    """Return the files that a glob matches, and those in the folders that it matches.
+
+    Links are followed, unless they lead back to a folder above. What can be reached in several ways is taken once, by
+    the way with the fewest links.
+    """
+    top = root.resolve()
+    queue = [(0, root, top, pattern)]  # the links crossed, a path, where it really is, and what is left to match
+    seen: set[tuple[Path, tuple[str, ...]]] = set()
+    files: dict[Path, Path] = {}
+    while queue:
+        links, path, real, left = heappop(queue)
+        if (real, left) in seen:
+            continue
+        seen.add((real, left))
+        if not os.path.isdir(path):
+            if not left:
+                files[real] = path
+            continue
+        part, rest = (left[0], left[1:]) if left else ("*", ())
+        if part == "**":
+            heappush(queue, (links, path, real, rest))
+            part, rest = "*", left
+        for entry in _entries(path):
+            if fnmatchcase(entry.name, part) and not entry.name.startswith(HIDDEN):
+                linked = entry.is_symlink()
+                target = Path(os.path.realpath(entry)) if linked else real / entry.name
+                if not (linked and (real.is_relative_to(target) or top.is_relative_to(target))):
+                    heappush(queue, (links + linked, path / entry.name, target, rest))
+    return list(files.values())
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError as error:
+        raise InputError(f"cannot list {folder}: {error.strerror}. Check its permissions.") from error
 
 
 class Source(Parameters):
@@ -34,15 +76,12 @@ class Source(Parameters):
         if self.path.is_file():
             return [self.path]
         root = self.root
-        pattern = self.path.relative_to(root).as_posix()
-        if root != self.path and not re.search(r"[*?[]", pattern):
+        pattern = self.path.relative_to(root).parts
+        if pattern and not re.search(r"[*?[]", "".join(pattern)):
             raise InputError(f"{self.path} does not exist. Check the path; paths are relative to the recipe.")
-        try:
-            matches = [root] if root == self.path else list(root.glob(pattern))
-        except ValueError as error:
-            raise InputError(f"{self.path} is not a valid glob ({error}). Mend it.") from error
-        found = {file for match in matches for file in (match, *match.rglob("*")) if not file.is_dir()}
-        files = [file for file in found if not any(part.startswith(HIDDEN) for part in file.relative_to(root).parts)]
+        if any("**" in part and part != "**" for part in pattern):
+            raise InputError(f"{self.path} is not a valid glob: `**` stands for folders, as in `**/*.csv`. Mend it.")
+        files = _find_files(root, pattern)
         if not files:
             raise InputError(f"{self.path} has no files. Check the path; paths are relative to the recipe.")
         return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)), file))
