@@ -20,7 +20,7 @@ MISSING = {"", "nan", "NaN", "-1", "-1.0"}  # among text labels, `NA` and `None`
 
 def distinct(cells: pa.Array) -> tuple[list[Any], np.ndarray]:
     """Return a column's distinct values, and which of them each cell has."""
-    if pa.types.is_null(cells.type) or pa.types.is_string_view(cells.type):
+    if pa.types.is_null(cells.type):
         cells = cells.cast(pa.string())
     elif pa.types.is_decimal(cells.type) or pa.types.is_float16(cells.type):
         cells = cells.cast(pa.float64())

@@ -1,5 +1,7 @@
 """How a recipe names the files of a graph, and the columns in them."""
 
+from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +12,13 @@ from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
 from outcrop.pipeline.sources import Source
 
 Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
-SUFFIXES: dict[str, Format] = {".parquet": "parquet", ".pq": "parquet", ".npy": "npy", ".npz": "npz"}
+SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    ".npy": "npy",
+    ".npz": "npz",
+}
+# Text may start with PAR1, which is a gene. In Parquet, the tag of a Thrift field follows.
+MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", b"\x93NUMP": "npy"}
 ARRAYS = ("npy", "npz", "zarr", "raw")
 FOREIGN = {
     **dict.fromkeys(
@@ -21,6 +29,7 @@ FOREIGN = {
     ),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
 }
+KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -28,8 +37,14 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple | None) else [value]
 
 
+def _first_bytes(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:  # whoever reads it says what is wrong
+        return file.read(5)
+    return b""
+
+
 class File(Source):
-    format: Format | None = None  # by default from the name; text if the name does not say
+    format: Format | None = None  # by default from the name or the first bytes; text if neither says
     header: bool | None = None  # whether text names its columns
     delimiter: Annotated[str, Field(pattern=r"^[\t !#-/:-@\[-`{-~]$")] | None = None  # a space stands for any blanks
     skip: Annotated[Whole, Field(ge=0)] | None = None  # lines above the table
@@ -48,7 +63,9 @@ class File(Source):
 
     def files(self) -> list[Path]:
         if self._is_zarr():
-            return sorted(file for file in (self.path / (self.array or "")).rglob("*") if file.is_file())
+            folder = self.path / (self.array or "")  # unlike `rglob`, `glob` follows links, as Zarr does
+            names = glob("**", root_dir=folder, recursive=True, include_hidden=True)
+            return sorted(filter(Path.is_file, map(folder.joinpath, names)))
         if (self.path / "_delta_log").is_dir():
             raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
         return super().files()
@@ -60,9 +77,11 @@ class File(Source):
         if self.format or self._is_zarr():
             return self.format or "zarr"
         path = self.files()[0]
+        if known := SUFFIXES.get(path.suffix.lower()) or MAGIC.get(_first_bytes(path)):
+            return known
         if cause := FOREIGN.get(path.suffix.lower()):
             raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
-        return SUFFIXES.get(path.suffix.lower(), "csv")
+        return "csv"
 
 
 def _column(value: Any) -> Any:
@@ -82,6 +101,12 @@ class EdgeFile(File):
         bool | str | int | None,
         BeforeValidator(lambda value: value if value is None or value is False else _column(value)),
     ] = None
+
+    def files(self) -> list[Path]:
+        """In a folder of KONECT's, only `out.NAME` has edges."""
+        files = super().files()
+        konect = {file.parent for file in files if file.name.startswith("out.") and _first_bytes(file)[:1] == b"%"}
+        return [file for file in files if not (file.parent in konect and file.name.startswith(KONECT_EXTRAS))]
 
 
 class NodeFile(File):

@@ -15,7 +15,7 @@ CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 
 
 def is_text(cells: pa.Array) -> bool:
-    return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type) or pa.types.is_string_view(cells.type)
+    return pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)
 
 
 def is_list(cells: pa.Array) -> bool:

@@ -97,8 +97,10 @@ class SparseFile:
     def open(cls, path: Path) -> "SparseFile":
         with _opened(path) as (archive, stack):
             layout = str(_Member(archive, "format", stack).read(1).astype(str)[0])
-            rows, columns = _Member(archive, "shape", stack).read(2).tolist()
-            data = _Member(archive, "data", stack)
+            lengths, data = _Member(archive, "shape", stack), _Member(archive, "data", stack)
+            if lengths.shape != (2,):
+                raise InputError(f"{path} holds a sparse array of {lengths.shape[0]} dimension(s). Reshape it to two.")
+            rows, columns = lengths.read(2).tolist()
         if layout not in ("csr", "csc", "coo"):
             raise InputError(f"{path} holds a {layout} matrix. {ADVICE}")
         return cls(path, layout, (rows, columns), data.shape[0], data.dtype)
@@ -121,6 +123,13 @@ class SparseFile:
     def _coordinates(
         self, archive: zipfile.ZipFile, stack: ExitStack, size: int
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if "coords.npy" in archive.namelist():  # SciPy's newer form, with both in one array
+            both = _Member(archive, "coords", stack)
+            if both.shape != (2, self.count):
+                raise ValueError(f"its coords have shape {both.shape}")
+            pairs = NpzArray(self.path, "coords", both.shape, both.by_column, both.dtype).transposed()
+            yield from ((batch[:, 0], batch[:, 1]) for batch in pairs.batches(0, self.count, size))
+            return
         rows, columns = _Member(archive, "row", stack), _Member(archive, "col", stack)
         for low, high in ranges(0, self.count, size):
             yield rows.read(high - low), columns.read(high - low)

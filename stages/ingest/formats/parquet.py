@@ -10,6 +10,7 @@ import xxhash
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import KIB, ceil_div, ranges
+from outcrop.stages.ingest.formats.arrow_types import normalised
 from outcrop.stages.ingest.formats.table import Batch, Part, Table
 
 
@@ -60,7 +61,7 @@ class ParquetTable(Table):
                     cells = [
                         pa.array(spans[name], pa.int64()) if name in spans else batch.column(name) for name in names
                     ]
-                    yield first, [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in cells]
+                    yield first, list(map(normalised, cells))
                     first += batch.num_rows
 
     def fingerprint(self, columns: Sequence[int]) -> str | None:

@@ -12,7 +12,8 @@ import numpy as np
 import zarr
 
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import ranges
+from outcrop.pipeline.progress import note
+from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.stages.ingest.formats.array import Array, check_plain
 
 CHUNK_COPIES = 3  # as stored, as decoded, and the part that was asked for
@@ -27,6 +28,16 @@ def _explained(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is not a whole Zarr array ({error}). Write or copy it again.") from error
 
 
+def _describe_absent(path: Path, stored: Any) -> str:
+    """Zarr writes no chunk that holds the fill value alone, so such a chunk cannot be told from one that was lost."""
+    grid = list(map(ceil_div, stored.shape, stored.shards or stored.chunks))
+    absent = sum(not (path / stored.metadata.encode_chunk_key(at)).is_file() for at in np.ndindex(*grid))
+    return bool(absent) * (
+        f"{path.name}: {absent:,} of {math.prod(grid):,} {'shards' if stored.shards else 'chunks'} are absent, and "
+        f"read as the fill value, {stored.fill_value}"
+    )
+
+
 @dataclass(frozen=True)
 class ZarrArray(Array):
     path: Path
@@ -34,6 +45,7 @@ class ZarrArray(Array):
     dtype: np.dtype
     chunks: tuple[int, ...]
     working_bytes: int = 0
+    absent: str = ""  # what to say of the chunks that have no file
     flipped: bool = False
 
     @classmethod
@@ -47,12 +59,14 @@ class ZarrArray(Array):
             raise InputError(f"{path} is stored with the pickle codec, which can run code. Save it with another.")
         check_plain(path, stored.shape, stored.dtype)
         working = CHUNK_COPIES * math.prod(stored.chunks) * stored.dtype.itemsize
-        return cls(path, stored.shape, stored.dtype, stored.chunks, working)
+        return cls(path, stored.shape, stored.dtype, stored.chunks, working, _describe_absent(path, stored))
 
     def transposed(self) -> "ZarrArray":
         return replace(self, shape=self.shape[::-1], chunks=self.chunks[::-1], flipped=not self.flipped)
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
+        if self.absent:
+            note(self.absent)
         stored, step = zarr.open_array(self.path, mode="r"), self.chunks[0]
         # A caller has room for several copies of a batch, so more can be read ahead. Even so, chunks that are tall and
         # narrow are decoded several times.
