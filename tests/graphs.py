@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 
 import numpy as np
@@ -190,8 +191,8 @@ def with_sparse_features(files, folder, width=300, layout="csr"):
 
 
 def pyg_logits(model, data):
-    weights = {"edge_weight": data.edge_weight} if isinstance(model, models.GCN) else {}
-    return model(data.x, data.edge_index, **weights)
+    weights = {"edge_weight": data.edge_weight} if "edge_weight" in signature(model.forward).parameters else {}
+    return model(data.x.clone(), data.edge_index, **weights)
 
 
 def weights_of(report):

@@ -36,7 +36,7 @@ class OurMasks(TorchFunctionMode):
         elif len(x) != len(names):  # the layer put one loop on each node
             names = np.concatenate([edge_names(*edges[:, edges[0] != edges[1]]), names])
         mask = dropout_mask(keywords["p"], stream(0, self.epoch, next(self.streams)), names, x[0].numel())
-        return x * torch.from_numpy(mask).view(x.shape)
+        return (x.mul_ if keywords["inplace"] else x.mul)(torch.from_numpy(mask).view(x.shape))
 
 
 def with_our_masks(model, keys, data, epoch):

@@ -55,6 +55,9 @@ class Strip:
     def edges(self) -> int:
         return len(self.columns) // self.index.column_bytes
 
+    def unweighted(self) -> "Strip":
+        return replace(self, values=self.columns[:0]) if len(self.values) else self
+
 
 Piece = tuple[int, int, int, int, int]  # a strip yet to be read: band, first and last slot, first and last edge
 

@@ -23,11 +23,12 @@ class Hops(Model):
     """Some hops along one graph. It has no weights."""
 
     def __init__(self, normalize: str, count: int, width: int) -> None:
-        self.shapes, self.weighted, self.program = {}, normalize != "mean", Program("propagate", None)
+        self.shapes, self.program = {}, Program("propagate", None)
         norm: Norm = "gcn" if normalize == "gcn" else "mean" if normalize == "mean" else "sum"
         name = stage_features(self.program, self.program.constant(FEATURES, width), ALL)
         for hop in range(1, count + 1):
-            name = self.program.add(Aggregate((name,), f"hop {hop}", norm, layer=str(hop)), ALL, width)
+            step = Aggregate((name,), f"hop {hop}", norm, layer=str(hop), weighted=norm != "mean")
+            name = self.program.add(step, ALL, width)
         self.program.results = (self.program.add(Hand((name,), "propagated"), ALL, width),)
 
 

@@ -17,8 +17,10 @@ from outcrop.pipeline.stage import Estimate, Export, Facts
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tabled import TableStage
 from outcrop.stages.ingest.keys import File
+from outcrop.stages.train import doubts
 from outcrop.stages.train.graph import LISTED, Program
 from outcrop.stages.train.models import Model, trained_model
+from outcrop.stages.train.names import match_features
 from outcrop.stages.train.programs import prediction_program
 from outcrop.stages.train.projection import model_libraries, project
 
@@ -30,11 +32,12 @@ BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 
 class Predict(TableStage):
     version = 2
+    revision = 1
     takes: ClassVar = {"input": "tiles", "trained": "model"}
     header = "id,prediction(,logits)?(,embedding)?"
 
     input: str
-    """A `bcsr` result: any graph with as many features as the one trained on."""
+    """A `bcsr` result: any graph with [the features](#matching-by-name) of the one trained on."""
     trained: str
     """A `train` result."""
     nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
@@ -67,8 +70,7 @@ class Predict(TableStage):
         return {*model_libraries(resources), "pyarrow"}
 
     def model(self, facts: Facts, graph: GraphFacts) -> Model:
-        hands_features = self.embeddings and facts["model"].get("layers") == 1
-        return trained_model(facts, self._folder, graph.span, graph.sparse and not hands_features)
+        return trained_model(facts, self._folder, graph, self.embeddings)
 
     def program(self, model: Model) -> Program:
         split = LISTED if isinstance(self.nodes, File) else None if self.nodes == "all" else self.nodes
@@ -100,6 +102,19 @@ class Predict(TableStage):
         if isinstance(self.nodes, File):
             import outcrop.stages.ingest.listing  # noqa: F401
         return predict
+
+    def doubt(self, result: Result) -> str | None:
+        return doubts.doubt(result, self._examine)
+
+    def _examine(self, inputs: Mapping[str, Result]) -> str | None:
+        graph, trained = inputs["input"], inputs["trained"]
+        if match_features(trained, graph):
+            return "it took the features by position"
+        if "class" not in trained.facts["model"]:
+            return None
+        if self.embeddings:
+            return "its embeddings may not be the last layer's input"
+        return doubts.doubt_habits(self.model(trained.facts, GraphFacts(**graph.facts)))
 
     def export(self, result: Result, to: Export) -> None:
         from outcrop.stages.predict.table import write_predictions

@@ -17,13 +17,14 @@ from outcrop.stages.graph.permuting import permute_rows, read_ascending
 from outcrop.stages.ingest.keys import File
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.train.block import Run
+from outcrop.stages.train.doubts import check_trained_rightly
 from outcrop.stages.train.executor import Executor, Receiver
 from outcrop.stages.train.members import Members, mark_groups
 from outcrop.stages.train.models import Model
+from outcrop.stages.train.names import match_features
 from outcrop.stages.train.nodes import Supervision
 from outcrop.stages.train.opening import device_metrics
-from outcrop.stages.train.training import WEIGHTS_FILE
-from outcrop.stages.train.weights import load_weights
+from outcrop.stages.train.training import trained_weights
 
 SPOOL_BYTES = 256 * KIB
 
@@ -32,7 +33,9 @@ def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
     graph = GraphFacts(**source.facts)
     model = stage.model(trained.facts, graph)
+    check_trained_rightly(trained, model)
     if graph.features != model.features:
+        match_features(trained, source)  # which names the difference, if it can
         raise InputError(
             f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
             "Give a graph with the same features."
@@ -68,8 +71,8 @@ def predict(stage: Predict, context: Context) -> Outcome:
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
+    weights = trained_weights(model, context.inputs["trained"], context)
     program, folder = stage.program(model), context.tasks.scratch
-    weights = load_weights(model, context.inputs["trained"].file(WEIGHTS_FILE))
     source, marks, members = context.inputs["input"], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.ingest.listing import mark_listed

@@ -16,10 +16,11 @@ from outcrop.pipeline.sources import Source
 from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train import reporting
+from outcrop.stages.train import doubts, reporting
 from outcrop.stages.train.graph import FEATURES, Program
 from outcrop.stages.train.keys import ModelKeys
 from outcrop.stages.train.models import Model, make_model
+from outcrop.stages.train.names import match_features, match_labels
 from outcrop.stages.train.objective import (
     DEFAULT_METRICS,
     ERRORS,
@@ -45,6 +46,7 @@ class Trained(Parameters):
 
 class Train(Stage):
     version = 3
+    revision = 1
     takes: ClassVar = {"input": "tiles", "init": "model"}
     gives = frozenset({"model"})
     unkeyed = frozenset({"tensorboard"})
@@ -67,7 +69,7 @@ class Train(Stage):
     clip_grad_norm: Annotated[Number, Field(gt=0)] | None = None
     """The most that the gradient's norm may be, as in torch's `clip_grad_norm_`."""
     patience: Count | None = None
-    """Stop after this many evaluations with no better score."""
+    """Stop after this many evaluations with no better score. It needs validation nodes."""
     eval_every: Annotated[Whole, Field(ge=0)] = 1
     """The last epoch is always evaluated, and the first best weights are kept. With 0, or no validation nodes, the last
     weights are."""
@@ -77,7 +79,7 @@ class Train(Stage):
     """How activations are [stored and moved](memory.md#half-precision). Sums and weights are float32."""
     init: SerializeAsAny[Source | Trained | None] = None
     """A state dict saved by `torch.save`, to start from; or `{stage: NAME}`, for the weights of another `train`
-    stage."""
+    stage, whose features and labels are [matched by name](#matching-by-name)."""
     tensorboard: Location | None = None
     """A folder in which each run [logs its curves](experiments.md#tensorboard). It is no part of the key."""
 
@@ -104,11 +106,21 @@ class Train(Stage):
             raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")
         return self
 
+    @model_validator(mode="after")
+    def _can_stop(self) -> Self:
+        if self.patience and not self.eval_every:
+            raise ValueError("`patience` counts evaluations, and `eval_every: 0` makes none. Remove one of them")
+        return self
+
     def references(self) -> dict[str, str]:
         return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
     def objective(self, graph: GraphFacts) -> Objective:
         return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
+
+    def build(self, graph: GraphFacts) -> Model:
+        sizes = graph.features, self.objective(graph).outputs, self.seed, True, graph.span, graph.sparse
+        return make_model(self.model, *sizes, task=self.task, weighted=graph.weighted)
 
     def libraries(self, resources: Resources) -> set[str]:
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
@@ -133,7 +145,7 @@ class Train(Stage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         objective = self.objective(graph)
-        model = make_model(self.model, graph.features, objective.outputs, self.seed, True, graph.span, graph.sparse)
+        model = self.build(graph)
         facts = model.facts() | {"task": self.task}
         estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
         if objective.plain_score and objective.plain_loss:
@@ -156,6 +168,17 @@ class Train(Stage):
         if self.tensorboard:
             import outcrop.stages.train.board  # noqa: F401
         return train
+
+    def doubt(self, result: Result) -> str | None:
+        return doubts.doubt(result, self._examine)
+
+    def _examine(self, inputs: Mapping[str, Result]) -> str | None:
+        from outcrop.stages.train.label_checks import check_supervision
+
+        check_supervision(self, graph := inputs["input"])
+        if (first := inputs.get("init")) and (match_features(first, graph) or match_labels(first, graph, self.task)):
+            return "it took the features or labels of `init` by position"
+        return doubts.doubt_habits(self.build(GraphFacts(**graph.facts))) if self.model.path else None
 
     def when_reused(self, result: Result, title: str) -> None:
         if self.tensorboard:

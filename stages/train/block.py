@@ -51,6 +51,7 @@ class Subgraph:
     own: int
     names: np.ndarray  # (nodes,) int32: each one's ingest row
     edges: np.ndarray  # (2, edges) int64: source and target, as places in `names`
+    weights: np.ndarray | None  # (edges,) float32, for a step that reads them
 
 
 class Block(dict[str | None, Tensor]):

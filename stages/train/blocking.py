@@ -152,7 +152,7 @@ def _temporaries(schedule: Schedule, sweep: Sweep) -> int:
 def _vector_bytes(schedules: Sequence[Schedule], graph: GraphFacts) -> int:
     """Return the vectors and indexes that have an entry for each node, whatever the blocks are."""
     sides, subsets = 2 - graph.symmetric, {(each.program.target, s.hops) for each in schedules for s in each.sweeps}
-    norms = {step.norm for schedule in schedules for step in schedule.crossings if isinstance(step, Aggregate)}
+    norms = {(step.norm, step.weighted) for each in schedules for step in each.crossings if isinstance(step, Aggregate)}
     size = graph.nodes * BYTES_PER_NODE + (sides * graph.bands + len(subsets)) * (graph.nodes * 3 // 16 + KIB)
     size += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE) + 320 * KIB
     size += graph.features * BYTES_PER_CODED_COLUMN * bool(graph.span)

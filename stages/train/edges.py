@@ -20,9 +20,14 @@ class Neighbours:
     nodes: np.ndarray
     offsets: np.ndarray
     sources: np.ndarray
+    weights: np.ndarray | None  # beside `sources`
 
     def rows(self, low: int, high: int) -> "Neighbours":
-        return Neighbours(self.nodes[low:high], self.offsets[low : high + 1], self.sources)
+        return Neighbours(self.nodes[low:high], self.offsets[low : high + 1], self.sources, self.weights)
+
+    @property
+    def own_weights(self) -> np.ndarray | None:
+        return None if self.weights is None else self.weights[self.offsets[0] : self.offsets[-1]]
 
 
 class HostEdges:
@@ -51,7 +56,7 @@ class HostEdges:
                 halos.mark_blocks(*edges_of(strip, nodes), self._nodes.block_rows, marks)
         return marks
 
-    def batches(self, split: str | None, hops: int, most: int) -> Iterator[Neighbours]:
+    def batches(self, split: str | None, hops: int, most: int, weighted: bool) -> Iterator[Neighbours]:
         """Yield the nodes within `hops` of a split, `most` edges at a time or one node. A node counts as 8 edges."""
         degrees, pieces, left = self._vectors[0], list[np.ndarray](), most
         for block in range(self._nodes.blocks):
@@ -62,20 +67,20 @@ class HostEdges:
                     pieces.append(nodes[:count])
                     nodes, left = nodes[count:], left - costs[count - 1]
                 if len(nodes):
-                    yield self._read(pieces)
+                    yield self._read(pieces, weighted)
                     pieces, left = [], most
         if pieces:
-            yield self._read(pieces)
+            yield self._read(pieces, weighted)
 
-    def _read(self, pieces: list[np.ndarray]) -> Neighbours:
+    def _read(self, pieces: list[np.ndarray], weighted: bool) -> Neighbours:
         nodes = np.concatenate(pieces)
         offsets = np.concatenate([[0], np.cumsum(self._vectors[0][nodes], dtype=np.int64)])
-        sources, first = np.empty(offsets[-1], np.int32), 0
+        sources, weights, first = np.empty(offsets[-1], np.int32), np.empty(offsets[-1] * weighted, np.float32), 0
         for piece in pieces:
             ends, first = offsets[first : first + len(piece)].copy(), first + len(piece)
             for strip in self._strips(int(piece[0]) // self._nodes.block_rows):
-                halos.list_sources(*edges_of(strip, piece), ends, sources)
-        return Neighbours(nodes, offsets, sources)
+                halos.list_sources(*edges_of(strip, piece), ends, sources, weights)
+        return Neighbours(nodes, offsets, sources, weights if weighted else None)
 
     def groups(
         self, rows: Neighbours, node_cost: int, edge_cost: int, limit: int

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.stage import Facts
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.keys import ModelKeys
+from outcrop.stages.train.objective import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,12 +32,21 @@ class Forward:
     backward: Callable[[str], object]  # adds the backward pass, given the gradient of the logits
 
 
+class Habit(Enum):
+    """What a user's model does beyond plain operations from `x` to logits."""
+
+    WEIGHTS = "reads `edge_weight`"
+    PROBABILITIES = "returns probabilities"
+    IN_PLACE = "works in place"
+
+
 class Model:
     shapes: dict[str, tuple[int, ...]]  # of the weights that are trained
-    weighted = False  # it reads the edges' weights
     by_column: frozenset[str] = frozenset()  # the weights that meet sparse features
     autograd = False  # torch finds its gradients
     may_recompute = False  # `forward` heeds `lean`
+    habits: frozenset[Habit] = frozenset()
+    knows_its_weights = False  # it can tell which of them belong to a feature or an output
 
     def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int) -> None:
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
@@ -53,6 +65,17 @@ class Model:
         """Map each key of the state dict that repeats a weight to that weight's name."""
         return {}
 
+    def reorder_features(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+        """Prepare for a graph whose column j is the one that the weights have at `order[j]`.
+
+        A model that `knows_its_weights` changes them. Any other reorders the features as it reads them.
+        """
+        raise NotImplementedError
+
+    def reorder_outputs(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+        """Make output j the one that was at `order[j]`, in a model that `knows_its_weights`."""
+        raise NotImplementedError
+
     def bind(self, weights: dict[str, Tensor], training: bool, device: Device) -> None:
         """Prepare to run a program with these weights."""
 
@@ -70,11 +93,22 @@ class Model:
 
 
 def make_model(
-    keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int = 0, sparse: bool = False
+    keys: ModelKeys,
+    features: int,
+    classes: int,
+    seed: int,
+    repeated: bool,
+    span: int = 0,
+    sparse: bool = False,
+    *,
+    task: Task = "multiclass",
+    weighted: bool = False,
+    embeddings: bool = False,
 ) -> Model:
     """`repeated` says that it runs many times, so that work on the features alone is worth keeping.
 
-    `span` is that of the graph's codes, if it has such, and `sparse` says that its features are.
+    `span` is that of the graph's codes, if it has such, and `sparse` says that its features are, and `weighted`
+    that its edges have weights. With `embeddings`, the last layer's input is wanted too.
     """
     if span and (keys.path or keys.aggr == "max"):
         raise InputError(
@@ -90,13 +124,15 @@ def make_model(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.train.traced.model import TracedModel
 
-        return TracedModel(keys, features, classes, seed)
+        return TracedModel(keys, features, classes, seed, task, weighted, embeddings)
     from outcrop.stages.train.named.model import NamedModel
 
     return NamedModel(keys, features, classes, seed, repeated, span, sparse and keys.aggr != "max")
 
 
-def trained_model(facts: Facts, folder: Path, span: int, sparse: bool) -> Model:
-    """Rebuild the model of a `train` result. A user's module is looked for in `folder`."""
+def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
+    """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
     keys = ModelKeys.model_validate(facts["model"], context={"folder": folder})
-    return make_model(keys, facts["features"], facts["classes"], facts["seed"], False, span, sparse)
+    sparse = graph.sparse and not (embeddings and keys.layers == 1)  # the features themselves are handed out, as rows
+    sizes = facts["features"], facts["classes"], facts["seed"], False, graph.span, sparse
+    return make_model(keys, *sizes, task=facts["task"], weighted=graph.weighted, embeddings=embeddings)

@@ -16,7 +16,7 @@ from outcrop.stages.graph.device import Device, Rows, Scaling
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.train.graph import ALL, LISTED
-from outcrop.stages.train.steps import Norm
+from outcrop.stages.train.steps import ADDED_LOOPS, Norm
 
 ONES = np.empty(0, np.float32)
 
@@ -96,8 +96,9 @@ class Nodes:
         self.labels = self._by_position("labels") if labelled else np.empty(0, np.int32)
         self.hops: dict[str, np.ndarray] = {}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
-        self._scales: dict[Norm, tuple[np.ndarray, np.ndarray]] = {}  # and the loops
+        self._scales: dict[tuple[Norm, bool], tuple[np.ndarray, np.ndarray]] = {}  # and the loops
         self._facts = GraphFacts(**result.facts)
+        self.counted = self._facts.counted  # a stored edge stands for several, whether or not a step reads weights
         self._sizes = self._by_position("sizes") if self._facts.members else None
         if splits:
             split = self._by_position("split") if given.marks is None else self._reordered(given.marks.read())
@@ -148,44 +149,50 @@ class Nodes:
         rank = np.cumsum(counts, dtype=np.uint32) - counts
         return Subset(device.put(bits), device.put(rank), self.firsts(split, hops), self.block_rows, self.count)
 
-    def scalings(self, device: Device, norm: Norm) -> dict[bool, Scaling]:
+    def scalings(self, device: Device, norm: Norm, weighted: bool) -> dict[bool, Scaling]:
         """Return the scaling of the adjacency, and under True that of its transpose."""
-        scale, loops = self._scales.get(norm, (ONES, ONES))
-        both, target = norm in ("gcn", "symmetric"), scale
+        scale, loops = self._scales.get((norm, weighted), (ONES, ONES))
+        both, target = norm not in ("mean", "sum"), scale
         # A group's row is the mean of what its members would get.
-        if self._sizes is not None and (both or (norm == "sum" and self._facts.counted)):
+        if self._sizes is not None and (both or (norm == "sum" and self.counted)):
             target = np.divide(scale if both else 1, self._sizes, dtype=np.float32)
         placed, loops = device.put(scale if both else ONES), device.put(loops)
         ends = placed, placed if both and target is scale else device.put(target)
         return {False: Scaling(*ends, loops), True: Scaling(ends[1], ends[0], loops)}
 
-    def measure(self, scan: Callable[[Visit], None], norms: set[Norm], reach: int) -> None:
+    def measure(self, scan: Callable[[Visit], None], norms: set[tuple[Norm, bool]], reach: int) -> None:
         """Find the scales, and the hops up to `reach`, with one scan of the incoming edges for each hop."""
-        for norm in sorted(norms - {"sum"}):
-            self._scales[norm] = np.empty(self.count, np.float32), np.ones(self.count * (norm == "gcn"), np.float32)
-            scan(partial(self._find_scales, norm, self._by_position("loops") if self._facts.members else None))
+        for norm, weighted in sorted(each for each in norms if each[0] != "sum"):
+            loops = np.full(self.count, ADDED_LOOPS[norm], np.float32) if norm in ADDED_LOOPS else ONES
+            self._scales[norm, weighted] = np.empty(self.count, np.float32), loops
+            scan(
+                partial(self._find_scales, norm, weighted, self._by_position("loops") if self._facts.members else None)
+            )
         for hop in range(reach):
             if not any((hops == hop).any() and (hops == ALL).any() for hops in self.hops.values()):
                 break
             scan(partial(self._spread, hop))
 
-    def _find_scales(self, norm: Norm, lacking: np.ndarray | None, block: int, strips: Iterable[Strip]) -> None:
+    def _find_scales(
+        self, norm: Norm, weighted: bool, lacking: np.ndarray | None, block: int, strips: Iterable[Strip]
+    ) -> None:
         """`lacking` counts each group's members that have no loop. Its edge to itself stands for the others' loops."""
-        (low, high), (scale, loops), gcn = self.span(block), self._scales[norm], norm == "gcn"
+        (low, high), (scale, loops), gcn = self.span(block), self._scales[norm, weighted], norm in ADDED_LOOPS
         nodes, degrees = np.arange(low, high), np.zeros(high - low)
         if lacking is not None:
             loops[low:high] = 0
-        for strip in strips:
+        # As in PyG, a mean divides by the number of edges, whatever their weights.
+        for strip in strips if self.counted or (weighted and norm != "mean") else map(Strip.unweighted, strips):
             add_degrees(*edges_of(strip, nodes), nodes, gcn, degrees, loops)
         if gcn:
             loops[low:high] += 0 if lacking is None else lacking[low:high]
             degrees += loops[low:high]
             degrees /= 1 if self._sizes is None else self._sizes[low:high]
-            if degrees.min() < 0:
-                raise InputError(
-                    f"the weights into {self._name(self.ingest_rows[low + degrees.argmin()])} add up to "
-                    f"{degrees.min():g}, and gcn takes the square root of that. Make the weights positive, or use sage."
-                )
+        if degrees.min() < 0:
+            raise InputError(
+                f"the weights into {self._name(self.ingest_rows[low + degrees.argmin()])} add up to "
+                f"{degrees.min():g}, and gcn takes the square root of that. Make the weights positive, or use sage."
+            )
         if norm != "mean":
             degrees **= 0.5
         scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)

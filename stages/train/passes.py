@@ -67,13 +67,14 @@ class Crossing:
 class Aggregation(Crossing):
     scaling: Scaling
     low: int  # the slab's first column
+    weighted: bool  # the tiles may carry weights for another step's sake
 
     def run(self, block: Block, slot: Slot) -> None:
         device, nodes, out = block.device, block.nodes, block[self.output]
         for record in slot.sums:
             device.decode(record, nodes, out)
         begun = any(record.columns[0] == self.low for record in slot.sums)
-        for number, strip in enumerate(slot.strips):
+        for number, strip in enumerate(slot.strips if self.weighted else map(Strip.unweighted, slot.strips)):
             add = begun or number > 0
             device.aggregate(strip, nodes, self.slab, self.scaling, out, self.low, loops=not number, add=add)
 

@@ -39,12 +39,14 @@ class Regatherer:
         self._rig, self._loose = rig, loose
         self._needs: dict[tuple[object, ...], Needs] = {}
 
-    def _waves(self, split: str | None, hops: int, most_rows: int) -> Iterator[tuple[Neighbours, np.ndarray]]:
-        for batch in self._rig.edges.batches(split, hops, self._loose // 8 // 4):
+    def _waves(
+        self, split: str | None, hops: int, most_rows: int, weighted: bool
+    ) -> Iterator[tuple[Neighbours, np.ndarray]]:
+        for batch in self._rig.edges.batches(split, hops, self._loose // 8 // (8 if weighted else 4), weighted):
             yield from self._rig.edges.groups(batch, 1, 0, most_rows)
 
-    def _find_needs(self, split: str | None, hops: int, most_rows: int) -> Needs:
-        nodes, key = self._rig.nodes, (split, hops, most_rows)
+    def _find_needs(self, split: str | None, hops: int, most_rows: int, weighted: bool) -> Needs:
+        nodes, key = self._rig.nodes, (split, hops, most_rows, weighted)
         if key not in self._needs:
             starts = np.arange(nodes.blocks + 1) * nodes.block_rows
             marks = (np.diff(np.searchsorted(halo, starts)) > 0 for _, halo in self._waves(*key))
@@ -58,9 +60,8 @@ class Regatherer:
         shares = share_arena(len(arena), record * len(source.subset.blocks()), record, whole)
         memory = arena[shares.gradient :]
         most_rows = min(shares.wave // (4 * width * (1 + step.scatters)), self._loose // 8 // WAVE_INDEX_BYTES)
-        cache = Cache(
-            rig, source, memory[: shares.cache], self._find_needs(split, step.hops, most_rows), READS_TOGETHER
-        )
+        waves = split, step.hops, most_rows, step.weighted
+        cache = Cache(rig, source, memory[: shares.cache], self._find_needs(*waves), READS_TOGETHER)
 
         (workspace, inbound, outbound), offsets = rig.own_buffers(work), work.workspace[0]
         reader = writer = sums = None
@@ -76,7 +77,7 @@ class Regatherer:
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, min(rig.threads, self._loose // BYTES_PER_THREAD)))
-            for number, (wave, halo) in enumerate(self._waves(split, step.hops, most_rows)):
+            for number, (wave, halo) in enumerate(self._waves(*waves)):
                 count = len(halo) * (1 + step.scatters)
                 if len(halo) <= most_rows:
                     rows = rig.device.block(memory[shares.cache :], count, width)
@@ -114,7 +115,7 @@ class Regatherer:
         for rows, reached in rig.edges.groups(wave, *costs, self._loose * 3 // 4):
             nodes, edges = rig.edges.renumber(rows, reached)
             places = rig.device.place(torch.from_numpy(np.searchsorted(halo, nodes)))
-            yield Subgraph(len(rows.nodes), rig.nodes.ingest_rows[nodes], edges), places
+            yield Subgraph(len(rows.nodes), rig.nodes.ingest_rows[nodes], edges, rows.own_weights), places
 
 
 def hub_bytes(step: Regather, width: int, degree: int) -> int:

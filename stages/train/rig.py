@@ -51,11 +51,11 @@ class Rig:
         self.nodes = Nodes(
             graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, given
         )
-        weighted = (facts.weighted and model.weighted) or facts.counted
+        weighted = facts.counted or (facts.weighted and any(step.weighted for step in crossings))
         incoming = Tiles(graph, "in", weighted, blocking.rows)
         backward = any(step.transposed for step in crossings) and not facts.symmetric
         self.tiles = {False: incoming, True: Tiles(graph, "out", weighted, blocking.rows) if backward else incoming}
-        self._norms = {step.norm for step in crossings if isinstance(step, Aggregate)}
+        self._norms = {(step.norm, step.weighted) for step in crossings if isinstance(step, Aggregate)}
         self._measure(context, schedules)
         if any(each.regathered for each in schedules):
             self._open_edges(pool, context)
@@ -89,7 +89,7 @@ class Rig:
         device, nodes, blocking = self.device, self.nodes, self.blocking
         wanted = {(each.program.target, sweep.hops) for each in schedules for sweep in each.sweeps}
         self.subsets = {key: nodes.subset(device, *key) for key in wanted | {(None, ALL)}}
-        self.scalings = {norm: nodes.scalings(device, norm) for norm in self._norms}
+        self.scalings = {norm: nodes.scalings(device, *norm) for norm in self._norms}
         self._where = device.put(np.empty(nodes.count, np.int64))
         for tiles in set(self.tiles.values()):
             tiles.index = tiles.index.moved(device.put)

@@ -15,7 +15,8 @@ from outcrop.stages.train.storage import Columns, Residence, Stored
 
 
 def aggregate(rig: Rig, work: Pass, step: Aggregate, source: Stored, space: SpillSpace) -> None:
-    output, scaling = step.output or "", rig.scalings[step.norm][step.transposed]
+    output, scaling = step.output or "", rig.scalings[step.norm, step.weighted][step.transposed]
+    weighted = step.weighted or rig.nodes.counted
 
     def adding(part: Residence, sums: dict[Columns, Stored]) -> tuple[Aggregation, Columns]:
         """Return the pass over a part, and the columns that it adds to. All but the last read only their own sums."""
@@ -25,7 +26,7 @@ def aggregate(rig: Rig, work: Pass, step: Aggregate, source: Stored, space: Spil
             slab = replace(slab, codebook=codebook)
         columns = low, low + slab.width
         earlier = [each for key, each in sums.items() if part.last or key == columns]
-        return Aggregation(output, tiles, bands, slab, earlier, scaling, low), columns
+        return Aggregation(output, tiles, bands, slab, earlier, scaling, low, weighted), columns
 
     sums: dict[Columns, Stored] = {}
     for part in source.residences():

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from outcrop.stages.graph.tiles import Strip
     from outcrop.stages.train.block import Block, Subgraph
 
-Norm = Literal["gcn", "symmetric", "mean", "sum"]  # symmetric is gcn with no loops added
+# gcn gives a node that has no loop one of weight 1, improved one of weight 2, and symmetric none.
+Norm = Literal["gcn", "improved", "symmetric", "mean", "sum"]
+ADDED_LOOPS: dict[Norm, float] = {"gcn": 1, "improved": 2}
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Across(Step):
 
     layer: str = field(kw_only=True)  # as a plan names it
     transposed: bool = field(default=False, kw_only=True)
+    weighted: bool = field(default=False, kw_only=True)  # it reads the edges' weights, if they have any
 
     schedule: ClassVar[str]
 

@@ -12,14 +12,17 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.signals import uninterrupted
 from outcrop.pipeline.stage import Outcome
+from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.block import Run
 from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
 from outcrop.stages.train.epochs import Trainer
 from outcrop.stages.train.executor import Executor, Receiver
+from outcrop.stages.train.label_checks import check_supervision
 from outcrop.stages.train.members import Members
-from outcrop.stages.train.models import Model, make_model
+from outcrop.stages.train.models import Model
+from outcrop.stages.train.names import feature_names, match_features, match_labels
 from outcrop.stages.train.nodes import Supervision
 from outcrop.stages.train.objective import TARGET_BYTES_PER_NODE, Objective
 from outcrop.stages.train.programs import SCORED
@@ -40,19 +43,18 @@ def train(stage: Train, context: Context) -> Outcome:
     if not graph.features:
         raise InputError("the graph has no features. Give `features` to ingest; `{random: 64}` will do.")
     objective.check()
-    if not graph.train:
-        raise InputError("there are no training nodes with a label. Mark some as train, in `split` or its column.")
+    check_supervision(stage, source)
     if objective.task == "multilabel" and graph.labels == "classes":
         context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
-    if objective.task == "multiclass" and graph.classes == 1:
-        context.say("warning: there is one class, so nothing to learn. The class -1 means unlabelled")
-    model = make_model(stage.model, graph.features, objective.outputs, stage.seed, True, graph.span, graph.sparse)
+    model = stage.build(graph)
     model.check()
+    weights, names = _first_weights(stage, model, context)
     family = lineage(stage, context.draft.identity)
     # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
     lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
     checkpoints = Checkpoints(context.draft.lasting_folder(family, lowest_revision), stage, context)
-    state = checkpoints.latest() or State(_first_weights(stage, model, context))
+    state = checkpoints.latest() or State(weights)
+    del weights
     resumed = state.epoch
     with Pool(context.budget) as pool:
         board = _open_board(stage, objective, pool, context)
@@ -72,6 +74,8 @@ def train(stage: Train, context: Context) -> Outcome:
         save_weights(model, weights, context.folder / WEIGHTS_FILE)
         state.save(context.folder / STATE_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
+    if names:
+        context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
@@ -87,10 +91,33 @@ def _open_board(stage: Train, objective: Objective, pool: Pool, context: Context
     )
 
 
-def _first_weights(stage: Train, model: Model, context: Context) -> Weights:
-    if isinstance(stage.init, Trained):
-        return load_weights(model, context.inputs["init"].file(WEIGHTS_FILE))
-    return load_weights(model, stage.init.path) if stage.init else model.initial()
+def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weights, list[str] | None]:
+    """Return them, and the names of the features in the order in which they take those."""
+    graph, names = context.inputs["input"], feature_names(context.inputs["input"])
+    if not isinstance(stage.init, Trained):
+        return load_weights(model, stage.init.path) if stage.init else model.initial(), names
+    trained = context.inputs["init"]
+    outputs, weights = match_labels(trained, graph, stage.task), trained_weights(model, trained, context)
+    if outputs and (stage.task == "binary" or not model.knows_its_weights):
+        raise InputError(
+            f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
+            f"be reordered. List them in `nodes.label` as {trained.cold('classes').load().tolist()}."
+        )
+    if outputs:
+        model.reorder_outputs(weights, outputs)
+    return weights, names if model.knows_its_weights else feature_names(trained) or names
+
+
+def trained_weights(model: Model, trained: Result, context: Context) -> Weights:
+    """Load the weights of a `train` result, and fit them or the model to the order of the input's features."""
+    graph = context.inputs["input"]
+    order, weights = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
+    if order:
+        model.reorder_features(weights, order)
+        context.say("the features come in another order than in training, and are matched by name")
+    elif bool(feature_names(trained)) != bool(feature_names(graph)):
+        context.say("the features are matched by position, since those of the model or of the graph have no names")
+    return weights
 
 
 def _start(stage: Train, model: Model, objective: Objective, state: State, pool: Pool, context: Context) -> Trainer:

@@ -1,7 +1,7 @@
 """Find which rows some nodes need: the kernels behind waves and chunks. They run on the host for any device."""
 
 import numpy as np
-from numba import boolean, int32, int64
+from numba import boolean, float32, int32, int64
 
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.cpu.bcsr import EDGES
@@ -26,7 +26,7 @@ def mark_blocks(
             marks[column_at(narrow, wide, first_column, edge) // block_rows] = True
 
 
-@kernel(*EDGES, int64[::1], int32[::1])
+@kernel(*EDGES, int64[::1], int32[::1], float32[::1])
 def list_sources(
     spans: np.ndarray,
     narrow: np.ndarray,
@@ -36,11 +36,14 @@ def list_sources(
     first_column: int,
     ends: np.ndarray,
     sources: np.ndarray,
+    weights: np.ndarray,
 ) -> None:
-    """Append each row's sources at `sources[ends[row]]`, and move `ends` on."""
+    """Append each row's sources at `sources[ends[row]]`, and its `weights` unless that is empty. Move `ends` on."""
     for index in range(len(spans)):
         for edge in range(spans[index, 0], spans[index, 1]):
             sources[ends[index]] = column_at(narrow, wide, first_column, edge)
+            if len(weights):
+                weights[ends[index]] = values[edge]
             ends[index] += 1
 
 

@@ -47,7 +47,9 @@ class SumHop:
     def across(self, scope: Scope, source: str, output: str, transposed: bool = False) -> str:
         width, constant = scope.program.width(source), output == AGGREGATED_FEATURES
         name = f"{output}.others" if self.eps else output
-        step = Aggregate((source,), name, self.norm, layer=str(scope.number), transposed=transposed)
+        step = Aggregate(
+            (source,), name, self.norm, layer=str(scope.number), transposed=transposed, weighted=self.norm == "gcn"
+        )
         others = scope.add(step, width, transposed, constant=constant and not self.eps)
         if not self.eps:
             return others
@@ -56,7 +58,8 @@ class SumHop:
     def across_codes(self, scope: Scope, codes: str) -> None:
         """Aggregate early: the kernel decodes each neighbour as it adds it."""
         staged = scope.add(Add((codes,), "staged codes"), scope.program.width(codes))
-        step = Aggregate((staged,), "others" if self.eps else AGGREGATED_FEATURES, self.norm, True, layer="1")
+        name = "others" if self.eps else AGGREGATED_FEATURES
+        step = Aggregate((staged,), name, self.norm, True, layer="1", weighted=self.norm == "gcn")
         others = scope.add(step, self.inward, constant=not self.eps)
         if self.eps:
             own = decode_features(scope.program, scope.hops, self.inward)

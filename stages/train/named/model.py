@@ -6,6 +6,7 @@ its input (with `residual`, and not the first), and to a norm, ReLU and dropout.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -143,6 +144,8 @@ class Layer:
 
 
 class NamedModel(Model):
+    knows_its_weights = True
+
     def __init__(
         self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int, sparse: bool
     ) -> None:
@@ -158,10 +161,11 @@ class NamedModel(Model):
         ]
         self._weights = {name: weight for layer in self.layers for name, weight in layer.weights.items()}
         self.shapes = {name: weight.shape for name, weight in self._weights.items() if weight.trained}
-        self.weighted, self.may_recompute = keys.name == "gcn", keys.name == "gat"
+        self.may_recompute = keys.name == "gat"
+        hop = self.layers[0].hop
+        self._first = frozenset(filter(None, [hop.weight, getattr(hop, "root", None)]))  # they meet the features
         if sparse:
-            hop = self.layers[0].hop
-            self.by_column = frozenset(filter(None, [hop.weight, getattr(hop, "root", None)]))
+            self.by_column = self._first
 
     def initial(self) -> dict[str, Tensor]:
         import torch
@@ -172,6 +176,16 @@ class NamedModel(Model):
             values.uniform_(weight.centre - weight.bound, weight.centre + weight.bound, generator=generator)
             weights[name] = values.long() if weight.whole else values
         return weights
+
+    def reorder_features(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+        weights |= {name: weights[name][:, order] for name in self._first}
+
+    def reorder_outputs(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+        for name in self.layers[-1].second or self.layers[-1].weights:
+            if (weight := weights[name]).dim() == 2:  # it has the outputs' rows once for each head
+                weights[name] = weight.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
+            else:
+                weights[name] = weight[..., order]
 
     def update_statistics(self, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
         for layer in self.layers:

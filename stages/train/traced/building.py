@@ -10,10 +10,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from outcrop.stages.train.graph import ALL, FEATURES, Program
 from outcrop.stages.train.models import Forward
-from outcrop.stages.train.steps import Add, Aggregate, Columns, Join
+from outcrop.stages.train.steps import Add, Aggregate, Apply, Columns, Join
 from outcrop.stages.train.traced.segments import Segment, Value
 from outcrop.stages.train.traced.steps import Job, Layer, RowWise
-from outcrop.stages.train.traced.tracing import Trace, aggregate
+from outcrop.stages.train.traced.tracing import Trace, aggregate, reads_weights
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class CutModel:
         return math.prod(self.values[node].row_shape or ())
 
 
+def _aggregation(node: fx.Node, source: str, output: str | None, transposed: bool) -> Aggregate:
+    norm, layer = node.meta["norm"], node.meta["layer"]
+    return Aggregate((source,), output, norm, layer=layer, transposed=transposed, weighted=reads_weights(node))
+
+
 class Builder:
     def __init__(self, model: CutModel, program: Program) -> None:
         self._model, self._program = model, program
@@ -53,8 +58,13 @@ class Builder:
             for node in segment.inputs:
                 self._hops[node] = max(self._hops[node], min(ALL, hops + segment.crosses))
 
-    def forward(self) -> Forward:
+    def forward(self, reorder: Callable[..., object] | None = None) -> Forward:
+        """`reorder` is a step's function that puts the columns of the features in the model's order."""
         model, program = self._model, self._program
+        if reorder:
+            features, step = model.trace.features, Apply((FEATURES,), "reordered features", reorder)
+            self._names[features] = program.add(step, self._hops[features], model.width(features))
+            program.precise.add(self._names[features])
         for segment in model.segments:
             name, hops, root = self._names[segment.root], self._hops[segment.root], segment.root
             sources = [self._names[node] for node in segment.inputs]
@@ -65,11 +75,7 @@ class Builder:
                 ]
             self._sources[segment] = sources
             if root.target is aggregate:
-                program.add(
-                    Aggregate(tuple(sources), name, root.meta["norm"], layer=root.meta["layer"]),
-                    hops,
-                    model.width(root),
-                )
+                program.add(_aggregation(root, sources[0], name, False), hops, model.width(root))
                 continue
             for site in segment.norms:
                 self._add(segment, None, None, site)
@@ -93,8 +99,9 @@ class Builder:
         if not segment.leaves:
             self._program.add(RowWise(inputs, output, job, needs.node_bytes), hops, width, density)
             return
-        costs, layer = (needs.node_bytes, needs.edge_bytes), segment.leaves[0].meta["layer"]
-        step = Layer(inputs, output, self._program.reach(hops), *costs, job, layer=layer)
+        costs, leaf = (needs.node_bytes, needs.edge_bytes), segment.leaves[0]
+        layer, weighted = leaf.meta["layer"], reads_weights(leaf)
+        step = Layer(inputs, output, self._program.reach(hops), *costs, job, layer=layer, weighted=weighted)
         self._program.add(step, hops + step.scatters, width, density)
 
     def _backward(self, logits: str) -> None:
@@ -112,8 +119,7 @@ class Builder:
             given = segment.inputs if segment.leaves and trained else trained
             output, width = f"{name}.back" if given else None, sum(map(model.width, given))
             if root.target is aggregate:
-                step = Aggregate((gradient,), output, root.meta["norm"], layer=root.meta["layer"], transposed=True)
-                program.add(step, self._hops[root] + 1, width)
+                program.add(_aggregation(root, gradient, output, True), self._hops[root] + 1, width)
             else:
                 for site in reversed(segment.norms):
                     self._add(segment, None, gradient, site)

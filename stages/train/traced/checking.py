@@ -13,6 +13,7 @@ from outcrop.stages.train.graph import Program
 from outcrop.stages.train.traced.building import Builder, CutModel
 from outcrop.stages.train.traced.probe import NODES, Probe
 from outcrop.stages.train.traced.refusal import blaming, refusal
+from outcrop.stages.train.traced.tracing import Root, Trace, is_leaf
 
 TOLERANCE = 1e-4  # of a tensor's norm; rounding comes to about a hundredth of that
 
@@ -24,7 +25,7 @@ def _differ(found: Tensor, expected: Tensor, scale: float = 0.0) -> bool:
     return bool((found - expected).norm() > TOLERANCE * max(float(expected.norm()), scale))
 
 
-def run_whole(model: nn.Module, probe: Probe) -> tuple[Any, list[Any]]:
+def run_whole(root: Root, probe: Probe) -> tuple[Any, list[Any]]:
     """Return the model's own output, and that of each layer that it calls."""
     outputs: list[Any] = []
     depth = [0]
@@ -36,19 +37,32 @@ def run_whole(model: nn.Module, probe: Probe) -> tuple[Any, list[Any]]:
         depth[0] -= 1
         outputs.extend([output.detach().clone()] if isinstance(output, Tensor) and not depth[0] else [])
 
-    layers = [module for module in model.modules() if isinstance(module, MessagePassing)]
+    layers = [module for module in root.modules() if isinstance(module, MessagePassing)]
     hooks = [
         hook for each in layers for hook in (each.register_forward_pre_hook(enter), each.register_forward_hook(leave))
     ]
-    advice = (
-        f"It was called as forward(x, edge_index) with {probe.x.shape[1]} features, like the graph's. Check `args`."
-    )
+    call = f"forward(x, edge_index{', edge_weight=edge_weight' * root.weighted})"
+    advice = f"It was called as {call} with {probe.x.shape[1]} features, like the graph's. Check `args`"
+    advice += ", and that each layer which is given `edge_weight` takes it." if root.weighted else "."
     try:
         with blaming("running the model", advice), probe.whole() as rows:
-            return rows.call(model, probe.x.clone(), torch.from_numpy(probe.edges)), outputs
+            return rows.call(root, *probe.arguments()), outputs
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def check_weights_are_read(trace: Trace, probe: Probe) -> None:
+    """Refuse a layer that is given the edges' weights and ignores them, as `GATConv` does with no `edge_dim`."""
+    seen = probe.run_trace(trace)[0]
+    for leaf in filter(is_leaf, trace.nodes):
+        given = [each for each in leaf.all_input_nodes if each.meta["by_edge"] and isinstance(seen[each], Tensor)]
+        moved = {each: seen[each].roll(1) for each in given}
+        if all(torch.equal(moved[each], seen[each]) for each in given) or not isinstance(seen[leaf], Tensor):
+            continue
+        if torch.equal(probe.run_node(trace, leaf, seen | moved, probe.whole()), seen[leaf]):
+            advice = "Use a layer that reads them, such as an attention layer with `edge_dim=1`, or do not pass them."
+            raise refusal(leaf.meta["place"], "is given the edges' weights and ignores them", advice)
 
 
 def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], dict[str, Tensor]], None]) -> None:
@@ -60,10 +74,11 @@ def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], di
         for name, buffer in model.named_buffers():
             buffer.copy_(before[name])
 
-    output, layers = run_whole(model, probe)
+    output, layers = run_whole(trace.root, probe)
     gradient, expected = torch.randn_like(output), dict[str, Tensor | None]()
     if model.training and output.requires_grad:
-        found = torch.autograd.grad(output, list(parameters.values()), gradient, allow_unused=True)
+        with blaming("finding the model's gradients", "It fails so in PyG too. Check what it changes in place."):
+            found = torch.autograd.grad(output, list(parameters.values()), gradient, allow_unused=True)
         expected = dict(zip(parameters, found, strict=True))
     after = {name: buffer.clone() for name, buffer in model.named_buffers()}
     restore()

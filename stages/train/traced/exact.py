@@ -69,6 +69,7 @@ class Rows(TorchFunctionMode):
         self.edges: Tensor | None = None  # those that the running layer passes messages along
         self.dropouts = self.norms = 0  # the next sites
         self.normed: list[Normed] = []
+        self.dropping, self.dropped_in_place = True, False
         self.watch: Callable[[Any, Any], None] | None = None
 
     def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -87,13 +88,20 @@ class Rows(TorchFunctionMode):
         raise ValueError(f"{what} needs a row for each node or edge, and got shape {tuple(x.shape)}")
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function in (F.dropout, torch.dropout):
-            return self._dropout(*arguments, **(keywords or {}))
+        if function in (F.dropout, torch.dropout, torch.dropout_):
+            in_place = {"inplace": True} if function is torch.dropout_ else {}
+            return self._dropout(*arguments, **(keywords or {}), **in_place)
         return function(*arguments, **(keywords or {}))
 
-    def _dropout(self, input: Tensor, p: float = 0.5, training: bool = True, train: bool = True, **_: Any) -> Tensor:
-        if not (training and train and p):
+    def _dropout(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, train: bool = True
+    ) -> Tensor:
+        if not (training and train and p and self.dropping):
             return input
+        self.dropped_in_place |= inplace
+        return input.copy_(self._masked(input, p)) if inplace else self._masked(input, p)
+
+    def _masked(self, input: Tensor, p: float) -> Tensor:
         block, device, edges = self.block, self.block.device, self._edges_of(input, "dropout")
         key, names, nodes = block.random_key(self.dropouts), block.ingest_rows, block.nodes
         self.dropouts += 1

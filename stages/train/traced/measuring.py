@@ -51,7 +51,7 @@ def _run(
         values = [segment.values[node] for node in segment.inputs]
         inputs = [torch.rand(nodes, math.prod(each.row_shape or ()), requires_grad=each.trained) for each in values]
         index = torch.stack([torch.randint(1, nodes, (edges,)), torch.zeros(edges, dtype=torch.int64)])
-        output = segment.evaluate(inputs, rows, index if segment.leaves else None)
+        output = segment.evaluate(inputs, rows, (index, torch.rand(edges)) if segment.leaves else None)
         if output.requires_grad:
             wanted = [*parameters.values(), *(x for x in inputs if x.requires_grad)]
             found = torch.autograd.grad(output, wanted, torch.ones_like(output), allow_unused=True)

@@ -1,7 +1,8 @@
 """Build a user's model from its class, and keep it in step with the trainer's weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -10,17 +11,21 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.importing import beside, import_named
 from outcrop.stages.graph.device import Device
 from outcrop.stages.train import batch_norm
+from outcrop.stages.train.block import Block
 from outcrop.stages.train.graph import Program
 from outcrop.stages.train.keys import ModelKeys
-from outcrop.stages.train.models import Forward, Model
+from outcrop.stages.train.models import Forward, Habit, Model
+from outcrop.stages.train.objective import Task
 from outcrop.stages.train.traced import exact
 from outcrop.stages.train.traced.building import Builder, CutModel
-from outcrop.stages.train.traced.checking import compare, run_whole
+from outcrop.stages.train.traced.checking import check_weights_are_read, compare, run_whole
+from outcrop.stages.train.traced.in_place import check_weights_stay, without_writes
 from outcrop.stages.train.traced.measuring import measure
+from outcrop.stages.train.traced.outputs import find_embedding, find_logits
 from outcrop.stages.train.traced.probe import NODES, Probe
 from outcrop.stages.train.traced.refusal import Refusal, blaming, refusal
 from outcrop.stages.train.traced.segments import cut
-from outcrop.stages.train.traced.tracing import trace
+from outcrop.stages.train.traced.tracing import Root, Trace, trace
 
 PROBES = 3  # a ReLU within rounding of zero can make one probe differ by chance; a real difference shows in all
 
@@ -38,14 +43,19 @@ def _construct(keys: ModelKeys) -> nn.Module:
 class TracedModel(Model):
     autograd = True
 
-    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int) -> None:
+    def __init__(
+        self, keys: ModelKeys, features: int, classes: int, seed: int, task: Task, weighted: bool, embeddings: bool
+    ) -> None:
         super().__init__(keys, features, classes, seed)
+        self._task, self._embeddings = task, embeddings
+        self._columns: Tensor | None = None  # the graph's column for each of the model's, if their orders differ
         with beside(keys.folder), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self._module = _construct(keys)
             exact.prepare(self._module)
+            self._root = Root(self._module, weighted)
             with torch.no_grad():  # which also gives lazy weights their shapes
-                output = run_whole(self._module.eval(), Probe(features, 0))[0]
+                output = run_whole(self._root.eval(), Probe(features, 0))[0]
             if not isinstance(output, Tensor) or output.dim() not in (1, 2) or len(output) != NODES:
                 found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
                 raise refusal(
@@ -84,15 +94,11 @@ class TracedModel(Model):
 
     def _cut(self, training: bool) -> CutModel:
         self._module.train(training)
-        traced = trace(self._module)
-        _, values, rows = Probe(self.features, 0).run_trace(traced)
-        last = traced.calls[-1].source if traced.calls else None
-        embedding = last if last in values and values[last].row_shape is not None else traced.features
-        segments = cut(traced, values, [] if training else [embedding])
-        if training or embedding not in [segment.root for segment in segments]:
-            embedding = traced.features
-        needs = {segment: measure(segment, self._parameters(), training) for segment in segments}
-        model = CutModel(traced, values, segments, needs, rows.modules, embedding, self._parameters)
+        check_weights_stay(self._root, probe := Probe(self.features, 0))
+        traced = without_writes(trace(self._root), probe)
+        model = self._segment(traced, probe, training)
+        if not training and traced.weights.users:
+            check_weights_are_read(traced, probe)
         for seed in range(PROBES):
             try:
                 compare(model, Probe(self.features, seed), lambda weights, sums: self._update(model, weights, sums))
@@ -100,7 +106,21 @@ class TracedModel(Model):
             except Refusal:
                 if seed == PROBES - 1:
                     raise
-        return model
+        if (logits := find_logits(traced, probe, self._task)) is traced.output:
+            return model
+        self.habits |= {Habit.PROBABILITIES}
+        return self._segment(replace(traced, output=logits), probe, training)
+
+    def _segment(self, traced: Trace, probe: Probe, training: bool) -> CutModel:
+        _, values, rows = probe.run_trace(traced)
+        if traced.weights.users:
+            self.habits |= {Habit.WEIGHTS}
+        if rows.dropped_in_place or any(node.meta.get("transient") or node.meta.get("writes") for node in traced.nodes):
+            self.habits |= {Habit.IN_PLACE}
+        embedding = find_embedding(traced, values) if self._embeddings and not training else traced.features
+        segments = cut(traced, values, [embedding])
+        needs = {segment: measure(segment, self._parameters(), training) for segment in segments}
+        return CutModel(traced, values, segments, needs, rows.modules, embedding, self._parameters)
 
     def check(self) -> None:
         if self.classes != self._known_classes:
@@ -114,6 +134,13 @@ class TracedModel(Model):
 
     def aliases(self) -> dict[str, str]:
         return self._aliases
+
+    def reorder_features(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+        self._columns = torch.tensor(order).argsort()
+
+    def _reorder(self, block: Block, features: Tensor, out: Tensor) -> None:
+        assert self._columns is not None
+        torch.index_select(features, 1, self._columns, out=out)
 
     def bind(self, weights: dict[str, Tensor], training: bool, device: Device) -> None:
         self._module.train(training)
@@ -129,14 +156,14 @@ class TracedModel(Model):
 
     def _place_constants(self, device: Device) -> None:
         """Move the tensors that are no part of the state dict."""
-        self._placed = True
+        self._placed, self._columns = True, None if self._columns is None else device.place(self._columns)
         for module in {module for model in self._cuts.values() for module in model.trace.root.modules()}:
             for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
                 if isinstance(value, Tensor):
                     setattr(module, name, device.place(value))
 
     def forward(self, program: Program, lean: bool = False) -> Forward:
-        return Builder(self._cuts[program.training], program).forward()
+        return Builder(self._cuts[program.training], program).forward(None if self._columns is None else self._reorder)
 
     def _update(self, model: CutModel, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
         names = {module: name for name, module in self._module.named_modules()}

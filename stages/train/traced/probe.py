@@ -11,11 +11,11 @@ from outcrop.stages.graph.cpu.device import CpuKernels
 from outcrop.stages.graph.device import Device
 from outcrop.stages.train.block import Block, Machine, Run, Subgraph
 from outcrop.stages.train.graph import FEATURES, Program
-from outcrop.stages.train.steps import Aggregate, Cut, Norm, Regather
+from outcrop.stages.train.steps import ADDED_LOOPS, Aggregate, Cut, Norm, Regather
 from outcrop.stages.train.traced.exact import WholeGraph
 from outcrop.stages.train.traced.refusal import blaming
 from outcrop.stages.train.traced.segments import Value, run_node
-from outcrop.stages.train.traced.tracing import Trace, aggregate
+from outcrop.stages.train.traced.tracing import Trace, aggregate, reads_weights
 
 NODES, EDGES, HUB = 83, 190, 40
 PARTITIONS = np.split(np.arange(NODES), [1, 24, 50, 79])  # the hub alone, and the isolated nodes together
@@ -27,7 +27,7 @@ def host_block(names: np.ndarray, nodes: np.ndarray, run: Run) -> Block:
 
 
 class Probe:
-    """It has a hub, loops, repeated edges and isolated nodes. Its parts see the edges in another order."""
+    """It has a hub, loops, repeated edges, zero weights and isolated nodes. Its parts see the edges reordered."""
 
     def __init__(self, features: int, seed: int) -> None:
         rng = np.random.default_rng(seed)
@@ -35,35 +35,48 @@ class Probe:
         self.edges = rng.permutation(np.hstack([drawn, hub, drawn[:, :5], drawn[[0, 0], 5:10]]), axis=1).copy(order="C")
         self.x = torch.from_numpy(rng.standard_normal((NODES, features), np.float32))
         self.names = rng.permutation(NODES).astype(np.int32)
+        self.weights = (rng.uniform(0.2, 3, count := self.edges.shape[1]) * (rng.random(count) > 0.05)).astype("f4")
+
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return fresh copies of `x`, `edge_index` and `edge_weight`."""
+        return self.x.clone(), torch.tensor(self.edges), torch.tensor(self.weights)
 
     def whole(self) -> WholeGraph:
         return WholeGraph(host_block(self.names, np.arange(NODES), Run({})), self.names)
 
-    def adjacency(self, norm: Norm) -> Tensor:
-        matrix = np.zeros((NODES, NODES), np.float32)
-        np.add.at(matrix, (self.edges[1], self.edges[0]), 1)
-        if norm == "gcn":
-            np.fill_diagonal(matrix, 1)
-        degrees = matrix.sum(1, keepdims=True)
+    def adjacency(self, norm: Norm, weighted: bool) -> Tensor:
+        (sources, targets), matrix = self.edges, np.zeros((NODES, NODES), np.float32)
+        weights, loops = self.weights if weighted else np.ones_like(self.weights), sources == targets
+        np.add.at(matrix, (targets, sources), weights)
+        if norm in ADDED_LOOPS:
+            np.fill_diagonal(matrix, ADDED_LOOPS[norm])
+            matrix[targets[loops], sources[loops]] = weights[loops]
+        degrees = (np.bincount(targets, minlength=NODES).astype("f4") if norm == "mean" else matrix.sum(1))[:, None]
         scale = np.divide(1, degrees, out=np.zeros_like(degrees), where=degrees > 0)
         scales = {"sum": 1, "mean": scale}
         return torch.from_numpy(matrix * scales.get(norm, np.sqrt(scale * scale.T)))
 
-    def run_trace(self, trace: Trace) -> tuple[dict[fx.Node, Any], dict[fx.Node, Value], WholeGraph]:
-        """Run every node on the whole graph. Return what each gave, at the time and in summary."""
-        rows, live = self.whole(), {trace.features: self.x.clone(), trace.edges: torch.from_numpy(self.edges)}
+    def run_node(self, trace: Trace, node: fx.Node, live: dict[fx.Node, Any], rows: WholeGraph) -> Any:
+        if node.target is aggregate:
+            return self.adjacency(node.meta["norm"], reads_weights(node)) @ live[node.all_input_nodes[0]]
+        with blaming("running the traced model", "Change that place.", node.meta["place"]):
+            return run_node(trace, node, live, rows, dropping=True)
+
+    def run_trace(
+        self, trace: Trace, given: dict[fx.Node, Tensor] | None = None
+    ) -> tuple[dict[fx.Node, Any], dict[fx.Node, Value], WholeGraph]:
+        """Run every node that is not `given` on the whole graph. Return what each gave, at the time and in summary."""
+        rows, live = self.whole(), dict(zip(trace.nodes, self.arguments(), strict=False)) | (given or {})
         seen, values = dict[fx.Node, Any](), dict[fx.Node, Value]()
         for node in trace.nodes[:-1]:
             dropouts, norms = rows.dropouts, rows.norms
-            if node.target is aggregate:
-                live[node] = self.adjacency(node.meta["norm"]) @ live[node.all_input_nodes[0]]
-            elif node not in live:
-                with blaming("running the traced model", "Change that place.", node.meta["place"]):
-                    live[node] = run_node(trace, node, live, rows, dropping=True)
+            if node not in live:
+                live[node] = self.run_node(trace, node, live, rows)
             result, tensor = live[node], isinstance(live[node], Tensor)
-            seen[node] = result.detach().clone() if tensor else None
+            seen[node] = result.detach().clone() if tensor else result
             moving = node is trace.features or any(values[each].from_features for each in node.all_input_nodes)
             stored = moving and tensor and result.dtype == torch.float32 and result.shape[:1] == (NODES,)
+            stored = stored and not node.meta.get("transient")
             values[node] = Value(
                 from_features=moving,
                 row_shape=tuple(result.shape[1:]) if stored else None,
@@ -75,10 +88,11 @@ class Probe:
         return seen, values, rows
 
     def _subgraph(self, own: np.ndarray) -> tuple[Subgraph, np.ndarray]:
-        edges = self.edges[:, np.isin(self.edges[1], own)]
+        edges = self.edges[:, inward := np.isin(self.edges[1], own)]
         nodes, places = np.concatenate([own, np.setdiff1d(edges[0], own)]), np.empty(NODES, np.int64)
         places[nodes] = np.arange(len(nodes))
-        return Subgraph(len(own), self.names[nodes], places[edges[:, np.lexsort(edges)]].copy(order="C")), nodes
+        edges = places[edges[:, order := np.lexsort(edges)]].copy(order="C")
+        return Subgraph(len(own), self.names[nodes], edges, self.weights[inward][order]), nodes
 
     def run_program(
         self, program: Program, run: Run, given: dict[str, Tensor], watch: Callable[[np.ndarray, fx.Node, Any], None]
@@ -89,7 +103,7 @@ class Probe:
             run.sums |= {name: torch.zeros(shape, dtype=torch.float64) for name, shape in step.sums().items()}
             out = torch.zeros(NODES, program.width(step.output) if step.output else 0)
             if isinstance(step, Aggregate):
-                matrix = self.adjacency(step.norm)
+                matrix = self.adjacency(step.norm, step.weighted)
                 out = (matrix.T if step.transposed else matrix) @ whole[step.inputs[0]]
             for own in () if isinstance(step, Aggregate | Cut) else PARTITIONS:
                 block = host_block(self.names, own, run)

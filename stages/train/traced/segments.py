@@ -11,10 +11,13 @@ from functools import cached_property, reduce
 from typing import Any
 
 from torch import Tensor, fx
+from torch.utils._pytree import tree_map_only
 
 from outcrop.stages.train.traced.exact import Rows
 from outcrop.stages.train.traced.refusal import refusal
 from outcrop.stages.train.traced.tracing import Trace, aggregate, is_leaf
+
+Edges = tuple[Tensor, Tensor | None]  # `edge_index` and `edge_weight`
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Value:
     norms: range
 
 
+def _sees_edges(node: fx.Node) -> bool:
+    return is_leaf(node) or node.meta["by_edge"]
+
+
 def run_node(trace: Trace, node: fx.Node, values: dict[fx.Node, Any], rows: Rows, dropping: bool) -> Any:
     arguments, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     target: Any = node.target
@@ -38,7 +45,7 @@ def run_node(trace: Trace, node: fx.Node, values: dict[fx.Node, Any], rows: Rows
         target = trace.root.get_submodule(target)
     elif node.op == "call_method":
         target, arguments = getattr(arguments[0], target), arguments[1:]
-    rows.edges = values[trace.edges] if is_leaf(node) else None
+    rows.edges = values[trace.edges] if _sees_edges(node) else None
     with rows if dropping else nullcontext():
         return rows.call(target, *arguments, **keywords)
 
@@ -53,7 +60,7 @@ class Segment:
     @cached_property
     def inputs(self) -> list[fx.Node]:
         used = dict.fromkeys(each for node in self.nodes for each in node.all_input_nodes)
-        return [node for node in used if node not in self.nodes and node is not self.trace.edges]
+        return [node for node in used if node not in self.nodes and node not in (self.trace.edges, self.trace.weights)]
 
     @cached_property
     def leaves(self) -> list[fx.Node]:
@@ -73,23 +80,28 @@ class Segment:
         last = {each: node for node in self.nodes for each in node.all_input_nodes}
         return {node: [each for each in node.all_input_nodes if last[each] is node] for node in self.nodes}
 
-    def evaluate(self, inputs: Sequence[Tensor], rows: Rows, edges: Tensor | None = None) -> Tensor:
+    def evaluate(self, inputs: Sequence[Tensor], rows: Rows, edges: Edges | None = None) -> Tensor:
         """With `edges`, inputs have a subgraph's rows. The layer sees all of them, and all else the own ones."""
         names, own = rows.names, slice(rows.own if edges is not None else None)
         whole = {
             node: x.view(len(x), *self.values[node].row_shape or ())
             for node, x in zip(self.inputs, inputs, strict=True)
         }
-        # Copies, because a model may work in place.
-        values = {node: x[own].clone() for node, x in whole.items() if any(not is_leaf(user) for user in node.users)}
+        # Copies, in case an operation writes to its input only for values that the probe lacks.
+        values: dict[fx.Node, Any] = {
+            node: x[own].clone() for node, x in whole.items() if any(not is_leaf(user) for user in node.users)
+        }
+        values |= zip((self.trace.edges, self.trace.weights), edges or (), strict=False)
         for node in self.nodes:
             value, leaf = self.values[node], is_leaf(node)
             rows.dropouts, rows.norms = value.dropouts.start, value.norms.start
-            rows.names = names if leaf or names is None else names[own]
-            given = values | whole | {self.trace.edges: edges} if leaf else values
+            rows.names = names if _sees_edges(node) or names is None else names[own]
+            given = values | whole if leaf else values
+            if node.meta.get("writes"):
+                given = tree_map_only(Tensor, Tensor.clone, given)
             result = run_node(self.trace, node, given, rows, bool(value.dropouts))
             values[node] = result[own] if leaf else result
-            if rows.watch:
+            if rows.watch and not node.meta["by_edge"]:
                 rows.watch(node, values[node])
             for each in self._dead[node]:
                 values.pop(each, None)
@@ -109,7 +121,7 @@ def _assign(trace: Trace, values: dict[fx.Node, Value], stored: Collection[fx.No
     """Rows that two segments need are stored too. Anything else that they share is computed by each."""
     owners: dict[fx.Node, list[Segment]] = {}
     segments = []
-    for node in reversed(trace.nodes[2:-1]):
+    for node in reversed(trace.operations):
         owners[node] = list(dict.fromkeys(owner for user in node.users for owner in owners.get(user, ())))
         if node is trace.output or (
             owners[node] and values[node].row_shape is not None and (node in stored or owners[node][1:])
@@ -124,10 +136,13 @@ def _assign(trace: Trace, values: dict[fx.Node, Value], stored: Collection[fx.No
 def cut(trace: Trace, values: dict[fx.Node, Value], wanted: Collection[fx.Node]) -> list[Segment]:
     """Return the segments in running order. Each of `wanted` is the root of one."""
     stored = set(wanted)
-    for node in trace.nodes:
+    for node in trace.operations:
+        if node.meta["by_edge"] and values[node].from_features:
+            advice = "Pass it to message-passing layers, as it comes or after operations on each edge by itself."
+            raise refusal(node.meta["place"], "combines `edge_weight` with `x` outside a layer", advice)
         if "layer" in node.meta:
             stored.update(_stored_inputs(node, values), [node] * (node.target is aggregate))
-        elif node in values and values[node].norms:  # its sums then cost no second run of what comes before
+        elif values[node].norms:  # its sums then cost no second run of what comes before
             stored.update(node.all_input_nodes)
     while True:
         segments = _assign(trace, values, stored)

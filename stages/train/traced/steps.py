@@ -14,7 +14,7 @@ from outcrop.stages.train.block import Block, Subgraph
 from outcrop.stages.train.steps import Regather, Step
 from outcrop.stages.train.traced.exact import Measured, Rows
 from outcrop.stages.train.traced.refusal import blaming
-from outcrop.stages.train.traced.segments import Segment
+from outcrop.stages.train.traced.segments import Edges, Segment
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Job:
     def gradients(self) -> tuple[str, ...]:
         return self.weights if self.backward and self.site is None else ()
 
-    def run(self, rows: Rows, inputs: Sequence[Tensor], edges: Tensor | None, gradient: Tensor | None) -> Tensor | None:
+    def run(self, rows: Rows, inputs: Sequence[Tensor], edges: Edges | None, gradient: Tensor | None) -> Tensor | None:
         """Return the output, or the gradients of the inputs that have one, side by side."""
         segment = self.segment
         rows.measuring, rows.watch = None if self.backward else self.site, rows.block.watch
@@ -121,7 +121,8 @@ class Layer(Regather):
             names, source = np.append(names, names[:1]), torch.cat([source, source[:1]])
         widths = [math.prod(segment.values[node].row_shape or ()) for node in segment.inputs]
         inputs = [part.contiguous() for part in source.split(widths, 1)]
-        edges = block.device.place(torch.from_numpy(subgraph.edges))
+        index, weights = block.device.place(torch.from_numpy(subgraph.edges)), subgraph.weights
+        edges = index, None if weights is None else block.device.place(torch.from_numpy(weights))
         result = self.job.run(Rows(block, names, subgraph.own), inputs, edges, gradient)
         if result is None or not self.output:
             return None
