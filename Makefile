@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # For `oldest-cuda`. The newest NumPy needs Python 3.12, so CI names one.
 NEWEST_PYTHON ?= $(PYTHON)
+# For `oldest`: between them, these use every library.
+OLDEST_TESTS ?= cli cluster extending formats outputs released report sample_functions sweeps text user_models
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 # For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
@@ -11,7 +13,7 @@ GPU_CUDA ?= 13
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
 	$(foreach tag,manylinux_2_28 manylinux_2_24 manylinux_2_17 manylinux2014,--platform $(tag)_x86_64)
 
-.PHONY: demo setup test benchmarks docs lint kernels oldest-cuda gpu-kit gpu-check
+.PHONY: demo setup test benchmarks docs lint kernels oldest oldest-cuda gpu-kit gpu-check
 
 demo: .venv/.base
 	$(BIN)/outcrop run recipes/demo.yaml
@@ -38,6 +40,9 @@ lint: setup
 kernels: setup
 	$(BIN)/python -m compileall -q pipeline stages
 	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
+
+oldest:
+	PYTHON='$(PYTHON)' .ci/oldest $(OLDEST_TESTS:%=tests/test_%.py)
 
 oldest-cuda: build/typing/outcrop
 	PYTHON='$(NEWEST_PYTHON)' .ci/oldest-cuda

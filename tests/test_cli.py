@@ -169,3 +169,11 @@ def test_a_terminal_gets_bars(outcrop):
         assert json.load(process.stdout)["stages"]["graph"]["status"] == "ran"
     os.close(reader)
     assert "━" in shown.decode()
+
+
+@pytest.mark.parametrize("command", ["run", "plan", "init", "info", "verify", "gc", "report"])
+def test_a_command_has_help_and_names_a_missing_argument(command):
+    """Both fail where typer is older than the click beside it."""
+    helped, bare = (CliRunner().invoke(app, [command, *more], catch_exceptions=False) for more in (["--help"], []))
+    assert (helped.exit_code, "--json" in helped.stdout) == (0, True)
+    assert (bare.exit_code, "Missing argument" in bare.stderr) == (2, True)
