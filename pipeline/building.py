@@ -38,7 +38,7 @@ class Builder:
 
     @property
     def basis(self) -> Basis:
-        return Basis(self.step.stage, self.inputs)
+        return Basis(self.step.use, self.step.stage, self.inputs)
 
     def build(self, folder: Path) -> tuple[Result, int]:
         """Build in a folder that the caller owns. Return the result, and the most buffers that were held."""
@@ -62,7 +62,7 @@ class Builder:
             return Journal(folder, scratch)
         stamps = self.plan.fingerprints.stamps(self.step.stage)
         return Journal(
-            folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps, self.basis.editions]
+            folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps, self.basis.record()]
         )
 
     def _resume(self, folder: Path, scratch: Path) -> tuple[Result, int] | None:

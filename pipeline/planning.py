@@ -66,6 +66,7 @@ def _identify(name: str, plan: Plan, keys: dict[str, str]) -> tuple[str, dict[st
     parameters = plan.fingerprints.identify(stage, exclude={*stage.unkeyed, *stage.references()})
     for module, file in use.modules.items():
         parameters[f"module {module}"] = plan.fingerprints.contents(Source.model_construct(path=file))
+    use.check_unchanged()
     identity = {
         "use": use.name,
         "version": stage.version,
@@ -90,9 +91,8 @@ def _step(name: str, key: str, identity: dict[str, Any], plan: Plan, forced: boo
     inputs = {place: plan.steps[other] for place, other in stage.references().items()}
     if replaced := [each.name for each in inputs.values() if not each.result and not each.doubted]:
         return step(None, False, f"it was built on {replaced[0]}, which is made again")
-    basis = Basis(
-        stage, {place: found for place, each in inputs.items() if (found := each.result or plan.store.find(each.key))}
-    )
+    found = {place: each.result or plan.store.find(each.key) for place, each in inputs.items()}
+    basis = Basis(plan.recipe.uses[name], stage, {place: result for place, result in found.items() if result})
     if objection := basis.objection(stored):
         return step(None, False, objection, () if basis.replaced_input(stored) else (name,))
     if doubted := tuple(dict.fromkeys(other for each in inputs.values() for other in each.doubted)):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from outcrop.pipeline.document import Document, Place
 from outcrop.pipeline.errors import InputError, suggest
+from outcrop.pipeline.importing import keeping_aside
 from outcrop.pipeline.parameters import Location, Parameters, local_path
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import find_sources
@@ -62,6 +63,7 @@ class Recipe:
         return [name for name in self.stages if name in wanted]
 
 
+@keeping_aside()
 def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, Any] | None = None) -> Recipe:
     document = Document(local_path(path, "the recipe"))
     for option, values in (("--set", overrides), ("--sweep", swept or {})):

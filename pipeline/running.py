@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from outcrop.pipeline.basis import Basis
 from outcrop.pipeline.errors import placed, writing_to
 from outcrop.pipeline.exporting import export
+from outcrop.pipeline.importing import keeping_aside
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import measured_overhead
 from outcrop.pipeline.planning import Plan, Step, make_plan
@@ -45,6 +46,7 @@ def run(
     return carry_out(make_plan(load_recipe(Path(recipe), overrides or {}), stages, force))
 
 
+@keeping_aside()
 def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
     with system.importing():
         waves = project(plan).waves
@@ -82,7 +84,7 @@ def _find(step: Step, plan: Plan, inputs: dict[str, Result]) -> Result | None:
     if opened := plan.recipe.opened.get(step.name):
         return opened
     stored = None if step.forced else plan.store.find(step.key)
-    return stored if stored and not Basis(step.stage, inputs).objection(stored) else None
+    return stored if stored and not Basis(step.use, step.stage, inputs).objection(stored) else None
 
 
 def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:

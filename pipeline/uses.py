@@ -9,8 +9,10 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.importing import beside, import_named, module_files
+from outcrop.pipeline.importing import beside, found_by_running, import_named
+from outcrop.pipeline.modules import module_files
 from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.store.files import changed_file, checksum
 
 
 @cache
@@ -30,14 +32,21 @@ class Use:
     type: type[Stage]
     folder: Path  # the recipe's
     modules: dict[str, Path] = field(default_factory=dict)  # a user's, which are part of the key
+    checksums: dict[Path, str] = field(default_factory=dict)  # of the files that `type` was imported from
 
     @property
     def prefix(self) -> str:
         """Return how its results' folders begin."""
         return re.sub(r"[^\w.]", "_", self.name)
 
+    def check_unchanged(self) -> None:
+        """Refuse to run a class that was imported before an edit, as at a later point of a sweep."""
+        if file := changed_file(self.checksums):
+            raise InputError(f"{file} changed during the run. Run again; finished stages are kept.")
+
     def importable(self) -> AbstractContextManager[None]:
-        return beside(self.folder, afresh=False) if self.modules else nullcontext()
+        self.check_unchanged()
+        return beside(self.folder, self.modules, afresh=False) if self.modules else nullcontext()
 
 
 @contextmanager
@@ -51,7 +60,7 @@ def _importing(name: str) -> Iterator[None]:
 
 
 def find_use(name: str, folder: Path) -> Use:
-    modules: dict[str, Path] = {}
+    modules, checksums = dict[str, Path](), dict[Path, str]()
     if name in stage_types():
         with _importing(name):
             found = stage_types()[name].load()
@@ -60,10 +69,12 @@ def find_use(name: str, folder: Path) -> Use:
             modules = module_files(name, folder)
         except ValueError as error:
             raise InputError(f"{error}.") from None
-        with _importing(name), beside(folder):
+        with _importing(name), beside(folder, modules):
+            checksums = {file: checksum(file) for file in modules.values()}
             found = import_named(name, modules)
+            checksums |= found_by_running(folder, modules)
     else:
         raise InputError(f"unknown stage type {name!r}. {suggest(name, stage_types())}")
     if not (isinstance(found, type) and issubclass(found, Stage)):
         raise InputError(f"{name} is not a stage. Name a subclass of outcrop.pipeline.Stage.")
-    return Use(name, found, folder, modules)
+    return Use(name, found, folder, modules, checksums)

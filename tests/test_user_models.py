@@ -117,9 +117,9 @@ def test_modules_beside_the_recipe_key_the_result_and_are_read_afresh(tmp_path, 
 
 
 def test_a_module_whose_name_is_taken_is_refused(tmp_path, small):
-    (tmp_path / "user_models.py").write_text("Net = None")
-    with pytest.raises(InputError, match=r"is taken.*Rename .*user_models.py"):
-        run_stages(tmp_path, whole_pipeline(small.ingest, {"class": "user_models:Net"}))
+    (tmp_path / "random.py").write_text("Net = None")
+    with pytest.raises(InputError, match=r"is taken.*Rename .*random.py"):
+        run_stages(tmp_path, whole_pipeline(small.ingest, {"class": "random:Net"}))
 
 
 def test_the_seed_draws_the_weights_as_torch_would(tmp_path, small):

@@ -58,22 +58,22 @@ class Draft(ExitStack):
     def lasting_folder(self, name: str, lowest_revision: int) -> Path:
         """Own a folder whose files outlast a failure, for a later run to go on from.
 
-        It is emptied if they were made from other editions of the inputs, or by a stage below `lowest_revision`.
+        It is emptied if they were made from other inputs or modules, or by a stage below `lowest_revision`.
         """
         folder = self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
         if not self._can_go_on(folder, lowest_revision):
             clear(folder)
-        write_json(folder / BASIS, {"revision": self.basis.stage.revision, "built_on": self.basis.editions})
+        write_json(folder / BASIS, self.basis.record())
         return folder
 
     def _can_go_on(self, folder: Path, lowest_revision: int) -> bool:
         with suppress(StoreError):
-            recorded = read_json(folder / BASIS)
-            return recorded["revision"] >= lowest_revision and recorded["built_on"] == self.basis.editions
+            recorded, now = read_json(folder / BASIS), self.basis.record()
+            return bool(recorded["revision"] >= lowest_revision and recorded | {"revision": now["revision"]} == now)
         # Outcrop 0.1 recorded nothing, and its editions are times.
         saved = min((path.stat().st_mtime for path in contents(folder)), default=0)
-        editions = self.basis.editions.values()
-        return not lowest_revision and all(isinstance(each, float) and each <= saved for each in editions)
+        earlier = all(isinstance(each, float) and each <= saved for each in self.basis.editions.values())
+        return earlier and not lowest_revision and not self.basis.modules
 
     def raw(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None, most_rows: int = 0
@@ -167,8 +167,7 @@ class Draft(ExitStack):
             "identity": self.identity,
             "kinds": kinds,
             "created": time.time(),
-            "revision": self.basis.stage.revision,
-            "built_on": self.basis.editions,
+            **self.basis.record(),
             "origin": origin,
             "facts": outcome.facts,
             "metrics": outcome.metrics,

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -21,6 +21,11 @@ _written: ContextVar[Written] = ContextVar("written")
 def checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def changed_file(checksums: Mapping[Path, str]) -> Path | None:
+    """Return the first of some small files that is gone, or no longer has its checksum."""
+    return next((path for path, value in checksums.items() if not path.is_file() or checksum(path) != value), None)
 
 
 def digest(value: Any) -> str:

@@ -88,6 +88,7 @@ class Result:
         self.revision: int = manifest.get("revision", 0)  # of its stage
         self.edition: str | float = manifest.get("edition", self.created)
         self.built_on: dict[str, str | float] = manifest.get("built_on", {})  # key -> edition, of inputs and theirs
+        self.other_modules: dict[str, str] | None = manifest.get("other_modules")  # a user's, outside the key
         self.origin: dict[str, str] = manifest["origin"]
         self.facts: dict[str, Any] = manifest["facts"]
         self.metrics: dict[str, Any] = manifest["metrics"]

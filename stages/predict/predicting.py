@@ -43,7 +43,8 @@ def predict(stage: Predict, context: Context) -> Outcome:
     if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
     for key, module in model.keys.implied_sources():  # which can differ only for a result of another store
-        if trained.identity["parameters"]["model"].get(key, {}).get("path") != context.fingerprints.contents(module):
+        keyed = trained.identity["parameters"]["model"].get(key)
+        if keyed and keyed["path"] != context.fingerprints.contents(module):
             raise InputError(
                 f"{module.path} is not what {stage.trained!r} was trained with. Restore it, or train again."
             )

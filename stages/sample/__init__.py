@@ -11,7 +11,8 @@ from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_v
 
 from outcrop.pipeline.devices import choose_device
 from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.importing import beside, import_named, module_files
+from outcrop.pipeline.importing import beside, import_named
+from outcrop.pipeline.modules import module_files
 from outcrop.pipeline.parameters import Count, Number, Seed, Whole, recipe_folder
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sources import Source
@@ -111,7 +112,7 @@ class Sample(TableStage):
         if not self._files:
             return BUILT_IN[self.algorithm][0]
         try:
-            with beside(self._folder, afresh):
+            with beside(self._folder, self._files, afresh):
                 found = import_named(self.algorithm, self._files)
         except Exception as error:
             raise InputError(

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
 
-from outcrop.pipeline.importing import module_files
+from outcrop.pipeline.modules import module_files
 from outcrop.pipeline.parameters import Count, Number, Parameters, recipe_folder
 from outcrop.pipeline.sources import Source
 

@@ -49,7 +49,7 @@ class TracedModel(Model):
         super().__init__(keys, features, classes, seed)
         self._task, self._embeddings = task, embeddings
         self._columns: Tensor | None = None  # the graph's column for each of the model's, if their orders differ
-        with beside(keys.folder), torch.random.fork_rng(devices=[]):
+        with beside(keys.folder, keys.modules), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self._module = _construct(keys)
             exact.prepare(self._module)
