@@ -42,11 +42,12 @@ def test_a_header_holds_in_a_folder(tmp_path, header, parts, path):
         "Exported today\n" + MARKET.format(2) + ONE + TWO,
         "% sym posweighted undirected\n2,1,0.5\n3,2,4\n% the end\n",
         "% sym positive\n% 2 3 3\n2 1 0.25 7\n2 1 0.25 8\n3 2 4 9\n",  # it counts distinct pairs
+        '"% sym posweighted",,\n"% 2 3 3",,\n"2","1","0.5"\n"3","2","4"\n',
         MARKET.format(2) + "2 1 5.0D-01\n3 2 4.d0\n",
         MARKET.format(2) + "002 001 0.5\n+3 02 4\n",
         b"%%MatrixMarket matrix coordinate real hermitian\n  % caf\xe9\n\t%\n 3 3 2\n2 1 0.5\n  % a b\n3 2 4\n",
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_spellings_of_konect_and_matrix_market(tmp_path, content):
     assert edges_of(ingest(tmp_path, {"edges.txt": content})[0]) == BOTH_WAYS

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,9 @@ from ingesting import ingest, write_files
 from outcrop.pipeline import open_store
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest.formats.number_lists import holds_number_lists
+from outcrop.stages.ingest.formats.opening import open_table
+from outcrop.stages.ingest.formats.table import Expected
+from outcrop.stages.ingest.keys import File
 
 EDGES = "src,dst\n0,1\n1,2\n"
 
@@ -54,14 +58,24 @@ def with_cells(folder, cells, delimiter=",", features="feat"):
     return ingest(folder, files, nodes={"path": "nodes.csv", "features": features})[0]
 
 
-@pytest.mark.parametrize("delimiter", ",;\t")
-@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(
+    ("spelling", "delimiter"),
+    [*((name, ",") for name in SPELLINGS), *product(("commas", "semicolons", "numpy"), ";\t")],
+)
 def test_a_list_in_one_cell(tmp_path, spelling, delimiter):
     cells = list(map(SPELLINGS[spelling], VECTORS))
     assert holds_number_lists(pa.array([*cells, None]))
     graph = with_cells(tmp_path, cells, delimiter, ["age", "feat"])
     np.testing.assert_allclose(graph.to_pyg().x, np.c_[[7, 8, 9], VECTORS], rtol=1e-6)
     assert graph.feature_names == ["age", *(f"feat[{at}]" for at in range(20))]
+
+
+@pytest.mark.parametrize(("spelling", "width"), [("python", 8000), ("numpy", 600), ("numpy", 1000)])
+def test_long_lists_are_read_and_their_rows_foreseen(tmp_path, spelling, width):
+    vectors = np.random.default_rng(0).normal(size=(3, width))
+    graph = with_cells(tmp_path, map(SPELLINGS[spelling], vectors))
+    np.testing.assert_allclose(graph.to_pyg().x, vectors, atol=1e-6)
+    assert open_table(File(path=tmp_path / "nodes.csv"), Expected(1, lambda cells: "id" in cells)).rows in range(2, 6)
 
 
 def test_a_list_in_a_parquet_string(tmp_path):

@@ -48,7 +48,7 @@ class Layout:
     all_marked_are_comments: bool = False
     decimal_commas: bool = False  # some were seen
     quotes: bool = False  # some were seen
-    line_bytes: int = 16
+    row_bytes: int = 16
 
 
 def read_head(path: Path, skip: int = 0) -> list[Line]:
@@ -170,8 +170,15 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
         decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
         quotes=any('"' in text for number, text in head if rows and number >= rows[0].line),
-        line_bytes=sum(len(text) for _, text in head[len(head) // 2 :]) // (len(head) - len(head) // 2),
+        row_bytes=_row_bytes(head, rows),
     )
+
+
+def _row_bytes(head: Sequence[Line], rows: Sequence[Row]) -> int:
+    """A row may take many lines, as a vector that NumPy printed does, and even more than the head has."""
+    later = head[len(head) // 2 :]
+    lines = sum(row.last_line - row.line + 1 for row in rows) / len(rows) if rows else len(head)
+    return int(lines * sum(len(text) for _, text in later)) // len(later)
 
 
 def continue_layout(path: Path, first: Layout, expected: Expected) -> Layout:

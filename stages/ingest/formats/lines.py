@@ -21,7 +21,7 @@ MARKS = ("#", "%")
 COMMENT = r"[#%]([ \t\r\n#%]|$)"  # a comment in any file, where `#7` could be an id
 ATTRIBUTES = r"^(\S+ \S+) \{.*\}\s*$"  # as networkx ends an edge; they count as one cell
 MOST_TITLES = 20
-MAX_LINE = 4 * MIB
+MAX_LINE, MAX_CELL = 4 * MIB, MIB
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 NUMBER = re.compile(r"[-+]?(\d+|[.,]\d+)([.,]\d+)*\.?([eE][-+]?\d+)?")
 
@@ -107,6 +107,7 @@ def split_rows(
         if first:
             raise csv.Error("it never closes")
 
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))  # the default is too small for a long list of features
     try:
         for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True):
             yield Row(first, [cell.strip(PADDING) for cell in cells], marked, last)

@@ -75,7 +75,8 @@ def _together(promises: Sequence[Promise | None]) -> Promise | None:
 
 
 def _filled_lines(path: Path, skip: int = 0) -> Iterator[Line]:
-    stripped = ((number, text.strip(PADDING + "\r\n")) for number, text in read_lines(path, skip))
+    """Leave out the quotes and the empty cells that a spreadsheet puts around a line."""
+    stripped = ((number, text.strip(PADDING + '\r\n",;')) for number, text in read_lines(path, skip))
     return (line for line in stripped if line[1])
 
 

@@ -58,7 +58,7 @@ class TextTable(Table):
         self.decimal_comma = layout.delimiter == ";"
         self.points_group = self.decimal_comma and layout.decimal_commas
         size = path.stat().st_size * (USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
-        self.rows = size // layout.line_bytes
+        self.rows = size // layout.row_bytes
         self._keep_empty, self._quoting = keep_empty, quoting or quoting_of([path], layout.delimiter)
         self._comment = "[#%]" if layout.all_marked_are_comments else COMMENT
         self._noted: dict[str, list[int]] = {}  # what was done -> the first few lines
