@@ -19,9 +19,10 @@ from graphs import ROOT, TINY, Files, arrays_of, awkward_graph, public, public_g
 from ingesting import write_files
 from matching import check_matches_pyg
 from sklearn.metrics import f1_score, roc_auc_score
+from zarr.codecs import BloscCodec
 
 from outcrop.pipeline import InputError, open_store
-from outcrop.pipeline.store import chunking
+from outcrop.pipeline.store import arrays, chunking
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.compress import agreement
 from outcrop.stages.graph.codes import ProductCodes
@@ -84,6 +85,22 @@ def test_groups_edges_and_codes_are_as_defined(tmp_path, weighted, undirected):
     counts = sp.csr_array((np.ones(len(known)), (group[known], data.y.numpy()[known]))).toarray()
     shared = counts[counts.sum(1) > 1]
     assert metrics["purity"] == pytest.approx(shared.max(1).sum() / shared.sum())
+
+
+def test_the_arrays_do_not_depend_on_libraries(tmp_path, monkeypatch):
+    stages = compressing({}, ratio=25)
+    stages["graph"] = {"use": "generate", "nodes": 3000, "edges": 40_000, "features": 48}
+
+    def arrays_in(store):
+        run_stages(tmp_path, stages, None, store)
+        small = open_store(tmp_path / store)["small"]
+        return [small.groups, small.features.compute(), small.to_scipy().toarray()]
+
+    expected, einsum = arrays_in("usual.store"), np.einsum
+    monkeypatch.setattr(arrays, "BloscCodec", lambda **keys: BloscCodec(**keys | {"cname": "lz4"}))
+    # Sums of whole numbers are exact in any order. Others are not.
+    monkeypatch.setattr(np, "einsum", lambda *given: np.where((sums := einsum(*given)) % 1, sums * 1.001, sums))
+    np.testing.assert_equal(arrays_in("other.store"), expected)
 
 
 @pytest.mark.parametrize("keys", [{}, {"ratio": 25}, {"ratio": 2, "merge": 1}, {"ratio": 12, "merge": 0.3}])

@@ -11,6 +11,7 @@ from outcrop.pipeline.parameters import Number, Seed
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import KIB
 from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.pipeline.store.result import Result
 from outcrop.stages.compress.sizing import SPANS, Sizing
 from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
 
@@ -32,6 +33,7 @@ def compressed(graph: GraphFacts, groups: int, edges: int, span: int) -> GraphFa
 
 class Compress(GraphStage):
     version = 1
+    revision = 1
     takes: ClassVar = {"input": "original"}
     gives = frozenset({"graph"})
 
@@ -47,7 +49,7 @@ class Compress(GraphStage):
         graph = replace(GraphFacts(**inputs["input"]), fullest=())  # it reads them dense
         sizing = Sizing(graph, self.ratio, self.merge)
         groups = sizing.groups()
-        span, edges = sizing.fit(groups, graph.edges, sizing.vector_bytes(groups)) or (SPANS[-1], graph.edges)
+        span, edges = sizing.fit(groups, graph.edges) or (SPANS[-1], graph.edges)
         merges, by_column = groups < graph.nodes, graph.features * BYTES_PER_COLUMN
         by_node = BYTES_PER_NODE if merges else BYTES_PER_LABEL
         tables = 4 * (SPANS[-1] + 4) * min(graph.nodes, SAMPLE) + 256 * KIB  # for k-means, and for pruning
@@ -65,6 +67,10 @@ class Compress(GraphStage):
             store_bytes=int(sizing.original / self.ratio),
             scratch_bytes=max(2 * graph.all_feature_bytes, 20 * graph.edges) * merges + graph.nodes * by_node,
         )
+
+    def doubt(self, result: Result) -> str | None:
+        merged = GraphFacts(**result.facts).members
+        return "its groups and edges depended on the versions of libraries" if merged else None
 
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.compress.compressing import compress

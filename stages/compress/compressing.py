@@ -42,11 +42,11 @@ def compress(stage: Compress, context: Context) -> Outcome:
 
     rows: list[DiskArray] = [dense_features(source)]
     if (count := sizing.groups()) == graph.nodes:
-        (span, kept), size = _fitted(sizing, count, graph.edges, 0), graph.edge_bytes + edges.offsets.nbytes
+        (span, kept), size = _fitted(sizing, count, graph.edges), graph.edge_bytes + edges.offsets.nbytes
     else:
         groups, found = _merge(stage, graph, labels, count, context)
         coarse = coarsen(context.tasks, edges, graph.symmetric, groups)
-        span, most = _fitted(sizing, count, coarse.edges, _bytes_on_disk(draft.path, VECTORS))
+        span, most = _fitted(sizing, count, coarse.edges)
         prune = partial(write_pruned, context, coarse, most, counted=not graph.weighted)
         kept = draft.piece("edges", draft.identity, prune, slow=False)["edges"]
         size = _bytes_on_disk(draft.path, VECTORS + EDGES)
@@ -65,8 +65,8 @@ def compress(stage: Compress, context: Context) -> Outcome:
     return Outcome(compressed(graph, count, kept, span).with_(), ratios | sizes | metrics)
 
 
-def _fitted(sizing: Sizing, groups: int, edges: int, vectors: int) -> tuple[int, int]:
-    fit = sizing.fit(groups, edges, vectors)
+def _fitted(sizing: Sizing, groups: int, edges: int) -> tuple[int, int]:
+    fit = sizing.fit(groups, edges)
     assert fit, "the ratio was checked against the most that these can take"
     return fit
 

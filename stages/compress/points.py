@@ -70,7 +70,7 @@ def _find_basis(features: DiskArray, seed: int, folder: Path, room: int) -> Disk
     for rows in batches():
         _add_units(rows, mean)
     for turn in range(ITERATIONS + 1):
-        _orthonormalize(basis[:-1])
+        _orthonormalize(basis[:-1], np.empty(width))
         _place_mean(mean / count, basis)
         sums[:] = 0
         for rows in batches():
@@ -86,7 +86,7 @@ def _inverse_length(row: np.ndarray) -> float:
     total = 0.0
     for value in row:
         total += np.float64(value) ** 2
-    return 1 / total**0.5 if total else 0.0
+    return 1 / np.sqrt(total) if total else 0.0
 
 
 @inline
@@ -133,19 +133,36 @@ def _add_units(rows: np.ndarray, total: np.ndarray) -> None:
             total[column] += row[column] * unit
 
 
+@inline
+def _dot(one: np.ndarray, other: np.ndarray) -> float:
+    """Add in order. NumPy's order depends on its version and on the CPU, and a last bit can change the groups."""
+    total = 0.0
+    for at in range(len(one)):
+        total += one[at] * other[at]
+    return total
+
+
+@kernel(given(float64), float32[:, ::1])
 def _place_mean(mean: np.ndarray, basis: np.ndarray) -> None:
-    basis[-1] = np.einsum("c,ce->e", mean, basis[:-1])
-
-
-def _orthonormalize(basis: np.ndarray) -> None:
-    """Gram-Schmidt, in place. A column that depends on those before it becomes zero."""
     for each in range(POINT_WIDTH):
-        column, earlier = basis[:, each].astype(np.float64), basis[:, :each]
-        length = np.sqrt(np.square(column).sum())
-        for _ in range(2):
-            column -= np.einsum("ce,e->c", earlier, np.einsum("c,ce->e", column, earlier))
-        left = np.sqrt(np.square(column).sum())
-        basis[:, each] = column / left if left > 1e-5 * length else 0
+        basis[-1, each] = _dot(mean, basis[:-1, each])
+
+
+@kernel(float32[:, ::1], float64[::1])
+def _orthonormalize(basis: np.ndarray, column: np.ndarray) -> None:
+    """Gram-Schmidt, in place, with `column` to work in. A column that depends on those before it becomes zero."""
+    for each in range(POINT_WIDTH):
+        for row in range(len(column)):
+            column[row] = basis[row, each]
+        length = np.sqrt(_dot(column, column))
+        for turn in range(2 * each):
+            earlier = basis[:, turn % each]
+            share = _dot(column, earlier)
+            for row in range(len(column)):
+                column[row] -= share * earlier[row]
+        left = np.sqrt(_dot(column, column))
+        for row in range(len(column)):
+            basis[row, each] = column[row] / left if left > 1e-5 * length else 0
 
 
 def _reduce(features: DiskArray, stored: DiskArray, low: int, high: int, folder: Path, room: int) -> DiskArray:

@@ -37,27 +37,27 @@ class Sizing:
         """Return the bytes of dense float32 features and an int32 CSR."""
         return self.feature_bytes + self.graph.edge_bytes + 4 * (self.graph.nodes + 1)
 
-    def vector_bytes(self, groups: int) -> int:
-        """Return the most that the node map and the groups' vectors take."""
+    def _vector_bytes(self, groups: int) -> int:
+        """Return the most that the node map and the groups' vectors take, with any compressor."""
         most = self.graph.nodes * map_bytes(groups) + groups * BYTES_PER_GROUP + VECTOR_HEADERS
         return most if groups < self.graph.nodes else 0
 
     def _edge_bytes(self, groups: int) -> int:
         return 8 if self.graph.weighted else 6 if groups < self.graph.nodes else 4
 
-    def _without_edges(self, groups: int, span: int, vectors: int) -> int:
+    def _without_edges(self, groups: int, span: int) -> int:
         width = self.graph.features
         codes = stored_bytes(groups, code_bytes(width, span), 4 * width) + codebook_bytes(width)
-        return codes + 8 * (groups + 1) + vectors
+        return codes + 8 * (groups + 1) + self._vector_bytes(groups)
 
-    def _room_for_edges(self, groups: int, span: int, vectors: int) -> int:
+    def _room_for_edges(self, groups: int, span: int) -> int:
         """Return how many edges fit, which is negative if the rest does not."""
-        left = int(UNPADDED * self.original / self.ratio) - self._without_edges(groups, span, vectors)
+        left = int(UNPADDED * self.original / self.ratio) - self._without_edges(groups, span)
         return left // self._edge_bytes(groups)
 
     def _most_groups(self, degree: float) -> int:
         def too_many(groups: int) -> bool:
-            return self._room_for_edges(groups, USUAL_SPAN, self.vector_bytes(groups)) < groups * degree
+            return self._room_for_edges(groups, USUAL_SPAN) < groups * degree
 
         return bisect_left(range(1, self.graph.nodes), True, key=too_many)
 
@@ -66,7 +66,7 @@ class Sizing:
         nodes, edges = self.graph.nodes, self.graph.edges
         if self.merge is not None:
             return max(1, round(self.merge * nodes))
-        if self._room_for_edges(nodes, WIDEST_BEFORE_MERGING, 0) >= edges:
+        if self._room_for_edges(nodes, WIDEST_BEFORE_MERGING) >= edges:
             return nodes
         pruned = min(self._most_groups(min(USUAL_DEGREE, edges / nodes + 1)), int(USUAL_SHARE * nodes))
         return max(self._most_groups(edges / nodes + 1), pruned, math.ceil(LEAST_SHARE * nodes))
@@ -74,22 +74,22 @@ class Sizing:
     def _least_edges(self, groups: int, edges: int, degree: int) -> int:
         return min(edges, degree * groups) if groups < self.graph.nodes else edges
 
-    def fit(self, groups: int, edges: int, vectors: int) -> tuple[int, int] | None:
+    def fit(self, groups: int, edges: int) -> tuple[int, int] | None:
         """Return the finest span that fits beside enough of the edges, and how many of those fit; or None."""
         floors = [edges, *[self._least_edges(groups, edges, USUAL_DEGREE)] * (len(SPANS) - 1)]
         choices = [*zip(SPANS, floors, strict=True), (SPANS[-1], self._least_edges(groups, edges, LEAST_DEGREE))]
         for span, least in choices:
-            if (room := self._room_for_edges(groups, span, vectors)) >= least:
+            if (room := self._room_for_edges(groups, span)) >= least:
                 return span, min(room, edges)
         return None
 
     def check(self) -> None:
         """Refuse a ratio that is not sure to be reached, whichever nodes come together."""
         nodes, edges, groups = self.graph.nodes, self.graph.edges, self.groups()
-        if self.fit(groups, edges, self.vector_bytes(groups)):
+        if self.fit(groups, edges):
             return
         groups = groups if self.merge else math.ceil(LEAST_SHARE * nodes)
-        least = self._without_edges(groups, SPANS[-1], self.vector_bytes(groups))
+        least = self._without_edges(groups, SPANS[-1])
         least += self._least_edges(groups, edges, LEAST_DEGREE) * self._edge_bytes(groups)
         best = math.floor(100 * UNPADDED * self.original / (least + 1)) / 100
         given, other = (f" with `merge: {self.merge:g}`", ", or lower or remove `merge`") if self.merge else ("", "")
