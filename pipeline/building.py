@@ -16,6 +16,8 @@ from outcrop.pipeline.progress import WAITING, Progress
 from outcrop.pipeline.sources import find_sources
 from outcrop.pipeline.stage import Outcome
 from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.store.files import checksum
+from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.locks import claimed, clear
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks import Tasks
@@ -60,7 +62,7 @@ class Builder:
     def _journal(self, folder: Path, scratch: Path) -> Journal:
         if not self.step.stage.spreads:
             return Journal(folder, scratch)
-        stamps = self.plan.fingerprints.stamps(self.step.stage)
+        stamps = list(self.plan.fingerprints.files(self.step.stage).values())
         return Journal(
             folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps, self.basis.record()]
         )
@@ -79,9 +81,10 @@ class Builder:
         plan, step, progress = self.plan, self.step, self.progress
         waiting = partial(progress.say, WAITING)
         with Draft(plan.store, folder, step.identity, self.basis, step.forced, journal, waiting) as draft:
-            sources = [source.files()[0] for _, source in find_sources(step.stage)]
-            self.crew.check_sees([draft.path, scratch, *(each.path for each in self.inputs.values()), *sources])
-            tasks = Tasks(self.crew, scratch, progress, journal)
+            sources = [source for _, source in find_sources(step.stage)]
+            manifests = (each.path / "zarr.json" for each in self.inputs.values())
+            files = plan.fingerprints.files(step.stage) | {path: (stamp(path), checksum(path)) for path in manifests}
+            tasks = Tasks(self.crew.seeing([folder, scratch], sources, files), scratch, progress, journal)
             context = Context(
                 self.inputs, draft, plan.recipe.resources, tasks.budget, tasks, progress, plan.fingerprints
             )

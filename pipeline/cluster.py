@@ -1,30 +1,33 @@
 """Tasks on a dask.distributed cluster whose workers share the store's file system."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from importlib import import_module
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, Self
 from uuid import uuid4
 
 import distributed
 
 from outcrop.pipeline.building import Work, package_of
 from outcrop.pipeline.crew import Call, Crew, Finished
-from outcrop.pipeline.errors import BudgetError, ClusterError, InputError, OutcropError
+from outcrop.pipeline.errors import BudgetError, ClusterError, InputError, OutcropError, WorkerError
 from outcrop.pipeline.journal import code_version
-from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import Budget, measured_overhead
+from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.resources import Resources
 from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.sources import Source
+from outcrop.pipeline.store.files import to_json
+from outcrop.pipeline.store.keys import Keyed
+from outcrop.pipeline.workers import Requirements, Size, inspect, run_task
 
 CONNECT_SECONDS, POLL_SECONDS = 8, 2
 WORKER_SECONDS = 60  # without any worker, before giving up
-WORKER_SHARE = 0.75  # of a worker's memory limit; at 0.8 Dask pauses it
 
 
 @contextmanager
@@ -44,38 +47,6 @@ def connected(address: str | None) -> Iterator[Any]:
         yield client
 
 
-class _Worker(NamedTuple):
-    code: str
-    threads: int
-    buffers: int  # for each thread
-
-
-def _inspect(package: str, modules: list[str], dask_worker: Any) -> _Worker:
-    """On a worker: load the stages, and then see what is left."""
-    for module in modules:
-        import_module(module)
-    system.release_freed_memory()
-    threads, limit = dask_worker.state.nthreads, dask_worker.memory_manager.memory_limit or system.allowed_memory()
-    each = (int(limit * WORKER_SHARE) - measured_overhead(threads)) // threads
-    return _Worker(code_version(package), threads, each)
-
-
-async def _inspect_in_thread(package: str, modules: list[str], dask_worker: Any) -> Any:
-    """Loading may compile kernels for longer than a worker can leave its scheduler unanswered."""
-    return await asyncio.to_thread(_inspect, package, modules, dask_worker)
-
-
-def _unseen(paths: Sequence[Path]) -> list[Path]:
-    return [path for path in paths if not path.exists()]
-
-
-def _on_worker(call: Call) -> Any:
-    try:
-        return call()
-    finally:
-        system.release_freed_memory()
-
-
 class Cluster(Crew):
     """`threads` counts those of all workers, and a budget is what any one of them may hold."""
 
@@ -87,15 +58,28 @@ class Cluster(Crew):
             raise OutcropError(
                 f"the cluster has no worker after {WORKER_SECONDS} s. Start some with `dask worker`."
             ) from error
-        code = code_version(package := package_of(works[0]))
-        answers = client.run(_inspect_in_thread, package, [work.__module__ for work in works], on_error="return")
+        package = package_of(works[0])
+        self._client = client
+        self._needed = Requirements(package, code_version(package), tuple(work.__module__ for work in works))
+        sizes = self._inspect()
+        super().__init__(resources, sum(size.threads for size in sizes), 0)
+        self._each, self._workers = min(size.buffers for size in sizes), len(sizes)
+        self._needed = replace(self._needed, overhead=min(size.overhead for size in sizes))
+
+    def _inspect(self) -> list[Size]:
+        """Check the workers that are there now. One that has just died does not count."""
+        answers = self._client.run(inspect, self._needed, on_error="return")
         for address, answer in answers.items():
-            if isinstance(answer, Exception) or answer.code != code:
-                found = f"fails with {answer!r}" if isinstance(answer, Exception) else f"has Outcrop {answer.code}"
-                raise InputError(f"the worker {address} {found}. Give it this Outcrop, {code}, and restart it.")
-        super().__init__(resources, sum(answer.threads for answer in answers.values()), 0)
-        self._each = min(answer.buffers for answer in answers.values())
-        self._client, self._workers = client, len(answers)
+            if isinstance(answer, WorkerError):
+                raise answer
+            if isinstance(answer, Exception) and not isinstance(answer, OSError):
+                raise WorkerError(
+                    f"the worker {address} fails with {answer!r}. Give it this Outcrop, {self._needed.code}, and "
+                    "restart it."
+                )
+        if not (sizes := [answer for answer in answers.values() if isinstance(answer, Size)]):
+            raise ClusterError("no worker of the cluster answers. See their logs, and run again.")
+        return sizes
 
     def __str__(self) -> str:
         return (
@@ -109,18 +93,20 @@ class Cluster(Crew):
     def sharing(self) -> int:
         return 1
 
-    def check_sees(self, paths: Sequence[Path]) -> None:
-        for address, unseen in self._client.run(_unseen, paths, on_error="ignore").items():
-            if unseen:
-                raise InputError(
-                    f"the worker {address} cannot see {unseen[0]}. Put the store, the scratch folder and the "
-                    "inputs on a file system that every worker has at the same path."
-                )
+    def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
+        notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
+        for note in notes:
+            note.write_text(to_json({str(path): entry for path, entry in files.items()}))
+        crew = copy(self)
+        crew._needed = replace(self._needed, notes=notes, sources=tuple(sources))
+        crew._inspect()
+        return crew
 
     def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
         name, ended = label.replace(" ", "-"), SimpleQueue[Any]()
         pending = {
-            self._client.submit(_on_worker, call, key=f"{name}-{uuid4().hex}"): at for at, call in enumerate(calls)
+            self._client.submit(partial(run_task, self._needed, each, call), key=f"{name}-{uuid4().hex}"): at
+            for at, call in enumerate(calls)
         }
         failure: Exception | None = None
         try:
@@ -144,6 +130,8 @@ class Cluster(Crew):
             ) from failure
         if isinstance(failure, CancelledError):
             raise ClusterError(f"the scheduler was lost while {label}. Start it, and run again.") from failure
+        if failure and not isinstance(failure, OutcropError):
+            self._inspect()  # a worker with another Outcrop may have joined, and been unable to load its task
         if failure:
             raise failure
 

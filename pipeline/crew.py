@@ -6,13 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import dask.local
 
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.resources import Resources
+from outcrop.pipeline.sources import Source
+from outcrop.pipeline.store.keys import Keyed
 
 Call = Callable[[], Any]
 Finished = Callable[[int, Any], None]  # takes a call's number and its result, on the thread that asked
@@ -37,8 +39,9 @@ class Crew(ExitStack):
         """Return how many tasks can draw on one budget at once."""
         return self.threads
 
-    def check_sees(self, paths: Sequence[Path]) -> None:
-        """Refuse paths that tasks could not open."""
+    def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
+        """Return the crew for one stage, whose tasks write in `folders` and read `files` as they were keyed."""
+        return self
 
     def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
         """Make calls that each hold `each` bytes."""

@@ -34,6 +34,10 @@ class ClusterError(OutcropError):
     """The scheduler or the workers were lost. What they had finished is good."""
 
 
+class WorkerError(ClusterError, InputError):
+    """A worker was refused before it ran any task."""
+
+
 @contextmanager
 def placed(place: str) -> Iterator[None]:
     """Begin the message of any expected failure with where it happened."""

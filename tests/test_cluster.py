@@ -14,6 +14,7 @@ from ingesting import ingest
 
 from outcrop.pipeline import InputError, cluster
 from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.workers import Size
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +108,45 @@ def test_workers_are_checked_first(tmp_path, client, monkeypatch):
     monkeypatch.setattr(cluster, "code_version", lambda _: "0.0 (other)")
     with pytest.raises(InputError, match=r"has Outcrop .* Give it this Outcrop, 0\.0"):
         ingest(tmp_path, files, resources)
+
+
+@pytest.fixture
+def two_copies(tmp_path, client, monkeypatch):
+    """Return a path that leads the client to `here`, and the workers to `there`."""
+    for name in ("here", "there"):
+        (tmp_path / name / "edges").mkdir(parents=True)
+        for part in (1, 2):
+            (tmp_path / name / f"edges/{part}.csv").write_text(f"src,dst\n{part},3\n")
+    client.run(os.chdir, tmp_path / "there")
+    monkeypatch.chdir(tmp_path / "here")
+    return "/proc/self/cwd/edges"
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(("file", "message"), [("2.csv", r"other contents at .*2\.csv"), ("3.csv", r"sees .*3\.csv")])
+def test_a_worker_with_another_copy_is_refused(tmp_path, client, two_copies, monkeypatch, late, file, message):
+    (tmp_path / "there/edges" / file).write_text("src,dst\n2,4\n")
+    if late:  # the client's own checks then reach no worker
+        monkeypatch.setattr(cluster.Cluster, "_inspect", lambda _: [Size(1, 600 << 20, 400 << 20)])
+    with pytest.raises(InputError, match=message):
+        ingest(tmp_path, {}, {"cluster": client.scheduler.address}, edges=two_copies)
+    assert not list(tmp_path.glob("test.store/results/*"))
+
+
+def test_a_true_copy_will_do(tmp_path, client, two_copies):
+    graph = {"use": "ingest", "edges": two_copies}
+    there = run_stages(tmp_path, {"graph": graph}, {"cluster": client.scheduler.address})
+    assert contents(there) == contents(run_stages(tmp_path, {"graph": graph}, None, "embedded.store"))
+
+
+def test_a_late_worker_needs_this_outcrop_and_the_memory_of_the_first(tmp_path, client, monkeypatch):
+    resources, stages = {"cluster": client.scheduler.address}, {"graph": {"use": "generate", "nodes": 9, "edges": 9}}
+    monkeypatch.setattr(cluster.Cluster, "_inspect", lambda _: [Size(1, 8 << 30, 768 << 20)])
+    with pytest.raises(InputError, match=r"joined with 0 ?B for each thread"):
+        run_stages(tmp_path, stages, resources)
+    monkeypatch.setattr(cluster, "code_version", lambda _: "0.0 (other)")
+    with pytest.raises(InputError, match=r"has Outcrop .* Give it this Outcrop, 0\.0"):
+        run_stages(tmp_path, stages, resources)
 
 
 def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):

@@ -16,8 +16,10 @@ from outcrop.pipeline.store.store import Store
 # A file system's clock ticks coarsely, so a file this fresh could change again and keep its times.
 SETTLED_NANOSECONDS = 100_000_000
 
+Keyed = dict[Path, tuple[list[int], str]]  # each file's stamp and checksum
 
-def _stamp(path: Path) -> list[int]:
+
+def stamp(path: Path) -> list[int]:
     # The change time catches an edit that puts the modification time back, as `cp -p` and rsync do.
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -29,7 +31,7 @@ class Fingerprints:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._remembered = store.read_index("sources")
-        self._seen: dict[Path, tuple[list[int], str]] = {}
+        self._seen: Keyed = {}
         self._listed: dict[str, list[Path]] = {}
 
     def identify(self, parameters: Parameters, exclude: Set[str] = frozenset()) -> dict[str, Any]:
@@ -58,28 +60,27 @@ class Fingerprints:
         if path not in self._seen:
             if not path.is_file():
                 raise InputError(f"{path} is missing, or is not a plain file. Restore it.")
-            name, stamp = self._store.relative(path), _stamp(path)
-            settled = time.time_ns() - stamp[2] > SETTLED_NANOSECONDS
+            name, now = self._store.relative(path), stamp(path)
+            settled = time.time_ns() - now[2] > SETTLED_NANOSECONDS
             *old_stamp, value = self._remembered.get(name, [""])
-            if old_stamp != stamp:
+            if old_stamp != now:
                 try:
                     value = checksum(path)
                 except OSError as error:
                     raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
                 if settled:
-                    self._remembered[name] = [*stamp, value]
-            self._seen[path] = stamp, value
+                    self._remembered[name] = [*now, value]
+            self._seen[path] = now, value
         return self._seen[path][1]
 
-    def stamps(self, parameters: Parameters) -> list[list[int]]:
-        """Return what tells whether the files have been touched at all."""
-        return [self._seen[file][0] for _, source in find_sources(parameters) for file in self._listed[repr(source)]]
+    def files(self, parameters: Parameters) -> Keyed:
+        return {file: self._seen[file] for _, source in find_sources(parameters) for file in self._listed[repr(source)]}
 
     def check_unchanged(self, parameters: Parameters) -> None:
         """Refuse to store a result under the key of contents that it may not have read."""
         for _, source in find_sources(parameters):
             files = self._listed[repr(source)]
-            same = all(file.exists() and _stamp(file) == self._seen[file][0] for file in files)
+            same = all(file.exists() and stamp(file) == self._seen[file][0] for file in files)
             if not same or source.files() != files:
                 raise InputError(f"{source.path} changed during the run. Run again once it is complete.")
 
