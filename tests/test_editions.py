@@ -1,5 +1,6 @@
 """What was built on a replaced result is built again."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import yaml
 
 from outcrop.pipeline import OutcropError, open_store, run
 from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.store.result import manifest_checksum
 from outcrop.stages.ingest import Ingest
 
 STAGES = """
@@ -101,3 +103,13 @@ def test_a_doubted_result_that_comes_out_the_same_keeps_its_dependants(released,
     monkeypatch.setattr(Ingest, "revision", Ingest.revision + 1)
     monkeypatch.setattr(Ingest, "doubt", lambda *_: "a test doubts it")
     assert (ran(released, "model"), ran(released, "model")) == (["graph"], [])
+
+
+def test_a_released_store_gives_up_what_was_built_on_a_forced_result(released):
+    path = open_store(released.parent / "store")["model"].path / "zarr.json"
+    group = json.loads(path.read_text())
+    manifest = group["attributes"]["outcrop"]
+    manifest["created"] += 3600
+    manifest["checksum"] = manifest_checksum(manifest)
+    path.write_text(json.dumps(group))
+    assert [name for name in ran(released, "scores") if name != "graph"] == ["scores"]

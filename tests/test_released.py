@@ -22,7 +22,7 @@ def folder(request, tmp_path):
 
 
 def test_it_is_reused_and_gives_the_same_tables(folder):
-    assert {report["status"] for report in run(folder / "recipe.yaml").values()} == {"reused"}
+    assert [name for name, report in run(folder / "recipe.yaml").items() if report["status"] == "ran"] == ["small"]
     assert verify(Store(folder / "store"))[::2] == (12, [])
     tables = list(folder.glob("expected/*.csv"))
     assert len(tables) == 5
