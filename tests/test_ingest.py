@@ -44,7 +44,7 @@ def test_every_form_gives_the_same_graph(tmp_path, name, content):
     assert edges_of(graph) == sorted(EDGES)
 
 
-@pytest.mark.parametrize("odd", ["007", "NA", "1e5", "Zoë", "+7", "7.0", "0x7", "a,b", "#7", str(2**63)])
+@pytest.mark.parametrize("odd", ["007", "A12", "7.5", "Zoë", "+7", "12e34", "0x7", "a,b", "#7", str(2**63)])
 @pytest.mark.parametrize("listed", [False, True])
 def test_ids_are_integers_only_if_all_read_back_as_typed(tmp_path, odd, listed):
     files = {"edges.csv": f'src,dst\n7,10\n"{odd}",7\n'} | ({"nodes.csv": f'id\n7\n"{odd}"\n10\n'} if listed else {})
@@ -101,7 +101,7 @@ def test_dense_features(tmp_path, dtype, stored, order):
     [
         (["2", "0", "-1", "1"], [2, 0, -1, 1], [0, 1, 2]),
         (["10", "9.0", "", "NA"], [1, 0, -1, -1], [9, 10]),
-        (["pear", "NA", "NaN", "apple"], [2, 0, -1, 1], ["NA", "apple", "pear"]),
+        (["US", "NA", "NaN", "DE"], [2, 1, -1, 0], ["DE", "NA", "US"]),
         (["01", "1", "1", "2"], [0, 1, 1, 2], ["01", "1", "2"]),
     ],
 )
@@ -148,8 +148,6 @@ WEIGHTED = {"edges": {"path": "edges.csv", "weight": 2}}
         ({"edges.csv": "src,dst\n1,2\n\n3,\n"}, {}, "line 4: an id is empty"),
         ({"edges.csv": "src,dst\n1,2\n\n2,01\n", "nodes.csv": "id\n1\n2\n"}, {}, "line 4: unknown node '01'"),
         ({"edges.csv": "a,b\n" + "c,d\n" * 300 + "b,c\n"}, {}, "could be a header or an edge"),
-        ({"edges.csv": ",src,dst\n0,5,6\n"}, {}, "Name them in `edges.src`"),
-        ({"edges.csv": "dst,src\n5,6\n"}, {}, "Name them in `edges.src`"),
         ({"edges.csv": "1:2\n3:4\n"}, {}, "delimiter"),
         ({"edges.csv": ""}, {}, "is empty"),
         ({"edges.csv": "src,dst\n"}, {}, "A graph needs 1 to"),
@@ -177,10 +175,3 @@ def test_bad_input_is_named(tmp_path, files, keys, message):
     with pytest.raises(InputError, match=message):
         ingest(tmp_path, files, **keys)
     assert not list(tmp_path.glob("test.store/*/*"))
-
-
-def test_what_was_skipped_or_looks_wrong_is_said(tmp_path, capsys):
-    ingest(tmp_path, {"edges.csv": "Export\nsrc,dst\n1,2\n", "nodes.csv": "id,label\n1,Cat\n2,cat\n"})
-    said = capsys.readouterr().err
-    assert "edges.csv: skipped the title or comment on line(s) 1" in said
-    assert "'Cat' and 'cat' look alike" in said

@@ -7,8 +7,10 @@ from ingesting import write_files
 from test_datasets import graphbolt, ogb
 from typer.testing import CliRunner
 
-from outcrop.pipeline import run
+from outcrop.pipeline import InputError, run
 from outcrop.pipeline.cli import app
+from outcrop.pipeline.document import parse_yaml
+from outcrop.pipeline.starting import write_starter
 
 
 def init(folder):
@@ -84,3 +86,95 @@ def test_without_labels_it_stops_at_the_tiles_and_overwrites_nothing(tmp_path):
     assert list(run(tmp_path / "recipe.yaml")) == ["graph", "parts", "tiles"]
     (tmp_path / "recipe.yaml").write_text("mine")
     assert (init(tmp_path).exit_code, (tmp_path / "recipe.yaml").read_text()) == (2, "mine")
+
+
+RING = {"edges.csv": "src,dst\n" + "".join(f"{node},{(node + 1) % 12}\n" for node in range(12))}
+LABELS = {"labels.npy": np.arange(12) % 3}
+
+
+def rows(header, form, order=range(12)):
+    """`form` spells a row from its node n, a class k, a flag b and its opposite c, and a fraction f."""
+    return header + "".join(form.format(n=n, k=n % 3, b=n % 2, c=1 - n % 2, f=n + 0.5) + "\n" for n in order)
+
+
+def written(folder, files):
+    write_files(folder, RING | files)
+    text = write_starter(folder).read_text()
+    stages = parse_yaml(text, "recipe")["stages"]
+    return stages["graph"] | {"task": stages.get("model", {}).get("task")}, text
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {"nodes.csv": rows("name,key,class,is_train,test,a\n", "p{n},{n},{k},{b},{c},{f}")},
+            {
+                "nodes": {
+                    "path": "nodes.csv",
+                    "id": "key",
+                    "split": {"train": "is_train", "test": "test"},
+                    "label": "class",
+                    "features": ["a"],
+                }
+            },
+        ),
+        (
+            {"nodes.csv": rows("id,x,y,target,part\n", "{n},{f},{f},{k},train")},
+            {"nodes": {"path": "nodes.csv", "split": "part", "label": "target", "features": ["x", "y"]}},
+        ),
+        ({"features.csv": rows("", "{n},{f},{k}", range(11, -1, -1))}, {"task": None}),
+        ({"nodes.txt": rows("", "{n} {f} {f}")}, {"task": None}),
+        ({"labels.csv": rows("", "{k}"), "x.npy": np.eye(12)}, {"labels": {"path": "labels.csv", "header": False}}),
+        ({"labels.csv": rows("0\n", "{k}"), "x.npy": np.eye(12)}, {"labels": {"path": "labels.csv", "header": True}}),
+        ({"labels.csv": rows("", "{k}")}, {"labels": {"path": "labels.csv", "header": False}}),
+        ({"x.csv": rows("a,b\n", "{f},{k}"), **LABELS}, {"features": {"path": "x.csv", "header": True}}),
+        ({"labels.csv": rows("node,kind\n", "{n},{b}")}, {"task": "binary"}),
+        ({"labels.npy": np.eye(4)[np.arange(12) % 4, 1:]}, {"task": "multiclass", "unlabelled": [0]}),
+        ({"labels.npy": np.tri(12, 3)}, {"task": "multilabel"}),
+        ({"edges.csv": rows(",u,v\n", "{n},{n},{k}")}, {"edges": "edges.csv"}),
+    ],
+)
+def test_what_it_writes(tmp_path, files, expected):
+    keys, _ = written(tmp_path, files)
+    assert {key: keys[key] for key in expected} == expected
+    assert run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]["nodes"] == 12
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"nodes.csv": rows("id,x,y\n", "{n},{f},{f}")}, "or a coordinate.*`nodes.label`"),
+        ({"nodes.csv": rows("id,class,target\n", "{n},{k},{b}")}, "could be the label.*`nodes.label`"),
+        ({"nodes.csv": rows("id,category,is_fraud\n", "{n},{k},{b}")}, "could be the label.*`nodes.label`"),
+        ({"nodes.txt": rows("", "{n} {f} {f} {b}")}, "column 3 could be the label.*`nodes.label`"),
+        ({"nodes.csv": rows("id,label,train_mask_0,train_mask_1\n", "{n},{k},{b},{c}")}, "`nodes.split.train`"),
+        ({"nodes.csv": rows("id,label,fold\n", "{n},{k},{k}")}, "'fold' could hold it.*`split`"),
+        ({"nodes.csv": rows("id,label,age\n0,0,\n", "{n},{k},{f}", range(1, 12))}, "'age' could hold them.*`features`"),
+        ({"features.pt": b"", **LABELS}, "features.pt could hold them"),
+        ({"bow.npy": np.eye(12), **LABELS}, "bow.npy could hold them"),
+        ({"splits.npz": {"train": [0]}, **LABELS}, "splits.npz could hold it"),
+        ({"y_train.npy": [0, 1]}, "labels of one split"),
+        ({"labels.csv": rows("0\n", "{k}")}, "could be data, or a header"),
+        ({"labels.csv": rows("id,label\n", "{n},{k}", range(11, -1, -1)), "x.npy": np.eye(12)}, "x.npy has none"),
+    ],
+)
+def test_where_it_cannot_tell_it_stops(tmp_path, files, message):
+    with pytest.raises(InputError, match=message):
+        written(tmp_path, files)
+    assert not (tmp_path / "recipe.yaml").exists()
+
+
+def test_every_file_and_column_is_used_or_named(tmp_path):
+    files = {
+        "edges.csv": rows("src,dst,since\n", "{n},{k},2020"),
+        "nodes.csv": rows('id,label,a,city,"two\nlines"\n', "{n},{k},{f},Oslo,"),
+        "notes.pdf": b"",
+        "README.md": "",
+    }
+    assert [line.strip() for line in written(tmp_path, files)[1].splitlines() if "Not used" in line] == [
+        "# Not used: README.md",
+        "# Not used: notes.pdf",
+        "# Not used, of the columns of edges.csv: [since]",
+        '# Not used, of the columns of nodes.csv: [city, "two\\nlines"]',
+    ]

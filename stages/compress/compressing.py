@@ -37,7 +37,8 @@ def compress(stage: Compress, context: Context) -> Outcome:
     sizing = Sizing(graph, stage.ratio, stage.merge)
     sizing.check()
     draft.refer(source)
-    labels = Labels(source.cold("labels"), source.cold("split")) if graph.labels == "classes" and graph.train else None
+    has_classes = graph.labels in ("classes", "one-hot") and graph.train
+    labels = Labels(source.cold("labels"), source.cold("split")) if has_classes else None
     metrics: Facts = {"homophily": labels and _check_homophily(edges, labels, graph, context), "purity": None}
 
     rows: list[DiskArray] = [dense_features(source)]

@@ -39,7 +39,7 @@ class GraphFacts:
     features: int = 0
     feature_bytes: int = 4
     classes: int = 0
-    labels: str = "none"  # none, classes, lists (several to a node) or numbers; `classes` then counts the columns
+    labels: str = "none"  # none, classes, one-hot, lists (several to a node) or numbers; `classes` counts their columns
     train: int = 0  # labelled nodes in each split
     val: int = 0
     test: int = 0

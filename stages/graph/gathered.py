@@ -49,7 +49,7 @@ class NodeValues:
         if kind == "numbers":
             targets = self._rows("targets", rows)
             found["y"] = targets[:, 0] if targets.shape[1] == 1 else targets
-        elif kind == "lists":
+        elif kind in ("lists", "one-hot"):
             flags = np.unpackbits(self._rows("targets", rows), 1, self._facts.classes, "little")
             found["y"] = np.where(self._vectors["labels"][rows, None] < 0, np.float32("nan"), flags)
         elif "labels" in self._vectors:

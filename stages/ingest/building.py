@@ -7,31 +7,31 @@ from typing import Any
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.stage import Facts, Outcome
 from outcrop.stages.graph.adjacency import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sorting import Rules, task_count
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.discovery import endpoint_nodes, listed_nodes
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.entries import edge_entries
 from outcrop.stages.ingest.features import write_feature_names, write_features
 from outcrop.stages.ingest.formats.array import Array
 from outcrop.stages.ingest.formats.npz import SparseFile
-from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns, Table
+from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns
 from outcrop.stages.ingest.ids import NodeSet
-from outcrop.stages.ingest.inputs import Inputs, Numbered, SetLabels
+from outcrop.stages.ingest.inputs import Inputs, SetLabels
 from outcrop.stages.ingest.keys import RandomFeatures
 from outcrop.stages.ingest.labels import Labels, write_labels
 from outcrop.stages.ingest.matrices import as_array, row_bytes
 from outcrop.stages.ingest.nodes import NodeTable
 from outcrop.stages.ingest.scattering import scatter_labels
 from outcrop.stages.ingest.splits import write_split
+from outcrop.stages.ingest.structure import read_structure
 
 LABELS = {
     "none": "no labels",
     "classes": "{:,} classes",
+    "one-hot": "{:,} classes, one-hot",
     "lists": "lists of {:,} labels",
     "numbers": "{:,} number(s) as a label",
 }
@@ -39,13 +39,7 @@ LABELS = {
 
 def ingest(stage: Ingest, context: Context) -> Outcome:
     inputs, draft = Inputs.open(stage), context.draft
-    edges = inputs.edges
-    for line in inputs.remarks:
-        context.say(line)
-
-    nodes = _node_set(inputs, context)
-    for line in nodes.warnings:
-        context.say(f"warning: {line}")
+    edges, nodes = read_structure(stage, inputs, context)
     for key, array in (("features", inputs.features), ("labels", inputs.labels)):
         if isinstance(array, Array | SparseFile) and array.shape[0] != nodes.count:
             raise InputError(
@@ -54,7 +48,7 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
             )
 
     draft.piece("ids", nodes.identity, partial(_write_ids, nodes, context), slow=False)
-    facts = _write_targets(inputs, nodes, context) if inputs.labels or inputs.split else {}
+    facts = _write_targets(stage, inputs, nodes, context) if inputs.labels or inputs.split else {}
     if inputs.features:
         write = partial(write_features, context, inputs.features, nodes)
         facts |= draft.piece("features", _identify_features(inputs, nodes, context), write)
@@ -106,38 +100,7 @@ def _identify_features(inputs: Inputs, nodes: NodeSet, context: Context) -> Any:
     return context.identify(file)
 
 
-def _node_set(inputs: Inputs, context: Context) -> NodeSet:
-    tasks, budget, edges, listed = context.tasks, context.budget, inputs.edges, inputs.nodes
-    if isinstance(listed, Numbered):
-        return NodeSet(*listed)
-    if not listed and (
-        bare := next((each.table for each in (inputs.features, inputs.labels) if isinstance(each, Columns)), None)
-    ):
-        return NodeSet(
-            *Numbered.by_rows(tasks.run_one("counting rows", partial(_count_rows, bare), useful=0), bare.path)
-        )
-    table = listed.table if listed else edges.table
-    if listed:
-        read = partial(listed_nodes, table, listed.id, tasks.scratch)
-        nodes = tasks.run_one("reading ids", read, fixed=table.working_bytes, useful=4 * BYTES_PER_CELL * table.rows)
-    else:
-        # How many ids there are is known only afterwards, so the task may take what the budget has left.
-        free = budget.free - table.working_bytes
-        room = max(LEAST_ROOM, min(free // 8, MOST_ROOM, 8 * BYTES_PER_CELL * table.rows))
-        find = partial(endpoint_nodes, table, [edges.src, edges.dst], free - room, tasks.scratch)
-        found, needed = tasks.run_one("finding ids", find, fixed=table.working_bytes, useful=room, alone=True)
-        with budget.hold(table.working_bytes + needed + (room if found else max(LEAST_ROOM, needed // 7 + 1))):
-            assert found, "the budget has refused"
-            nodes = found
-    index = partial(nodes.indexed, table.place, tasks.scratch)
-    return tasks.run_one("indexing ids", index, fixed=nodes.index_bytes, useful=0)
-
-
-def _count_rows(table: Table, room: int) -> int:
-    return sum(len(cells) for _, (cells,) in table.read([0], room))
-
-
-def _write_targets(inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
+def _write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
     tasks, source, fixed = context.tasks, inputs.labels, nodes.index_bytes + nodes.count * BYTES_PER_NODE
     with ExitStack() as spills:
         if isinstance(source, SetLabels):
@@ -149,13 +112,17 @@ def _write_targets(inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
         )
         width = labels.width if isinstance(labels, Array) else len(labels.columns) if labels else 1
         fixed += row_bytes(labels) if isinstance(labels, Array) else 0
-        write = partial(_labels_and_split, labels, inputs, nodes, context.folder)
+        write = partial(_labels_and_split, stage, labels, inputs, nodes, context.folder)
         return tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
 
 
-def _labels_and_split(source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int) -> Facts:
-    labels, facts = write_labels(source, nodes.count, folder, room)
-    return facts | (write_split(inputs.split, labels, nodes, folder, room) if inputs.split else {})
+def _labels_and_split(
+    stage: Ingest, source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int
+) -> Facts:
+    labels, facts = write_labels(source, nodes.count, stage.unlabelled, folder, room)
+    return facts | (
+        write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room) if inputs.split else {}
+    )
 
 
 def _write_edges(edges: EdgeTable, nodes: NodeSet, rules: Rules, context: Context) -> Facts:

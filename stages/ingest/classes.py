@@ -2,8 +2,7 @@
 
 import math
 import re
-import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,11 @@ from outcrop.stages.ingest.formats.table import Table
 
 MAX_CLASSES = 100_000
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is a name
-MISSING = {"", "nan", "NaN", "-1", "-1.0"}  # among text labels, `NA` and `None` may be classes
+ALWAYS_MISSING = {"", "nan", "NaN", "null", "NULL"}
+MISSING_WORDS = {"unknown", "unlabelled", "unlabeled", "missing", "undefined", "?", "n/a", "#n/a", "<na>", r"\n"}
+MISSING_CLASSES = {-1, -99, -100, -999, -9999}  # where no other label is negative; -100 is torch's `ignore_index`
+
+Unlabelled = Sequence[Any] | None  # the recipe's key
 
 
 def distinct(cells: pa.Array) -> tuple[list[Any], np.ndarray]:
@@ -28,42 +31,67 @@ def distinct(cells: pa.Array) -> tuple[list[Any], np.ndarray]:
     return [None if value != value else value for value in coded.dictionary.to_pylist()], coded.indices.to_numpy()
 
 
-def meanings(values: list[Any], table: Table) -> list[Any]:
+def listed_numbers(unlabelled: Unlabelled) -> list[float]:
+    texts = (str(value) for value in unlabelled or ())
+    return [float(text) for text in texts if NUMBER.fullmatch(text)]
+
+
+def means_no_label(text: str, unlabelled: Unlabelled) -> bool:
+    if unlabelled is None:
+        return text in ALWAYS_MISSING or text.lower() in MISSING_WORDS
+    listed = (text.lower() == str(each).lower() if isinstance(each, bool) else text == str(each) for each in unlabelled)
+    return text in ALWAYS_MISSING or any(listed)
+
+
+def _missing_numbers(known: set[float], unlabelled: Unlabelled) -> set[float]:
+    if unlabelled is not None:
+        return set(listed_numbers(unlabelled))
+    negative = {value for value in known if value < 0}
+    if not negative <= MISSING_CLASSES or any(value % 1 for value in known):
+        return set()
+    return negative - {-1} if known - negative == {1} else negative  # -1 and 1 are two classes
+
+
+def meanings(values: list[Any], table: Table, unlabelled: Unlabelled = None) -> list[Any]:
     """Return the label that each distinct cell stands for, all of one type, or None for an unlabelled node."""
     if not all(value is None or isinstance(value, int | float) for value in values):
-        texts = [None if value is None else str(value) for value in values]
-        numbers = [None if text is None or text in MISSING_NUMBER else text for text in texts]
+        texts = [None if value is None or means_no_label(str(value), unlabelled) else str(value) for value in values]
+        numbers = [None if text in MISSING_NUMBER else text for text in texts]
         if {text.lower() for text in numbers if text} == {"true", "false"}:
-            return numbers
+            return numbers if unlabelled is None else texts
         if table.decimal_comma:
             numbers = [text and text.replace(",", ".") for text in numbers]
-        if table.typed or not all(text is None or (len(text) < 64 and NUMBER.fullmatch(text)) for text in numbers):
-            return [None if text in MISSING else text for text in texts]
+        spelt = {text: float(text) for text in numbers if text and len(text) < 64 and NUMBER.fullmatch(text)}
+        gaps_are_classes = unlabelled is not None and not any(value % 1 for value in spelt.values())
+        all_spelt = all(text is None or text in spelt for text in numbers)
+        if table.typed or not all_spelt or (gaps_are_classes and numbers.count(None) > texts.count(None)):
+            missing = _missing_numbers(set(spelt.values()), unlabelled)
+            pairs = zip(numbers if all_spelt and spelt and unlabelled is None else texts, numbers, strict=True)
+            return [None if spelt.get(number or "") in missing else text for text, number in pairs]
         values = [text and (int(text) if text.lstrip("+-").isdigit() else float(text)) for text in numbers]
+    missing = _missing_numbers(set(values) - {None}, unlabelled)
+    values = [None if value in missing else value for value in values]
     known = [value for value in values if value is not None]
     if not all(math.isfinite(value) and value % 1 == 0 for value in known):
         return [value if value is None else float(value) for value in values]
     if large := [value for value in known if abs(value) >= 2**63]:
         return [value if value is None else (float if isinstance(large[0], float) else str)(value) for value in values]
-    unlabelled = -1 if min(known, default=0) >= -1 else None  # among other negative numbers, -1 is one of them
-    return [
-        None if value in (None, unlabelled) else value if isinstance(value, bool) else int(value) for value in values
-    ]
+    return [value if value is None or isinstance(value, bool) else int(value) for value in values]
 
 
-def has_fraction(values: list[Any], table: Table) -> bool:
+def has_fraction(values: list[Any], table: Table, unlabelled: Unlabelled) -> bool:
     """Tell whether any cell, taken alone, is a number that cannot be a class."""
     suspects = (
         value for value in values if isinstance(value, float) or (isinstance(value, str) and not value.isdigit())
     )
-    return any(isinstance(meanings([value], table)[0], float) for value in suspects)
+    return any(isinstance(meanings([value], table, unlabelled)[0], float) for value in suspects)
 
 
 class Classes:
     """Numbers values as they come, and renumbers them in sorted order at the end."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, unlabelled: Unlabelled) -> None:
+        self._table, self._unlabelled = table, unlabelled
         self.seen: dict[Any, int] = {}
 
     def add(self, values: Iterable[Any]) -> np.ndarray:
@@ -71,25 +99,7 @@ class Classes:
 
     def finish(self) -> tuple[list[Any], np.ndarray]:
         """Return the label of each class, and the class, or -1, of each number given out."""
-        meant = meanings(list(self.seen), self._table)
+        meant = meanings(list(self.seen), self._table, self._unlabelled)
         classes = sorted(set(meant) - {None})
         number_of = {label: number for number, label in enumerate(classes)}
         return classes, np.array([number_of.get(label, -1) for label in meant], np.int32)
-
-
-def describe(classes: list[Any]) -> list[str]:
-    """Name the first classes, and warn of any that are unlikely to be meant."""
-    texts = [label for label in classes if isinstance(label, str)]
-    lines = [f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}"] * bool(classes)
-    lines += [
-        f"warning: {label!r} is a class. If it means unlabelled, leave those cells empty"
-        for label in texts
-        if label in MISSING_NUMBER
-    ]
-    if listed := next((label for label in texts if re.fullmatch(r"[\[{].*,.*[\]}]", label)), None):
-        lines.append(f"warning: {listed!r} is one class. Join several labels with ';'")
-    first: dict[str, str] = {}
-    for label in texts:
-        if (other := first.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip(". "), label)) != label:
-            return [*lines, f"warning: the labels {other!a} and {label!a} look alike, and are two classes"]
-    return lines

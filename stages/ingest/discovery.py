@@ -1,8 +1,6 @@
 """Find the node set: in a node table, or among the endpoints of the edges."""
 
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,17 +10,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int64, uint64
 
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.progress import note
 from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.id_checks import AS_TYPED
 from outcrop.stages.ingest.ids import NodeSet, spill_ids
+from outcrop.stages.ingest.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
 
 T = TypeVar("T")
 
 GROWTH = 1.4
-MOST_ROWS_COUNTED = 1 << 20  # for a warning: finding a line further down takes long
+MOST_ROWS_COUNTED = 1 << 20  # for a note: finding a line further down takes long
 LEAST_SAMPLE = 256 * KIB
 
 
@@ -31,67 +33,56 @@ class _OtherKindError(Exception):
 
 
 def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
+    convert = as_integers if kind == "int64" else partial(ids_as, kind=kind)
     for first, batch in table.read(columns, room):
         for cells in batch:
             ids = as_ids(cells, table, first)
             if table.typed and is_text(ids) and kind != "text":
                 raise _OtherKindError
-            if (alike := ids_as(ids, kind)) is None:
-                if table.typed or not (
-                    first or pc.match_substring_regex(ids, r"^-?\d+(\.\d*(e[-+]\d+)?)?$").true_count
-                ):
+            if (alike := convert(ids)) is None:
+                if table.typed or not (first or pc.match_substring_regex(ids, NUMBER).true_count):
                     raise _OtherKindError
-                at = first_refused(ids, lambda part: ids_as(part, kind))
+                at = first_refused(ids, convert)
                 raise _OtherKindError(ids[at].as_py(), first + at)
+            if kind == "int64" and not (first or table.typed) and end_in_zeros(alike.to_numpy()):
+                raise InputError(
+                    f"{table.path}: the long ids all end in zeros after {SPREADSHEET_DIGITS} digits, as a spreadsheet "
+                    f"rounds them, so several may have become one. Export the ids in full, as text. {AS_TYPED}"
+                )
             yield alike
 
 
 def _in_first_kind(
-    table: Table, columns: Sequence[int], room: int, use: Callable[[Iterator[pa.Array]], T]
-) -> tuple[T, list[str]]:
-    """Use the ids as integers if all are, and otherwise as text. Return any warnings too."""
-    warnings = []
-    for kind in ("int64", "uint64") if table.typed else ("int64",):
+    table: Table, columns: Sequence[int], as_text: bool, room: int, use: Callable[[Iterator[pa.Array]], T]
+) -> T:
+    """Use the ids as integers if all are, and otherwise as text."""
+    for kind in () if as_text else ("int64", "uint64") if table.typed else ("int64",):
         try:
-            return use(_id_batches(table, columns, room, kind)), []
+            return use(_id_batches(table, columns, room, kind))
         except _OtherKindError as error:
             if error.args:
                 node, row = error.args
                 place = table.place(row) if row < MOST_ROWS_COUNTED else table.path
-                warnings.append(f"{place}: {node!r} is no plain integer, so all ids are text")
-    return use(_id_batches(table, columns, room, "text")), warnings
+                note(f"{place}: {node!r} is no plain integer, so all ids are text")
+    return use(_id_batches(table, columns, room, "text"))
 
 
-def listed_nodes(table: Table, column: int, folder: Path, room: int) -> NodeSet:
+def listed_nodes(table: Table, column: int, as_text: bool, folder: Path, room: int) -> NodeSet:
     use = partial(spill_ids, origin=f"the ids in {table.path.name}", folder=folder, room=room // 8)
-    nodes, warnings = _in_first_kind(table, [column], room // 2, use)
-    return replace(nodes, warnings=warnings)
+    return _in_first_kind(table, [column], as_text, room // 2, use)
 
 
 def endpoint_nodes(
-    table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
+    table: Table, columns: Sequence[int], as_text: bool, allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
     find = partial(_distinct, allowance=allowance, spare=room // 2)
-    (ids, needed), warnings = _in_first_kind(table, columns, room // 2, find)
+    ids, needed = _in_first_kind(table, columns, as_text, room // 2, find)
     if needed > allowance:
         return None, needed
-    warnings += _twins(ids) if is_text(ids) else []
     order = pc.sort_indices(ids)
     batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // 256)))
-    return replace(spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), warnings=warnings), needed
-
-
-def _twins(ids: pa.Array) -> list[str]:
-    """Warn of two ids that differ only in Unicode form, as `ë` typed on two systems can."""
-    odd: dict[str, str] = {}
-    for batch in (ids[low:high] for low, high in ranges(0, len(ids), 1024) if len(odd) < 1024):
-        texts = batch.filter(pc.invert(pc.string_is_ascii(batch))).to_pylist()
-        odd |= {
-            unicodedata.normalize("NFKC", text): text for text in texts if not unicodedata.is_normalized("NFKC", text)
-        }
-    found = ids.filter(pc.is_in(ids, pa.array(list(odd), ids.type)))[:1].to_pylist() if odd else []
-    return [f"the ids {node!a} and {odd[node]!a} look alike, and are two nodes" for node in found]
+    return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
 
 
 class _Table:

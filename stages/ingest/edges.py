@@ -1,30 +1,18 @@
 """The edge table: which of its columns mean what."""
 
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.adjacency_tables import refuse_matrix
+from outcrop.stages.ingest.column_names import are_usual, find_endpoints, is_attribute
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable
 from outcrop.stages.ingest.formats.opening import open_array
 from outcrop.stages.ingest.formats.preamble import Preamble, open_edge_list
 from outcrop.stages.ingest.formats.table import Expected, Promise, Table
-from outcrop.stages.ingest.formats.text import TextTable
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile
 
-SOURCE_NAMES, TARGET_NAMES = {"src", "source", "from"}, {"dst", "dest", "destination", "target", "to"}
-
-
-def _plain(name: str) -> str:
-    """Reduce `FromNodeId` or `source_id` to the word that matters."""
-    return re.sub(r"[\W_]|node|vertex|id", "", name.lower())
-
-
-def find_endpoints(names: list[str]) -> tuple[int, int] | None:
-    src, dst = (
-        [at for at, name in enumerate(names) if _plain(name) in words] for words in (SOURCE_NAMES, TARGET_NAMES)
-    )
-    return (src[0], dst[0]) if src and dst else None
+MOST_CANDIDATES = 16  # of the first columns, for the endpoints
 
 
 def open_edge_table(file: EdgeFile, promised: Promise | None = None) -> tuple[Table, Preamble]:
@@ -55,55 +43,76 @@ class EdgeTable:
     dst: int
     weight: int | None
     preamble: Preamble = field(default_factory=Preamble)
+    candidates: tuple[int, ...] = ()  # if any, their values decide, and `src` and `dst` only stand in until then
+    given: int | None = None  # the one endpoint that the recipe names
+    same_nodes: bool = False
+    first_row_is_settled: bool = True
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
         table, preamble = open_edge_table(file, promised)
-        if file.src is None and file.dst is None:
-            _refuse_doubtful_default(table)
-        src = table.column(0 if file.src is None else file.src, "edges.src")
-        dst = table.column(1 if file.dst is None else file.dst, "edges.dst")
-        if src == dst:
-            raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
         wanted = 2 if file.weight is None and preamble.weighted else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
+        src = None if file.src is None else table.column(file.src, "edges.src")
+        dst = None if file.dst is None else table.column(file.dst, "edges.dst")
+        given = dst if src is None else src if dst is None else None
+        settled = preamble.origin or None not in (src, dst) or len(table.names) < 2 + (weight is not None)
+        columns = [] if settled else _candidates(table, weight, given)
+        free = [at for at in columns if at != given]
+        if src is None:
+            src = free.pop(0) if free else table.column(0, "edges.src")
+        if dst is None:
+            dst = free.pop(0) if free else table.column(1, "edges.dst")
+        if src == dst:
+            raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
         if weight in (src, dst):
             raise InputError(
                 f"{file.path}: {table.describe(weight)} is the weight and an endpoint. Set `edges.src` and `edges.dst`."
             )
-        return cls(table, src, dst, weight, preamble)
+        stated = preamble.origin or file.header is not None or (file.skip is not None and not table.starts_counting)
+        candidates = tuple(columns) if free else ()
+        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated))
+
+    def between(self, src: int, dst: int) -> "EdgeTable":
+        return replace(self, src=src, dst=dst, candidates=())
+
+    @property
+    def unused(self) -> list[int]:
+        return [at for at in range(len(self.table.names)) if at not in (self.src, self.dst, self.weight)]
 
     def describe(self) -> list[str]:
-        table, used = self.table, (self.src, self.dst, self.weight)
+        table = self.table
         words = [f"from {table.describe(self.src)} to {table.describe(self.dst)}"]
         words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
-        if unused := [column for column in range(len(table.names)) if column not in used]:
-            words.append(f"not read: {table.describe(*unused)}")
+        if self.unused:
+            words.append(f"not read: {table.describe(*self.unused)}")
         if not (table.typed or any(table.names) or self.preamble.origin):
             words.append("no header, so the first row is an edge")
         if self.preamble.mirror:
             words.append(f"each entry stands for its reverse too, as {self.preamble.origin} says")
         lines = [f"{table.path.name}: {'; '.join(words)}"]
         if table.header_is_guess:
-            warning, row = "warning: " * table.header_is_doubtful, table.describe(self.src, self.dst)
-            lines.append(
-                f"{warning}{table.path.name}: the first row, {row}, was taken for a header. "
-                "If it is an edge, set `edges.header: false`"
-            )
+            lines.append(f"{table.path.name}: the first row, {table.describe(self.src, self.dst)}, is the header")
         return lines
 
 
-def _refuse_doubtful_default(table: Table) -> None:
-    """The endpoints default to the first two columns, unless the header says otherwise."""
-    if len(table.names) > 4 and isinstance(table, TextTable) and not any(table.names) and table.count(3) == 2:
+def _candidates(table: Table, weight: int | None, given: int | None) -> list[int]:
+    """Return the columns that could be endpoints, the likeliest first. Only the header and the first rows are read."""
+    names = table.names
+    columns = [at for at in range(min(len(names), MOST_CANDIDATES)) if at != weight]
+    if (named := find_endpoints(names)) and (set(named) == set(columns[:2]) or given in named):
+        return list(named)
+    if given is not None:
+        return sorted({*columns, given})
+    if not named:
+        refuse_matrix(table)
+    if not named and table.reordered:
         raise InputError(
-            f"{table.path} has 2 rows of {len(table.names)} values, as a (2, E) array would. Save its transpose; or if "
-            "these are two edges, set `edges.src` and `edges.dst`."
+            f"{table.path} has the columns {names}, one of them a data frame's index, so the first two do not look "
+            "like source and target. Name them in `edges.src` and `edges.dst`."
         )
-    first_two = find_endpoints(table.names[:2]) == (0, 1)
-    row_numbers = len(table.names) > 2 and 0 in table.row_numbers()
-    if row_numbers or (not first_two and (table.reordered or find_endpoints(table.names))):
-        raise InputError(
-            f"{table.path} has the columns {table.names}, and the first two do not look like source and target. "
-            "Name them in `edges.src` and `edges.dst`."
-        )
+    proper = [at for at in columns if at not in table.row_numbers()]
+    following = [names[at] for at in proper[:2]]
+    if len(proper) > 1 and (named or (are_usual(*following) and not any(map(is_attribute, following)))):
+        columns = proper
+    return list(named) if named and set(named) == set(columns[:2]) else sorted({*columns, *(named or ())})

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
-from numba import int32, int64, uint8
+from numba import int32, int64, uint8, uint64
 
 from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.intrinsics import prefetch, word_at
@@ -34,8 +34,8 @@ def slot_count(ids: int) -> int:
 
 
 @inline
-def _hash(data: np.ndarray, start: int, stop: int) -> np.int64:
-    """Return 32 bits. The last word overlaps the one before, so that no byte outside the id is read."""
+def _hash(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """The last word overlaps the one before, so that no byte outside the id is read."""
     value = np.int64(stop - start)
     if stop - start < 8:
         for at in range(start, stop):
@@ -44,7 +44,19 @@ def _hash(data: np.ndarray, start: int, stop: int) -> np.int64:
         for at in range(start, stop - 8, 8):
             value = np.int64(draw64(value ^ word_at(data, at), 0))
         value ^= word_at(data, stop - 8)
-    return np.int64(draw64(value, 0) >> np.uint64(32))
+    return draw64(value, 0)
+
+
+@kernel(given(int64), given(uint8), uint64[::1])
+def _hash_each(offsets: np.ndarray, data: np.ndarray, hashes: np.ndarray) -> None:
+    for index in range(len(hashes)):
+        hashes[index] = _hash(data, offsets[index], offsets[index + 1])
+
+
+def hash_all(ids: pa.Array) -> np.ndarray:
+    hashes = np.empty(len(ids), np.uint64)
+    _hash_each(*id_bytes(ids), hashes)
+    return hashes
 
 
 @inline
@@ -95,7 +107,7 @@ def probe(
     for first in range(0, len(wanted_at) - 1, GROUP):
         size = min(GROUP, len(wanted_at) - 1 - first)
         for index in range(size):
-            hashes[index] = _hash(wanted, wanted_at[first + index], wanted_at[first + index + 1])
+            hashes[index] = _hash(wanted, wanted_at[first + index], wanted_at[first + index + 1]) >> np.uint64(32)
             homes[index] = np.uint64(hashes[index]) * np.uint64(len(slots)) >> np.uint64(32)
         _warm(slots, offsets, data, homes[:size])
         for index in range(size):

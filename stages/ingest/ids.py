@@ -1,7 +1,6 @@
 """The node set: the user's id of each row, and the row of each id."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,11 +10,13 @@ import xxhash
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.sizes import ranges
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, kind_of
 from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.numeric_ids import as_integers
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class NodeSet:
     origin: str  # completes "the nodes are ..."
     first: int = 0
     kind: str = "int64"  # one of `ID_TYPES`
-    warnings: Sequence[str] = ()
+    by_rows: bool = False  # only the rows of arrays say what the nodes are
     content: str = ""  # a hash of the ids
     offsets: DiskArray | None = None
     data: DiskArray | None = None
@@ -52,7 +53,10 @@ class NodeSet:
         if (second := hashing.fill(slots, offsets, data)) < self.count:
             repeated = hashing.from_bytes(offsets, data, self.kind)[second : second + 1]
             node, first = repeated[0].as_py(), int(hashing.look_up(slots, offsets, data, repeated)[0])
-            raise InputError(f"{place(second)}: id {node!r} is already on {place(first)}. List each node once.")
+            spellings = "" if self.kind == "text" else f", or if {node} and {node}.0 are two nodes, set `ids: text`"
+            raise InputError(
+                f"{place(second)}: id {node!r} is already on {place(first)}. List each node once{spellings}."
+            )
         return replace(self, slots=spill(folder, slots, room // 2))
 
     def read(self, low: int, high: int) -> np.ndarray:
@@ -73,6 +77,12 @@ class Index:
     def __init__(self, nodes: NodeSet) -> None:
         self.nodes = nodes
         self._table = [array.read() for array in (nodes.slots, nodes.offsets, nodes.data) if array is not None]
+
+    def batches(self, rows: int) -> Iterator[pa.Array]:
+        nodes = self.nodes
+        ids = hashing.from_bytes(self._table[1], self._table[2], nodes.kind) if self._table else None
+        for low, high in ranges(0, nodes.count, rows):
+            yield pa.array(np.arange(low, high) + nodes.first) if ids is None else ids[low:high]
 
     def find(self, ids: pa.Array) -> np.ndarray:
         """Return each id's row, or -1. In a long list, the rows after the first -1 may be -1 too."""
@@ -99,17 +109,28 @@ class Index:
 
     def rows(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
         """Return the row of each id in a column, all of which must be nodes."""
-        ids = as_ids(cells, table, first)
-        rows = self.find(ids)
+        nodes, ids = self.nodes, as_ids(cells, table, first)
+        if nodes.kind == "int64" and (integers := as_integers(ids)) is None:
+            raise self._unknown(ids, first_refused(ids, as_integers), table, first)
+        rows = self.find(integers if nodes.kind == "int64" else ids)
         if len(rows) and rows.min() < 0:
-            at = int(rows.argmin())
-            node = ids[at].as_py()
-            as_float = self.nodes.kind != "text" and re.fullmatch(r"-?\d+\.\d+(e[-+]\d+)?", str(node))
-            advice = "Write ids as plain integers." if as_float else "Add the node, or remove the row."
-            raise InputError(
-                f"{table.place(first + at)}: unknown node {node!r}; the nodes are {self.nodes.origin}. {advice}"
-            )
+            raise self._unknown(ids, int(rows.argmin()), table, first)
         return rows
+
+    def _unknown(self, ids: pa.Array, at: int, table: Table, first: int) -> InputError:
+        nodes, node = self.nodes, ids[at].as_py()
+        advice = "Add the node, or remove the row."
+        if (integer := as_integers(ids[at : at + 1])) is None and nodes.kind != "text":
+            advice = "Write ids as whole numbers with all their digits, or remove the row."
+        elif nodes.by_rows and integer is not None:
+            likely = 1 if integer[0].as_py() == nodes.count and not nodes.first else "ID"
+            advice = (
+                f"If row 0 belongs to another id than {nodes.first}, set `first_id: {likely}`. If the ids are not "
+                "consecutive, list them in `nodes`, in the order of the rows."
+            )
+        elif first + at == 0 and str(node) in ("0", "1") and not (table.typed or any(table.names)):
+            advice = "If this row is the header that pandas writes, set the file's `header: true`."
+        return InputError(f"{table.place(first + at)}: unknown node {node!r}; the nodes are {nodes.origin}. {advice}")
 
 
 def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int) -> NodeSet:

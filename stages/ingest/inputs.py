@@ -14,9 +14,10 @@ from outcrop.stages.ingest.formats.npz import SparseFile
 from outcrop.stages.ingest.formats.opening import open_array, open_table
 from outcrop.stages.ingest.formats.table import Columns, Expected, Promise
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
-from outcrop.stages.ingest.nodes import NodeTable
+from outcrop.stages.ingest.nodes import NodeTable, SplitColumns
 
 Rows = Array | SparseFile | Columns  # with a row for each node
+Split = SplitColumns | SplitFiles | SplitFractions
 
 
 class Numbered(NamedTuple):
@@ -25,10 +26,12 @@ class Numbered(NamedTuple):
     nodes: int
     origin: str  # completes "the nodes are ..."
     first: int = 0
+    by_rows: bool = False
 
     @classmethod
-    def by_rows(cls, rows: int, path: Path) -> "Numbered":
-        return cls(rows, f"0 to {rows - 1}, one for each row of {path.name}")
+    def of_rows(cls, rows: int, path: Path, first: int | None) -> "Numbered":
+        first = first or 0
+        return cls(rows, f"{first} to {first + rows - 1}, one for each row of {path.name}", first, True)
 
 
 class SetLabels(NamedTuple):
@@ -46,7 +49,7 @@ class Inputs:
     feature_file: File | None
     features: Rows | RandomFeatures | None
     labels: Rows | SetLabels | None
-    split: Columns | SplitFiles | SplitFractions | None
+    split: Split | None
     remarks: list[str]
 
     @classmethod
@@ -56,19 +59,19 @@ class Inputs:
         assert edge_file, "the keys were checked"
         count = found and found.edge_count
         edges = EdgeTable.open(edge_file, Promise(_one_count(count), count.path.name) if count else None)
-        listed = stage.nodes and NodeTable.open(stage.nodes, labels=not stage.labels, split=not stage.split)
+        listed = stage.nodes and NodeTable.open(stage.nodes, labels=not stage.labels, split=not stage.own_split)
 
         given = stage.features or (found.features if found else None)
         features: Rows | RandomFeatures | None = _open_rows(given, "features") if isinstance(given, File) else given
         label_file = stage.labels or (found.labels if found else None)
         labels: Rows | SetLabels | None = _open_rows(label_file, "labels") if label_file else None
-        split: Columns | SplitFiles | SplitFractions | None = stage.split or (found.split if found else None)
+        split: Split | None = stage.own_split or (found.split if found else None)
         if found and found.split and found.split_labels and not labels:
             labels = SetLabels(found.split, found.split_labels)
         if listed:
             features = Columns(listed.table, listed.features) if listed.features else features
             labels = Columns(listed.table, listed.label) if listed.label else labels
-            split = split if listed.split is None else Columns(listed.table, [listed.split])
+            split = SplitColumns(listed.table, listed.split) if listed.split else split
 
         arrays = [each for each in (features, labels) if isinstance(each, Array | SparseFile)]
         remarks = [f"a data set of {found.layout}", *found.remarks] if found else []
@@ -82,24 +85,25 @@ class Inputs:
         return cls(
             edge_file,
             edges,
-            listed or _numbered(found, edges, arrays),
+            listed or _numbered(found, edges, arrays, stage.first_id),
             stage.nodes if listed and listed.features else given if isinstance(given, File) else None,
             features,
             labels,
             split,
-            [*remarks, *edges.describe(), *(listed.describe() if listed else ())],
+            [*remarks, *(listed.describe() if listed else ())],
         )
 
 
 def _open_rows(file: File, key: str) -> Rows:
     if file.kind in ARRAYS:
         return open_array(file)
-    if file.header is not False:
+    table = None if file.header is None else open_table(file, Expected(0))
+    if not table or table.row_numbers() or table.find("id") is not None:
         raise InputError(
             f"{file.path} is not an array. Name a table with ids in `nodes`, and its columns in `nodes.features` or "
-            f"`nodes.label`. For text with one bare row for each node, write `{key}: {{path: ..., header: false}}`."
+            f"`nodes.label`. For text with one row for each node and no ids, write `{key}: {{path: ..., header: "
+            "false}`, or true if it has a header."
         )
-    table = open_table(file, Expected(0))
     return Columns(table, list(range(len(table.names))))
 
 
@@ -114,11 +118,13 @@ def _one_count(file: File) -> int:
     return int(counts[0].as_py())
 
 
-def _numbered(found: Contents | None, edges: EdgeTable, arrays: list[Array | SparseFile]) -> Numbered | None:
+def _numbered(
+    found: Contents | None, edges: EdgeTable, arrays: list[Array | SparseFile], first_id: int | None
+) -> Numbered | None:
     if found:
         count = found.node_count if isinstance(found.node_count, int) else _one_count(found.node_count)
         return Numbered(count, f"0 to {count - 1}, as the data set says")
     if (stated := edges.preamble.nodes) is not None:
         first = edges.preamble.first_id
         return Numbered(stated, f"{first} to {first + stated - 1}, by the size of {edges.table.path.name}", first)
-    return Numbered.by_rows(arrays[0].shape[0], arrays[0].path) if arrays else None
+    return Numbered.of_rows(arrays[0].shape[0], arrays[0].path, first_id) if arrays else None

@@ -5,7 +5,7 @@ from glob import glob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.parameters import Count, Number, Parameters, Seed, Whole
@@ -101,6 +101,7 @@ class EdgeFile(File):
         bool | str | int | None,
         BeforeValidator(lambda value: value if value is None or value is False else _column(value)),
     ] = None
+    same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
 
     def files(self) -> list[Path]:
         """In a folder of KONECT's, only `out.NAME` has edges."""
@@ -109,11 +110,30 @@ class EdgeFile(File):
         return [file for file in files if not (file.parent in konect and file.name.startswith(KONECT_EXTRAS))]
 
 
+class MaskColumns(Parameters):
+    train: Column | None = None
+    val: Column | None = None
+    test: Column | None = None
+
+
 class NodeFile(File):
     id: Column | None = None
     label: Columns = None
-    split: Column | None = None
+    split: SerializeAsAny[MaskColumns | str | int | None] = None
     features: Columns = None
+
+    @field_validator("split", mode="plain")
+    @classmethod
+    def _column_or_masks(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not any(each is not None for each in value.values()):
+            raise ValueError("name the columns of one or more of `train`, `val` and `test`")
+        return (
+            MaskColumns.model_validate(value) if isinstance(value, dict) else value if value is None else _column(value)
+        )
+
+
+Unlabelled = Annotated[tuple[bool | int | float | str | None, ...] | None, BeforeValidator(_listed)]
+Overlap = Literal["refuse", "allow"]
 
 
 class RandomFeatures(Parameters):
@@ -125,6 +145,14 @@ class SplitFiles(Parameters):
     train: File | None = None
     val: File | None = None
     test: File | None = None
+    overlap: Overlap = "refuse"  # of training nodes with the others
+
+    @classmethod
+    def of(cls, files: dict[str, File]) -> Self:
+        return cls(train=files.get("train"), val=files.get("val"), test=files.get("test"))
+
+    def files(self) -> dict[str, File]:
+        return {name: file for name, file in self if isinstance(file, File)}
 
 
 Fraction = Annotated[Number, Field(ge=0, le=1)]
@@ -135,6 +163,7 @@ class SplitFractions(Parameters):
     val: Fraction = 0.0
     test: Fraction = 0.0
     seed: Seed = 0
+    overlap: Overlap = "refuse"  # these never do
 
     @model_validator(mode="after")
     def _at_most_all(self) -> Self:

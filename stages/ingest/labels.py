@@ -1,7 +1,8 @@
-"""Labels to stored arrays. Ingest does not know the task, so it keeps them as one of three kinds.
+"""Labels to stored arrays. Ingest does not know the task, so it keeps them as one of four kinds.
 
     classes   `labels` has each node's class number
     lists     `targets` has a bit for each node and class
+    one-hot   both of those, for a matrix with one 1 in each row, which the task reads either way
     numbers   `targets` has float32
 
 In every kind, `labels` is -1 for an unlabelled node, and `classes` says what each class or column is called.
@@ -21,7 +22,17 @@ from outcrop.pipeline.progress import note
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.stage import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.ingest.classes import MAX_CLASSES, Classes, describe, distinct, has_fraction
+from outcrop.stages.ingest import label_checks
+from outcrop.stages.ingest.classes import (
+    MAX_CLASSES,
+    NUMBER,
+    Classes,
+    Unlabelled,
+    distinct,
+    has_fraction,
+    listed_numbers,
+    means_no_label,
+)
 from outcrop.stages.ingest.formats.array import Array, ArrayTable
 from outcrop.stages.ingest.formats.cells import is_list, is_text
 from outcrop.stages.ingest.formats.columns import ColumnArray, first_cells
@@ -32,16 +43,18 @@ Labels = Array | Columns
 LABELS_PER_LIST = 16  # allowed for in a batch
 
 
-def write_labels(source: Labels | None, count: int, folder: Path, room: int) -> tuple[np.ndarray | None, Facts]:
+def write_labels(
+    source: Labels | None, count: int, unlabelled: Unlabelled, folder: Path, room: int
+) -> tuple[np.ndarray | None, Facts]:
     """Return `labels` as stored, and their facts."""
     if source is None:
         return None, {}
-    writer = _Writer(np.empty(count, np.int32), folder, room)
+    writer = _Writer(np.empty(count, np.int32), unlabelled, folder, room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
         kind, classes = writer.matrix(source, list(range(source.width)))
-    elif len(source.columns) > 1 or _holds_vectors(source):
+    elif len(source.columns) > 1 or holds_vectors(source):
         array, names = ColumnArray(*source, count, "the label"), [source.table.names[at] for at in source.columns]
         kind, classes = writer.matrix(
             array, names if all(names) and len(names) == array.width else list(range(array.width))
@@ -51,14 +64,14 @@ def write_labels(source: Labels | None, count: int, folder: Path, room: int) -> 
     text = any(isinstance(label, str) for label in classes)
     ColdArray(folder / "labels").save(writer.labels)
     ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
-    for remark in describe(classes) if kind != "numbers" else ():
-        note(remark)
-    if unlabelled := np.count_nonzero(writer.labels < 0):
-        note(f"{unlabelled:,} node(s) are unlabelled")
+    if classes and kind != "numbers":
+        note(f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}")
+    if without := np.count_nonzero(writer.labels < 0):
+        note(f"{without:,} node(s) are unlabelled")
     return writer.labels, {"classes": len(classes), "labels": kind if classes else "none"}
 
 
-def _holds_vectors(source: Columns) -> bool:
+def holds_vectors(source: Columns) -> bool:
     """Tell lists with a value for each label from lists of labels, which never repeat one."""
     (cell,) = first_cells(*source)
     if not (is_list(cell) and len(cell)) or is_text(cell.flatten()) or pa.types.is_nested(cell.type.value_type):
@@ -71,11 +84,31 @@ def _holds_vectors(source: Columns) -> bool:
     return len(set(map(len, rows))) == 1 and len(rows[0]) > 1 and (repeats or flags)
 
 
+def _is_fraction(label: str) -> bool:
+    return bool(NUMBER.fullmatch(label.replace(",", "."))) and not label.lstrip("+-").isdigit()
+
+
+class _NumberColumn(ColumnArray):
+    """A column of labels as numbers, with NaN for the words that mean no label."""
+
+    def __init__(self, table: Table, column: int, rows: int, unlabelled: Unlabelled) -> None:
+        super().__init__(table, [column], rows, "the label")
+        self._unlabelled = unlabelled
+
+    def numbers(self, cells: pa.Array, place: Callable[[int], str]) -> np.ndarray:
+        if is_text(cells):
+            words = cells.filter(pc.invert(pc.match_substring_regex(cells, r"^-?[\d.,]+$"))).unique().to_pylist()
+            gaps = pa.array([word for word in words if means_no_label(word, self._unlabelled)], cells.type)
+            cells = pc.if_else(pc.is_in(cells, gaps), None, cells)
+        return super().numbers(cells, place)
+
+
 @dataclass(frozen=True)
 class _Writer:
     """Each method fills `labels`, and returns the kind and what the classes are called."""
 
     labels: np.ndarray
+    unlabelled: Unlabelled
     folder: Path
     room: int
 
@@ -94,7 +127,7 @@ class _Writer:
             )
 
     def column(self, table: Table, column: int) -> tuple[str, list[Any]]:
-        classes, not_numbers = Classes(table), None
+        classes, not_numbers = Classes(table, self.unlabelled), None
         for first, cells in self._cells(table, column, self.room // 2):
             if is_list(cells) or (is_text(cells) and pc.match_substring(cells.cast(pa.string()), ";").true_count):
                 return self._lists(table, column)
@@ -102,34 +135,49 @@ class _Writer:
             fresh = [value for value in values if value not in classes.seen]
             self.labels[first : first + len(codes)] = classes.add(values)[codes]
             too_many = len(classes.seen) > MAX_CLASSES
-            if not not_numbers and (too_many or has_fraction(fresh, table)):
+            if not not_numbers and (too_many or has_fraction(fresh, table, self.unlabelled)):
+                array = _NumberColumn(table, column, len(self.labels), self.unlabelled)
                 try:
-                    return self._vector(table, column)
+                    stray = self._strays(array)
                 except InputError as error:
                     not_numbers = error
+                else:
+                    return self._numbers(array, stray, [0])
             if too_many:
                 raise InputError(
                     f"{table.path}: {table.describe(column)} has over {MAX_CLASSES:,} distinct labels, the limit for "
                     f"classes, and they are not all numbers. {not_numbers}"
                 )
-        names, renumbered = classes.finish()
-        if not_numbers and not isinstance(names[0], str):
-            raise not_numbers
-        if any(str(value) in ("-1", "-1.0") and renumbered[at] < 0 for value, at in classes.seen.items()):
-            note("the label -1 means unlabelled. If it is a class or a value here, write it otherwise")
         if not_numbers:
-            note(f"warning: the labels are taken for classes, because not all are numbers. {not_numbers}")
+            names, _ = classes.finish()
+            if not isinstance(names[0], str):
+                raise not_numbers
+            if self.unlabelled is None and 2 * sum(map(_is_fraction, names)) > len(names):
+                raise InputError(
+                    f"{not_numbers} If it means no label, list it in `unlabelled`. {label_checks.AS_TYPED}"
+                )
+        names, renumbered = self._finish(classes, table, column)
         for low, high in ranges(0, len(self.labels), self.room // 16):
             self.labels[low:high] = renumbered[self.labels[low:high]]
         return "classes", names
 
-    def _vector(self, table: Table, column: int) -> tuple[str, list[Any]]:
-        """Change nothing unless every cell is a number."""
-        array = ColumnArray(table, [column], len(self.labels), "the label")
-        for _ in self._checked(array):
-            pass
-        self._store(array, np.float32, 1, lambda rows: rows)
-        return "numbers", [0]
+    def _finish(self, classes: Classes, table: Table, column: int) -> tuple[list[Any], np.ndarray]:
+        names, renumbered = classes.finish()
+        if self.unlabelled is None:
+            label_checks.refuse(f"{table.path}, {table.describe(column)}", label_checks.doubts(names))
+        if left_out := [value for value, at in classes.seen.items() if value and renumbered[at] < 0]:
+            note(f"{', '.join(map(repr, left_out))} stand(s) for no label; the key `unlabelled` lists such values")
+        return names, renumbered
+
+    def _strays(self, array: Array) -> Iterator[str]:
+        """Read every number, which changes nothing, and word the doubts about them."""
+        return label_checks.stray_values(rows for _, rows in self._checked(array))
+
+    def _numbers(self, array: Array, doubts: Iterator[str], names: list[Any]) -> tuple[str, list[Any]]:
+        if self.unlabelled is None:
+            label_checks.refuse(array.path, doubts)
+        self._store(array, np.float32, array.width, lambda rows: rows)
+        return "numbers", names
 
     def _checked(self, array: Array) -> Iterator[tuple[int, np.ndarray]]:
         """Yield float32 rows, each whole or all NaN."""
@@ -141,6 +189,8 @@ class _Writer:
         for batch in array.batches(0, len(self.labels), batch_rows(array, self.room // 2)):
             with np.errstate(over="ignore"):
                 rows = batch.astype(np.float32)
+                for value in listed_numbers(self.unlabelled):
+                    rows[(rows == np.float32(value)).all(1)] = np.nan
             if (wrong := ~np.isfinite(rows) & ~np.isnan(rows).all(1, keepdims=True)).any():
                 row, column = divmod(int(wrong.argmax()), array.width)
                 raise InputError(
@@ -150,24 +200,32 @@ class _Writer:
             yield first, rows
             first += len(rows)
 
-    def _store(self, array: Array, dtype: type, width: int, convert: Callable[[np.ndarray], np.ndarray]) -> None:
+    def _store(
+        self, array: Array, dtype: type, width: int, convert: Callable[[np.ndarray], np.ndarray], one_hot: bool = False
+    ) -> None:
         def batches() -> Iterator[np.ndarray]:
             for first, rows in self._checked(array):
-                unlabelled = np.isnan(rows[:, 0]) | ((rows == -1).all(1) & (dtype is np.uint8))
-                self.labels[first : first + len(rows)] = np.where(unlabelled, -1, 0)
+                unlabelled = self._without_flags(rows) if dtype is np.uint8 else np.isnan(rows[:, 0])
+                self.labels[first : first + len(rows)] = np.where(unlabelled, -1, rows.argmax(1) if one_hot else 0)
                 yield convert(rows)
 
         RawArray.create(self.folder / "targets", (len(self.labels), width), dtype).write(0, len(self.labels), batches())
 
-    def matrix(self, array: Array, names: list[Any]) -> tuple[str, list[Any]]:
-        def flags(rows: np.ndarray) -> bool:
-            return bool((((rows == 0) | (rows == 1)).all(1) | np.isnan(rows[:, 0]) | (rows == -1).all(1)).all())
+    def _without_flags(self, rows: np.ndarray) -> np.ndarray:
+        usual = (rows == -1).all(1) | (rows == -100).all(1)
+        return np.isnan(rows[:, 0]) | (usual & (self.unlabelled is None))
 
-        if all(flags(rows) for _, rows in self._checked(array)):
-            self._store(array, np.uint8, ceil_div(array.width, 8), lambda rows: np.packbits(rows == 1, 1, "little"))
-            return "lists", names
-        self._store(array, np.float32, array.width, lambda rows: rows)
-        return "numbers", names
+    def matrix(self, array: Array, names: list[Any]) -> tuple[str, list[Any]]:
+        one_hot, count = array.width > 1, 0
+        for _, rows in self._checked(array):
+            labelled = rows[~self._without_flags(rows)]
+            if not ((labelled == 0) | (labelled == 1)).all():
+                return self._numbers(array, self._strays(array), names)
+            one_hot, count = one_hot and bool((labelled.sum(1) == 1).all()), count + len(labelled)
+        one_hot = one_hot and count > 0
+        width = ceil_div(array.width, 8)
+        self._store(array, np.uint8, width, lambda rows: np.packbits(rows == 1, 1, "little"), one_hot)
+        return "one-hot" if one_hot else "lists", names
 
     def _members(
         self, table: Table, column: int, classes: Classes
@@ -185,10 +243,10 @@ class _Writer:
                 )
 
     def _lists(self, table: Table, column: int) -> tuple[str, list[Any]]:
-        classes = Classes(table)
+        classes = Classes(table, self.unlabelled)
         for _ in self._members(table, column, classes):
             pass
-        names, renumbered = classes.finish()
+        names, renumbered = self._finish(classes, table, column)
         width = max(1, ceil_div(len(names), 8))
         self.labels.fill(-1)
 

@@ -1,17 +1,62 @@
 """The node table: which of its columns mean what."""
 
+import re
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
+from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest.formats.cells import is_text
 from outcrop.stages.ingest.formats.opening import open_table
 from outcrop.stages.ingest.formats.table import Expected, Table
-from outcrop.stages.ingest.keys import NodeFile
+from outcrop.stages.ingest.keys import MaskColumns, NodeFile
+from outcrop.stages.ingest.numeric_ids import NUMBER
 
 USUAL_NAMES = ("id", "label", "split", "node", "node_id", "nodeid")
+SPLIT_WORDS = {
+    **dict.fromkeys(["train", "training"], SPLITS["train"]),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], SPLITS["val"]),
+    **dict.fromkeys(["test", "testing"], SPLITS["test"]),
+    **dict.fromkeys(["", "none", "na", "nan", "null"], 0),
+}
+SAMPLE_ROWS = 4096
+LEAST_NAMES = 10  # fewer nodes than this may well have a class each
+
+
+class SplitColumns(NamedTuple):
+    table: Table
+    columns: dict[str, int]  # by the split that each marks; under "", the one column that names the splits
+
+
+def mask_of(name: str) -> str | None:
+    """Return the split that a column such as `train_mask` or `is_test` marks."""
+    found = re.fullmatch(r"(?:is|in|mask)[\W_]?([a-z]+)|([a-z]+?)[\W_]?masks?(?:[\W_]?\d+)?", name.lower())
+    bit = SPLIT_WORDS.get(found[1] or found[2]) if found else None
+    return next((split for split in SPLITS if SPLITS[split] == bit), None)
+
+
+def holds_names(table: Table, column: int, ids: int) -> bool:
+    """Tell a column that gives each node a name of its own, as Gephi's `Label` does."""
+    cells, nodes = table.head([column, ids], SAMPLE_ROWS)
+    if not is_text(cells) or len(texts := cells.drop_null()) < 2:
+        return False
+    gephi = table.names[column] == "Label"
+    if pc.match_substring(texts, ";").true_count or 2 * pc.match_substring_regex(texts, NUMBER).true_count > len(texts):
+        return gephi and len(texts) >= LEAST_NAMES and cells.equals(nodes)
+    least = LEAST_NAMES // 2 if gephi else LEAST_NAMES
+    return len(texts) >= least and len(texts.unique()) >= 0.95 * len(texts)
+
+
+def _split_keys(file: NodeFile) -> dict[str, str | int]:
+    if isinstance(file.split, MaskColumns):
+        return {name: column for name, column in file.split if column is not None}
+    return {} if file.split is None else {"": file.split}
 
 
 def open_node_table(file: NodeFile) -> Table:
-    given = (file.id, file.split, *(file.label or ()), *(file.features or ()))
+    given = (file.id, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
     known = {*USUAL_NAMES, *(name.lower() for name in given if isinstance(name, str))}
     table = open_table(file, Expected(1, lambda cells: not known.isdisjoint(map(str.lower, cells))))
     if table.header_is_doubtful:
@@ -26,45 +71,57 @@ class NodeTable:
     table: Table
     id: int
     label: list[int]
-    split: int | None
+    split: dict[str, int]  # as in `SplitColumns`
     features: list[int]
+    display_names: int | None  # the column `label`, where it is no target
 
     @classmethod
     def open(cls, file: NodeFile, *, labels: bool, split: bool) -> "NodeTable":
         """`labels` and `split` say whether to look for those columns by their usual names."""
         table = open_node_table(file)
 
-        def find(key: str, given: str | int | None, usual: bool) -> int | None:
-            return table.column(given, f"nodes.{key}") if given is not None else table.find(key) if usual else None
-
-        ids, splits = find("id", file.id, True), find("split", file.split, split)
-        usual_label = table.find("label")
+        ids = table.find("id") if file.id is None else table.column(file.id, "nodes.id")
+        splits = {name: table.column(at, f"nodes.split.{name}".rstrip(".")) for name, at in _split_keys(file).items()}
+        usual_label, usual_split = table.find("label"), table.find("split")
+        if split and not splits and usual_split is not None:
+            splits = {"": usual_split}
         by_position = not any(table.names) and (file.label or file.features or file.split is not None)
-        if ids is None and not (by_position or (len(table.names) == 1 and usual_label is None and splits is None)):
+        if ids is None and not (by_position or (len(table.names) == 1 and usual_label is None and not splits)):
             raise InputError(
                 f"{table.path} has no column named 'id'; it has {table.describe(*range(len(table.names)))}. Name the "
                 "column in `nodes.id`, or give its position from 0."
             )
-        taken = {column for column in (ids or 0, splits, table.find("split")) if column is not None}
-        label = table.columns(file.label or (), "nodes.label", taken)
+        masks = (at for at, name in enumerate(table.names) if mask_of(name))
+        taken = {column for column in (ids or 0, *splits.values(), usual_split, *masks) if column is not None}
+        label, display_names = table.columns(file.label or (), "nodes.label", taken), None
         if file.label is None and usual_label is not None and labels:
-            label = [usual_label]
+            label, display_names = (
+                ([], usual_label) if holds_names(table, usual_label, ids or 0) else ([usual_label], None)
+            )
         taken |= {*label, *([] if usual_label is None else [usual_label])}
         features = table.columns(file.features or (), "nodes.features", taken)
-        if clash := sorted(set(features) & set(label)) or (ids is None and [0] * (0 in (splits, *label, *features))):
+        if clash := sorted(set(features) & set(label)) or (
+            ids is None and [0] * (0 in (*splits.values(), *label, *features))
+        ):
             raise InputError(
                 f"{table.path}: {table.describe(clash[0])} is two of `id`, `label`, `split` and `features`. "
                 "Check those keys of `nodes`; positions count from 0."
             )
-        return cls(table, ids or 0, label, splits, features)
+        return cls(table, ids or 0, label, splits, features, display_names)
+
+    @property
+    def unused(self) -> list[int]:
+        return sorted(set(range(len(self.table.names))) - {self.id, *self.label, *self.split.values(), *self.features})
 
     def describe(self) -> list[str]:
-        table, split = self.table, [] if self.split is None else [self.split]
+        table, split, unused = self.table, list(self.split.values()), self.unused
         used = {"id in": [self.id], "label in": self.label, "split in": split, "features in": self.features}
-        unused = sorted(set(range(len(table.names))).difference(*used.values()))
         words = [
             f"{key} {table.describe(*columns)}" for key, columns in (used | {"not read:": unused}).items() if columns
         ]
+        if self.display_names is not None:
+            column = table.describe(self.display_names)
+            words.append(f"{column} gives each node its own name, so it is no target unless `nodes.label` names it")
         if table.header_is_guess:
-            words.append("the first row was taken for a header; if it is a node, set `nodes.header: false`")
+            words.append("the first row is the header")
         return [f"{table.path.name}: {'; '.join(words)}"]

@@ -16,7 +16,7 @@ from outcrop.stages.ingest.listing import listed_rows
 
 def scatter_labels(source: SetLabels, nodes: NodeSet, folder: Path, room: int) -> Array:
     """Nodes in no split get NaN. The files are read once for each block of nodes that fits."""
-    sets = [(getattr(source.ids, name), NpyFile.open(file.path)) for name, file in source.labels if file]
+    sets = [(getattr(source.ids, name), NpyFile.open(file.path)) for name, file in source.labels.files().items()]
     first = sets[0][1]
     for ids, labels in sets:
         if (labels.shape[0], labels.width) != (

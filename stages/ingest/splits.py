@@ -1,5 +1,6 @@
-"""The three ways to give a split: a column, files of ids, or fractions."""
+"""The ways to give a split: a column of words, columns of true and false, files of ids, or fractions."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -11,55 +12,75 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.splitting import count_split, draw_split
 from outcrop.stages.ingest.classes import distinct
-from outcrop.stages.ingest.formats.table import Columns
+from outcrop.stages.ingest.formats.table import Table
 from outcrop.stages.ingest.ids import Index, NodeSet
 from outcrop.stages.ingest.keys import SplitFiles, SplitFractions
 from outcrop.stages.ingest.listing import mark_rows
+from outcrop.stages.ingest.nodes import SPLIT_WORDS, SplitColumns
 
-SPLIT_WORDS = {
-    **dict.fromkeys(["train", "training"], SPLITS["train"]),
-    **dict.fromkeys(["val", "valid", "validation", "dev"], SPLITS["val"]),
-    **dict.fromkeys(["test", "testing"], SPLITS["test"]),
-    **dict.fromkeys(["", "none", "na", "nan", "null"], 0),
-}
+YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "na", "nan", "null")
 
 
 def write_split(
-    source: Columns | SplitFiles | SplitFractions,
+    source: SplitColumns | SplitFiles | SplitFractions,
     labels: np.ndarray | None,
     nodes: NodeSet,
+    allow_overlap: bool,
     folder: Path,
     room: int,
 ) -> Facts:
     known = np.full(nodes.count, -1, np.int8) if labels is None else labels
+    split = np.zeros(nodes.count, np.uint8)
     if isinstance(source, SplitFractions):
         split = draw_split(known, source.model_dump(), source.seed)
     elif isinstance(source, SplitFiles):
-        index, split = Index(nodes), np.zeros(nodes.count, np.uint8)
-        for name, file in ((name, file) for name, file in source if file):
+        index = Index(nodes)
+        for name, file in source.files().items():
             mark_rows(file, index, split, SPLITS[name], room)
     else:
-        split = _read_column(source, nodes.count, room)
+        for name, column in source.columns.items():
+            words = dict.fromkeys(NO, 0) | dict.fromkeys(YES, SPLITS[name]) if name else SPLIT_WORDS
+            _mark_column(source.table, column, words, split, room)
+    if not allow_overlap and (leaked := leaking(known, split)).any():
+        raise _overlap(source, nodes, split, leaked)
     ColdArray(folder / "split").save(split)
     if labels is not None and (unlabelled := np.count_nonzero(split[labels < 0])):
         note(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
     if shared := np.count_nonzero(np.bitwise_count(split) > 1):
-        note(f"warning: {shared:,} node(s) are in more than one split")
+        note(f"{shared:,} node(s) are in more than one split")
     return dict(count_split(known, split))
 
 
-def _read_column(source: Columns, count: int, room: int) -> np.ndarray:
-    table, split = source.table, np.empty(count, np.uint8)
-    for first, (cells,) in table.read(source.columns, room):
+def leaking(labels: np.ndarray, split: np.ndarray) -> np.ndarray:
+    """Mark the labelled nodes that would be scored though they are trained on."""
+    return (labels >= 0) & (split & SPLITS["train"] > 0) & (split != SPLITS["train"])
+
+
+def _overlap(source: object, nodes: NodeSet, split: np.ndarray, leaked: np.ndarray) -> InputError:
+    row, count = int(leaked.argmax()), np.count_nonzero(leaked)
+    (node,), other = nodes.read(row, row + 1).tolist(), "val" if split[row] & SPLITS["val"] else "test"
+    place, advice = "the columns of `nodes.split`", ""
+    if isinstance(source, SplitFiles):
+        place = " and ".join(str(source.files()[name].path) for name in ("train", other))
+        advice = " If `0` is the header that pandas writes, give each file `header: true`." * (count == 1 and node == 0)
+    return InputError(
+        f"{count:,} training node(s) are also validation or test nodes, which would inflate the scores. Node {node!r} "
+        f"is in both train and {other}, by {place}.{advice} Keep each in one split, or if this is meant, set "
+        "`split.overlap: allow`."
+    )
+
+
+def _mark_column(table: Table, column: int, bits: Mapping[str, int], split: np.ndarray, room: int) -> None:
+    for first, (cells,) in table.read([column], room):
         if cells.type.num_fields:
-            raise InputError(
-                f"{table.path}: {table.describe(*source.columns)} holds {cells.type}. Give one split a node."
-            )
+            raise InputError(f"{table.path}: {table.describe(column)} holds {cells.type}. Give one split a node.")
         values, codes = distinct(cells)
         words = ["" if value is None else str(value).strip().lower() for value in values]
         for code, word in enumerate(words):
-            if word not in SPLIT_WORDS:
+            if word not in bits:
                 place = table.place(first + int(np.argmax(codes == code)))
-                raise InputError(f"{place}: unknown split {values[code]!r}. Write train, val, test, or nothing.")
-        split[first : first + len(codes)] = np.array([SPLIT_WORDS[word] for word in words], np.uint8)[codes]
-    return split
+                wanted = (
+                    "train, val, test, or nothing" if "train" in bits else f"true or false in {table.describe(column)}"
+                )
+                raise InputError(f"{place}: unknown split {values[code]!r}. Write {wanted}.")
+        split[first : first + len(codes)] |= np.array([bits[word] for word in words], np.uint8)[codes]

@@ -116,6 +116,8 @@ class Train(Stage):
         return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
     def objective(self, graph: GraphFacts) -> Objective:
+        if graph.labels == "one-hot":
+            graph = replace(graph, labels="classes" if self.task in ("multiclass", "binary") else "lists")
         return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
 
     def build(self, graph: GraphFacts) -> Model:

@@ -58,7 +58,7 @@ def _contents(metadata: Path, values: dict[str, Any], task_name: str | None, fea
 
     def files(names: tuple[str, ...]) -> SplitFiles | None:
         found = {split: each[name] for split, each in sets.items() for name in names if name in each}
-        return SplitFiles(**{split: _array(metadata, entry) for split, entry in found.items()}) if found else None
+        return SplitFiles.of({split: _array(metadata, entry) for split, entry in found.items()}) if found else None
 
     return Contents(
         layout="GraphBolt",

@@ -32,7 +32,9 @@ def read(raw: Path, split_name: str | None) -> Contents:
     remarks = []
     if not split and any(raw.parent.glob("split/*/*.pt")):
         remarks.append("its split is a pickle, which is never loaded; give `split`")
-    files = SplitFiles(**{key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}) if split else None
+    files = (
+        SplitFiles.of({key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}) if split else None
+    )
     if (data := raw / "data.npz").is_file():
         if not zipfile.is_zipfile(data):
             raise InputError(f"{data} is not a whole .npz file. Download it again.")

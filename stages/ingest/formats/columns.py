@@ -1,7 +1,7 @@
 """Columns of numbers in a table, and columns of equally long lists, side by side as an array."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -77,7 +77,10 @@ class ColumnArray(Array):
         def place(at: int) -> str:
             return self.place(first + at % count, at // count)
 
-        return as_numbers(cells, self.table, place, self._what).reshape(-1, count).T
+        return self.numbers(cells, place).reshape(-1, count).T
+
+    def numbers(self, cells: pa.Array, place: Callable[[int], str]) -> np.ndarray:
+        return as_numbers(cells, self.table, place, self._what)
 
     def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
         blocks = [
@@ -103,6 +106,4 @@ class ColumnArray(Array):
             cells = cells.flatten()
         if pa.types.is_floating(cells.type) and not cells.null_count:
             return cells.to_numpy().reshape(-1, width)
-        return as_numbers(cells, self.table, lambda at: self.place(first + at // width, column), self._what).reshape(
-            -1, width
-        )
+        return self.numbers(cells, lambda at: self.place(first + at // width, column)).reshape(-1, width)

@@ -34,6 +34,9 @@ class JoinedTable(Table):
             "points_group",
             "header_is_guess",
             "header_is_doubtful",
+            "header_could_be_a_row",
+            "starts_counting",
+            "delimiter",
         ):
             setattr(self, fact, getattr(first, fact))
         self.working_bytes = max(table.working_bytes for table in tables)
@@ -71,6 +74,12 @@ class JoinedTable(Table):
                 first += count
         if self.promised:
             self.promised.check(self.path, first)
+
+    def count(self, most: int) -> int:
+        found = 0
+        for table in self._tables:
+            found += table.count(most - found) if found < most else 0
+        return found
 
     def place(self, row: int) -> str:
         start, row = divmod(row, 1 << FILE_SHIFT)

@@ -14,8 +14,14 @@ from pathlib import Path
 
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import MIB
-from outcrop.stages.ingest.formats.cells import MISSING_NUMBER
 from outcrop.stages.ingest.formats.delimiters import find_delimiter
+from outcrop.stages.ingest.formats.headers import (
+    could_be_a_row,
+    counts,
+    is_count_line,
+    judge_counting_row,
+    looks_like_data,
+)
 from outcrop.stages.ingest.formats.lines import (
     BLANKS,
     COMMENT,
@@ -45,6 +51,8 @@ class Layout:
     header_line: int = 0
     guess: bool = False  # as in `Table`
     doubtful: bool = False
+    counting: bool = False
+    header_could_be_a_row: bool = False
     all_marked_are_comments: bool = False
     decimal_commas: bool = False  # some were seen
     quotes: bool = False  # some were seen
@@ -101,29 +109,6 @@ def _below_titles(path: Path, rows: list[Row], ids: int) -> list[Row]:
     return rows
 
 
-def _looks_like_data(first: list[str], below: list[list[str]], ids: int) -> bool:
-    if first[0] == "" or not ids:
-        return not ids
-    if any(map(NUMBER.fullmatch, first[:ids])) or (ids > 1 and not below):
-        return True
-    others = [row for row in below if row != first and len(row) == len(first)]
-    columns = list(zip(*others, strict=True))
-    # A word over a column of numbers is a name, unless it marks a missing value.
-    words = [cell not in MISSING_NUMBER and not NUMBER.fullmatch(cell) for cell in first]
-    if any(word and all_numbers(column) for word, column in list(zip(words, columns, strict=False))[ids:]):
-        return False
-    seen = [{cell for column in columns[:ids] for cell in column}] * ids + list(map(set, columns[ids:]))
-    if any(cell in known for cell, known in zip(first, seen, strict=False) if cell):
-        return True
-    if columns and all(map(all_numbers, columns[:ids])):
-        return False
-    shapes = Counter(re.sub(r"\d+", "0", cell) for column in columns[:ids] for cell in column)
-    alike = all(re.search(r"\d", cell) and 4 * shapes[re.sub(r"\d+", "0", cell)] > len(others) for cell in first[:ids])
-    numbers = list(filter(NUMBER.fullmatch, first))
-    counting = len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))  # as pandas names columns
-    return alike or bool(numbers and not counting)
-
-
 def _named_header(rows: list[Row], expected: Expected) -> Row | None:
     """Return the first row with known names, unless a row of numbers comes before it."""
     several = any(sum(map(bool, row.cells)) > 1 for row in rows[-2:])
@@ -132,6 +117,21 @@ def _named_header(rows: list[Row], expected: Expected) -> Row | None:
         if expected.is_header(cells) and (sum(map(bool, cells)) > 1 or not several):
             return row._replace(cells=cells)
     return None
+
+
+def _counting_header(path: Path, rows: list[Row], file: File, ids: int) -> tuple[Row | None, bool]:
+    """Return the row `0,1,2` if it is the header, and whether the rest of a list of edges has to tell."""
+    verdict = judge_counting_row(rows[0].cells, [row.cells for row in rows[1:]], ids)
+    cause = f"{path}, line {rows[0].line}: this row {{}} the header that pandas writes above columns with no names."
+    if file.header is False:
+        if verdict == "header" and not ids and file.skip is None:
+            raise InputError(f"{cause.format('looks like')} Set `header: true`; or if it is data, add `skip: 0`.")
+        return None, False
+    if verdict == "either" and ids == 1:
+        raise InputError(
+            f"{cause.format('could be a node, or')} Give the file as `{{path: ..., header: true}}`, or false."
+        )
+    return rows[0] if verdict == "header" else None, verdict == "either"
 
 
 def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
@@ -148,9 +148,14 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         rows = [row for row in rows if row.line > header.line]
     elif file.skip is None and ids:
         rows = _below_titles(path, rows, ids)
-    guess = False
-    if not header and file.header is not False:
-        is_data = _looks_like_data(rows[0].cells, [row.cells for row in rows[1:]], ids)
+        if ids == 1 and is_count_line(rows[0].cells, [row.cells for row in rows[1:]]):
+            del rows[0]
+    guess = counting = False
+    if not header and counts(rows[0].cells) and rows[0].line == head[0][0] and not file.header:
+        header, counting = _counting_header(path, rows, file, ids)
+        rows = rows[1:] if header else rows
+    elif not header and file.header is not False:
+        is_data = looks_like_data(rows[0].cells, [row.cells for row in rows[1:]], ids)
         commented = _commented_header(path, head, rows[0], delimiter)
         if commented and (expected.is_header(commented.cells) or (file.header and is_data)):
             header = commented
@@ -167,6 +172,8 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         header_line=header.line if header else 0,
         guess=guess,
         doubtful=guess and not (rows and any(map(all_numbers, zip(*(row.cells for row in rows), strict=False)))),
+        counting=counting,
+        header_could_be_a_row=bool(header) and could_be_a_row(names, [row.cells for row in rows], ids),
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
         decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
         quotes=any('"' in text for number, text in head if rows and number >= rows[0].line),
@@ -187,7 +194,12 @@ def continue_layout(path: Path, first: Layout, expected: Expected) -> Layout:
     for row in _rows(path, read_head(path), first.delimiter)[:MOST_TITLES]:
         spelt = {name.lower(): name for name in first.names}
         same = any(first.names) and sorted(cell.lower() for cell in row.cells) == wanted
-        if same or expected.is_header(row.cells):
+        if first.counting and counts(row.cells):
+            raise InputError(
+                f"{path}, line {row.line}: an earlier file starts with this row too, so it could be the header that "
+                "pandas writes above columns with no names. Set `header` to true or false."
+            )
+        if (same and (row.cells == first.names or not all_numbers(row.cells))) or expected.is_header(row.cells):
             names = [spelt.get(cell.lower(), cell) for cell in row.cells]
             return replace(first, names=names, skip=row.last_line, header_line=row.line)
         if len(row.cells) == len(first.names) and not row.marked and all(row.cells[: expected.id_columns]):

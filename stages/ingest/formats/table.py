@@ -12,6 +12,7 @@ import pyarrow as pa
 from outcrop.pipeline.errors import InputError, suggest
 
 BYTES_PER_CELL = 96  # a cell of a batch, and the copies made while converting it
+HEAD_CELLS, HEAD_BYTES = 1 << 14, 2 << 20
 
 Batch = tuple[int, list[pa.Array]]  # the number of its first row, and the columns asked for
 Part = tuple[int, int]
@@ -56,6 +57,9 @@ class Table:
     points_group = False  # and the table uses it, so a point may mark thousands
     header_is_guess = False  # the first row holds no known name, and was taken for a header all the same
     header_is_doubtful = False  # and the rows below it look no different
+    header_could_be_a_row = False  # so a row like it is data
+    starts_counting = False  # the first row is `0,1,2`, and was taken for data though it could be a header
+    delimiter = ""  # of text
 
     def parts(self, count: int) -> list[Part | None]:
         """Cut the table, in order, into at most `count` parts that can be read side by side."""
@@ -71,6 +75,21 @@ class Table:
 
     def read(self, columns: Sequence[int], room: int, part: Part | None = None) -> Iterator[Batch]:
         return self.batches(columns, max(1, room // (BYTES_PER_CELL * len(columns))), part)
+
+    def head(self, columns: Sequence[int], rows: int) -> list[pa.Array]:
+        """Return the first rows of some columns. A few MiB of text end it early."""
+        found: list[list[pa.Array]] = []
+        size = 0
+        for first, batch in self.batches(
+            columns, min(rows, 64 if self.typed else max(16, HEAD_CELLS // len(self.names)))
+        ):
+            if found and [cells.type for cells in batch] != [cells.type for cells in found[0]]:
+                break
+            found.append(batch)
+            size += sum(cells.nbytes for cells in batch)
+            if first + len(batch[0]) >= rows or size > HEAD_BYTES:
+                break
+        return [pa.concat_arrays(parts)[:rows] for parts in zip(*found, strict=True)] or [pa.nulls(0)] * len(columns)
 
     def count(self, most: int) -> int:
         """Count the rows, up to `most`."""

@@ -55,11 +55,14 @@ class TextTable(Table):
     def __init__(self, path: Path, layout: Layout, keep_empty: bool, quoting: Quoting | None = None) -> None:
         self.path, self.names, self.layout = path, layout.names, layout
         self.header_is_guess, self.header_is_doubtful = layout.guess, layout.doubtful
+        self.starts_counting, self.delimiter = layout.counting, layout.delimiter
+        self.header_could_be_a_row = layout.header_could_be_a_row
         self.decimal_comma = layout.delimiter == ";"
         self.points_group = self.decimal_comma and layout.decimal_commas
         size = path.stat().st_size * (USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
         self.rows = size // layout.row_bytes
         self._keep_empty, self._quoting = keep_empty, quoting or quoting_of([path], layout.delimiter)
+        self._may_repeat = any(self.names) and not layout.header_could_be_a_row
         self._comment = "[#%]" if layout.all_marked_are_comments else COMMENT
         self._noted: dict[str, list[int]] = {}  # what was done -> the first few lines
 
@@ -134,7 +137,7 @@ class TextTable(Table):
         marks = ((data == ord("#")) | (data == ord("%"))).any()
         if marks and pc.match_substring_regex(cells, f"^{self._comment}").true_count:
             raise _IrregularError
-        if any(self.names) and (pc.equal(cells, self.names[0]).true_count if self.names[0] else cells.null_count):
+        if self._may_repeat and (pc.equal(cells, self.names[0]).true_count if self.names[0] else cells.null_count):
             raise _IrregularError
 
     def _note(self, what: str, line: int) -> None:
@@ -166,7 +169,7 @@ class TextTable(Table):
                         f"{DELIMITERS.get(layout.delimiter, repr(layout.delimiter))}. {advice}."
                     )
                 del cells[width:]
-            if named and cells == self.names:
+            if self._may_repeat and cells == self.names:
                 self._note("skipped the header again", row.line)
                 continue
             if row.last_line > row.line:

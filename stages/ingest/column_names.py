@@ -1,0 +1,80 @@
+"""What the names in a header of edges say. Where they say nothing, the values decide: see `endpoints.py`."""
+
+import re
+
+SOURCE = r"src|source|from|head|subject|start (id|node|vertex)"
+TARGET = r"dst|dest|destination|target|to|tail|object|end (id|node|vertex)"
+FILLERS = {"id", "ids", "idx", "index", "node", "vertex", "key", "no", "nr", "num", "number", "name"}
+# The last word of a column that describes an edge.
+ATTRIBUTES = {
+    *("time", "timestamp", "ts", "date", "datetime", "year", "month", "day", "hour", "at"),
+    *("weight", "w", "rating", "score", "amount", "count", "value", "distance", "length", "duration", "age"),
+    *("type", "relation", "relationship", "rel", "predicate", "interaction", "label", "split", "edge", "eid"),
+}
+# The part that a node plays in an edge. Such a name does not say what kind of node it is.
+ROLES = re.compile(
+    r"src|source|from|dst|dest\w*|target|to|head|tail|subject|object|start|end|origin|left|right|first|second|other"
+    r"|in|out|parent|child|ancestor|descendant|friend|neighbou?r|peer|partner|contact|manager|boss|who|whom|ego|alter"
+    r"|sender|receiver|recipient|follow\w*|cit(ed|ing|er|ation)|ref|reference|refer\w+|co\w*author|buyer|seller"
+    r"|lender|borrower|winner|loser|voter|candidate|\w{3,}(ee|ed)|prev\w*|next|similar|predecessor|successor|bait|prey"
+)
+# Kinds of node, a set for each.
+KINDS = [
+    {"user", "uid", "customer", "client", "person", "people", "member", "author", "actor", "student", "patient"},
+    {"item", "iid", "movie", "film", "product", "book", "song", "track", "album", "game", "app", "video", "sku"},
+    {"paper", "article", "document", "doc", "post", "page", "news"},
+    *({kind} for kind in ("artist", "merchant", "business", "shop", "store", "course", "group", "tag", "genre")),
+    *({kind} for kind in ("drug", "disease", "gene", "word", "venue", "order", "repo", "device", "card")),
+]
+
+
+def words(name: str) -> list[str]:
+    """Split `FromNodeId`, `from_node_id` and `fromnodeid` alike."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall(r"[^\W\d_]+", re.sub(r"(node|vertex)", r" \1 ", re.sub(r"(?<=[a-z]{3})id\b", " id", spaced)))
+
+
+def _telling(name: str) -> list[str]:
+    return [word for word in words(name) if word not in FILLERS]
+
+
+def find_endpoints(names: list[str]) -> tuple[int, int] | None:
+    """Return the columns that are named as source and target. Neo4j's `:START_ID(Person)` is one."""
+    bare = [re.sub(r"\(.*\)$", "", name) for name in names]
+    spellings = [{" ".join(words(name)), "".join(_telling(name))} for name in bare]
+    src, dst = (
+        [at for at, spelt in enumerate(spellings) if any(re.fullmatch(pattern, each) for each in spelt)]
+        for pattern in (SOURCE, TARGET)
+    )
+    return (src[0], dst[0]) if src and dst else None
+
+
+def is_attribute(name: str) -> bool:
+    return not ATTRIBUTES.isdisjoint(_telling(name)[-1:])
+
+
+def _kinds(name: str) -> set[int]:
+    spelt = {form for word in words(name) for form in (word, word.removesuffix("s"))}
+    return {at for at, kind in enumerate(KINDS) if kind & spelt}
+
+
+def _share_a_stem(one: str, other: str) -> bool:
+    return not {word[:4] for word in _telling(one)}.isdisjoint(word[:4] for word in _telling(other))
+
+
+def name_two_kinds(one: str, other: str) -> bool | None:
+    """Tell whether two columns are named for two kinds of node, as `userId` and `movieId` are. None means perhaps."""
+    if (kinds := _kinds(one)) and (others := _kinds(other)):
+        return kinds.isdisjoint(others)
+    spelt = _telling(one), _telling(other)
+    if _share_a_stem(one, other) or any(ROLES.fullmatch(word) for each in spelt for word in each):
+        return False
+    return None if all(len("".join(each)) > 2 for each in spelt) else False
+
+
+def are_usual(one: str, other: str) -> bool:
+    """Tell whether two cells read as the names of endpoints, rather than as the ids of two nodes."""
+    spelt = [*words(one), *words(other)]
+    known = any(word in FILLERS or (ROLES.fullmatch(word) and not word.endswith(("ee", "ed"))) for word in spelt)
+    letters = (one + other).lower() in ("ab", "uv", "ij", "xy", "st")
+    return known or letters or bool(_kinds(one) or _kinds(other)) or _share_a_stem(one, other)

@@ -1,0 +1,122 @@
+"""Tell whether a graph that an earlier revision of `ingest` stored could come out otherwise today.
+
+It looks at the stored arrays and at the first rows of the files. Where only a whole file could tell, it doubts.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.ingest import Ingest, edge_checks, label_checks
+from outcrop.stages.ingest.classes import meanings
+from outcrop.stages.ingest.endpoints import has_rivals
+from outcrop.stages.ingest.formats.array import to_arrow
+from outcrop.stages.ingest.formats.cells import is_list, is_text
+from outcrop.stages.ingest.formats.joined import JoinedTable
+from outcrop.stages.ingest.formats.lines import all_numbers, quoting_of
+from outcrop.stages.ingest.formats.opening import open_table
+from outcrop.stages.ingest.formats.table import Columns, Table
+from outcrop.stages.ingest.id_checks import needs_no_check
+from outcrop.stages.ingest.inputs import Inputs
+from outcrop.stages.ingest.keys import SplitFiles
+from outcrop.stages.ingest.listing import ID_LIST
+from outcrop.stages.ingest.nodes import NodeTable
+from outcrop.stages.ingest.numeric_ids import end_in_zeros
+from outcrop.stages.ingest.splits import leaking
+from outcrop.stages.ingest.survey import survey
+
+MOST_TEXT_IDS = 1 << 20  # more are checked sooner by one more run than by a look at each later one
+BATCH_VALUES = 1 << 16
+
+
+def doubt(stage: Ingest, result: Result) -> str | None:
+    graph = GraphFacts(**result.facts)
+    try:
+        inputs = Inputs.open(stage)
+        parts = {
+            "headers": lambda: _headers(inputs),
+            "quotes": lambda: _quotes(stage, inputs),
+            "endpoints": lambda: _endpoints(inputs, graph),
+            "ids": lambda: _ids(result, graph),
+            "features": lambda: survey(stage, inputs).features != graph.features,
+            "labels": lambda: _labels(inputs, result, graph),
+            "splits": lambda: _splits(result),
+        }
+        part = next((name for name, is_doubtful in parts.items() if is_doubtful()), None)
+    except InputError:
+        part = "files"
+    return part and f"its {part} may have been misread by an earlier version"
+
+
+def _headers(inputs: Inputs) -> bool:
+    edges = inputs.edges
+    tables = [edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
+    if any(not table.typed and (all_numbers(table.names) or table.header_could_be_a_row) for table in tables):
+        return True
+    if isinstance(inputs.split, SplitFiles):
+        for file in inputs.split.files().values():
+            open_table(file, ID_LIST)
+    return edge_checks.first_row_is_doubtful(edges) or (not inputs.nodes and edge_checks.header_may_be_an_edge(edges))
+
+
+def _quotes(stage: Ingest, inputs: Inputs) -> bool:
+    """Tell Spark's backslash before a quote. Where there are only ids, the stored ones show it."""
+    tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
+    listed = [(stage.nodes, inputs.nodes.table)] if stage.nodes and isinstance(inputs.nodes, NodeTable) else []
+    return any(
+        quoting_of(file.files(), table.delimiter).has_escapes for file, table in (*tables, *listed) if not table.typed
+    )
+
+
+def _endpoints(inputs: Inputs, graph: GraphFacts) -> bool:
+    edges, file = inputs.edges, inputs.edge_file
+    moved = (file.src is None and edges.src != 0) or (file.dst is None and edges.dst != 1)
+    # A header of KONECT's was heeded only in a file that was named itself, and its count of edges never.
+    konect = "KONECT" in edges.preamble.origin and (
+        edges.table.promised or edges.table.path != file.path or isinstance(edges.table, JoinedTable)
+    )
+    weights = graph.weighted != (edges.weight is not None) or (edges.preamble.mirror > 0 and not graph.symmetric)
+    resized = not isinstance(inputs.nodes, NodeTable) and edges.preamble.nodes not in (None, graph.nodes)
+    return bool(moved or resized or konect or weights or has_rivals(edges) or edge_checks.may_number_two_kinds(edges))
+
+
+def _ids(result: Result, graph: GraphFacts) -> bool:
+    for _, batch in result.cold("ids").batches():
+        if batch.dtype.kind != "T":
+            return end_in_zeros(batch)
+        ids = to_arrow(batch).cast(pa.large_string())
+        if graph.nodes > MOST_TEXT_IDS or not needs_no_check(ids) or pc.match_substring(ids, "\\").true_count:
+            return True
+    return False
+
+
+def _labels(inputs: Inputs, result: Result, graph: GraphFacts) -> bool:
+    if graph.labels == "none":
+        return False
+    if inputs.labels is None:
+        return True
+    if graph.labels == "numbers":
+        if isinstance(inputs.labels, Columns) and inputs.labels.table.typed and _are_text(inputs.labels):
+            return True
+        targets = result.raw("targets")
+        return any(label_checks.stray_values(targets.batches(max(1, BATCH_VALUES // graph.classes))))
+    classes = result.cold("classes").load().tolist()
+    if graph.labels == "lists":
+        first = next(result.raw("targets").batches(max(1, BATCH_VALUES // graph.classes)))
+        if np.bitwise_count(first).sum(1).max() <= 1:  # it may be one-hot
+            return True
+    escaped = any("\\" in label or label.startswith("b'") for label in classes if isinstance(label, str))
+    return escaped or classes == [1] or None in meanings(classes, Table()) or any(label_checks.doubts(classes))
+
+
+def _are_text(labels: Columns) -> bool:
+    return any(is_text(cells.flatten() if is_list(cells) else cells) for cells in labels.table.head(labels.columns, 1))
+
+
+def _splits(result: Result) -> bool:
+    if not (result.has("split") and result.has("labels")):
+        return False
+    return any(leaking(np.zeros(len(split)), split).any() for _, split in result.cold("split").batches())

@@ -1,0 +1,179 @@
+"""Refuse a table of edges that would be read as another graph than was meant. Each check reads the table."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.column_names import are_usual, name_two_kinds
+from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.formats.cells import as_ids
+from outcrop.stages.ingest.formats.headers import ENOUGH_ROWS
+from outcrop.stages.ingest.formats.lines import all_numbers
+from outcrop.stages.ingest.formats.text import TextTable
+from outcrop.stages.ingest.ids import Index, NodeSet
+from outcrop.stages.ingest.numeric_ids import as_integers
+
+HEAD_ROWS = 200
+NEXT_IDS = 3  # a list that starts with the edge 0,1 goes on with one of these
+DENSE = 0.5  # the share of a range of numbers that a numbering uses
+SHORTER = 0.7  # one numbering that is so much shorter than another is of other things
+
+
+def _stacked(src: pa.Array, dst: pa.Array) -> np.ndarray | None:
+    """Return the endpoints in shape (2, rows), or None if some are no integers."""
+    one, other = as_integers(src), as_integers(dst)
+    return None if one is None or other is None else np.stack([one, other])
+
+
+def _integer_pairs(edges: EdgeTable, room: int) -> Iterator[np.ndarray | None]:
+    for first, batch in edges.table.read([edges.src, edges.dst], room):
+        yield _stacked(*(as_ids(cells, edges.table, first) for cells in batch))
+
+
+def _head(edges: EdgeTable) -> np.ndarray | None:
+    return (
+        _stacked(*(as_ids(cells, edges.table, 0) for cells in edges.table.head([edges.src, edges.dst], HEAD_ROWS)))
+        if edges.table.count(1)
+        else None
+    )
+
+
+def _goes_on(edges: EdgeTable, head: np.ndarray | None) -> bool:
+    """Tell whether the rows below `0,1` continue from it, as those of a sorted list or of a path do."""
+    if head is None:
+        return False
+    if _commas(edges) and len(edges.table.names) > 2 and head.shape[1] > ENOUGH_ROWS:
+        return False  # the third value too would have to be 2 by chance
+    return head[:, 1].min() <= NEXT_IDS or (head[:, 1:].min() < NEXT_IDS and bool((np.diff(head) >= 0).all(1).any()))
+
+
+def _commas(edges: EdgeTable) -> bool:
+    return edges.table.delimiter == ","
+
+
+def _may_state_counts(edges: EdgeTable, head: np.ndarray | None) -> bool:
+    """Tell whether the first row could be the numbers of nodes and of edges, as in DIMACS and in exercises."""
+    table = edges.table
+    if not isinstance(table, TextTable) or any(table.names) or head is None or head.shape[1] <= ENOUGH_ROWS // 2:
+        return False
+    (nodes, count), whole = head[:, 0].tolist(), head.shape[1] < HEAD_ROWS
+    return nodes >= head[:, 1:].max() and (count == head.shape[1] - 1 if whole else 0.1 < count / table.rows < 10)
+
+
+def first_row_is_doubtful(edges: EdgeTable) -> bool:
+    """Tell, from the first rows alone, whether `check_first_row` has to read on."""
+    if edges.table.typed or edges.first_row_is_settled or any(edges.table.names[:2]):
+        return False
+    head = _head(edges)
+    if edges.table.starts_counting:
+        return _commas(edges) or not _goes_on(edges, head)
+    return _may_state_counts(edges, head)
+
+
+def check_first_row(edges: EdgeTable, merge: bool, room: int) -> None:
+    table, head = edges.table, _head(edges)
+    if table.starts_counting and not _is_an_edge(edges, head, merge, room):
+        raise InputError(
+            f"{table.place(0)}: this row could be an edge, or the header that pandas writes above columns with no "
+            "names. Set `edges.header` to true or false."
+        )
+    if head is not None and not table.starts_counting and _states_counts(edges, int(head[0, 0]), int(head[1, 0]), room):
+        raise InputError(
+            f"{table.place(0)}: this row could be an edge, or the numbers of nodes and of edges. Set `edges.skip` to "
+            "the number of lines above the first edge, which may be 0."
+        )
+
+
+def _is_an_edge(edges: EdgeTable, head: np.ndarray | None, merge: bool, room: int) -> bool:
+    """An edge 0,1 is borne out by its reverse, and does no harm if it merges with a repeat of itself."""
+    balance, loops_only, below = 0, True, slice(1, None)
+    for pairs in _integer_pairs(edges, room):
+        if pairs is None:
+            return _goes_on(edges, head)
+        (src, dst), below = pairs[:, below].view(np.uint64), slice(None)
+        if ((src == 0) & (dst == 1)).any():
+            return (merge and edges.weight is None) or _goes_on(edges, head)
+        if ((src == 1) & (dst == 0)).any():
+            return True
+        balance += int((_mixed(src, dst) - _mixed(dst, src)).sum())
+        loops_only &= bool((src == dst).all())
+    all_others_go_both_ways = balance % 2**64 == 0 and not loops_only
+    return _goes_on(edges, head) and not (all_others_go_both_ways and edges.table.count(ENOUGH_ROWS + 1) > ENOUGH_ROWS)
+
+
+def _mixed(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    value = (one * np.uint64(0x9E3779B97F4A7C15) + other) * np.uint64(0xBF58476D1CE4E5B9)
+    return value ^ (value >> np.uint64(29))
+
+
+def _states_counts(edges: EdgeTable, nodes: int, count: int, room: int) -> bool:
+    rows = 0
+    for pairs in _integer_pairs(edges, room):
+        if pairs is None or pairs.shape[1] + rows > count + 1 or (pairs[:, 0 if rows else 1 :] > nodes).any():
+            return False
+        rows += pairs.shape[1]
+    return rows == count + 1
+
+
+def header_may_be_an_edge(edges: EdgeTable) -> bool:
+    """Tell whether a first row that was taken for a header has words that are spelt like the ids below it."""
+    table = edges.table
+    names = [table.names[edges.src], table.names[edges.dst]]
+    if not table.header_is_doubtful or not all(names) or are_usual(*names):
+        return False
+
+    def shape(text: str) -> str:
+        return re.sub(r"\d+", "0", re.sub(r"[a-z]+", "a", re.sub(r"[A-Z]+", "A", text)))
+
+    below = [text for cells in table.head([edges.src, edges.dst], HEAD_ROWS) for text in cells.drop_null().to_pylist()]
+    return set(map(shape, names)) <= set(map(shape, below))
+
+
+def check_header(edges: EdgeTable, nodes: NodeSet, listed: bool, room: int) -> None:
+    """Refuse a header with no known name that could be an edge. Where the nodes are `listed`, they tell."""
+    names = [edges.table.names[edges.src], edges.table.names[edges.dst]]
+    are_nodes = not all_numbers(names) and Index(nodes).find(pa.array(names, pa.large_string())).max() >= 0
+    if are_nodes or (not listed and header_may_be_an_edge(edges)):
+        raise InputError(
+            f"{edges.table.path}: the first row, {names[0]!r} and {names[1]!r}, could be a header or an edge. "
+            "Set `edges.header` to true or false."
+        )
+
+
+def may_number_two_kinds(edges: EdgeTable) -> bool:
+    names = edges.table.names
+    return not edges.same_nodes and name_two_kinds(names[edges.src], names[edges.dst]) is not False
+
+
+def check_one_kind(edges: EdgeTable, nodes: NodeSet, room: int) -> None:
+    """Refuse columns such as `userId` and `movieId` if a number is in both. It takes a byte for each node."""
+    table, index, marks = edges.table, Index(nodes), np.zeros(nodes.count, np.uint8)
+    for first, batch in table.read([edges.src, edges.dst], room // 2):
+        for bit, cells in enumerate(batch):
+            marks[index.rows(cells, table, first)] |= 1 << bit
+    counts, lows, highs, example, done = np.zeros(3, int), np.full(3, np.inf), np.full(3, -np.inf), None, 0
+    for ids in index.batches(max(1, room // 128)):
+        if (integers := as_integers(ids)) is None:
+            return  # names do not meet by chance
+        for at, bits in enumerate((1, 2, 3)):
+            found = integers.to_numpy()[marks[done : done + len(ids)] & bits == bits]
+            if len(found):
+                counts[at] += len(found)
+                lows[at], highs[at] = min(lows[at], found.min()), max(highs[at], found.max())
+                example = found[0] if example is None and bits == 3 else example
+        done += len(ids)
+    dense = (counts >= DENSE * (highs - lows + 1))[:2]
+    if name_two_kinds(table.names[edges.src], table.names[edges.dst]):
+        two_kinds = dense.any() or counts[2] < DENSE * counts[:2].max()
+    else:
+        two_kinds = dense.all() and lows[0] == lows[1] and highs[:2].min() + 1 <= SHORTER * (highs[:2].max() + 1)
+    if two_kinds and counts[2]:
+        src, dst = table.describe(edges.src), table.describe(edges.dst)
+        raise InputError(
+            f"{table.path}: {src} and {dst} look like two kinds of node, and {counts[2]:,} id(s) are in both, so "
+            f"{src} {example} and {dst} {example} would be one node. Give the kinds distinct ids, such as u{example} "
+            f"and m{example}; or if they do number one set of nodes, set `edges.same_nodes: true`."
+        )

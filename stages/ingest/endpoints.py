@@ -1,0 +1,217 @@
+"""Find the endpoints of a table with several columns: they are the two that draw on one set of values.
+
+Each column is summed up by the least hashes of its distinct values, which is a fair sample of them however the file is
+sorted (Broder's bottom-k sketch). The first two columns stay the endpoints unless the values speak against them.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest import hashing
+from outcrop.stages.ingest.column_names import find_endpoints, is_attribute
+from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.formats.cells import CAST_ERRORS, ID_TYPES, is_text
+from outcrop.stages.ingest.numeric_ids import NUMBER
+
+SKETCH = 2048  # hashes of each column
+HEAD_ROWS = 512
+WEAK, HALF, STRONG = 0.1, 0.5, 0.7  # shares of values that two columns have in common
+FEW_SHARED = 6  # fewer small numbers than this are common to two columns by chance
+LONGER = 4  # cells so many times as long as those of the first two columns are free text
+MOST_RATINGS = 10  # and so many are, where one column is a rating
+MEASURE = r"^[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?$"  # a fraction or a date
+UNIX_TIME = r"^(1\d|[6-9])\d{8}(\d{3})?(\.0*)?$"
+
+Pair = tuple[int, int]
+
+
+@dataclass
+class _Column:
+    numeric: bool
+    counter: bool  # it starts 0, 1, 2, as a row number does
+    measure: bool  # it holds fractions, dates, lists or the like
+    unix_time: bool
+    gaps: bool
+    length: float  # in bytes, on average
+    hashes: np.ndarray
+
+    @classmethod
+    def of(cls, cells: pa.Array) -> "_Column":
+        texts, none = _as_text(cells.drop_null()), np.empty(0, np.uint64)
+        if texts is None or not len(texts):
+            return cls(False, False, texts is None, False, True, 0, none)
+
+        def share(pattern: str) -> float:
+            return pc.match_substring_regex(texts, pattern).true_count / len(texts)
+
+        whole = share(r"^-?\d{1,18}$") == 1
+        counter = whole and len(texts) > 3 and bool((np.diff(texts.cast(pa.int64()).to_numpy()) == 1).all())
+        traits = share(NUMBER) > HALF, counter, share(MEASURE) > WEAK, share(UNIX_TIME) == 1
+        return cls(*traits, bool(cells.null_count), texts.nbytes / len(texts), none)
+
+    def add(self, cells: pa.Array) -> None:
+        if (texts := _as_text(cells.drop_null())) is not None and len(texts):
+            plain = (
+                pc.replace_substring_regex(texts, r"\.0*$", "") if b"." in texts.buffers()[2].to_pybytes() else texts
+            )
+            hashes = hashing.hash_all(plain)
+            self.hashes = np.union1d(self.hashes, hashes[hashes <= self.limit])[:SKETCH]
+
+    @property
+    def limit(self) -> np.uint64:
+        return self.hashes[-1] if len(self.hashes) == SKETCH else np.uint64(np.iinfo(np.uint64).max)
+
+    @property
+    def distinct(self) -> float:
+        return len(self.hashes) * 2.0**64 / float(self.limit)
+
+
+def _as_text(cells: pa.Array) -> pa.Array | None:
+    numbers = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
+    try:
+        return cells.cast(ID_TYPES["text"]) if numbers or is_text(cells) or not len(cells) else None
+    except CAST_ERRORS:
+        return None
+
+
+class _Overlap(NamedTuple):
+    share: float  # of the values of the column that has more
+    within: float  # of the values of the column that has fewer
+    shared: int
+    numeric: bool
+    pair: Pair
+
+
+class _Evidence:
+    def __init__(self, edges: EdgeTable) -> None:
+        table, columns, given = edges.table, edges.candidates, edges.given
+        self.table, self.given, self.rows = table, given, 0
+        self.columns = dict(zip(columns, map(_Column.of, table.head(columns, HEAD_ROWS)), strict=True))
+        self.named = find_endpoints(table.names) if given is None else None
+        first = [at for at in columns if at != given]
+        self.first: Pair = (first[0], first[1]) if given is None else (min(given, first[0]), max(given, first[0]))
+        longest = LONGER * max(self.columns[at].length for at in self.first) + 64
+        self.fit = [
+            at
+            for at, column in self.columns.items()
+            if not (self._describes_edges(at) or column.gaps or column.length > longest)
+        ]
+        self.later = [at for at in self.fit if at not in self.first]
+
+    def overlap(self, pair: Pair) -> _Overlap:
+        one, other = (self.columns[at] for at in pair)
+        sets = [each.hashes[each.hashes <= min(one.limit, other.limit)] for each in (one, other)]
+        count, (fewer, more) = len(np.intersect1d(sets[0], sets[1])), sorted(max(1, len(each)) for each in sets)
+        return _Overlap(count / more, count / fewer, count, one.numeric and other.numeric, pair)
+
+    def _describes_edges(self, at: int) -> bool:
+        return self._named_otherwise(at) or (at != self.given and self.columns[at].measure)
+
+    def _named_otherwise(self, at: int) -> bool:
+        return at != self.given and (is_attribute(self.table.names[at]) or at in self.table.row_numbers())
+
+    def _unique(self, at: int) -> bool:
+        return self.columns[at].distinct > 0.9 * self.rows
+
+    def _rival(self) -> _Overlap | None:
+        """Return the best other pair."""
+        pairs = [pair for pair in combinations(self.fit, 2) if pair != self.first and self.given in (None, *pair)]
+        return max((each for each in map(self.overlap, pairs) if each.shared), default=None)
+
+    def confirmed(self) -> bool:
+        """Tell whether more rows could not speak against the first two columns."""
+        plain = not any(self.columns[at].counter or self._named_otherwise(at) for at in self.first)
+        return plain and not self.named and self.overlap(self.first).share >= STRONG
+
+    def verdict(self) -> Pair | None:
+        """Return the endpoints, or None if the table can be read in two ways."""
+        own, rival = self.overlap(self.first), self._rival()
+        odd = [at for at in self.first if self._named_otherwise(at)]
+        odd += [at for at in self.first if self._describes_edges(at) and own.share < HALF]
+        if self.named:
+            return None if own.share >= HALF and not self._unique(self.first[0]) else self.named
+        if odd:
+            return self.first if len(self.fit) < 2 else rival.pair if rival and rival.share >= WEAK else None
+        if rival and rival.shared >= (FEW_SHARED if rival.numeric else 2):
+            if self._outdoes(rival, own):
+                return rival.pair
+            if self._contests(rival, own):
+                return None
+        return None if self._suspect(own) else self.first
+
+    def _outdoes(self, rival: _Overlap, own: _Overlap) -> bool:
+        """Tell whether the rival shares far more, and what it leaves out is a row's id, a time or one of few kinds."""
+        if rival.share < HALF or 2 * own.share > rival.share or (rival.numeric and rival.shared <= MOST_RATINGS):
+            return False
+        nodes = min(self.columns[at].distinct for at in rival.pair)
+        return all(
+            self.columns[at].unix_time
+            or (self._unique(at) and own.within < HALF)
+            or 2 * self.columns[at].distinct <= nodes
+            for at in self.first
+            if at not in rival.pair
+        )
+
+    def _contests(self, rival: _Overlap, own: _Overlap) -> bool:
+        left_out = [at for at in self.first if at not in rival.pair]
+        if self.first[0] in left_out and self._unique(self.first[0]):  # the ids of edges, or a list of neighbours
+            return rival.share >= max(WEAK, own.share - WEAK)
+        if rival.share >= STRONG:
+            return rival.share >= own.share + 0.25
+        few = any(2 * self.columns[at].distinct <= rival.shared for at in left_out)
+        return (few or not rival.numeric) and rival.share >= max(WEAK, 4 * own.share)
+
+    def _suspect(self, own: _Overlap) -> bool:
+        """Tell a row's id, a time or a relation among the first two columns, where no two columns share values."""
+        if self.given is not None or own.within >= HALF:
+            return False
+        one, other, third = (self.columns[at] for at in (*self.first, self.later[0]))
+        relation = (
+            not other.numeric and one.numeric == third.numeric and other.distinct < min(one.distinct, third.distinct)
+        )
+        if relation and (other.distinct == 1 or 2 * other.distinct <= min(one.distinct, third.distinct)):
+            return True
+        row_id = one.counter and self._unique(self.first[0]) and (not third.numeric or third.distinct > MOST_RATINGS)
+        return row_id or (one.unix_time != other.unix_time and not third.unix_time and third.distinct > MOST_RATINGS)
+
+
+def has_rivals(edges: EdgeTable) -> bool:
+    """Tell, from the first rows alone, whether other columns than the first two could be the endpoints."""
+    return bool(edges.candidates) and bool((evidence := _Evidence(edges)).later or evidence.named)
+
+
+def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
+    """Return the columns of the source and the target."""
+    if not edges.candidates:
+        return edges.src, edges.dst
+    one, other = _choose(_Evidence(edges), room)
+    swapped = (edges.given == edges.src == other) or (edges.given == edges.dst == one)
+    return (other, one) if swapped else (one, other)
+
+
+def _choose(evidence: _Evidence, room: int) -> Pair:
+    table, columns, due = evidence.table, list(evidence.columns), 1 << 14
+    if not evidence.later or (evidence.named and not set(evidence.first) <= set(evidence.fit) - set(evidence.named)):
+        return evidence.named or evidence.first
+    columns = [at for at in columns if at in evidence.later or (at in evidence.first and evidence.columns[at].length)]
+    for first, batch in table.read(columns, room // 2):
+        for at, cells in zip(columns, batch, strict=True):
+            evidence.columns[at].add(cells)
+        evidence.rows = first + len(batch[0])
+        if evidence.rows >= due:
+            if evidence.confirmed():
+                return evidence.first
+            due *= 2
+    if pair := evidence.verdict():
+        return pair
+    raise InputError(
+        f"{table.path} has the columns {table.names if any(table.names) else list(range(len(table.names)))}, and "
+        f"their values do not show that {table.describe(evidence.first[0])} and {table.describe(evidence.first[1])} "
+        "are the endpoints. Name them in `edges.src` and `edges.dst`, or give their positions from 0."
+    )

@@ -1,0 +1,90 @@
+"""Refuse labels that can be read in two ways. A recipe with `unlabelled` has said which is meant."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.classes import NUMBER
+
+PERHAPS_MISSING = ("NA", "None")  # or North America, or no symptoms
+SENTINELS = (99, 255, 999, 9999, 99999, 65535, 2**31 - 1, 2**32 - 1, -99, -100, -999, -9999, -99999, -(2**31))
+FAR = 4  # a sentinel is at least so many times as large as any label
+AS_TYPED = "`unlabelled: []` takes every label as it is typed."
+
+
+def _stray_numbers(lowest: float, highest: float, sentinels: Iterable[float]) -> Iterator[str]:
+    """Word the doubt about a number such as 255 or -999 that lies far outside the other labels."""
+    for value in sorted(sentinels):
+        if lowest < highest and abs(value) >= FAR * max(abs(lowest), abs(highest)):
+            yield (
+                f"the label {value:.0f} lies far from the others, {lowest:g} to {highest:g}. If it means no label, set "
+                f"`unlabelled: [{value:.0f}]`."
+            )
+
+
+def stray_values(batches: Iterable[np.ndarray]) -> Iterator[str]:
+    """Read all targets of a regression. Only a negative sentinel is doubted, since large values are common."""
+    lowest, highest, found = np.inf, -np.inf, set()
+    for values in batches:
+        marked = np.isin(values, SENTINELS) & (values < 0)
+        found |= set(np.unique(values[marked]).tolist())
+        usual = values[~marked & ~np.isnan(values)]
+        lowest, highest = usual.min(initial=lowest), usual.max(initial=highest)
+    return _stray_numbers(lowest, highest, found)
+
+
+def _unlabelled(word: str, cause: str) -> str:
+    return f"{word!r} {cause}. If it means no label, set `unlabelled: [{word!r}]`."
+
+
+def _stray_words(labels: list[str]) -> Iterator[str]:
+    words = [label for label in labels if not NUMBER.fullmatch(label) and not label.isdigit()]
+    numbers = [label for label in labels if NUMBER.fullmatch(label)]
+    fractions = any(float(label) % 1 for label in numbers)
+    if len(words) == 1 < len(numbers) and (fractions or not re.search(r"\d", words[0])):
+        yield _unlabelled(words[0], "is the only label that is no number")
+    codes = all(len(label) <= 4 and label.isupper() for label in labels)
+    for word in PERHAPS_MISSING:
+        if word in labels and not (codes and len(labels) > 1):
+            yield _unlabelled(word, "could be a class, or mark a missing label")
+
+
+def _joined(labels: list[str]) -> Iterator[str]:
+    known = set(labels)
+    for mark in "|,":
+        parts = {label: [part.strip() for part in label.split(mark)] for label in labels if mark in label}
+        counts = Counter(part for each in parts.values() for part in set(each))
+        for label, each in parts.items():
+            bracketed = re.fullmatch(r"\[.*\]|\{.*\}", label)
+            if (
+                bracketed
+                or all(part in known or counts[part] > 1 for part in each)
+                or (mark == "|" and known & {*each})
+            ):
+                yield f"{label!r} looks like several labels, and would be one class. Join several labels with ';'."
+
+
+def _twins(labels: list[str]) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for label in labels:
+        plain = unicodedata.normalize("NFKC", label).rstrip(". ")
+        if (other := first.setdefault(plain.casefold() if len(plain) > 2 else plain, label)) != label:
+            yield f"the labels {other!a} and {label!a} look alike, and would be two classes. Spell them alike."
+
+
+def doubts(classes: list[Any]) -> Iterator[str]:
+    if classes and isinstance(classes[0], str):
+        for check in (_stray_words, _joined, _twins):
+            yield from check(classes)
+    elif usual := [label for label in classes if label not in SENTINELS]:
+        yield from _stray_numbers(min(usual), max(usual), set(classes) - set(usual))
+
+
+def refuse(place: object, found: Iterator[str]) -> None:
+    for doubt in found:
+        raise InputError(f"{place}: {doubt} {AS_TYPED}")

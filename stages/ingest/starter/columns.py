@@ -1,0 +1,205 @@
+"""What each column of a table of nodes holds, by its name and its first values."""
+
+import re
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.column_names import words
+from outcrop.stages.ingest.formats.cells import MISSING_NUMBER, is_list, is_text
+from outcrop.stages.ingest.formats.lines import NUMBER
+from outcrop.stages.ingest.formats.number_lists import holds_number_lists
+from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.ingest.nodes import SPLIT_WORDS, holds_names, mask_of
+from outcrop.stages.ingest.splits import NO, YES
+
+ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
+LABEL_NAMES = r"(node_|class_)?labels?|class|target|y"
+NO_FEATURE_NAMES = r".*_mask|.*label.*"
+SPLIT_NAMES = r"(.*_)?(split|set|subset|fold|mask)s?(_.*)?"
+SAMPLE_CELLS = 1 << 19
+MOST_CLASSES = 100  # in a column of whole numbers that could be a label
+
+
+def id_texts(cells: pa.Array) -> list[str]:
+    """Spell ids so that `5` and `5.0` are alike."""
+    return [re.sub(r"\.0*$", "", str(cell)) for cell in cells.to_pylist()] if not cells.type.num_fields else []
+
+
+@dataclass(frozen=True)
+class Sample:
+    table: Table
+    cells: list[pa.Array]
+    is_whole: bool
+
+    @classmethod
+    def of(cls, table: Table) -> "Sample":
+        rows = min(1 << 16, max(100, SAMPLE_CELLS // len(table.names)))
+        cells = table.head(range(len(table.names)), rows)
+        return cls(table, cells, table.count(len(cells[0]) + 1) == len(cells[0]))
+
+    def named(self, pattern: str) -> list[int]:
+        return [at for at, name in enumerate(self.table.names) if re.fullmatch(pattern, name, re.IGNORECASE)]
+
+    def values(self, column: int) -> set[str]:
+        cells = self.cells[column]
+        return (
+            {"[]"} if cells.type.num_fields else {str(each).lower() for each in cells.drop_null().unique().to_pylist()}
+        )
+
+    def is_flag(self, column: int) -> bool:
+        return self.values(column) <= {*YES, *NO}
+
+    def is_numeric(self, column: int, gaps: bool = False) -> bool:
+        cells = self.cells[column]
+        if cells.null_count == len(cells) or (cells.null_count and not gaps):
+            return False
+        if not is_text(cells):
+            inner = cells.type.value_type if is_list(cells) else cells.type
+            return any(
+                test(inner)
+                for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+            )
+        others = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({NUMBER.pattern})$"))).unique().to_pylist()
+        others = [text for text in others if not (gaps and text in MISSING_NUMBER)]
+        plain = not self.table.typed and all(text.lower() in ("true", "false") for text in others)
+        return plain or holds_number_lists(cells[:100])
+
+    def has_fractions(self, column: int) -> bool:
+        return any(
+            NUMBER.fullmatch(text) and not text.lstrip("-").isdigit() for text in id_texts(self.cells[column][:1000])
+        )
+
+    def could_be_ids(self, column: int) -> bool:
+        texts = id_texts(self.cells[column])
+        return len(set(texts)) == len(self.cells[column]) and not self.has_fractions(column)
+
+    def spelt(self, column: int) -> str | int:
+        names = self.table.names
+        return names[column] if names[column] and names.count(names[column]) == 1 else column
+
+
+def find_ids(sample: Sample, endpoints: set[str]) -> int | None:
+    """Return the column whose values are all different, and are what the edges name. A usual name counts first."""
+    table = sample.table
+    ending = [at for at, name in enumerate(table.names) if words(name)[-1:] in (["id"], ["name"])]
+    named = [*sample.named("id"), *sample.named(ID_NAMES), *ending, *table.row_numbers()]
+    unique = list(filter(sample.could_be_ids, dict.fromkeys([*named, *range(min(len(table.names), 8))])))
+    shares = {at: len(endpoints.intersection(id_texts(sample.cells[at]))) for at in unique}
+    if sample.is_whole and (covering := [at for at in unique if shares[at] == len(endpoints)]):
+        return covering[0] if covering[0] in (0, *named) or len(table.names) > 1 < len(endpoints) else None
+    fitting = [at for at in unique if at in named or (at == 0 and (shares[at] or not sample.is_whole))]
+    return next((at for at in fitting if shares[at]), next(iter(fitting), None))
+
+
+def _cannot_tell(table: Table, what: str, keys: str) -> InputError:
+    return InputError(f"{table.path}: {what}. Write the recipe by hand, and say so in {keys}.")
+
+
+def _find_split(sample: Sample, free: list[int]) -> dict[str, int]:
+    """Return the columns as `SplitColumns` has them."""
+    table = sample.table
+    worded = [
+        at for at in free if {"train", "training"} & sample.values(at) and sample.values(at) <= SPLIT_WORDS.keys()
+    ]
+    if len(found := sample.named("split") or worded) > 1:
+        raise _cannot_tell(table, f"each of {table.describe(*found)} could be the split", "`nodes.split`")
+    if found:
+        return {"": found[0]}
+    masks: dict[str, int] = {}
+    for at in free:
+        name = mask_of(table.names[at]) or mask_of(f"{table.names[at]}_mask")
+        if name and sample.is_flag(at) and masks.setdefault(name, at) != at:
+            columns = table.describe(masks[name], at)
+            raise _cannot_tell(table, f"each of {columns} could mark the split {name}", f"`nodes.split.{name}`")
+    return masks
+
+
+def _label_by_name(sample: Sample, free: list[int], ids: int) -> list[int]:
+    table = sample.table
+    found = [at for at in sample.named(LABEL_NAMES) if at in free and not holds_names(table, at, ids)]
+    found = [at for at in found if at in sample.named("label")] or found
+    if any(
+        sample.is_numeric(at) and not (is_list(sample.cells[at]) or holds_number_lists(sample.cells[at][:100]))
+        for at in sample.named("x")
+    ):
+        if found and found == sample.named("y"):
+            raise _cannot_tell(
+                table, "'y' could be the label, or a coordinate like 'x'", "`nodes.label` and `nodes.features`"
+            )
+        found = [at for at in found if at not in sample.named("y")]
+    if not found and (found := sample.named("category")):
+        found += [at for at in sample.named(r"is_.*|.*(label|class|target).*") if at in free]
+    if len(found) > 1:
+        raise _cannot_tell(table, f"each of {table.describe(*found)} could be the label", "`nodes.label`")
+    return found
+
+
+def _label_by_values(sample: Sample, free: list[int], role: str) -> list[int]:
+    """In a table with no names, a label is the one column of text, or what a file of labels holds beside its ids."""
+    table = sample.table
+    texts = [at for at in free if not sample.is_numeric(at, gaps=True)]
+    if not free or (role == "features" and not texts):
+        return []
+    if len(free) == 1 and (texts or role == "labels" or not sample.has_fractions(free[0])):
+        return free
+    if role == "labels" and all(map(sample.is_flag, free)):
+        return free
+    if len(classes := [at for at in texts if len(sample.values(at)) < max(4, 0.95 * len(sample.cells[at]))]) == 1:
+        return classes
+    if ".content" in table.path.suffixes:  # the layout of Cora and its kin
+        return free[-1:]
+    few = [at for at in (free[0], free[-1]) if not sample.has_fractions(at) and len(sample.values(at)) <= MOST_CLASSES]
+    if role == "labels" or classes or few:
+        column = table.describe((classes or few or free)[-1])
+        raise _cannot_tell(table, f"{column} could be the label, or not", "`nodes.label` and `nodes.features`")
+    return []
+
+
+@dataclass(frozen=True)
+class NodeColumns:
+    keys: dict[str, Any]
+    with_gaps: list[str]  # columns of numbers that cannot be features as they are
+    split_like: list[str]  # columns that could hold a split in some other form
+
+    @classmethod
+    def guess(cls, sample: Sample, ids: int, role: str, elsewhere: set[str]) -> "NodeColumns":
+        """`elsewhere` has those of "features", "labels" and "split" that other files hold."""
+        table, spelt = sample.table, sample.spelt
+        keys: dict[str, Any] = {} if sample.named("id") == [ids] else {"id": spelt(ids)}
+        free = [at for at in range(len(table.names)) if at not in (ids, *table.row_numbers())]
+        split = _find_split(sample, free)
+        if split and "split" not in elsewhere and not sample.named("split"):
+            keys["split"] = spelt(split[""]) if "" in split else {name: spelt(at) for name, at in split.items()}
+        free = [at for at in free if at not in split.values()]
+        if "labels" in elsewhere:
+            label = [at for at in sample.named(LABEL_NAMES) if not (sample.named("x") and at in sample.named("y"))]
+        else:
+            label = _label_by_name(sample, free, ids)
+            if not label and (role == "labels" or not _has_words(table)):
+                label = _label_by_values(sample, free, role)
+            if label and label != sample.named("label"):
+                keys["label"] = spelt(label[0]) if len(label) == 1 else _runs(sample, label)
+        split_like = [at for at in sample.named(SPLIT_NAMES) if at in free]
+        no_features = {*label, *split_like, *sample.named(NO_FEATURE_NAMES)}
+        free = [at for at in free if at not in no_features and words(table.names[at])[-1:] != ["id"]]
+        numeric = [] if "features" in elsewhere or role == "labels" else list(filter(sample.is_numeric, free))
+        keys |= {"features": _runs(sample, numeric)} if numeric else {}
+        with_gaps = (
+            [] if numeric or "features" in elsewhere else [at for at in free if sample.is_numeric(at, gaps=True)]
+        )
+        return cls(keys, list(map(table.describe, with_gaps)), list(map(table.describe, split_like)))
+
+
+def _has_words(table: Table) -> bool:
+    return any(name and not name.isdigit() for name in table.names)
+
+
+def _runs(sample: Sample, columns: list[int]) -> list[str | int]:
+    runs = [[at for _, at in run] for _, run in groupby(enumerate(columns), lambda pair: pair[1] - pair[0])]
+    spelt = [list(map(sample.spelt, run)) for run in runs]
+    return [item for run in spelt for item in ([f"{run[0]}..{run[-1]}"] if len(run) > 6 else run)]

@@ -1,0 +1,173 @@
+"""The keys of `ingest` for the files in a folder. None of them switches off a check of `ingest`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow.compute as pc
+
+from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.sizes import MIB
+from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest.datasets import Dataset, is_dataset
+from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.endpoints import choose_endpoints
+from outcrop.stages.ingest.formats.cells import as_ids
+from outcrop.stages.ingest.formats.headers import counts, judge_counting_row
+from outcrop.stages.ingest.formats.opening import open_array, open_table
+from outcrop.stages.ingest.formats.table import Expected, Table
+from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, NodeFile
+from outcrop.stages.ingest.nodes import open_node_table
+from outcrop.stages.ingest.numeric_ids import as_integers
+from outcrop.stages.ingest.starter.columns import ID_NAMES, LABEL_NAMES, NodeColumns, Sample, find_ids, id_texts
+from outcrop.stages.ingest.starter.files import Files, visible
+
+ROOM = 16 * MIB
+SAMPLE_EDGES = 1024
+NODE_LIKE = Expected(1, lambda cells: any(re.fullmatch(f"{ID_NAMES}|{LABEL_NAMES}", cell.lower()) for cell in cells))
+
+
+@dataclass(frozen=True)
+class Guess:
+    keys: dict[str, Any]
+    unused: list[Path]
+    edges: EdgeTable | None = None
+    # Files and columns that are not used, and stand in the way of random features or of a random split.
+    could_hold_features: list[str] = field(default_factory=list)
+    could_hold_split: list[str] = field(default_factory=list)
+
+
+def guess_keys(folder: Path) -> Guess:
+    if is_dataset(folder):
+        unused = list(_besides(folder, set(Dataset(path=folder).files())))
+        splits = [str(path.relative_to(folder)) for path in unused if path.relative_to(folder).parts[0] == "split"]
+        return Guess({"dataset": "."}, unused, could_hold_split=splits)
+    files = Files.find(folder)
+    paths = files.by_role
+    names = {role: "./" * path.name.startswith("~") + str(path.relative_to(folder)) for role, path in paths.items()}
+    edges = EdgeTable.open(EdgeFile(path=paths["edges"]))
+    weight = None if edges.preamble.origin else edges.table.find("weight")
+    weighted: dict[str, Any] = (
+        {} if weight is None or len(edges.table.names) < 3 else {"weight": edges.table.names[weight]}
+    )
+    edges = EdgeTable.open(EdgeFile(path=paths["edges"], **weighted))
+    edges = edges.between(*choose_endpoints(edges, ROOM))
+    keys: dict[str, Any] = {"edges": _with_path(names["edges"], weighted)}
+
+    endpoints = {text for cells in edges.table.head([edges.src, edges.dst], SAMPLE_EDGES) for text in id_texts(cells)}
+    roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
+    samples = {role: _sample(paths[role], role) for role in roles if File(path=paths[role]).kind not in ARRAYS}
+    ids = {role: at for role, sample in samples.items() if (at := _ids(sample, role, endpoints)) is not None}
+    if len(ids) > 1:
+        raise InputError(
+            f"{folder} has several tables with ids: {', '.join(names[role] for role in ids)}. Join them by id, "
+            "and name that table in `nodes`, with its columns in `nodes.label` and `nodes.features`."
+        )
+    by_row = [role for role in roles if role not in ids]
+    split = {role: names[role] for role in SPLITS if role in paths}
+    columns = NodeColumns({}, [], [])
+    for role, column in ids.items():
+        if role != "nodes" and by_row:
+            _check_order(samples[role], column, names[by_row[0]])
+        columns = NodeColumns.guess(
+            Sample.of(open_node_table(NodeFile(path=paths[role]))), column, role, {*by_row, *["split"] * bool(split)}
+        )
+        keys["nodes"] = _with_path(names[role], columns.keys)
+    for role in by_row:
+        header = {"header": _has_header(role, samples, paths, edges)} if role in samples else {}
+        keys[role] = _with_path(names[role], header)
+    keys |= {"split": split} if split else {}
+    features, splits = files.could_hold_features() + columns.with_gaps, files.could_hold_split() + columns.split_like
+    return Guess(keys, files.unused, edges, features, splits)
+
+
+def _besides(folder: Path, used: set[Path]) -> Iterator[Path]:
+    for path in visible(folder):
+        if any(path in each.parents for each in used):
+            yield from _besides(path, used)
+        elif path not in used:
+            yield path
+
+
+def _with_path(path: str, keys: dict[str, Any]) -> Any:
+    return {"path": path, **keys} if keys else path
+
+
+def _sample(path: Path, role: str) -> Sample:
+    """A first row of `0,1,2` is left out, since it is either a header or one row among many."""
+    if role == "nodes":
+        return Sample.of(open_node_table(NodeFile(path=path)))
+    headed = open_table(File(path=path, header=True), NODE_LIKE)
+    return Sample.of(headed if counts(headed.names) and not headed.typed else open_table(File(path=path), NODE_LIKE))
+
+
+def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
+    """Return the column of ids, or None if the rows are those of the nodes in order."""
+    table = sample.table
+    if role != "nodes" and len(table.names) == 1:
+        return None
+    found = find_ids(sample, endpoints)
+    if role == "nodes":
+        return next(at for at in (found, *sample.named(ID_NAMES), 0) if at is not None)
+    if found is not None and (found == 0 or table.names[found].strip("0123456789")):
+        return found
+    firsts = id_texts(sample.cells[0])
+    pairs = role == "labels" and len(table.names) <= 3 and not sample.has_fractions(0) and not sample.is_flag(0)
+    if sample.named(ID_NAMES) or (
+        pairs and (not sample.is_whole or 2 * len(endpoints.intersection(firsts)) > len(set(firsts)))
+    ):
+        raise InputError(
+            f"{table.path} lists a node several times, as rows of node and group do. Give each node one row, with its "
+            "labels joined by ';', and name that table in `nodes` and the column in `nodes.label`."
+        )
+    return None
+
+
+def _check_order(sample: Sample, column: int, other: str) -> None:
+    """An array's rows follow the table's, which is safe only where the ids of the table count up."""
+    texts = id_texts(sample.cells[column])
+    if texts and not (texts[0] in "01" and texts == [str(int(texts[0]) + at) for at in range(len(texts))]):
+        raise InputError(
+            f"{sample.table.path} has ids, and {other} has none. If its rows are in the same order, write the recipe "
+            "by hand and name the table in `nodes`. Otherwise sort the table by id, with a row for every node."
+        )
+
+
+def _has_header(role: str, samples: dict[str, Sample], paths: dict[str, Path], edges: EdgeTable) -> bool:
+    """Decide for a file of features or labels with no ids. Where its first row cannot tell, the count of nodes does."""
+    if (sure := _sure_header(samples[role])) is not None:
+        return sure
+    rows, nodes = _count(open_table(File(path=paths[role], header=True), Expected(0))), None
+    for other in ("nodes", "features", "labels"):
+        if other in paths and other not in samples:
+            nodes = open_array(File(path=paths[other])).shape[0]
+        elif other in paths and (other == "nodes" or _sure_header(samples[other]) is not None):
+            nodes = _count(samples[other].table)
+    if nodes is not None or rows <= _highest_id(edges):
+        return rows == nodes
+    raise InputError(
+        f"{paths[role]}: the first row could be data, or a header such as pandas writes. Write the recipe by hand, "
+        f"with `{role}: {{path: {paths[role].name}, header: true}}`, or false."
+    )
+
+
+def _sure_header(sample: Sample) -> bool | None:
+    table = sample.table
+    if table.typed or not counts(table.names):
+        return None if table.header_is_doubtful else table.typed or any(table.names)
+    below = [
+        [cell or "" for cell in row] for row in zip(*(cells[:100].to_pylist() for cells in sample.cells), strict=True)
+    ]
+    return judge_counting_row(table.names, below, 0) == "header" or None
+
+
+def _count(table: Table) -> int:
+    return sum(len(cells) for _, (cells,) in table.read([0], ROOM))
+
+
+def _highest_id(edges: EdgeTable) -> int:
+    batches = edges.table.read([edges.src, edges.dst], ROOM)
+    ids = (as_integers(as_ids(cells, edges.table, first)) for first, batch in batches for cells in batch)
+    return max((pc.max(each).as_py() for each in ids if each), default=-1)
