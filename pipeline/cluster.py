@@ -1,5 +1,6 @@
 """Tasks on a dask.distributed cluster whose workers share the store's file system."""
 
+import pickle
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -45,6 +46,12 @@ def connected(address: str | None) -> Iterator[Any]:
         ) from error
     with client:
         yield client
+
+
+def _sealed(call: Call) -> Call:
+    """A worker that cannot unpickle a task dies. This way the task fails, and the worker can be asked why."""
+    data = distributed.protocol.pickle.dumps(call)
+    return lambda: pickle.loads(data)()
 
 
 class Cluster(Crew):
@@ -105,7 +112,7 @@ class Cluster(Crew):
     def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
         name, ended = label.replace(" ", "-"), SimpleQueue[Any]()
         pending = {
-            self._client.submit(partial(run_task, self._needed, each, call), key=f"{name}-{uuid4().hex}"): at
+            self._client.submit(_sealed(partial(run_task, self._needed, each, call)), key=f"{name}-{uuid4().hex}"): at
             for at, call in enumerate(calls)
         }
         failure: Exception | None = None

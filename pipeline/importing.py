@@ -162,7 +162,7 @@ def found_by_running(folder: Path, files: Mapping[str, Path]) -> dict[Path, str]
 
     They come by `importlib`, or from a folder that the code itself puts on `sys.path`.
     """
-    ran = {}
+    ran: dict[Path, str] = {}
     for importer in list(_importers.values()):
         if importer.folder == folder and importer.files.items() <= files.items():
             ran |= importer.checksums

@@ -149,6 +149,15 @@ def test_a_late_worker_needs_this_outcrop_and_the_memory_of_the_first(tmp_path, 
         run_stages(tmp_path, stages, resources)
 
 
+def test_a_task_that_a_worker_cannot_load_leaves_it_alive(client):
+    class Newer:
+        def __reduce__(self):
+            return __import__, ("a_module_of_a_later_outcrop",)
+
+    with pytest.raises(ModuleNotFoundError):
+        client.submit(cluster._sealed(Newer())).result(60)
+
+
 def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster, "CONNECT_SECONDS", 0.5)
     with socket.socket() as silent, pytest.raises(InputError, match="cannot reach a Dask scheduler"):
