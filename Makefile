@@ -3,7 +3,7 @@ BIN := .venv/bin
 # For `oldest-cuda`. The newest NumPy needs Python 3.12, so CI names one.
 NEWEST_PYTHON ?= $(PYTHON)
 # For `oldest`: between them, these use every library.
-OLDEST_TESTS ?= cli cluster extending formats outputs released report sample_functions sweeps text user_models
+OLDEST_TESTS ?= cli cluster extending formats outputs released report sample sweeps text user_models
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 # For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.

@@ -167,9 +167,9 @@ class _ThreadBudget(Budget):
         left = max(0, self._each - self._overhead)
         return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
 
-    def require(self, count: int) -> None:
+    def require(self, count: int, remark: str = "") -> None:
         if count > self.free:
             raise BudgetError(
                 f"a task needs {format_bytes(self.held + count)}, and a thread has {format_bytes(self.limit)}. "
-                "Give the workers more memory or fewer threads, or raise `resources.buffers` if it is set."
+                "Give the workers more memory or fewer threads, or raise `resources.buffers` if it is set." + remark
             )

@@ -44,7 +44,8 @@ def placed(place: str) -> Iterator[None]:
     try:
         yield
     except OutcropError as error:
-        raise type(error)(f"{place}: {error}") from error
+        error.args = (f"{place}: {error}",)
+        raise
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from outcrop.pipeline.errors import FULL, InputError, OutcropError
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import Budget, projected_overhead
+from outcrop.pipeline.memory.budget import Budget, Footprint
 from outcrop.pipeline.recipe import Recipe
 from outcrop.pipeline.stage import Export
 from outcrop.pipeline.store.files import digest, replacing
@@ -78,7 +78,7 @@ def export(recipe: Recipe, name: str, result: Result, store: Store, *, again: bo
     with store.work_on(f"export-{writer}", lambda: None) as scratch:
         check_targets(recipe, [name], store)  # a file may have come while the stage ran
         system.release_freed_memory()
-        room = Budget(resources, projected_overhead({*EXPORT_LIBRARIES}, resources.thread_count())).free
+        room = Budget(resources, Footprint.now().overhead(resources.thread_count(), EXPORT_LIBRARIES)).free
         with writing_file(path, "to", f"-{writer[:8]}") as temporary:
             recipe.stages[name].export(result, Export(temporary, scratch, room))
         store.update_index("exports", {store.relative(path): _record(path, result)})

@@ -16,10 +16,10 @@ from outcrop.pipeline.errors import placed, writing_to
 from outcrop.pipeline.exporting import export
 from outcrop.pipeline.importing import keeping_aside
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import measured_overhead
+from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
 from outcrop.pipeline.planning import Plan, Step, make_plan
 from outcrop.pipeline.progress import WAITING, Progress
-from outcrop.pipeline.projecting import project
+from outcrop.pipeline.projecting import project, refusal
 from outcrop.pipeline.recipe import load_recipe
 from outcrop.pipeline.sizes import format_bytes, format_figures
 from outcrop.pipeline.store import claims
@@ -49,15 +49,19 @@ def run(
 @keeping_aside()
 def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
     with system.importing():
-        waves = project(plan).waves
+        projection = project(plan)
     with writing_to(plan.store.path):
         plan.store.create()
     taken: dict[str, Taken] = {}
     with plan.store.in_use():
         plan.fingerprints.save()
         _sweep(plan)
-        for wave in waves:
-            taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
+        for wave in projection.waves:
+            try:
+                taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
+            except ShortageError as shortage:
+                made = {name: result for name, (result, _) in taken.items()}
+                raise refusal(plan, projection.footprint, made, wave, shortage) or shortage from None
     return {name: taken[name][1] for name in plan.steps}
 
 

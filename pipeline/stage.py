@@ -36,6 +36,14 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Census:
+    """What only a pass over the data tells. It takes precedence over an `Estimate`."""
+
+    facts: Facts = field(default_factory=dict)
+    least_buffers: int = 0
+
+
+@dataclass(frozen=True)
 class Outcome:
     facts: Facts = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -111,6 +119,10 @@ class Stage(Parameters):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         return Estimate({}, "this stage gives no estimate", least_buffers=0, buffers=0, store_bytes=0)
+
+    def census(self, result: Result | None) -> Census:
+        """Count what the estimate guesses, in the stage's files or else its result. Only a refusal waits for this."""
+        return Census()
 
     def run(self, context: Context) -> Outcome:
         raise InputError(f"{type(self).__name__} has no `run(self, context)`. Define it.")

@@ -2,9 +2,10 @@
 
 from outcrop.pipeline.errors import InputError, suggest
 from outcrop.pipeline.parameters import Location
-from outcrop.pipeline.stage import Stage
+from outcrop.pipeline.stage import Census, Stage
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
+from outcrop.stages.graph.facts import census_of
 
 
 class Open(Stage):
@@ -12,6 +13,9 @@ class Open(Stage):
     """The other store's folder."""
     name: str
     """A stage name in it, as `outcrop info` lists them."""
+
+    def census(self, result: Result | None) -> Census:
+        return census_of(result) if result and "graph" in result.kinds else Census()
 
     def elsewhere(self) -> Result:
         store = Store.existing(self.store)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from graphs import ROOT, awkward_graph, run_stages, whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
@@ -183,3 +184,21 @@ def test_ids_are_written_alike_from_memory_and_from_files(tmp_path, room, kind):
     assert pq.read_table(tmp_path / "out.parquet").to_pylist() == expected
     text = pd.read_csv(tmp_path / "out.csv")
     assert text.assign(walk=text.walk.map(json.loads)).to_dict("records") == expected
+
+
+def test_zarr_alone_opens_every_array_but_the_codes():
+    """The released store has every kind of array. The entry points through which Zarr finds our codec are hidden."""
+    script = """
+import importlib.metadata as metadata, pathlib, sys
+metadata.entry_points = lambda **_: metadata.EntryPoints()
+sys.modules["outcrop"] = None
+import zarr
+for path in pathlib.Path(sys.argv[1]).glob("results/*/*/zarr.json"):
+    try:
+        zarr.open_array(path.parent, mode="r")[...]
+    except Exception:
+        print(path.parent.parent.name.partition("-")[0], path.parent.name)
+"""
+    store = ROOT / "tests/released/format-1/store"
+    assert subprocess.check_output([sys.executable, "-c", script, store], text=True) == "compress features\n"
+    assert zarr.open_array(next(store.glob("results/compress-*/features")), mode="r")[...].dtype == np.float32

@@ -1,20 +1,22 @@
 """The budget: how many bytes of graph data a stage may hold, and how many it does."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import NamedTuple
 
+from outcrop.pipeline.devices import torch_cuda
 from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes
+from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes, round_up
 
 LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster
 
-# Resident memory that a library adds. numba's covers Zarr and Dask. cupy's is a guess that covers CUDA, cuBLAS, kvikio
-# and the rest of a CUDA build of torch; a run measures them all.
+# Resident memory that a library adds. numba's covers Zarr and Dask. cupy's is a guess that covers CUDA, cuBLAS and
+# kvikio. A run measures them all.
 LIBRARY_BYTES = {
     "numba": 165 * MIB,
     "compiler": 85 * MIB,  # what compiling the kernels leaves behind, on a first run
@@ -24,43 +26,87 @@ LIBRARY_BYTES = {
     "torch": 190 * MIB,
     "torch_geometric": 200 * MIB,  # with torch's compiler, which it imports, and the probe
     "tensorboard": 20 * MIB,
-    "cupy": 1280 * MIB,
+    "cupy": 960 * MIB,
     "nvrtc": 128 * MIB,  # as it compiles a sampler
 }
+# What they add beyond that with a CUDA build of torch, even on a CPU. PyG then imports Triton.
+CUDA_BUILD_BYTES = {"torch": 320 * MIB, "torch_geometric": 70 * MIB}
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 # That grows with the buffers that they work on, so a share of `memory` is kept back as well.
 USABLE_SHARE = 0.98
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
 MARGIN = 16 * MIB
+# What earlier stages leave of their slack, which a later one measures as resident. Only a figure that we name has it.
+LEFT_BEHIND = 32 * MIB
+
+
+def _library_bytes(name: str) -> int:
+    return LIBRARY_BYTES[name] + (CUDA_BUILD_BYTES[name] if name in CUDA_BUILD_BYTES and torch_cuda() else 0)
+
+
+class Footprint(NamedTuple):
+    """What the process holds at one time."""
+
+    resident: int
+    libraries: set[str]
+    coming: Set[str] = frozenset()  # the libraries that are loaded before any stage runs
+
+    @classmethod
+    def now(cls) -> "Footprint":
+        return cls(system.resident(), LIBRARY_BYTES.keys() & sys.modules.keys())
+
+    def overhead(self, threads: int, libraries: Set[str] = frozenset()) -> int:
+        """Return the resident bytes other than buffers, once these libraries are loaded too."""
+        libraries = libraries | self.coming
+        if "pyarrow" in libraries and find_spec("pandas"):  # Arrow imports it wherever it is installed
+            libraries = libraries | {"pandas"}
+        added = sum(map(_library_bytes, libraries - self.libraries))
+        return self.resident + added + SLACK + SLACK_PER_THREAD * threads
 
 
 def measured_overhead(threads: int) -> int:
-    return system.resident() + SLACK + SLACK_PER_THREAD * threads
+    return Footprint.now().overhead(threads)
 
 
-def projected_overhead(libraries: set[str], threads: int) -> int:
-    if "pyarrow" in libraries and find_spec("pandas"):  # Arrow imports it wherever it is installed
-        libraries = libraries | {"pandas"}
-    return measured_overhead(threads) + sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules)
+class Need(NamedTuple):
+    """The least that a stage can run with."""
+
+    stage: str
+    overhead: int
+    buffers: int
+
+    @property
+    def memory(self) -> int:
+        return self.overhead + self.buffers
+
+
+class ShortageError(BudgetError):
+    """A running stage has found that it needs more. `remark` ends the message."""
+
+    need: Need
+    remark: str
 
 
 def _usable(resources: Resources) -> int:
     return int(resources.memory_limit() * USABLE_SHARE)
 
 
-def check_all(resources: Resources, needs: Sequence[tuple[str, int, int]]) -> None:
-    """Refuse unless every stage's overhead and least buffers fit, naming figures that suit them all."""
-    problems = []
-    name, _, buffers = max(needs, key=lambda need: need[2])
-    if resources.buffers is not None and resources.buffers < buffers:
-        problems.append(too_small("buffers", resources.buffers, buffers, name))
-    name, overhead, buffers = max(needs, key=lambda need: need[1] + need[2])
-    if _usable(resources) < overhead + buffers:
-        least = int((overhead + buffers + MARGIN) / USABLE_SHARE)
-        problems.append(too_small("memory", resources.memory_limit(), least, name))
-    if problems:
-        raise BudgetError(" ".join(problems))
+def shortfalls(resources: Resources, needs: Sequence[Need], margin: int = 0) -> dict[str, tuple[int, str]]:
+    """Return, for each key of `resources` that is too small, a value that suits all needs and who needs the most."""
+    found = {}
+    most = max(needs, key=lambda need: need.buffers)
+    if resources.buffers is not None and resources.buffers < most.buffers:
+        found["buffers"] = round_up(most.buffers, MIB), most.stage
+    most = max(needs, key=lambda need: need.memory)
+    if _usable(resources) < most.memory + margin:
+        found["memory"] = round_up(int((most.memory + max(margin, MARGIN)) / USABLE_SHARE) + 1, MIB), most.stage
+    return found
+
+
+def name_shortfalls(resources: Resources, found: Mapping[str, tuple[int, str]]) -> str:
+    given = {"buffers": resources.buffers or 0, "memory": resources.memory_limit()}
+    return " ".join(too_small(key, given[key], *found[key]) for key in sorted(found))
 
 
 def too_small(key: str, given: int, needed: int, stage: str = "") -> str:
@@ -92,11 +138,15 @@ class Budget:
 
     def expect(self, *libraries: str) -> None:
         """Set aside what these libraries will take, where a task imports them after the budget was measured."""
-        self.set_aside(sum(LIBRARY_BYTES[name] for name in libraries if name not in sys.modules))
+        self.set_aside(sum(_library_bytes(name) for name in libraries if name not in sys.modules))
 
-    def require(self, count: int) -> None:
+    def require(self, count: int, remark: str = "") -> None:
         """Refuse unless `count` more bytes fit."""
-        check_all(self._resources, [("", self._overhead, self.held + count)])
+        need = Need("", self._overhead, self.held + count)
+        if found := shortfalls(self._resources, [need]):
+            error = ShortageError(name_shortfalls(self._resources, found) + remark)
+            error.need, error.remark = need, remark
+            raise error
 
     @contextmanager
     def hold(self, count: int) -> Iterator[None]:

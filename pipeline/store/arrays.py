@@ -1,4 +1,4 @@
-"""A result's arrays. Both kinds are plain Zarr to other tools, and both are chunked by their shape alone.
+"""A result's arrays. Both kinds are Zarr to other tools, and both are chunked by their size alone.
 
 Raw arrays are uncompressed, so their chunk files can be read directly into a buffer. Cold arrays are read rarely and go
 through Zarr and a compressor.
@@ -25,7 +25,7 @@ from outcrop.pipeline.store.files import read_json, wrote
 from outcrop.pipeline.store.result import Guard
 
 COLD_CHUNK_BYTES = 256 * KIB
-TEXT_CHUNK_ROWS = 2048
+TEXT_CHUNK_ROWS, TEXT_CHUNK_BYTES = 2048, 1024 * KIB
 
 
 class Decoded(NamedTuple):
@@ -156,10 +156,11 @@ class ColdArray:
     path: Path
     guard: Guard | None = None
 
-    def write(self, length: int, dtype: Any, read: Any) -> None:
-        """Create the array from `read(low, high)`, a chunk at a time."""
+    def write(self, length: int, dtype: Any, read: Any, text_bytes: int = 0) -> None:
+        """Create the array from `read(low, high)`, a chunk at a time. Chunks of text are sized by `text_bytes`."""
         text = dtype is str or np.dtype(dtype).kind == "T"
-        rows = max(1, min(length, TEXT_CHUNK_ROWS if text else COLD_CHUNK_BYTES // np.dtype(dtype).itemsize))
+        text_rows = min(TEXT_CHUNK_ROWS, TEXT_CHUNK_BYTES * length // max(1, text_bytes))
+        rows = max(1, min(length, text_rows if text else COLD_CHUNK_BYTES // np.dtype(dtype).itemsize))
         array = zarr.create_array(
             self.path,
             shape=(length,),

@@ -58,11 +58,12 @@ class Bfs(TableStage):
             if resources.names_gpu
             else f"{'in memory' if shares.kept else 'streamed'}, {shares.lanes} at a time"
         )
+        finding = 0 if isinstance(self.roots, int) else graph.index_bytes
         # Searches from many roots may each reach few nodes, and must not be refused.
         return Estimate(
             {},
             schedule=f"search the tiles {how}; a root takes 12 bytes for each node that it reaches",
-            least_buffers=0 if graph.guessed else needs.least + LEAST_ROOM,
+            least_buffers=0 if graph.guessed else max(needs.least, finding) + LEAST_ROOM,
             buffers=shares.size + LEAST_ROOM,
             store_bytes=(size := 12 * (graph.nodes * min(roots, 64) + roots)),
             scratch_bytes=size,

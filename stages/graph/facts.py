@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.sizes import ceil_div
-from outcrop.pipeline.stage import Facts, Stage
+from outcrop.pipeline.stage import Census, Facts, Stage
 from outcrop.stages.graph.libraries import kernel_libraries
 
 if TYPE_CHECKING:
@@ -50,9 +50,10 @@ class GraphFacts:
     counted: bool = False  # the weights are 16-bit counts of an unweighted graph's edges
     fullest: Sequence[int] = ()  # of sparse features: at k, the most entries in any 2^k rows; the last is all of them
     guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
+    index_bytes: int = 0  # what finding nodes by id takes; only in a census, whose `nodes` may be a little high
 
     def with_(self, **changes: Any) -> Facts:
-        return asdict(replace(self, **changes))
+        return {key: value for key, value in asdict(replace(self, **changes)).items() if value or key != "index_bytes"}
 
     def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
         return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
@@ -84,6 +85,12 @@ class GraphFacts:
         return self.nodes * (code_bytes(self.features, self.span) if self.span else self.features * self.feature_bytes)
 
 
+def census_of(graph: Result) -> Census:
+    from outcrop.stages.ingest.census import count_stored
+
+    return Census({"index_bytes": count_stored(graph.cold("ids")).index_bytes})
+
+
 class GraphStage(Stage):
     """A stage whose result is a graph."""
 
@@ -91,6 +98,9 @@ class GraphStage(Stage):
 
     def libraries(self, resources: Resources) -> set[str]:
         return kernel_libraries(type(self).__module__.rpartition(".")[2])
+
+    def census(self, result: Result | None) -> Census:
+        return census_of(result) if result else Census()
 
     @classmethod
     def open(cls, result: Result) -> Any:

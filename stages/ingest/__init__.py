@@ -9,7 +9,7 @@ from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, mod
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.parameters import Whole
 from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.pipeline.stage import Census, Estimate, Facts
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import SPLITS, GraphStage, task_buffers
 from outcrop.stages.ingest.datasets import Dataset
@@ -116,6 +116,11 @@ class Ingest(GraphStage):
             ),
             rough=graph.guessed or not opened.edges.table.counted,
         )
+
+    def census(self, result: Result | None) -> Census:
+        from outcrop.stages.ingest.census import count_inputs
+
+        return super().census(result) if result else count_inputs(self)
 
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.ingest.building import ingest

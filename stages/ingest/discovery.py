@@ -24,6 +24,7 @@ from outcrop.stages.ingest.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_int
 T = TypeVar("T")
 
 GROWTH = 1.4
+BYTES_TO_FIND = 32  # for each distinct id, beside two copies of it
 MOST_ROWS_COUNTED = 1 << 20  # for a note: finding a line further down takes long
 LEAST_SAMPLE = 256 * KIB
 
@@ -81,8 +82,18 @@ def endpoint_nodes(
     if needed > allowance:
         return None, needed
     order = pc.sort_indices(ids)
-    batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // 256)))
+    each = max(256, 4 * ids.nbytes // max(1, len(ids)))
+    batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // each)))
     return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
+
+
+def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: int) -> tuple[int, int, int]:
+    """Return, from a sample, at least the distinct endpoints, their bytes, and the bytes that finding them takes."""
+    find = partial(_distinct, allowance=room, spare=room // 2)
+    sample, needed = _in_first_kind(table, columns, as_text, room // 2, find)
+    size = len(hashing.id_bytes(sample)[1])
+    scale = needed / max(1, 2 * size + BYTES_TO_FIND * len(sample))
+    return round(scale * len(sample)), round(scale * size), needed
 
 
 class _Table:
@@ -95,7 +106,7 @@ class _Table:
     @property
     def needed(self) -> int:
         """Return the most that these ids take: while the table grows, as they are sorted, or once indexed."""
-        return 2 * int(self._offsets[self.count]) + 32 * self.count
+        return 2 * int(self._offsets[self.count]) + BYTES_TO_FIND * self.count
 
     def contents(self) -> tuple[np.ndarray, np.ndarray]:
         return self._offsets[: self.count + 1], self._data[: self._offsets[self.count]]

@@ -33,6 +33,10 @@ def slot_count(ids: int) -> int:
     return 2 * ids + 1
 
 
+def table_bytes(ids: int, data_bytes: int) -> int:
+    return data_bytes + 8 * ids + 4 * slot_count(ids)
+
+
 @inline
 def _hash(data: np.ndarray, start: int, stop: int) -> np.uint64:
     """The last word overlaps the one before, so that no byte outside the id is read."""

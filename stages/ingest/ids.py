@@ -43,7 +43,7 @@ class NodeSet:
 
     @property
     def index_bytes(self) -> int:
-        return 0 if self.data is None else self.data.nbytes + 8 * self.count + 4 * hashing.slot_count(self.count)
+        return 0 if self.data is None else hashing.table_bytes(self.count, self.data.nbytes)
 
     def indexed(self, place: Callable[[int], str], folder: Path, room: int) -> "NodeSet":
         """Build the hash table, and refuse an id that is listed twice."""
@@ -68,7 +68,8 @@ class NodeSet:
         return np.array(ids.to_pylist(), np.dtypes.StringDType()) if self.kind == "text" else ids.to_numpy()
 
     def store(self, target: ColdArray, room: int) -> None:
-        target.write(self.count, str if self.kind == "text" else self.kind, self.read)
+        size = 0 if self.data is None else self.data.nbytes
+        target.write(self.count, str if self.kind == "text" else self.kind, self.read, size)
 
 
 class Index:

@@ -35,10 +35,16 @@ class Chain:
                 raise InputError(
                     f"{self.names[key]!r} is compressed, so its product would not be exact. Name the full graph."
                 )
-            if each.nodes != self.nodes and not (each.guessed or self.facts[self.base].guessed):
+            rough = any(facts.guessed or facts.index_bytes for facts in (each, self.facts[self.base]))
+            if each.nodes != self.nodes and not rough:
                 raise self.other_nodes(key, f"it has {each.nodes:,}, and the other {self.nodes:,}")
         if stage.propagates and not self.facts[self.base].features:
             raise InputError(f"{self.names[self.base]!r} has no features. Give `features` to the stage that makes it.")
+
+    @property
+    def aligning_bytes(self) -> int:
+        """Return what matching the ids of different graphs takes."""
+        return self.facts[self.base].index_bytes * (len(set(self.names.values())) > 1)
 
     def other_nodes(self, key: str, how: str) -> InputError:
         return InputError(
@@ -94,7 +100,7 @@ class Chain:
         return Estimate(
             self.product_facts(int(edges), len(set(self.stage.factors)) == 1).with_(),
             schedule=f"{self.spelt(tree)} on {'a GPU' if resources.names_gpu else 'the CPU'}; the size is a guess",
-            least_buffers=needs.least_bytes(self.facts[self.base].sure_nodes) + LEAST_ROOM,
+            least_buffers=max(needs.least_bytes(self.facts[self.base].sure_nodes), self.aligning_bytes) + LEAST_ROOM,
             buffers=min(buffers, shares.size + 64 * MIB),
             store_bytes=(size := 8 * (int(edges) + self.nodes)),
             scratch_bytes=size,

@@ -55,7 +55,9 @@ def project_hops(chain: Chain, buffers: int, resources: Resources) -> Estimate:
     return replace(
         max(each, key=lambda estimate: estimate.buffers),
         facts=facts.with_(),
-        least_buffers=max(rows + LEAST_ROOM, *(estimate.least_buffers + SPOOL_BYTES for estimate in each)),
+        least_buffers=max(
+            max(rows, chain.aligning_bytes) + LEAST_ROOM, *(estimate.least_buffers + SPOOL_BYTES for estimate in each)
+        ),
         buffers=min(buffers, max(2 * size + rows + LEAST_ROOM, *(estimate.buffers + SPOOL_BYTES for estimate in each))),
         store_bytes=size,
         scratch_bytes=size * len(each[:2]) + max(size, *(estimate.scratch_bytes for estimate in each)),

@@ -85,10 +85,11 @@ class Predict(TableStage):
             graph.original_nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
         )
         sure = 0 if graph.guessed else graph.original_nodes
+        finding = (graph.index_bytes + 2 * sure) * isinstance(self.nodes, File)
         size = rows * 4 * sum(program.activations[name].width for name in program.results)
         return replace(
             estimate,
-            least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE)
+            least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE, finding)
             + LEAST_ROOM,
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
             store_bytes=size + 4 * rows,

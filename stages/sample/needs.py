@@ -23,7 +23,6 @@ BYTES_PER_PAGE = 64  # its place, its first edge, and the length of its queue
 BYTES_PER_DRAW = 64  # an edge of a subgraph: its place and key, its ends, and their copies on the way out
 BYTES_PER_SEEN = 96  # a node of a subgraph, and its unit of the frontier
 LEAST_DRAWS, USEFUL_DRAWS = 4096, 1 << 17
-BYTES_PER_ID = 24  # to find the starts, and to write ids
 USEFUL_WALK_BYTES = 4 * MIB  # of one thread's walks, where no batch has to share pages
 GPU_WALKER_BYTES, USEFUL_GPU_WALKERS = 48, 1 << 20
 GPU_THREADS = 2  # one keeps the GPU busy while the other waits for a number
@@ -224,7 +223,7 @@ def project(stage: Sample, graph: GraphFacts, instances: int, buffers: int, reso
     return Estimate(
         {},
         schedule=f"{stage.algorithm} on {where}, {held}, {shares.threads} thread(s)",
-        least_buffers=0 if graph.guessed else max(needs.least, graph.nodes * BYTES_PER_ID) + LEAST_ROOM,
+        least_buffers=0 if graph.guessed else max(needs.least, graph.index_bytes * bool(stage.starts)) + LEAST_ROOM,
         buffers=size + LEAST_ROOM,
         store_bytes=stored,
         scratch_bytes=scratch,

@@ -8,7 +8,6 @@ import torch
 
 from outcrop.pipeline.context import Context
 from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.errors import BudgetError
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.sizes import PAGE, format_bytes, round_up
@@ -76,10 +75,7 @@ class Executor:
         self._model, self.schedules = model, {each.program.name: each for each in schedules}
         blocking = choose_blocking(schedules, facts, hardware)
         if blocking.least > hardware.memory or blocking.least_host > hardware.buffers:
-            try:
-                budget.require(hardware.least_buffers(blocking.least, blocking.least_host))
-            except BudgetError as error:
-                raise BudgetError(f"{error}{about_hub}") from None
+            budget.require(hardware.least_buffers(blocking.least, blocking.least_host), about_hub)
         pool.reserve((blocking.host or blocking.resident) - blocking.host_strip)
         self.rig = rig = Rig(pool, context, self.device, model, schedules, blocking, given)
         self._placement = Planner(schedules, facts, hardware, blocking, rig.nodes.row_count).place()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +12,29 @@ import xxhash
 from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.sizes import KIB, ceil_div, ranges
 from outcrop.stages.ingest.formats.arrow_types import normalised
-from outcrop.stages.ingest.formats.table import Batch, Part, Table
+from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Batch, Part, Table
+
+FIRST_ROWS = 256
+TEXT_COPIES = 4  # as it is decoded, in a buffer that doubles, and then converted
+
+
+def _batch_rows(file: pq.ParquetFile, groups: range, names: list[str], rows: int) -> Iterator[int]:
+    """Yield for each row group how many rows take no more memory than `rows` with short cells would.
+
+    The stored size tells the length of distinct text, and the first rows that of text which a dictionary has folded.
+    """
+    columns = map(file.schema.column, range(file.metadata.num_columns))
+    texts = {
+        at: each.path for at, each in enumerate(columns) if each.path in names and each.physical_type == "BYTE_ARRAY"
+    }
+    head = file.iter_batches(FIRST_ROWS, groups, [*texts.values()], use_threads=False) if texts and groups else ()
+    seen = sum(
+        normalised(cells).nbytes / len(cells) for batch in islice(filter(len, head), 1) for cells in batch.columns
+    )
+    for group in map(file.metadata.row_group, groups):
+        stored = sum(group.column(at).total_uncompressed_size for at in texts) / max(1, group.num_rows)
+        usual = BYTES_PER_CELL * len(names)
+        yield max(1, int(rows * usual / max(usual, TEXT_COPIES * max(seen, stored))))
 
 
 class ParquetTable(Table):
@@ -55,8 +78,8 @@ class ParquetTable(Table):
             raise InputError(f"{self.path} has several columns of one name. Rename them.")
         stored = [name for name in dict.fromkeys(names) if name not in self._counted] or self.names[:1]
         with self._opened() as file:
-            for group in range(low, high):
-                for batch in file.iter_batches(rows, [group], stored, use_threads=False):
+            for group, size in enumerate(_batch_rows(file, range(low, high), stored, rows), low):
+                for batch in file.iter_batches(size, [group], stored, use_threads=False):
                     spans = {name: span[first : first + len(batch)] for name, span in self._counted.items()}
                     cells = [
                         pa.array(spans[name], pa.int64()) if name in spans else batch.column(name) for name in names

@@ -1,0 +1,110 @@
+"""Count the nodes, the bytes of their ids and the classes, so that a refusal can name a budget that is enough."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.sizes import MIB, ceil_div
+from outcrop.pipeline.stage import Census
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest import BYTES_PER_NODE, Ingest, hashing
+from outcrop.stages.ingest.classes import MAX_CLASSES
+from outcrop.stages.ingest.discovery import count_endpoints
+from outcrop.stages.ingest.endpoints import choose_endpoints
+from outcrop.stages.ingest.formats.array import Array, ArrayTable, to_arrow
+from outcrop.stages.ingest.formats.cells import as_ids, is_list, is_text
+from outcrop.stages.ingest.formats.table import Columns
+from outcrop.stages.ingest.inputs import Inputs
+from outcrop.stages.ingest.keys import SplitFractions
+from outcrop.stages.ingest.matrices import row_bytes
+from outcrop.stages.ingest.nodes import NodeTable
+from outcrop.stages.ingest.numeric_ids import as_integers
+from outcrop.stages.ingest.survey import survey
+
+ROOM = 8 * MIB
+
+
+class Nodes(NamedTuple):
+    nodes: int
+    index_bytes: int = 0
+    finding_bytes: int = 0  # where the ids have to be found among the edges
+
+
+def _tally(batches: Iterable[pa.Array], typed: bool = True, as_text: bool = False) -> Nodes:
+    """Count distinct ids. Consecutive integers need no index. Unless the ids are `typed`, text may spell integers."""
+    count, text_bytes, first, integers, consecutive = 0, 0, 0, not as_text, True
+    for ids in filter(len, batches):
+        numbers = as_integers(ids) if integers and not (typed and is_text(ids)) else None
+        integers = numbers is not None
+        if consecutive and numbers is not None:
+            first = first if count else numbers[0].as_py()
+            consecutive = np.array_equal(numbers.to_numpy() - first, np.arange(count, count + len(ids)))
+        if is_text(ids) or as_text:
+            text_bytes += pc.sum(pc.binary_length(ids.cast(pa.large_string()))).as_py()
+        count += len(ids)
+    return Nodes(count, 0 if integers and consecutive else hashing.table_bytes(count, max(8 * count, text_bytes)))
+
+
+def count_stored(ids: ColdArray) -> Nodes:
+    return _tally(to_arrow(batch) for _, batch in ids.batches())
+
+
+def _count_nodes(inputs: Inputs, as_text: bool) -> Nodes:
+    if isinstance(listed := inputs.nodes, NodeTable):
+        return _tally(
+            (as_ids(cells, listed.table, first) for first, (cells,) in listed.table.read([listed.id], ROOM)),
+            listed.table.typed,
+            as_text,
+        )
+    if listed:
+        return Nodes(listed.nodes)
+    for bare in (inputs.features, inputs.labels):
+        if isinstance(bare, Columns):
+            return Nodes(sum(len(cells) for _, (cells,) in bare.table.read([0], ROOM)))
+    count, size, needed = count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
+    return Nodes(count, hashing.table_bytes(count, size), needed + ceil_div(needed, 7))  # an eighth is for batches
+
+
+def _count_classes(labels: object) -> int:
+    """Return at least the classes in one column of labels; or 0, where the headers tell as much."""
+    if isinstance(labels, Array) and labels.width == 1:
+        labels = Columns(ArrayTable(labels), [0])
+    if not isinstance(labels, Columns):
+        return 0
+    if len(labels.columns) > 1:
+        return len(labels.columns)
+    seen, longest = set[str](), 0
+    for _, (cells,) in labels.table.read(labels.columns, ROOM):
+        values = cells
+        if is_list(cells):  # of labels, or with a value for each
+            values, longest = (
+                cells.flatten(),
+                max(longest, pc.max(pc.list_value_length(cells)).as_py() or 0),
+            )
+        if pa.types.is_nested(values.type):
+            return 0
+        texts = pc.unique(values.cast(pa.large_string()))
+        if pc.match_substring_regex(texts, r"^[-+]?\d*[.,]\d*[1-9]").true_count or len(seen) > MAX_CLASSES:
+            return longest
+        seen.update(pc.split_pattern(texts, ";").flatten().to_pylist())
+    return max(len(seen), longest)
+
+
+def count_inputs(stage: Ingest) -> Census:
+    inputs = Inputs.open(stage)
+    graph, (nodes, index_bytes, finding_bytes) = survey(stage, inputs), _count_nodes(inputs, stage.ids == "text")
+    shares = stage.split if isinstance(stage.split, SplitFractions) else None
+    sizes = {name: round(nodes * (getattr(shares, name) if shares else 1)) for name in SPLITS}
+    classes = _count_classes(inputs.labels) or graph.classes
+    tables = [inputs.edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
+    reading = max(table.working_bytes for table in tables)
+    reading += max(row_bytes(each) if isinstance(each, Array) else 0 for each in (inputs.features, inputs.labels))
+    return Census(
+        graph.with_(nodes=max(1, nodes), guessed=False, index_bytes=index_bytes, classes=classes, **sizes),
+        max(finding_bytes, index_bytes + nodes * BYTES_PER_NODE) + reading + LEAST_ROOM,
+    )
