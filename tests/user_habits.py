@@ -20,7 +20,7 @@ class Weighted(nn.Module):
         h = self.gcn(x, edge_index, edge_weight).tanh()
         a = self.improved(h, edge_index, edge_weight=edge_weight.float()) + self.plain(h, edge_index)
         b = self.loopless(h, edge_index, edge_weight) + self.mean(h, edge_index, edge_weight) + self.sage(h, edge_index)
-        h = a.tanh() + b.tanh() + self.most(h, edge_index, edge_weight).tanh()
+        h = a.tanh() + b.tanh() + self.most(h, edge_index, F.dropout(edge_weight, 0.2, self.training)).tanh()
         return self.gat(h, edge_index, self.gate(edge_weight.log1p().view(-1, 1)))
 
 

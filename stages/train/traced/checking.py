@@ -28,13 +28,15 @@ def _differ(found: Tensor, expected: Tensor, scale: float = 0.0) -> bool:
 def run_whole(root: Root, probe: Probe) -> tuple[Any, list[Any]]:
     """Return the model's own output, and that of each layer that it calls."""
     outputs: list[Any] = []
-    depth = [0]
+    depth, rows = [0], probe.whole()
+    rows.edges = edges = torch.from_numpy(probe.edges)  # outside the layers, they are the rows of `edge_weight`
 
     def enter(*_: Any) -> None:
         depth[0] += 1
 
     def leave(layer: nn.Module, inputs: Any, output: Any) -> None:
         depth[0] -= 1
+        rows.edges = rows.edges if depth[0] else edges
         outputs.extend([output.detach().clone()] if isinstance(output, Tensor) and not depth[0] else [])
 
     layers = [module for module in root.modules() if isinstance(module, MessagePassing)]
@@ -45,7 +47,7 @@ def run_whole(root: Root, probe: Probe) -> tuple[Any, list[Any]]:
     advice = f"It was called as {call} with {probe.x.shape[1]} features, like the graph's. Check `args`"
     advice += ", and that each layer which is given `edge_weight` takes it." if root.weighted else "."
     try:
-        with blaming("running the model", advice), probe.whole() as rows:
+        with blaming("running the model", advice), rows:
             return rows.call(root, *probe.arguments()), outputs
     finally:
         for hook in hooks:

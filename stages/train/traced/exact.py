@@ -88,9 +88,10 @@ class Rows(TorchFunctionMode):
         raise ValueError(f"{what} needs a row for each node or edge, and got shape {tuple(x.shape)}")
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function in (F.dropout, torch.dropout, torch.dropout_):
-            in_place = {"inplace": True} if function is torch.dropout_ else {}
-            return self._dropout(*arguments, **(keywords or {}), **in_place)
+        if function in (F.dropout, torch.dropout):
+            function = self._dropout
+        elif function is torch.dropout_:
+            function = partial(self._dropout, inplace=True)
         return function(*arguments, **(keywords or {}))
 
     def _dropout(

@@ -50,7 +50,7 @@ def check_weights_stay(root: Root, probe: Probe) -> None:
     """Refuse a model that writes to its own weights or buffers, inside a layer or outside. Batch norms may."""
     norms = [module for module in root.modules() if isinstance(module, _BatchNorm)]
     statistics = _storages([list(norm.buffers()) for norm in norms])
-    state = {f"weight {name}": each for name, each in root.model.named_parameters()}
+    state: dict[str, Tensor] = {f"weight {name}": each for name, each in root.model.named_parameters()}
     state |= {f"buffer {name}": each for name, each in root.model.named_buffers()}
     before = {place: each.detach() for place, each in state.items()}
     with Writes() as writes:
@@ -145,7 +145,7 @@ class _Rewriter:
                 copy = self._add(node, "call_method", "clone", (self.read(base),), {}, transient)
                 changed[targets[0]] = self._view(targets[0], copy, transient)
             given = fx.node.map_arg(self._arguments[node], lambda each: changed.get(each) or self.read(each))
-            node.args, node.kwargs = given  # type: ignore[misc]
+            node.args, node.kwargs = given
         if changed:
             node.meta["transient"] = True
             with self._graph.inserting_after(node):
