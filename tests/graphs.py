@@ -137,6 +137,8 @@ def awkward_graph(
     x, y = rng.standard_normal((nodes, features)).astype(dtype), rng.permutation(nodes) % classes
     split = rng.choice(["train", "val", "test", ""], nodes, p=[train, 0.1, 0.1, 0.8 - train])
     split[0 if train > 0.1 else -nodes // 2] = "train"
+    if len(trained := np.unique(y[split == "train"])) == 1:  # training needs two classes
+        split[np.argmax(y != trained)] = "train"
     pyarrow.csv.write_csv(pyarrow.table({"src": ids[src], "dst": ids[dst], "w": weights}), folder / "edges.csv")
     pyarrow.csv.write_csv(pyarrow.table({"id": ids, "label": y, "split": split}), folder / "nodes.csv")
     np.save(folder / "features.npy", x)

@@ -31,8 +31,8 @@ def stale_after_an_eviction(patch):
 
 
 def another_mask_for_halo_copies(patch):
-    def subgraph(own, names, edges, make=regathering.Subgraph):
-        return make(own, np.concatenate([names[:own], names[own:] + 1]), edges)
+    def subgraph(own, names, *edges, make=regathering.Subgraph):
+        return make(own, np.concatenate([names[:own], names[own:] + 1]), *edges)
 
     patch(regathering, "Subgraph", subgraph)
 
