@@ -52,6 +52,7 @@ def endpoints(folder, content, name="edges.csv", **keys):
         ("{u},{v},n{k}", "id,parent_id,note", (0, 1)),
         ("{t},{u},{v}", "", (1, 2)),
         ("{f},{u},{v}", "", (1, 2)),
+        ("{f:.18e} {u:.18e} {v:.18e}", "", (1, 2)),
         ("{k},{u},{v}", "", (1, 2)),
         ("e{i},n{u},n{v}", "", (1, 2)),
         ("2026-01-0{k},n{u},n{v},{f}", "", (1, 2)),
@@ -73,6 +74,7 @@ def test_the_values_find_them(tmp_path, form, header, expected, seed):
     ("form", "header"),
     [
         ("{i},{u},{v}", ""),
+        ("{f},{u}.5,{v}.5", ""),
         ("{i},u{u},m{v}", ""),
         ("{t},u{u},m{v}", ""),
         ("p{u},r{k},m{v}", ""),

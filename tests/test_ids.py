@@ -57,6 +57,14 @@ ROUNDED = [f"{value}0000" for value in (123456789012345, 223456789012347, 323456
         ({"edges.csv": "1,2\n2,1.23457e+06\n"}, "line 2: .* has lost digits"),
         ({"edges.csv": "1,2\n2,9007199254740992.0\n"}, "line 2: .* has lost digits"),
         ({"edges.csv": "".join(f"{node},1\n" for node in ROUNDED)}, "all end in zeros"),
+        ({"edges.csv": 'src,dst\n999,"1,000"\n'}, "line 2: .* formatted for reading"),
+        ({"edges.csv": "src;dst\n999;1.000\n1.001;999\n"}, "line 2: .* formatted for reading"),
+        ({"edges.csv": "src,dst\n12,\uff11\uff12\n"}, "line 2: .* formatted for reading"),
+        ({"edges.csv": "src,dst\n1,2\nabout 2,1\n"}, "line 3: .* with other text"),
+        (
+            {"edges.csv": "when,src,dst\nday,key,other\n" + "".join(f"2026-01-02,{n},{(n + 1) % 12}\n" for n in range(12))},
+            "line 2: .* header",
+        ),
         ({"edges.csv": "007,5\n5.0,007\n"}, "two spellings"),
         ({"edges.csv": "src,dst\nZo\xeb,Zoe\u0308\n"}, "two spellings"),
     ],
@@ -92,3 +100,8 @@ def test_pandas_header_above_rows_of_nodes(tmp_path):
         ingest(tmp_path, files, nodes=nodes, features={"path": "x.csv", "header": False})
     graph, _ = ingest(tmp_path, files, nodes=nodes, features={"path": "x.csv", "header": True})
     assert (graph.ids.tolist(), graph.features.compute()[:, 0].tolist()) == ([7, 8, 9], [0.5, 1.5, 2.5])
+
+
+def test_a_row_of_totals_is_seen_beside_the_ids(tmp_path):
+    with pytest.raises(InputError, match="line 4: 'Total' looks like"):
+        ingest(tmp_path, {"edges.csv": "note,src,dst\na,1,2\nb,2,1\nTotal,3,3\n"})

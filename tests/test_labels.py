@@ -103,6 +103,7 @@ def test_what_means_no_label(tmp_path, files, keys, expected, classes):
     [
         (("0.5", "1.5", "2 kg"), "line 4, 'label': the label is '2 kg'"),
         ((0, 1, "tbd"), "'tbd' is the only label that is no number"),
+        ((0, 1, "#DIV/0!"), "is the only label that is no number"),
         (("pear", "NA", "apple"), "'NA' could be a class"),
         ((0, 1, 2, 255), "255 lies far from the others"),
         ((0.5, 1.5, -9999), "-9999 lies far from the others"),

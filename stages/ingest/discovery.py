@@ -17,7 +17,7 @@ from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.ingest.formats.table import Table
-from outcrop.stages.ingest.id_checks import AS_TYPED
+from outcrop.stages.ingest.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.ingest.ids import NodeSet, spill_ids
 from outcrop.stages.ingest.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
 
@@ -35,8 +35,10 @@ class _OtherKindError(Exception):
 
 def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
     convert = as_integers if kind == "int64" else partial(ids_as, kind=kind)
-    for first, batch in table.read(columns, room):
-        for cells in batch:
+    beside = [] if table.typed or 0 in columns else [0]
+    batch: list[pa.Array] = []
+    for first, batch in table.read([*columns, *beside], room):
+        for cells in batch[: len(columns)]:
             ids = as_ids(cells, table, first)
             if table.typed and is_text(ids) and kind != "text":
                 raise _OtherKindError
@@ -51,6 +53,8 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
                     f"rounds them, so several may have become one. Export the ids in full, as text. {AS_TYPED}"
                 )
             yield alike
+    if beside and batch:
+        refuse_totals(table, first + len(batch[-1]) - 1, batch[-1])
 
 
 def _in_first_kind(

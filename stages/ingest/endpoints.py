@@ -16,8 +16,8 @@ from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.column_names import find_endpoints, is_attribute
 from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.formats.cells import CAST_ERRORS, ID_TYPES, is_text
-from outcrop.stages.ingest.numeric_ids import NUMBER
+from outcrop.stages.ingest.formats.cells import ID_TYPES, is_text
+from outcrop.stages.ingest.numeric_ids import NUMBER, as_integers
 
 SKETCH = 2048  # hashes of each column
 HEAD_ROWS = 512
@@ -26,7 +26,7 @@ FEW_SHARED = 6  # fewer small numbers than this are common to two columns by cha
 LONGER = 4  # cells so many times as long as those of the first two columns are free text
 MOST_RATINGS = 10  # and so many are, where one column is a rating
 MEASURE = r"^[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?$"  # a fraction or a date
-UNIX_TIME = r"^(1\d|[6-9])\d{8}(\d{3})?(\.0*)?$"
+UNIX_TIME = r"^(1\d|[6-9])\d{8}(\d{3})?$"
 
 Pair = tuple[int, int]
 
@@ -57,10 +57,7 @@ class _Column:
 
     def add(self, cells: pa.Array) -> None:
         if (texts := _as_text(cells.drop_null())) is not None and len(texts):
-            plain = (
-                pc.replace_substring_regex(texts, r"\.0*$", "") if b"." in texts.buffers()[2].to_pybytes() else texts
-            )
-            hashes = hashing.hash_all(plain)
+            hashes = hashing.hash_all(texts)
             self.hashes = np.union1d(self.hashes, hashes[hashes <= self.limit])[:SKETCH]
 
     @property
@@ -73,11 +70,12 @@ class _Column:
 
 
 def _as_text(cells: pa.Array) -> pa.Array | None:
+    """Spell what could be ids, so that `5` and `5.0` are alike."""
     numbers = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
-    try:
-        return cells.cast(ID_TYPES["text"]) if numbers or is_text(cells) or not len(cells) else None
-    except CAST_ERRORS:
+    if not (numbers or is_text(cells) or not len(cells)):
         return None
+    cells = cells if numbers else cells.cast(ID_TYPES["text"])
+    return (cells if (integers := as_integers(cells)) is None else integers).cast(ID_TYPES["text"])
 
 
 class _Overlap(NamedTuple):
@@ -103,6 +101,8 @@ class _Evidence:
             if not (self._describes_edges(at) or column.gaps or column.length > longest)
         ]
         self.later = [at for at in self.fit if at not in self.first]
+        self.has_measure = given is None and any(self.columns[at].measure for at in self.first)
+        self.can_differ = bool(self.later or self.named or self.has_measure)
 
     def overlap(self, pair: Pair) -> _Overlap:
         one, other = (self.columns[at] for at in pair)
@@ -137,7 +137,9 @@ class _Evidence:
         if self.named:
             return None if own.share >= HALF and not self._unique(self.first[0]) else self.named
         if odd:
-            return self.first if len(self.fit) < 2 else rival.pair if rival and rival.share >= WEAK else None
+            if len(self.fit) < 2 and not self.has_measure:
+                return self.first
+            return rival.pair if rival and rival.share >= WEAK else None
         if rival and rival.shared >= (FEW_SHARED if rival.numeric else 2):
             if self._outdoes(rival, own):
                 return rival.pair
@@ -169,7 +171,7 @@ class _Evidence:
 
     def _suspect(self, own: _Overlap) -> bool:
         """Tell a row's id, a time or a relation among the first two columns, where no two columns share values."""
-        if self.given is not None or own.within >= HALF:
+        if self.given is not None or own.within >= HALF or not self.later:
             return False
         one, other, third = (self.columns[at] for at in (*self.first, self.later[0]))
         relation = (
@@ -183,7 +185,7 @@ class _Evidence:
 
 def has_rivals(edges: EdgeTable) -> bool:
     """Tell, from the first rows alone, whether other columns than the first two could be the endpoints."""
-    return bool(edges.candidates) and bool((evidence := _Evidence(edges)).later or evidence.named)
+    return bool(edges.candidates) and _Evidence(edges).can_differ
 
 
 def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
@@ -197,10 +199,12 @@ def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
 
 def _choose(evidence: _Evidence, room: int) -> Pair:
     table, columns, due = evidence.table, list(evidence.columns), 1 << 14
-    if not evidence.later or (evidence.named and not set(evidence.first) <= set(evidence.fit) - set(evidence.named)):
-        return evidence.named or evidence.first
+    if evidence.named and not set(evidence.first) <= set(evidence.fit) - set(evidence.named):
+        return evidence.named
+    if not evidence.can_differ:
+        return evidence.first
     columns = [at for at in columns if at in evidence.later or (at in evidence.first and evidence.columns[at].length)]
-    for first, batch in table.read(columns, room // 2):
+    for first, batch in table.read(columns, room // 2) if columns else ():
         for at, cells in zip(columns, batch, strict=True):
             evidence.columns[at].add(cells)
         evidence.rows = first + len(batch[0])
@@ -210,7 +214,12 @@ def _choose(evidence: _Evidence, room: int) -> Pair:
             due *= 2
     if pair := evidence.verdict():
         return pair
-    raise InputError(
+    raise _ambiguous(evidence)
+
+
+def _ambiguous(evidence: _Evidence) -> InputError:
+    table = evidence.table
+    return InputError(
         f"{table.path} has the columns {table.names if any(table.names) else list(range(len(table.names)))}, and "
         f"their values do not show that {table.describe(evidence.first[0])} and {table.describe(evidence.first[1])} "
         "are the endpoints. Name them in `edges.src` and `edges.dst`, or give their positions from 0."

@@ -16,74 +16,100 @@ AS_TYPED = "`ids: text` keeps every id as it is typed."
 MISSING = re.compile(
     r"[-+<(\[]?(nan?|n/a|nat|null|nil|none|inf|missing|unknown|undefined|blank|empty)[>)\]]?|\\n|#\D+[!?]|#div/0!|#n/a|[\W_]+"
 )
+TOTAL = r"(grand )?total:?"
 FOOTER = re.compile(r"\b((sub)?totals?|sum|summe|gesamt|mean|average|avg|count|all|rows?)\b")
+GROUPED = (
+    r"^-?[1-9]\d{0,2}([,' \x{a0}\x{202f}]\d{3})+$|^[\d\x{ff10}-\x{ff19}]*[\x{ff10}-\x{ff19}][\d]*$"  # or full-width
+)
+POINTS = r"^-?[1-9]\d{0,2}(\.\d{3})+$"  # groups too, in a table with decimal commas
 MOST_STRAYS = 8  # more words than this among numbers are names
-LEAST_NUMBERS = 4  # above a word that ends a table of nodes, for it to be a footer
+LEAST_NUMBERS = 4  # beside a word in the first or the last row, for that to be a header or a footer
 BATCH = 4096
 
-
-def are_names(batches: Iterable[pa.Array]) -> bool:
-    """Tell whether some ids are neither numbers, nor marks of a missing value, nor the words of a footer."""
-    return _strays(batches) is None
+Fault = tuple[str, str]  # an id, and what is wrong with it
 
 
-def _strays(batches: Iterable[pa.Array]) -> tuple[list[str], int] | None:
-    """Return the ids that are no numbers, and how many are; or None if there are names among them."""
+def _strays(batches: Iterable[pa.Array]) -> tuple[list[str], int]:
+    """Return the ids that are no numbers, and how many are. Where there are many words, no number counts."""
     strays, numbers = [], 0
     for ids in batches:
-        numeric = pc.match_substring_regex(ids, NUMBER)
+        numeric = pc.match_substring_regex(ids, f"{NUMBER}|{GROUPED}")
         strays += ids.filter(pc.invert(numeric))[: MOST_STRAYS + 1].to_pylist()
         numbers += numeric.true_count
-        if len(strays) > MOST_STRAYS or (len(strays) > 1 and not all(map(_cause, strays))):
-            return None
+        if len(strays) > MOST_STRAYS:
+            return strays, 0
     return strays, numbers
 
 
 def _cause(word: str) -> str | None:
     if MISSING.fullmatch(word.lower()):
         return "marks a missing value"
+    if re.fullmatch(r"\D+ \d+|\d+ \D+", word):
+        return "is a number with other text"
     return "looks like the name of a row of totals" if FOOTER.search(word.lower()) else None
 
 
-def _faults(index: Index, listed: bool) -> Iterator[tuple[str, str]]:
-    """Yield an id, and what is wrong with it."""
-    strays, numbers = _strays(index.batches(BATCH)) or ([], 0)
-    for word in strays if numbers else ():
-        last = listed and numbers >= LEAST_NUMBERS and index.find(pa.array([word]))[0] == numbers
-        if cause := _cause(word) or (last and word.replace(" ", "").isalpha() and "looks like a footer"):
-            yield word, f"the other ids are numbers, and {word!r} {cause}. Fill in the id, or remove the row."
-    for ids in index.batches(BATCH):
-        floats = ids.filter(pc.match_substring_regex(ids, FLOAT)) if numbers and not strays else ids[:0]
-        for text in floats.filter(rounded(floats))[:1].to_pylist():
-            yield (
-                text,
-                f"{text!r} has lost digits, so several ids may have become one. Export the ids in full, as text.",
-            )
-        twins = {text: unicodedata.normalize("NFC", text) for text in _unusual(ids)}
-        whole = floats.filter(pc.equal(pc.floor(values := floats.cast(pa.float64())), values))
-        if len(whole) and (integers := as_integers(whole)) is not None:
-            twins |= zip(whole.to_pylist(), map(str, integers.to_pylist()), strict=True)
-        rows = index.find(pa.array(twins.values(), pa.large_string()))
-        for (text, twin), row in zip(twins.items(), rows, strict=True):
-            if row >= 0:
-                yield text, f"the ids {text!a} and {twin!a} are two spellings of one value. Spell them alike."
+def _words_among_numbers(strays: list[str], numbers: int, index: Index, firsts: list[str]) -> Iterator[Fault]:
+    causes = {word: _cause(word) for word in strays}
+    if numbers >= LEAST_NUMBERS and len(firsts) == 2 and set(strays) == set(firsts):
+        causes = {firsts[0]: "could be part of the header, which `skip` can leave out"}
+    last = len(firsts) == len(strays) == 1 and index.find(pa.array(strays))[0] == numbers >= LEAST_NUMBERS
+    if last and strays[0].replace(" ", "").isalpha():
+        causes[strays[0]] = causes[strays[0]] or "looks like a footer"
+    for word, cause in causes.items() if all(causes.values()) else ():
+        yield word, f"the other ids are numbers, and {word!r} {cause}. Fill in the id, or remove the row."
 
 
-def _unusual(ids: pa.Array) -> list[str]:
-    """Return the ids with an accent apart from its letter, as macOS writes file names."""
+def _odd_numbers(ids: pa.Array, index: Index, table: Table) -> Iterator[Fault]:
+    grouped = ids.filter(pc.match_substring_regex(ids, f"{GROUPED}|{POINTS}" if table.decimal_comma else GROUPED))
+    for text in grouped[:1].to_pylist():
+        yield text, f"{text!r} is a number that is formatted for reading. Write ids with the digits 0 to 9 alone."
+    floats = ids.filter(pc.match_substring_regex(ids, FLOAT))
+    for text in floats.filter(rounded(floats))[:1].to_pylist():
+        yield text, f"{text!r} has lost digits, so several ids may have become one. Export the ids in full, as text."
+    whole = floats.filter(pc.equal(pc.floor(values := floats.cast(pa.float64())), values))
+    if len(whole) and (integers := as_integers(whole)) is not None:
+        yield from _twins(dict(zip(whole.to_pylist(), map(str, integers.to_pylist()), strict=True)), index)
+
+
+def _twins(spellings: dict[str, str], index: Index) -> Iterator[Fault]:
+    rows = index.find(pa.array(spellings.values(), pa.large_string()))
+    for (text, twin), row in zip(spellings.items(), rows, strict=True):
+        if row >= 0:
+            yield text, f"the ids {text!a} and {twin!a} are two spellings of one value. Spell them alike."
+
+
+def _decomposed(ids: pa.Array) -> dict[str, str]:
+    """Return the ids with an accent apart from its letter, as macOS writes file names, and their usual forms."""
     texts = ids.filter(pc.invert(pc.string_is_ascii(ids))).to_pylist()
-    return [text for text in texts if not unicodedata.is_normalized("NFC", text)]
+    return {text: unicodedata.normalize("NFC", text) for text in texts if not unicodedata.is_normalized("NFC", text)}
+
+
+def _faults(index: Index, table: Table, columns: Sequence[int]) -> Iterator[Fault]:
+    strays, numbers = _strays(index.batches(BATCH))
+    if numbers and strays:
+        firsts = [str(cells[0].as_py()) for cells in table.head(columns, 1)]
+        yield from _words_among_numbers(strays, numbers, index, firsts)
+    for ids in index.batches(BATCH):
+        yield from _odd_numbers(ids, index, table) if not strays else _twins(_decomposed(ids), index)
 
 
 def needs_no_check(ids: pa.Array) -> bool:
-    """Tell whether a batch of text ids has names in it, and no id that could have a twin."""
-    strays = _strays([ids])
-    return (strays is None or not strays[1] or not all(map(_cause, strays[0]))) and not _unusual(ids)
+    """Tell whether some text ids are plainly names, none of which could have a twin."""
+    strays, numbers = _strays([ids])
+    return (not numbers or (len(strays) > 2 and not all(map(_cause, strays)))) and not _decomposed(ids)
+
+
+def refuse_totals(table: Table, row: int, cells: pa.Array) -> None:
+    """Refuse a last row that is called `Total` in the first column, where that holds no ids. `cells` end with it."""
+    last = cells[-1].as_py()
+    if last and re.fullmatch(TOTAL, last.lower()) and pc.equal(cells, last).true_count == 1:
+        raise InputError(f"{table.place(row)}: {last!r} looks like the name of a row of totals. Remove the row.")
 
 
 def check_text_ids(nodes: NodeSet, table: Table, columns: Sequence[int], room: int) -> None:
     """`columns` are those that the ids came from: one in a table of nodes, or two in a table of edges."""
-    for node, fault in _faults(Index(nodes), listed=len(columns) == 1):
+    for node, fault in _faults(Index(nodes), table, columns):
         raise InputError(f"{_place(node, table, columns, room)}: {fault} {AS_TYPED}")
 
 

@@ -46,7 +46,7 @@ def _stray_words(labels: list[str]) -> Iterator[str]:
     words = [label for label in labels if not NUMBER.fullmatch(label) and not label.isdigit()]
     numbers = [label for label in labels if NUMBER.fullmatch(label)]
     fractions = any(float(label) % 1 for label in numbers)
-    if len(words) == 1 < len(numbers) and (fractions or not re.search(r"\d", words[0])):
+    if len(words) == 1 < len(numbers) and (fractions or not re.fullmatch(r"[^#\s]*\d\S*", words[0])):
         yield _unlabelled(words[0], "is the only label that is no number")
     codes = all(len(label) <= 4 and label.isupper() for label in labels)
     for word in PERHAPS_MISSING:
