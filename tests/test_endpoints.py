@@ -158,11 +158,12 @@ BOTH_WAYS = sorted(edge for pair in RING[1:] for edge in (pair, pair[::-1]))
     [
         ("0,1\n" + lines(RING[4:-1]), "header"),
         ("0,1\n" + lines(BOTH_WAYS), "header"),
+        ("0,1\n" + lines((node // 2, 500 + node) for node in range(300)), "header"),
         ("0,1,2\n" + lines(RING[1:], "{},{},3\n"), "header"),
         ("ann,bob\ncid,dee\ndee,eve\n", "header"),
         ("12 12\n" + lines(RING, "{} {}\n"), "skip"),
     ],
-    ids=["apart", "unmirrored", "three", "names", "counts"],
+    ids=["apart", "unmirrored", "sorted", "three", "names", "counts"],
 )
 def test_a_first_row_that_may_be_no_edge_is_refused(tmp_path, content, key):
     with pytest.raises(InputError, match=f"`edges.{key}`"):

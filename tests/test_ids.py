@@ -62,7 +62,10 @@ ROUNDED = [f"{value}0000" for value in (123456789012345, 223456789012347, 323456
         ({"edges.csv": "src,dst\n12,\uff11\uff12\n"}, "line 2: .* formatted for reading"),
         ({"edges.csv": "src,dst\n1,2\nabout 2,1\n"}, "line 3: .* with other text"),
         (
-            {"edges.csv": "when,src,dst\nday,key,other\n" + "".join(f"2026-01-02,{n},{(n + 1) % 12}\n" for n in range(12))},
+            {
+                "edges.csv": "when,src,dst\nday,key,other\n"
+                + "".join(f"2026-01-02,{n},{(n + 1) % 12}\n" for n in range(12))
+            },
             "line 2: .* header",
         ),
         ({"edges.csv": "007,5\n5.0,007\n"}, "two spellings"),

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import torch
 from graphs import flat, pyg_logits, pyg_model, weights_of
 
-from outcrop.pipeline import open_store, run
+from outcrop.pipeline import InputError, open_store, run
 from outcrop.pipeline.store.result import FORMAT
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.upkeep import verify
@@ -50,3 +50,20 @@ def test_training_goes_on_from_it_as_from_the_files(folder):
     old, new = (run(folder / "recipe.yaml", ["model"], overrides=longer | {"store": each}) for each in ("store", "new"))
     assert (old["model"]["metrics"]["resumed_from"], old["tiles"]["status"]) == (3, "reused")
     torch.testing.assert_close(flat(weights_of(old["model"])), flat(weights_of(new["model"])), rtol=1e-3, atol=1e-4)
+
+
+def test_graphs_that_it_may_have_misread_are_ingested_again(tmp_path):
+    recipe = shutil.copytree(Path(__file__).parent / "released" / "misread", tmp_path / "moved") / "recipe.yaml"
+    assert len(open_store(recipe.parent / "store")["floats"].ids) == 24
+    for name, key in (("ratings", "same_nodes"), ("leak", "overlap")):
+        with pytest.raises(InputError, match=key):
+            run(recipe, [name])
+    names = ["plain", "weighted", "names", "parts", "built_on", "timed", "repeat", "word", "sign", "one_hot"]
+    reused = [name for name, report in run(recipe, names).items() if report["status"] == "reused"]
+    assert sorted(reused) == ["names", "parts", "plain", "weighted"]  # the input of `parts` came out the same
+    results = open_store(recipe.parent / "store")
+    assert [len(results[name].ids) for name in ("floats", "built_on", "timed")] == [12, 12, 12]
+    assert results["repeat"].to_scipy().nnz == 2
+    assert [results[name].cold("classes").load().tolist() for name in ("word", "sign")] == [["x", "y"], [-1, 1]]
+    assert results["one_hot"].facts["labels"] == "one-hot"
+    assert {report["status"] for report in run(recipe, names).values()} == {"reused"}

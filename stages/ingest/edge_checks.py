@@ -18,6 +18,7 @@ from outcrop.stages.ingest.numeric_ids import as_integers
 
 HEAD_ROWS = 200
 NEXT_IDS = 3  # a list that starts with the edge 0,1 goes on with one of these
+CLOSE = 0.02  # the share of edges between consecutive numbers
 DENSE = 0.5  # the share of a range of numbers that a numbering uses
 SHORTER = 0.7  # one numbering that is so much shorter than another is of other things
 
@@ -47,7 +48,19 @@ def _goes_on(edges: EdgeTable, head: np.ndarray | None) -> bool:
         return False
     if _commas(edges) and len(edges.table.names) > 2 and head.shape[1] > ENOUGH_ROWS:
         return False  # the third value too would have to be 2 by chance
+    if (
+        _commas(edges)
+        and head.shape[1] == HEAD_ROWS
+        and head.max() >= HEAD_ROWS
+        and not _numbered_in_order(head[:, 1:])
+    ):
+        return False
     return head[:, 1].min() <= NEXT_IDS or (head[:, 1:].min() < NEXT_IDS and bool((np.diff(head) >= 0).all(1).any()))
+
+
+def _numbered_in_order(pairs: np.ndarray) -> bool:
+    """Tell whether close numbers tend to be neighbours. Where they do not, an edge from 0 to 1 is a rare chance."""
+    return bool((pairs.max(0) <= NEXT_IDS).any() or (np.abs(pairs[0] - pairs[1]) == 1).mean() >= CLOSE)
 
 
 def _commas(edges: EdgeTable) -> bool:
