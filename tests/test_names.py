@@ -8,7 +8,7 @@ from graphs import preprocessing, pyg_model, run_stages, whole_pipeline, write_r
 from ingesting import write_files
 
 from outcrop.pipeline import InputError, run
-from outcrop.stages.ingest import building
+from outcrop.stages.ingest import Ingest, building
 from outcrop.stages.predict import Predict
 from outcrop.stages.train import Train, training
 from outcrop.stages.train.keys import ModelKeys
@@ -124,7 +124,7 @@ def as_released(monkeypatch):
             patch.setattr(training, "check_supervision", lambda *_: None)
             for module in ("names", "training"):
                 patch.setattr(f"outcrop.stages.train.{module}.feature_names", lambda _: None)
-            for stage in (Train, Predict):
+            for stage in (Ingest, Train, Predict):
                 patch.setattr(stage, "revision", 0)
             return run_stages(*arguments)
 
@@ -132,7 +132,7 @@ def as_released(monkeypatch):
 
 
 def test_only_old_results_that_may_be_wrong_are_made_again(tmp_path, graph, as_released):
-    stages = with_later_graph(whole_pipeline(graph()), graph(["c", "a", "b"]))
+    stages = with_later_graph(whole_pipeline(graph([0, 1, 2])), graph(["c", "a", "b"]))
     for name, step in (("plain", "log_softmax"), ("soft", "softmax")):
         stages[name] = stages["model"] | {"model": OWN | {"args": OWN["args"] | {"step": step}}}
     stages["embedded"] = {"use": "predict", "input": "tiles", "trained": "plain", "embeddings": True}
@@ -142,7 +142,7 @@ def test_only_old_results_that_may_be_wrong_are_made_again(tmp_path, graph, as_r
     )
     reports = run_stages(tmp_path, stages)
     made = {name for name, report in reports.items() if report["status"] == "ran"}
-    assert made == {"applied", "tuned", "tuned_scores", "soft", "embedded"}
+    assert made == {"graph", "applied", "tuned", "tuned_scores", "soft", "embedded"}
     assert reports["soft"]["metrics"]["resumed_from"] == 0
     np.testing.assert_allclose(
         logits_in(tmp_path / "applied.parquet"), logits_in(tmp_path / "predictions.parquet"), atol=1e-5

@@ -17,6 +17,7 @@ from outcrop.stages.ingest.formats.array import to_arrow
 from outcrop.stages.ingest.formats.cells import is_list, is_text
 from outcrop.stages.ingest.formats.joined import JoinedTable
 from outcrop.stages.ingest.formats.lines import all_numbers, quoting_of
+from outcrop.stages.ingest.formats.number_lists import feature_array
 from outcrop.stages.ingest.formats.opening import open_table
 from outcrop.stages.ingest.formats.table import Columns, Table
 from outcrop.stages.ingest.id_checks import needs_no_check
@@ -41,7 +42,7 @@ def doubt(stage: Ingest, result: Result) -> str | None:
             "quotes": lambda: _quotes(stage, inputs),
             "endpoints": lambda: _endpoints(inputs, graph),
             "ids": lambda: _ids(result, graph),
-            "features": lambda: survey(stage, inputs).features != graph.features,
+            "features": lambda: survey(stage, inputs).features != graph.features or _lacks_names(stage, inputs),
             "labels": lambda: _labels(inputs, result, graph),
             "splits": lambda: _splits(result),
         }
@@ -49,6 +50,14 @@ def doubt(stage: Ingest, result: Result) -> str | None:
     except InputError:
         part = "files"
     return part and f"its {part} may have been misread by an earlier version"
+
+
+def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
+    """Features are matched by name. The stored result has no names, unless `nodes.features` spells them all out."""
+    if not (isinstance(inputs.features, Columns) and any(inputs.features.table.names)):
+        return False
+    typed = stage.nodes.features if stage.nodes else None
+    return feature_array(inputs.features, 0).names() != list(typed or ())
 
 
 def _headers(inputs: Inputs) -> bool:

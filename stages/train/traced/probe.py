@@ -35,7 +35,7 @@ class Probe:
         self.edges = rng.permutation(np.hstack([drawn, hub, drawn[:, :5], drawn[[0, 0], 5:10]]), axis=1).copy(order="C")
         self.x = torch.from_numpy(rng.standard_normal((NODES, features), np.float32))
         self.names = rng.permutation(NODES).astype(np.int32)
-        self.weights = rng.uniform(0.2, 3, self.edges.shape[1]).astype(np.float32)
+        self.weights = np.asarray(rng.uniform(0.2, 3, self.edges.shape[1]), np.float32)
         self.weights[::20] = 0
 
     def arguments(self) -> tuple[Tensor, Tensor, Tensor]:
