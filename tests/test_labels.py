@@ -109,6 +109,7 @@ def test_what_means_no_label(tmp_path, files, keys, expected, classes):
         ((0.5, 1.5, -9999), "-9999 lies far from the others"),
         (("Cat", "cat"), "'Cat' and 'cat' look alike"),
         (("['a', 'b']", "['a']"), "looks like several labels"),
+        (("3 7", "3", "7", "7 3"), "looks like several labels"),
         (("Crime|Drama", "Drama"), "looks like several labels"),
     ],
 )

@@ -56,16 +56,13 @@ def _stray_words(labels: list[str]) -> Iterator[str]:
 
 def _joined(labels: list[str]) -> Iterator[str]:
     known = set(labels)
-    for mark in "|,":
+    for mark in "|, ":
         parts = {label: [part.strip() for part in label.split(mark)] for label in labels if mark in label}
-        counts = Counter(part for each in parts.values() for part in set(each))
+        counts = Counter(part for each in parts.values() for part in set(each) if mark != " ")
         for label, each in parts.items():
-            bracketed = re.fullmatch(r"\[.*\]|\{.*\}", label)
-            if (
-                bracketed
-                or all(part in known or counts[part] > 1 for part in each)
-                or (mark == "|" and known & {*each})
-            ):
+            alone = [part in known for part in each]
+            recur = all(part in known or counts[part] > 1 for part in each)
+            if recur or (mark == "|" and any(alone)) or re.fullmatch(r"\[.*\]|\{.*\}", label):
                 yield f"{label!r} looks like several labels, and would be one class. Join several labels with ';'."
 
 

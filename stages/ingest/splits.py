@@ -57,7 +57,7 @@ def leaking(labels: np.ndarray, split: np.ndarray) -> np.ndarray:
 
 
 def _overlap(source: object, nodes: NodeSet, split: np.ndarray, leaked: np.ndarray) -> InputError:
-    row, count = int(leaked.argmax()), np.count_nonzero(leaked)
+    row, count = int(leaked.argmax()), int(np.count_nonzero(leaked))
     (node,), other = nodes.read(row, row + 1).tolist(), "val" if split[row] & SPLITS["val"] else "test"
     place, advice = "the columns of `nodes.split`", ""
     if isinstance(source, SplitFiles):
