@@ -8,7 +8,7 @@ import pyarrow.csv
 import pytest
 import scipy.sparse as sp
 import torch
-from graphs import flat, pyg_logits, pyg_model, weights_of
+from graphs import arrays_of, flat, pyg_logits, pyg_model, weights_of
 
 from outcrop.pipeline import InputError, open_store, run
 from outcrop.pipeline.store.result import FORMAT
@@ -64,6 +64,7 @@ def test_graphs_that_it_may_have_misread_are_ingested_again(tmp_path):
     results = open_store(recipe.parent / "store")
     assert [len(results[name].ids) for name in ("floats", "built_on", "timed")] == [12, 12, 12]
     assert results["repeat"].to_scipy().nnz == 2
-    assert [results[name].cold("classes").load().tolist() for name in ("word", "sign")] == [["x", "y"], [-1, 1]]
-    assert results["one_hot"].facts["labels"] == "one-hot"
-    assert {report["status"] for report in run(recipe, names).values()} == {"reused"}
+    again = run(recipe, names)
+    assert {report["status"] for report in again.values()} == {"reused"}
+    assert [arrays_of(again[name])["classes"].tolist() for name in ("word", "sign")] == [["x", "y"], [-1, 1]]
+    assert arrays_of(again["one_hot"])["labels"].tolist() == [1, 0] * 6

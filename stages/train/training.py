@@ -45,7 +45,7 @@ def train(stage: Train, context: Context) -> Outcome:
     objective.check()
     check_supervision(stage, source)
     if objective.task == "multilabel" and graph.labels == "classes":
-        context.say("warning: no node has more than one label. Several in a cell are joined by ';'")
+        context.say("no node has more than one label. Several in a cell are joined by ';'")
     model = stage.build(graph)
     model.check()
     weights, names = _first_weights(stage, model, context)
