@@ -1,5 +1,6 @@
 """The endpoints are the two columns that draw on one set of values, and the first row is an edge only if it is one."""
 
+import networkx as nx
 import numpy as np
 import pytest
 from graphs import TINY
@@ -53,11 +54,17 @@ def endpoints(folder, content, name="edges.csv", **keys):
         ("{t},{u},{v}", "", (1, 2)),
         ("{f},{u},{v}", "", (1, 2)),
         ("{f:.18e} {u:.18e} {v:.18e}", "", (1, 2)),
-        ("{k},{u},{v}", "", (1, 2)),
+        ("{k},{u},{v}", "step,node1,node2", (1, 2)),
+        ("{k},9{u}000007,9{v}000007", "", (1, 2)),
         ("e{i},n{u},n{v}", "", (1, 2)),
         ("2026-01-0{k},n{u},n{v},{f}", "", (1, 2)),
         ("{i},{t},{u},{v}.0", "edge_id,when,p,q", (2, 3)),
-        ("{u},{k},{v}", "", (0, 2)),
+        ("0,{u},{v}", "node1,node2,cost", (0, 1)),
+        ("{i},{k},{i}", "child,parent,size", (0, 1)),
+        ("{u},{k},{v},{v}", "customer,store,clicks,views", (0, 1)),
+        ("u{u},m{v},{v},{v}", "", (0, 1)),
+        ("b{u},s{v},in{k},in{k}", "buyer,seller,buyer_state,seller_state", (0, 1)),
+        ("{i},{k},{d},{u}", "employee,manager,salary,tenure", (0, 1)),
         ("n{u},r{k},n{v}", "", (0, 2)),
         ("p{u},ACTED_IN,m{v}", ":START_ID,:TYPE,:END_ID", (0, 2)),
         ("{i},{u},{v}", ",u,v", (1, 2)),
@@ -74,6 +81,12 @@ def test_the_values_find_them(tmp_path, form, header, expected, seed):
     ("form", "header"),
     [
         ("{i},{u},{v}", ""),
+        ("{k},{u},{v}", ""),
+        ("{u},{k},{v}", ""),
+        ("{k},{d},{u},{v}", ""),
+        ("p{i},c{v},200{k},201{k}", "person,company,from,to"),
+        ("p{i},2020-01-0{k},2021-01-0{k}", "person,from,to"),
+        ("d{u},p{v},db{k},site{k}", "drug,protein,source,target"),
         ("{f},{u}.5,{v}.5", ""),
         ("{i},u{u},m{v}", ""),
         ("{t},u{u},m{v}", ""),
@@ -91,6 +104,16 @@ def test_what_they_cannot_tell_is_refused(tmp_path, form, header):
 @pytest.mark.parametrize(("form", "expected"), [("{u} {v} {k} {t}", (0, 1)), ("{t} {u} {v}", (1, 2))])
 def test_the_first_rows_of_a_sorted_file_do_not_mislead(tmp_path, form, expected):
     assert endpoints(tmp_path, table(form, rows=30_000, nodes=8000, ordered=True)) == expected
+
+
+@pytest.mark.parametrize("nodes", [30, 100, 2000])
+@pytest.mark.parametrize("links", [1, 3])
+@pytest.mark.parametrize("way", [1, -1])
+def test_whole_weights_as_large_as_the_ids_stay_weights(tmp_path, nodes, links, way):
+    rng = np.random.default_rng(nodes)
+    edges = nx.barabasi_albert_graph(nodes, links, seed=nodes).edges
+    content = lines(((*edge[::way], rng.integers(1, nodes + 1)) for edge in edges), "{} {} {}\n")
+    assert endpoints(tmp_path, content) == (0, 1)
 
 
 def test_one_named_endpoint_leads_to_the_other(tmp_path):
@@ -113,8 +136,10 @@ def test_parquet_gives_the_graph_of_its_endpoints(tmp_path):
         "\n".join(" ".join(map(str, row)) for row in np.roll(np.eye(40), 1, 1)),
         "\n".join(",".join(map(str, row)) for row in np.random.default_rng(0).integers(2, size=(30, 5))),
         "".join(f"{node} {(node + 1) % 12} {(node + 5) % 12}\n" for node in range(12)),
+        ",film0,film1,film2\n" + "".join(f"user{user},{user % 5},3,{user % 4}\n" for user in range(9)),
+        "\n".join(",".join(map(str, row)) for row in [range(12), *np.random.default_rng(0).integers(9, size=(12, 12))]),
     ],
-    ids=["symmetric", "labelled", "weighted", "wide", "rectangular", "neighbours"],
+    ids=["symmetric", "labelled", "weighted", "wide", "rectangular", "neighbours", "ratings", "counts"],
 )
 def test_an_adjacency_table_is_no_list_of_edges(tmp_path, content):
     with pytest.raises(InputError, match=r"`edges\.src`"):
@@ -122,7 +147,9 @@ def test_an_adjacency_table_is_no_list_of_edges(tmp_path, content):
 
 
 @pytest.mark.parametrize("keys", [{}, {"src": 0, "dst": 1}])
-@pytest.mark.parametrize("header", ["userId,movieId", "customer,product", "cook_id,recipe_id"])
+@pytest.mark.parametrize(
+    "header", ["userId,movieId", "customer,product", "cook_id,recipe_id", "user_id,anime_id", "visitorid,itemid"]
+)
 def test_two_numberings_are_not_merged(tmp_path, header, keys):
     content = header + "\n" + "".join(f"{user},{item}\n" for user in range(1, 4) for item in range(1, 9))
     with pytest.raises(InputError, match=r"3 id\(s\) are in both.*`edges\.same_nodes: true`"):
@@ -136,6 +163,9 @@ def test_two_numberings_are_not_merged(tmp_path, header, keys):
         ("{u},{k}", "child,parent"),
         ("{u},{k}", "user1,user2"),
         ("{u},{v}", "giver_id,taker_id"),
+        ("{u},{v}", "user_id,mentor_id"),
+        ("{u},{v}", "home_id,away_id"),
+        ("{u},{k}", "PULocationID,DOLocationID"),
         ("{u},100{v}", "userId,movieId"),
     ],
 )
@@ -159,11 +189,13 @@ BOTH_WAYS = sorted(edge for pair in RING[1:] for edge in (pair, pair[::-1]))
         ("0,1\n" + lines(RING[4:-1]), "header"),
         ("0,1\n" + lines(BOTH_WAYS), "header"),
         ("0,1\n" + lines((node // 2, 500 + node) for node in range(300)), "header"),
+        ("0\t1\n" + lines(((node // 2, 500 + node) for node in range(300)), "{}\t{}\n"), "header"),
+        ("0,1\n" + lines((src + 1, dst + 1) for src, dst in RING), "header"),
         ("0,1,2\n" + lines(RING[1:], "{},{},3\n"), "header"),
         ("ann,bob\ncid,dee\ndee,eve\n", "header"),
         ("12 12\n" + lines(RING, "{} {}\n"), "skip"),
     ],
-    ids=["apart", "unmirrored", "sorted", "three", "names", "counts"],
+    ids=["apart", "unmirrored", "sorted", "tabs", "from 1", "three", "names", "counts"],
 )
 def test_a_first_row_that_may_be_no_edge_is_refused(tmp_path, content, key):
     with pytest.raises(InputError, match=f"`edges.{key}`"):
@@ -175,6 +207,11 @@ def test_a_first_row_that_may_be_no_edge_is_refused(tmp_path, content, key):
 @pytest.mark.parametrize("edges", [RING, [(0, 1), (0, 7), (5, 6)], [(0, 1), (7, 8), (1, 0)], [(0, 1), (5, 6), (0, 1)]])
 def test_a_list_may_start_with_the_edge_0_1(tmp_path, edges):
     assert edges_of(ingest(tmp_path, {"edges.csv": lines(edges)})[0]) == sorted(set(edges))
+
+
+@pytest.mark.parametrize("header", ["City,Country", "Von,Nach"])
+def test_a_common_header_above_names_is_a_header(tmp_path, header):
+    assert edges_of(ingest(tmp_path, {"edges.csv": f"{header}\nOslo,Norway\n"})[0]) == [("Oslo", "Norway")]
 
 
 def test_pandas_header_above_weights_is_a_header(tmp_path):

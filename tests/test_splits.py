@@ -35,8 +35,9 @@ def test_a_training_node_is_scored_only_where_that_is_allowed(tmp_path, keys, sp
     assert arrays_of(ingest(tmp_path, {"edges.csv": "5,6\n", **files}, **allowed)[1])["split"].tolist() == split
 
 
-def test_pandas_header_above_a_list_of_ids(tmp_path):
-    files = {"edges.csv": "0,1\n", "labels.npy": [0, 1] * 60, "val.txt": "0\n" + "\n".join(map(str, range(100, 120)))}
+@pytest.mark.parametrize("low", [20, 100])
+def test_pandas_header_above_a_list_of_ids(tmp_path, low):
+    files = {"edges.csv": "0,1\n", "labels.npy": [0, 1] * 60, "val.txt": "0\n" + "\n".join(map(str, range(low, 120)))}
     with pytest.raises(InputError, match="could be a node, or the header that pandas writes"):
         ingest(tmp_path, files, split={"val": "val.txt"})
     assert arrays_of(ingest(tmp_path, files, split={"val": {"path": "val.txt", "header": True}})[1])["split"][0] == 0

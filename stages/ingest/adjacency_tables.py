@@ -3,11 +3,13 @@
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
+from outcrop.stages.ingest.column_names import are_twins
 from outcrop.stages.ingest.formats.cells import as_numbers
 from outcrop.stages.ingest.formats.table import Table
 from outcrop.stages.ingest.formats.text import TextTable
 
 CORNER = 16  # rows and columns that are looked at
+MOST_SMALL = 6  # a table with more columns than this has as many edges only by a rare chance
 
 
 def _corner(table: Table, columns: range) -> np.ndarray | None:
@@ -21,13 +23,19 @@ def _is_adjacency(table: Table) -> bool:
     names, width = table.names, len(table.names)
     firsts = [str(cell) for cell in table.head([0], CORNER)[0].to_pylist()]
     labelled = len(firsts) > 1 and firsts == names[1 : len(firsts) + 1]  # its rows are named as its columns are
-    values = _corner(table, range(labelled, min(width, CORNER + labelled)))
+    start = int(labelled or 0 in table.row_numbers())
+    if width >= start + 3 and are_twins(*names[start : start + 3]):  # as `film0`, `film1` and `film2` are
+        return True
+    values = _corner(table, range(start, min(width, CORNER + start)))
     if values is None or len(values) < 3:
         return labelled and values is not None
     values = np.nan_to_num(values)
     if labelled or (len(values) > 3 and np.isin(values, (0, 1)).all() and not np.isin(values[:, 2], (1,)).all()):
         return True
-    if width <= CORNER and (len(firsts) != width or table.count(width + 1) > width):
+    is_square = table.count(width + 1) == width - start
+    if is_square and width - start > MOST_SMALL:
+        return True
+    if width <= CORNER and not is_square:
         return False
     square = values[: min(values.shape), : min(values.shape)]
     empty = 3 * np.count_nonzero(square[:, 1] == 0) > len(square) and 2 * np.count_nonzero(square) <= square.size

@@ -9,7 +9,7 @@ FILLERS = {"id", "ids", "idx", "index", "node", "vertex", "key", "no", "nr", "nu
 ATTRIBUTES = {
     *("time", "timestamp", "ts", "date", "datetime", "year", "month", "day", "hour", "at"),
     *("weight", "w", "rating", "score", "amount", "count", "value", "distance", "length", "duration", "age"),
-    *("type", "relation", "relationship", "rel", "predicate", "interaction", "label", "split", "edge", "eid"),
+    *("type", "kind", "relation", "relationship", "rel", "predicate", "interaction", "label", "split", "edge", "eid"),
 }
 # The part that a node plays in an edge. Such a name does not say what kind of node it is.
 ROLES = re.compile(
@@ -17,20 +17,30 @@ ROLES = re.compile(
     r"|in|out|parent|child|ancestor|descendant|friend|neighbou?r|peer|partner|contact|manager|boss|who|whom|ego|alter"
     r"|sender|receiver|recipient|follow\w*|cit(ed|ing|er|ation)|ref|reference|refer\w+|co\w*author|buyer|seller"
     r"|lender|borrower|winner|loser|voter|candidate|\w{3,}(ee|ed)|prev\w*|next|similar|predecessor|successor|bait|prey"
+    r"|buddy|\w*mate|pal|colleague|spouse|relative|sibling|opponent|rival|link|connection|match|lead|host|guest"
 )
+AGENT = re.compile(r"\w{3,}(er|or|ant|ent|ist)s?")  # a mentor or a giver may be of the kind of any user
+PEOPLE = {"user", "uid", "customer", "client", "person", "people", "member", "author", "actor", "student", "patient"}
 # Kinds of node, a set for each.
 KINDS = [
-    {"user", "uid", "customer", "client", "person", "people", "member", "author", "actor", "student", "patient"},
+    PEOPLE | {"visitor"},
     {"item", "iid", "movie", "film", "product", "book", "song", "track", "album", "game", "app", "video", "sku"},
     {"paper", "article", "document", "doc", "post", "page", "news"},
     *({kind} for kind in ("artist", "merchant", "business", "shop", "store", "course", "group", "tag", "genre")),
     *({kind} for kind in ("drug", "disease", "gene", "word", "venue", "order", "repo", "device", "card")),
+    *({kind} for kind in ("playlist", "session", "basket", "category", "event", "restaurant", "department")),
 ]
+# Other words that head a column far more often than they name a node.
+HEADER_WORDS = {
+    *("city", "country", "state", "region", "airport", "station", "company", "team", "school", "character", "protein"),
+    *("von", "nach", "quelle", "ziel", "origen", "destino", "origem", "cible", "origine", "destinazione", "naar"),
+}
+LETTERS = ("ab", "uv", "ij", "xy", "st")
 
 
 def words(name: str) -> list[str]:
     """Split `FromNodeId`, `from_node_id` and `fromnodeid` alike."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", name).lower()
     return re.findall(r"[^\W\d_]+", re.sub(r"(node|vertex)", r" \1 ", re.sub(r"(?<=[a-z]{3})id\b", " id", spaced)))
 
 
@@ -69,12 +79,44 @@ def name_two_kinds(one: str, other: str) -> bool | None:
     spelt = _telling(one), _telling(other)
     if _share_a_stem(one, other) or any(ROLES.fullmatch(word) for each in spelt for word in each):
         return False
-    return None if all(len("".join(each)) > 2 for each in spelt) else False
+    if not all(len("".join(each)) > 2 for each in spelt):
+        return False
+    # Beside a person, a plain noun is a thing: `user_id` and `recipe_id`.
+    for person, thing in ((one, other), (other, one)):
+        if 0 in _kinds(person) and is_key(thing) and not any(map(AGENT.fullmatch, _telling(thing))):
+            return True
+    return None
+
+
+def is_key(name: str) -> bool:
+    return words(name)[-1:] == ["id"]
+
+
+def _is_role(word: str) -> bool:
+    return bool(ROLES.fullmatch(word)) and not word.endswith("ed")
+
+
+def are_twins(*names: str) -> bool:
+    """Tell names for nodes that differ only in a number or a letter, as `node1` and `node2`, or `u` and `v`, do."""
+    stems = {tuple(word for word in words(name) if len(word) > 1) for name in names}
+    if len(stems) > 1 or len(set(names)) < len(names):
+        return False
+    (stem,) = stems
+    return bool(FILLERS.intersection(stem) or _kinds(names[0])) if stem else "".join(names).lower() in ("uv", "ij")
+
+
+def name_one_kind(one: str, other: str) -> bool:
+    """Tell whether two names are plainly those of the two ends of an edge, as `child` and `parent` are."""
+    return are_twins(one, other) or all(any(map(_is_role, _telling(name)[-1:])) for name in (one, other))
+
+
+def names_a_node(name: str) -> bool:
+    return not is_attribute(name) and (bool(_kinds(name)) or any(map(_is_role, _telling(name)[-1:])))
 
 
 def are_usual(one: str, other: str) -> bool:
     """Tell whether two cells read as the names of endpoints, rather than as the ids of two nodes."""
     spelt = [*words(one), *words(other)]
     known = any(word in FILLERS or (ROLES.fullmatch(word) and not word.endswith(("ee", "ed"))) for word in spelt)
-    letters = (one + other).lower() in ("ab", "uv", "ij", "xy", "st")
-    return known or letters or bool(_kinds(one) or _kinds(other)) or _share_a_stem(one, other)
+    known |= any(word in HEADER_WORDS for word in spelt)
+    return known or (one + other).lower() in LETTERS or bool(_kinds(one) or _kinds(other)) or _share_a_stem(one, other)

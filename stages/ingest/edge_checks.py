@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.column_names import are_usual, name_two_kinds
+from outcrop.stages.ingest.column_names import are_usual, is_key, name_two_kinds
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.formats.cells import as_ids
 from outcrop.stages.ingest.formats.headers import ENOUGH_ROWS
@@ -46,14 +46,16 @@ def _goes_on(edges: EdgeTable, head: np.ndarray | None) -> bool:
     """Tell whether the rows below `0,1` continue from it, as those of a sorted list or of a path do."""
     if head is None:
         return False
-    if _commas(edges) and len(edges.table.names) > 2 and head.shape[1] > ENOUGH_ROWS:
+    if _as_pandas_writes(edges) and len(edges.table.names) > 2 and head.shape[1] > ENOUGH_ROWS:
         return False  # the third value too would have to be 2 by chance
     if (
-        _commas(edges)
+        _as_pandas_writes(edges)
         and head.shape[1] == HEAD_ROWS
         and head.max() >= HEAD_ROWS
         and not _numbered_in_order(head[:, 1:])
     ):
+        return False
+    if _as_pandas_writes(edges) and ENOUGH_ROWS < head.shape[1] < HEAD_ROWS and _only_leaf_is_0(head):
         return False
     return head[:, 1].min() <= NEXT_IDS or (head[:, 1:].min() < NEXT_IDS and bool((np.diff(head) >= 0).all(1).any()))
 
@@ -63,8 +65,14 @@ def _numbered_in_order(pairs: np.ndarray) -> bool:
     return bool((pairs.max(0) <= NEXT_IDS).any() or (np.abs(pairs[0] - pairs[1]) == 1).mean() >= CLOSE)
 
 
-def _commas(edges: EdgeTable) -> bool:
-    return edges.table.delimiter == ","
+def _only_leaf_is_0(pairs: np.ndarray) -> bool:
+    """Tell a graph that is whole without its first edge, as a ring that counts from 1 is."""
+    nodes, degrees = np.unique(pairs, return_counts=True)
+    return nodes[degrees == 1].tolist() == [0]
+
+
+def _as_pandas_writes(edges: EdgeTable) -> bool:
+    return edges.table.delimiter in (",", ";", "\t")
 
 
 def _may_state_counts(edges: EdgeTable, head: np.ndarray | None) -> bool:
@@ -82,7 +90,7 @@ def first_row_is_doubtful(edges: EdgeTable) -> bool:
         return False
     head = _head(edges)
     if edges.table.starts_counting:
-        return _commas(edges) or not _goes_on(edges, head)
+        return _as_pandas_writes(edges) or not _goes_on(edges, head)
     return _may_state_counts(edges, head)
 
 
@@ -179,10 +187,12 @@ def check_one_kind(edges: EdgeTable, nodes: NodeSet, room: int) -> None:
                 example = found[0] if example is None and bits == 3 else example
         done += len(ids)
     dense = (counts >= DENSE * (highs - lows + 1))[:2]
-    if name_two_kinds(table.names[edges.src], table.names[edges.dst]):
+    names = table.names[edges.src], table.names[edges.dst]
+    if name_two_kinds(*names):
         two_kinds = dense.any() or counts[2] < DENSE * counts[:2].max()
     else:
-        two_kinds = dense.all() and lows[0] == lows[1] and highs[:2].min() + 1 <= SHORTER * (highs[:2].max() + 1)
+        numberings = (dense.all() and lows[0] == lows[1]) or (dense.any() and all(map(is_key, names)))
+        two_kinds = numberings and highs[:2].min() + 1 <= SHORTER * (highs[:2].max() + 1)
     if two_kinds and counts[2]:
         src, dst = table.describe(edges.src), table.describe(edges.dst)
         raise InputError(

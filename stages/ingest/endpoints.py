@@ -1,7 +1,8 @@
 """Find the endpoints of a table with several columns: they are the two that draw on one set of values.
 
 Each column is summed up by the least hashes of its distinct values, which is a fair sample of them however the file is
-sorted (Broder's bottom-k sketch). The first two columns stay the endpoints unless the values speak against them.
+sorted (Broder's bottom-k sketch). The first two columns stay the endpoints unless the values speak against them. Any
+two columns of small whole numbers have values in common, so those can raise a doubt, but never settle one.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,14 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
 from outcrop.stages.ingest import hashing
-from outcrop.stages.ingest.column_names import find_endpoints, is_attribute
+from outcrop.stages.ingest.column_names import (
+    are_twins,
+    find_endpoints,
+    is_attribute,
+    name_one_kind,
+    names_a_node,
+    words,
+)
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.formats.cells import ID_TYPES, is_text
 from outcrop.stages.ingest.numeric_ids import NUMBER, as_integers
@@ -27,6 +35,8 @@ LONGER = 4  # cells so many times as long as those of the first two columns are 
 MOST_RATINGS = 10  # and so many are, where one column is a rating
 MEASURE = r"^[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?$"  # a fraction or a date
 UNIX_TIME = r"^(1\d|[6-9])\d{8}(\d{3})?$"
+YEAR = r"^(1[89]|20)\d\d(\d\d){0,2}(\.0)?$"  # perhaps with its month and day
+SPARSE = 1000  # whole numbers so far apart, on average, do not meet by chance
 
 Pair = tuple[int, int]
 
@@ -37,28 +47,32 @@ class _Column:
     counter: bool  # it starts 0, 1, 2, as a row number does
     measure: bool  # it holds fractions, dates, lists or the like
     unix_time: bool
+    years: bool
     gaps: bool
     length: float  # in bytes, on average
     hashes: np.ndarray
+    highest: int = 0  # of its whole numbers
 
     @classmethod
     def of(cls, cells: pa.Array) -> "_Column":
         texts, none = _as_text(cells.drop_null()), np.empty(0, np.uint64)
         if texts is None or not len(texts):
-            return cls(False, False, texts is None, False, True, 0, none)
+            return cls(False, False, texts is None, False, False, True, 0, none)
 
         def share(pattern: str) -> float:
             return pc.match_substring_regex(texts, pattern).true_count / len(texts)
 
         whole = share(r"^-?\d{1,18}$") == 1
         counter = whole and len(texts) > 3 and bool((np.diff(texts.cast(pa.int64()).to_numpy()) == 1).all())
-        traits = share(NUMBER) > HALF, counter, share(MEASURE) > WEAK, share(UNIX_TIME) == 1
+        traits = share(NUMBER) > HALF, counter, share(MEASURE) > WEAK, share(UNIX_TIME) == 1, share(YEAR) == 1
         return cls(*traits, bool(cells.null_count), texts.nbytes / len(texts), none)
 
     def add(self, cells: pa.Array) -> None:
         if (texts := _as_text(cells.drop_null())) is not None and len(texts):
             hashes = hashing.hash_all(texts)
             self.hashes = np.union1d(self.hashes, hashes[hashes <= self.limit])[:SKETCH]
+            if self.numeric and (integers := as_integers(texts)) is not None:
+                self.highest = max(self.highest, pc.max(integers).as_py())
 
     @property
     def limit(self) -> np.uint64:
@@ -102,7 +116,13 @@ class _Evidence:
         ]
         self.later = [at for at in self.fit if at not in self.first]
         self.has_measure = given is None and any(self.columns[at].measure for at in self.first)
-        self.can_differ = bool(self.later or self.named or self.has_measure)
+        self.can_differ = bool(self.named or self.has_measure or (self.later and not self._named_as_ends()))
+
+    def _names(self, pair: Pair) -> list[str]:
+        return [self.table.names[at] for at in pair]
+
+    def _named_as_ends(self) -> bool:
+        return name_one_kind(*self._names(self.first)) and not any(map(self._named_otherwise, self.first))
 
     def overlap(self, pair: Pair) -> _Overlap:
         one, other = (self.columns[at] for at in pair)
@@ -132,14 +152,18 @@ class _Evidence:
     def verdict(self) -> Pair | None:
         """Return the endpoints, or None if the table can be read in two ways."""
         own, rival = self.overlap(self.first), self._rival()
+        if self.named:
+            return self.named if self._bears_out(self.named, own) else None
         odd = [at for at in self.first if self._named_otherwise(at)]
         odd += [at for at in self.first if self._describes_edges(at) and own.share < HALF]
-        if self.named:
-            return None if own.share >= HALF and not self._unique(self.first[0]) else self.named
         if odd:
             if len(self.fit) < 2 and not self.has_measure:
                 return self.first
             return rival.pair if rival and rival.share >= WEAK else None
+        if self.later and are_twins(*self._names(twins := (self.first[1], self.later[0]))):
+            return twins if self.given is None and self.overlap(twins).share >= WEAK else None
+        if all(map(names_a_node, self._names(self.first))) and not self._unique(self.first[0]):
+            return None if rival and self.first[1] in rival.pair and self._outdoes(rival, own) else self.first
         if rival and rival.shared >= (FEW_SHARED if rival.numeric else 2):
             if self._outdoes(rival, own):
                 return rival.pair
@@ -147,27 +171,56 @@ class _Evidence:
                 return None
         return None if self._suspect(own) else self.first
 
+    def _bears_out(self, named: Pair, own: _Overlap) -> bool:
+        """Tell whether later columns are what their names say. `from` may be a year, and `source` a database."""
+        spans = words(self.table.names[named[0]]) == ["from"]
+        if any(
+            each.measure or (spans and (each.years or each.unix_time)) for each in map(self.columns.get, named) if each
+        ):
+            return False
+        left_out = [at for at in self.first if at not in named]
+        describing = [at for at in left_out if at not in self.fit or self._unique(at) or self.columns[at].unix_time]
+        if describing == left_out:
+            return True
+        if own.share >= HALF:
+            return False
+        return len(left_out) < 2 or (bool(describing) and self.overlap(named).share >= WEAK)
+
+    def _by_chance(self, overlap: _Overlap) -> bool:
+        return overlap.numeric and all(
+            self.columns[at].highest < SPARSE * self.columns[at].distinct for at in overlap.pair
+        )
+
+    def _few(self, at: int, nodes: float, rival: _Overlap) -> bool:
+        """Tell the codes of a few kinds. A few of the nodes, as hubs are, would be spread over all their numbers."""
+        column, highest = self.columns[at], max(self.columns[each].highest for each in rival.pair)
+        spread = column.numeric and rival.numeric and highest < 3 * column.highest <= 6 * highest
+        return 2 * column.distinct <= nodes and not spread
+
     def _outdoes(self, rival: _Overlap, own: _Overlap) -> bool:
         """Tell whether the rival shares far more, and what it leaves out is a row's id, a time or one of few kinds."""
         if rival.share < HALF or 2 * own.share > rival.share or (rival.numeric and rival.shared <= MOST_RATINGS):
             return False
         nodes = min(self.columns[at].distinct for at in rival.pair)
+        left_out = [at for at in self.first if at not in rival.pair]
+        if self._by_chance(rival):
+            return all(self.columns[at].unix_time for at in left_out)
         return all(
-            self.columns[at].unix_time
-            or (self._unique(at) and own.within < HALF)
-            or 2 * self.columns[at].distinct <= nodes
-            for at in self.first
-            if at not in rival.pair
+            self.columns[at].unix_time or (self._unique(at) and own.within < HALF) or self._few(at, nodes, rival)
+            for at in left_out
         )
 
     def _contests(self, rival: _Overlap, own: _Overlap) -> bool:
         left_out = [at for at in self.first if at not in rival.pair]
         if self.first[0] in left_out and self._unique(self.first[0]):  # the ids of edges, or a list of neighbours
             return rival.share >= max(WEAK, own.share - WEAK)
+        few = any(self._few(at, rival.shared, rival) for at in left_out)
         if rival.share >= STRONG:
-            return rival.share >= own.share + 0.25
-        few = any(2 * self.columns[at].distinct <= rival.shared for at in left_out)
-        return (few or not rival.numeric) and rival.share >= max(WEAK, 4 * own.share)
+            apart = len(left_out) == 1 and (own.within < HALF or not self._by_chance(rival))
+            return (few or apart or any(map(self._unique, left_out))) and rival.share >= own.share + 0.25
+        tops = sorted(self.columns[at].highest for at in rival.pair)
+        alike = not self._by_chance(rival) or tops[0] >= STRONG * tops[1]
+        return alike and (few or not rival.numeric) and rival.share >= max(WEAK, 4 * own.share)
 
     def _suspect(self, own: _Overlap) -> bool:
         """Tell a row's id, a time or a relation among the first two columns, where no two columns share values."""
@@ -199,8 +252,6 @@ def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
 
 def _choose(evidence: _Evidence, room: int) -> Pair:
     table, columns, due = evidence.table, list(evidence.columns), 1 << 14
-    if evidence.named and not set(evidence.first) <= set(evidence.fit) - set(evidence.named):
-        return evidence.named
     if not evidence.can_differ:
         return evidence.first
     columns = [at for at in columns if at in evidence.later or (at in evidence.first and evidence.columns[at].length)]

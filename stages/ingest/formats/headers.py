@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 from typing import Literal
 
 from outcrop.stages.ingest.formats.cells import MISSING_NUMBER
@@ -43,7 +44,9 @@ def judge_counting_row(first: list[str], below: Rows, ids: int) -> Verdict:
         rest = [int(cell) for (cell,) in below if _whole(cell)]
         if len(rest) < max(ENOUGH_ROWS, len(below)) or 0 in rest:
             return "data"
-        apart, shuffled = 2 * min(rest) > max(rest), rest != sorted(rest) and max(rest) >= MANY_IDS
+        widest = max(high - low for low, high in pairwise(sorted(rest)))
+        apart = 2 * min(rest) > max(rest) or min(rest) > ENOUGH_ROWS * widest
+        shuffled = rest != sorted(rest) and max(rest) >= MANY_IDS
         return "either" if apart or shuffled else "data"
     if not ids and all(map(_whole, below[0])) and int(below[0][-1]) > len(first) - 1:
         return "data"
