@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.column_names import words
+from outcrop.stages.ingest.column_names import is_key, words
 from outcrop.stages.ingest.formats.cells import MISSING_NUMBER, is_list, is_text
 from outcrop.stages.ingest.formats.lines import NUMBER
 from outcrop.stages.ingest.formats.number_lists import holds_number_lists
@@ -19,10 +19,11 @@ from outcrop.stages.ingest.splits import NO, YES
 
 ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
 LABEL_NAMES = r"(node_|class_)?labels?|class|target|y"
-NO_FEATURE_NAMES = r".*_mask|.*label.*"
-SPLIT_NAMES = r"(.*_)?(split|set|subset|fold|mask)s?(_.*)?"
+NO_FEATURE_NAMES = r".*_mask|.*label.*|class|(.*_)?target(_.*)?|y_(true|pred|train|val|test)|ground_?truth"
+SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|cv)s?(_.*|\d+)?"
 SAMPLE_CELLS = 1 << 19
 MOST_CLASSES = 100  # in a column of whole numbers that could be a label
+MOST_SPLITS = 5
 
 
 def id_texts(cells: pa.Array) -> list[str]:
@@ -116,7 +117,34 @@ def _find_split(sample: Sample, free: list[int]) -> dict[str, int]:
         if name and sample.is_flag(at) and masks.setdefault(name, at) != at:
             columns = table.describe(masks[name], at)
             raise _cannot_tell(table, f"each of {columns} could mark the split {name}", f"`nodes.split.{name}`")
-    return masks
+    return masks if "train" in masks else {}
+
+
+def _could_be_split(sample: Sample, column: int) -> bool:
+    name = sample.table.names[column]
+    if re.fullmatch(SPLIT_NAMES, name, re.IGNORECASE):
+        return True
+    if sample.is_flag(column):  # a bare `valid` is an ordinary word
+        return name.lower() != "valid" and bool(mask_of(name) or mask_of(f"{name}_mask"))
+    values = sample.values(column) if is_text(sample.cells[column]) else set()
+    return len(values) <= MOST_SPLITS and not {"train", "training"}.isdisjoint(values)
+
+
+def refuse_mixed_rows(sample: Sample, role: str) -> None:
+    """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
+    table = sample.table
+    others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(sample, at)]
+    others += sample.named(f"{NO_FEATURE_NAMES}{'' if sample.named('x') else '|y'}") if role == "features" else []
+    if others:
+        raise InputError(
+            f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does not "
+            "look like that. Add a column `id`, or move that column to a file of its own."
+        )
+
+
+def _is_key(sample: Sample, column: int) -> bool:
+    """Tell `group_id` and `groupid` from `humid`."""
+    return is_key(sample.table.names[column]) and not (sample.has_fractions(column) or sample.is_flag(column))
 
 
 def _label_by_name(sample: Sample, free: list[int], ids: int) -> list[int]:
@@ -184,9 +212,9 @@ class NodeColumns:
                 label = _label_by_values(sample, free, role)
             if label and label != sample.named("label"):
                 keys["label"] = spelt(label[0]) if len(label) == 1 else _runs(sample, label)
-        split_like = [at for at in sample.named(SPLIT_NAMES) if at in free]
-        no_features = {*label, *split_like, *sample.named(NO_FEATURE_NAMES)}
-        free = [at for at in free if at not in no_features and words(table.names[at])[-1:] != ["id"]]
+        split_like = [at for at in free if at not in label and _could_be_split(sample, at)]
+        no_features = {*label, *split_like, *sample.named(NO_FEATURE_NAMES + "|y" * (not sample.named("x")))}
+        free = [at for at in free if at not in no_features and not _is_key(sample, at)]
         numeric = [] if "features" in elsewhere or role == "labels" else list(filter(sample.is_numeric, free))
         keys |= {"features": _runs(sample, numeric)} if numeric else {}
         with_gaps = (

@@ -16,9 +16,9 @@ from outcrop.stages.ingest.keys import SUFFIXES, File
 ROLES = {
     "other": r"readme|licen[cs]e|predictions?|store|requirements|edge_(feat\w*|attr|weights?|labels?|types?)|names",
     "edges": r"edges?|edge_?list|links?|cites|adj(acency)?|mtx|konect|out|relationships",
-    "train": r"train(ing)?",
-    "val": r"val|valid|validation|dev",
-    "test": r"test",
+    "train": r"train(ing)?(set|ids?|idx)?",
+    "val": r"(val|valid|validation|dev)(set|ids?|idx)?",
+    "test": r"test(set|ids?|idx)?",
     "splits": r"splits?|masks?|folds?",
     "features": r"feat|feats|features?|x|emb|embeddings?|attributes",
     "labels": r"labels?|y|targets?",
@@ -27,12 +27,20 @@ ROLES = {
 }
 READ = ("edges", *SPLITS, "features", "labels", "nodes")
 TEXT = (".csv", ".tsv", ".txt", ".mtx", ".konect", ".cites", ".content", ".edges", ".el", ".edgelist", ".emb")
-MATRICES = (".npy", ".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".hdf5", ".bin", ".zarr", ".safetensors")
+# Whatever such a file is called, it may hold features.
+OPAQUE = (
+    *(".npy", ".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".hdf5", ".bin", ".zarr", ".safetensors"),
+    *(".feather", ".arrow", ".orc", ".avro", ".json", ".jsonl", ".xlsx", ".rds"),
+)
+
+
+def _has_word(path: Path, words: str) -> bool:
+    name = re.sub(r"[^a-z]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", path.name).lower())
+    return re.search(f"(^|_)({words})(_|$)", name) is not None
 
 
 def _roles(path: Path) -> list[str]:
-    name = re.sub(r"[^a-z]+", "_", path.name.lower())
-    return [role for role, words in ROLES.items() if re.search(f"(^|_)({words})(_|$)", name)]
+    return [role for role, words in ROLES.items() if _has_word(path, words)]
 
 
 def _role(path: Path) -> str | None:
@@ -81,14 +89,16 @@ class Files:
 
     def could_hold_features(self) -> list[str]:
         def could(path: Path) -> bool:
-            if (role := _role(path)) is None and path.suffix.lower() not in MATRICES:
-                return _readable(path) and sum(map(bool, map(NUMBER.fullmatch, _first_row(path)))) > 2
-            return role in (None, "features", "nodes")
+            if (role := _role(path)) is None and path.suffix.lower() not in OPAQUE:
+                numbers = list(filter(NUMBER.fullmatch, _first_row(path)[1:])) if _readable(path) else []
+                return len(numbers) > 1 or not all(map(str.isdigit, numbers))
+            return role in (None, "features", "nodes") and path.stem.lower() not in ("meta", "metadata", "config")
 
         return [path.name for path in self.unused if could(path)]
 
     def could_hold_split(self) -> list[str]:
-        return [path.name for path in self.unused if _role(path) in ("splits", *SPLITS)]
+        other = r"roles?|holdout|eval|partitions?"
+        return [path.name for path in self.unused if _role(path) in ("splits", *SPLITS) or _has_word(path, other)]
 
 
 def _check(folder: Path, found: dict[str, list[Path]]) -> None:

@@ -21,7 +21,15 @@ from outcrop.stages.ingest.formats.table import Expected, Table
 from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, NodeFile
 from outcrop.stages.ingest.nodes import open_node_table
 from outcrop.stages.ingest.numeric_ids import as_integers
-from outcrop.stages.ingest.starter.columns import ID_NAMES, LABEL_NAMES, NodeColumns, Sample, find_ids, id_texts
+from outcrop.stages.ingest.starter.columns import (
+    ID_NAMES,
+    LABEL_NAMES,
+    NodeColumns,
+    Sample,
+    find_ids,
+    id_texts,
+    refuse_mixed_rows,
+)
 from outcrop.stages.ingest.starter.files import Files, visible
 
 ROOM = 16 * MIB
@@ -76,9 +84,13 @@ def guess_keys(folder: Path) -> Guess:
         )
         keys["nodes"] = _with_path(names[role], columns.keys)
     for role in by_row:
+        if role in samples:
+            refuse_mixed_rows(samples[role], role)
         header = {"header": _has_header(role, samples, paths, edges)} if role in samples else {}
         keys[role] = _with_path(names[role], header)
     keys |= {"split": split} if split else {}
+    for role in split:
+        _check_list(paths[role])
     features, splits = files.could_hold_features() + columns.with_gaps, files.could_hold_split() + columns.split_like
     return Guess(keys, files.unused, edges, features, splits)
 
@@ -110,6 +122,11 @@ def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
         return None
     found = find_ids(sample, endpoints)
     if role == "nodes":
+        if found is None and not sample.named(ID_NAMES) and any(table.names) and not sample.could_be_ids(0):
+            raise InputError(
+                f"{table.path} has no column of ids. Add one called `id`; or write the recipe by hand, and name it in "
+                "`nodes.id`."
+            )
         return next(at for at in (found, *sample.named(ID_NAMES), 0) if at is not None)
     if found is not None and (found == 0 or table.names[found].strip("0123456789")):
         return found
@@ -123,6 +140,19 @@ def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
             "labels joined by ';', and name that table in `nodes` and the column in `nodes.label`."
         )
     return None
+
+
+def _check_list(path: Path) -> None:
+    """Only the ids in a split's file are read, so it must not be where the labels or the features are."""
+    if File(path=path).kind in ARRAYS:
+        return
+    table = open_table(File(path=path), NODE_LIKE)
+    others = [at for at, name in enumerate(table.names) if at not in table.row_numbers() and name.lower() != "id"]
+    if table.find("id") is not None and others:
+        raise InputError(
+            f"{path} holds {table.describe(*others)} beside the ids of one split. Join the tables of all splits into "
+            "one for `nodes`, with a column `split`; or if only the ids count, write the recipe by hand with `split`."
+        )
 
 
 def _check_order(sample: Sample, column: int, other: str) -> None:
