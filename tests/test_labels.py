@@ -81,6 +81,11 @@ def test_too_many_whole_numbers_for_classes_are_numbers(tmp_path):
         ({"labels.npy": [1, -1, 1]}, {}, [1, 0, 1], [-1, 1]),
         (column("+1", "-1.0"), {}, [1, 0], [-1, 1]),
         (column("none", "mild"), {}, [1, 0], ["mild", "none"]),
+        (column("None", "Mild"), {}, [1, 0], ["Mild", "None"]),
+        (column("+", "-"), {}, [0, 1], ["+", "-"]),
+        (column(1, 2, "other"), {}, [0, 1, 2], ["1", "2", "other"]),
+        (column("[0, 10]", "(10, 20]"), {}, [1, 0], ["(10, 20]", "[0, 10]"]),
+        (column("cat", "UNK", "no_label", "dog"), {}, [0, -1, -1, 1], ["cat", "dog"]),
         (column("a;unknown", "unknown", "b"), {}, [[1, 0], [NAN, NAN], [0, 1]], ["a", "b"]),
         (column(0.5, "unknown", 2), {}, [0.5, NAN, 2], [0]),
         (column(-1, 0, 1, "", "NaN"), {"unlabelled": []}, [0, 1, 2, -1, -1], [-1, 0, 1]),
@@ -105,6 +110,8 @@ def test_what_means_no_label(tmp_path, files, keys, expected, classes):
         ((0, 1, "tbd"), "'tbd' is the only label that is no number"),
         ((0, 1, "#DIV/0!"), "is the only label that is no number"),
         (("pear", "NA", "apple"), "'NA' could be a class"),
+        (("pear", "-", "apple"), "'-' could be a class"),
+        (("missing", "present"), "'missing' could be the other class"),
         ((0, 1, 2, 255), "255 lies far from the others"),
         ((0.5, 1.5, -9999), "-9999 lies far from the others"),
         (("Cat", "cat"), "'Cat' and 'cat' look alike"),
@@ -118,6 +125,13 @@ def test_doubtful_labels_are_refused_until_a_key_settles_them(tmp_path, cells, m
         labelled(tmp_path, column(*cells))
     y, _ = labelled(tmp_path, column(*cells), unlabelled=[])
     assert len(set(y[y != -1])) == len(cells)
+
+
+def test_display_names_may_have_namesakes(tmp_path):
+    assert (
+        ingest(tmp_path, {"edges.csv": "0,1\n", **column(*(f"P {node % 280}" for node in range(300)))})[0].to_pyg().y
+        is None
+    )
 
 
 def test_a_display_name_is_a_target_only_if_it_is_named(tmp_path):

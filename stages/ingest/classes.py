@@ -15,7 +15,10 @@ from outcrop.stages.ingest.formats.table import Table
 MAX_CLASSES = 100_000
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is a name
 ALWAYS_MISSING = {"", "nan", "NaN", "null", "NULL"}
-MISSING_WORDS = {"unknown", "unlabelled", "unlabeled", "missing", "undefined", "?", "n/a", "#n/a", "<na>", r"\n"}
+MISSING_WORDS = {
+    *("unknown", "unk", "unlabelled", "unlabeled", "no label", "no_label", "missing", "undefined"),
+    *("?", "n/a", "#n/a", "<na>", r"\n"),
+}
 MISSING_CLASSES = {-1, -99, -100, -999, -9999}  # where no other label is negative; -100 is torch's `ignore_index`
 
 Unlabelled = Sequence[Any] | None  # the recipe's key

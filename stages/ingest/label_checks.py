@@ -9,9 +9,16 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.classes import NUMBER
+from outcrop.stages.ingest.classes import MISSING_WORDS, NUMBER
 
-PERHAPS_MISSING = ("NA", "None")  # or North America, or no symptoms
+# Each could mark a missing label, and is a class beside one of these.
+PERHAPS_MISSING = {
+    "NA": r"eu|asia|apac|emea|latam",
+    "None": r"mild|moderate|severe|low|medium|high|minor|major|light|heavy|some|partial|full|weak|strong|all",
+    "-": r"\+",
+}
+OTHER_CLASSES = r"others?|rest|more|[^#\s]*\d\S*"  # beside whole numbers
+INTERVAL = r"\([^,]*\d[^,]*, [^,]+\]|\[[^,]*\d[^,]*, [^,]+\)"  # as `pandas.cut` writes it
 SENTINELS = (99, 255, 999, 9999, 99999, 65535, 2**31 - 1, 2**32 - 1, -99, -100, -999, -9999, -99999, -(2**31))
 FAR = 4  # a sentinel is at least so many times as large as any label
 AS_TYPED = "`unlabelled: []` takes every label as it is typed."
@@ -46,15 +53,18 @@ def _stray_words(labels: list[str]) -> Iterator[str]:
     words = [label for label in labels if not NUMBER.fullmatch(label) and not label.isdigit()]
     numbers = [label for label in labels if NUMBER.fullmatch(label)]
     fractions = any(float(label) % 1 for label in numbers)
-    if len(words) == 1 < len(numbers) and (fractions or not re.fullmatch(r"[^#\s]*\d\S*", words[0])):
+    if len(words) == 1 < len(numbers) and (fractions or not re.fullmatch(OTHER_CLASSES, words[0].lower())):
         yield _unlabelled(words[0], "is the only label that is no number")
     codes = all(len(label) <= 4 and label.isupper() for label in labels)
-    for word in PERHAPS_MISSING:
-        if word in labels and not (codes and len(labels) > 1):
+    for word, company in PERHAPS_MISSING.items():
+        is_class = (codes and len(labels) > 1) or any(re.fullmatch(company, label.lower()) for label in labels)
+        if word in labels and not is_class:
             yield _unlabelled(word, "could be a class, or mark a missing label")
 
 
 def _joined(labels: list[str]) -> Iterator[str]:
+    if any(re.fullmatch(INTERVAL, label) for label in labels):
+        return
     known = set(labels)
     for mark in "|, ":
         parts = {label: [part.strip() for part in label.split(mark)] for label in labels if mark in label}
@@ -80,6 +90,13 @@ def doubts(classes: list[Any]) -> Iterator[str]:
             yield from check(classes)
     elif usual := [label for label in classes if label not in SENTINELS]:
         yield from _stray_numbers(min(usual), max(usual), set(classes) - set(usual))
+
+
+def lone_class(classes: list[Any], left_out: list[Any]) -> Iterator[str]:
+    """Word the doubt about a label such as `missing`, where it has only one opposite."""
+    words = [text for text in map(str, left_out) if text.isalpha() and text.lower() in MISSING_WORDS]
+    if len(classes) == 1 and isinstance(classes[0], str) and words:
+        yield _unlabelled(words[0], f"could be the other class beside {classes[0]!r}")
 
 
 def refuse(place: object, found: Iterator[str]) -> None:

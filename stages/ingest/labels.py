@@ -10,6 +10,7 @@ In every kind, `labels` is -1 for an unlabelled node, and `classes` says what ea
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -163,9 +164,11 @@ class _Writer:
 
     def _finish(self, classes: Classes, table: Table, column: int) -> tuple[list[Any], np.ndarray]:
         names, renumbered = classes.finish()
+        left_out = [value for value, at in classes.seen.items() if value and renumbered[at] < 0]
         if self.unlabelled is None:
-            label_checks.refuse(f"{table.path}, {table.describe(column)}", label_checks.doubts(names))
-        if left_out := [value for value, at in classes.seen.items() if value and renumbered[at] < 0]:
+            doubts = chain(label_checks.doubts(names), label_checks.lone_class(names, left_out))
+            label_checks.refuse(f"{table.path}, {table.describe(column)}", doubts)
+        if left_out:
             note(f"{', '.join(map(repr, left_out))} stand(s) for no label; the key `unlabelled` lists such values")
         return names, renumbered
 

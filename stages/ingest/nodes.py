@@ -46,7 +46,8 @@ def holds_names(table: Table, column: int, ids: int) -> bool:
     if pc.match_substring(texts, ";").true_count or 2 * pc.match_substring_regex(texts, NUMBER).true_count > len(texts):
         return gephi and len(texts) >= LEAST_NAMES and cells.equals(nodes)
     least = LEAST_NAMES // 2 if gephi else LEAST_NAMES
-    return len(texts) >= least and len(texts.unique()) >= 0.95 * len(texts)
+    share = 0.8 if gephi or len(texts) >= LEAST_NAMES**2 else 0.95  # some people have namesakes
+    return len(texts) >= least and len(texts.unique()) >= share * len(texts)
 
 
 def _split_keys(file: NodeFile) -> dict[str, str | int]:
