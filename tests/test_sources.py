@@ -11,6 +11,7 @@ from ingesting import edges_of, ingest, write_files
 from outcrop.pipeline import InputError
 from outcrop.pipeline.sources import Source
 from outcrop.stages.ingest.formats.arrow_types import normalised
+from outcrop.stages.ingest.formats.zarr_array import ZarrArray
 
 EDGE = {"edges.csv": "0,1\n"}
 
@@ -129,6 +130,14 @@ def test_absent_zarr_chunks_are_counted(tmp_path, capsys, options, lost, said):
     (tmp_path / "x" / lost).unlink()
     ingest(tmp_path, EDGE, features="x")
     assert f"x: {said} are absent, and read as the fill value, 0" in capsys.readouterr().err
+
+
+def test_only_the_chunks_of_a_zarr_array_count_as_present(tmp_path):
+    array = zarr.create_array(tmp_path / "x", shape=(10**15, 2), chunks=(1, 2), dtype="f4", zarr_format=2)
+    array[:3] = 1
+    for stray in ("0.1", "03.0", "4.0.bak", "5"):
+        (tmp_path / "x" / stray).touch()
+    assert f"{10**15 - 3:,} of {10**15:,} chunks are absent" in ZarrArray.open(tmp_path / "x").absent
 
 
 def test_linked_zarr_chunks_enter_the_key(tmp_path):

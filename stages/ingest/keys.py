@@ -1,7 +1,8 @@
 """How a recipe names the files of a graph, and the columns in them."""
 
+from collections.abc import Iterator
 from contextlib import suppress
-from glob import glob
+from glob import iglob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -31,6 +32,12 @@ FOREIGN = {
 }
 KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def zarr_files(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder. Unlike `rglob`, `glob` follows links, as Zarr does."""
+    names = iglob("**", root_dir=folder, recursive=True, include_hidden=True)
+    return filter(Path.is_file, map(folder.joinpath, names))
 
 
 def _listed(value: Any) -> Any:
@@ -63,9 +70,7 @@ class File(Source):
 
     def files(self) -> list[Path]:
         if self._is_zarr():
-            folder = self.path / (self.array or "")  # unlike `rglob`, `glob` follows links, as Zarr does
-            names = glob("**", root_dir=folder, recursive=True, include_hidden=True)
-            return sorted(filter(Path.is_file, map(folder.joinpath, names)))
+            return sorted(zarr_files(self.path / (self.array or "")))
         if (self.path / "_delta_log").is_dir():
             raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
         return super().files()

@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +17,7 @@ from outcrop.pipeline.errors import InputError
 from outcrop.pipeline.progress import note
 from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.stages.ingest.formats.array import Array, check_plain
+from outcrop.stages.ingest.keys import zarr_files
 
 CHUNK_COPIES = 3  # as stored, as decoded, and the part that was asked for
 READ_AHEAD_BYTES = 16  # for each value of a batch
@@ -31,7 +34,14 @@ def _explained(path: Path) -> Iterator[None]:
 def _describe_absent(path: Path, stored: Any) -> str:
     """Zarr writes no chunk that holds the fill value alone, so such a chunk cannot be told from one that was lost."""
     grid = list(map(ceil_div, stored.shape, stored.shards or stored.chunks))
-    absent = sum(not (path / stored.metadata.encode_chunk_key(at)).is_file() for at in np.ndindex(*grid))
+
+    def is_chunk(file: Path) -> bool:
+        at = tuple(map(int, re.findall(r"\d+", str(file.relative_to(path)))))
+        inside = len(at) == len(grid) and all(map(operator.lt, at, grid))
+        return inside and file == path / stored.metadata.encode_chunk_key(at)
+
+    # The files are counted, as the grid may be far larger.
+    absent = math.prod(grid) - sum(map(is_chunk, zarr_files(path)))
     return bool(absent) * (
         f"{path.name}: {absent:,} of {math.prod(grid):,} {'shards' if stored.shards else 'chunks'} are absent, and "
         f"read as the fill value, {stored.fill_value}"
