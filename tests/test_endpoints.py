@@ -162,6 +162,8 @@ def test_two_numberings_are_not_merged(tmp_path, header, keys):
         ("{u},{k}", "user_id,friend_id"),
         ("{u},{k}", "child,parent"),
         ("{u},{k}", "user1,user2"),
+        ("{u},{k}", "row,col"),
+        ("{u},{k}", "row_idx,col_idx"),
         ("{u},{v}", "giver_id,taker_id"),
         ("{u},{v}", "user_id,mentor_id"),
         ("{u},{v}", "home_id,away_id"),

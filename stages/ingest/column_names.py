@@ -36,6 +36,7 @@ HEADER_WORDS = {
     *("von", "nach", "quelle", "ziel", "origen", "destino", "origem", "cible", "origine", "destinazione", "naar"),
 }
 LETTERS = ("ab", "uv", "ij", "xy", "st")
+AXES = {"row", "rows", "col", "cols", "column", "columns"}  # of an adjacency matrix
 
 
 def words(name: str) -> list[str]:
@@ -79,7 +80,7 @@ def name_two_kinds(one: str, other: str) -> bool | None:
     spelt = _telling(one), _telling(other)
     if _share_a_stem(one, other) or any(ROLES.fullmatch(word) for each in spelt for word in each):
         return False
-    if not all(len("".join(each)) > 2 for each in spelt):
+    if all(map(AXES.issuperset, spelt)) or not all(len("".join(each)) > 2 for each in spelt):
         return False
     # Beside a person, a plain noun is a thing: `user_id` and `recipe_id`.
     for person, thing in ((one, other), (other, one)):
