@@ -20,10 +20,13 @@ ROLES = re.compile(
     r"|buddy|\w*mate|pal|colleague|spouse|relative|sibling|opponent|rival|link|connection|match|lead|host|guest"
 )
 AGENT = re.compile(r"\w{3,}(er|or|ant|ent|ist)s?")  # a mentor or a giver may be of the kind of any user
-PEOPLE = {"user", "uid", "customer", "client", "person", "people", "member", "author", "actor", "student", "patient"}
+PEOPLE = {
+    *("user", "uid", "customer", "client", "visitor", "member"),
+    *("person", "people", "author", "actor", "student", "patient"),
+}
 # Kinds of node, a set for each.
 KINDS = [
-    PEOPLE | {"visitor"},
+    PEOPLE,
     {"item", "iid", "movie", "film", "product", "book", "song", "track", "album", "game", "app", "video", "sku"},
     {"paper", "article", "document", "doc", "post", "page", "news"},
     *({kind} for kind in ("artist", "merchant", "business", "shop", "store", "course", "group", "tag", "genre")),
@@ -84,7 +87,8 @@ def name_two_kinds(one: str, other: str) -> bool | None:
         return False
     # Beside a person, a plain noun is a thing: `user_id` and `recipe_id`.
     for person, thing in ((one, other), (other, one)):
-        if 0 in _kinds(person) and is_key(thing) and not any(map(AGENT.fullmatch, _telling(thing))):
+        is_person = KINDS.index(PEOPLE) in _kinds(person)
+        if is_person and is_key(thing) and not any(map(AGENT.fullmatch, _telling(thing))):
             return True
     return None
 
@@ -93,8 +97,8 @@ def is_key(name: str) -> bool:
     return words(name)[-1:] == ["id"]
 
 
-def _is_role(word: str) -> bool:
-    return bool(ROLES.fullmatch(word)) and not word.endswith("ed")
+def _ends_in_a_role(name: str) -> bool:
+    return any(ROLES.fullmatch(word) and not word.endswith("ed") for word in _telling(name)[-1:])
 
 
 def are_twins(*names: str) -> bool:
@@ -108,11 +112,11 @@ def are_twins(*names: str) -> bool:
 
 def name_one_kind(one: str, other: str) -> bool:
     """Tell whether two names are plainly those of the two ends of an edge, as `child` and `parent` are."""
-    return are_twins(one, other) or all(any(map(_is_role, _telling(name)[-1:])) for name in (one, other))
+    return are_twins(one, other) or (_ends_in_a_role(one) and _ends_in_a_role(other))
 
 
 def names_a_node(name: str) -> bool:
-    return not is_attribute(name) and (bool(_kinds(name)) or any(map(_is_role, _telling(name)[-1:])))
+    return not is_attribute(name) and (bool(_kinds(name)) or _ends_in_a_role(name))
 
 
 def are_usual(one: str, other: str) -> bool:

@@ -130,11 +130,16 @@ def _could_be_split(sample: Sample, column: int) -> bool:
     return len(values) <= MOST_SPLITS and not {"train", "training"}.isdisjoint(values)
 
 
+def _named_as_no_features(sample: Sample) -> list[int]:
+    """Beside `x`, `y` is a coordinate. Alone it is a target."""
+    return sample.named(NO_FEATURE_NAMES if sample.named("x") else f"{NO_FEATURE_NAMES}|y")
+
+
 def refuse_mixed_rows(sample: Sample, role: str) -> None:
     """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
     table = sample.table
     others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(sample, at)]
-    others += sample.named(f"{NO_FEATURE_NAMES}{'' if sample.named('x') else '|y'}") if role == "features" else []
+    others += _named_as_no_features(sample) if role == "features" else []
     if others:
         raise InputError(
             f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does not "
@@ -213,7 +218,7 @@ class NodeColumns:
             if label and label != sample.named("label"):
                 keys["label"] = spelt(label[0]) if len(label) == 1 else _runs(sample, label)
         split_like = [at for at in free if at not in label and _could_be_split(sample, at)]
-        no_features = {*label, *split_like, *sample.named(NO_FEATURE_NAMES + "|y" * (not sample.named("x")))}
+        no_features = {*label, *split_like, *_named_as_no_features(sample)}
         free = [at for at in free if at not in no_features and not _is_key(sample, at)]
         numeric = [] if "features" in elsewhere or role == "labels" else list(filter(sample.is_numeric, free))
         keys |= {"features": _runs(sample, numeric)} if numeric else {}
