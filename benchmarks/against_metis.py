@@ -13,7 +13,7 @@ import scipy.sparse as sp
 from harness import preprocessing, report, run_recipe
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.sizes import MIB, format_bytes
+from outcrop.pipeline.base.sizes import MIB, format_bytes
 
 PUBLIC = ["pubmed", "amazon-computers", "com-dblp"]
 PARTS = 32

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from harness import epoch_seconds, made_graph, peer, report, run_recipe, watch
 
-from outcrop.pipeline.sizes import MIB, format_bytes
+from outcrop.pipeline.base.sizes import MIB, format_bytes
 
 SPEED_UP, UNAIDED, OVER_DGL = {"gcn": 5, "sage": 4, "gat": 5}, 3, 2
 WIDTHS = 128, 256, 256, 40

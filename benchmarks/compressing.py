@@ -10,7 +10,7 @@ from harness import epoch_seconds, made_graph, preprocessing, report, run_recipe
 from scipy import sparse
 from sklearn.decomposition import PCA
 
-from outcrop.pipeline.sizes import GIB, MIB
+from outcrop.pipeline.base.sizes import GIB, MIB
 
 GRAPHS = ["cora", "citeseer", "pubmed", "amazon-photo", "amazon-computers", "amazon-photo 128", "amazon-computers 128"]
 TRAIN = {"use": "train", "model": {"name": "gcn", "dropout": 0.5}, "lr": 0.01, "weight_decay": 5e-4, "epochs": 200}

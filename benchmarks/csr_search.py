@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from outcrop.stages.bfs.levels import AHEAD, MOST_COUNTED, NONE, ONE, PULL, is_set, settle
-from outcrop.stages.graph.intrinsics import popcount, prefetch
+from outcrop.stages.graph.jit.intrinsics import popcount, prefetch
 
 compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)
 

@@ -25,9 +25,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from outcrop.pipeline import devices
-from outcrop.pipeline.sizes import GIB, PAGE, round_up
-from outcrop.stages.graph.rows import packed_row_bytes
+from outcrop.pipeline.base.sizes import GIB, PAGE, round_up
+from outcrop.pipeline.memory import devices
+from outcrop.stages.kernels.record_sizes import packed_row_bytes
 
 MEMORY = 80 * GIB
 MAP_NORESERVE = 0x4000

@@ -13,8 +13,8 @@ from free_gpu import FreeGpu
 from harness import made_graph, report, run_recipe, write_recipe
 
 from outcrop.pipeline import run
-from outcrop.pipeline.sizes import MIB
-from outcrop.stages.train.epochs import Trainer
+from outcrop.pipeline.base.sizes import MIB
+from outcrop.stages.train.trainer import Trainer
 
 COUNTED_EPOCH, EPOCHS = 3, 18  # the first epochs still fill caches, and those after the counted one are timed
 CASES = {"held": {}, "streamed": {"device_memory": "1GiB"}}

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import scipy.sparse as sp
 from harness import preprocessing, report, run_recipe, watch
 
-from outcrop.pipeline.sizes import GIB, MIB
+from outcrop.pipeline.base.sizes import GIB, MIB
 
 RESOURCES = {"memory": GIB}
 

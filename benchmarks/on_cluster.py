@@ -9,7 +9,7 @@ import distributed
 import psutil
 from harness import high_water_mark, made_graph, report, run_recipe
 
-from outcrop.pipeline.sizes import GIB, MIB
+from outcrop.pipeline.base.sizes import GIB, MIB
 from outcrop.pipeline.store.result import Result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness import epoch_seconds, made_graph, report, run_recipe, watch
 
-from outcrop.pipeline.sizes import GIB, format_bytes
+from outcrop.pipeline.base.sizes import GIB, format_bytes
 
 Row = tuple[str, str, str, bool]
 CAPS = {

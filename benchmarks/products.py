@@ -13,7 +13,7 @@ from harness import Watched, preprocessing, report, run_recipe, watch, write_rec
 from scipy import sparse
 
 from outcrop.pipeline import open_store, run
-from outcrop.pipeline.sizes import GIB, MIB, ceil_div, format_bytes, ranges
+from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes, ranges
 
 SQUARE = {"square": {"use": "multiply", "factors": ["tiles", "tiles"]}}
 RMAT = {"use": "generate", "kind": "rmat", "nodes": 1 << 18, "edges": 1_400_000, "undirected": True}
@@ -32,7 +32,7 @@ def with_scipy(folder: Path) -> float:
 
 def loaded_first(recipe: str, rows: str) -> None:
     """Run as `outcrop run --json` does, with the libraries in already. Unless `rows` is 0, every block has so many."""
-    import outcrop.pipeline.building
+    import outcrop.pipeline.execution.stage_runner
     import outcrop.stages.multiply.multiplying  # noqa: F401
     from outcrop.stages.multiply.blocks import Product, Span
 

@@ -10,7 +10,7 @@ import numpy as np
 from harness import made_graph, peer, report, run_recipe, write_recipe
 
 from outcrop.pipeline import run
-from outcrop.pipeline.sizes import GIB, MIB, format_bytes
+from outcrop.pipeline.base.sizes import GIB, MIB, format_bytes
 
 KEYS = {
     "walk": {"algorithm": "walk", "length": 80},

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import epoch_seconds, made_graph, report, run_recipe, watch, write_recipe
 
-from outcrop.pipeline.sizes import GIB, MIB, format_bytes
+from outcrop.pipeline.base.sizes import GIB, MIB, format_bytes
 
 RESOURCES = {"S": {"memory": 2 * GIB}, "M": {"memory": 2 * GIB, "buffers": 160 * MIB}, "L": {"memory": 2 * GIB}}
 MOST_DISK = 40e9

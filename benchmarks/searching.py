@@ -13,7 +13,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.sizes import GIB, ceil_div, format_bytes
+from outcrop.pipeline.base.sizes import GIB, ceil_div, format_bytes
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import levels
 from outcrop.stages.graph.tiles import Strip, Tiles

@@ -8,7 +8,7 @@ import numpy as np
 from harness import epoch_seconds, made_graph, preprocessing, report, run_recipe
 from scipy import sparse
 
-from outcrop.pipeline.sizes import GIB, format_bytes
+from outcrop.pipeline.base.sizes import GIB, format_bytes
 
 COLUMNS, SET = 100_000, 50
 TRAIN = {"use": "train", "input": "tiles", "model": {"name": "gcn", "dropout": 0.5}, "lr": 0.01}

@@ -14,10 +14,10 @@ import numpy as np
 from harness import made_graph, report
 
 from outcrop.pipeline import run
-from outcrop.pipeline.sizes import MIB, format_bytes
-from outcrop.stages.train import regathering
-from outcrop.stages.train.cache import Cache
-from outcrop.stages.train.streams import RowWriter
+from outcrop.pipeline.base.sizes import MIB, format_bytes
+from outcrop.stages.runtime.schedules import regather
+from outcrop.stages.runtime.schedules.cache import Cache
+from outcrop.stages.runtime.schedules.row_streams import RowWriter
 
 LAYERS = 3
 
@@ -52,7 +52,7 @@ def without_bypass(writer: RowWriter, rows: Any, append: Any = RowWriter.append)
 
 def counting(counts: Counter[str]) -> Any:
     """Count what storing the gathered rows would write, and the reads in backward that it would replace."""
-    gather, sweep = regathering.Regatherer._gather, regathering.Regatherer.run
+    gather, sweep = regather.Regatherer._gather, regather.Regatherer.run
     now: dict[str, bool] = {}
 
     def swept(self: Any, work: Any, step: Any, *rest: Any) -> None:
@@ -66,7 +66,7 @@ def counting(counts: Counter[str]) -> Any:
         if now["training"]:
             counts.update({"regathered": moved["read"] - before} if now["backward"] else {"copies": out.nbytes})
 
-    return patch.multiple(regathering.Regatherer, run=swept, _gather=gathered)
+    return patch.multiple(regather.Regatherer, run=swept, _gather=gathered)
 
 
 def main() -> None:
@@ -109,7 +109,7 @@ def main() -> None:
                 rows.append(
                     (f"Writes, {model}, {buffers} MiB", measured, f"{bound:.2f} times", written <= bound * themselves)
                 )
-        lru = patch.object(regathering, "Cache", Lru)
+        lru = patch.object(regather, "Cache", Lru)
         variants = {
             "As it is": (read, written),
             "Gathered rows stored for backward": (

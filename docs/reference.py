@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from outcrop.pipeline.recipe import _Top
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.uses import own_types
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.recipe.recipe_file import _Top
+from outcrop.pipeline.stage.registry import own_types
 
 PAGE = Path(__file__).with_name("recipes.md")
 BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}

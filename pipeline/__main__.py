@@ -1,3 +1,3 @@
-from outcrop.pipeline.cli import main
+from outcrop.pipeline.cli.commands import main
 
 main()

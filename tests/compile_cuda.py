@@ -13,7 +13,7 @@ from pathlib import Path
 import user_algorithms
 from user_functions import CLOSE, EXACT
 
-from outcrop.stages.graph.cuda.sources import kernel_names, source
+from outcrop.stages.kernels.cuda.kernel_source import kernel_names, source
 from outcrop.stages.sample.algorithms import BUILT_IN
 from outcrop.stages.sample.cuda import linking, nvrtc
 from outcrop.stages.sample.cuda.translating import translated

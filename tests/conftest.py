@@ -7,17 +7,18 @@ from graphs import awkward_graph
 from hypothesis import HealthCheck, Phase, settings
 from simulated_gpu import SimulatedGpu
 
-from outcrop.pipeline.crew import Crew
-from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.journal import Journal
+from outcrop.pipeline.base.progress import Progress
 from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.progress import Progress
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.tasks import Tasks
-from outcrop.stages.graph import hardware
-from outcrop.stages.train import placement, spills
-from outcrop.stages.train.opening import open_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.tasks.journal import Journal
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.workers import Crew
+from outcrop.stages.kernels import hardware
+from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.planner import placement
+from outcrop.stages.runtime.scan import spills
 
 REAL = pytest.param("real", marks=pytest.mark.gpu)
 

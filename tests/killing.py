@@ -15,7 +15,7 @@ from graphs import awkward_graph, whole_pipeline, write_recipe
 
 from outcrop.pipeline import run
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.store.upkeep import verify
+from outcrop.pipeline.store.verification import verify
 
 
 def signal_during(recipe, line_start, seconds, number):

@@ -5,12 +5,12 @@ from functools import cache
 
 import cuda_on_host
 
-from outcrop.stages.graph.cuda import sources
+from outcrop.stages.kernels.cuda import kernel_source
 from outcrop.stages.sample.cuda import linking
 
 POINTERS = "".join(f"#define {role} (*{role})\n" for role in linking.ROLES)
-SOURCE = f"long long ROLES;\n{POINTERS}{sources.source(linking.HERE)}".replace('extern "C" __device__ ', "")
-HELPERS = (sources.HERE / "common.cuh").read_text() + (linking.HERE / "callbacks.cuh").read_text()
+SOURCE = f"long long ROLES;\n{POINTERS}{kernel_source.source(linking.HERE)}".replace('extern "C" __device__ ', "")
+HELPERS = (kernel_source.HERE / "common.cuh").read_text() + (linking.HERE / "callbacks.cuh").read_text()
 
 
 @cache

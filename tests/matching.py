@@ -12,10 +12,10 @@ import user_models
 from graphs import flat, pyg_logits, pyg_model, run_stages, weights_of, whole_pipeline
 from torch.overrides import TorchFunctionMode
 
-from outcrop.pipeline.resources import Resources
-from outcrop.stages.graph.checks import dropout_mask, edge_names
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.train import placement
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.kernels.reference.checks import dropout_mask, edge_names
+from outcrop.stages.runtime.planner import placement
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 

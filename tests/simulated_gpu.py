@@ -26,11 +26,14 @@ import dask.array  # noqa: F401  (it would take the stand-in for CuPy, if it wer
 import linked_on_host
 import torch
 
-from outcrop.pipeline import devices
-from outcrop.pipeline.memory import transfers
-from outcrop.pipeline.sizes import GIB, MIB, PAGE, round_up
+from outcrop.pipeline.base.sizes import GIB, MIB, PAGE, round_up
+from outcrop.pipeline.memory import devices, transfers
 
-IMPORTERS = ["outcrop.pipeline.memory.gpu", "outcrop.pipeline.memory.gpu_transfers", "outcrop.stages.graph.cuda.device"]
+IMPORTERS = [
+    "outcrop.pipeline.memory.gpu",
+    "outcrop.pipeline.memory.gpu_transfers",
+    "outcrop.stages.kernels.cuda.device",
+]
 CompatMode = Enum("CompatMode", "OFF ON AUTO")
 aten = torch.ops.aten
 

@@ -16,8 +16,8 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import running
 from outcrop.stages.bfs.levels import BATCH, Side, total_degree
 from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
-from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.graph.tiles import Strip, Tiles
+from outcrop.stages.kernels.hardware import Hardware
 
 
 def made(kind):

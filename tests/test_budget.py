@@ -24,7 +24,7 @@ from graphs import (
 from ingesting import write_files
 
 from outcrop.pipeline import InputError
-from outcrop.pipeline.building import Builder
+from outcrop.pipeline.execution.stage_runner import Builder
 from outcrop.pipeline.memory.pool import Pool
 
 # Python objects, a chunk being checksummed or compressed, and this test's model: none grows with the graph.
@@ -56,7 +56,7 @@ def traced(monkeypatch):
             tracemalloc.stop()
 
     monkeypatch.setattr(Pool, "allocate", counted)
-    monkeypatch.setattr("outcrop.pipeline.projecting.MOST_SIDE_BY_SIDE", 1)
+    monkeypatch.setattr("outcrop.pipeline.plan.projection.MOST_SIDE_BY_SIDE", 1)
     monkeypatch.setattr(Builder, "build", measured)
     return peaks
 

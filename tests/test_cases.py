@@ -8,8 +8,8 @@ import pytest
 from graphs import arrays_of
 
 from outcrop.pipeline import InputError, run
-from outcrop.pipeline.document import parse_yaml
-from outcrop.pipeline.starting import write_starter
+from outcrop.pipeline.cli.first_recipe import write_starter
+from outcrop.pipeline.recipe.yaml_document import parse_yaml
 
 CASES = Path(__file__).parent / "cases"
 READ = {

@@ -12,9 +12,10 @@ import pytest
 from graphs import awkward_graph, preprocessing, run_stages
 from ingesting import ingest
 
-from outcrop.pipeline import InputError, cluster
+from outcrop.pipeline import InputError
 from outcrop.pipeline.store.result import Result
-from outcrop.pipeline.workers import Size
+from outcrop.pipeline.tasks import cluster
+from outcrop.pipeline.tasks.worker_checks import Size
 
 
 @pytest.fixture(scope="module")

@@ -22,14 +22,14 @@ from sklearn.metrics import f1_score, roc_auc_score
 from zarr.codecs import BloscCodec
 
 from outcrop.pipeline import InputError, open_store
-from outcrop.pipeline.store import arrays, chunking
+from outcrop.pipeline.store import arrays, chunks
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.compress import agreement
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.models import make_model
+from outcrop.stages.runtime.program.scans import schedule
 from outcrop.stages.train import Train
-from outcrop.stages.train.models import make_model
-from outcrop.stages.train.sweeps import schedule
 
 
 def compressing(ingest, **keys):
@@ -125,7 +125,7 @@ def test_the_ratio_is_met_and_is_that_of_the_bytes_on_disk(tmp_path, keys):
 
 
 def test_the_ratio_allows_for_padded_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunking, "CHUNK_BYTES", 256 << 10)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 256 << 10)
     stages = compressing({}, ratio=12, merge=0.5)
     stages["graph"] = {"use": "generate", "nodes": 2200, "edges": 30_000, "features": 80}
     assert run_stages(tmp_path, stages)["small"]["metrics"]["ratio"] >= 12

@@ -5,32 +5,40 @@ import numpy as np
 import pytest
 from vast import FAR, vast
 
-from outcrop.stages.graph.cuda import sources
+from outcrop.stages.kernels.cuda import kernel_source
 from outcrop.stages.sample.cuda.nvrtc import compile_cubin
 
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 
 
-@pytest.mark.parametrize("folder", ["graph/cuda", "bfs", "multiply"])
+@pytest.mark.parametrize("folder", ["kernels/cuda", "bfs", "multiply"])
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 def test_nvrtc_compiles_every_kernel_with_no_warning_and_no_spill(capability, folder):
-    text, names = (call(sources.HERE.parents[1] / folder) for call in (sources.source, sources.kernel_names))
+    text, names = (
+        call(kernel_source.HERE.parents[1] / folder) for call in (kernel_source.source, kernel_source.kernel_names)
+    )
     options = [*CUPY_OPTIONS, "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"]
     binary, warnings = compile_cubin(text, capability, options)
     assert warnings == ""
-    assert len(names) > (10 if folder == "graph/cuda" else 1)
+    assert len(names) > (10 if folder == "kernels/cuda" else 1)
     assert all(f".text.{name}\0".encode() in binary for name in names)
 
 
 def test_the_launcher_and_the_kernels_agree_on_threads_and_there_are_no_atomics():
-    assert f"THREADS = {sources.THREADS}," in sources.source()
-    assert "atomicAdd" not in sources.source()
+    assert f"THREADS = {kernel_source.THREADS}," in kernel_source.source()
+    assert "atomicAdd" not in kernel_source.source()
 
 
 def launch(name, threads, *arguments, source=None, skipped=0):
-    kernel = cuda_on_host.build(source or sources.source())[name]
+    kernel = cuda_on_host.build(source or kernel_source.source())[name]
     packed = kernel.pack([value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments])
-    kernel.run((-(-threads // sources.THREADS), 1), sources.THREADS, packed, False, skipped // sources.THREADS)
+    kernel.run(
+        (-(-threads // kernel_source.THREADS), 1),
+        kernel_source.THREADS,
+        packed,
+        False,
+        skipped // kernel_source.THREADS,
+    )
 
 
 def test_the_harness_shows_a_missing_barrier_and_a_divergent_shuffle():

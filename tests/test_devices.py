@@ -10,11 +10,12 @@ import torch
 from graphs import whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
-from outcrop.pipeline import InputError, devices
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import GIB, MIB
-from outcrop.stages.graph.checks import CHECKS
+from outcrop.pipeline import InputError
+from outcrop.pipeline.base.sizes import GIB, MIB
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.memory import devices
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.stages.kernels.reference.checks import CHECKS
 
 CUDA = {"device": "cuda"}
 
@@ -78,7 +79,7 @@ def doctor(folder, *options):
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr("outcrop.stages.train.diagnosing.MEASURED_BYTES", MIB)
+    monkeypatch.setattr("outcrop.stages.train.device_checks.MEASURED_BYTES", MIB)
 
 
 @pytest.mark.parametrize(("gpudirect", "path"), [(None, "compat"), ("working", "GPUDirect"), ("broken", "compat")])
@@ -93,7 +94,7 @@ def test_doctor_finds_the_io_path_by_trying_it(tmp_path, simulated, brief, gpudi
 def test_doctor_names_a_wrong_kernel(tmp_path, brief, monkeypatch):
     assert doctor(tmp_path, "--device=cpu").exit_code == 0
     monkeypatch.setattr(
-        "outcrop.stages.graph.cpu.device.Cpu.sum_rows", lambda self, block, out: out.copy_(block[1:].sum(0))
+        "outcrop.stages.kernels.cpu.device.Cpu.sum_rows", lambda self, block, out: out.copy_(block[1:].sum(0))
     )
     answer = doctor(tmp_path, "--device=cpu")
     assert answer.exit_code == 1
@@ -106,7 +107,7 @@ def raising(*_):
 
 def test_doctor_reports_every_check_whatever_fails(tmp_path, simulated, brief, monkeypatch):
     monkeypatch.setitem(CHECKS, "maximum", [raising])
-    for name in ("train.diagnosing._speeds", "bfs.checks.compare_with_scipy", "sample.cuda.linking.translated"):
+    for name in ("train.device_checks._speeds", "bfs.checks.compare_with_scipy", "sample.cuda.linking.translated"):
         monkeypatch.setattr(f"outcrop.stages.{name}", raising)
     result = doctor(tmp_path)
     answer = json.loads(result.stdout)
@@ -120,7 +121,7 @@ def test_doctor_reports_every_check_whatever_fails(tmp_path, simulated, brief, m
 
 
 def test_doctor_goes_on_when_the_device_does_not_open(tmp_path, monkeypatch):
-    monkeypatch.setattr("outcrop.stages.train.diagnosing.open_device", raising)
+    monkeypatch.setattr("outcrop.stages.train.device_checks.open_device", raising)
     result = doctor(tmp_path, "--device=cpu")
     answer = json.loads(result.stdout)
     assert result.exit_code == 1 and answer["findings"]["search"] is True

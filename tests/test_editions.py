@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from outcrop.pipeline import OutcropError, open_store, run
-from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.stage.draft import Draft
 from outcrop.pipeline.store.result import manifest_checksum
 from outcrop.stages.ingest import Ingest
 

@@ -9,7 +9,7 @@ from ingesting import edges_of, ingest, write_files
 from outcrop.pipeline import InputError
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.keys import EdgeFile
+from outcrop.stages.io.formats.file_keys import EdgeFile
 
 RING = [(node, (node + 1) % 12) for node in range(12)]
 

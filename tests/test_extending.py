@@ -10,8 +10,9 @@ import pytest
 from graphs import ROOT, preprocessing, run_stages, whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
-from outcrop.pipeline import InputError, OutcropError, open_store, run, uses
-from outcrop.pipeline.cli import app
+from outcrop.pipeline import InputError, OutcropError, open_store, run
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.stage import registry
 
 STAGE = re.search(r"```python\n(.*?)```", (ROOT / "docs/own-stages.md").read_text(), re.DOTALL)[1]
 
@@ -73,7 +74,7 @@ def test_the_manuals_own_stage(tmp_path, small, monkeypatch, installed):
         (info / "METADATA").write_text("Name: hubs\nVersion: 1\n")
         (info / "entry_points.txt").write_text("[outcrop.stages]\nhubs = installed_hubs:Hubs\n")
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr(uses, "stage_types", uses.stage_types.__wrapped__)
+        monkeypatch.setattr(registry, "stage_types", registry.stage_types.__wrapped__)
     stages = {
         "graph": {"use": "ingest", **small.ingest},
         "top": {"use": "hubs" if installed else "hubs:Hubs", "input": "graph", "count": 2},

@@ -18,8 +18,8 @@ from graphs import TINY, whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, OutcropError, open_store, run
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.stage.draft import Draft
 from outcrop.pipeline.store.garbage import collect
 from outcrop.pipeline.store.locks import OWNER, claimed
 from outcrop.pipeline.store.store import Store
@@ -129,7 +129,9 @@ def test_a_second_run_waits_and_reuses_and_gc_refuses(tmp_path, recipe, monkeypa
         return commit(draft, *arguments)
 
     monkeypatch.setattr(Draft, "commit", held)
-    monkeypatch.setattr("outcrop.pipeline.progress.Progress.say", lambda _, text: "waiting" in text and waiting.set())
+    monkeypatch.setattr(
+        "outcrop.pipeline.base.progress.Progress.say", lambda _, text: "waiting" in text and waiting.set()
+    )
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(run, recipe, ["graph"])
         assert building.wait(60)

@@ -11,11 +11,11 @@ from graphs import run_stages
 from ingesting import ingest, write_files
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.formats.number_lists import holds_number_lists
-from outcrop.stages.ingest.formats.opening import open_table
-from outcrop.stages.ingest.formats.table import Expected
-from outcrop.stages.ingest.keys import File
+from outcrop.pipeline.base.errors import InputError
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.io.formats.number_lists import holds_number_lists
+from outcrop.stages.io.formats.readers import open_table
+from outcrop.stages.io.formats.table import Expected
 
 EDGES = "src,dst\n0,1\n1,2\n"
 

@@ -10,10 +10,10 @@ from graphs import TINY, run_stages, whole_pipeline
 from typer.testing import CliRunner
 
 from outcrop.pipeline import run
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.store.draft import Draft
-from outcrop.pipeline.sweeping import sweep
-from outcrop.stages.train.epochs import Trainer
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.execution.sweep import sweep
+from outcrop.pipeline.stage.draft import Draft
+from outcrop.stages.train.trainer import Trainer
 
 STAGE = """
 from outcrop.pipeline import Outcome, Stage

@@ -20,9 +20,9 @@ from matching import check_matches_pyg, check_user_model, share_the_host
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, OutcropError
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.sizes import GIB, MIB
-from outcrop.stages.train import placement
+from outcrop.pipeline.base.sizes import GIB, MIB
+from outcrop.pipeline.cli.commands import app
+from outcrop.stages.runtime.planner import placement
 
 CUDA = {"device": "cuda"}
 TIERS = {

@@ -10,7 +10,7 @@ from graphs import DATA, ROOT, TINY, graph_like, public_graph, run_stages, whole
 from matching import check_matches_pyg
 from typer.testing import CliRunner
 
-from outcrop.pipeline.cli import app
+from outcrop.pipeline.cli.commands import app
 
 pytestmark = pytest.mark.gpu
 

@@ -16,24 +16,23 @@ from graphs import ROOT, awkward_graph, preprocessing, run_stages
 from matching import check_matches_pyg, check_user_model, share_the_host
 from simulated_gpu import Queue
 
-from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.base.sizes import PAGE
 from outcrop.pipeline.memory import transfers
 from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import PAGE
-from outcrop.stages.graph.cuda import sources
-from outcrop.stages.graph.device import Record
-from outcrop.stages.runtime import ring_sizes
-from outcrop.stages.train import blocking, placement
-from outcrop.stages.train.nodes import Subset
-from outcrop.stages.train.opening import open_device
-from outcrop.stages.train.spills import Spilled, SpillSpace
-from outcrop.stages.train.storage import Staging
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.stages.kernels.cuda import kernel_source
+from outcrop.stages.kernels.device import Record
+from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.planner import block_sizes, placement, ring_sizes
+from outcrop.stages.runtime.scan.nodes import Subset
+from outcrop.stages.runtime.scan.spills import Spilled, SpillSpace
+from outcrop.stages.runtime.scan.storage import Staging
 
 CUDA = {"device": "cuda"}
-FOLDERS = "pipeline", "stages/graph", "stages/runtime", "stages/train"
-OTHERS = "diagnosing", "outbox"  # whose waits are not training's
+FOLDERS = "pipeline", "stages/graph", "stages/kernels", "stages/runtime", "stages/nn", "stages/train"
+OTHERS = "device_checks", "outbox"  # whose waits are not training's
 # For each call that orders work, what has to run early for its absence to show, in the order to try.
 HASTY = {
     "wait_all": ["kernels", "transfers"],
@@ -44,7 +43,7 @@ HASTY = {
     "after_kernels": ["transfers"],
     "queued": ["transfers"],
 }
-REGATHERING = "accumulating", "cache", "edges", "rig", "streams"
+REGATHERING = "halo_gradients", "cache", "host_edges", "device_graph", "row_streams"
 
 
 def ordering_calls():
@@ -100,9 +99,9 @@ def trainings(folder, gpu, starved, monkeypatch, module):
     """Return runs that go through every tier and schedule, those that concern a module first."""
     files = awkward_graph(folder, nodes=330, edges=18_000, features=20, duplicates="keep")
     run_stages(folder, preprocessing(files.ingest))
-    keys, sized = {"name": "gcn", "hidden": 48, "layers": 3}, blocking._sized
-    cuda_on_host.build(sources.source())  # once, for every process
-    monkeypatch.setattr(blocking, "_sized", lambda *each: replace(sized(*each), strip=8 * 4096))  # under a block's
+    keys, sized = {"name": "gcn", "hidden": 48, "layers": 3}, block_sizes._sized
+    cuda_on_host.build(kernel_source.source())  # once, for every process
+    monkeypatch.setattr(block_sizes, "_sized", lambda *each: replace(sized(*each), strip=8 * 4096))  # under a block's
     monkeypatch.setattr(ring_sizes, "MOST_SLOTS", 2)  # so that these few blocks reuse them
 
     def streamed(host, resources=CUDA):

@@ -9,18 +9,20 @@ import torch
 from graphs import awkward_graph
 from matching import check_matches_pyg, share_the_host
 
-from outcrop.pipeline.devices import Gpu
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import GIB, MIB
-from outcrop.stages.graph import hardware
-from outcrop.stages.graph.cuda.launching import Launcher
-from outcrop.stages.graph.cuda.row_lists import RowLists
+from outcrop.pipeline.base.sizes import GIB, MIB
+from outcrop.pipeline.memory.devices import Gpu
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train import Train, passes, placement
-from outcrop.stages.train.epochs import Trainer
-from outcrop.stages.train.graph import Activation
-from outcrop.stages.train.models import make_model
-from outcrop.stages.train.projection import model_memory
+from outcrop.stages.kernels import hardware
+from outcrop.stages.kernels.cuda.launcher import Launcher
+from outcrop.stages.kernels.cuda.row_lists import RowLists
+from outcrop.stages.nn.models import make_model
+from outcrop.stages.runtime.planner import placement
+from outcrop.stages.runtime.planner.estimate import model_memory
+from outcrop.stages.runtime.program.program import Activation
+from outcrop.stages.runtime.scan import passes
+from outcrop.stages.train import Train
+from outcrop.stages.train.trainer import Trainer
 
 CUDA = {"device": "cuda"}
 LABELS = {"classes": 40, "labels": "classes", "train": 80_000, "val": 20_000, "test": 900_000}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ingesting import edges_of, ingest
 
 from outcrop.pipeline import InputError
-from outcrop.stages.ingest.numeric_ids import as_integers
+from outcrop.stages.io.ids.numeric_ids import as_integers
 
 SPELLINGS = st.sampled_from(["{:d}", "{:.1f}", "{:.3f}", "{:.18e}", "{:.16E}"])
 

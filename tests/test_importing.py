@@ -9,8 +9,8 @@ import pytest
 from graphs import run_stages, weights_of, whole_pipeline, write_recipe
 
 from outcrop.pipeline import InputError
-from outcrop.pipeline.modules import module_files
-from outcrop.pipeline.sweeping import sweep
+from outcrop.pipeline.execution.sweep import sweep
+from outcrop.pipeline.stage.user_modules import module_files
 
 STAGE = """
 from outcrop.pipeline import Outcome, Stage

@@ -14,17 +14,18 @@ import scipy.sparse as sp
 from graphs import awkward_graph, preprocessing, run_stages, write_recipe
 from typer.testing import CliRunner
 
-from outcrop.pipeline import InputError, tasks
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.crew import Crew
-from outcrop.pipeline.journal import Journal
+from outcrop.pipeline import InputError
+from outcrop.pipeline.cli.commands import app
 from outcrop.pipeline.memory.direct import DirectFile
-from outcrop.pipeline.plain import from_plain
-from outcrop.pipeline.store import chunking
+from outcrop.pipeline.store import chunks
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.store.upkeep import verify
-from outcrop.stages.graph import sorting
+from outcrop.pipeline.store.verification import verify
+from outcrop.pipeline.tasks import stage_tasks
+from outcrop.pipeline.tasks.journal import Journal
+from outcrop.pipeline.tasks.json_values import from_plain
+from outcrop.pipeline.tasks.workers import Crew
+from outcrop.stages.graph.sort import external_sort
 
 RESOURCES = {"buffers": "3MiB", "threads": 2}
 
@@ -41,8 +42,8 @@ def litter(folder):
 @pytest.fixture
 def stages(tmp_path, monkeypatch):
     """Several tasks to a phase, and several chunks to an array."""
-    monkeypatch.setattr(chunking, "CHUNK_BYTES", 64 << 10)
-    monkeypatch.setattr(sorting, "LEAST_PER_TASK", 8000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 64 << 10)
+    monkeypatch.setattr(external_sort, "LEAST_PER_TASK", 8000)
     keys = awkward_graph(tmp_path, nodes=4000, edges=20_000).ingest
     sp.save_npz(tmp_path / "features.npz", sp.coo_array(np.load(keys["features"])))
     return preprocessing(keys | {"features": "features.npz"}, parts=3, bands=2)
@@ -173,7 +174,7 @@ def test_independent_stages_overlap_as_far_as_the_budget_allows(tmp_path, monkey
     expected = {}
     for name in "ab":
         expected |= contents(run_stages(tmp_path, stages, resources, "apart.store", stages=[f"{name} parts"]))
-    both, call, met = threading.Barrier(2, timeout=20 if overlap else 0.5), tasks._call, []
+    both, call, met = threading.Barrier(2, timeout=20 if overlap else 0.5), stage_tasks._call, []
 
     def meeting(task, room):
         if getattr(task, "func", task).__name__ == "_write_nodes":
@@ -184,7 +185,7 @@ def test_independent_stages_overlap_as_far_as_the_budget_allows(tmp_path, monkey
                 pass
         return call(task, room)
 
-    monkeypatch.setattr(tasks, "_call", meeting)
+    monkeypatch.setattr(stage_tasks, "_call", meeting)
     planned = CliRunner().invoke(app, ["plan", str(write_recipe(tmp_path, stages, resources))]).stdout
     assert "side by side with b\n" in planned and "side by side with a parts\n" in planned
     assert contents(run_stages(tmp_path, stages, resources)) == expected

@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline import open_store
+from outcrop.pipeline.base.sizes import PAGE, ranges
 from outcrop.pipeline.memory.transfers import wait_all
-from outcrop.pipeline.sizes import PAGE, ranges
 from outcrop.pipeline.store.store import Store
-from outcrop.stages.graph import cases, checks
-from outcrop.stages.graph.device import Attention, Scaling, Slab
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.graph.rows import most_record_bytes
+from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.tiles import Tiles
+from outcrop.stages.kernels.device import Attention, Scaling, Slab
+from outcrop.stages.kernels.record_sizes import most_record_bytes
+from outcrop.stages.kernels.reference import checks, inputs
 
 WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300])
 
@@ -98,7 +98,7 @@ def test_the_vector_loops_on_other_cpus(tmp_path, features):
         pytest.skip("this CPU has no AVX2")
     script = """
 import numpy as np
-from outcrop.stages.graph.cpu import records, thinned
+from outcrop.stages.kernels.cpu import records, thinned
 block = np.float32(np.arange(70 * 189).reshape(70, 189) % 5 // 3 * np.arange(189))
 for half in (False, True):
     buffer, out = np.zeros(1 << 16, np.uint8), np.empty_like(block)
@@ -136,12 +136,12 @@ def test_aggregation_of_stored_tiles_is_the_sparse_product(device, tiled, side, 
     memory = device.allocate(PAGE + most_record_bytes(count, width, packed))
     slab = Slab(memory, device.put(np.zeros(count, np.int64)), width, packed)
     device.encode(device.place(torch.from_numpy(x[present])), 0, width, packed, memory[PAGE:])
-    device.locate(slab, [(PAGE, cases.rows_of(device, present))])
+    device.locate(slab, [(PAGE, inputs.rows_of(device, present))])
 
     tiles, outputs = Tiles(result, side, True, 500), []
     tiles.index = tiles.index.moved(device.put)
     for block, (low, high) in enumerate(ranges(0, count, 500)):
-        nodes = device.list_nodes(cases.rows_of(device, wanted[:high], low))
+        nodes = device.list_nodes(inputs.rows_of(device, wanted[:high], low))
         out = device.place(torch.ones(len(nodes), width + 2))
         strips, reads = tiles.fetch(block, range(3), device.allocate(8 * PAGE), device.transfers)
         wait_all(reads)

@@ -17,8 +17,8 @@ from test_datasets import ogb
 from typer.testing import CliRunner
 
 from outcrop.pipeline import open_store, run
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.document import parse_yaml
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.recipe.yaml_document import parse_yaml
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

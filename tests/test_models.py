@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matching import check_matches_pyg
 
-from outcrop.stages.graph.cpu import thinned
+from outcrop.stages.kernels.cpu import sparse_activations
 
 MODELS = {
     "gat": {"name": "gat", "heads": 4, "dropout": 0.3},
@@ -74,8 +74,8 @@ def test_any_options_on_any_small_graph(tmp_path_factory, starved, data):
 
 @pytest.mark.parametrize("name", ["gcn", "sage", "gat", "gin", "mlp"])
 def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
-    together, cross = set(), thinned.cross
-    monkeypatch.setattr(thinned, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
+    together, cross = set(), sparse_activations.cross
+    monkeypatch.setattr(sparse_activations, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
     keys = {"name": name, "layers": 4, "hidden": 136, "dropout": 0.6, "residual": name == "sage"}
     keys |= {"norm": "layer"} if name == "gin" else {}  # whose sums over a hub would otherwise diverge
     lr = 0.05 if name == "mlp" else 0.002  # its gradients are so small that float32 weights would round them away

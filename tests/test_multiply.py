@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.store.upkeep import verify
-from outcrop.stages.graph.hardware import Hardware
+from outcrop.pipeline.store.verification import verify
+from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.multiply import Multiply, blocks, multiplying, needs
 from outcrop.stages.multiply.chain import Chain
 

@@ -8,11 +8,12 @@ from graphs import preprocessing, pyg_model, run_stages, whole_pipeline, write_r
 from ingesting import write_files
 
 from outcrop.pipeline import InputError, run
-from outcrop.stages.ingest import Ingest, building
+from outcrop.stages.ingest import Ingest, graph_writer
+from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.models import make_model
 from outcrop.stages.predict import Predict
-from outcrop.stages.train import Train, training
-from outcrop.stages.train.keys import ModelKeys
-from outcrop.stages.train.models import make_model
+from outcrop.stages.train import Train
+from outcrop.stages.train import run as training
 
 COUNT, FEATURES, LABELS = 40, ["a", "b", "c"], ["p", "q", "r"]
 OWN = {"class": "user_habits:Headed", "args": {"features": 3, "classes": 3}}
@@ -120,10 +121,10 @@ def as_released(monkeypatch):
 
     def run_so(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(building, "write_feature_names", lambda *_: None)
+            patch.setattr(graph_writer, "write_feature_names", lambda *_: None)
             patch.setattr(training, "check_supervision", lambda *_: None)
-            for module in ("names", "training"):
-                patch.setattr(f"outcrop.stages.train.{module}.feature_names", lambda _: None)
+            for module in ("nn.name_matches", "train.run"):
+                patch.setattr(f"outcrop.stages.{module}.feature_names", lambda _: None)
             for stage in (Ingest, Train, Predict):
                 patch.setattr(stage, "revision", 0)
             return run_stages(*arguments)

@@ -19,37 +19,38 @@ from numpy.testing import assert_array_equal
 from vast import FAR, far_in, vast, write_at
 
 from outcrop.pipeline import InputError
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.sizes import MIB
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tiling
 from outcrop.stages.bfs.trees import CpuTree
 from outcrop.stages.generate import Generate, drawing
-from outcrop.stages.graph import runs
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.cpu import bcsr, halos
-from outcrop.stages.graph.cpu import device as cpu
-from outcrop.stages.graph.device import Dropout, SparseRows
 from outcrop.stages.graph.facts import MAX_NODES
-from outcrop.stages.graph.sorting import Rules, Segment, SortedEntries, sort_entries
+from outcrop.stages.graph.sort import runs
+from outcrop.stages.graph.sort.external_sort import Rules, Segment, SortedEntries, sort_entries
 from outcrop.stages.graph.tiles import Index, Strip
-from outcrop.stages.ingest import hashing
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.entries import edge_entries
-from outcrop.stages.ingest.formats.npy import NpyFile
-from outcrop.stages.ingest.formats.npz import SparseFile, open_npz
-from outcrop.stages.ingest.formats.parquet import ParquetTable
-from outcrop.stages.ingest.formats.zarr_array import ZarrArray
-from outcrop.stages.ingest.ids import NodeSet
-from outcrop.stages.ingest.keys import EdgeFile
+from outcrop.stages.io.formats.file_keys import EdgeFile
+from outcrop.stages.io.formats.npy import NpyFile
+from outcrop.stages.io.formats.npz import SparseFile, open_npz
+from outcrop.stages.io.formats.parquet import ParquetTable
+from outcrop.stages.io.formats.zarr_array import ZarrArray
+from outcrop.stages.io.ids import hash_table
+from outcrop.stages.io.ids.node_set import NodeSet
+from outcrop.stages.kernels.cpu import bcsr, halos
+from outcrop.stages.kernels.cpu import device as cpu
+from outcrop.stages.kernels.device import Dropout, SparseRows
 from outcrop.stages.multiply.accumulating import Block, Held
 from outcrop.stages.multiply.blocks import CpuRows
 from outcrop.stages.partition.sweeping import Blocks, Level
+from outcrop.stages.runtime.scan import host_edges as edges
+from outcrop.stages.runtime.scan import nodes
 from outcrop.stages.sample.needs import Needs, Shares
 from outcrop.stages.sample.pages import Pages
-from outcrop.stages.train import edges, nodes
 
 TAIL = np.arange(1, 41).reshape(20, 2)
 
@@ -129,11 +130,14 @@ def test_archives(tmp_path):
 
 def test_text_ids(tmp_path):
     ids = pa.array(["a", "a longer id", "é"], pa.large_string())
-    offsets, data = hashing.id_bytes(ids)
+    offsets, data = hash_table.id_bytes(ids)
     slots, held, text = np.full(7, -1, np.int32), np.full(4, FAR), vast(FAR + 99, np.uint8)
-    assert hashing.probe(slots, held, text, 0, offsets + FAR, far_in(data), hashing.APPEND, 0, hashing.NO_ROWS) == 3
-    assert hashing.fill(slots, held, text) == 3
-    assert hashing.look_up(slots, held, text, hashing.from_bytes(held, text, "text")[1:]).tolist() == [1, 2]
+    assert (
+        hash_table.probe(slots, held, text, 0, offsets + FAR, far_in(data), hash_table.APPEND, 0, hash_table.NO_ROWS)
+        == 3
+    )
+    assert hash_table.fill(slots, held, text) == 3
+    assert hash_table.look_up(slots, held, text, hash_table.from_bytes(held, text, "text")[1:]).tolist() == [1, 2]
     spills = {"offsets": spill(tmp_path, held, MIB), "data": far_spill(tmp_path / "data", data)}
     assert NodeSet(3, "these", kind="text", **spills).read(1, 3).tolist() == ["a longer id", "é"]
 
@@ -325,7 +329,7 @@ def test_training(tmp_path, starved, far_files, far_memory, model):
 
 
 def test_training_on_a_gpu(tmp_path, gpu, starved, far_files, monkeypatch):
-    monkeypatch.setattr("outcrop.stages.train.placement.Planner._cache", lambda *_: {"spills": 0})
+    monkeypatch.setattr("outcrop.stages.runtime.planner.placement.Planner._cache", lambda *_: {"spills": 0})
     keys = {"name": "gcn", "hidden": 32, "layers": 3}
     metrics = check_matches_pyg(tmp_path, awkward_graph(tmp_path, nodes=200), keys, {"device": "cuda"}, bands=2)
     assert metrics["bytes_read"] > 0 < metrics["bytes_written"]

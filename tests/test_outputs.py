@@ -17,12 +17,12 @@ from graphs import ROOT, awkward_graph, run_stages, whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, open_store
-from outcrop.pipeline.caches import provide_cache
-from outcrop.pipeline.cli import app
+from outcrop.pipeline.base.compile_cache import provide_cache
+from outcrop.pipeline.cli.commands import app
 from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.graph.naming import Names
-from outcrop.stages.graph.tables import write_table
+from outcrop.stages.io.export.names import Names
+from outcrop.stages.io.export.table_writer import write_table
 
 TABLES = {
     "scores": {"use": "predict", "input": "tiles", "trained": "model", "embeddings": True},
@@ -153,7 +153,7 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     """A file stands where each of numba's folders would be made, which stops root too."""
     (tmp_path / "__pycache__").touch()
     (tmp_path / "doubling.py").write_text(
-        "from numba import int64\nfrom outcrop.stages.graph.compiled import kernel\n"
+        "from numba import int64\nfrom outcrop.stages.graph.jit.decorators import kernel\n"
         "@kernel(int64)\ndef double(x):\n    return 2 * x\nprint(double(21))"
     )
     blocked = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "__pycache__" / "home"))

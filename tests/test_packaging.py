@@ -28,7 +28,7 @@ def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
     for module in modules:
         shutil.copystat(ROOT / module, site / "outcrop" / module)
 
-    script = "import sys, outcrop.pipeline.cli as cli; assert cli.__file__.startswith(sys.path[1]); cli.main()"
+    script = "import sys, outcrop.pipeline.cli.commands as cli; assert cli.__file__.startswith(sys.path[1]); cli.main()"
     command = [sys.executable, "-c", script, "run", site / "outcrop/recipes/demo.yaml", "--json"]
     command += ["--set", "stages.graph.nodes=20000", "--set", "stages.graph.edges=200000"]
     answer = json.loads(subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}))

@@ -6,7 +6,7 @@ import scipy.sparse as sp
 from graphs import TINY, arrays_of, awkward_graph, preprocessing, run_stages
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.store import chunking
+from outcrop.pipeline.store import chunks
 
 
 def generated(parts=None, **keys):
@@ -70,7 +70,7 @@ def test_partition_finds_planted_communities_and_orders_them(tmp_path):
 
 @pytest.mark.parametrize("source", ["files", "communities", "rmat"])
 def test_arrays_are_identical_at_any_budget_and_thread_count(tmp_path, monkeypatch, source):
-    monkeypatch.setattr(chunking, "CHUNK_BYTES", 300_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 300_000)
     if source == "files":
         stages = preprocessing(awkward_graph(tmp_path, nodes=20_000, edges=500_000).ingest, parts=6, bands=2)
     else:

@@ -16,17 +16,17 @@ from graphs import arrays_of, preprocessing, run_stages
 from scipy.sparse import csgraph
 
 from outcrop.pipeline import InputError, open_store
-from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.files import listing_writes
+from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.disk import Spool
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import KIB, MIB
-from outcrop.pipeline.store.files import listing_writes
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs, gpu_searches, running
 from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph import parallel_spool
-from outcrop.stages.graph.cuda.launching import Launcher
 from outcrop.stages.graph.parallel_spool import ParallelSpool
+from outcrop.stages.kernels.cuda.launcher import Launcher
 from outcrop.stages.multiply import Multiply, blocks, multiplying, needs
 
 CUDA = {"device": "cuda"}

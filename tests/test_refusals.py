@@ -11,14 +11,14 @@ import pytest
 from graphs import preprocessing, run_stages, whole_pipeline, write_recipe
 
 from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory import budget, system
-from outcrop.pipeline.planning import make_plan
-from outcrop.pipeline.projecting import project
-from outcrop.pipeline.recipe import load_recipe
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Export
-from outcrop.stages.graph import tables
-from outcrop.stages.ingest.formats.parquet import ParquetTable
+from outcrop.pipeline.plan.projection import project
+from outcrop.pipeline.plan.steps import make_plan
+from outcrop.pipeline.recipe.recipe_file import load_recipe
+from outcrop.pipeline.stage.protocol import Export
+from outcrop.stages.io.export import table_writer
+from outcrop.stages.io.formats.parquet import ParquetTable
 from outcrop.stages.train import Train
 
 NODES, LENGTH = 4000, 2000
@@ -120,8 +120,8 @@ def test_long_ids_are_written_in_less_than_their_size(folder, ids, suffix, monke
     walks = {"use": "sample", "input": "tiles", "algorithm": "walk", "length": 1}
     run_stages(folder, preprocessing(TABLE) | {"walks": walks})
     stage, result = load_recipe(folder / "recipe.yaml", {}).stages["walks"], open_store(folder / "test.store")["walks"]
-    sizes, name = [], tables._named
-    monkeypatch.setattr(tables, "_named", lambda *given: sizes.append((batch := name(*given)).nbytes) or batch)
+    sizes, name = [], table_writer._named
+    monkeypatch.setattr(table_writer, "_named", lambda *given: sizes.append((batch := name(*given)).nbytes) or batch)
     tracemalloc.start()
     try:
         stage.export(result, Export(folder / f"out{suffix}", folder, 0))

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError
-from outcrop.pipeline.cli import app
-from outcrop.stages.train.cache import Cache, Needs
-from outcrop.stages.train.shares import MOST_WAVES
+from outcrop.pipeline.cli.commands import app
+from outcrop.stages.runtime.planner.arena import MOST_WAVES
+from outcrop.stages.runtime.schedules.cache import Cache, Needs
 
 NODES, HIDDEN, CLASSES = 20_000, 64, 8
 GAT = {"name": "gat", "heads": 4, "layers": 3, "hidden": HIDDEN}

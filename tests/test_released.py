@@ -13,7 +13,7 @@ from graphs import arrays_of, flat, pyg_logits, pyg_model, weights_of
 from outcrop.pipeline import InputError, open_store, run
 from outcrop.pipeline.store.result import FORMAT
 from outcrop.pipeline.store.store import Store
-from outcrop.pipeline.store.upkeep import verify
+from outcrop.pipeline.store.verification import verify
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))

@@ -9,7 +9,7 @@ import pytest
 from graphs import preprocessing, run_stages
 from typer.testing import CliRunner
 
-from outcrop.pipeline.cli import app
+from outcrop.pipeline.cli.commands import app
 
 NAMES = ["<script>document.title=1</script>", '"><img src=x onerror=alert(1)>', "_$\\frac{$ & </svg> 模型"]
 LABEL = "<b>label</b>"

@@ -9,7 +9,7 @@ from graphs import flat, run_stages, weights_of, whole_pipeline, write_recipe
 from killing import kill_and_rerun, signal_during
 
 from outcrop.pipeline import run
-from outcrop.stages.train.executor import Executor
+from outcrop.stages.runtime.executor import Executor
 from outcrop.stages.train.optimizer import Optimizer
 
 MODEL = {"name": "gcn", "dropout": 0.5, "norm": "batch"}

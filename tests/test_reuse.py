@@ -13,7 +13,7 @@ import zarr
 from graphs import TINY, run_stages, whole_pipeline
 
 from outcrop.pipeline import InputError, OutcropError, open_store, run
-from outcrop.pipeline.store.draft import Draft
+from outcrop.pipeline.stage.draft import Draft
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def ran(folder, *stages, force=(), **overrides):
 
 
 def test_a_second_run_reuses_all_and_loads_no_large_library(tmp_path, first):
-    script = "import json, sys, outcrop.pipeline.cli as cli\n"
+    script = "import json, sys, outcrop.pipeline.cli.commands as cli\n"
     script += "print(json.dumps([cli.running.run('recipe.yaml'), list(sys.modules)]))"
     second, modules = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     for name, report in second.items():

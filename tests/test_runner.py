@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.stages.runtime.ring_sizes import BlockBytes, RingCounts, fill_ring
-from outcrop.stages.runtime.runner import Ring, StreamRunner, ThreadRunner
+from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_ring
+from outcrop.stages.runtime.scan.runner import Ring, StreamRunner, ThreadRunner
 
 
 class Squares:

@@ -10,8 +10,8 @@ import pytest
 from graphs import ROOT, arrays_of, preprocessing, run_stages
 
 from outcrop.pipeline import InputError
-from outcrop.stages.graph.cuda.sources import kernel_names
-from outcrop.stages.graph.hardware import Hardware
+from outcrop.stages.kernels.cuda.kernel_source import kernel_names
+from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.sample.algorithms import BUILT_IN
 from outcrop.stages.sample.cuda import linking, nvrtc
 

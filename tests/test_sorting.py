@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.disk import spill
-from outcrop.pipeline.store import arrays, chunking
-from outcrop.stages.graph import runs
+from outcrop.pipeline.store import arrays, chunks
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
-from outcrop.stages.graph.permuting import permute_rows
-from outcrop.stages.graph.sorting import Rules, sort_entries
+from outcrop.stages.graph.permutation import permute_rows
+from outcrop.stages.graph.sort import runs
+from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 
 
 def plainly(rows, columns, weights, rules):
@@ -78,7 +78,7 @@ def test_the_largest_node_numbers_fit_a_key(make_tasks):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), "f4"), ((90_000, 7), "f2"), ((20, 200_000), "f4")])
 def test_permuting_rows(tmp_path, make_tasks, monkeypatch, shape, dtype):
-    monkeypatch.setattr(chunking, "CHUNK_BYTES", 200_000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 200_000)
     rng = np.random.default_rng(0)
     rows, order = rng.standard_normal(shape).astype(dtype), rng.permutation(shape[0]).astype(np.int32)
     target = arrays.RawArray.create(tmp_path / "target", shape, dtype)

@@ -8,9 +8,9 @@ from test_datasets import graphbolt, ogb
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, run
-from outcrop.pipeline.cli import app
-from outcrop.pipeline.document import parse_yaml
-from outcrop.pipeline.starting import write_starter
+from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.cli.first_recipe import write_starter
+from outcrop.pipeline.recipe.yaml_document import parse_yaml
 
 
 def init(folder):

@@ -9,7 +9,7 @@ from graphs import run_stages, whole_pipeline, write_recipe
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
 
-from outcrop.pipeline.cli import app
+from outcrop.pipeline.cli.commands import app
 
 LR, SEED = "--sweep=stages.model.lr=0.01,3e-3", "--sweep=stages.model.seed=0,1,2"
 

@@ -34,8 +34,8 @@ from torch_geometric.utils import to_undirected
 
 from outcrop.pipeline import InputError, open_store
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train.objective import DEFAULT_METRICS, Objective
-from outcrop.stages.train.scoring import Scorer
+from outcrop.stages.nn.objectives.metrics import Scorer
+from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, Objective
 
 NAMES = np.array([f'l"{label:02}' for label in range(19)])
 

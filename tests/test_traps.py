@@ -7,9 +7,11 @@ import pytest
 from graphs import awkward_graph
 from matching import check_matches_pyg, check_user_model
 
-from outcrop.stages.train import batch_norm, cache, nodes, regathering, rig
-from outcrop.stages.train.named import attention, norms
-from outcrop.stages.train.traced import exact, model
+from outcrop.stages.nn.core import batch_norm
+from outcrop.stages.nn.named import attention, norms
+from outcrop.stages.nn.traced import traced_model, whole_graph
+from outcrop.stages.runtime.scan import device_graph, nodes
+from outcrop.stages.runtime.schedules import cache, regather
 
 MODELS = {
     "user": lambda *given: check_user_model(*given, {}, layers=["gcn", "edge mlp"], parts=3),
@@ -31,32 +33,32 @@ def stale_after_an_eviction(patch):
 
 
 def another_mask_for_halo_copies(patch):
-    def subgraph(own, names, *edges, make=regathering.Subgraph):
+    def subgraph(own, names, *edges, make=regather.Subgraph):
         return make(own, np.concatenate([names[:own], names[own:] + 1]), *edges)
 
-    patch(regathering, "Subgraph", subgraph)
+    patch(regather, "Subgraph", subgraph)
 
 
 def another_mask_when_recomputing(patch):
-    def run(self, work, step, *rest, run=regathering.Regatherer.run):
+    def run(self, work, step, *rest, run=regather.Regatherer.run):
         run(self, replace(work, run=replace(work.run, seed=len(step.inputs) - 1, _keys={})), step, *rest)
 
     def add(self, *rest, add=attention.Attend.add, **named):
         add(replace(self, stream=self.stream - 9 * self.transposed), *rest, **named)
 
-    patch(regathering.Regatherer, "run", run)
+    patch(regather.Regatherer, "run", run)
     patch(attention.Attend, "add", add)
 
 
 def reversed_edges(patch):
-    def tiles(result, side, *rest, make=rig.Tiles):
+    def tiles(result, side, *rest, make=device_graph.Tiles):
         return make(result, "in" if side == "out" else "out", *rest)
 
     def out_degrees(self):
         sources = self._result.raw("edge_sources").read()
         return self._reordered(np.bincount(sources, minlength=self.count).astype(np.uint32))
 
-    patch(rig, "Tiles", tiles)
+    patch(device_graph, "Tiles", tiles)
     patch(nodes.Nodes, "in_degrees", out_degrees)
 
 
@@ -75,13 +77,13 @@ def statistics_within_a_partition(patch):
             block.sums = block.sums | {f"{self.prefix}moments": batch_norm.moments_of(x)}
         return standardize(self, block, x, out)
 
-    def traced(self, norm, x, normalize=exact.Rows.batch_norm):
+    def traced(self, norm, x, normalize=whole_graph.Rows.batch_norm):
         self.block.sums = self.block.sums | {f"moments {self.norms}": batch_norm.moments_of(x.detach())}
         return normalize(self, norm, x)
 
     patch(norms.BatchNorm, "_standardize", named)
-    patch(exact.Rows, "batch_norm", traced)
-    patch(model, "compare", lambda *_: None)  # the probe would refuse it first
+    patch(whole_graph.Rows, "batch_norm", traced)
+    patch(traced_model, "compare", lambda *_: None)  # the probe would refuse it first
 
 
 @pytest.fixture

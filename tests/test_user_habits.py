@@ -11,11 +11,11 @@ from matching import check_matches_pyg
 from sklearn.metrics import roc_auc_score
 
 from outcrop.pipeline import InputError
-from outcrop.stages.train.block import Run
-from outcrop.stages.train.graph import Program
-from outcrop.stages.train.keys import ModelKeys
-from outcrop.stages.train.models import make_model
-from outcrop.stages.train.traced.probe import Probe
+from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.models import make_model
+from outcrop.stages.nn.traced.probe import Probe
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.program import Program
 
 
 def keys_of(kind, classes=5, **args):

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from outcrop.pipeline.devices import torch_cuda
-from outcrop.pipeline.errors import BudgetError
+from outcrop.pipeline.base.errors import BudgetError
+from outcrop.pipeline.base.sizes import MIB, ceil_div, format_bytes, round_up
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import MIB, ceil_div, format_bytes, round_up
+from outcrop.pipeline.memory.devices import torch_cuda
+from outcrop.pipeline.memory.resources import Resources
 
 LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster

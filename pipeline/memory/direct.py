@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from outcrop.pipeline.errors import StoreError
-from outcrop.pipeline.sizes import GIB, PAGE, round_up
+from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.sizes import GIB, PAGE, round_up
 
 MOST_PER_CALL = GIB  # Linux moves under 2 GiB in one call
 

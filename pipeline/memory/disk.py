@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike
 
+from outcrop.pipeline.base.files import wrote
+from outcrop.pipeline.base.sizes import MIB, PAGE, ranges, round_up
 from outcrop.pipeline.memory.direct import DirectFile, aligned_bytes
-from outcrop.pipeline.sizes import MIB, PAGE, ranges, round_up
-from outcrop.pipeline.store.files import wrote
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import bisect
 
-from outcrop.pipeline.sizes import round_up
+from outcrop.pipeline.base.sizes import round_up
 
 UNBOUNDED = 1 << 62
 

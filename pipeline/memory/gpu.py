@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.errors import OutcropError
-from outcrop.pipeline.sizes import KIB, PAGE, format_bytes, round_up
+from outcrop.pipeline.base.errors import OutcropError
+from outcrop.pipeline.base.sizes import KIB, PAGE, format_bytes, round_up
 
 PORTABLE = 1  # cudaHostRegisterPortable
 BLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"

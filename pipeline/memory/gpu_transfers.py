@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.sizes import KIB, MIB, PAGE
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
@@ -26,7 +27,6 @@ from outcrop.pipeline.memory.gpu import Mark, Runtime
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import IO_THREADS, Transfer, Transfers, wait_all
-from outcrop.pipeline.sizes import KIB, MIB, PAGE
 
 HOST = UNBOUNDED  # addresses from here on are in the host's tier
 THREADS, TASK_BYTES = 8, 4 * MIB

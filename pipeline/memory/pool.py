@@ -5,8 +5,8 @@ import mmap
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.budget import Budget
-from outcrop.pipeline.sizes import PAGE, round_up
 
 
 class Pool(contextlib.ExitStack):

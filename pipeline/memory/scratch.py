@@ -4,9 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
+from outcrop.pipeline.base.sizes import MIB, round_up
 from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.sizes import MIB, round_up
 
 GROWTH = 32 * MIB
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from outcrop.pipeline.sizes import KIB, MIB
+from outcrop.pipeline.base.sizes import KIB, MIB
 
 SAMPLE_SECONDS = 0.05
 HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.sizes import MIB, ranges
 
 IO_THREADS, PIECE_BYTES = 4, 32 * MIB
 

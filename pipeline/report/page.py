@@ -7,11 +7,11 @@ from pathlib import Path
 from jinja2 import Environment
 from markupsafe import Markup
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.exporting import check_replaceable, writing_file
-from outcrop.pipeline.parameters import local_path
-from outcrop.pipeline.report.drawing import svg
-from outcrop.pipeline.report.gathering import sections
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.parameters import local_path
+from outcrop.pipeline.recipe.exports import check_replaceable, writing_file
+from outcrop.pipeline.report.charts import svg
+from outcrop.pipeline.report.sections import sections
 from outcrop.pipeline.store.store import Store
 
 OPENING = re.compile(r"<!doctype html>\s*<html[^>]*>\s*(<meta[^>]*>\s*)*<title>[^<]* · Outcrop</title>")  # of page.html

@@ -17,11 +17,11 @@ import zarr
 from numpy.typing import DTypeLike
 from zarr.codecs import BloscCodec
 
-from outcrop.pipeline.errors import StoreError
+from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.files import read_json, wrote
+from outcrop.pipeline.base.sizes import KIB, PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spill
-from outcrop.pipeline.sizes import KIB, PAGE, ceil_div, ranges
-from outcrop.pipeline.store import chunking
-from outcrop.pipeline.store.files import read_json, wrote
+from outcrop.pipeline.store import chunks as chunking
 from outcrop.pipeline.store.result import Guard
 
 COLD_CHUNK_BYTES = 256 * KIB

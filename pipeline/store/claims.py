@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import READ_ONLY
-from outcrop.pipeline.store.files import checksum, digest
+from outcrop.pipeline.base.errors import READ_ONLY
+from outcrop.pipeline.base.files import checksum, digest
 from outcrop.pipeline.store.store import RECIPES, Store
 
 LATEST = "latest"  # the last run of any kind

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from outcrop.pipeline.errors import InputError, OutcropError, StoreError, suggest
-from outcrop.pipeline.sizes import format_bytes
+from outcrop.pipeline.base.errors import InputError, OutcropError, StoreError, suggest
+from outcrop.pipeline.base.files import digest, read_json
+from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.store import claims
-from outcrop.pipeline.store.files import digest, read_json
 from outcrop.pipeline.store.locks import BASIS, JOURNAL, claimed, contents, discard, locked, work_folders
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import MARKER, RECIPES, WORK, Store

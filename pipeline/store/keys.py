@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.parameters import Parameters
-from outcrop.pipeline.sources import Source, find_sources
-from outcrop.pipeline.store.files import checksum, digest
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.files import checksum, digest
+from outcrop.pipeline.base.parameters import Parameters
+from outcrop.pipeline.base.sources import Source, find_sources
 from outcrop.pipeline.store.store import Store
 
 # A file system's clock ticks coarsely, so a file this fresh could change again and keep its times.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from outcrop.pipeline.errors import OutcropError
+from outcrop.pipeline.base.errors import OutcropError
 
 OWNER = ".outcrop-owner"
 BASIS = ".outcrop-basis"  # what the work in a folder was made from

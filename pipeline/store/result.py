@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.store.files import checksum, digest, read_json, to_json
+from outcrop.pipeline.base.errors import InputError, StoreError
+from outcrop.pipeline.base.files import checksum, digest, read_json, to_json
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.arrays import ColdArray, RawArray

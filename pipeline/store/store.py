@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import InputError, StoreError
-from outcrop.pipeline.parameters import local_path
-from outcrop.pipeline.store.files import digest, read_json, write_json
+from outcrop.pipeline.base.errors import InputError, StoreError
+from outcrop.pipeline.base.files import digest, read_json, write_json
+from outcrop.pipeline.base.parameters import local_path
 from outcrop.pipeline.store.locks import WORK_NAME, claimed, discard, locked, work_folders
 from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
 

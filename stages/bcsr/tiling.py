@@ -8,19 +8,19 @@ from pathlib import Path
 import numpy as np
 from numba import int64, uint32, uint64
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.sizes import ceil_div
-from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
 from outcrop.stages.graph.adjacency import Adjacency, copy_joined, write_edges
-from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
-from outcrop.stages.graph.permuting import inverse, permute_rows
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.permutation import inverse, permute_rows
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries
 
 MAX_TILE_EDGES = (1 << 32) - 1
 

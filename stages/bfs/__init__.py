@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import SerializeAsAny, ValidationInfo, field_validator
 
-from outcrop.pipeline.devices import choose_device
+from outcrop.pipeline.base.parameters import Seed
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Seed
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
+from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.bfs.needs import Needs
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
-from outcrop.stages.graph.tabled import TableStage
-from outcrop.stages.ingest.keys import File, ids_or_file
+from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.io.formats.file_keys import File, ids_or_file
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result

@@ -9,15 +9,15 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import round_up
-from outcrop.pipeline.stage import Finding
+from outcrop.pipeline.base.sizes import round_up
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Finding
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree
 from outcrop.stages.bfs.trees import CpuTree
-from outcrop.stages.graph.cases import strips_of
-from outcrop.stages.graph.cpu.device import CpuKernels
-from outcrop.stages.graph.cuda.launching import task_gpu
+from outcrop.stages.kernels.cpu.device import CpuKernels
+from outcrop.stages.kernels.cuda.launcher import task_gpu
+from outcrop.stages.kernels.reference.inputs import strips_of
 
 NODES = 1500
 ORDER = np.arange(NODES, dtype=np.int32)

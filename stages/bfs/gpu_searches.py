@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.sizes import PAGE, round_up
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
 from outcrop.stages.bfs.needs import BUFFERS
 from outcrop.stages.bfs.running import CHUNK_ROWS, Found, Searches
 from outcrop.stages.bfs.trees import Reader, search_by_blocks
-from outcrop.stages.graph.cuda.launching import task_gpu
 from outcrop.stages.graph.parallel_spool import ParallelSpool
+from outcrop.stages.kernels.cuda.launcher import task_gpu
 
 
 def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
-from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.stages.bfs.levels import PULL
 from outcrop.stages.bfs.needs import BUFFERS, CHUNK, ROW_BYTES, chunk_list_bytes
-from outcrop.stages.graph.cuda.launching import WARP, Launcher, strip_fields
-from outcrop.stages.graph.cuda.outbox import Outbox
 from outcrop.stages.graph.tiles import Index, Strip
+from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields
+from outcrop.stages.kernels.cuda.outbox import Outbox
 
 KERNELS = Path(__file__).parent
 CHOOSE = 2  # `Way` in search.cu, after False and True for whether to pull

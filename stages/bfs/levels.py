@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import int32, int64, types, uint16, uint32, uint64
 
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import column_at, lowest_bit, on_stack, popcount, prefetch, prefetch_many
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import column_at, lowest_bit, on_stack, popcount, prefetch, prefetch_many
 from outcrop.stages.graph.tiles import Index, Strip
 
 NONE = np.iinfo(np.int32).max

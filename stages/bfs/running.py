@@ -13,29 +13,29 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB, PAGE, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import MIB, PAGE, ceil_div, ranges, round_up
-from outcrop.pipeline.stage import Outcome
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs
 from outcrop.stages.bfs.needs import BUFFERS, LEAST_BUFFER, Needs, Shares
 from outcrop.stages.bfs.trees import CpuTree, Reader, search_by_blocks
 from outcrop.stages.graph.adjacency import Adjacency, copy_joined
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.libraries import CUDA_LIBRARIES
+from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.graph.jit.shuffle import shuffle
 from outcrop.stages.graph.parallel_spool import USEFUL_ROOM
-from outcrop.stages.graph.permuting import inverse
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.graph.shuffling import shuffle
+from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.tiles import Tiles
-from outcrop.stages.sample.starts import find_starts
+from outcrop.stages.io.ids.start_nodes import find_starts
 
 MOST_VISITS = 1 << 32  # roots times nodes, for one task, so that a crash loses minutes
 CHUNK_ROWS = 1 << 20  # of the stored trees. A GPU's spills have as many, so those of the first task become chunks

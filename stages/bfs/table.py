@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.stage import Export
+from outcrop.pipeline.stage.protocol import Export
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.tables import batch_bytes, in_runs, node_ids, write_table
+from outcrop.stages.io.export.table_writer import batch_bytes, in_runs, node_ids, write_table
 
 
 def write_trees(result: Result, to: Export) -> None:

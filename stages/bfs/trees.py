@@ -8,8 +8,8 @@ from typing import Protocol
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.pipeline.sizes import ceil_div
 from outcrop.stages.bfs import levels
 from outcrop.stages.bfs.levels import Side, State
 from outcrop.stages.bfs.needs import BATCH_BYTES

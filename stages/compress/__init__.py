@@ -6,14 +6,15 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from outcrop.pipeline.base.parameters import Number, Seed
+from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Number, Seed
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import KIB
-from outcrop.pipeline.stage import Estimate, Facts
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Facts
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.compress.sizing import SPANS, Sizing
-from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
+from outcrop.stages.graph.facts import GraphFacts
 
 SAMPLE = 16384  # rows that the codebooks are trained on
 POINT_WIDTH = 32  # bytes by which nodes are compared

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches
-from outcrop.pipeline.sizes import ceil_div, ranges
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.compress import POINT_WIDTH
 from outcrop.stages.compress.points import Points

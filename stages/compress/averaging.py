@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from numba import float32, float64, int32, int64
 
+from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.merging import Groups
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.permuting import permute_rows, read_ascending
-from outcrop.stages.graph.sorting import task_count
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.permutation import permute_rows, read_ascending
+from outcrop.stages.graph.sort.external_sort import task_count
 
 
 def mean_features(tasks: Tasks, features: DiskArray, groups: Groups) -> list[DiskArray]:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.merging import Groups
 from outcrop.stages.graph.adjacency import Adjacency, copy_joined
-from outcrop.stages.graph.grading import GRADES, grades, worst_kept
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 
 MOST_COUNT = (1 << 16) - 1
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_LABEL, Compress, compressed
 from outcrop.stages.compress.agreement import LEAST_HOMOPHILY, Labels, homophily, nearest_agreement, purity
 from outcrop.stages.compress.averaging import mean_features
@@ -23,7 +23,7 @@ from outcrop.stages.compress.sizing import Sizing, map_bytes
 from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.facts import GraphFacts, codebook_bytes
 from outcrop.stages.graph.features import dense_features
-from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.jit.rng import stream
 
 VECTORS = "groups", "sizes", "loops"
 MOST_HOPS, HOPS_WITHOUT_LABELS = 2, 1

@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 from numba import boolean, float32, int8, int32, int64
 
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.sizes import MIB, ranges
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_NODE, POINT_WIDTH
 from outcrop.stages.compress.points import Points, free_points, load_points
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import AHEAD, prefetch
-from outcrop.stages.graph.randomness import draw64
-from outcrop.stages.graph.sorting import EntrySource
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import AHEAD, prefetch
+from outcrop.stages.graph.jit.rng import draw64
+from outcrop.stages.graph.sort.external_sort import EntrySource
 
 NONE = np.iinfo(np.int64).max  # as an offer, which is a distance's bits and then the other group's number
 NUMBER = 0xFFFFFFFF

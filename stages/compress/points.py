@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 from numba import float32, float64, int8, int32, int64
 
+from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches, spill
-from outcrop.pipeline.sizes import MIB, ceil_div, ranges
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_COLUMN, POINT_WIDTH
 from outcrop.stages.compress.sampling import sample_size, sampled
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import AHEAD, prefetch
-from outcrop.stages.graph.noise import add_normal
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.graph.sorting import task_count
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import AHEAD, prefetch
+from outcrop.stages.graph.jit.noise import add_normal
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.graph.sort.external_sort import task_count
 
 Points = Sequence[DiskArray]  # (nodes, POINT_WIDTH) int8 when laid end to end
 

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 from numba import float32, float64, int64, uint8
 
-from outcrop.pipeline.context import Context
+from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches, spill
-from outcrop.pipeline.sizes import MIB, ceil_div, ranges, round_up
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import Decoded, RawArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_COLUMN, SAMPLE
 from outcrop.stages.compress.sampling import sample_size, sampled
 from outcrop.stages.graph.codes import ProductCodes, ZarrProductCodes
-from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
-from outcrop.stages.graph.randomness import draw64, uniform
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.rng import draw64, uniform
 
 ITERATIONS = 12
 LEAST_COLUMNS = 48  # for a task, and a multiple of every span

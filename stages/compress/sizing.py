@@ -4,8 +4,8 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.store.chunking import stored_bytes
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.store.chunks import stored_bytes
 from outcrop.stages.graph.facts import GraphFacts, code_bytes, codebook_bytes
 
 SPANS = (1, 2, 3, 4, 6, 8)  # columns to a code, finest first

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from outcrop.pipeline.base.parameters import Count, Seed, Whole
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Count, Seed, Whole
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Facts
-from outcrop.stages.graph.facts import MAX_NODES, GraphFacts, GraphStage, task_buffers
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Facts
+from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.graph.facts import MAX_NODES, GraphFacts
 
 SHARES = {"train": 0.6, "val": 0.2, "test": 0.2}
 BYTES_PER_NODE = 24  # the shuffle of ids, labels, and drawing the split

@@ -7,21 +7,21 @@ from pathlib import Path
 import numpy as np
 from numba import int32, int64
 
-from outcrop.pipeline.context import Context
+from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.sizes import MIB, ceil_div, ranges
-from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
 from outcrop.stages.graph.adjacency import write_edges
-from outcrop.stages.graph.compiled import given, inline, kernel
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.noise import add_normal
-from outcrop.stages.graph.randomness import draw64, stream, uniform
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.shuffling import shuffle
-from outcrop.stages.graph.sorting import Entries, Rules, task_count
-from outcrop.stages.graph.splitting import count_split, draw_split
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.noise import add_normal
+from outcrop.stages.graph.jit.rng import draw64, stream, uniform
+from outcrop.stages.graph.jit.shuffle import shuffle
+from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
+from outcrop.stages.graph.sort.runs import NO_VALUES
+from outcrop.stages.graph.split_bits import count_split, draw_split
 
 COMMUNITY = 1000  # nodes, or fewer so that each class has several communities
 INSIDE = 0.8  # share of edges that stay in a community

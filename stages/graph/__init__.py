@@ -1,1 +1,1 @@
-"""What stages share: the stored graph, external sorting, BCSR tiles, and the devices that compute on them."""
+"""The stored graph: its facts, edges, tiles and features."""

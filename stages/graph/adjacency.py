@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
+from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
-from outcrop.pipeline.sizes import ceil_div, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
-from outcrop.pipeline.tasks import Tasks
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, SortedEntries, sort_entries, task_count
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries, task_count
+from outcrop.stages.graph.sort.runs import NO_VALUES
 
 EDGES = "edge_offsets", "edge_sources", "edge_weights"
 BYTES_PER_ENTRY = 96  # a batch, and the temporaries that a caller derives from it

@@ -16,9 +16,9 @@ from numcodecs.abc import Codec
 from numcodecs.compat import ensure_contiguous_ndarray, ndarray_copy
 from zarr.abc.codec import ArrayBytesCodec
 
-from outcrop.pipeline.store.files import read_json
+from outcrop.pipeline.base.files import read_json
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.device import Codebook
+from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 
 

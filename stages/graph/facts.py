@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
-from outcrop.pipeline.sizes import ceil_div
-from outcrop.pipeline.stage import Census, Facts, Stage
-from outcrop.stages.graph.libraries import kernel_libraries
+from outcrop.pipeline.base.sizes import ceil_div
+from outcrop.pipeline.stage.protocol import Facts
 
 if TYPE_CHECKING:
-    from outcrop.pipeline.resources import Resources
-    from outcrop.pipeline.store.result import Result
+    pass
 
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
@@ -83,32 +80,3 @@ class GraphFacts:
         if self.sparse:
             return 8 * (self.fullest[-1] + self.nodes)
         return self.nodes * (code_bytes(self.features, self.span) if self.span else self.features * self.feature_bytes)
-
-
-def census_of(graph: Result) -> Census:
-    from outcrop.stages.ingest.census import count_stored
-
-    return Census({"index_bytes": count_stored(graph.cold("ids")).index_bytes})
-
-
-class GraphStage(Stage):
-    """A stage whose result is a graph."""
-
-    spreads = True
-
-    def libraries(self, resources: Resources) -> set[str]:
-        return kernel_libraries(type(self).__module__.rpartition(".")[2])
-
-    def census(self, result: Result | None) -> Census:
-        return census_of(result) if result else Census()
-
-    @classmethod
-    def open(cls, result: Result) -> Any:
-        from outcrop.stages.graph.stored import Graph
-
-        return Graph(result)
-
-
-def task_buffers(buffers: int, threads: int, fixed: int, data: int) -> int:
-    """Project what tasks hold at once when each needs `fixed` bytes and they work through `data` bytes."""
-    return min(buffers, threads * (fixed + max(LEAST_ROOM, min(MOST_ROOM, data))))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from numba import float32, int32, int64
 
+from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import KIB, ranges
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.jit.decorators import given, kernel
 
 SPARSE = "feature_offsets", "feature_columns", "feature_values"
 ORDERED_SPARSE = tuple(f"ordered_{name}" for name in SPARSE)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import Spill, Spool
-from outcrop.pipeline.sizes import MIB
 
 MOST_THREADS, THREAD_ROOM = 4, 4 * MIB
 USEFUL_ROOM = MOST_THREADS * THREAD_ROOM

@@ -16,9 +16,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
-from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.store.result import Result
 
 

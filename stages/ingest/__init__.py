@@ -6,14 +6,23 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from outcrop.pipeline.base.parameters import Whole
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Whole
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Census, Estimate, Facts
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Census, Estimate, Facts
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.facts import SPLITS, GraphStage, task_buffers
+from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset
-from outcrop.stages.ingest.keys import EdgeFile, File, NodeFile, RandomFeatures, SplitFiles, SplitFractions, Unlabelled
+from outcrop.stages.io.formats.file_keys import (
+    EdgeFile,
+    File,
+    NodeFile,
+    RandomFeatures,
+    SplitFiles,
+    SplitFractions,
+    Unlabelled,
+)
 
 BYTES_PER_NODE = 24  # labels, splits and drawing them; or the edges' offsets
 
@@ -123,7 +132,7 @@ class Ingest(GraphStage):
         return super().census(result) if result else count_inputs(self)
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.ingest.building import ingest
+        from outcrop.stages.ingest.graph_writer import ingest
 
         return ingest
 

@@ -1,73 +1,46 @@
 """Count the nodes, the bytes of their ids and the classes, so that a refusal can name a budget that is enough."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
-
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from outcrop.pipeline.base.sizes import MIB, ceil_div
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.sizes import MIB, ceil_div
-from outcrop.pipeline.stage import Census
-from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.pipeline.stage.protocol import Census
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest import BYTES_PER_NODE, Ingest, hashing
+from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
 from outcrop.stages.ingest.classes import MAX_CLASSES
 from outcrop.stages.ingest.discovery import count_endpoints
 from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.formats.array import Array, ArrayTable, to_arrow
-from outcrop.stages.ingest.formats.cells import as_ids, is_list, is_text
-from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.inputs import Inputs
-from outcrop.stages.ingest.keys import SplitFractions
 from outcrop.stages.ingest.matrices import row_bytes
 from outcrop.stages.ingest.nodes import NodeTable
-from outcrop.stages.ingest.numeric_ids import as_integers
 from outcrop.stages.ingest.survey import survey
+from outcrop.stages.io.formats.array import Array, ArrayTable
+from outcrop.stages.io.formats.cells import as_ids, is_list
+from outcrop.stages.io.formats.file_keys import SplitFractions
+from outcrop.stages.io.formats.table import Columns
+from outcrop.stages.io.ids import hash_table
+from outcrop.stages.io.ids.counts import NodeCount, count_ids
 
 ROOM = 8 * MIB
 
 
-class Nodes(NamedTuple):
-    nodes: int
-    index_bytes: int = 0
-    finding_bytes: int = 0  # where the ids have to be found among the edges
-
-
-def _tally(batches: Iterable[pa.Array], typed: bool = True, as_text: bool = False) -> Nodes:
-    """Count distinct ids. Consecutive integers need no index. Unless the ids are `typed`, text may spell integers."""
-    count, text_bytes, first, integers, consecutive = 0, 0, 0, not as_text, True
-    for ids in filter(len, batches):
-        numbers = as_integers(ids) if integers and not (typed and is_text(ids)) else None
-        integers = numbers is not None
-        if consecutive and numbers is not None:
-            first = first if count else numbers[0].as_py()
-            consecutive = np.array_equal(numbers.to_numpy() - first, np.arange(count, count + len(ids)))
-        if is_text(ids) or as_text:
-            text_bytes += pc.sum(pc.binary_length(ids.cast(pa.large_string()))).as_py()
-        count += len(ids)
-    return Nodes(count, 0 if integers and consecutive else hashing.table_bytes(count, max(8 * count, text_bytes)))
-
-
-def count_stored(ids: ColdArray) -> Nodes:
-    return _tally(to_arrow(batch) for _, batch in ids.batches())
-
-
-def _count_nodes(inputs: Inputs, as_text: bool) -> Nodes:
+def _count_nodes(inputs: Inputs, as_text: bool) -> NodeCount:
     if isinstance(listed := inputs.nodes, NodeTable):
-        return _tally(
+        return count_ids(
             (as_ids(cells, listed.table, first) for first, (cells,) in listed.table.read([listed.id], ROOM)),
             listed.table.typed,
             as_text,
         )
     if listed:
-        return Nodes(listed.nodes)
+        return NodeCount(listed.nodes)
     for bare in (inputs.features, inputs.labels):
         if isinstance(bare, Columns):
-            return Nodes(sum(len(cells) for _, (cells,) in bare.table.read([0], ROOM)))
+            return NodeCount(sum(len(cells) for _, (cells,) in bare.table.read([0], ROOM)))
     count, size, needed = count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
-    return Nodes(count, hashing.table_bytes(count, size), needed + ceil_div(needed, 7))  # an eighth is for batches
+    return NodeCount(
+        count, hash_table.table_bytes(count, size), needed + ceil_div(needed, 7)
+    )  # an eighth is for batches
 
 
 def _count_classes(labels: object) -> int:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.stages.ingest.formats.cells import MISSING_NUMBER
-from outcrop.stages.ingest.formats.table import Table
+from outcrop.stages.io.formats.cells import MISSING_NUMBER
+from outcrop.stages.io.formats.table import Table
 
 MAX_CLASSES = 100_000
 NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")  # `007` is a name

@@ -10,16 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int64, uint64
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.progress import note
-from outcrop.pipeline.sizes import KIB, ranges
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.ingest import hashing
-from outcrop.stages.ingest.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
-from outcrop.stages.ingest.formats.table import Table
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.progress import note
+from outcrop.pipeline.base.sizes import KIB, ranges
+from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.ingest.id_checks import AS_TYPED, refuse_totals
-from outcrop.stages.ingest.ids import NodeSet, spill_ids
-from outcrop.stages.ingest.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
+from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
+from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.ids import hash_table
+from outcrop.stages.io.ids.node_set import NodeSet, spill_ids
+from outcrop.stages.io.ids.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: i
     """Return, from a sample, at least the distinct endpoints, their bytes, and the bytes that finding them takes."""
     find = partial(_distinct, allowance=room, spare=room // 2)
     sample, needed = _in_first_kind(table, columns, as_text, room // 2, find)
-    size = len(hashing.id_bytes(sample)[1])
+    size = len(hash_table.id_bytes(sample)[1])
     scale = needed / max(1, 2 * size + BYTES_TO_FIND * len(sample))
     return round(scale * len(sample)), round(scale * size), needed
 
@@ -120,10 +120,10 @@ class _Table:
             self._data.resize(int(size * GROWTH), refcheck=False)
         if (count := self.count + len(offsets)) > len(self._offsets):
             self._offsets.resize(int(count * GROWTH), refcheck=False)
-            self._slots.resize(hashing.slot_count(len(self._offsets)), refcheck=False)
-            hashing.fill(self._slots, *self.contents())
+            self._slots.resize(hash_table.slot_count(len(self._offsets)), refcheck=False)
+            hash_table.fill(self._slots, *self.contents())
         table = self._slots, self._offsets, self._data, self.count
-        self.count = hashing.probe(*table, offsets, data, hashing.APPEND, halvings, hashing.NO_ROWS)
+        self.count = hash_table.probe(*table, offsets, data, hash_table.APPEND, halvings, hash_table.NO_ROWS)
 
     def sampled(self, halvings: int) -> "_Table":
         sample, (offsets, data) = _Table(), self.contents()
@@ -161,9 +161,9 @@ def _distinct(batches: Iterator[pa.Array], allowance: int, spare: int) -> tuple[
     table, kind, halvings = _Table(), "int64", 0
     for ids in _without_small_repeats(batches, spare):
         kind = kind_of(ids)
-        table.add(*hashing.id_bytes(ids), halvings)
+        table.add(*hash_table.id_bytes(ids), halvings)
         while table.needed > max(allowance, LEAST_SAMPLE):
             halvings += 2
             table = table.sampled(halvings)
     needed = max(allowance + 1, (table.needed << halvings) * 9 // 8) if halvings else table.needed
-    return hashing.from_bytes(*table.contents(), kind), needed
+    return hash_table.from_bytes(*table.contents(), kind), needed

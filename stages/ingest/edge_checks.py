@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.column_names import are_usual, is_key, name_two_kinds
 from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.formats.cells import as_ids
-from outcrop.stages.ingest.formats.headers import ENOUGH_ROWS
-from outcrop.stages.ingest.formats.lines import all_numbers
-from outcrop.stages.ingest.formats.text import TextTable
-from outcrop.stages.ingest.ids import Index, NodeSet
-from outcrop.stages.ingest.numeric_ids import as_integers
+from outcrop.stages.io.formats.cells import as_ids
+from outcrop.stages.io.formats.headers import ENOUGH_ROWS
+from outcrop.stages.io.formats.lines import all_numbers
+from outcrop.stages.io.formats.text import TextTable
+from outcrop.stages.io.ids.node_set import Index, NodeSet
+from outcrop.stages.io.ids.numeric_ids import as_integers
 
 HEAD_ROWS = 200
 NEXT_IDS = 3  # a list that starts with the edge 0,1 goes on with one of these

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.adjacency_tables import refuse_matrix
 from outcrop.stages.ingest.column_names import are_usual, find_endpoints, is_attribute
-from outcrop.stages.ingest.formats.array import Array, ArrayTable
-from outcrop.stages.ingest.formats.npz import SparseFile, SparseTable
-from outcrop.stages.ingest.formats.opening import open_array
-from outcrop.stages.ingest.formats.preamble import Preamble, open_edge_list
-from outcrop.stages.ingest.formats.table import Expected, Promise, Table
-from outcrop.stages.ingest.keys import ARRAYS, EdgeFile
+from outcrop.stages.io.formats.array import Array, ArrayTable
+from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile
+from outcrop.stages.io.formats.npz import SparseFile, SparseTable
+from outcrop.stages.io.formats.preamble import Preamble, open_edge_list
+from outcrop.stages.io.formats.readers import open_array
+from outcrop.stages.io.formats.table import Expected, Promise, Table
 
 MOST_CANDIDATES = 16  # of the first columns, for the endpoints
 

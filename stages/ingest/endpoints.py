@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest import hashing
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.column_names import (
     are_twins,
     find_endpoints,
@@ -24,8 +23,9 @@ from outcrop.stages.ingest.column_names import (
     words,
 )
 from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.formats.cells import ID_TYPES, is_text
-from outcrop.stages.ingest.numeric_ids import NUMBER, as_integers
+from outcrop.stages.io.formats.cells import ID_TYPES, is_text
+from outcrop.stages.io.ids import hash_table
+from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers
 
 SKETCH = 2048  # hashes of each column
 HEAD_ROWS = 512
@@ -69,7 +69,7 @@ class _Column:
 
     def add(self, cells: pa.Array) -> None:
         if (texts := _as_text(cells.drop_null())) is not None and len(texts):
-            hashes = hashing.hash_all(texts)
+            hashes = hash_table.hash_all(texts)
             self.hashes = np.union1d(self.hashes, hashes[hashes <= self.limit])[:SKETCH]
             if self.numeric and (integers := as_integers(texts)) is not None:
                 self.highest = max(self.highest, pc.max(integers).as_py())

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.sorting import Entries
+from outcrop.stages.graph.sort.external_sort import Entries
+from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.formats.cells import as_weights
-from outcrop.stages.ingest.formats.table import Part
-from outcrop.stages.ingest.ids import Index, NodeSet
+from outcrop.stages.io.formats.cells import as_weights
+from outcrop.stages.io.formats.table import Part
+from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 
 def edge_entries(edges: EdgeTable, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:

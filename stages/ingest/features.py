@@ -7,24 +7,24 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import MIB, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB, ranges
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.adjacency import write_edges
 from outcrop.stages.graph.features import SPARSE, find_fullest
-from outcrop.stages.graph.noise import add_normal
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.graph.sorting import Entries, Rules
-from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.npz import SparseFile
-from outcrop.stages.ingest.formats.number_lists import feature_array
-from outcrop.stages.ingest.formats.table import Columns
-from outcrop.stages.ingest.ids import NodeSet
+from outcrop.stages.graph.jit.noise import add_normal
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.graph.sort.external_sort import Entries, Rules
 from outcrop.stages.ingest.inputs import Rows
-from outcrop.stages.ingest.keys import RandomFeatures
 from outcrop.stages.ingest.matrices import as_array, batch_rows, row_bytes, sparse_entries
+from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.file_keys import RandomFeatures
+from outcrop.stages.io.formats.npz import SparseFile
+from outcrop.stages.io.formats.number_lists import feature_array
+from outcrop.stages.io.formats.table import Columns
+from outcrop.stages.io.ids.node_set import NodeSet
 
 MOST_USEFUL = 48 * MIB
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.errors import InputError
-from outcrop.stages.ingest.formats.table import Table
-from outcrop.stages.ingest.ids import Index, NodeSet
-from outcrop.stages.ingest.numeric_ids import FLOAT, NUMBER, as_integers, rounded
+from outcrop.pipeline.base.errors import InputError
+from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.ids.node_set import Index, NodeSet
+from outcrop.stages.io.ids.numeric_ids import FLOAT, NUMBER, as_integers, rounded
 
 AS_TYPED = "`ids: text` keeps every id as it is typed."
 MISSING = re.compile(

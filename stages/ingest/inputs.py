@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.datasets.contents import Contents
 from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.cells import as_ids, ids_as
-from outcrop.stages.ingest.formats.npz import SparseFile
-from outcrop.stages.ingest.formats.opening import open_array, open_table
-from outcrop.stages.ingest.formats.table import Columns, Expected, Promise
-from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
 from outcrop.stages.ingest.nodes import NodeTable, SplitColumns
+from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.cells import as_ids, ids_as
+from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
+from outcrop.stages.io.formats.npz import SparseFile
+from outcrop.stages.io.formats.readers import open_array, open_table
+from outcrop.stages.io.formats.table import Columns, Expected, Promise
 
 Rows = Array | SparseFile | Columns  # with a row for each node
 Split = SplitColumns | SplitFiles | SplitFractions

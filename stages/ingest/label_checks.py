@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.classes import MISSING_WORDS, NUMBER
 
 # Each could mark a missing label, and is a class beside one of these.

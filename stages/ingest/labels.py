@@ -18,10 +18,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.progress import note
-from outcrop.pipeline.sizes import ceil_div, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.progress import note
+from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.ingest import label_checks
 from outcrop.stages.ingest.classes import (
@@ -34,11 +34,11 @@ from outcrop.stages.ingest.classes import (
     listed_numbers,
     means_no_label,
 )
-from outcrop.stages.ingest.formats.array import Array, ArrayTable
-from outcrop.stages.ingest.formats.cells import is_list, is_text
-from outcrop.stages.ingest.formats.columns import ColumnArray, first_cells
-from outcrop.stages.ingest.formats.table import Columns, Table
 from outcrop.stages.ingest.matrices import batch_rows
+from outcrop.stages.io.formats.array import Array, ArrayTable
+from outcrop.stages.io.formats.cells import is_list, is_text
+from outcrop.stages.io.formats.columns import ColumnArray, first_cells
+from outcrop.stages.io.formats.table import Columns, Table
 
 Labels = Array | Columns
 LABELS_PER_LIST = 16  # allowed for in a batch

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.sizes import KIB, ranges
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.base.sizes import KIB, ranges
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
-from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.npz import SparseFile
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.npz import SparseFile
 
 BYTES_PER_VALUE = 48  # as read, converted and checked, for this batch and the last
 

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.progress import note
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.progress import note
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.graph.splitting import count_split, draw_split
+from outcrop.stages.graph.split_bits import count_split, draw_split
 from outcrop.stages.ingest.classes import distinct
-from outcrop.stages.ingest.formats.table import Table
-from outcrop.stages.ingest.ids import Index, NodeSet
-from outcrop.stages.ingest.keys import SplitFiles, SplitFractions
-from outcrop.stages.ingest.listing import mark_rows
 from outcrop.stages.ingest.nodes import SPLIT_WORDS, SplitColumns
+from outcrop.stages.io.formats.file_keys import SplitFiles, SplitFractions
+from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.ids.id_lists import mark_rows
+from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "na", "nan", "null")
 

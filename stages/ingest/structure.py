@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.stage.context import Context
 from outcrop.stages.ingest import Ingest, edge_checks
 from outcrop.stages.ingest.discovery import endpoint_nodes, listed_nodes
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.formats.table import BYTES_PER_CELL, Columns, Table
 from outcrop.stages.ingest.id_checks import check_text_ids
-from outcrop.stages.ingest.ids import NodeSet
 from outcrop.stages.ingest.inputs import Inputs, Numbered
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Table
+from outcrop.stages.io.ids.node_set import NodeSet
 
 MOST_USEFUL_ROWS = 1 << 16  # in a batch of a check
 

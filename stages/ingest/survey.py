@@ -2,12 +2,12 @@
 
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
-from outcrop.stages.ingest.formats.array import Array
-from outcrop.stages.ingest.formats.npz import SparseFile
-from outcrop.stages.ingest.formats.number_lists import feature_array
-from outcrop.stages.ingest.formats.table import Columns
 from outcrop.stages.ingest.inputs import Inputs, Numbered
-from outcrop.stages.ingest.keys import RandomFeatures, SplitFractions
+from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.file_keys import RandomFeatures, SplitFractions
+from outcrop.stages.io.formats.npz import SparseFile
+from outcrop.stages.io.formats.number_lists import feature_array
+from outcrop.stages.io.formats.table import Columns
 
 USUAL_CLASSES = 16
 USUAL_DEGREE = 10

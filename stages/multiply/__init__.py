@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from outcrop.pipeline.parameters import Count, Number
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
-from outcrop.stages.graph.facts import GraphStage
-from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
-from outcrop.stages.graph.table_forms import is_written_as_ours
-from outcrop.stages.graph.tabled import TableStage
+from outcrop.pipeline.base.parameters import Count, Number
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
+from outcrop.stages.base.graph_stage import GraphStage
+from outcrop.stages.base.table_stage import TableStage
+from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.io.export.signatures import is_written_as_ours
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result
@@ -71,7 +71,7 @@ class Multiply(GraphStage, TableStage):
     def libraries(self, resources: Resources) -> set[str]:
         own = kernel_libraries("multiply") | ({"pyarrow"} if self.to else set())
         if self.propagates:
-            from outcrop.stages.train.projection import model_libraries
+            from outcrop.stages.runtime.planner.estimate import model_libraries
 
             return own | model_libraries(resources)
         return own | set(CUDA_LIBRARIES if resources.names_gpu else ())
@@ -90,7 +90,7 @@ class Multiply(GraphStage, TableStage):
         if self.to:
             import outcrop.stages.multiply.table  # noqa: F401
         if self.propagates:
-            from outcrop.stages.multiply.propagating import propagate
+            from outcrop.stages.multiply.propagation import propagate
 
             return propagate
         from outcrop.stages.multiply.multiplying import multiply

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, float64, int32, int64, types, uint64
 
-from outcrop.stages.graph.compiled import given, helper, inline, kernel
-from outcrop.stages.graph.intrinsics import lowest_bit, popcount, prefetch
+from outcrop.stages.graph.jit.decorators import given, helper, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import lowest_bit, popcount, prefetch
 
 ONE = np.uint64(1)
 SPARE = 3  # entries past the end of a list, which may be written

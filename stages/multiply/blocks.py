@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
 from outcrop.pipeline.memory.prefetch import in_order
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import wait_all
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.multiply import accumulating
 from outcrop.stages.multiply.accumulating import SPARE, Block, Held, Rows, Sums

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Finding
-from outcrop.stages.graph.cuda.launching import task_gpu
+from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Finding
+from outcrop.stages.kernels.cuda.launcher import task_gpu
 from outcrop.stages.multiply.accumulating import Block, Held, Rows
 from outcrop.stages.multiply.blocks import CpuRows, Pruning
 from outcrop.stages.multiply.gpu_rows import KERNELS, GpuRows

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.sizes import MIB, ranges
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.store.result import Result
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 
 Scales = tuple[DiskArray, DiskArray]  # each node's scale; for gcn, the weight of its loop, and otherwise nothing
 

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import KIB, PAGE, ranges
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
-from outcrop.pipeline.sizes import KIB, PAGE, ranges
-from outcrop.stages.graph.cuda.launching import task_gpu
-from outcrop.stages.graph.hardware import Hardware
 from outcrop.stages.graph.parallel_spool import ParallelSpool
+from outcrop.stages.kernels.cuda.launcher import task_gpu
+from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.multiply import blocks
 from outcrop.stages.multiply.accumulating import Rows
 from outcrop.stages.multiply.blocks import BYTES_PER_ROW, Part, Product

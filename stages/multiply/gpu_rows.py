@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outcrop.pipeline.base.sizes import ceil_div, round_up
 from outcrop.pipeline.memory.transfers import Transfer
-from outcrop.pipeline.sizes import ceil_div, round_up
-from outcrop.stages.graph.cuda.launching import WARP, Launcher
-from outcrop.stages.graph.cuda.outbox import Outbox
+from outcrop.stages.kernels.cuda.launcher import WARP, Launcher
+from outcrop.stages.kernels.cuda.outbox import Outbox
 from outcrop.stages.multiply.accumulating import Block, Held, Rows, Sums
 from outcrop.stages.multiply.blocks import CpuRows, Pruning, overflow_error
 from outcrop.stages.multiply.needs import BLOCKS_PER_LANE

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from itertools import groupby
 
+from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import KIB
-from outcrop.pipeline.stage import Estimate
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.multiply.chain import Chain
-from outcrop.stages.train.graph import ALL, FEATURES, Program
-from outcrop.stages.train.models import Model
-from outcrop.stages.train.named.parts import stage_features
-from outcrop.stages.train.projection import project
-from outcrop.stages.train.steps import Aggregate, Hand, Norm
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.named.parts import stage_features
+from outcrop.stages.runtime.planner.estimate import project
+from outcrop.stages.runtime.program.ops import Aggregate, Hand, Norm
+from outcrop.stages.runtime.program.program import ALL, FEATURES, Program
 
 SPOOL_BYTES = 256 * KIB
 BYTES_PER_NODE = 24  # two orders of the nodes, and the way from one to the other

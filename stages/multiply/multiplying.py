@@ -8,18 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.space import check_disk
-from outcrop.pipeline.stage import Estimate, Facts, Outcome
+from outcrop.pipeline.plan.disk_space import check_disk
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Estimate, Facts, Outcome
 from outcrop.stages.graph.adjacency import EDGES, Adjacency, copy_joined
-from outcrop.stages.graph.libraries import CUDA_LIBRARIES
+from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES
 from outcrop.stages.graph.parallel_spool import USEFUL_ROOM
 from outcrop.stages.multiply import Multiply, needs
 from outcrop.stages.multiply.accumulating import Rows
-from outcrop.stages.multiply.aligning import align
+from outcrop.stages.multiply.alignment import align
 from outcrop.stages.multiply.blocks import CHUNK_ENTRIES, Product, Pruning
 from outcrop.stages.multiply.chain import Chain, Tree, leaves
 from outcrop.stages.multiply.factors import identity, prepared

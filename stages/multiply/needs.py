@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outcrop.pipeline.sizes import KIB, MIB
+from outcrop.pipeline.base.sizes import KIB, MIB
 
 BYTES_PER_NODE = 42  # as the least below has it, which also covers sizing and normalising
 LEAST_BLOCK, USEFUL_BLOCK = 96 * KIB, 3 * MIB

@@ -6,11 +6,11 @@ import numpy as np
 from numba import boolean, float32, int32, int64
 from numpy.typing import DTypeLike
 
+from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import joined_batches
-from outcrop.pipeline.sizes import ranges
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.multiply.accumulating import HELD, Held
 
 Piece = tuple[int, int, np.ndarray, np.ndarray]  # its first row and first entry, and the columns and weights

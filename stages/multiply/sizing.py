@@ -9,8 +9,8 @@ from numba import float32, int32, int64
 
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.stages.graph.adjacency import Adjacency, longest_row
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.randomness import stream, uniform
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.rng import stream, uniform
 
 DRAWS, MOST_ROUNDS = 4, 8  # for each node, in a round
 SURE = 30  # one round is never this many times too low

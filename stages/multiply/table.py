@@ -6,12 +6,12 @@ from itertools import chain, starmap
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.sizes import ranges
-from outcrop.pipeline.stage import Export
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.stage.protocol import Export
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.features import dense_features
-from outcrop.stages.graph.tables import as_lists, batch_bytes, node_ids, write_table
+from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, node_ids, write_table
 
 
 def write_edges(result: Result, to: Export) -> None:

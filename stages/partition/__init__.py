@@ -5,13 +5,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from outcrop.pipeline.base.parameters import Count, Seed
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Count, Seed
-from outcrop.pipeline.report.content import Entry, Section
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import ceil_div
-from outcrop.pipeline.stage import Estimate, Facts
-from outcrop.stages.graph.facts import GraphFacts, GraphStage, task_buffers
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Facts
+from outcrop.pipeline.stage.report_content import Entry, Section
+from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.partition import reporting
 from outcrop.stages.partition.limits import Limits
 

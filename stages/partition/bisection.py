@@ -5,7 +5,7 @@ Halving goes on inside each part, so the order in which the nodes end up keeps n
 
 import numpy as np
 
-from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.partition.exchanging import exchange
 from outcrop.stages.partition.limits import SKETCH_COPIES
 from outcrop.stages.partition.propagation import cluster

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numba import float32, int32, int64
 
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.sizes import ceil_div
-from outcrop.pipeline.tasks import Tasks
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.intrinsics import prefetch
-from outcrop.stages.graph.randomness import draw64, stream
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.rng import draw64, stream
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
 from outcrop.stages.partition.propagation import cluster
 from outcrop.stages.partition.sweeping import AHEAD, SPARE, Blocks, Level

@@ -7,8 +7,8 @@ Each side's gains lie in a tournament tree: leaves from `width` on, and the grea
 import numpy as np
 from numba import float32, int8, int32, int64
 
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.rng import draw64
 from outcrop.stages.partition.sketch import Sketch
 
 PASSES = 6

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outcrop.pipeline.sizes import MIB, ceil_div
+from outcrop.pipeline.base.sizes import MIB, ceil_div
 
 BYTES_PER_NODE = 32  # a label, a size, the longest row's share, and tallies or two masks of parts; or a sort by label
 BYTES_PER_PART = 24

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.stage import Facts, Outcome
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency, longest_row
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.permuting import ascending, inverse
-from outcrop.stages.graph.randomness import stream
-from outcrop.stages.graph.sorting import Rules, sort_entries
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.graph.permutation import ascending, inverse
+from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 from outcrop.stages.partition import Partition
 from outcrop.stages.partition.bisection import bisect_recursively
 from outcrop.stages.partition.coarsening import coarsen

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import numpy as np
 from numba import float32, int32, int64
 
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.intrinsics import prefetch
-from outcrop.stages.graph.randomness import draw64
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.rng import draw64
 from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Block
 
 SWEEPS = 8

@@ -7,12 +7,12 @@ import numpy as np
 from numba import int32
 
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.intrinsics import prefetch
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.sorting import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
+from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks, Level
 
 

@@ -12,9 +12,9 @@ A move's score is its gain, in cut edges and on the finest level in halo rows to
 import numpy as np
 from numba import float32, float64, int32, int64, uint64
 
-from outcrop.stages.graph.compiled import given, inline, kernel
-from outcrop.stages.graph.intrinsics import prefetch
-from outcrop.stages.graph.randomness import draw64, stream
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.rng import draw64, stream
 from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
 from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from outcrop.pipeline.report.content import MOST_CHARTED, Bars, Entry, Section, Table
-from outcrop.pipeline.sizes import format_figure
+from outcrop.pipeline.base.sizes import format_figure
+from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Section, Table
 
 
 def sections(entries: Sequence[Entry]) -> Iterator[Section]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numba import float32, int32, int64
 
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.grading import GRADES, grades, worst_kept
+from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
+from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.partition.sweeping import Block, Level
 
 ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it

@@ -9,15 +9,15 @@ from typing import TypeVar
 import numpy as np
 from numba import float32, int32, int64
 
+from outcrop.pipeline.base.sizes import KIB, MIB, PAGE, ranges
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
-from outcrop.pipeline.sizes import KIB, MIB, PAGE, ranges
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.compiled import given
-from outcrop.stages.graph.runs import NO_VALUES
-from outcrop.stages.graph.sorting import SortedEntries
+from outcrop.stages.graph.jit.decorators import given
+from outcrop.stages.graph.sort.external_sort import SortedEntries
+from outcrop.stages.graph.sort.runs import NO_VALUES
 
 T = TypeVar("T")
 

@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.errors import suggest
+from outcrop.pipeline.base.errors import suggest
+from outcrop.pipeline.base.parameters import recipe_folder
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import recipe_folder
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.stage import Estimate, Export, Facts
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Export, Facts
+from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
-from outcrop.stages.graph.tabled import TableStage
-from outcrop.stages.ingest.keys import File
-from outcrop.stages.train import doubts
-from outcrop.stages.train.graph import LISTED, Program
-from outcrop.stages.train.models import Model, trained_model
-from outcrop.stages.train.names import match_features
-from outcrop.stages.train.programs import prediction_program
-from outcrop.stages.train.projection import model_libraries, project
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.nn import revisions
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.models import trained_model
+from outcrop.stages.nn.name_matches import match_features
+from outcrop.stages.nn.programs import prediction_program
+from outcrop.stages.runtime.planner.estimate import model_libraries, project
+from outcrop.stages.runtime.program.program import LISTED, Program
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result
@@ -98,14 +99,14 @@ class Predict(TableStage):
 
     def load(self) -> Callable[..., Any]:
         import outcrop.stages.predict.table
-        from outcrop.stages.predict.predicting import predict
+        from outcrop.stages.predict.run import predict
 
         if isinstance(self.nodes, File):
-            import outcrop.stages.ingest.listing  # noqa: F401
+            import outcrop.stages.io.ids.id_lists  # noqa: F401
         return predict
 
     def doubt(self, result: Result) -> str | None:
-        return doubts.doubt(result, self._examine)
+        return revisions.doubt(result, self._examine)
 
     def _examine(self, inputs: Mapping[str, Result]) -> str | None:
         graph, trained = inputs["input"], inputs["trained"]
@@ -115,7 +116,7 @@ class Predict(TableStage):
             return None
         if self.embeddings:
             return "its embeddings may not be the last layer's input"
-        return doubts.doubt_habits(self.model(trained.facts, GraphFacts(**graph.facts)))
+        return revisions.doubt_habits(self.model(trained.facts, GraphFacts(**graph.facts)))
 
     def export(self, result: Result, to: Export) -> None:
         from outcrop.stages.predict.table import write_predictions

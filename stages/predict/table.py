@@ -5,11 +5,11 @@ from itertools import chain, starmap
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.sizes import ranges
-from outcrop.pipeline.stage import Export
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.stage.protocol import Export
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.naming import Names
-from outcrop.stages.graph.tables import as_lists, batch_bytes, write_table
+from outcrop.stages.io.export.names import Names
+from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, write_table
 
 VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
 

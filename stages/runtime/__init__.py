@@ -1,1 +1,1 @@
-"""What runs a program's sweeps on a device."""
+"""Plan and run programs on a tiled graph, within the budget. Callers start from `session.Session`."""

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.importing import beside, import_named
-from outcrop.pipeline.modules import module_files
-from outcrop.pipeline.parameters import Count, Number, Seed, Whole, recipe_folder
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sources import Source
-from outcrop.pipeline.stage import Estimate, Export, Facts, Finding
+from outcrop.pipeline.base.errors import InputError, suggest
+from outcrop.pipeline.base.parameters import Count, Number, Seed, Whole, recipe_folder
+from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
+from outcrop.pipeline.stage.user_imports import beside, import_named
+from outcrop.pipeline.stage.user_modules import module_files
+from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.libraries import CUDA_LIBRARIES, kernel_libraries
-from outcrop.stages.graph.tabled import TableStage
-from outcrop.stages.ingest.keys import File, ids_or_file
+from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.io.formats.file_keys import File, ids_or_file
 from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm, View
 
 if TYPE_CHECKING:

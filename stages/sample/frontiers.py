@@ -3,7 +3,7 @@
 import numpy as np
 from numba import boolean, int32, int64, uint64
 
-from outcrop.stages.graph.compiled import given, kernel
+from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.sample.selecting import NONE
 
 

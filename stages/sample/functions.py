@@ -13,8 +13,8 @@ from numba import float64, int64, types
 from numba.core import errors
 from numba.extending import intrinsic
 
-from outcrop.pipeline.errors import InputError, OutcropError
-from outcrop.stages.graph.compiled import can_cache, inline
+from outcrop.pipeline.base.errors import InputError, OutcropError
+from outcrop.stages.graph.jit.decorators import can_cache, inline
 from outcrop.stages.sample import Sample, algorithms
 from outcrop.stages.sample.algorithms import Algorithm, View
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outcrop.pipeline.sizes import ceil_div
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.stages.sample import Sample, frontiers, selecting
 from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
 from outcrop.stages.sample.needs import USEFUL_DRAWS

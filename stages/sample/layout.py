@@ -5,17 +5,17 @@ from functools import partial
 import numpy as np
 from numba import float32, float64, int32
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.bcsr.tiling import placed_entries
 from outcrop.stages.graph.adjacency import Adjacency, longest_row, write_edges
-from outcrop.stages.graph.compiled import given, kernel
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.sorting import Rules
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.sort.external_sort import Rules
 
 MOST_DEGREE = (1 << 31) - 1
 OUT = "out_offsets", "out_targets", "out_weights"

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from outcrop.pipeline.devices import choose_device
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import KIB, MIB, PAGE, format_bytes
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import KIB, MIB, PAGE, format_bytes
-from outcrop.pipeline.stage import Estimate
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.hardware import Hardware
+from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.sample.algorithms import Algorithm
 
 if TYPE_CHECKING:

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, float64, int32, int64, types
 
+from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
-from outcrop.pipeline.sizes import PAGE, ceil_div, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.needs import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES, OnGpu, Shares
 

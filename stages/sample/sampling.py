@@ -4,18 +4,18 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.sizes import GIB, MIB, ceil_div, ranges, round_up
-from outcrop.pipeline.stage import Facts, Outcome
-from outcrop.pipeline.tasks import Tasks
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency, copy_joined
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.io.ids.start_nodes import Starts, find_starts
 from outcrop.stages.sample import GPU_LIBRARIES, MOST_INSTANCES, Sample
 from outcrop.stages.sample.layout import check_weights, lay_out
 from outcrop.stages.sample.needs import Needs, OnGpu, WalkShape, split_needs
-from outcrop.stages.sample.starts import Starts, find_starts
 from outcrop.stages.sample.subgraphs import Subgraphs
 from outcrop.stages.sample.walking import Walk
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import boolean, float64, int32, int64, types, uint64
 
-from outcrop.stages.graph.compiled import given, helper, inline, kernel
-from outcrop.stages.graph.intrinsics import AHEAD, LINE, prefetch_many
-from outcrop.stages.graph.randomness import draw64, uniform
+from outcrop.stages.graph.jit.decorators import given, helper, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, prefetch_many
+from outcrop.stages.graph.jit.rng import draw64, uniform
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
     BAD_ACTION,

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numba import float64, int16, int32, int64, types
 
-from outcrop.stages.graph.compiled import helper, inline, kernel
-from outcrop.stages.graph.intrinsics import prefetch_many
-from outcrop.stages.graph.randomness import draw64, uniform
+from outcrop.stages.graph.jit.decorators import helper, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import prefetch_many
+from outcrop.stages.graph.jit.rng import draw64, uniform
 from outcrop.stages.sample.algorithms import Action
 from outcrop.stages.sample.functions import (
     BAD_ACTION,

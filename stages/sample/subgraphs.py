@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.prefetch import in_order
-from outcrop.pipeline.sizes import ceil_div, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.io.ids.start_nodes import Starts
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.growing import Drawn, Grower, TooManyError, by_instance
 from outcrop.stages.sample.needs import Needs, OnGpu, Shares, draws_within
 from outcrop.stages.sample.pages import open_pages
-from outcrop.stages.sample.starts import Starts
 
 FIRST_BATCH, WRITES_BEHIND = 64, 3
 

@@ -6,9 +6,9 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.stage import Export
+from outcrop.pipeline.stage.protocol import Export
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.tables import batch_bytes, in_runs, node_ids, write_table
+from outcrop.stages.io.export.table_writer import batch_bytes, in_runs, node_ids, write_table
 from outcrop.stages.sample.growing import HOP, INSTANCE, NODE
 
 

@@ -13,19 +13,19 @@ from typing import Any, cast
 import numpy as np
 from numba import int32, int64
 
+from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.prefetch import in_order
-from outcrop.pipeline.sizes import KIB, MIB, ceil_div, ranges
-from outcrop.pipeline.stage import Facts
+from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.graph.compiled import given, kernel
-from outcrop.stages.graph.permuting import inverse
-from outcrop.stages.graph.randomness import stream
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.graph.permutation import inverse
+from outcrop.stages.io.ids.start_nodes import Starts
 from outcrop.stages.sample import Sample, stepping
 from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
 from outcrop.stages.sample.needs import USEFUL_WALK_BYTES, OnGpu, Shares, WalkShape
 from outcrop.stages.sample.pages import Pages, open_pages
-from outcrop.stages.sample.starts import Starts
 from outcrop.stages.sample.stepping import FAULT, LOGGED, STEPS, Rules, Walkers
 
 MOST_LOG_BYTES = 2 * MIB

@@ -8,20 +8,20 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
+from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole
+from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.parameters import Count, Location, Number, Parameters, Seed, Whole
-from outcrop.pipeline.report.content import Entry, Section
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sources import Source
-from outcrop.pipeline.stage import Estimate, Facts, Finding, Stage
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Estimate, Facts, Finding, Stage
+from outcrop.pipeline.stage.report_content import Entry, Section
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.train import doubts, reporting
-from outcrop.stages.train.graph import FEATURES, Program
-from outcrop.stages.train.keys import ModelKeys
-from outcrop.stages.train.models import Model, make_model
-from outcrop.stages.train.names import match_features, match_labels
-from outcrop.stages.train.objective import (
+from outcrop.stages.nn import revisions
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.models import make_model
+from outcrop.stages.nn.name_matches import match_features, match_labels
+from outcrop.stages.nn.objectives.objective import (
     DEFAULT_METRICS,
     ERRORS,
     LEAST_SCORING_ROOM,
@@ -31,9 +31,11 @@ from outcrop.stages.train.objective import (
     Objective,
     Task,
 )
-from outcrop.stages.train.programs import scoring_program, training_program
-from outcrop.stages.train.projection import model_libraries, project
-from outcrop.stages.train.rates import LrSchedule
+from outcrop.stages.nn.programs import scoring_program, training_program
+from outcrop.stages.runtime.planner.estimate import model_libraries, project
+from outcrop.stages.runtime.program.program import FEATURES, Program
+from outcrop.stages.train import report
+from outcrop.stages.train.lr_schedule import LrSchedule
 
 Rate = Annotated[Number, Field(ge=0)]
 
@@ -165,14 +167,14 @@ class Train(Stage):
         )
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.train.training import train
+        from outcrop.stages.train.run import train
 
         if self.tensorboard:
-            import outcrop.stages.train.board  # noqa: F401
+            import outcrop.stages.train.tensorboard_log  # noqa: F401
         return train
 
     def doubt(self, result: Result) -> str | None:
-        return doubts.doubt(result, self._examine)
+        return revisions.doubt(result, self._examine)
 
     def _examine(self, inputs: Mapping[str, Result]) -> str | None:
         from outcrop.stages.train.label_checks import check_supervision
@@ -180,24 +182,24 @@ class Train(Stage):
         check_supervision(self, graph := inputs["input"])
         if (first := inputs.get("init")) and (match_features(first, graph) or match_labels(first, graph, self.task)):
             return "it took the features or labels of `init` by position"
-        return doubts.doubt_habits(self.build(GraphFacts(**graph.facts))) if self.model.path else None
+        return revisions.doubt_habits(self.build(GraphFacts(**graph.facts))) if self.model.path else None
 
     def when_reused(self, result: Result, title: str) -> None:
         if self.tensorboard:
-            from outcrop.stages.train.board import log_finished
+            from outcrop.stages.train.tensorboard_log import log_finished
 
             log_finished(self.tensorboard, title, result)
 
     @classmethod
     def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:
-        return reporting.headline(metrics)
+        return report.headline(metrics)
 
     @classmethod
     def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
-        return reporting.sections(entries)
+        return report.sections(entries)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
-        from outcrop.stages.train.diagnosing import diagnose
+        from outcrop.stages.train.device_checks import diagnose
 
         return diagnose(resources, folder)

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.context import Context
-from outcrop.pipeline.errors import StoreError
-from outcrop.pipeline.store.files import checksum, digest, sync
+from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.files import checksum, digest, sync
+from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.nn.weights import Weights, save_tensors
 from outcrop.stages.train import Train
-from outcrop.stages.train.weights import Weights, save_tensors
 
 STATE_FILE = "state.pt"
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import KIB
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 

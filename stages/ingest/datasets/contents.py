@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from outcrop.pipeline.errors import InputError, suggest
-from outcrop.pipeline.parameters import Parameters
-from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+from outcrop.pipeline.base.errors import InputError, suggest
+from outcrop.pipeline.base.parameters import Parameters
+from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
 
 T = TypeVar("T")
 

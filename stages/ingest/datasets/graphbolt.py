@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.document import parse_yaml, read_yaml
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.recipe.yaml_document import parse_yaml, read_yaml
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
-from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
 
 METADATA = "metadata.yaml"
 SETS = {"train": "train_set", "val": "validation_set", "test": "test_set"}

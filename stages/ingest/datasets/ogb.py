@@ -3,9 +3,9 @@
 import zipfile
 from pathlib import Path
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
-from outcrop.stages.ingest.keys import EdgeFile, File, SplitFiles
+from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
 
 TYPED = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
 SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.inputs import Inputs

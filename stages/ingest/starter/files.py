@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from outcrop.pipeline.errors import InputError
+from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.formats.lines import COMPRESSIONS, NUMBER
-from outcrop.stages.ingest.formats.opening import open_table
-from outcrop.stages.ingest.formats.table import Expected
-from outcrop.stages.ingest.keys import SUFFIXES, File
+from outcrop.stages.io.formats.file_keys import SUFFIXES, File
+from outcrop.stages.io.formats.lines import COMPRESSIONS, NUMBER
+from outcrop.stages.io.formats.readers import open_table
+from outcrop.stages.io.formats.table import Expected
 
 # A file has the first role that a word of its name fits.
 ROLES = {

@@ -8,19 +8,13 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from outcrop.pipeline.errors import InputError
-from outcrop.pipeline.sizes import MIB
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset, is_dataset
 from outcrop.stages.ingest.edges import EdgeTable
 from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.formats.cells import as_ids
-from outcrop.stages.ingest.formats.headers import counts, judge_counting_row
-from outcrop.stages.ingest.formats.opening import open_array, open_table
-from outcrop.stages.ingest.formats.table import Expected, Table
-from outcrop.stages.ingest.keys import ARRAYS, EdgeFile, File, NodeFile
 from outcrop.stages.ingest.nodes import open_node_table
-from outcrop.stages.ingest.numeric_ids import as_integers
 from outcrop.stages.ingest.starter.columns import (
     ID_NAMES,
     LABEL_NAMES,
@@ -31,6 +25,12 @@ from outcrop.stages.ingest.starter.columns import (
     refuse_mixed_rows,
 )
 from outcrop.stages.ingest.starter.files import Files, visible
+from outcrop.stages.io.formats.cells import as_ids
+from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile, File, NodeFile
+from outcrop.stages.io.formats.headers import counts, judge_counting_row
+from outcrop.stages.io.formats.readers import open_array, open_table
+from outcrop.stages.io.formats.table import Expected, Table
+from outcrop.stages.io.ids.numeric_ids import as_integers
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.resources import Resources
-from outcrop.pipeline.sizes import MIB
-from outcrop.pipeline.stage import Finding, attempt
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.protocol import Finding, attempt
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.io.ids.start_nodes import Starts
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.needs import split_needs
-from outcrop.stages.sample.starts import Starts
 from outcrop.stages.sample.subgraphs import Subgraphs
 from outcrop.stages.sample.walking import Walk
 

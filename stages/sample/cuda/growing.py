@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from outcrop.stages.graph.cuda.launching import WARP
+from outcrop.stages.kernels.cuda.launcher import WARP
 from outcrop.stages.sample.cuda.pages import GpuPages
 from outcrop.stages.sample.growing import Grower
 from outcrop.stages.sample.selecting import Hop

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from pathlib import Path
 
-from outcrop.pipeline.errors import OutcropError
-from outcrop.stages.graph.cuda.sources import source
+from outcrop.pipeline.base.errors import OutcropError
+from outcrop.stages.kernels.cuda.kernel_source import source
 from outcrop.stages.sample.algorithms import Algorithm
 from outcrop.stages.sample.cuda.llvm_ir import Untranslatable
 from outcrop.stages.sample.cuda.nvrtc import compile_cubin

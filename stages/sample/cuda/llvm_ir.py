@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outcrop.pipeline.sizes import ceil_div, round_up
+from outcrop.pipeline.base.sizes import ceil_div, round_up
 
 TOKEN = re.compile(r'[c%@]?"[^"]*"|;.*|[%@!#]?[-+\w.$]+|\S')
 LABEL = re.compile(r'("[^"]*"|[-\w.$]+):')

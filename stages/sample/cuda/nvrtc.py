@@ -6,7 +6,7 @@ from functools import cache
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from outcrop.pipeline.errors import OutcropError
+from outcrop.pipeline.base.errors import OutcropError
 
 
 @cache

@@ -11,9 +11,9 @@ import torch
 
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
-from outcrop.pipeline.stage import Facts
-from outcrop.stages.graph.cuda.launching import Launcher, task_gpu
-from outcrop.stages.graph.cuda.sources import kernel_names
+from outcrop.pipeline.stage.protocol import Facts
+from outcrop.stages.kernels.cuda.kernel_source import kernel_names
+from outcrop.stages.kernels.cuda.launcher import Launcher, task_gpu
 from outcrop.stages.sample import Sample
 from outcrop.stages.sample.cuda import linking
 from outcrop.stages.sample.functions import keys_of, raise_fault

@@ -13,7 +13,7 @@ import numba
 from numba import float64
 from numba.core.compiler_lock import global_compiler_lock
 
-from outcrop.pipeline.sizes import ceil_div
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.stages.sample.algorithms import View
 from outcrop.stages.sample.cuda import operations
 from outcrop.stages.sample.cuda.llvm_ir import Line, Module, Scalar, Type, Untranslatable, Value, local, steps_into

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from outcrop.pipeline.sizes import ranges
-from outcrop.stages.graph.cuda.launching import WARP
-from outcrop.stages.graph.permuting import inverse
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.stages.graph.permutation import inverse
+from outcrop.stages.io.ids.start_nodes import Starts
+from outcrop.stages.kernels.cuda.launcher import WARP
 from outcrop.stages.sample.cuda.pages import GpuPages
 from outcrop.stages.sample.needs import GPU_WALKER_BYTES, WalkShape
-from outcrop.stages.sample.starts import Starts
 from outcrop.stages.sample.stepping import Rules
 
 

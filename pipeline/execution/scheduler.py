@@ -1,0 +1,177 @@
+"""Carry out a plan, a wave of stages at a time."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from outcrop.pipeline.base.errors import placed, writing_to
+from outcrop.pipeline.base.progress import WAITING, Progress
+from outcrop.pipeline.base.sizes import format_bytes, format_figures
+from outcrop.pipeline.memory import system
+from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
+from outcrop.pipeline.plan.projection import project, refusal
+from outcrop.pipeline.plan.steps import Plan, Step, make_plan
+from outcrop.pipeline.recipe.exports import export
+from outcrop.pipeline.recipe.recipe_file import load_recipe
+from outcrop.pipeline.stage.provenance import Basis
+from outcrop.pipeline.stage.user_imports import keeping_aside
+from outcrop.pipeline.store import claims
+from outcrop.pipeline.store.locks import clear
+from outcrop.pipeline.store.result import Result
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.execution.stage_runner import Builder
+
+Taken = tuple[Result, dict[str, Any]]  # a stage's result, and its report
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    stages: Sequence[str] = (),
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    force: Collection[str] = (),
+) -> dict[str, dict[str, Any]]:
+    """Run the named stages of a recipe and what they need; all by default.
+
+    Return, for each stage by name, what `outcrop run --json` prints of it.
+    """
+    return carry_out(make_plan(load_recipe(Path(recipe), overrides or {}), stages, force))
+
+
+@keeping_aside()
+def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
+    with system.importing():
+        projection = project(plan)
+    with writing_to(plan.store.path):
+        plan.store.create()
+    taken: dict[str, Taken] = {}
+    with plan.store.in_use():
+        plan.fingerprints.save()
+        _sweep(plan)
+        for wave in projection.waves:
+            try:
+                taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
+            except ShortageError as shortage:
+                made = {name: result for name, (result, _) in taken.items()}
+                raise refusal(plan, projection.footprint, made, wave, shortage) or shortage from None
+    return {name: taken[name][1] for name in plan.steps}
+
+
+def _sweep(plan: Plan) -> None:
+    """Remove what dead runs left, unless this run or another recipe can go on from it."""
+    keys = {name: None if step.result or step.forced else step.key for name, step in plan.steps.items()}
+    with suppress(OSError):  # on a full disk, the sweep may be what makes room
+        claims.claim(plan.store, plan.recipe.document.path, [claims.BEGUN], keys)
+    plan.store.sweep(plan.recipe.resources.scratch, {*filter(None, keys.values()), *claims.begun(plan.store)})
+
+
+@contextmanager
+def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
+    with placed(f"stage {step.name}"), writing_to(plan.store.path):
+        yield
+
+
+def _inputs(step: Step, taken: dict[str, Taken]) -> dict[str, Result]:
+    return {key: taken[name][0] for key, name in step.stage.references().items()}
+
+
+def _find(step: Step, plan: Plan, inputs: dict[str, Result]) -> Result | None:
+    """Since the plan was made, this run or another may have made the result, or replaced one of its inputs."""
+    if opened := plan.recipe.opened.get(step.name):
+        return opened
+    stored = None if step.forced else plan.store.find(step.key)
+    return stored if stored and not Basis(step.use, step.stage, inputs).objection(stored) else None
+
+
+def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
+    start, reused = time.perf_counter(), dict[str, Taken]()
+    for step in steps:
+        with _in_stage(step, plan):
+            stored = _find(step, plan, _inputs(step, taken))
+        if stored:
+            reused[step.name] = _take(plan, start, 0, step, stored)
+    if not (steps := [step for step in steps if step.name not in reused]):
+        return reused
+    with ExitStack() as stack:
+        with _in_stage(steps[0], plan), system.PeakMemory() as loading:
+            builders = _prepare(stack, steps, taken, plan)
+        take = partial(_take, plan, start, loading.peak)
+        if len(steps) == 1:
+            return reused | {steps[0].name: take(steps[0], builders[0])}
+        pool = stack.enter_context(ThreadPoolExecutor(len(steps), "outcrop-stage"))
+        # As if they ran in order: a failure lets the stages before it finish, and stops the others.
+        stack.callback(builders[0].crew.stopping.set)
+        futures = {each.step.name: pool.submit(take, each.step, each) for each in builders}
+        return reused | {name: future.result() for name, future in futures.items()}
+
+
+def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[Builder]:
+    """Load the stages, and then see what that leaves of the budget."""
+    resources, several = plan.recipe.resources, len(steps) > 1
+    voices = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
+    for step, progress in zip(steps, voices, strict=True):
+        reason = "its input came out differently" if step.doubted not in ((), (step.name,)) else step.reason
+        progress.say(f"running {step.use.name} ({reason}){', beside others' * several}")
+        stack.enter_context(step.use.importable())
+    with system.importing():
+        # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
+        from outcrop.pipeline.execution.stage_runner import Builder
+        from outcrop.pipeline.tasks.workers import Crew
+
+        works = [step.stage.load() for step in steps]
+    system.release_freed_memory()
+    if steps[0].stage.spreads and resources.has_cluster():
+        from outcrop.pipeline.tasks.cluster import Cluster, connected
+
+        crew: Crew = Cluster(stack.enter_context(connected(resources.cluster)), works, resources)
+        voices[0].say(str(crew))
+    else:
+        crew = Crew(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
+    stack.enter_context(crew)
+    return [
+        Builder(plan, step, work, _inputs(step, taken), crew, progress)
+        for step, work, progress in zip(steps, works, voices, strict=True)
+    ]
+
+
+def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | Builder) -> Taken:
+    recipe, peak_buffers = plan.recipe, 0
+    progress, target = Progress(recipe.title(step.name)), recipe.target(step.name)
+    with _in_stage(step, plan), system.PeakMemory() as memory:
+        if isinstance(source, Result):
+            result, stored = source, True
+        else:
+            with plan.store.work_on(step.key, partial(progress.say, WAITING), lasting=True) as folder:
+                if found := _find(step, plan, source.inputs):
+                    clear(folder)
+                (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
+        claims.claim(plan.store, recipe.document.path, recipe.labels, {step.name: result.key})
+        plan.store.name(step.name, result)
+        with nullcontext() if isinstance(source, Result) or not target else source.crew.alone():
+            exported = export(recipe, step.name, result, plan.store, again=not stored)
+        if stored:
+            step.stage.when_reused(result, progress.title)
+    seconds, peak = time.perf_counter() - start, max(loading_peak, memory.peak)
+    cost = {"seconds": seconds, "peak_memory_bytes": peak, "peak_buffer_bytes": peak_buffers}
+    if not stored:
+        with _in_stage(step, plan):
+            plan.store.update_index("costs", {result.key: cost | {"memory": recipe.resources.memory_limit()}})
+    done = "reused" if stored else f"done in {seconds:.1f}s, peak memory {format_bytes(peak)}"
+    figures = format_figures(step.stage.headline(result.metrics) or result.metrics)
+    progress.say("; ".join(filter(None, [done, figures])))
+    for path in filter(None, [*(result.path / name for name in result.user_files), target]):
+        progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
+    return result, {
+        "status": "reused" if stored else "ran",
+        "path": str(result.path),
+        **cost,
+        "metrics": result.metrics,
+    }

@@ -1,0 +1,173 @@
+"""Put a plan's stages in waves that run side by side, project their memory and disk, and refuse what cannot fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from outcrop.pipeline.base.errors import BudgetError, placed
+from outcrop.pipeline.memory.budget import (
+    LEFT_BEHIND,
+    MARGIN,
+    Budget,
+    Footprint,
+    Need,
+    ShortageError,
+    name_shortfalls,
+    shortfalls,
+)
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.plan.disk_space import check_disk, has_room, peak_disk
+from outcrop.pipeline.plan.steps import Plan, Step
+from outcrop.pipeline.recipe.exports import EXPORT_LIBRARIES, check_targets, is_current
+from outcrop.pipeline.stage.protocol import Census, Estimate, Facts
+from outcrop.pipeline.store.result import Result
+
+MOST_SIDE_BY_SIDE = 8  # each holds a little outside the budget, and all of its scratch
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`estimates` are of the stages that would run. The rest also covers those that would only write their `to`."""
+
+    waves: list[list[str]]
+    estimates: dict[str, Estimate]
+    overheads: dict[str, int]  # resident bytes other than buffers
+    limits: dict[str, int]  # of buffers
+    needs: list[Need]
+    footprint: Footprint  # of the process, before the plan
+
+    def _running(self) -> list[list[str]]:
+        return [wave for wave in self.waves if wave[0] in self.estimates]
+
+    def memory(self, *wave: str) -> int:
+        buffers = [self.estimates[name].buffers for name in wave]
+        return self.overheads[wave[0]] + max(*buffers, min(sum(buffers), self.limits[wave[0]]))
+
+    @property
+    def peak_memory(self) -> int:
+        return max((self.memory(*wave) for wave in self._running()), default=0)
+
+    @property
+    def peak_disk(self) -> int:
+        return peak_disk([[self.estimates[name] for name in wave] for wave in self._running()])
+
+
+def _waves(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
+    """Stages made of tasks share a wave once their inputs are there. Any other, or one on a GPU, runs alone."""
+    depths: dict[str, int] = {}
+    for name, step in steps.items():
+        inputs = step.stage.references().values()
+        depths[name] = max((depths[other] + (not steps[other].result) for other in inputs), default=0)
+    waves: list[list[str]] = []
+    open_waves: dict[int, list[str]] = {}
+    for name in sorted(steps, key=lambda name: (depths[name], not steps[name].result)):
+        step, wave = steps[name], open_waves.get(depths[name], [])
+        alone = step.result or not step.stage.spreads or step.use.modules or "cupy" in step.stage.libraries(resources)
+        if alone or step.key in [steps[each].key for each in wave]:
+            waves.append([name])
+        elif 0 < len(wave) < MOST_SIDE_BY_SIDE:
+            wave.append(name)
+        else:
+            waves.append([name])
+            open_waves[depths[name]] = waves[-1]
+    return waves
+
+
+def _may_link(step: Step, plan: Plan) -> bool:
+    """Tell whether it may take pieces from an earlier result or a stopped run, and so need next to no disk."""
+    linked = any(result.pieces for result in plan.store.results(step.use.prefix))
+    return not step.forced and (linked or plan.store.has_begun(step.key))
+
+
+def _has_work(step: Step, plan: Plan) -> bool:
+    target = plan.recipe.target(step.name)
+    return not step.result or bool(target and not is_current(target, step.result, plan.store))
+
+
+def _overheads(plan: Plan, resources: Resources, footprint: Footprint) -> dict[str, int]:
+    """Libraries stay loaded, so each wave bears those of the waves before it."""
+    libraries: set[str] = {"distributed"} if resources.cluster else set()
+    steps, overheads = plan.steps, dict[str, int]()
+    for wave in (wave for wave in _waves(steps, resources) if _has_work(steps[wave[0]], plan)):
+        for name in wave:
+            with placed(f"stage {name}"):
+                libraries |= EXPORT_LIBRARIES if steps[name].result else steps[name].stage.libraries(resources)
+        overheads |= dict.fromkeys(wave, footprint.overhead(resources.thread_count(), libraries))
+    return overheads
+
+
+def _size_up(plan: Plan, resources: Resources, footprint: Footprint, counted: Mapping[str, Census]) -> Projection:
+    steps, waves, overheads = plan.steps, _waves(plan.steps, resources), _overheads(plan, resources, footprint)
+    limits = {name: Budget(resources, overhead).limit for name, overhead in overheads.items()}
+    estimates, facts, least = dict[str, Estimate](), dict[str, Facts](), dict.fromkeys(overheads, 0)
+    for name, step in steps.items():
+        census = counted.get(name, Census())
+        if not step.result:
+            inputs = {key: facts[other] for key, other in step.stage.references().items()}
+            with placed(f"stage {name}"):
+                estimates[name] = step.stage.estimate(inputs, limits[name], resources)
+            overheads[name] += estimates[name].other_memory
+            least[name] = max(estimates[name].least_buffers, census.least_buffers)
+        facts[name] = (step.result.facts if step.result else estimates[name].facts) | census.facts
+    needs = [Need(name, overhead, least[name]) for name, overhead in overheads.items()]
+    return Projection(waves, estimates, overheads, limits, needs, footprint)
+
+
+def project(plan: Plan) -> Projection:
+    resources, footprint = plan.recipe.resources, Footprint.now()  # first: what follows may itself load libraries
+    check_targets(plan.recipe, plan.steps, plan.store)
+    projection = _size_up(plan, resources, footprint, {})
+    grown = footprint._replace(coming=Footprint.now().libraries)  # by torch, if a user's model was examined
+    if _overheads(plan, resources, grown) != _overheads(plan, resources, footprint):
+        projection = _size_up(plan, resources, footprint := grown, {})
+    if projection.needs and shortfalls(resources, projection.needs) and (error := refusal(plan, footprint, {})):
+        raise error
+    if estimates := projection.estimates:
+        places, waves = (plan.store.path, resources.scratch or plan.store.path), projection.waves
+        if not has_room([[estimates[name] for name in wave if name in estimates] for wave in waves], *places):
+            projection = replace(projection, waves=[[name] for wave in waves for name in wave])
+        check_disk([[each] for name, each in estimates.items() if not _may_link(plan.steps[name], plan)], *places)
+    return projection
+
+
+def _count(plan: Plan, made: Mapping[str, Result]) -> dict[str, Census]:
+    """Take the census of each stage that is still to run, and of its inputs."""
+    due = {name: step for name, step in plan.steps.items() if not step.result and name not in made}
+    counted = {}
+    for name in {*due, *(other for step in due.values() for other in step.stage.references().values())}:
+        result = made.get(name, plan.steps[name].result)
+        with placed(f"stage {name}"):
+            census = plan.steps[name].stage.census(result)
+        counted[name] = replace(census, facts=result.facts | census.facts) if result else census
+    return counted
+
+
+def refusal(
+    plan: Plan,
+    footprint: Footprint,
+    made: Mapping[str, Result],
+    wave: Sequence[str] = (),
+    shortage: ShortageError | None = None,
+) -> BudgetError | None:
+    """Name figures that are enough for the whole recipe; or none, if the census shows that it fits after all.
+
+    If the stages of a `wave` met a `shortage`, what they need beyond their projection is added for all that follow.
+    """
+    given, counted = plan.recipe.resources, _count(plan, made)
+    needs, extra_overhead, extra_buffers = _size_up(plan, given, footprint, counted).needs, 0, 0
+    if shortage and (own := [each for each in needs if each.stage in wave]):
+        extra_overhead = max(0, shortage.need.overhead - max(each.overhead for each in own))
+        extra_buffers = max(0, shortage.need.buffers - max(each.buffers for each in own))
+    resources, found = given, dict[str, tuple[int, str]]()
+    margin = MARGIN + LEFT_BEHIND * (len(needs) > 1)
+    while True:  # more memory brings more threads, which need more again
+        needs += [
+            Need(stage, overhead + extra_overhead, buffers + extra_buffers)
+            for stage, overhead, buffers in needs
+            if stage not in made
+        ]
+        if not needs or not (more := shortfalls(resources, needs, margin * ("memory" in found))):
+            break
+        found |= more
+        resources = given.model_copy(update={key: least for key, (least, _) in found.items()})
+        needs = _size_up(plan, resources, footprint, counted).needs
+    return BudgetError(name_shortfalls(given, found) + (shortage.remark if shortage else "")) if found else None

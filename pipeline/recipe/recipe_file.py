@@ -1,0 +1,168 @@
+"""A checked recipe: its store, its resources and its graph of stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args
+
+from pydantic import BaseModel, Field, ValidationError
+
+from outcrop.pipeline.base.errors import InputError, suggest
+from outcrop.pipeline.base.parameters import Location, Parameters, local_path
+from outcrop.pipeline.base.sources import find_sources
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.recipe.yaml_document import Document, Place
+from outcrop.pipeline.stage.protocol import Stage
+from outcrop.pipeline.stage.registry import Use, find_use, own_types, stage_types
+from outcrop.pipeline.stage.user_imports import keeping_aside
+from outcrop.pipeline.store.claims import labels_of
+from outcrop.pipeline.store.result import Result
+
+P = TypeVar("P", bound=Parameters)
+
+
+class _Top(Parameters):
+    version: Literal[1] = 1
+    """The version of the recipe format."""
+    store: Location | None = None
+    """The folder for results. By default, the recipe's name ending in `.store`."""
+    resources: Resources | None = None
+    """See [Resources](#resources)."""
+    stages: dict[str, dict[str, Any]] = Field(min_length=1)
+    """Names, each with a `use` and that stage's keys."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    document: Document
+    store: Path
+    resources: Resources
+    stages: dict[str, Stage]  # each after those that it refers to
+    uses: dict[str, Use]
+    opened: dict[str, Result]  # those that other stores hold
+    labels: tuple[str, ...]  # under which the store records what this run leads to
+    points: dict[str, str] = field(default_factory=dict)  # in a sweep, what sets each stage apart from its other runs
+
+    def title(self, name: str) -> str:
+        return f"{name} {self.points[name]}" if name in self.points else name
+
+    def target(self, name: str) -> Path | None:
+        path = self.stages[name].target()
+        return path.with_stem(f"{path.stem}.{self.points[name]}") if path and name in self.points else path
+
+    def select(self, names: Sequence[str]) -> list[str]:
+        """Return the named stages and what they need, in running order; all if none is named."""
+        for name in names:
+            if name not in self.stages:
+                raise InputError(f"{self.document.path} has no stage {name!r}. {suggest(name, self.stages)}")
+        wanted = set(names or self.stages)
+        for name, stage in reversed(self.stages.items()):
+            if name in wanted:
+                wanted.update(stage.references().values())
+        return [name for name in self.stages if name in wanted]
+
+
+@keeping_aside()
+def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, Any] | None = None) -> Recipe:
+    document = Document(local_path(path, "the recipe"))
+    for option, values in (("--set", overrides), ("--sweep", swept or {})):
+        for dotted, value in values.items():
+            document.override(dotted, value, option)
+    top = _validate(_Top, document.values, (), document)
+    uses, stages, opened = {}, {}, {}
+    for name, values in top.stages.items():
+        uses[name] = _use(name, values, document)
+        keys = {key: value for key, value in values.items() if key != "use"}
+        stages[name] = _validate(uses[name].type, keys, ("stages", name), document)
+        with document.blaming("stages", name):
+            if result := stages[name].elsewhere():
+                opened[name] = result
+    _check_names(stages, document)
+    order = _running_order(stages, document)
+    _check_kinds(stages, uses, opened, document)
+    _check_outputs(stages, document)
+    store = top.store or path.absolute().with_suffix(".store")
+    labels, ordered = (
+        labels_of(path, {**overrides, **(swept or {})}, bool(swept)),
+        {name: stages[name] for name in order},
+    )
+    return Recipe(document, store, top.resources or Resources(), ordered, uses, opened, labels)
+
+
+def _use(name: str, values: dict[str, Any], document: Document) -> Use:
+    if "use" not in values:
+        raise document.error(("stages", name), f"`use` is missing. Add one of: {', '.join(sorted(stage_types()))}.")
+    with document.blaming("stages", name, "use"):
+        return find_use(str(values["use"]), document.path.absolute().parent)
+
+
+def _validate(model: type[P], values: Any, place: Place, document: Document) -> P:
+    try:
+        return model.model_validate(values, context={"folder": document.path.absolute().parent})
+    except ValidationError as failure:
+        # A misspelt key also leaves the right one missing; the misspelling is the cause.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        inner = [str(key) for key in error["loc"]]
+        match error["type"]:
+            case "extra_forbidden":
+                problem = f"unknown key {inner[-1]!r}. {suggest(inner[-1], _keys_at(model, inner[:-1]))}"
+            case "missing":
+                problem = "this key is required. Add it."
+            case "value_error":
+                problem = f"{error['ctx']['error']}."
+            case "model_type" | "dict_type":
+                problem = f"expected a mapping of keys to values, got {error['input']!r}."
+            case "path_type":
+                problem = f"expected a path, got {error['input']!r}."
+            case _:
+                problem = f"{error['msg']}, got {error['input']!r}."
+        raise document.error((*place, *inner), problem) from None
+
+
+def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
+    models = [model]
+    for key in (key for key in place if not key.isdigit()):
+        inner = (each.model_fields[key].annotation for each in models if key in each.model_fields)
+        options = [option for annotation in inner for option in (annotation, *get_args(annotation))]
+        models = [option for option in options if isinstance(option, type) and issubclass(option, BaseModel)]
+    return list({field.alias or name for each in models for name, field in each.model_fields.items()})
+
+
+def _check_names(stages: dict[str, Stage], document: Document) -> None:
+    for name, stage in stages.items():
+        for key, other in stage.references().items():
+            if other not in stages:
+                raise document.error(("stages", name, key), f"there is no stage {other!r}. {suggest(other, stages)}")
+
+
+def _running_order(stages: dict[str, Stage], document: Document) -> list[str]:
+    needs = {name: stage.references().values() for name, stage in stages.items()}
+    try:
+        return list(TopologicalSorter(needs).static_order())
+    except CycleError as error:
+        cycle = error.args[1]
+        problem = f"the stages form a cycle: {' -> '.join(cycle)}. Point one of them at a stage outside it."
+        raise document.error(("stages", cycle[0]), problem) from None
+
+
+def _check_kinds(stages: dict[str, Stage], uses: dict[str, Use], opened: dict[str, Result], document: Document) -> None:
+    for name, stage in stages.items():
+        for key, other in stage.references().items():
+            kind, result = stage.takes[key], opened.get(other)
+            if kind not in (result.kinds if result else stages[other].gives):
+                fitting = " or ".join(sorted(use for use, each in own_types().items() if kind in each.gives))
+                found = f"opens a result of {result.use}" if result else f"uses {uses[other].name}"
+                wanted = f"uses {fitting}" if fitting else f"gives {kind!r}"
+                raise document.error(("stages", name, key), f"{other!r} {found}. Name a stage that {wanted}.")
+
+
+def _check_outputs(stages: dict[str, Stage], document: Document) -> None:
+    sources = [(name, source) for name, stage in stages.items() for _, source in find_sources(stage)]
+    taken: dict[Path, str] = {}
+    for name, stage in stages.items():
+        if target := stage.target():
+            inputs = (f"an input of {reader!r}" for reader, source in sources if source.takes_in(target))
+            if clash := "a folder" if target.is_dir() else next(inputs, taken.get(target.resolve())):
+                raise document.error(("stages", name, "to"), f"{target} is {clash}. Choose another file.")
+            taken[target.resolve()] = f"written by {name!r} too"

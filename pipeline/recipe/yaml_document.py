@@ -1,0 +1,130 @@
+"""A recipe's text as plain values, with the place that each key was written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, NodeEvent, ScalarEvent
+from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.reader import ReaderError
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import KIB, format_bytes
+
+MAX_BYTES = 256 * KIB
+MAX_DEPTH = 16
+MAX_VALUES = 20_000  # a long text counts as several
+
+Place = tuple[str, ...]
+
+
+def _check_size(text: str | bytes, origin: str) -> None:
+    """Measure the values as they would be with every alias copied out, before any is built."""
+    anchors: dict[str | None, tuple[int, int]] = {}  # values and levels
+    levels: list[tuple[str | None, int]] = []  # those open: the anchor, and the values before it
+    deepest, count = [0], 0  # for each open level, the levels below it
+    for event in YAML(typ="safe", pure=True).parse(text):
+        values, depth = int(isinstance(event, NodeEvent)), 0
+        if isinstance(event, AliasEvent):
+            values, depth = anchors.get(event.anchor, (1, 0))
+        elif isinstance(event, ScalarEvent):
+            values += len(event.value) // 64
+            anchors[event.anchor] = values, 0
+        elif isinstance(event, CollectionStartEvent):
+            anchors[event.anchor] = 1, MAX_DEPTH  # until it ends, it could only hold itself
+            levels.append((event.anchor, count))
+            deepest.append(0)
+        elif isinstance(event, CollectionEndEvent):
+            (anchor, before), depth = levels.pop(), deepest.pop() + 1
+            anchors[anchor] = count - before, depth
+        count, deepest[-1] = count + values, max(deepest[-1], depth)
+        if len(levels) + depth > MAX_DEPTH or count > MAX_VALUES:
+            raise InputError(
+                f"{origin}, line {event.start_mark.line + 1}: over {MAX_DEPTH} levels or {MAX_VALUES:,} values, the "
+                "limits for a recipe, with its aliases written out. Simplify it."
+            )
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        _check_size(text, origin)
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{origin}, line {mark.line + 1}" if mark else origin
+        problem = getattr(error, "problem", None) or error
+        advice = (
+            "Save it as UTF-8"
+            if isinstance(error, ReaderError)
+            else "Check the quotes and brackets, and indent with plain spaces"
+        )
+        raise InputError(f"{where}: not valid YAML: {problem}. {advice}.") from error
+
+
+def read_yaml(path: Path) -> bytes:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a recipe. Is it the right file?")
+    return path.read_bytes()
+
+
+def _unshared(value: Any) -> Any:
+    """Copy out aliases, so that an override changes one place only."""
+    if isinstance(value, dict):
+        return {str(key): _unshared(item) for key, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
+
+
+class Document:
+    """The values of a recipe file, and of the overrides laid over them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not path.is_file():
+            raise InputError(f"{path}: there is no such recipe file. Check the path.")
+        text = read_yaml(path)
+        self.values = _unshared(parse_yaml(text, str(path)))
+        if not isinstance(self.values, dict):
+            raise InputError(f"{path}: a recipe is a mapping with the keys `version`, `store` and `stages`.")
+        root = YAML(typ="safe", pure=True).compose(text)
+        self._origins = {place: f"{path}, line {line}" for place, line in _lines(root, ())}
+
+    def override(self, dotted: str, value: Any, option: str) -> None:
+        *parents, last = dotted.split(".")
+        origin = f"{option} {dotted}"
+        mapping = self.values
+        for depth, key in enumerate(parents, 1):
+            if mapping.get(key) is None:
+                mapping[key] = {}
+                self._origins[tuple(parents[:depth])] = origin
+            if not isinstance(mapping[key], dict):
+                whole = ".".join(parents[:depth])
+                raise InputError(f"{origin}: {whole} is not a mapping. Set it whole: --set '{whole}={{{last}: ...}}'.")
+            mapping = mapping[key]
+        mapping[last] = _unshared(value)
+        place = (*parents, last)
+        self._origins = {key: old for key, old in self._origins.items() if key[: len(place)] != place}
+        self._origins[place] = origin
+
+    def error(self, place: Sequence[str], problem: str) -> InputError:
+        """Return an error that points at `place`, or at the nearest key above it that was written."""
+        prefixes = (tuple(place[:length]) for length in range(len(place), 0, -1))
+        origin = next((self._origins[prefix] for prefix in prefixes if prefix in self._origins), str(self.path))
+        return InputError(": ".join(filter(None, [origin, ".".join(place), problem])))
+
+    @contextmanager
+    def blaming(self, *place: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.error(place, str(error)) from error
+
+
+def _lines(node: Node, place: Place) -> Iterator[tuple[Place, int]]:
+    if isinstance(node, MappingNode):
+        for key, value in node.value:
+            inner = (*place, str(key.value))
+            yield inner, key.start_mark.line + 1
+            if key.value != "<<":
+                yield from _lines(value, inner)

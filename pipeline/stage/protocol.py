@@ -1,0 +1,183 @@
+"""The stage protocol: typed keys, references to other stages, an estimate and a run method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from outcrop.pipeline.base.errors import InputError, OutcropError
+from outcrop.pipeline.base.files import to_json
+from outcrop.pipeline.base.parameters import Parameters
+from outcrop.pipeline.memory.resources import Resources
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.stage.context import Context
+    from outcrop.pipeline.stage.report_content import Entry, Section
+    from outcrop.pipeline.store.result import Result
+
+Facts = dict[str, Any]  # JSON values that describe a result to the stages after it
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a stage would do, worked out from file headers and its inputs' facts."""
+
+    facts: Facts
+    schedule: str
+    least_buffers: int  # below this the stage refuses
+    buffers: int
+    store_bytes: int
+    scratch_bytes: int = 0
+    other_memory: int = 0  # neither graph data nor libraries, such as a model's weights
+    device_bytes: int = 0  # on a GPU
+    rough: bool = False  # it rests on the length of a text file, and so do those after it
+
+
+@dataclass(frozen=True)
+class Census:
+    """What only a pass over the data tells. It takes precedence over an `Estimate`."""
+
+    facts: Facts = field(default_factory=dict)
+    least_buffers: int = 0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    facts: Facts = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)
+    files: list[str] = field(default_factory=list)  # in the result's folder, and meant for the user
+
+    def __post_init__(self) -> None:
+        try:
+            to_json([self.facts, self.metrics])
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"its metrics or facts are not JSON ({error}). Give finite numbers, text, lists or None."
+            ) from error
+
+
+@dataclass(frozen=True)
+class Export:
+    """Where a stage writes its `target`, and what it may use meanwhile."""
+
+    path: Path
+    scratch: Path  # a folder that is removed afterwards
+    room: int  # bytes of memory, beyond a batch
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `outcrop doctor`."""
+
+    name: str
+    text: str
+    value: Any  # the same as JSON
+    ok: bool = True
+
+    @classmethod
+    def of_check(cls, name: str, agrees: bool, detail: str = "") -> Finding:
+        verdict = "agrees with its reference" if agrees else "DIFFERS from its reference"
+        return cls(name, f"{verdict}: {detail}" if detail else verdict, agrees, agrees)
+
+    @classmethod
+    def of_error(cls, name: str, error: Exception) -> Finding:
+        cause = str(error) if isinstance(error, OutcropError) else f"{type(error).__name__}: {error}"
+        return cls(name, f"FAILED: {cause}", False, False)
+
+
+def attempt(name: str, find: Callable[..., Finding | Iterable[Finding]], *arguments: Any) -> Iterator[Finding]:
+    """Yield what `find(*arguments)` finds. If it raises, end with a failed finding of this name, so others can run."""
+    try:
+        found = find(*arguments)
+        yield from [found] if isinstance(found, Finding) else found
+    except Exception as error:
+        yield Finding.of_error(name, error)
+
+
+class Stage(Parameters):
+    """One step of a recipe. The fields of a subclass are its keys.
+
+    The module that defines a stage is imported even when its result is reused, so it must be quick to import.
+    A stage defines `run`, or else `load`, which imports its work before the budget is measured.
+    """
+
+    version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
+    revision: ClassVar[int] = 0  # raise it when a fault is mended that only some results had; see `doubt`
+    takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
+    gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
+    spreads: ClassVar[bool] = False  # its tasks can run on a cluster
+    unkeyed: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
+
+    def references(self) -> dict[str, str]:
+        return {key: getattr(self, key) for key in self.takes}
+
+    def libraries(self, resources: Resources) -> set[str]:
+        """Name the large libraries that `load` imports, so that their memory can be projected."""
+        return {"numba"}
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        return Estimate({}, "this stage gives no estimate", least_buffers=0, buffers=0, store_bytes=0)
+
+    def census(self, result: Result | None) -> Census:
+        """Count what the estimate guesses, in the stage's files or else its result. Only a refusal waits for this."""
+        return Census()
+
+    def run(self, context: Context) -> Outcome:
+        raise InputError(f"{type(self).__name__} has no `run(self, context)`. Define it.")
+
+    def load(self) -> Callable[[Any, Context], Outcome]:
+        """Import and return the function that runs this stage. The budget is set after this, from what is left."""
+        return type(self).run
+
+    def doubt(self, result: Result) -> str | None:
+        """Say why a stored result of a lower `revision` may be wrong, or return None if it is known to be right.
+
+        A doubted result is made again under its key. If it comes out the same, what was built on it stays.
+        """
+        return "a fault of this stage has been mended since"
+
+    def elsewhere(self) -> Result | None:
+        """Return the result, if it is one that another store holds. The stage then never runs."""
+        return None
+
+    def target(self) -> Path | None:
+        """Return the file that `export` writes, outside the store."""
+        return None
+
+    def has_form(self, path: Path) -> bool:
+        """Tell whether a file is what `export` could have written, with any keys. No other file is replaced."""
+        return False
+
+    def export(self, result: Result, to: Export) -> None:
+        """Write the `target` from a finished result."""
+        raise NotImplementedError
+
+    def when_reused(self, result: Result, title: str) -> None:
+        """Leave outside the store what a run would have, beside the `target`."""
+
+    @classmethod
+    def headline(cls, metrics: Mapping[str, Any]) -> dict[str, float]:
+        """Return the figures by which results are compared."""
+        return {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+
+    @classmethod
+    def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
+        """Say what a report shows of a store's results of this type."""
+        return ()
+
+    @classmethod
+    def open(cls, result: Result) -> Any:
+        """Return the object that `open_store` gives for a result of this stage."""
+        return result
+
+    @classmethod
+    def starter(cls, folder: Path) -> str | None:
+        """Return the text of a first recipe for the files in a folder, if such a recipe begins with this stage."""
+        return None
+
+    @classmethod
+    def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
+        """Check that this machine can run the stage, using `folder` for scratch."""
+        return ()

@@ -1,0 +1,175 @@
+"""Tasks on a dask.distributed cluster whose workers share the store's file system."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any, Self
+from uuid import uuid4
+
+import distributed
+
+from outcrop.pipeline.base.errors import BudgetError, ClusterError, InputError, OutcropError, WorkerError
+from outcrop.pipeline.base.files import to_json
+from outcrop.pipeline.base.sizes import format_bytes
+from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.execution.stage_runner import Work, package_of
+from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.store.keys import Keyed
+from outcrop.pipeline.tasks.journal import code_version
+from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, run_task
+from outcrop.pipeline.tasks.workers import Call, Crew, Finished
+
+CONNECT_SECONDS, POLL_SECONDS = 8, 2
+WORKER_SECONDS = 60  # without any worker, before giving up
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[Any]:
+    """Yield a client of the scheduler at `address`, or else the active one."""
+    if address is None:
+        yield distributed.default_client()
+        return
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"cannot reach a Dask scheduler at {address} ({error}). Start one with `dask scheduler`, or mend or "
+            "remove `resources.cluster`."
+        ) from error
+    with client:
+        yield client
+
+
+def _sealed(call: Call) -> Call:
+    """A worker that cannot unpickle a task dies. This way the task fails, and the worker can be asked why."""
+    data = distributed.protocol.pickle.dumps(call)
+    return lambda: pickle.loads(data)()
+
+
+class Cluster(Crew):
+    """`threads` counts those of all workers, and a budget is what any one of them may hold."""
+
+    def __init__(self, client: Any, works: Sequence[Work], resources: Resources) -> None:
+        """Check that every worker runs this code."""
+        try:
+            client.wait_for_workers(1, timeout=WORKER_SECONDS)
+        except TimeoutError as error:
+            raise OutcropError(
+                f"the cluster has no worker after {WORKER_SECONDS} s. Start some with `dask worker`."
+            ) from error
+        package = package_of(works[0])
+        self._client = client
+        self._needed = Requirements(package, code_version(package), tuple(work.__module__ for work in works))
+        sizes = self._inspect()
+        super().__init__(resources, sum(size.threads for size in sizes), 0)
+        self._each, self._workers = min(size.buffers for size in sizes), len(sizes)
+        self._needed = replace(self._needed, overhead=min(size.overhead for size in sizes))
+
+    def _inspect(self) -> list[Size]:
+        """Check the workers that are there now. One that has just died does not count."""
+        answers = self._client.run(inspect, self._needed, on_error="return")
+        for address, answer in answers.items():
+            if isinstance(answer, WorkerError):
+                raise answer
+            if isinstance(answer, Exception) and not isinstance(answer, OSError):
+                raise WorkerError(
+                    f"the worker {address} fails with {answer!r}. Give it this Outcrop, {self._needed.code}, and "
+                    "restart it."
+                )
+        if not (sizes := [answer for answer in answers.values() if isinstance(answer, Size)]):
+            raise ClusterError("no worker of the cluster answers. See their logs, and run again.")
+        return sizes
+
+    def __str__(self) -> str:
+        return (
+            f"on {self._workers} worker(s) with {self.threads} thread(s), {format_bytes(self.budget().limit)} for each"
+        )
+
+    def budget(self) -> Budget:
+        return _ThreadBudget(self._resources, self._each)
+
+    @property
+    def sharing(self) -> int:
+        return 1
+
+    def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
+        notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
+        for note in notes:
+            note.write_text(to_json({str(path): entry for path, entry in files.items()}))
+        crew = copy(self)
+        crew._needed = replace(self._needed, notes=notes, sources=tuple(sources))
+        crew._inspect()
+        return crew
+
+    def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
+        name, ended = label.replace(" ", "-"), SimpleQueue[Any]()
+        pending = {
+            self._client.submit(_sealed(partial(run_task, self._needed, each, call)), key=f"{name}-{uuid4().hex}"): at
+            for at, call in enumerate(calls)
+        }
+        failure: Exception | None = None
+        try:
+            for future in pending:
+                future.add_done_callback(ended.put)
+            # After a failure the rest still end, so that none writes into a folder that is being removed.
+            while pending:
+                future = self._next(ended)
+                try:
+                    finished(pending[future], future.result())
+                except Exception as error:
+                    failure = failure or error
+                del pending[future]
+                future.release()
+        finally:
+            for future in pending:
+                future.release()
+        if isinstance(failure, distributed.KilledWorker):
+            raise ClusterError(
+                f"several workers died while {label}. See their logs; they may need more memory."
+            ) from failure
+        if isinstance(failure, CancelledError):
+            raise ClusterError(f"the scheduler was lost while {label}. Start it, and run again.") from failure
+        if failure and not isinstance(failure, OutcropError):
+            self._inspect()  # a worker with another Outcrop may have joined, and been unable to load its task
+        if failure:
+            raise failure
+
+    def _next(self, ended: SimpleQueue[Any]) -> Any:
+        """A task may take any time, as long as there are workers."""
+        staffed = monotonic()
+        while monotonic() - staffed < WORKER_SECONDS:
+            if self.stopping.is_set():
+                raise KeyboardInterrupt
+            with suppress(Empty):
+                return ended.get(timeout=POLL_SECONDS)
+            with suppress(OSError):
+                staffed = monotonic() if self._client.nthreads() else staffed
+        raise ClusterError(f"the cluster has had no worker for {WORKER_SECONDS} s. Start some, and run again.")
+
+
+class _ThreadBudget(Budget):
+    """The buffers of one thread of a worker."""
+
+    def __init__(self, resources: Resources, each: int) -> None:
+        super().__init__(resources, 0)
+        self._each = each
+
+    @property
+    def limit(self) -> int:
+        left = max(0, self._each - self._overhead)
+        return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
+
+    def require(self, count: int, remark: str = "") -> None:
+        if count > self.free:
+            raise BudgetError(
+                f"a task needs {format_bytes(self.held + count)}, and a thread has {format_bytes(self.limit)}. "
+                "Give the workers more memory or fewer threads, or raise `resources.buffers` if it is set." + remark
+            )

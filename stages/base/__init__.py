@@ -1,0 +1,1 @@
+"""What several stages share as stages: their base classes, and the `Graph` that users open."""

@@ -1,0 +1,42 @@
+"""The base class of stages whose result is a graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.stage.protocol import Census, Stage
+from outcrop.stages.graph.jit.libraries import kernel_libraries
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.memory.resources import Resources
+    from outcrop.pipeline.store.result import Result
+
+
+def census_of(graph: Result) -> Census:
+    from outcrop.stages.io.ids.counts import count_stored
+
+    return Census({"index_bytes": count_stored(graph.cold("ids")).index_bytes})
+
+
+class GraphStage(Stage):
+    """A stage whose result is a graph."""
+
+    spreads = True
+
+    def libraries(self, resources: Resources) -> set[str]:
+        return kernel_libraries(type(self).__module__.rpartition(".")[2])
+
+    def census(self, result: Result | None) -> Census:
+        return census_of(result) if result else Census()
+
+    @classmethod
+    def open(cls, result: Result) -> Any:
+        from outcrop.stages.base.stored_graph import Graph
+
+        return Graph(result)
+
+
+def task_buffers(buffers: int, threads: int, fixed: int, data: int) -> int:
+    """Project what tasks hold at once when each needs `fixed` bytes and they work through `data` bytes."""
+    return min(buffers, threads * (fixed + max(LEAST_ROOM, min(MOST_ROOM, data))))

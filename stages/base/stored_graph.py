@@ -1,0 +1,120 @@
+"""A stored graph, as `open_store` gives it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.store.chunks import CHUNK_BYTES
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.base.node_values import NodeValues
+from outcrop.stages.graph.codes import ProductCodes
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.features import dense_features
+
+
+class Graph:
+    """Rows come in ingest order. All but `features` load into memory, outside any budget.
+
+    Where nodes were merged, a row is a group, and the groups come in the order of their first nodes.
+    """
+
+    def __init__(self, result: Result) -> None:
+        self._result = result
+        self._facts = GraphFacts(**result.facts)
+
+    def __repr__(self) -> str:
+        return f"Graph(nodes={self._facts.nodes}, edges={self._facts.edges}, features={self._facts.features})"
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The user's id of each row; for a group, that of its first node."""
+        ids = self._result.cold("ids").load()
+        return ids[np.unique(self.groups, return_index=True)[1]] if self._facts.members else ids
+
+    @property
+    def groups(self) -> np.ndarray:
+        """The row of each node that was ingested."""
+        if self._facts.members:
+            return self._result.cold("groups").load().astype(np.int64)
+        return np.arange(self._facts.nodes)
+
+    @property
+    def feature_names(self) -> list[str] | None:
+        """The name of each column of `features`, if they came from named columns of a table."""
+        return self._result.cold("feature_names").load().tolist() if self._result.has("feature_names") else None
+
+    def _read_features(self, low: int, high: int) -> np.ndarray:
+        rows = dense_features(self._result).read(low, high)
+        return ProductCodes.stored(self._result).decode(rows) if self._facts.span else rows
+
+    @property
+    def features(self) -> Any:
+        """A Dask array of shape (nodes, features), or None."""
+        import dask
+        import dask.array
+
+        if not self._facts.features:
+            return None
+        stored = dense_features(self._result)
+        dtype = np.float32 if self._facts.span else stored.dtype
+        return dask.array.concatenate(
+            [
+                dask.array.from_delayed(
+                    dask.delayed(self._read_features)(low, high), (high - low, self._facts.features), dtype
+                )
+                for low, high in ranges(0, len(stored), max(1, CHUNK_BYTES // (4 * self._facts.features)))
+            ]
+        )
+
+    def _edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        weights = (
+            self._result.raw("edge_weights").read().astype(np.float32, copy=False) if self._facts.weighted else None
+        )
+        return self._result.raw("edge_offsets").read(), self._result.raw("edge_sources").read(), weights
+
+    def to_scipy(self) -> Any:
+        """Return the adjacency as a CSR array indexed [src, dst]."""
+        from scipy import sparse
+
+        offsets, sources, weights = self._edges()
+        values = np.ones(len(sources), np.float32) if weights is None else weights
+        return sparse.csc_array((values, sources, offsets), shape=(self._facts.nodes,) * 2).tocsr()
+
+    def to_pyg(self) -> Any:
+        """Return a PyG `Data` with `edge_index`, and those of `edge_weight`, `x`, `y` and the masks that exist.
+
+        Where nodes were merged, `y` and the masks are the original nodes', and `group` has the row of each.
+        """
+        import torch
+        from torch_geometric.data import Data
+
+        offsets, sources, weights = self._edges()
+        arrays = {"edge_index": np.stack([sources, np.repeat(np.arange(self._facts.nodes), np.diff(offsets))])}
+        if weights is not None:
+            arrays["edge_weight"] = weights
+        if self._facts.members:
+            arrays["group"] = self.groups
+        arrays |= NodeValues(self._result, math.inf).of(slice(None))
+        return Data(num_nodes=self._facts.nodes, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def neighbor_loader(
+        self,
+        num_neighbors: Sequence[int],
+        input_nodes: Any = None,
+        *,
+        batch_size: int = 1,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        replace: bool = False,
+        weighted: bool = False,
+        seed: int = 0,
+        buffers: int | str | None = None,
+    ) -> Any:
+        """Return an iterable of sampled mini-batches, each a PyG `Data`, that holds at most `buffers` of the graph."""
+        from outcrop.stages.base.neighbor_loader import NeighborLoader
+
+        keys = {"replace": replace, "weighted": weighted, "seed": seed}
+        return NeighborLoader(self._result, num_neighbors, input_nodes, batch_size, shuffle, drop_last, buffers, **keys)

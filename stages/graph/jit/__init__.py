@@ -1,0 +1,1 @@
+"""What numba kernels are written with: decorators, intrinsics and the random number generator."""

@@ -1,0 +1,26 @@
+"""What loading a stage's kernels adds to the process. Planning asks, so this does not import numba."""
+
+import os
+import sys
+from pathlib import Path
+
+from outcrop.pipeline.base.compile_cache import can_write
+
+STAGES = Path(__file__).parents[2]
+CUDA_LIBRARIES = "torch", "cupy"
+
+
+def _is_cached(source: Path) -> bool:
+    indexes = source.parent.glob(f"__pycache__/{source.stem}.*.py{sys.version_info[0]}{sys.version_info[1]}.nbi")
+    return any(index.stat().st_mtime >= source.stat().st_mtime for index in indexes)
+
+
+def kernel_libraries(folder: str) -> set[str]:
+    """Count on compiling, unless numba's cache lies beside each source of kernels under this folder of `stages`.
+
+    numba does not read a cache that it cannot write to.
+    """
+    sources = (path for path in (STAGES / folder).rglob("*.py") if b"\n@kernel" in path.read_bytes())
+    beside = not os.environ.get("NUMBA_CACHE_DIR") and can_write(STAGES / folder / "__pycache__")
+    cached = beside and all(map(_is_cached, sources))
+    return {"numba"} if cached else {"numba", "compiler"}

@@ -1,0 +1,1 @@
+"""The external sort that builds every stored graph's edges and tiles."""

@@ -1,0 +1,226 @@
+"""Put a sparse matrix's entries in row order, on disk, merging and mirroring them as asked.
+
+An entry's key is (row × width + column) × 2, plus 1 if it is a mirrored copy. Equal entries keep the order of their
+sources, and their weights add in float64 in that order, so the outcome is the same at any budget and thread count.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from numba import boolean, float32, float64, int32, int64
+
+from outcrop.pipeline.base.sizes import ranges, round_up
+from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.sort.runs import (
+    END,
+    NO_VALUES,
+    ROOM_PER_RUN,
+    Run,
+    combine,
+    key_ranges,
+    merge,
+    sorting_bytes,
+    write_run,
+)
+
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and weights, which are empty if there are none
+EntrySource = Callable[[int], Iterator[Entries]]  # takes the bytes that it may hold
+
+LEAST_PER_TASK = 1 << 18  # fewer entries are not worth a task of their own
+MOST_PER_TASK = 1 << 27  # so that a crash loses seconds
+
+
+@dataclass(frozen=True)
+class Rules:
+    width: int  # columns of the matrix
+    weighted: bool
+    merge: bool = False  # repeats become one entry, and their weights add
+    mirror: bool = False  # add each entry's reverse, loops excepted; when merging, a pair keeps its larger weight
+    drop_loops: bool = False
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The entries of one range of keys. A row may be listed several times running, and in the next segment too."""
+
+    repeats: int  # as found, before mirroring, merging and dropping
+    loops: int
+    rows: DiskArray
+    counts: DiskArray
+    columns: DiskArray
+    weights: DiskArray
+
+
+@dataclass(frozen=True)
+class SortedEntries:
+    segments: list[Segment]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.columns))
+
+    @property
+    def columns(self) -> list[DiskArray]:
+        return [segment.columns for segment in self.segments]
+
+    @property
+    def weights(self) -> list[DiskArray]:
+        return [segment.weights for segment in self.segments if len(segment.weights)]
+
+    def offsets(self, low: int, high: int, room: int) -> np.ndarray:
+        """Return the CSR offsets of rows [low, high), starting from 0."""
+        offsets = np.zeros(high - low + 1, np.int64)
+        for segment in self.segments:
+            span = room // 32, segment.rows.search(low), segment.rows.search(high)
+            for rows, counts in zip(segment.rows.batches(*span), segment.counts.batches(*span), strict=True):
+                np.add.at(offsets, rows - (low - 1), counts)
+        return np.cumsum(offsets, out=offsets)
+
+    def delete_rows(self) -> None:
+        """Free what only `offsets` reads."""
+        for segment in self.segments:
+            segment.rows.delete()
+            segment.counts.delete()
+
+    def delete(self) -> None:
+        self.delete_rows()
+        for segment in self.segments:
+            segment.columns.delete()
+            segment.weights.delete()
+
+
+def task_count(tasks: Tasks, entries: int) -> int:
+    return max(1, min(round_up(entries // MOST_PER_TASK + 1, tasks.width), entries // LEAST_PER_TASK))
+
+
+def sort_entries(
+    tasks: Tasks, label: str, sources: Sequence[EntrySource], rules: Rules, *, expected: int, fixed: int = 0
+) -> SortedEntries:
+    """Sort about `expected` entries, from sources that each hold `fixed` bytes besides their batches."""
+    useful = 4 * expected * sorting_bytes(rules.weighted) * (1 + rules.mirror)
+    writers = [partial(_write_runs, source, rules, tasks.scratch) for source in sources]
+    runs = list(chain.from_iterable(tasks.run(f"sorting {label}", writers, fixed=fixed, useful=useful)))
+
+    count = task_count(tasks, sum(len(run.keys) for run in runs))
+    while len(runs) > (fan_in := tasks.even_room() // ROOM_PER_RUN):
+        groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
+        old, runs = runs, tasks.run(f"combining {label}", groups, least=fan_in * ROOM_PER_RUN)
+        for run in old:
+            run.delete()
+
+    mergers = [partial(_write_segment, runs, low, high, rules, tasks.scratch) for low, high in key_ranges(runs, count)]
+    segments = tasks.run(f"merging {label}", mergers, least=len(runs) * ROOM_PER_RUN, useful=useful)
+    for run in runs:
+        run.delete()
+    return SortedEntries(segments)
+
+
+def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> list[Run]:
+    capacity = room // 2 // sorting_bytes(rules.weighted)
+    keys, values = np.empty(capacity, np.int64), np.empty(capacity if rules.weighted else 0, np.float32)
+    runs, filled = [], 0
+    for rows, columns, weights in source(room // 4):
+        rows, columns = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(columns, np.int64)
+        done = 0
+        while done < len(rows):
+            done, filled = _encode(rows, columns, weights, done, rules.width, rules.mirror, keys, values, filled)
+            if done < len(rows):
+                runs.append(write_run(folder, keys[:filled], values[:filled], room // 8))
+                filled = 0
+    if filled:
+        runs.append(write_run(folder, keys[:filled], values[:filled], room // 8))
+    return runs
+
+
+@kernel(given(int64), given(int64), given(float32), int64, int64, boolean, int64[::1], float32[::1], int64)
+def _encode(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    done: int,
+    width: int,
+    mirror: bool,
+    keys: np.ndarray,
+    values: np.ndarray,
+    filled: int,
+) -> tuple[int, int]:
+    """Append entries from `done` on as keys, until either side runs out. Return how far each side got."""
+    while done < len(rows) and filled + 2 <= len(keys):
+        row, column = rows[done], columns[done]
+        keys[filled], keys[filled + 1] = (row * width + column) * 2, (column * width + row) * 2 + 1
+        if len(values):
+            values[filled] = values[filled + 1] = weights[done]
+        filled += 2 if mirror and row != column else 1
+        done += 1
+    return done, filled
+
+
+def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: Path, room: int) -> Segment:
+    size = room // 2 // (48 + sorting_bytes(rules.weighted))
+    dtypes = (np.int64, np.int64, np.int32, np.float32)
+    rows, counts, columns, weights = (np.empty(size, dtype) for dtype in dtypes)
+    spools = [Spool(folder, dtype, room // 16) for dtype in dtypes]
+    state, sums = np.array([-1, 0, 0]), np.zeros(2)
+    for keys, values in chain(merge(runs, low, high, size), [(np.array([END]), NO_VALUES)]):
+        listed, written = _collapse(
+            keys, values, rules.width, rules.merge, rules.drop_loops, state, sums, rows, counts, columns, weights
+        )
+        parts = rows[:listed], counts[:listed], columns[:written], weights[: written if rules.weighted else 0]
+        for spool, part in zip(spools, parts, strict=True):
+            spool.append(part)
+    return Segment(int(state[1]), int(state[2]), *(spool.close() for spool in spools))
+
+
+@kernel(
+    *(given(int64), given(float32), int64, boolean, boolean, int64[::1], float64[::1]),
+    *(int64[::1], int64[::1], int32[::1], float32[::1]),
+)
+def _collapse(
+    keys: np.ndarray,
+    values: np.ndarray,
+    width: int,
+    merging: bool,
+    drop_loops: bool,
+    state: np.ndarray,
+    sums: np.ndarray,
+    rows: np.ndarray,
+    counts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+) -> tuple[int, int]:
+    """Turn sorted keys into counted rows and their entries, and return how many of each were written.
+
+    An entry is written when the next one shows that it is complete, so the last key must be END. Between calls,
+    `state` holds the last key and the repeats and loops found, and `sums` the open entry's weight in each direction.
+    """
+    last, listed, written = state[0], 0, 0
+    row = max(last, 0) // 2 // width
+    for index in range(len(keys)):
+        key = keys[index]
+        if last < 0 or not (merging and key >> 1 == last >> 1):
+            column = (last >> 1) - row * width
+            if last >= 0 and not (drop_loops and column == row):
+                if listed == 0 or rows[listed - 1] != row:
+                    rows[listed], counts[listed] = row, 0
+                    listed += 1
+                counts[listed - 1] += 1
+                columns[written], weights[written] = column, max(sums[0], sums[1])
+                written += 1
+            sums[0] = sums[1] = -np.inf
+        if key == END:
+            break
+        if key >> 1 >= (row + 1) * width:
+            row = (key >> 1) // width
+        if len(values):
+            sums[key & 1] = values[index] + (sums[key & 1] if merging and key == last else 0.0)
+        if not key & 1:
+            state[1] += key == last
+            state[2] += key >> 1 == row * width + row
+        last = key
+    state[0] = last
+    return listed, written

@@ -1,0 +1,1 @@
+"""Tables and arrays, read from users' files and written to them."""

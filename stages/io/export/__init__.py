@@ -1,0 +1,1 @@
+"""Write a result as a Parquet or CSV table, under the user's ids."""

@@ -1,0 +1,70 @@
+"""What every dense array offers, and how it passes for a table."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.stages.io.formats.table import Batch, Part, Table
+
+MOST_COLUMNS = 1 << 17  # of an array that is read as a table, each of which takes memory outside the budget
+
+
+class Array:
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    seekable = True  # False where it can only be read from its start, by one reader
+    working_bytes = 0  # what a reader holds, however few rows it asks for
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
+        """Yield rows [low, high) as matrices."""
+        raise NotImplementedError
+
+    def transposed(self) -> "Array":
+        raise NotImplementedError
+
+    def place(self, row: int, column: int) -> str:
+        return f"{self.path}, row {row}, column {column} (from 0)"
+
+
+def check_plain(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    if dtype.kind not in "biufUST":
+        raise InputError(f"{name} holds {dtype}, not plain numbers or text. Convert it with astype and save it again.")
+    if len(shape) not in (1, 2):
+        raise InputError(f"{name} has shape {shape}; expected one or two dimensions. Reshape it.")
+
+
+def to_arrow(values: np.ndarray) -> pa.Array:
+    if values.dtype.kind == "T":
+        return pa.array(values.tolist(), pa.string())
+    plain = {"S": str, "e": np.float32, "g": np.float64}.get(values.dtype.char, values.dtype.newbyteorder("="))
+    return pa.array(np.ascontiguousarray(values, plain))
+
+
+class ArrayTable(Table):
+    def __init__(self, array: Array) -> None:
+        if array.width > MOST_COLUMNS:
+            raise InputError(
+                f"{array.path} has shape {array.shape}, and a table at most {MOST_COLUMNS:,} columns. "
+                "Give it a row for each item: save its transpose, or a vector."
+            )
+        self.path, self.names, self.rows, self.array = array.path, [""] * array.width, array.shape[0], array
+        self.working_bytes = array.working_bytes
+
+    def parts(self, count: int) -> list[Part | None]:
+        return list(ranges(0, self.rows, max(1, ceil_div(self.rows, count)))) if self.array.seekable else [None]
+
+    def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
+        first, high = part or (0, self.rows)
+        for batch in self.array.batches(first, high, max(1, rows * 8 // max(8, self.array.dtype.itemsize))):
+            yield first, [to_arrow(batch[:, column]) for column in columns]
+            first += len(batch)

@@ -1,0 +1,109 @@
+"""Columns of numbers in a table, and columns of equally long lists, side by side as an array."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.cells import as_numbers, is_list
+from outcrop.stages.io.formats.table import Table
+
+
+def first_cells(table: Table, columns: Sequence[int]) -> list[pa.Array]:
+    """Return each column's first cell that is not empty, if it has one among those of a typed table."""
+    found = [pa.nulls(0) for _ in columns]
+    for _, batch in table.batches(columns, 16) if table.typed else ():
+        found = [old if len(old) else new.drop_null()[:1] for old, new in zip(found, batch, strict=True)]
+        if all(len(cell) or not is_list(cell) for cell in found):
+            break
+    return found
+
+
+class ColumnArray(Array):
+    """A missing value reads as NaN. `rows` is how many the table must have."""
+
+    seekable = False
+
+    def __init__(self, table: Table, columns: Sequence[int], rows: int, what: str) -> None:
+        self.table, self.columns, self._what = table, list(columns), what
+        samples = first_cells(table, columns)
+        self._widths = [len(cell[0]) if is_list(cell) and len(cell) else 1 for cell in samples]
+        self._lists = list(map(is_list, samples))
+        self._ends = list(accumulate(self._widths))
+        types = {cell.type.value_type if is_list(cell) else cell.type for cell in samples}
+        for column, cell in zip(columns, samples, strict=True):
+            inner = cell.type.value_type if is_list(cell) else cell.type
+            if pa.types.is_nested(inner) or pa.types.is_temporal(inner):
+                raise InputError(
+                    f"{table.path}: {table.describe(column)} holds {cell.type}. Give numbers or lists of them."
+                )
+        self.path, self.shape = table.path, (rows, self._ends[-1])
+        self.dtype = np.dtype(np.float16 if types == {pa.float16()} else np.float64)
+        self.working_bytes = table.working_bytes
+
+    def names(self) -> list[str]:
+        """Name each column of the array; a list `feat` gives `feat[0]`, `feat[1]` and so on."""
+        names = [self.table.names[column] or f"column {column}" for column in self.columns]
+        return [
+            f"{name}[{at}]" if listed else name
+            for name, width, listed in zip(names, self._widths, self._lists, strict=True)
+            for at in range(width)
+        ]
+
+    def place(self, row: int, column: int) -> str:
+        return f"{self.table.place(row)}, {self.table.describe(self.columns[bisect_right(self._ends, column)])}"
+
+    def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
+        assert (low, high) == (0, self.shape[0]), "a table is read whole"
+        table, done = self.table, 0
+        if table.typed:
+            blocks = (self._typed(cells, first) for first, cells in table.batches(self.columns, rows))
+        else:
+            blocks = (self._parsed(cells, first) for first, cells in table.end_to_end(self.columns, max(1, rows // 2)))
+        for block in blocks:
+            if (done := done + len(block)) <= high:
+                yield block
+        if done != high:
+            raise InputError(f"{self.path} has {done} rows, but there are {high} nodes. Give one row for each node.")
+
+    def _parsed(self, cells: pa.Array, first: int) -> np.ndarray:
+        count = len(cells) // len(self.columns)
+
+        def place(at: int) -> str:
+            return self.place(first + at % count, at // count)
+
+        return self.numbers(cells, place).reshape(-1, count).T
+
+    def numbers(self, cells: pa.Array, place: Callable[[int], str]) -> np.ndarray:
+        return as_numbers(cells, self.table, place, self._what)
+
+    def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
+        blocks = [
+            self._block(each, first, end - width, width)
+            for each, end, width in zip(cells, self._ends, self._widths, strict=True)
+        ]
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
+
+    def _block(self, cells: pa.Array, first: int, column: int, width: int) -> np.ndarray:
+        if is_list(cells):
+            if (wrong := pc.not_equal(pc.list_value_length(cells), width)).true_count:
+                row = pc.index(wrong, True).as_py()
+                raise InputError(
+                    f"{self.place(first + row, column)}: the list has {len(cells[row])} values, and the first has "
+                    f"{width}. Make them equally long."
+                )
+            if cells.null_count:
+                block = np.full((len(cells), width), np.nan)
+                block[cells.is_valid().to_numpy(zero_copy_only=False)] = self._block(
+                    cells.drop_null(), first, column, width
+                )
+                return block
+            cells = cells.flatten()
+        if pa.types.is_floating(cells.type) and not cells.null_count:
+            return cells.to_numpy().reshape(-1, width)
+        return self.numbers(cells, lambda at: self.place(first + at // width, column)).reshape(-1, width)

@@ -1,0 +1,186 @@
+"""How a recipe names the files of a graph, and the columns in them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from glob import iglob
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.parameters import Count, Number, Parameters, Seed, Whole
+from outcrop.pipeline.base.sources import Source
+
+Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
+SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
+    ".npy": "npy",
+    ".npz": "npz",
+}
+# Text may start with PAR1, which is a gene. In Parquet, the tag of a Thrift field follows.
+MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", b"\x93NUMP": "npy"}
+ARRAYS = ("npy", "npz", "zarr", "raw")
+FOREIGN = {
+    **dict.fromkeys(
+        (".pt", ".pth", ".pkl", ".pickle", ".gpickle"), "a pickle, which could run code and is never loaded"
+    ),
+    **dict.fromkeys(
+        (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"), "not a format that is read"
+    ),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
+}
+KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
+ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def zarr_files(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder. Unlike `rglob`, `glob` follows links, as Zarr does."""
+    names = iglob("**", root_dir=folder, recursive=True, include_hidden=True)
+    return filter(Path.is_file, map(folder.joinpath, names))
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple | None) else [value]
+
+
+def _first_bytes(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:  # whoever reads it says what is wrong
+        return file.read(5)
+    return b""
+
+
+class File(Source):
+    format: Format | None = None  # by default from the name or the first bytes; text if neither says
+    header: bool | None = None  # whether text names its columns
+    delimiter: Annotated[str, Field(pattern=r"^[\t !#-/:-@\[-`{-~]$")] | None = None  # a space stands for any blanks
+    skip: Annotated[Whole, Field(ge=0)] | None = None  # lines above the table
+    array: str | None = None  # in an .npz or a Zarr group
+    dtype: str | None = None  # of raw binary
+    shape: Annotated[tuple[Annotated[Whole, Field(ge=-1)], ...] | None, BeforeValidator(_listed)] = None
+
+    @model_validator(mode="after")
+    def _raw_is_described(self) -> Self:
+        if (self.format == "raw" or self.dtype or self.shape) and not (self.dtype and self.shape):
+            raise ValueError("raw binary needs both `dtype` and `shape`, as in {dtype: float32, shape: [1000, 64]}")
+        return self
+
+    def _is_zarr(self) -> bool:
+        return any((self.path / marker).is_file() for marker in ZARR_MARKERS)
+
+    def files(self) -> list[Path]:
+        if self._is_zarr():
+            return sorted(zarr_files(self.path / (self.array or "")))
+        if (self.path / "_delta_log").is_dir():
+            raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
+        return super().files()
+
+    @property
+    def kind(self) -> Format:
+        if self.dtype:
+            return "raw"
+        if self.format or self._is_zarr():
+            return self.format or "zarr"
+        path = self.files()[0]
+        if known := SUFFIXES.get(path.suffix.lower()) or MAGIC.get(_first_bytes(path)):
+            return known
+        if cause := FOREIGN.get(path.suffix.lower()):
+            raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
+        return "csv"
+
+
+def _column(value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, str | int) or (isinstance(value, int) and value < 0):
+        raise ValueError(f"expected a column's name, or its position from 0, got {value!r}")
+    return value
+
+
+Column = Annotated[str | int, BeforeValidator(_column)]
+Columns = Annotated[tuple[Column, ...] | None, BeforeValidator(_listed)]
+
+
+class EdgeFile(File):
+    src: Column | None = None
+    dst: Column | None = None
+    weight: Annotated[  # false: none, even where the format has them
+        bool | str | int | None,
+        BeforeValidator(lambda value: value if value is None or value is False else _column(value)),
+    ] = None
+    same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
+
+    def files(self) -> list[Path]:
+        """In a folder of KONECT's, only `out.NAME` has edges."""
+        files = super().files()
+        konect = {file.parent for file in files if file.name.startswith("out.") and _first_bytes(file)[:1] == b"%"}
+        return [file for file in files if not (file.parent in konect and file.name.startswith(KONECT_EXTRAS))]
+
+
+class MaskColumns(Parameters):
+    train: Column | None = None
+    val: Column | None = None
+    test: Column | None = None
+
+
+class NodeFile(File):
+    id: Column | None = None
+    label: Columns = None
+    split: SerializeAsAny[MaskColumns | str | int | None] = None
+    features: Columns = None
+
+    @field_validator("split", mode="plain")
+    @classmethod
+    def _column_or_masks(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not any(each is not None for each in value.values()):
+            raise ValueError("name the columns of one or more of `train`, `val` and `test`")
+        return (
+            MaskColumns.model_validate(value) if isinstance(value, dict) else value if value is None else _column(value)
+        )
+
+
+Unlabelled = Annotated[tuple[bool | int | float | str | None, ...] | None, BeforeValidator(_listed)]
+Overlap = Literal["refuse", "allow"]
+
+
+class RandomFeatures(Parameters):
+    random: Annotated[Count, Field(le=65536)]
+    seed: Seed = 0
+
+
+class SplitFiles(Parameters):
+    train: File | None = None
+    val: File | None = None
+    test: File | None = None
+    overlap: Overlap = "refuse"  # of training nodes with the others
+
+    @classmethod
+    def of(cls, files: dict[str, File]) -> Self:
+        return cls(train=files.get("train"), val=files.get("val"), test=files.get("test"))
+
+    def files(self) -> dict[str, File]:
+        return {name: file for name, file in self if isinstance(file, File)}
+
+
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+
+class SplitFractions(Parameters):
+    train: Fraction = 0.0
+    val: Fraction = 0.0
+    test: Fraction = 0.0
+    seed: Seed = 0
+    overlap: Overlap = "refuse"  # these never do
+
+    @model_validator(mode="after")
+    def _at_most_all(self) -> Self:
+        if (total := self.train + self.val + self.test) > 1 + 1e-9:
+            raise ValueError(f"the fractions add up to {total:g}. Make them add up to 1 or less")
+        return self
+
+
+def ids_or_file(value: Any, info: ValidationInfo) -> tuple[int | str, ...] | File:
+    """Check a key that names some nodes."""
+    if not isinstance(value, list | tuple):
+        return File.model_validate(value, context=info.context)
+    if not value or any(isinstance(each, bool) or not isinstance(each, int | str) for each in value):
+        raise ValueError("expected one or more ids, each a whole number or text. Quote any others")
+    return tuple(value)

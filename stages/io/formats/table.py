@@ -1,0 +1,168 @@
+"""What every input with rows and columns offers: its columns by name, and batches of them as Arrow arrays."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from outcrop.pipeline.base.errors import InputError, suggest
+
+BYTES_PER_CELL = 96  # a cell of a batch, and the copies made while converting it
+HEAD_CELLS, HEAD_BYTES = 1 << 14, 2 << 20
+
+Batch = tuple[int, list[pa.Array]]  # the number of its first row, and the columns asked for
+Part = tuple[int, int]
+
+pa.array(np.zeros(1))  # Arrow imports pandas, if installed, at its first conversion; let that precede the budget
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a reader knows of a table before it looks."""
+
+    id_columns: int  # how many of the first columns hold ids; with none, a row of empty cells is a row
+    is_header: Callable[[list[str]], bool] = lambda cells: False
+
+
+class Promise(NamedTuple):
+    """How many rows a table has, as stated above them or in another file."""
+
+    rows: int
+    origin: str  # who says so
+    or_more: bool = False
+    other: int | None = None  # a count that it could mean instead
+
+    def check(self, path: Path, found: int) -> None:
+        counts = (count for count in (self.rows, self.other) if count is not None)
+        if not any(found >= count if self.or_more else found == count for count in counts):
+            raise InputError(
+                f"{path} has {found:,} rows, and {self.origin} says {self.rows:,}. Copy it again, or mend the count."
+            )
+
+
+class Table:
+    path: Path
+    names: list[str]  # one for each column; empty where the file gives none
+    rows: int  # a guess, unless `counted`
+    counted = True
+    promised: Promise | None = None  # text is held to it whenever it is read to its end
+    working_bytes = 0  # what a reader holds, however few rows it asks for
+    reordered = False  # the file does not keep its columns in the order that its writer saw
+    typed = True  # False where every cell is text, which may spell a number
+    decimal_comma = False  # a comma in a number is its decimal mark
+    points_group = False  # and the table uses it, so a point may mark thousands
+    header_is_guess = False  # the first row holds no known name, and was taken for a header all the same
+    header_is_doubtful = False  # and the rows below it look no different
+    header_could_be_a_row = False  # so a row like it is data
+    starts_counting = False  # the first row is `0,1,2`, and was taken for data though it could be a header
+    delimiter = ""  # of text
+
+    def parts(self, count: int) -> list[Part | None]:
+        """Cut the table, in order, into at most `count` parts that can be read side by side."""
+        return [None]
+
+    def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
+        """Yield at most `rows` at a time. In a part, the rows' numbers are good only for `place`."""
+        raise NotImplementedError
+
+    def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
+        """Yield columns of one type as one array, which is quicker to work on than thousands."""
+        return ((first, pa.concat_arrays(cells)) for first, cells in self.batches(columns, rows))
+
+    def read(self, columns: Sequence[int], room: int, part: Part | None = None) -> Iterator[Batch]:
+        return self.batches(columns, max(1, room // (BYTES_PER_CELL * len(columns))), part)
+
+    def head(self, columns: Sequence[int], rows: int) -> list[pa.Array]:
+        """Return the first rows of some columns. A few MiB of text end it early."""
+        found: list[list[pa.Array]] = []
+        size = 0
+        for first, batch in self.batches(
+            columns, min(rows, 64 if self.typed else max(16, HEAD_CELLS // len(self.names)))
+        ):
+            if found and [cells.type for cells in batch] != [cells.type for cells in found[0]]:
+                break
+            found.append(batch)
+            size += sum(cells.nbytes for cells in batch)
+            if first + len(batch[0]) >= rows or size > HEAD_BYTES:
+                break
+        return [pa.concat_arrays(parts)[:rows] for parts in zip(*found, strict=True)] or [pa.nulls(0)] * len(columns)
+
+    def count(self, most: int) -> int:
+        """Count the rows, up to `most`."""
+        return min(self.rows, most)
+
+    def place(self, row: int) -> str:
+        """Word where a row is, for an error."""
+        return f"{self.path}, row {row} (from 0)"
+
+    def remarks(self) -> list[str]:
+        """Say what was left out above the table. Reading notes what it leaves out further down."""
+        return []
+
+    def fingerprint(self, columns: Sequence[int]) -> str | None:
+        """Hash some columns alone, if that can be done without decoding them."""
+        return None
+
+    def row_numbers(self) -> list[int]:
+        """Return the columns that hold a data frame's unnamed index."""
+        spelt = enumerate(self.names) if any(self.names) else ()
+        return [at for at, name in spelt if re.fullmatch(r"__index_level_\d+__|Unnamed: 0", name) or not (name or at)]
+
+    def find(self, *names: str) -> int | None:
+        """Return the column with one of these names, in any case."""
+        found = [index for index, name in enumerate(self.names) if name.lower() in names]
+        if len(found) > 1:
+            raise InputError(
+                f"{self.path} has several columns named {names[0]!r}. Give a position from 0 in its place."
+            )
+        return found[0] if found else None
+
+    def column(self, wanted: str | int, key: str) -> int:
+        """Return the column that a recipe's `key` names."""
+        if isinstance(wanted, int):
+            if wanted >= len(self.names):
+                raise InputError(
+                    f"{self.path} has {len(self.names)} column(s), so none at position {wanted} (from 0) for `{key}`. "
+                    "Check the file, or set its `delimiter`."
+                )
+            return wanted
+        found = self.names.index(wanted) if self.names.count(wanted) == 1 else self.find(wanted.lower())
+        if found is None:
+            named = suggest(wanted, filter(None, self.names[:200]))
+            advice = named if any(self.names) else "It has no header, so give a position from 0."
+            raise InputError(f"{self.path} has no column {wanted!r} for `{key}`. {advice}")
+        return found
+
+    def columns(self, wanted: Iterable[str | int], key: str, taken: Collection[int] = ()) -> list[int]:
+        """Like `column`, but also for ranges, `first..last`, and patterns with `*`, which leave out those `taken`."""
+        found: list[int] = []
+        for item in wanted:
+            if isinstance(item, int) or item in self.names or not re.search(r"\*|.\.\..", item):
+                found.append(self.column(item, key))
+                continue
+            if ".." in item:
+                ends = (int(end) if end.isdecimal() and end not in self.names else end for end in item.split("..", 1))
+                first, last = (self.column(end, key) for end in ends)
+                matches = list(range(first, last + 1))
+            else:
+                pattern = re.compile(".*".join(map(re.escape, re.split(r"\*+", item))), re.IGNORECASE)
+                taken = {*taken, *self.row_numbers()}
+                matches = [at for at, name in enumerate(self.names) if pattern.fullmatch(name) and at not in taken]
+            if not matches:
+                raise InputError(f"{self.path} has no column that {item!r} stands for, in `{key}`. Check it.")
+            found += matches
+        return found
+
+    def describe(self, *columns: int) -> str:
+        if len(columns) > 3:
+            return f"{len(columns):,} columns, {self.describe(columns[0])} to {self.describe(columns[-1])}"
+        return ", ".join(repr(self.names[at]) if self.names[at] else f"column {at}" for at in columns)
+
+
+class Columns(NamedTuple):
+    table: Table
+    columns: list[int]

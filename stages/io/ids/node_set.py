@@ -1,0 +1,166 @@
+"""The node set: the user's id of each row, and the row of each id."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.stages.graph.facts import MAX_NODES
+from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, kind_of
+from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.ids import hash_table
+from outcrop.stages.io.ids.numeric_ids import as_integers
+
+
+@dataclass(frozen=True)
+class NodeSet:
+    """Consecutive integers from `first`, or any ids, spilled with the slots of their hash table."""
+
+    count: int
+    origin: str  # completes "the nodes are ..."
+    first: int = 0
+    kind: str = "int64"  # one of `ID_TYPES`
+    by_rows: bool = False  # only the rows of arrays say what the nodes are
+    content: str = ""  # a hash of the ids
+    offsets: DiskArray | None = None
+    data: DiskArray | None = None
+    slots: DiskArray | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.count <= MAX_NODES:
+            raise InputError(f"the nodes are {self.origin}: {self.count:,}. A graph needs 1 to {MAX_NODES:,}.")
+
+    @property
+    def identity(self) -> list[int | str]:
+        return [self.count, self.first, self.kind, self.content]
+
+    @property
+    def index_bytes(self) -> int:
+        return 0 if self.data is None else hash_table.table_bytes(self.count, self.data.nbytes)
+
+    def indexed(self, place: Callable[[int], str], folder: Path, room: int) -> "NodeSet":
+        """Build the hash table, and refuse an id that is listed twice."""
+        if self.offsets is None or self.data is None:
+            return self
+        slots, offsets, data = (
+            np.empty(hash_table.slot_count(self.count), np.int32),
+            self.offsets.read(),
+            self.data.read(),
+        )
+        if (second := hash_table.fill(slots, offsets, data)) < self.count:
+            repeated = hash_table.from_bytes(offsets, data, self.kind)[second : second + 1]
+            node, first = repeated[0].as_py(), int(hash_table.look_up(slots, offsets, data, repeated)[0])
+            spellings = "" if self.kind == "text" else f", or if {node} and {node}.0 are two nodes, set `ids: text`"
+            raise InputError(
+                f"{place(second)}: id {node!r} is already on {place(first)}. List each node once{spellings}."
+            )
+        return replace(self, slots=spill(folder, slots, room // 2))
+
+    def read(self, low: int, high: int) -> np.ndarray:
+        if self.offsets is None or self.data is None:
+            return np.arange(low, high) + self.first
+        offsets = self.offsets.read(low, high + 1)
+        data = self.data.read(int(offsets[0]), int(offsets[-1]))
+        ids = hash_table.from_bytes(offsets - offsets[0], data, self.kind)
+        return np.array(ids.to_pylist(), np.dtypes.StringDType()) if self.kind == "text" else ids.to_numpy()
+
+    def store(self, target: ColdArray, room: int) -> None:
+        size = 0 if self.data is None else self.data.nbytes
+        target.write(self.count, str if self.kind == "text" else self.kind, self.read, size)
+
+
+class Index:
+    """A node set in memory. It holds `index_bytes`."""
+
+    def __init__(self, nodes: NodeSet) -> None:
+        self.nodes = nodes
+        self._table = [array.read() for array in (nodes.slots, nodes.offsets, nodes.data) if array is not None]
+
+    def batches(self, rows: int) -> Iterator[pa.Array]:
+        nodes = self.nodes
+        ids = hash_table.from_bytes(self._table[1], self._table[2], nodes.kind) if self._table else None
+        for low, high in ranges(0, nodes.count, rows):
+            yield pa.array(np.arange(low, high) + nodes.first) if ids is None else ids[low:high]
+
+    def find(self, ids: pa.Array) -> np.ndarray:
+        """Return each id's row, or -1. In a long list, the rows after the first -1 may be -1 too."""
+        nodes = self.nodes
+        alike = ids_as(ids, nodes.kind)
+        if alike is None:  # some id is of another kind, so no node
+            at = first_refused(ids, lambda part: ids_as(part, nodes.kind))
+            return np.concatenate(
+                [
+                    self.find(ids[:at]),
+                    [-1],
+                    self.find(ids[at + 1 :]) if len(ids) < 16 else np.full(len(ids) - at - 1, -1),
+                ]
+            )
+        if not self._table:
+            values = alike.to_numpy()
+            if len(values) and nodes.first <= values.min() and values.max() < nodes.first + nodes.count:
+                return values - nodes.first if nodes.first else values
+            return np.where(
+                (values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1
+            )
+        slots, offsets, data = self._table
+        return hash_table.look_up(slots, offsets, data, alike)
+
+    def rows(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
+        """Return the row of each id in a column, all of which must be nodes."""
+        nodes, ids = self.nodes, as_ids(cells, table, first)
+        if nodes.kind == "int64" and (integers := as_integers(ids)) is None:
+            raise self._unknown(ids, first_refused(ids, as_integers), table, first)
+        rows = self.find(integers if nodes.kind == "int64" else ids)
+        if len(rows) and rows.min() < 0:
+            raise self._unknown(ids, int(rows.argmin()), table, first)
+        return rows
+
+    def _unknown(self, ids: pa.Array, at: int, table: Table, first: int) -> InputError:
+        nodes, node = self.nodes, ids[at].as_py()
+        advice = "Add the node, or remove the row."
+        if (integer := as_integers(ids[at : at + 1])) is None and nodes.kind != "text":
+            advice = "Write ids as whole numbers with all their digits, or remove the row."
+        elif nodes.by_rows and integer is not None:
+            likely = 1 if integer[0].as_py() == nodes.count and not nodes.first else "ID"
+            advice = (
+                f"If row 0 belongs to another id than {nodes.first}, set `first_id: {likely}`. If the ids are not "
+                "consecutive, list them in `nodes`, in the order of the rows."
+            )
+        elif first + at == 0 and str(node) in ("0", "1") and not (table.typed or any(table.names)):
+            advice = "If this row is the header that pandas writes, set the file's `header: true`."
+        return InputError(f"{table.place(first + at)}: unknown node {node!r}; the nodes are {nodes.origin}. {advice}")
+
+
+def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int) -> NodeSet:
+    """Make a node set of ids of one kind, in the order given. It still has to be indexed."""
+    ends, data = Spool(folder, np.int64, room // 2), Spool(folder, np.uint8, room // 2)
+    ends.append(np.zeros(1))
+    hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
+    count = size = first = 0
+    kind, consecutive = "int64", True
+    for ids in filter(len, batches):
+        offsets, values = hash_table.id_bytes(ids)
+        for spool, running, part in zip((ends, data), hashes, (offsets[1:] + size, values), strict=True):
+            spool.append(part)
+            running.update(part.data)
+        kind = kind_of(ids)
+        if consecutive := consecutive and kind == "int64":
+            integers = ids.to_numpy()
+            first = first if count else int(integers[0])
+            consecutive = int(integers[0]) == first + count and int(integers[-1]) - int(integers[0]) == len(ids) - 1
+            consecutive = consecutive and bool((np.diff(integers) == 1).all())
+        count, size = count + len(ids), size + len(values)
+    spills = ends.close(), data.close()
+    if consecutive:
+        for array in spills:
+            array.delete()
+        return NodeSet(count, origin, first)
+    content = "".join(running.hexdigest() for running in hashes)
+    return NodeSet(count, origin, kind=kind, content=content, offsets=spills[0], data=spills[1])

@@ -1,0 +1,255 @@
+"""The CPU device: numba kernels and torch's dense products, one block to a thread.
+
+Each call is single-threaded, and the schedule runs one lane for each core. A block then stays in its core's cache from
+aggregation to dense product to packing, and no two thread pools spin against each other.
+"""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outcrop.pipeline.base.sizes import round_up
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.stages.graph.codebook import Codebook
+from outcrop.stages.graph.features import densify
+from outcrop.stages.graph.tiles import Strip
+from outcrop.stages.kernels.cpu import (
+    aggregation,
+    elementwise,
+    records,
+    reductions,
+    sparse_activations,
+    sparse_features,
+)
+from outcrop.stages.kernels.cpu.bcsr import edges_of
+from outcrop.stages.kernels.device import Attention, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.record_sizes import dense_row_bytes
+
+# Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
+THIN_ALONE, THIN_TOGETHER = 0.3, 0.4
+LEAST_THIN_ROWS, LEAST_THIN_COLUMNS = 256, 64
+
+_NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
+_HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
+
+
+def _is_thin(block: Tensor, other: Tensor, most: float) -> bool:
+    """Tell whether skipping its zeros is quicker than a dense product with `other`."""
+    return (
+        len(block) >= LEAST_THIN_ROWS
+        and other.shape[1] >= LEAST_THIN_COLUMNS
+        and sparse_activations.density(block.numpy()) <= most
+    )
+
+
+def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
+    return x.offsets, x.first, x.columns.view(np.int32), x.values.view(np.float32)
+
+
+def _multiply(x: SparseRows, nodes: np.ndarray, dropout: Dropout, source: Tensor, out: Tensor, back: bool) -> None:
+    rows = source.view(-1).numpy(), out.view(-1).numpy(), out.shape[1]
+    sparse_features.multiply(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
+
+
+def start_thread() -> None:
+    """Prepare the calling thread to compute."""
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # a confident model's gradients get that small, and are then very slow
+
+
+class CpuKernels:
+    """The calls that need no memory or files of their own."""
+
+    name = "cpu"
+
+    def peak_bytes(self) -> int:
+        return 0
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def get(self, buffer: np.ndarray) -> np.ndarray:
+        return buffer
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def keep_row_lists(self, room: int) -> None:
+        """A CPU finds them in less time than it would take to fetch them."""
+
+    def list_nodes(self, rows: Rows) -> np.ndarray:
+        nodes = np.empty(rows.count, np.int64)
+        records.list_nodes(rows.bits, rows.low, rows.high, nodes)
+        return nodes
+
+    def block(self, buffer: np.ndarray, rows: int, width: int) -> Tensor:
+        return torch.from_numpy(buffer[: rows * width * 4].view(np.float32).reshape(rows, width))
+
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: np.ndarray, half: bool = False) -> int:
+        if packed:
+            return 4 * records.pack(block.numpy(), low, high, half, record)
+        rows = record[: len(block) * (size := dense_row_bytes(high - low, half))].reshape(-1, size)
+        if half:
+            records.narrow(block.numpy(), low, high, rows.view(np.uint16))
+        else:
+            rows.view(np.float32)[:] = block.numpy()[:, low:high]
+        return rows.size
+
+    def decode(self, record: Record, nodes: np.ndarray, block: Tensor) -> None:
+        if record.sparse:
+            densify(*_entries(record.sparse), nodes, block.numpy())
+            return
+        data, rows, (low, high), pick = record.data, record.rows, record.columns, np.empty_like(nodes)
+        records.find_rows(rows.bits, rows.rank, rows.first, nodes, pick)
+        if record.form.startswith("packed"):
+            records.unpack(data, pick, block.numpy(), low, high, record.half)
+        elif record.form == "float32":
+            records.copy_rows(data.view(np.float32).reshape(-1, high - low), pick, block.numpy(), low)
+        else:
+            table, stride = (_NO_VALUES, round_up(high - low, 2)) if record.half else (_HALVES, high - low)
+            records.widen(data.view(np.uint16).reshape(-1, stride), table, pick, block.numpy(), low, high)
+
+    def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+        if _is_thin(source, out, THIN_ALONE):
+            sparse_activations.multiply(
+                source.numpy(), weight.contiguous().numpy(), (out if add else out.zero_()).numpy()
+            )
+        else:
+            out.addmm_(source, weight, beta=int(add))
+
+    def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
+        elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())
+
+    def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
+        if _is_thin(gradient, source, THIN_ALONE):
+            sparse_activations.cross(gradient.numpy(), source.numpy(), out.numpy(), _NO_ROWS, _NO_ROWS)
+        else:
+            out.addmm_(gradient.T, source)
+
+    def linear_back(
+        self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
+    ) -> None:
+        if not _is_thin(source, gradient, THIN_TOGETHER):
+            self.weight_gradient(gradient, source, change)
+            self.product(gradient, weight, out, add)
+            return
+        total, passed = np.zeros(weight.shape[::-1], np.float32), (out if add else out.zero_()).numpy()
+        sparse_activations.cross(source.numpy(), gradient.numpy(), total, weight.T.contiguous().numpy(), passed)
+        change.add_(torch.from_numpy(total).T)
+
+    def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
+        records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
+
+    def sparse_product(self, x: SparseRows, nodes: np.ndarray, dropout: Dropout, weights: Tensor, out: Tensor) -> None:
+        _multiply(x, nodes, dropout, weights, out.zero_(), False)
+
+    def sparse_gradient(
+        self, x: SparseRows, nodes: np.ndarray, dropout: Dropout, gradient: Tensor, out: Tensor
+    ) -> None:
+        _multiply(x, nodes, dropout, gradient, out, True)
+
+    def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
+        slab.where.fill(-1)
+        words = slab.memory.view(np.uint32)
+        for offset, rows in placed:
+            records.locate(words, offset // 4, self.list_nodes(rows), slab.row_words, slab.packed, slab.where)
+
+    def aggregate(
+        self,
+        strip: Strip,
+        nodes: np.ndarray,
+        slab: Slab,
+        scaling: Scaling,
+        block: Tensor,
+        low: int,
+        *,
+        loops: bool,
+        add: bool,
+    ) -> None:
+        out = block.numpy()
+        if not add:
+            out[:, low : low + slab.width] = 0
+        aggregation.aggregate(
+            *edges_of(strip, nodes),
+            *(nodes, scaling.source, scaling.target, scaling.loops, loops),
+            *(slab.where, slab.memory.view(np.float32), slab.memory, slab.width, slab.packed, slab.half),
+            *((slab.codebook.entries, slab.codebook.span) if slab.codebook else (_NO_ROWS, 0)),
+            *(out, low),
+        )
+
+    def attend(
+        self,
+        strip: Strip,
+        nodes: np.ndarray,
+        slab: Slab,
+        attention: Attention,
+        own: Tensor,
+        key: int,
+        names: np.ndarray,
+        sums: Tensor,
+        *,
+        loops: bool,
+    ) -> None:
+        reductions.attend(
+            *(*edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
+            *(attention.width, attention.slopes, attention.transposed, own.numpy()),
+            *(attention.dropout, key, names, sums.numpy()),
+        )
+
+    def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:
+        rows = slab.where, slab.memory.view(np.float32), slab.columns
+        reductions.maximize(
+            *edges_of(strip, nodes), nodes, *rows, _NO_ROWS if own is None else own.numpy(), out.numpy()
+        )
+
+    def activate(
+        self,
+        source: Tensor,
+        bias: Tensor | None,
+        relu: bool,
+        dropout: float,
+        key: int,
+        names: np.ndarray,
+        nodes: np.ndarray,
+        out: Tensor,
+    ) -> None:
+        shift = _NO_VALUES if bias is None else bias.numpy()
+        elementwise.activate(source.numpy(), shift, relu, dropout, key, names[nodes], out.numpy())
+
+    def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
+        elementwise.mask_gradient(gradient.numpy(), activation.numpy(), scale, out.numpy())
+
+    def sum_rows(self, block: Tensor, out: Tensor) -> None:
+        out.add_(block.sum(0))
+
+    def cross_entropy(
+        self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray, scale: float, gradient: Tensor
+    ) -> float:
+        torch.log_softmax(logits, 1, out=gradient)
+        at_labels = np.arange(len(nodes)), labels[nodes]
+        loss = -float(gradient.numpy()[at_labels].sum(dtype=np.float64))
+        gradient.exp_().numpy()[at_labels] -= 1
+        gradient.mul_(scale)
+        return loss * scale
+
+    def count_correct(self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray) -> float:
+        values = logits.numpy()
+        return float(np.count_nonzero(values.argmax(1) == labels[nodes])) if np.isfinite(values.max()) else np.nan
+
+
+class Cpu(CpuKernels):
+    """It lasts as long as `pool`."""
+
+    def __init__(self, pool: Pool, scratch: ScratchFile) -> None:
+        self._pool = pool
+        self.transfers = pool.enter_context(closing(Transfers(scratch)))
+        pool.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+
+    def allocate(self, count: int) -> np.ndarray:
+        return self._pool.allocate(count)

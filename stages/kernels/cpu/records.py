@@ -1,0 +1,209 @@
+"""Blocks to records and back. `outcrop.stages.kernels.record_sizes` describes their forms."""
+
+import numpy as np
+from numba import boolean, float32, int64, uint8, uint16, uint32, uint64
+
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.intrinsics import LINE, popcount
+from outcrop.stages.kernels.cpu.simd import PACKED_AHEAD, add_packed, add_packed_half, compress_8
+from outcrop.stages.kernels.record_sizes import SPARE_WORDS
+
+BATCH = 16  # rows that are unpacked together, and stay in cache once zeroed
+
+
+@kernel(given(uint64), int64, int64, int64[::1])
+def list_nodes(bits: np.ndarray, low: int, high: int, nodes: np.ndarray) -> None:
+    count = 0
+    for node in range(low, high):
+        if not len(bits) or bits[node >> 6] >> np.uint64(node & 63) & np.uint64(1):
+            nodes[count] = node
+            count += 1
+
+
+@kernel(given(uint64), given(uint32), int64, given(int64), int64[::1])
+def find_rows(bits: np.ndarray, rank: np.ndarray, first: int, nodes: np.ndarray, pick: np.ndarray) -> None:
+    """Write each node's row in a record, or -1."""
+    for index, node in enumerate(nodes):
+        pick[index] = node - first
+        if len(bits):
+            word, bit = bits[node >> 6], np.uint64(1) << np.uint64(node & 63)
+            pick[index] = rank[node >> 6] + popcount(word & (bit - np.uint64(1))) - first if word & bit else -1
+
+
+@inline
+def _narrowed(value: np.float32) -> np.uint16:
+    """Return the nearest bfloat16, or the even one of two."""
+    bits = np.float32(value).view(np.uint32)
+    rounded = np.uint32(bits + np.uint32(0x7FFF) + np.uint32(bits >> np.uint32(16) & np.uint32(1)))
+    return np.uint16(rounded >> np.uint32(16)) if value == value else np.uint16(0x7FC0)
+
+
+@inline
+def _widened(half: int) -> np.float32:
+    return np.uint32(np.uint32(half) << np.uint32(16)).view(np.float32)
+
+
+@kernel(given(float32, 2), int64, int64, uint16[:, ::1])
+def narrow(block: np.ndarray, low: int, high: int, record: np.ndarray) -> None:
+    for row in range(len(block)):
+        record[row, -1] = 0
+        for column in range(high - low):
+            record[row, column] = _narrowed(block[row, np.uintp(low + column)])
+
+
+@kernel(given(float32, 2), int64, int64, boolean, uint8[::1])
+def pack(block: np.ndarray, low: int, high: int, half: bool, masks: np.ndarray) -> int:
+    """Write a packed record into the bytes `masks`, and return its words."""
+    offsets, halves, columns, word = masks.view(np.uint32), masks.view(np.uint16), high - low, len(block) + 1
+    values = np.empty(columns + SPARE_WORDS, np.float32) if half else masks.view(np.float32)
+    for row in range(len(block)):
+        offsets[row], first, byte = word, row * block.shape[1] + low, 4 * word
+        word += (columns + 31) // 32
+        at = 0 if half else word
+        for group in range(columns // 8):
+            mask = compress_8(values, at, block, first + 8 * group)
+            masks[np.uintp(byte + group)] = mask
+            at += popcount(mask)
+        if columns & 7:
+            mask = 0
+            for column in range(columns & ~7, columns):
+                values[at] = block[row, low + column]
+                mask |= (values[at] != 0) << (column & 7)
+                at += values[at] != 0
+            masks[byte + columns // 8] = mask
+        if half:
+            for each in range(at + (at & 1)):
+                halves[np.uintp(2 * word + each)] = _narrowed(values[each])
+        word = word + (at + 1) // 2 if half else at
+    offsets[len(block)] = word
+    return word + SPARE_WORDS
+
+
+@inline
+def run_end(values: np.ndarray, low: int, limit: int) -> int:
+    """Return where the run of values that equal the one at `low` ends."""
+    high = low + 1
+    while high < limit and values[np.uintp(high)] == values[np.uintp(low)]:
+        high += 1
+    return high
+
+
+@kernel(given(int64), given(float32), given(int64), int64, given(float32), given(uint8), int64, boolean, float32[::1])
+def add_packed_rows(
+    places: np.ndarray,
+    weights: np.ndarray,
+    targets: np.ndarray,
+    count: int,
+    memory: np.ndarray,
+    masks: np.ndarray,
+    columns: int,
+    half: bool,
+    out: np.ndarray,
+) -> None:
+    """For the first `count`, out[target:][:columns] += weight × the packed row at that place. See `locate`."""
+    queue, words, low = np.zeros((count + PACKED_AHEAD, 2), np.int64), 0, 0
+    for edge in range(count):
+        start, words = places[edge] >> 16, words + (places[edge] & 0xFFFF)
+        queue[edge, 0], queue[edge, 1] = start, (start + (columns + 31) // 32) << half
+    lines = (words // max(1, count) + 2 * LINE - 1) // LINE  # the same for all, so that the loop is predicted
+    while low < count:
+        high = run_end(targets, low, count)
+        if half:
+            add_packed_half(out, targets[low], memory, columns, lines, queue, weights, low, high)
+        else:
+            add_packed(out, targets[low], memory, columns, lines, queue, weights, low, high)
+        low = high
+    for edge in range(count if columns & 7 else 0):
+        start, at = queue[edge, 0], queue[edge, 1]
+        for column in range(columns & ~7, columns):
+            if masks[4 * start + columns // 8] >> (column & 7) & 1:
+                value = _widened(masks[2 * at] | masks[2 * at + 1] << 8) if half else memory[at]
+                out[targets[edge] + column] += weights[edge] * value
+                at += 1
+
+
+@kernel(given(uint8), given(int64), float32[:, ::1], int64, int64, boolean)
+def unpack(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int, high: int, half: bool) -> None:
+    offsets, values, out = record.view(np.uint32), record.view(np.float32), block.reshape(block.size)
+    places, targets, ones = np.empty(BATCH, np.int64), np.empty(BATCH, np.int64), np.ones(BATCH, np.float32)
+    for first in range(0, len(pick), BATCH):
+        count = 0
+        for row in range(first, min(first + BATCH, len(pick))):
+            targets[count] = at = row * block.shape[1] + low
+            for column in range(high - low):
+                out[np.uintp(at + column)] = 0
+            if pick[row] >= 0:
+                places[count], count = np.int64(offsets[pick[row]]) << 16, count + 1
+        add_packed_rows(places, ones, targets, count, values, record, high - low, half, out)
+
+
+@inline
+def _add_spans(
+    out: np.ndarray, at: int, codes: np.ndarray, start: int, entries: np.ndarray, span: int, count: int, weight: float
+) -> None:
+    for code in range(count):
+        entry = np.uintp(codes[np.uintp(start + (code >> 1))] >> 4 * (code & 1) & 15)
+        for each in range(span):
+            out[np.uintp(at + code * span + each)] += (
+                weight * entries[np.uintp(code), entry * np.uintp(span) + np.uintp(each)]
+            )
+
+
+@inline
+def add_decoded(
+    out: np.ndarray, at: int, codes: np.ndarray, start: int, entries: np.ndarray, span: int, columns: int, weight: float
+) -> None:
+    """out[at : at + columns] += weight × the row whose codes begin at byte `start`. A constant span unrolls."""
+    whole = columns // span
+    if span == 1:
+        _add_spans(out, at, codes, start, entries, 1, whole, weight)
+    elif span == 2:
+        _add_spans(out, at, codes, start, entries, 2, whole, weight)
+    else:
+        _add_spans(out, at, codes, start, entries, span, whole, weight)
+    for column in range(whole * span, columns):
+        entry = codes[start + (whole >> 1)] >> 4 * (whole & 1) & 15
+        out[at + column] += weight * entries[whole, entry * span + column - whole * span]
+
+
+@kernel(given(uint8, 2), given(float32, 2), int64, float32[:, ::1])
+def expand(codes: np.ndarray, entries: np.ndarray, span: int, block: np.ndarray) -> None:
+    out, flat, columns = block.reshape(block.size), codes.reshape(codes.size), block.shape[1]
+    for row in range(len(block)):
+        for column in range(columns):
+            out[np.uintp(row * columns + column)] = 0
+        add_decoded(out, row * columns, flat, row * codes.shape[1], entries, span, columns, np.float32(1))
+
+
+@kernel(given(float32, 2), given(int64), float32[:, ::1], int64)
+def copy_rows(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int) -> None:
+    for row in range(len(pick)):
+        source = pick[row]
+        for column in range(record.shape[1]):
+            block[row, np.uintp(low + column)] = record[np.uintp(source), column] if source >= 0 else 0
+
+
+@kernel(given(uint16, 2), given(float32), given(int64), float32[:, ::1], int64, int64)
+def widen(record: np.ndarray, table: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int, high: int) -> None:
+    """`table` has the value of each float16, or is empty for bfloat16."""
+    for row in range(len(pick)):
+        source, out = record[max(0, pick[row]) :], block[row, low:high]
+        if pick[row] < 0:
+            out[:] = 0
+        elif len(table):
+            for column in range(high - low):
+                out[column] = table[source[0, column]]
+        else:
+            for column in range(high - low):
+                out[column] = _widened(source[0, column])
+
+
+@kernel(given(uint32), int64, given(int64), int64, boolean, int64[::1])
+def locate(words: np.ndarray, first: int, nodes: np.ndarray, row_words: int, packed: bool, where: np.ndarray) -> None:
+    """A packed row's place also says how many words it has, for prefetching."""
+    for row in range(len(nodes)):
+        if packed:
+            start = np.int64(words[first + row])
+            where[nodes[row]] = (first + start) << 16 | (words[first + row + 1] - start)
+        else:
+            where[nodes[row]] = (first + row * row_words) << 16

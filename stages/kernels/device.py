@@ -1,0 +1,259 @@
+"""The boundary between schedules and hardware.
+
+A schedule decides which bytes are where and when. A device owns the memory that it computes in. It turns records (bytes
+there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Other products are torch's.
+
+A GPU's calls come from one thread. They return before their work is done, and run in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+from outcrop.stages.kernels.record_sizes import dense_row_bytes
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from outcrop.pipeline.memory.transfers import Buffer, Transfers
+    from outcrop.stages.graph.codebook import Codebook
+    from outcrop.stages.graph.tiles import Strip
+
+    Total = float | Tensor  # a number, which a GPU keeps as a float64 scalar so that the host need not wait for it
+
+Form = Literal["float32", "float16", "bfloat16", "packed", "packed bfloat16", "sparse"]
+
+
+def form_of(packed: bool, half: bool) -> Form:
+    return ("packed bfloat16" if half else "packed") if packed else "bfloat16" if half else "float32"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The `count` nodes in [low, high) that belong to a set, which has `first` more before them."""
+
+    bits: Buffer  # uint64: one bit for each node of the graph; empty if the set is all of them
+    rank: Buffer  # uint32: for each word, the bits set before it
+    first: int
+    low: int
+    high: int
+    count: int
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """Some rows of a CSR. A row's columns ascend."""
+
+    offsets: Buffer  # (nodes + 1,) int64
+    first: int  # the entry that the next two start at
+    columns: Buffer  # the bytes of int32 and of float32 values
+    values: Buffer
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """A row draws its mask from `key` and `names[node]` alone."""
+
+    rate: float
+    key: int
+    names: Buffer
+
+
+@dataclass(frozen=True)
+class Record:
+    data: Buffer  # bytes
+    rows: Rows
+    columns: tuple[int, int]
+    form: Form = "float32"
+    sparse: SparseRows | None = None  # in that form, in place of `data`
+
+    @property
+    def half(self) -> bool:
+        return self.form.endswith("bfloat16")
+
+
+@dataclass(frozen=True)
+class Slab:
+    """Some columns of an activation, in memory, for those nodes that `where` locates."""
+
+    memory: Buffer  # bytes that hold the records
+    where: Buffer  # (nodes,) int64: the row's first word << 16, with low bits for the device's own use; -1 if absent
+    columns: int
+    packed: bool
+    codebook: Codebook | None = None  # where the rows are codes
+    half: bool = False
+
+    @property
+    def row_words(self) -> int:
+        return dense_row_bytes(self.columns, self.half) // 4
+
+    @property
+    def width(self) -> int:
+        return self.codebook.width if self.codebook else self.columns
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """An edge from u to v counts `source[u] × weight × target[v]`. Empty vectors stand for ones."""
+
+    source: Buffer
+    target: Buffer
+    loops: Buffer  # if not empty, each node has one loop of this weight, in place of any in the tiles
+
+
+@dataclass(frozen=True)
+class Attention:
+    """An edge's score for a head is leaky(a + b), with a from its source's row and b from the row being summed.
+
+    A source row is [x | a]. Each edge has weight w = exp(score - top) and dropout mask m, and `slope` is leaky's there.
+    The sums are [Σ w·m·x | Σ w·m·slope·x, only with `slopes` | Σ w | Σ w·slope | top], where top is the greatest score.
+    Transposed, a source row is [x | a | top | d], and d scales the two sums of w.
+    """
+
+    heads: int
+    width: int  # of x, over all heads
+    slopes: bool
+    transposed: bool
+    dropout: float
+
+    @property
+    def sums_width(self) -> int:
+        return self.width * (1 + self.slopes) + 3 * self.heads
+
+
+class Device(Protocol):
+    """`nodes` is always what `list_nodes` returned: the node of each row of a block."""
+
+    name: str
+    transfers: Transfers
+
+    def peak_bytes(self) -> int:
+        """Return the most that has been allocated in memory of its own, if it has such."""
+
+    def allocate(self, count: int) -> Buffer:
+        """Return whole pages of bytes."""
+
+    def put(self, array: np.ndarray) -> Buffer:
+        """Return an array as the device's kernels take it. The two may be the same memory."""
+
+    def get(self, buffer: Buffer) -> np.ndarray:
+        """Return bytes on the host. The two may be the same memory."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """Return a tensor as the device's products take it. The two may be the same memory."""
+
+    def block(self, buffer: Buffer, rows: int, width: int) -> Tensor:
+        """Return a float32 block that lives in `buffer`."""
+
+    def keep_row_lists(self, room: int) -> None:
+        """From now on, spend up to this many bytes on lists of rows and their spans, so as not to find them again."""
+
+    def list_nodes(self, rows: Rows) -> Buffer:
+        """Return the nodes, ascending, as int64."""
+
+    def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer, half: bool = False) -> int:
+        """Write columns [low, high) of a block as a record, and return its bytes.
+
+        For a packed record a GPU returns the most that it can take. Its last offset has the size: see `rows`.
+        """
+
+    def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
+        """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
+
+    def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
+        """out is or gains source · weight."""
+
+    def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
+        """For each column of out, multiply and sum the next `channels` of two blocks; of `left` from column `first` on.
+
+        `right` may be one row for all.
+        """
+
+    def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
+        """out += gradientᵀ · source."""
+
+    def linear_back(
+        self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
+    ) -> None:
+        """change += gradientᵀ · source; out is or gains gradient · weight, at least where the source is not zero."""
+
+    def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
+        """out = the rows that a block of codes stands for."""
+
+    def sparse_product(self, x: SparseRows, nodes: Buffer, dropout: Dropout, weights: Tensor, out: Tensor) -> None:
+        """out = dropout(x[nodes]) · weights."""
+
+    def sparse_gradient(self, x: SparseRows, nodes: Buffer, dropout: Dropout, gradient: Tensor, out: Tensor) -> None:
+        """out += dropout(x[nodes])ᵀ · gradient."""
+
+    def locate(self, slab: Slab, placed: Iterable[tuple[int, Rows]]) -> None:
+        """Make `slab.where` locate the records that start at these bytes of its memory, and no others."""
+
+    def aggregate(
+        self,
+        strip: Strip,
+        nodes: Buffer,
+        slab: Slab,
+        scaling: Scaling,
+        block: Tensor,
+        low: int,
+        *,
+        loops: bool,
+        add: bool,
+    ) -> None:
+        """Sum the slab's rows along each node's edges in a strip, and with `loops` its loop, from column `low` on.
+
+        The sums are added to the block's rows, or without `add` they replace them.
+        """
+
+    def attend(
+        self,
+        strip: Strip,
+        nodes: Buffer,
+        slab: Slab,
+        attention: Attention,
+        own: Tensor,
+        key: int,
+        names: Buffer,
+        sums: Tensor,
+        *,
+        loops: bool,
+    ) -> None:
+        """Add a strip's edges to the sums, rescaling them when top rises. The slab is dense, and `own` holds b.
+
+        Loops in the tiles are left out; with `loops`, each node gets one. Masks come from `key` and both ends' `names`.
+        """
+
+    def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:
+        """Update out = [the greatest source value | how many more sources tie with it, unless it is zero].
+
+        With `own`, go the way back: source rows are [share | greatest], and out gains the shares where own is greatest.
+        """
+
+    def activate(
+        self,
+        source: Tensor,
+        bias: Tensor | None,
+        relu: bool,
+        dropout: float,
+        key: int,
+        names: Buffer,
+        nodes: Buffer,
+        out: Tensor,
+    ) -> None:
+        """out = dropout(relu(source + bias)), where row i draws its mask from `key` and `names[nodes[i]]` alone."""
+
+    def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
+        """out = gradient × scale where the activation is not zero, and zero elsewhere."""
+
+    def sum_rows(self, block: Tensor, out: Tensor) -> None:
+        """out += the sum of a block's rows."""
+
+    def cross_entropy(self, logits: Tensor, labels: Buffer, nodes: Buffer, scale: float, gradient: Tensor) -> Total:
+        """Return the rows' summed loss × scale, and write its gradient."""
+
+    def count_correct(self, logits: Tensor, labels: Buffer, nodes: Buffer) -> Total:
+        """Return how many rows have their largest logit at their label, or NaN if a logit is not finite."""

@@ -1,0 +1,1 @@
+"""Plain references for a device's kernels. The tests and `outcrop doctor` compare the two."""

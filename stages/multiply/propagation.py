@@ -1,0 +1,89 @@
+"""Run `multiply` with features last. No product of graphs is formed."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.graph.features import dense_features
+from outcrop.stages.graph.permutation import inverse, permute_rows
+from outcrop.stages.multiply import Multiply
+from outcrop.stages.multiply.alignment import align
+from outcrop.stages.multiply.chain import Chain
+from outcrop.stages.multiply.hops import BYTES_PER_NODE, SPOOL_BYTES, Hops, propagated_facts, stretches
+from outcrop.stages.runtime.executor import Executor
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.scan.nodes import Supervision
+
+
+@dataclass(frozen=True)
+class _Order:
+    """The result's row at each position of a factor."""
+
+    positions: ColdArray
+    rows: DiskArray | None
+
+    def load(self) -> np.ndarray:
+        return self.positions.load() if self.rows is None else self.rows.read()[self.positions.load()]
+
+
+def _origins(source: _Order | None, target: _Order | None) -> np.ndarray:
+    """None stands for the result's own order."""
+    if source is None:
+        assert target
+        return target.load()
+    places = inverse(source.load())
+    return places if target is None else places[target.load()]
+
+
+def propagate(stage: Multiply, context: Context) -> Outcome:
+    chain = Chain(stage, {key: each.facts for key, each in context.inputs.items()})
+    tasks = context.tasks
+    draft = context.draft
+    base, facts, work = context.inputs[chain.base], propagated_facts(chain), stretches(chain)
+    draft.refer_without(base, "order", "tiles", "ordered_features", *["features"] * bool(work))
+
+    def reorder(rows: DiskArray, source: _Order | None, target: _Order | None, out: RawArray) -> RawArray:
+        permute_rows(tasks, "features", rows, partial(_origins, source, target), out, facts.nodes * BYTES_PER_NODE)
+        if source:
+            rows.delete()
+        return out
+
+    def build() -> Facts:
+        orders = [_Order(context.inputs[key].cold("order"), align(chain, key, context)) for key, _ in work]
+        rows, held = dense_features(base), None
+        for (key, hops), order in zip(work, orders, strict=True):
+            placed = None
+            if held or context.inputs[key].key != base.key:
+                placed = reorder(rows, held, order, RawArray.create(tasks.scratch / "placed", rows.shape, rows.dtype))
+            rows = _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]}))
+            held = order
+            if placed is not None:
+                placed.delete()
+        reorder(rows, held, None, draft.raw("features", rows.shape, np.float32))
+        return {}
+
+    if work:
+        draft.piece("features", draft.identity, build, slow=False)
+    return Outcome(facts.with_(), {"edges": facts.edges, "features": facts.features})
+
+
+def _run(hops: Hops, features: DiskArray | None, width: int, context: Context) -> DiskArray:
+    with Pool(context.budget) as pool:
+        pool.reserve(SPOOL_BYTES)
+        spool = Spool(context.tasks.scratch, np.float32, SPOOL_BYTES, (width,))
+
+        def receive(rows: np.ndarray) -> None:
+            if not np.isfinite([rows.min(), rows.max()]).all():
+                raise InputError("a propagated feature is too large for float32. Set `normalize`, or scale it down.")
+            spool.append(rows)
+
+        executor = Executor(pool, context, hops, [[hops.program]], Supervision(labelled=False, features=features))
+        executor.run(hops.program.name, Run({}), dict.fromkeys(hops.program.results, receive))
+        return spool.close()

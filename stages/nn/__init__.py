@@ -1,0 +1,1 @@
+"""Neural networks as programs for the runtime: models, losses and metrics."""

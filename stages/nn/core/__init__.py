@@ -1,0 +1,1 @@
+"""What the named models and users' models have in common."""

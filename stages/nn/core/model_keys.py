@@ -1,0 +1,75 @@
+"""The keys of `model`: one of the named models, or a user's class."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
+
+from outcrop.pipeline.base.parameters import Count, Number, Parameters, recipe_folder
+from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.stage.user_modules import module_files
+
+Dropout = Annotated[Number, Field(ge=0, lt=1)]
+
+
+class ModelKeys(Parameters):
+    name: Literal["gcn", "sage", "gat", "gin", "mlp"] | None = None
+    """Give this or `class`. `mlp` uses no edges."""
+    layers: Annotated[Count, Field(le=128)] = 2
+    hidden: Annotated[Count, Field(le=16384)] = 64
+    dropout: Dropout = 0.0
+    """After each hidden layer."""
+    input_dropout: Dropout = 0.0
+    """On the features."""
+    heads: Annotated[Count, Field(le=256)] = 1
+    """For `gat` only: a divisor of `hidden`. The last layer averages its heads."""
+    aggr: Literal["mean", "sum", "max"] | None = None
+    """For `sage` only. By default, the mean."""
+    norm: Literal["batch", "layer"] | None = None
+    """Over all nodes of the graph, or over each node's columns, which is PyG's node mode."""
+    residual: bool = False
+    """Adds a middle layer's input to its output, before the norm. It has no weights."""
+
+    path: str | None = Field(None, alias="class")
+    """[Your own PyG model](own-models.md), as `module:Name`, in place of all the keys above."""
+    args: dict[str, JsonValue] = Field(default={})
+    """What `class` is built from."""
+
+    _folder: Path = PrivateAttr()
+    _files: dict[str, Path] = PrivateAttr(default={})
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        if self.path is not None:
+            return self._find_class(self.path)
+        if not self.name:
+            raise ValueError("give a `name` (gcn, sage, gat, gin or mlp), or the `class` of your own PyG model")
+        for key, owner in (("aggr", "sage"), ("heads", "gat"), ("args", "a `class`")):
+            if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
+        if self.layers > 1 and self.hidden % self.heads:
+            raise ValueError(f"the {self.heads} heads share `hidden`, which is {self.hidden}. Make it a multiple")
+        return self
+
+    def _find_class(self, path: str) -> Self:
+        if others := sorted(self.model_fields_set - {"path", "args"}):
+            raise ValueError(f"a `class` is built from `args` alone. Move `{others[0]}` there, or remove it")
+        self._files = module_files(path, self._folder)
+        return self
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def modules(self) -> dict[str, Path]:
+        return self._files
+
+    def implied_sources(self) -> Iterator[tuple[str, Source]]:
+        for module, file in self._files.items():
+            yield f"module {module}", Source.model_construct(path=file)
+
+    def facts(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True, by_alias=True)

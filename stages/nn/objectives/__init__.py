@@ -1,0 +1,1 @@
+"""What a model is trained for and scored by: tasks, labels, losses and metrics."""

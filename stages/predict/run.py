@@ -1,0 +1,126 @@
+"""Run `predict`: one forward pass, whose rows are then put back in ingest order."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import KIB, ceil_div
+from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.permutation import permute_rows, read_ascending
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.name_matches import match_features
+from outcrop.stages.nn.revisions import check_trained_rightly
+from outcrop.stages.predict import BYTES_PER_NODE, Predict
+from outcrop.stages.runtime.devices import device_metrics
+from outcrop.stages.runtime.executor import Executor, Receiver
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.merged_nodes import Members, mark_groups
+from outcrop.stages.runtime.scan.nodes import Supervision
+from outcrop.stages.train.run import trained_weights
+
+SPOOL_BYTES = 256 * KIB
+
+
+def predict(stage: Predict, context: Context) -> Outcome:
+    source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
+    graph = GraphFacts(**source.facts)
+    model = stage.model(trained.facts, graph)
+    check_trained_rightly(trained, model)
+    if graph.features != model.features:
+        match_features(trained, source)  # which names the difference, if it can
+        raise InputError(
+            f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
+            "Give a graph with the same features."
+        )
+    if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
+        raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
+    for key, module in model.keys.implied_sources():  # which can differ only for a result of another store
+        keyed = trained.identity["parameters"]["model"].get(key)
+        if keyed and keyed["path"] != context.fingerprints.contents(module):
+            raise InputError(
+                f"{module.path} is not what {stage.trained!r} was trained with. Restore it, or train again."
+            )
+
+    ingest_rows, outputs, metrics = _forward(stage, model, context)
+    count, task = len(ingest_rows), trained.facts["task"]
+    fixed = count * BYTES_PER_NODE
+    choose = partial(_choose, task, outputs["logits"], tasks.scratch)
+    wanted = {name: rows for name, rows in outputs.items() if name != "logits" or stage.logits}
+    wanted["predictions"] = tasks.run_one(
+        "predicting", choose, fixed=8 * model.classes, useful=outputs["logits"].nbytes
+    )
+    if not stage.logits and wanted["predictions"] is not outputs["logits"]:
+        outputs["logits"].delete()
+    for name, rows in {**wanted, "rows": ingest_rows}.items():
+        permute_rows(
+            tasks, name, rows, partial(read_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
+        )
+        if name == "embeddings" or (name == "logits" and task != "regression"):
+            rows.delete()
+    draft.refer(source, "ids")
+    draft.refer(trained, "classes")
+    return Outcome({"task": task}, {"rows": count, **metrics})
+
+
+def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
+    """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
+    weights = trained_weights(model, context.inputs["trained"], context)
+    program, folder = stage.program(model), context.tasks.scratch
+    source, marks, members = context.inputs["input"], None, None
+    if isinstance(stage.nodes, File):
+        from outcrop.stages.io.ids.id_lists import mark_listed
+
+        marks = mark_listed(context.tasks, source.cold("ids"), stage.nodes)
+    with Pool(context.budget) as pool:
+        if count := source.facts.get("members"):
+            find = partial(_find_members, source, program.target, marks, folder)
+            marks, members = context.tasks.run_one("finding groups", find, fixed=count * BYTES_PER_NODE, useful=0)
+            pool.reserve(members.groups.nbytes + members.values.nbytes + SPOOL_BYTES)
+        pool.reserve(SPOOL_BYTES * (len(program.results) + 1))
+        widths = {name: program.activations[name].width for name in program.results}
+        spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
+        executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, marks=marks))
+        weights = executor.place_weights(weights)
+        executor.run(program.name, Run(weights), {name: _receiver(spool, members) for name, spool in spools.items()})
+        nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
+        blocks = (nodes.ingest_rows[nodes.within(program.target, 0, block)] for block in range(nodes.blocks))
+        for batch in [members.values] if members else blocks:
+            rows.append(batch)
+        return rows.close(), {name: spool.close() for name, spool in spools.items()}, device_metrics(executor.device)
+
+
+def _find_members(
+    graph: Result, split: str | None, listed: DiskArray | None, folder: Path, room: int
+) -> tuple[DiskArray, Members]:
+    """Return the marks of the wanted nodes' groups, and those nodes."""
+    if listed is not None:
+        wanted = listed.read()
+    else:
+        wanted = graph.cold("split").load() & SPLITS[split] if split else np.ones(graph.facts["members"], np.uint8)
+    return spill(folder, mark_groups(graph, wanted), room // 2), Members.of(graph, wanted)
+
+
+def _receiver(spool: Spool, members: Members | None) -> Receiver:
+    return members.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if members else spool.append
+
+
+def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
+    """Return class numbers; for multilabel, a bit for each label; for regression, the outputs themselves."""
+    if task == "regression":
+        return logits
+    several = task == "multilabel"
+    spool = Spool(folder, np.uint8 if several else np.int32, room // 4, (ceil_div(logits.shape[1], 8),) * several)
+    for batch in logits.batches(max(1, room // (2 * logits.row_bytes + 32))):
+        if several:
+            spool.append(np.packbits(batch > 0, 1, "little"))
+        else:
+            spool.append(batch[:, 0] > 0 if task == "binary" else batch.argmax(1))
+    return spool.close()

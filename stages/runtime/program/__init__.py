@@ -1,0 +1,1 @@
+"""What to compute: ops over named activations, grouped into scans."""

@@ -1,0 +1,113 @@
+"""What a row-wise step sees: one block of rows, the weights, and somewhere to put its share of the sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from outcrop.pipeline.memory.transfers import Buffer
+from outcrop.stages.graph.codebook import Codebook
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.kernels.device import Device, Dropout, Rows, SparseRows
+from outcrop.stages.runtime.program.merged_nodes import Members
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What every pass runs on. The vectors have an entry for each node, on the device."""
+
+    device: Device
+    ingest_rows: Buffer
+    labels: Buffer
+    codebook: Codebook | None  # where the features are codes
+
+
+@dataclass
+class Run:
+    """One run of a program."""
+
+    weights: dict[str, Tensor]
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # added to
+    seed: int = 0
+    epoch: int = 0
+    class_weights: Tensor | None = None
+    members: Members | None = None  # in a graph of groups, the training nodes with their TARGETS
+    sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
+    total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
+    _keys: dict[int, int] = field(default_factory=dict)
+
+    def random_key(self, layer: int) -> int:
+        if layer not in self._keys:
+            self._keys[layer] = stream(self.seed, self.epoch, layer)
+        return self._keys[layer]
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Some nodes with all of their in-edges, and then their halo. The arrays are on the host."""
+
+    own: int
+    names: np.ndarray  # (nodes,) int32: each one's ingest row
+    edges: np.ndarray  # (2, edges) int64: source and target, as places in `names`
+    weights: np.ndarray | None  # (edges,) float32, for a step that reads them
+
+
+class Block(dict[str | None, Tensor]):
+    """Maps the name of an activation to its rows for `nodes`.
+
+    Blocks that are computed one after another add straight to the run's gradients and sums. Those that threads compute
+    side by side have `shares` of their own, which `commit` adds in the order of the blocks.
+    """
+
+    take: Callable[[int], Buffer]  # gives bytes of its outbound buffer
+
+    def __init__(
+        self, run: Run, machine: Machine, nodes: Buffer, targets: int, shares: dict[str, Tensor] | None = None
+    ) -> None:
+        self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
+        self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
+        self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
+        self.codebook, self.members = machine.codebook, run.members
+        self.rows: Rows | None = None
+        self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
+        self.sparse: dict[str, SparseRows] = {}
+        self.totals: list[float | Tensor] = []  # its terms of `Run.total`
+        self._run, self._shares = run, shares
+        self._begun: dict[str, Tensor] = {}
+        self._in_turn: list[Callable[[], None]] = []
+
+    def input_dropout(self, rate: float) -> Dropout:
+        return Dropout(rate, self.random_key(0) if rate else 0, self.ingest_rows)
+
+    def _whole(self, name: str) -> Tensor:
+        return (self._run.sums if name in self._run.sums else self._run.gradients)[name]
+
+    def gradient(self, name: str) -> Tensor:
+        """Return where to add to a weight's gradient, or to a sum."""
+        if self._shares is None:
+            return self._whole(name)
+        if name not in self._begun:
+            self._begun[name] = self._shares[name].zero_()
+        return self._begun[name]
+
+    def add(self, name: str, share: Tensor) -> None:
+        self.gradient(name).add_(share)
+
+    def add_in_turn(self, name: str, rows: Tensor, add: Callable[[Tensor, Tensor], None]) -> None:
+        """Call add(rows, a weight's whole gradient), after earlier blocks have. Such a weight needs no shares."""
+        if self._shares is None:
+            add(rows, self._whole(name))
+        else:
+            kept = self.device.block(self.take(4 * rows.numel()), *rows.shape).copy_(rows)
+            self._in_turn.append(partial(add, kept, self._whole(name)))
+
+    def commit(self) -> None:
+        for total in self.totals:
+            self._run.total += total
+        for name, share in self._begun.items():
+            self._whole(name).add_(share)
+        for call in self._in_turn:
+            call()

@@ -1,0 +1,61 @@
+"""The original nodes of a graph of groups. Each has a loss term, a score and a prediction, from its group's output."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.permutation import inverse
+
+
+@dataclass(frozen=True)
+class Members:
+    """Some original nodes, in the order of their groups' positions. Their program has a row for each such group."""
+
+    groups: np.ndarray  # (members,) int32, ascending: the row of each one's group
+    values: np.ndarray  # (members, ...): each one's ingest row, or its TARGETS
+
+    @classmethod
+    def of(cls, graph: Result, wanted: np.ndarray) -> "Members":
+        """`wanted` is not 0 at their ingest rows."""
+        keys, filled, positions = np.empty(np.count_nonzero(wanted), np.int64), 0, inverse(graph.cold("order").load())
+        for first, groups in graph.cold("groups").batches():
+            rows = np.flatnonzero(wanted[first : first + len(groups)])
+            keys[filled : (filled := filled + len(rows))] = (
+                positions[groups[rows]].astype(np.int64) << 32 | rows + first
+            )
+        keys.sort()
+        rows, groups = keys.astype(np.int32), np.zeros(len(keys), np.int32)
+        keys >>= 32
+        np.not_equal(keys[1:], keys[:-1], out=groups[1:])
+        return cls(np.cumsum(groups, out=groups), rows)
+
+    def having(self, values: np.ndarray) -> "Members":
+        return replace(self, values=values)
+
+    def spans(self, first: int, count: int, most: int) -> list[slice]:
+        """Cut the members of `count` groups from row `first` on into runs of at most `most`."""
+        low, high = np.searchsorted(self.groups, np.array([first, first + count], np.int32)).tolist()
+        return [slice(*span) for span in ranges(low, high, most)]
+
+    def receiver(self, receive: Callable[[np.ndarray, slice], None], room: int) -> Callable[[np.ndarray], None]:
+        """Return what takes the groups' rows in order, and passes on a copy for each member, `room` bytes at a time."""
+        first = 0
+
+        def expand(rows: np.ndarray) -> None:
+            nonlocal first
+            for span in self.spans(first, len(rows), max(1, room // (rows[0].nbytes + 16))):
+                receive(rows[self.groups[span] - first], span)
+            first += len(rows)
+
+        return expand
+
+
+def mark_groups(graph: Result, marks: np.ndarray) -> np.ndarray:
+    """Give each group the bits of all its members."""
+    joined = np.zeros(graph.facts["nodes"], np.uint8)
+    for first, groups in graph.cold("groups").batches():
+        np.bitwise_or.at(joined, groups, marks[first : first + len(groups)])
+    return joined

@@ -1,0 +1,215 @@
+"""One pass over the blocks of rows, as work for the sweep runner."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from outcrop.pipeline.base.sizes import round_up
+from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.stages.graph.tiles import Strip, Tiles
+from outcrop.stages.kernels.device import Record, Scaling, Slab
+from outcrop.stages.runtime.planner.ring_sizes import BlockBytes
+from outcrop.stages.runtime.program.block import Block, Machine, Run
+from outcrop.stages.runtime.program.ops import Reduce, Step
+from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.scan.nodes import Subset
+from outcrop.stages.runtime.scan.storage import Encoded, LateStaging, Staging, Stored
+
+
+@dataclass
+class Slot:
+    """The buffers that one block is read into, and what is under way in them."""
+
+    inbound: Buffer
+    strip: Buffer
+    shares: dict[str, Tensor] | None  # see `Block`
+    strips: Iterable[Strip] = ()
+    sums: list[Record] = field(default_factory=list)
+    loaded: dict[str, list[Record]] = field(default_factory=dict)
+
+
+@dataclass
+class Group:
+    """Blocks that one launch aggregates, ahead of their row-wise steps. They are computed one after another."""
+
+    size: int
+    memory: Buffer  # for the aggregation's output
+    subset: Subset
+    block: Block | None = None  # all of the rows of the group at hand
+
+    def first(self, index: int) -> int:
+        return index - index % self.size
+
+    def begins_at(self, index: int) -> bool:
+        """Tell whether no earlier block of its group has any rows."""
+        return bool(self.subset.firsts[index] == self.subset.firsts[self.first(index)])
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """What one pass adds to the output of a step across the edges: those from the rows in `slab`."""
+
+    output: str
+    tiles: Tiles
+    bands: Sequence[int]
+    slab: Slab
+    sums: Sequence[Stored]  # spilled by earlier passes
+
+    def own_inputs(self) -> Sequence[str]:
+        return ()
+
+    def run(self, block: Block, slot: Slot) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Aggregation(Crossing):
+    scaling: Scaling
+    low: int  # the slab's first column
+    weighted: bool  # the tiles may carry weights for another step's sake
+
+    def run(self, block: Block, slot: Slot) -> None:
+        device, nodes, out = block.device, block.nodes, block[self.output]
+        for record in slot.sums:
+            device.decode(record, nodes, out)
+        begun = any(record.columns[0] == self.low for record in slot.sums)
+        for number, strip in enumerate(slot.strips if self.weighted else map(Strip.unweighted, slot.strips)):
+            add = begun or number > 0
+            device.aggregate(strip, nodes, self.slab, self.scaling, out, self.low, loops=not number, add=add)
+
+
+@dataclass(frozen=True)
+class Reduction(Crossing):
+    step: Reduce
+    begun: bool
+
+    def own_inputs(self) -> Sequence[str]:
+        return self.step.inputs[1:]
+
+    def run(self, block: Block, slot: Slot) -> None:
+        if not self.begun:
+            self.step.begin(block[self.output])
+        for number, strip in enumerate(slot.strips):
+            self.step.add(block, strip, self.slab, first=not number)
+
+
+@dataclass(frozen=True)
+class Pass:
+    machine: Machine
+    program: Program
+    run: Run
+    subset: Subset  # the nodes that it computes
+    targets: int  # how many nodes the loss is over
+    workspace: tuple[dict[str, int], int]  # the offset of each activation's block, and the size
+    aggregation: Crossing | None
+    steps: Sequence[Step]
+    loads: dict[str, Stored]
+    stores: dict[str, Stored]
+    group: Group | None = None
+
+    def block_bytes(self, strip: int) -> BlockBytes:
+        """`strip` is the room for a block's edges, if they have to be read."""
+        crossing, rows, width = self.aggregation, self.subset.most_rows, self.program.width
+        read = [*self.loads.values(), *(crossing.sums if crossing else ())]
+        kept = sum(round_up(4 * rows * width(name)) for step in self.steps for name in step.keeps())
+        groups = isinstance(crossing, Aggregation) and not crossing.sums and crossing.output not in self.stores
+        return BlockBytes(
+            self.workspace[1],
+            sum(stored.staging_bytes() for stored in read if not stored.in_memory()),
+            strip if crossing and not crossing.tiles.is_kept else 0,
+            sum(stored.outbound_bytes() for stored in self.stores.values()) + kept,
+            round_up(4 * rows * width(crossing.output)) if crossing and groups else 0,
+        )
+
+    def fetch(self, index: int, slot: Slot) -> list[Transfer]:
+        staging, reads, crossing, group = Staging(slot.inbound), [], self.aggregation, self.group
+
+        def records(stored: Stored) -> list[Record]:
+            found, pending = stored.fetch(index, staging)
+            reads.extend(pending)
+            return found
+
+        if crossing and (not group or group.begins_at(index)):
+            first, count = (group.first(index), group.size) if group else (index, 1)
+            transfers = self.machine.device.transfers
+            slot.strips, pending = crossing.tiles.fetch(first, crossing.bands, slot.strip, transfers, count)
+            reads.extend(pending)
+            slot.sums = [record for stored in crossing.sums for record in records(stored)]
+        slot.loaded = {name: records(stored) for name, stored in self.loads.items()}
+        return reads
+
+    def _from_group(self, group: Group, crossing: Crossing, index: int, slot: Slot) -> Block:
+        """Return a block that has its rows of the aggregation's output."""
+        device, name, rows = self.machine.device, crossing.output, self.subset.rows(index)
+        if group.begins_at(index):
+            nodes = device.list_nodes(self.subset.rows(group.first(index), group.size))
+            group.block = Block(self.run, self.machine, nodes, self.targets)
+            group.block[name] = device.block(group.memory, len(nodes), self.program.width(name))
+            crossing.run(group.block, slot)
+        assert group.block is not None
+        own = slice(first := rows.first - int(self.subset.firsts[group.first(index)]), first + rows.count)
+        block = Block(self.run, self.machine, group.block.nodes[own], self.targets)
+        block[name] = group.block[name][own]
+        return block
+
+    def compute(
+        self, index: int, slot: Slot, workspace: Buffer, outbound: Callable[[], Buffer]
+    ) -> tuple[Block, dict[str, Encoded]]:
+        device, rows, crossing = self.machine.device, self.subset.rows(index), self.aggregation
+        if self.group and crossing:
+            block = self._from_group(self.group, crossing, index, slot)
+        else:
+            block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.shares)
+        staging, encoded = LateStaging(outbound), dict[str, Encoded]()
+        unstaged: set[str] = set()  # stores that are computed in the workspace, and then encoded
+        block.rows, block.take = rows, staging.take
+
+        def place(name: str) -> None:
+            stored, width = self.stores.get(name), self.program.width(name)
+            buffer = stored.home(index) if stored else None
+            if stored and stored.stages_blocks and stored.width == width:
+                buffer = staging.take(size := 4 * rows.count * width)
+                encoded[name] = Encoded(buffer, [size])
+            elif stored and buffer is None:
+                unstaged.add(name)
+            block[name] = device.block(
+                workspace[self.workspace[0][name] :] if buffer is None else buffer, rows.count, width
+            )
+
+        def load(name: str) -> None:
+            first, *others = records = slot.loaded[name]
+            if first.sparse and not self.program.width(name):
+                block.sparse[name] = first.sparse
+            elif first.rows.count == rows.count and first.form == "float32" and not others:
+                # Sets of rows are nested, so two of one size are the same, and the record is the block.
+                block[name] = device.block(first.data, rows.count, self.loads[name].width)
+            else:
+                place(name)
+                for record in records:
+                    device.decode(record, block.nodes, block[name])
+
+        def store(name: str | None) -> None:
+            if name in unstaged:
+                encoded[name] = self.stores[name].encode(device, block[name], staging)
+
+        if crossing and not self.group:
+            for name in crossing.own_inputs():
+                load(name)
+            place(crossing.output)
+            crossing.run(block, slot)
+            store(crossing.output)
+        for step in self.steps:
+            for name in step.inputs:
+                if name not in block:
+                    load(name)
+            if step.output:
+                place(step.output)
+            step.run(block)
+            store(step.output)
+        return block, encoded
+
+    def commit(self, index: int, computed: tuple[Block, dict[str, Encoded]]) -> list[Transfer]:
+        block, encoded = computed
+        block.commit()
+        return [write for name, each in encoded.items() for write in self.stores[name].commit(index, each)]

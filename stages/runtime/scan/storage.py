@@ -1,0 +1,234 @@
+"""Where an activation lives between sweeps: in the device's memory, in the store, or with the caller."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from outcrop.pipeline.base.sizes import PAGE, round_up
+from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.kernels.device import Device, Form, Record, SparseRows, form_of
+from outcrop.stages.kernels.record_sizes import most_record_bytes
+from outcrop.stages.runtime.scan.nodes import Subset
+
+Columns = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Residence:
+    """The records of one slab that are in memory together."""
+
+    memory: Buffer
+    offsets: dict[int, int]  # block -> byte
+    columns: Columns
+    packed: bool
+    last: bool  # no more of the activation follows
+    half: bool = False
+    ends_slab: bool = True
+
+
+class Staging:
+    """Hands out whole pages of a buffer, from its start."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.rest = buffer
+
+    def take(self, count: int) -> Buffer:
+        size = round_up(count)
+        assert size <= len(self.rest), "the ring is sized for the largest records"
+        taken, self.rest = self.rest[:size], self.rest[size:]
+        return taken
+
+
+class LateStaging(Staging):
+    """Asks for its buffer when it first needs it."""
+
+    def __init__(self, ask: Callable[[], Buffer]) -> None:
+        self._ask = ask
+
+    @cached_property
+    def rest(self) -> Buffer:
+        return self._ask()
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A block's records, one for each slab, each starting on a page of `buffer`."""
+
+    buffer: Buffer
+    sizes: list[int]  # as `Device.encode` gave them
+
+
+class Stored:
+    """An activation with a row for each node of `subset`."""
+
+    stages_blocks = False  # its record is the block as it stands, so a step can compute it in the outbound buffer
+
+    def __init__(self, width: int, subset: Subset) -> None:
+        self.width, self.subset = width, subset
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        """Return a block's records, and the reads to wait for before using them."""
+        raise NotImplementedError
+
+    def in_memory(self) -> bool:
+        """Tell whether all of it can be had without a read."""
+        return False
+
+    def staging_bytes(self) -> int:
+        """Return the most that `fetch` takes for a block, unless it is all in memory."""
+        raise NotImplementedError
+
+    def outbound_bytes(self) -> int:
+        """Return the most that `encode` takes for a block."""
+        return 0
+
+    def home(self, block: int) -> Buffer | None:
+        """Return the bytes that a step can compute straight into, if there are such."""
+        return None
+
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        """Lay a computed block that has no home out for `commit`."""
+        raise NotImplementedError
+
+    def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
+        raise NotImplementedError
+
+    def residences(self) -> Iterator[Residence]:
+        """Bring all of the activation through memory, in as few parts as fit. Each is valid until the next."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        pass
+
+
+class Kept(Stored):
+    """Dense rows in memory, from block `first` on."""
+
+    def __init__(self, width: int, subset: Subset, memory: Buffer, first: int = 0) -> None:
+        super().__init__(width, subset)
+        self._memory, self._skipped = memory[: len(subset) * width * 4], int(subset.firsts[first])
+
+    def in_memory(self) -> bool:
+        return True
+
+    def _offset(self, block: int) -> int:
+        return (int(self.subset.firsts[block]) - self._skipped) * self.width * 4
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        return [Record(self.home(block), self.subset.rows(block), (0, self.width))], []
+
+    def home(self, block: int) -> Buffer:
+        return self._memory[self._offset(block) : self._offset(block + 1)]
+
+    def residences(self) -> Iterator[Residence]:
+        offsets = {block: self._offset(block) for block in self.subset.blocks()}
+        yield Residence(self._memory, offsets, (0, self.width), packed=False, last=True)
+
+
+class KeptRecords(Stored):
+    """Packed or bfloat16 records in memory, each with room for its densest."""
+
+    def __init__(
+        self, width: int, subset: Subset, memory: Buffer, transfers: Transfers, packed: bool, half: bool
+    ) -> None:
+        super().__init__(width, subset)
+        self._memory, self._transfers, self._packed, self._half = memory, transfers, packed, half
+        self._offsets = np.cumsum([0, *(most_record_bytes(n, width, packed, half) for n in np.diff(subset.firsts))])
+
+    def in_memory(self) -> bool:
+        return True
+
+    def _record(self, block: int) -> Buffer:
+        return self._memory[self._offsets[block] : self._offsets[block + 1]]
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        form = form_of(self._packed, self._half)
+        return [Record(self._record(block), self.subset.rows(block), (0, self.width), form)], []
+
+    def outbound_bytes(self) -> int:
+        return round_up(most_record_bytes(self.subset.most_rows, self.width, self._packed, self._half))
+
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        buffer = staging.take(most_record_bytes(len(block), self.width, self._packed, self._half))
+        return Encoded(buffer, [device.encode(block, 0, self.width, self._packed, buffer, self._half)])
+
+    def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
+        (size,) = encoded.sizes
+        return self._transfers.copy(encoded.buffer[:size], self._record(block)[:size])
+
+    def residences(self) -> Iterator[Residence]:
+        offsets = {block: int(self._offsets[block]) for block in self.subset.blocks()}
+        yield Residence(self._memory, offsets, (0, self.width), self._packed, last=True, half=self._half)
+
+
+class Streamed(Stored):
+    """An array of the store, with a row for every node."""
+
+    def __init__(self, array: DiskArray, subset: Subset, transfers: Transfers) -> None:
+        super().__init__(array.shape[1], subset)
+        self._array, self.arrays, self._transfers = array, [array], transfers
+
+    def staging_bytes(self) -> int:
+        return round_up(self.subset.most_rows * self._array.row_bytes) + PAGE
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        rows = self.subset.rows(block)
+        buffer = staging.take(self._array.buffer_bytes(rows.low, rows.high))
+        form: Form = "float16" if self._array.dtype == np.float16 else "float32"
+        record = Record(buffer[self._array.place(rows.low, rows.high)], rows, (0, self.width), form)
+        return [record], [self._transfers.read_rows(self._array, rows.low, rows.high, buffer)]
+
+
+class Sparse(Stored):
+    """Sparse features, streamed from the store or kept whole."""
+
+    def __init__(self, matrix: Adjacency, width: int, subset: Subset, device: Device) -> None:
+        super().__init__(width, subset)
+        offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
+        self._offsets, self._firsts = device.put(offsets), offsets[subset.firsts]
+        self._kept: list[Buffer] = []
+
+    def keep(self) -> None:
+        self._kept = [read_whole(array, self._device.allocate, self._device.transfers) for array in self.arrays]
+
+    def in_memory(self) -> bool:
+        return bool(self._kept)
+
+    def staging_bytes(self) -> int:
+        return 2 * (round_up(4 * int(np.diff(self._firsts).max())) + PAGE)
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        (low, high), reads = self._firsts[block : block + 2].tolist(), []
+        parts = [kept[4 * low : 4 * high] for kept in self._kept]
+        for array in () if parts else self.arrays:
+            buffer = staging.take(array.buffer_bytes(low, high))
+            reads.append(self._device.transfers.read_rows(array, low, high, buffer))
+            parts.append(buffer[array.place(low, high)])
+        rows = SparseRows(self._offsets, low, *parts)
+        return [Record(rows.columns, self.subset.rows(block), (0, self.width), "sparse", rows)], reads
+
+
+class Handed(Stored):
+    """A program's result, given to `receive` a block at a time, in order."""
+
+    stages_blocks = True
+
+    def __init__(self, width: int, subset: Subset, device: Device, receive: Callable[[np.ndarray], None]) -> None:
+        super().__init__(width, subset)
+        self._device, self._receive = device, receive
+
+    def outbound_bytes(self) -> int:
+        return round_up(self.subset.most_rows * self.width * 4)
+
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        buffer = staging.take(len(block) * self.width * 4)
+        return Encoded(buffer, [device.encode(block, 0, self.width, False, buffer)])
+
+    def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
+        self._receive(self._device.get(encoded.buffer[: encoded.sizes[0]]).view(np.float32).reshape(-1, self.width))
+        return []

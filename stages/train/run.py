@@ -1,0 +1,165 @@
+"""Run `train`: check the graph, start or resume, and store the weights."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.signals import uninterrupted
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage.protocol import Outcome
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.name_matches import feature_names, match_features, match_labels
+from outcrop.stages.nn.objectives.metrics import Scorer
+from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
+from outcrop.stages.nn.objectives.targets import balanced_weights, load_members, spill_targets
+from outcrop.stages.nn.programs import SCORED
+from outcrop.stages.nn.weights import Weights, load_weights, save_weights
+from outcrop.stages.runtime.executor import Executor, Receiver
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.merged_nodes import Members
+from outcrop.stages.runtime.scan.nodes import Supervision
+from outcrop.stages.train import Train, Trained
+from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
+from outcrop.stages.train.label_checks import check_supervision
+from outcrop.stages.train.trainer import Trainer
+
+if TYPE_CHECKING:
+    from outcrop.stages.train.tensorboard_log import Board
+
+WEIGHTS_FILE = "weights.pt"
+
+
+def train(stage: Train, context: Context) -> Outcome:
+    source = context.inputs["input"]
+    graph = GraphFacts(**source.facts)
+    objective = stage.objective(graph)
+    if not graph.features:
+        raise InputError("the graph has no features. Give `features` to ingest; `{random: 64}` will do.")
+    objective.check()
+    check_supervision(stage, source)
+    if objective.task == "multilabel" and graph.labels == "classes":
+        context.say("no node has more than one label. Several in a cell are joined by ';'")
+    model = stage.build(graph)
+    model.check()
+    weights, names = _first_weights(stage, model, context)
+    family = lineage(stage, context.draft.identity)
+    # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
+    lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
+    checkpoints = Checkpoints(context.draft.lasting_folder(family, lowest_revision), stage, context)
+    state = checkpoints.latest() or State(weights)
+    del weights
+    resumed = state.epoch
+    with Pool(context.budget) as pool:
+        board = _open_board(stage, objective, pool, context)
+        trainer = _start(stage, model, objective, state, pool, context)
+        try:
+            with uninterrupted():
+                trainer.train(state, checkpoints, board)
+                weights, metrics = trainer.conclude(state)
+        except KeyboardInterrupt:
+            if state.epoch > resumed:
+                with uninterrupted():
+                    checkpoints.save(state)
+                context.say(f"saved a checkpoint after epoch {state.epoch}; the same command goes on from there")
+            raise
+        if board:
+            board.finish(metrics)
+        save_weights(model, weights, context.folder / WEIGHTS_FILE)
+        state.save(context.folder / STATE_FILE)
+    context.draft.cold("classes").save(source.cold("classes").load())
+    if names:
+        context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
+    context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
+    facts = model.facts() | {"task": stage.task, "lineage": family}
+    return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
+
+
+def _open_board(stage: Train, objective: Objective, pool: Pool, context: Context) -> "Board | None":
+    if not stage.tensorboard:
+        return None
+    from outcrop.stages.train.tensorboard_log import open_board
+
+    return pool.enter_context(
+        open_board(stage.tensorboard, context.progress.title, context.draft.key, objective.metric)
+    )
+
+
+def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weights, list[str] | None]:
+    """Return them, and the names of the features in the order in which they take those."""
+    graph, names = context.inputs["input"], feature_names(context.inputs["input"])
+    if not isinstance(stage.init, Trained):
+        return load_weights(model, stage.init.path) if stage.init else model.initial(), names
+    trained = context.inputs["init"]
+    outputs, weights = match_labels(trained, graph, stage.task), trained_weights(model, trained, context)
+    if outputs and (stage.task == "binary" or not model.knows_its_weights):
+        raise InputError(
+            f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
+            f"be reordered. List them in `nodes.label` as {trained.cold('classes').load().tolist()}."
+        )
+    if outputs:
+        model.reorder_outputs(weights, outputs)
+    return weights, names if model.knows_its_weights else feature_names(trained) or names
+
+
+def trained_weights(model: Model, trained: Result, context: Context) -> Weights:
+    """Load the weights of a `train` result, and fit them or the model to the order of the input's features."""
+    graph = context.inputs["input"]
+    order, weights = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
+    if order:
+        model.reorder_features(weights, order)
+        context.say("the features come in another order than in training, and are matched by name")
+    elif bool(feature_names(trained)) != bool(feature_names(graph)):
+        context.say("the features are matched by position, since those of the model or of the graph have no names")
+    return weights
+
+
+def _start(stage: Train, model: Model, objective: Objective, state: State, pool: Pool, context: Context) -> Trainer:
+    source, tasks, graph = context.inputs["input"], context.tasks, objective.graph
+    given, members, balance = Supervision(labelled=True), dict[str, Members](), None
+    fixed = graph.original_nodes * TARGET_BYTES_PER_NODE
+    if objective.balanced:
+        balance = tasks.run_one("weighing classes", partial(balanced_weights, source, objective), fixed=fixed, useful=0)
+    if graph.members:
+        pool.reserve(objective.member_bytes)
+        load = partial(load_members, source, objective, tasks.scratch)
+        marks, members = tasks.run_one("ordering labels", load, fixed=fixed, useful=0)
+        given = Supervision(labelled=False, marks=marks)
+    elif not (objective.plain_loss and objective.plain_score):
+        given = Supervision(labelled=True, targets=spill_targets(tasks, source, objective))
+    room = objective.scoring_room(context.budget.free)
+    pool.reserve(room + objective.ranking_bytes)
+    executor = Executor(pool, context, model, stage.programs(model, graph), given)
+    for line in executor.describe("train").splitlines():
+        context.say(line)
+    state.move(executor.place_weights)
+    class_weights = None if balance is None else executor.device.place(torch.from_numpy(balance))
+    if "setup" in executor.schedules:
+        executor.run("setup", Run(state.weights))
+    score = partial(_score, executor, objective, members, tasks.scratch, room)
+    return Trainer(stage, model, objective, executor, score, class_weights, members.get("train"), context)
+
+
+def _score(
+    executor: Executor,
+    objective: Objective,
+    members: dict[str, Members],
+    folder: Path,
+    room: int,
+    split: str,
+    weights: Weights,
+) -> float | None:
+    if objective.plain_score:
+        return float(executor.run(split, Run(weights)).total) / getattr(objective.graph, split)
+    scorer = Scorer(objective, folder, room * 3 // 4 if members else room)
+    receive: Receiver = scorer.add
+    if own := members.get(split):
+        receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
+    executor.run(split, Run(weights), {SCORED: receive})
+    return scorer.score()

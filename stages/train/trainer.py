@@ -1,0 +1,121 @@
+"""The epochs of a training run: steps, evaluations, early stopping and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage.context import Context
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.objectives.objective import ERRORS, Objective
+from outcrop.stages.nn.weights import Weights
+from outcrop.stages.runtime.devices import device_metrics
+from outcrop.stages.runtime.executor import Executor
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.merged_nodes import Members
+from outcrop.stages.train import Train
+from outcrop.stages.train.checkpoints import Checkpoints, State
+from outcrop.stages.train.optimizer import Optimizer
+
+if TYPE_CHECKING:
+    from outcrop.stages.train.tensorboard_log import Board
+
+
+def _finite(value: float, what: str, epoch: int) -> float:
+    if not math.isfinite(value):
+        raise InputError(f"{what} became {value} in epoch {epoch}. Lower `lr`, or scale the features.")
+    return value
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Signals are heeded only while a program runs, when `state` is whole and can be saved."""
+
+    stage: Train
+    model: Model
+    objective: Objective
+    executor: Executor
+    score_on: Callable[[str, Weights], float | None]
+    class_weights: Tensor | None
+    members: Members | None
+    context: Context
+
+    def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
+        stage, saved_at = self.stage, time.monotonic()
+        trained = {name: state.weights[name] for name in self.model.shapes}
+        limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.executor.rig.blocking.on_gpu
+        optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused)
+        self._evaluate_if_due(state)
+        with self.context.progress.track("epoch", stage.epochs, state.epoch) as advance:
+            while state.epoch < stage.epochs and not self._is_stalled(state):
+                self._step(state, optimizer)
+                self._evaluate_if_due(state)
+                if board:
+                    board.catch_up(state.losses, lambda epoch: state.costs[epoch]["seconds"], state.history)
+                if time.monotonic() - saved_at >= self.context.resources.checkpoint_seconds:
+                    checkpoints.save(state)
+                    saved_at = time.monotonic()
+                scores = [f", val {self.objective.metric} {each['score']:.4f}" for each in state.history[-1:]]
+                advance(f"loss {state.losses[-1]:.4f}{''.join(scores)}")
+        if self._is_stalled(state):
+            self.context.say(f"stopped after epoch {state.epoch}: no better score in {stage.patience} evaluation(s)")
+
+    def _is_stalled(self, state: State) -> bool:
+        return len(state.history) - 1 - state.best >= (self.stage.patience or math.inf)
+
+    def _meters(self) -> dict[str, float]:
+        return {"seconds": time.perf_counter(), **self.executor.rig.meters()}
+
+    def _step(self, state: State, optimizer: Optimizer) -> None:
+        stage, epoch, before = self.stage, state.epoch + 1, self._meters()
+        run = self.executor.run(
+            "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.members)
+        )
+        optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
+        self.model.update_statistics(state.weights, run.sums)
+        state.losses.append(_finite(float(run.total), "the loss", epoch))  # on a GPU, the epoch's one wait
+        state.costs.append({name: after - before[name] for name, after in self._meters().items()})
+
+    def _score(self, split: str, weights: Weights, epoch: int) -> float | None:
+        if (value := self.score_on(split, weights)) is not None:
+            return _finite(value, "a logit", epoch)
+        undefined = f"{self.objective.metric} is undefined, because the {split} nodes all have the same label"
+        if split == "val":
+            raise InputError(f"{undefined}. Change the split, or `metric`.")
+        self.context.say(f"warning: {undefined}")
+        return None
+
+    def _evaluate_if_due(self, state: State) -> None:
+        if state.epoch and self.stage.eval_every and state.epoch % self.stage.eval_every == 0:
+            self._evaluate(state)
+
+    def _evaluate(self, state: State) -> None:
+        if not self.objective.graph.val or (state.history and state.history[-1]["epoch"] == state.epoch):
+            return
+        score, sign = self._score("val", state.weights, state.epoch), -1 if self.objective.metric in ERRORS else 1
+        state.history.append({"epoch": state.epoch, "score": score})
+        if state.best < 0 or sign * state.history[-1]["score"] > sign * state.history[state.best]["score"]:
+            state.best = len(state.history) - 1
+            state.kept = {name: weight.clone() for name, weight in state.weights.items()}
+
+    def conclude(self, state: State) -> tuple[Weights, dict[str, Any]]:
+        """Return the weights to keep, and the metrics. `state` is left as a longer run would have it."""
+        self._evaluate(state := replace(state, history=list(state.history)))
+        kept = state.kept or state.weights
+        _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", state.epoch)
+        means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.executor.rig.meters()}
+        return kept, {
+            "loss": state.losses,
+            "epoch_seconds": [cost["seconds"] for cost in state.costs],
+            "metric": self.objective.metric,
+            "val": state.history[state.best]["score"] if state.history else None,
+            "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
+            "history": state.history,
+            **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
+            **device_metrics(self.executor.device),
+        }
