@@ -15,7 +15,8 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
-from outcrop.stages.graph.adjacency import Adjacency, copy_joined, write_edges
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.edge_writer import copy_joined, placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
 from outcrop.stages.graph.jit.decorators import given, kernel
@@ -96,17 +97,6 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
         spilled.delete()
     as_csr = sum(arrays[name].nbytes for name in ("columns", "values") if name in arrays)
     return sum(array.nbytes for array in arrays.values()), as_csr + 4 * (graph.bands * graph.nodes + tiles)
-
-
-def placed_entries(source: EntrySource, order: ColdArray, width: int, transpose: bool, room: int) -> Iterator[Entries]:
-    """Yield edges by new position, in a tall matrix that has the bands one above the other."""
-    position = inverse(order.load())
-    for rows, columns, weights in source(room):
-        rows, columns = (position[columns], position[rows]) if transpose else (position[rows], position[columns])
-        if width < len(position):
-            bands, columns = np.divmod(columns, width)
-            rows = bands.astype(np.int64) * len(position) + rows
-        yield rows, columns, weights
 
 
 def _placed_rows(source: EntrySource, order: ColdArray, room: int) -> Iterator[Entries]:

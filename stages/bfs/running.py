@@ -27,7 +27,8 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs
 from outcrop.stages.bfs.needs import BUFFERS, LEAST_BUFFER, Needs, Shares
 from outcrop.stages.bfs.trees import CpuTree, Reader, search_by_blocks
-from outcrop.stages.graph.adjacency import Adjacency, copy_joined
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES
 from outcrop.stages.graph.jit.rng import stream

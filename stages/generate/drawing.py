@@ -13,7 +13,7 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
-from outcrop.stages.graph.adjacency import write_edges
+from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.noise import add_normal

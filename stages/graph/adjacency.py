@@ -3,19 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
-from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries, task_count
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_count
 from outcrop.stages.graph.sort.runs import NO_VALUES
 
 EDGES = "edge_offsets", "edge_sources", "edge_weights"
@@ -86,57 +82,3 @@ def longest_row(offsets: DiskArray, room: int) -> int:
 
 def _spill_offsets(entries: SortedEntries, nodes: int, folder: Path, room: int) -> DiskArray:
     return spill(folder, entries.offsets(0, nodes, room), room // 2)
-
-
-def copy_joined(tasks: Tasks, label: str, pairs: Sequence[tuple[Sequence[DiskArray], RawArray]]) -> None:
-    """Fill each stored array from spills laid end to end, a chunk to a task."""
-    copies = [partial(_copy, parts, target, *rows) for parts, target in pairs for rows in target.chunk_ranges()]
-    tasks.run(label, copies, useful=max(2 * target.chunk_rows * target.row_bytes for _, target in pairs))
-
-
-def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, room: int) -> None:
-    starting = dict(zip(accumulate(map(len, parts), initial=0), parts, strict=False))
-    if low in starting and target.link(low, starting[low]):
-        return
-    target.write(low, high, joined_batches(parts, room // max(16, 4 * target.row_bytes), low, high))
-
-
-def write_edges(
-    context: Context,
-    sources: Sequence[EntrySource],
-    rules: Rules,
-    expected: int,
-    fixed: int = 0,
-    names: Sequence[str] = EDGES,
-    rows: int = 0,
-) -> Facts:
-    """Store entries (row, column, weight) as the three arrays of a CSR, and return what was found in them.
-
-    `rows` is for a matrix of features, which is not square.
-    """
-    tasks, draft, nodes, label = context.tasks, context.draft, rows or rules.width, "features" if rows else "edges"
-    entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)
-    count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror or rows > 0)
-    isolated = tasks.run_one("counting rows", count, fixed=9 * nodes, useful=32 * len(entries))
-    entries.delete_rows()
-    pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]
-    if rules.weighted:
-        pairs.append((entries.weights, draft.raw(names[2], (len(entries),), np.float32)))
-    copy_joined(tasks, f"writing {label}", pairs)
-    entries.delete()
-    return {
-        "edges": len(entries),
-        "isolated": isolated,
-        "self_loops": sum(segment.loops for segment in entries.segments),
-        "duplicates": sum(segment.repeats for segment in entries.segments),
-    }
-
-
-def _write_offsets(entries: SortedEntries, target: RawArray, rows_alone: bool, room: int) -> int:
-    """Write the offsets, and return how many nodes have no edge in either direction."""
-    offsets = entries.offsets(0, len(target) - 1, room)
-    target.write(0, len(target), [offsets])
-    isolated = offsets[1:] == offsets[:-1]
-    for columns in () if rows_alone else joined_batches(entries.columns, room // 32):
-        isolated[columns] = False
-    return int(np.count_nonzero(isolated))

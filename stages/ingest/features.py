@@ -12,7 +12,7 @@ from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.stages.graph.adjacency import write_edges
+from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.features import SPARSE, find_fullest
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import stream

@@ -8,7 +8,7 @@ from typing import Any
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
-from outcrop.stages.graph.adjacency import write_edges
+from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sort.external_sort import Rules, task_count
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest

@@ -14,7 +14,8 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 from outcrop.pipeline.plan.disk_space import check_disk
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Estimate, Facts, Outcome
-from outcrop.stages.graph.adjacency import EDGES, Adjacency, copy_joined
+from outcrop.stages.graph.adjacency import EDGES, Adjacency
+from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES
 from outcrop.stages.graph.parallel_spool import USEFUL_ROOM
 from outcrop.stages.multiply import Multiply, needs

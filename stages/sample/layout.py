@@ -11,8 +11,8 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.bcsr.tiling import placed_entries
-from outcrop.stages.graph.adjacency import Adjacency, longest_row, write_edges
+from outcrop.stages.graph.adjacency import Adjacency, longest_row
+from outcrop.stages.graph.edge_writer import placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.sort.external_sort import Rules

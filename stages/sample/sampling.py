@@ -10,7 +10,8 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.adjacency import Adjacency, copy_joined
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.io.ids.start_nodes import Starts, find_starts
 from outcrop.stages.sample import GPU_LIBRARIES, MOST_INSTANCES, Sample
