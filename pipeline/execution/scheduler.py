@@ -131,7 +131,8 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
     if steps[0].stage.spreads and resources.has_cluster():
         from outcrop.pipeline.tasks.cluster import Cluster, connected
 
-        crew: Crew = Cluster(stack.enter_context(connected(resources.cluster)), works, resources)
+        client = stack.enter_context(connected(resources.cluster))
+        crew: Crew = Cluster(client, [work.__module__ for work in works], resources)
         voices[0].say(str(crew))
     else:
         crew = Crew(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)

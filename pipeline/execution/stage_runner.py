@@ -18,15 +18,11 @@ from outcrop.pipeline.stage.provenance import Basis
 from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.locks import claimed, clear
 from outcrop.pipeline.store.result import Result
-from outcrop.pipeline.tasks.journal import Journal, code_version
+from outcrop.pipeline.tasks.journal import Journal, code_version, package_of
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.workers import Crew
 
 Work = Callable[[Any, Context], Outcome]
-
-
-def package_of(work: Work) -> str:
-    return ".".join(work.__module__.split(".")[:2])
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class Builder:
             return Journal(folder, scratch)
         stamps = list(self.plan.fingerprints.files(self.step.stage).values())
         return Journal(
-            folder, scratch, [code_version(package_of(self.work)), str(scratch), stamps, self.basis.record()]
+            folder, scratch, [code_version(package_of(self.work.__module__)), str(scratch), stamps, self.basis.record()]
         )
 
     def _resume(self, folder: Path, scratch: Path) -> tuple[Result, int] | None:

@@ -19,11 +19,10 @@ from outcrop.pipeline.base.errors import BudgetError, ClusterError, InputError, 
 from outcrop.pipeline.base.files import to_json
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source
-from outcrop.pipeline.execution.stage_runner import Work, package_of
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.keys import Keyed
-from outcrop.pipeline.tasks.journal import code_version
+from outcrop.pipeline.tasks.journal import code_version, package_of
 from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, run_task
 from outcrop.pipeline.tasks.workers import Call, Crew, Finished
 
@@ -57,17 +56,17 @@ def _sealed(call: Call) -> Call:
 class Cluster(Crew):
     """`threads` counts those of all workers, and a budget is what any one of them may hold."""
 
-    def __init__(self, client: Any, works: Sequence[Work], resources: Resources) -> None:
-        """Check that every worker runs this code."""
+    def __init__(self, client: Any, modules: Sequence[str], resources: Resources) -> None:
+        """Check that every worker runs this code, and can import the stages' `modules`."""
         try:
             client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except TimeoutError as error:
             raise OutcropError(
                 f"the cluster has no worker after {WORKER_SECONDS} s. Start some with `dask worker`."
             ) from error
-        package = package_of(works[0])
+        package = package_of(modules[0])
         self._client = client
-        self._needed = Requirements(package, code_version(package), tuple(work.__module__ for work in works))
+        self._needed = Requirements(package, code_version(package), tuple(modules))
         sizes = self._inspect()
         super().__init__(resources, sum(size.threads for size in sizes), 0)
         self._each, self._workers = min(size.buffers for size in sizes), len(sizes)

@@ -28,6 +28,10 @@ class Done(NamedTuple):
     written: Written
 
 
+def package_of(module: str) -> str:
+    return ".".join(module.split(".")[:2])
+
+
 @cache
 def code_version(package: str) -> str:
     """Two checkouts of one version can differ, so the source counts too."""
