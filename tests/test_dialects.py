@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from ingesting import edges_of, ingest
 
 from outcrop.pipeline import InputError
-from outcrop.stages.io.formats.layout import Layout
-from outcrop.stages.io.formats.text import TextTable
+from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.text.text_table import TextTable
 
 BOTH_WAYS = [(1, 2, 0.5), (2, 1, 0.5), (2, 3, 4.0), (3, 2, 4.0)]
 KONECT = "% sym posweighted\n% {} 3 3\n"

@@ -7,9 +7,9 @@ from graphs import TINY
 from ingesting import edges_of, ingest, write_files
 
 from outcrop.pipeline import InputError
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.io.formats.file_keys import EdgeFile
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 
 RING = [(node, (node + 1) % 12) for node in range(12)]
 

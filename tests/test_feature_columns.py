@@ -14,8 +14,8 @@ from outcrop.pipeline import open_store
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.number_lists import holds_number_lists
-from outcrop.stages.io.formats.readers import open_table
 from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.readers import open_table
 
 EDGES = "src,dst\n0,1\n1,2\n"
 

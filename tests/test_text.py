@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from ingesting import edges_of, ingest
 
 from outcrop.pipeline import InputError
-from outcrop.stages.io.formats.layout import Layout
-from outcrop.stages.io.formats.text import TextTable
+from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.text.text_table import TextTable
 
 NUMBERS = [(10, 30), (30, 10), (5, 10), (7, 7)]
 NAMES = [("Zoë", "007"), ("NA", "1e5"), ("Doe, J", "Zoë"), ("007", "New York")]
@@ -188,7 +188,7 @@ PIECES = st.sampled_from(
 @settings(max_examples=400)
 @given(st.lists(PIECES, max_size=14).map("".join), st.sampled_from([",", " ", "\t"]), st.booleans(), st.booleans())
 def test_the_fast_reader_agrees_with_the_plain_one(tmp_path, monkeypatch, text, delimiter, header, by_line):
-    monkeypatch.setattr("outcrop.stages.io.formats.text.MOST_PARSED_COLUMNS", 0 if by_line else 32)
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.MOST_PARSED_COLUMNS", 0 if by_line else 32)
     (path := tmp_path / "table").write_bytes(f"a{delimiter}b\n{text}\n".encode())
     table = TextTable(path, Layout(delimiter, ["a", "b"] if header else ["", ""], skip=int(header)), keep_empty=False)
 

@@ -8,16 +8,16 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage.protocol import Census
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.classes import MAX_CLASSES
-from outcrop.stages.ingest.discovery import count_endpoints
-from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.inputs import Inputs
-from outcrop.stages.ingest.matrices import row_bytes
-from outcrop.stages.ingest.nodes import NodeTable
+from outcrop.stages.ingest.edges.endpoints import choose_endpoints
+from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest.nodes.classes import MAX_CLASSES
+from outcrop.stages.ingest.nodes.discovery import count_endpoints
+from outcrop.stages.ingest.nodes.matrices import row_bytes
+from outcrop.stages.ingest.nodes.node_keys import SplitFractions
+from outcrop.stages.ingest.nodes.node_table import NodeTable
 from outcrop.stages.ingest.survey import survey
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import as_ids, is_list
-from outcrop.stages.io.formats.file_keys import SplitFractions
 from outcrop.stages.io.formats.table import Columns
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.counts import NodeCount, count_ids

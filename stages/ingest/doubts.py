@@ -10,24 +10,26 @@ import pyarrow.compute as pc
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.ingest import Ingest, edge_checks, label_checks
-from outcrop.stages.ingest.classes import meanings
-from outcrop.stages.ingest.endpoints import has_rivals
-from outcrop.stages.ingest.id_checks import needs_no_check
-from outcrop.stages.ingest.inputs import Inputs
-from outcrop.stages.ingest.nodes import NodeTable
-from outcrop.stages.ingest.splits import leaking
+from outcrop.stages.ingest import Ingest
+from outcrop.stages.ingest.edges import edge_checks
+from outcrop.stages.ingest.edges.endpoints import has_rivals
+from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest.nodes import label_checks
+from outcrop.stages.ingest.nodes.classes import meanings
+from outcrop.stages.ingest.nodes.id_checks import needs_no_check
+from outcrop.stages.ingest.nodes.node_keys import SplitFiles
+from outcrop.stages.ingest.nodes.node_table import NodeTable
+from outcrop.stages.ingest.nodes.splits import leaking
 from outcrop.stages.ingest.survey import survey
 from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.formats.cells import is_list, is_text
-from outcrop.stages.io.formats.file_keys import SplitFiles
 from outcrop.stages.io.formats.joined import JoinedTable
-from outcrop.stages.io.formats.lines import all_numbers, quoting_of
 from outcrop.stages.io.formats.number_lists import feature_array
-from outcrop.stages.io.formats.readers import open_table
 from outcrop.stages.io.formats.table import Columns, Table
 from outcrop.stages.io.ids.id_lists import ID_LIST
 from outcrop.stages.io.ids.numeric_ids import end_in_zeros
+from outcrop.stages.io.readers import open_table
+from outcrop.stages.io.text.lines import all_numbers, quoting_of
 
 MOST_TEXT_IDS = 1 << 20  # more are checked sooner by one more run than by a look at each later one
 BATCH_VALUES = 1 << 16

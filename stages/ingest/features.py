@@ -17,10 +17,10 @@ from outcrop.stages.graph.features import SPARSE, find_fullest
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.sort.external_sort import Entries, Rules
-from outcrop.stages.ingest.inputs import Rows
-from outcrop.stages.ingest.matrices import as_array, batch_rows, row_bytes, sparse_entries
+from outcrop.stages.ingest.inputs.opened_files import Rows
+from outcrop.stages.ingest.nodes.matrices import as_array, batch_rows, row_bytes, sparse_entries
+from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.file_keys import RandomFeatures
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.number_lists import feature_array
 from outcrop.stages.io.formats.table import Columns

@@ -12,18 +12,18 @@ from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sort.external_sort import Rules, task_count
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.entries import edge_entries
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.entries import edge_entries
 from outcrop.stages.ingest.features import write_feature_names, write_features
-from outcrop.stages.ingest.inputs import Inputs, SetLabels
-from outcrop.stages.ingest.labels import Labels, write_labels
-from outcrop.stages.ingest.matrices import as_array, row_bytes
-from outcrop.stages.ingest.nodes import NodeTable
+from outcrop.stages.ingest.inputs.opened_files import Inputs, SetLabels
+from outcrop.stages.ingest.nodes.labels import Labels, write_labels
+from outcrop.stages.ingest.nodes.matrices import as_array, row_bytes
+from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
+from outcrop.stages.ingest.nodes.node_table import NodeTable
+from outcrop.stages.ingest.nodes.splits import write_split
 from outcrop.stages.ingest.split_labels import scatter_labels
-from outcrop.stages.ingest.splits import write_split
 from outcrop.stages.ingest.structure import read_structure
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.file_keys import RandomFeatures
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
 from outcrop.stages.io.ids.node_set import NodeSet

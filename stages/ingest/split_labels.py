@@ -7,7 +7,7 @@ import numpy as np
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import Spool
-from outcrop.stages.ingest.inputs import SetLabels
+from outcrop.stages.ingest.inputs.opened_files import SetLabels
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.ids.id_lists import listed_rows

@@ -5,12 +5,13 @@ from functools import partial
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.stage.context import Context
-from outcrop.stages.ingest import Ingest, edge_checks
-from outcrop.stages.ingest.discovery import endpoint_nodes, listed_nodes
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.id_checks import check_text_ids
-from outcrop.stages.ingest.inputs import Inputs, Numbered
+from outcrop.stages.ingest import Ingest
+from outcrop.stages.ingest.edges import edge_checks
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.endpoints import choose_endpoints
+from outcrop.stages.ingest.inputs.opened_files import Inputs, Numbered
+from outcrop.stages.ingest.nodes.discovery import endpoint_nodes, listed_nodes
+from outcrop.stages.ingest.nodes.id_checks import check_text_ids
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Table
 from outcrop.stages.io.ids.node_set import NodeSet
 

@@ -2,9 +2,9 @@
 
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
-from outcrop.stages.ingest.inputs import Inputs, Numbered
+from outcrop.stages.ingest.inputs.opened_files import Inputs, Numbered
+from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFractions
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.file_keys import RandomFeatures, SplitFractions
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.number_lists import feature_array
 from outcrop.stages.io.formats.table import Columns

@@ -5,7 +5,9 @@ from typing import TypeVar
 
 from outcrop.pipeline.base.errors import InputError, suggest
 from outcrop.pipeline.base.parameters import Parameters
-from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.nodes.node_keys import SplitFiles
+from outcrop.stages.io.formats.file_keys import File
 
 T = TypeVar("T")
 

@@ -6,7 +6,9 @@ from typing import Any
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.recipe.yaml_document import parse_yaml, read_yaml
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
-from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.nodes.node_keys import SplitFiles
+from outcrop.stages.io.formats.file_keys import File
 
 METADATA = "metadata.yaml"
 SETS = {"train": "train_set", "val": "validation_set", "test": "test_set"}

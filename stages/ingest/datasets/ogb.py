@@ -5,7 +5,9 @@ from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
-from outcrop.stages.io.formats.file_keys import EdgeFile, File, SplitFiles
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.nodes.node_keys import SplitFiles
+from outcrop.stages.io.formats.file_keys import File
 
 TYPED = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
 SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest import Ingest
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.inputs import Inputs
-from outcrop.stages.ingest.nodes import NodeTable
-from outcrop.stages.ingest.starter.keys import Guess, guess_keys
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.nodes.node_table import NodeTable
+from outcrop.stages.ingest.starter.guess import Guess, guess_keys
 from outcrop.stages.ingest.starter.task import guess_task
 
 TRAINING = """\
@@ -77,7 +77,7 @@ def _unused(folder: Path, guess: Guess, inputs: Inputs) -> str:
 
 def starter_recipe(folder: Path) -> str:
     guess = guess_keys(folder)
-    inputs = Inputs.open(Ingest.model_validate(guess.keys, context={"folder": folder}))
+    inputs = Inputs.open(IngestKeys.model_validate(guess.keys, context={"folder": folder}))
     found = guess_task(inputs)
     added, remarks = _fill_gaps(folder, guess, inputs) if found else ({}, {})
     task, keys, unused = found and found.name, guess.keys | added, _unused(folder, guess, inputs)

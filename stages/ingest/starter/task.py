@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB
-from outcrop.stages.ingest.classes import distinct, meanings
-from outcrop.stages.ingest.inputs import Inputs, SetLabels
-from outcrop.stages.ingest.labels import holds_vectors
+from outcrop.stages.ingest.inputs.opened_files import Inputs, SetLabels
+from outcrop.stages.ingest.nodes.classes import distinct, meanings
+from outcrop.stages.ingest.nodes.labels import holds_vectors
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import as_numbers, is_list
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.readers import open_array
 from outcrop.stages.io.formats.table import Columns
+from outcrop.stages.io.readers import open_array
 
 SAMPLE_ROWS = 65536
 RARE = 10  # nodes of a class

@@ -1,4 +1,4 @@
-"""How a recipe names the files of a graph, and the columns in them."""
+"""How a recipe names an input file, and a column in it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,10 +6,10 @@ from glob import iglob
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.parameters import Count, Number, Parameters, Seed, Whole
+from outcrop.pipeline.base.parameters import Whole
 from outcrop.pipeline.base.sources import Source
 
 Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
@@ -30,7 +30,6 @@ FOREIGN = {
     ),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
 }
-KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -40,11 +39,11 @@ def zarr_files(folder: Path) -> Iterator[Path]:
     return filter(Path.is_file, map(folder.joinpath, names))
 
 
-def _listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple | None) else [value]
 
 
-def _first_bytes(path: Path) -> bytes:
+def first_bytes(path: Path) -> bytes:
     with suppress(OSError), path.open("rb") as file:  # whoever reads it says what is wrong
         return file.read(5)
     return b""
@@ -57,7 +56,7 @@ class File(Source):
     skip: Annotated[Whole, Field(ge=0)] | None = None  # lines above the table
     array: str | None = None  # in an .npz or a Zarr group
     dtype: str | None = None  # of raw binary
-    shape: Annotated[tuple[Annotated[Whole, Field(ge=-1)], ...] | None, BeforeValidator(_listed)] = None
+    shape: Annotated[tuple[Annotated[Whole, Field(ge=-1)], ...] | None, BeforeValidator(as_list)] = None
 
     @model_validator(mode="after")
     def _raw_is_described(self) -> Self:
@@ -82,99 +81,21 @@ class File(Source):
         if self.format or self._is_zarr():
             return self.format or "zarr"
         path = self.files()[0]
-        if known := SUFFIXES.get(path.suffix.lower()) or MAGIC.get(_first_bytes(path)):
+        if known := SUFFIXES.get(path.suffix.lower()) or MAGIC.get(first_bytes(path)):
             return known
         if cause := FOREIGN.get(path.suffix.lower()):
             raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
         return "csv"
 
 
-def _column(value: Any) -> Any:
+def check_column(value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, str | int) or (isinstance(value, int) and value < 0):
         raise ValueError(f"expected a column's name, or its position from 0, got {value!r}")
     return value
 
 
-Column = Annotated[str | int, BeforeValidator(_column)]
-Columns = Annotated[tuple[Column, ...] | None, BeforeValidator(_listed)]
-
-
-class EdgeFile(File):
-    src: Column | None = None
-    dst: Column | None = None
-    weight: Annotated[  # false: none, even where the format has them
-        bool | str | int | None,
-        BeforeValidator(lambda value: value if value is None or value is False else _column(value)),
-    ] = None
-    same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
-
-    def files(self) -> list[Path]:
-        """In a folder of KONECT's, only `out.NAME` has edges."""
-        files = super().files()
-        konect = {file.parent for file in files if file.name.startswith("out.") and _first_bytes(file)[:1] == b"%"}
-        return [file for file in files if not (file.parent in konect and file.name.startswith(KONECT_EXTRAS))]
-
-
-class MaskColumns(Parameters):
-    train: Column | None = None
-    val: Column | None = None
-    test: Column | None = None
-
-
-class NodeFile(File):
-    id: Column | None = None
-    label: Columns = None
-    split: SerializeAsAny[MaskColumns | str | int | None] = None
-    features: Columns = None
-
-    @field_validator("split", mode="plain")
-    @classmethod
-    def _column_or_masks(cls, value: Any) -> Any:
-        if isinstance(value, dict) and not any(each is not None for each in value.values()):
-            raise ValueError("name the columns of one or more of `train`, `val` and `test`")
-        return (
-            MaskColumns.model_validate(value) if isinstance(value, dict) else value if value is None else _column(value)
-        )
-
-
-Unlabelled = Annotated[tuple[bool | int | float | str | None, ...] | None, BeforeValidator(_listed)]
-Overlap = Literal["refuse", "allow"]
-
-
-class RandomFeatures(Parameters):
-    random: Annotated[Count, Field(le=65536)]
-    seed: Seed = 0
-
-
-class SplitFiles(Parameters):
-    train: File | None = None
-    val: File | None = None
-    test: File | None = None
-    overlap: Overlap = "refuse"  # of training nodes with the others
-
-    @classmethod
-    def of(cls, files: dict[str, File]) -> Self:
-        return cls(train=files.get("train"), val=files.get("val"), test=files.get("test"))
-
-    def files(self) -> dict[str, File]:
-        return {name: file for name, file in self if isinstance(file, File)}
-
-
-Fraction = Annotated[Number, Field(ge=0, le=1)]
-
-
-class SplitFractions(Parameters):
-    train: Fraction = 0.0
-    val: Fraction = 0.0
-    test: Fraction = 0.0
-    seed: Seed = 0
-    overlap: Overlap = "refuse"  # these never do
-
-    @model_validator(mode="after")
-    def _at_most_all(self) -> Self:
-        if (total := self.train + self.val + self.test) > 1 + 1e-9:
-            raise ValueError(f"the fractions add up to {total:g}. Make them add up to 1 or less")
-        return self
+Column = Annotated[str | int, BeforeValidator(check_column)]
+Columns = Annotated[tuple[Column, ...] | None, BeforeValidator(as_list)]
 
 
 def ids_or_file(value: Any, info: ValidationInfo) -> tuple[int | str, ...] | File:

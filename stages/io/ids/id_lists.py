@@ -16,9 +16,9 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.formats.cells import ID_TYPES, is_text
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.readers import open_table
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Expected, Table
 from outcrop.stages.io.ids.node_set import Index, NodeSet, spill_ids
+from outcrop.stages.io.readers import open_table
 
 ID_LIST = Expected(1, lambda cells: "id" in map(str.lower, cells))
 

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.column_names import is_key, words
-from outcrop.stages.ingest.nodes import SPLIT_WORDS, holds_names, mask_of
-from outcrop.stages.ingest.splits import NO, YES
+from outcrop.stages.ingest.edges.column_names import is_key, words
+from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, holds_names, mask_of
+from outcrop.stages.ingest.nodes.splits import NO, YES
 from outcrop.stages.io.formats.cells import MISSING_NUMBER, is_list, is_text
-from outcrop.stages.io.formats.lines import NUMBER
 from outcrop.stages.io.formats.number_lists import holds_number_lists
 from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.text.lines import NUMBER
 
 ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
 LABEL_NAMES = r"(node_|class_)?labels?|class|target|y"

@@ -14,16 +14,17 @@ from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
-from outcrop.stages.io.formats.delimiters import find_delimiter
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.headers import (
+from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.text.delimiters import find_delimiter
+from outcrop.stages.io.text.headers import (
     could_be_a_row,
     counts,
     is_count_line,
     judge_counting_row,
     looks_like_data,
 )
-from outcrop.stages.io.formats.lines import (
+from outcrop.stages.io.text.lines import (
     BLANKS,
     COMMENT,
     MARKS,
@@ -36,8 +37,7 @@ from outcrop.stages.io.formats.lines import (
     read_lines,
     split_rows,
 )
-from outcrop.stages.io.formats.quotes import Quoting
-from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.text.quotes import Quoting
 
 HEAD_LINES, HEAD_BYTES = 200, MIB
 IMPLIED = {"tsv": "\t", "whitespace": BLANKS}

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.io.formats.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers
-from outcrop.stages.io.formats.quotes import Quoting
 from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers
+from outcrop.stages.io.text.quotes import Quoting
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", BLANKS: "blanks"}
 

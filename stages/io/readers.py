@@ -7,13 +7,13 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.file_keys import ARRAYS, File
 from outcrop.stages.io.formats.joined import JoinedTable
-from outcrop.stages.io.formats.layout import continue_layout, find_layout
-from outcrop.stages.io.formats.lines import quoting_of
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable, open_npz
 from outcrop.stages.io.formats.parquet import ParquetTable
 from outcrop.stages.io.formats.table import Expected, Promise, Table
-from outcrop.stages.io.formats.text import TextTable
+from outcrop.stages.io.text.layout import continue_layout, find_layout
+from outcrop.stages.io.text.lines import quoting_of
+from outcrop.stages.io.text.text_table import TextTable
 
 
 def _only_file(file: File) -> Path:

@@ -8,9 +8,9 @@ from pathlib import Path
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.io.formats.file_keys import SUFFIXES, File
-from outcrop.stages.io.formats.lines import COMPRESSIONS, NUMBER
-from outcrop.stages.io.formats.readers import open_table
 from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.readers import open_table
+from outcrop.stages.io.text.lines import COMPRESSIONS, NUMBER
 
 # A file has the first role that a word of its name fits.
 ROLES = {

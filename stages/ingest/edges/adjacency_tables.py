@@ -3,10 +3,10 @@
 import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.column_names import are_twins
+from outcrop.stages.ingest.edges.column_names import are_twins
 from outcrop.stages.io.formats.cells import as_numbers
 from outcrop.stages.io.formats.table import Table
-from outcrop.stages.io.formats.text import TextTable
+from outcrop.stages.io.text.text_table import TextTable
 
 CORNER = 16  # rows and columns that are looked at
 MOST_SMALL = 6  # a table with more columns than this has as many edges only by a rare chance

@@ -23,8 +23,8 @@ from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.ingest import label_checks
-from outcrop.stages.ingest.classes import (
+from outcrop.stages.ingest.nodes import label_checks
+from outcrop.stages.ingest.nodes.classes import (
     MAX_CLASSES,
     NUMBER,
     Classes,
@@ -34,7 +34,7 @@ from outcrop.stages.ingest.classes import (
     listed_numbers,
     means_no_label,
 )
-from outcrop.stages.ingest.matrices import batch_rows
+from outcrop.stages.ingest.nodes.matrices import batch_rows
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import is_list, is_text
 from outcrop.stages.io.formats.columns import ColumnArray, first_cells

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, MIB, format_bytes
-from outcrop.stages.io.formats.quotes import Quoting
+from outcrop.stages.io.text.quotes import Quoting
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 PADDING = " \t\xa0\ufeff"  # around a value, and no part of it

@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field, replace
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.adjacency_tables import refuse_matrix
-from outcrop.stages.ingest.column_names import are_usual, find_endpoints, is_attribute
+from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
+from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, is_attribute
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.edges.preamble import Preamble, open_edge_list
 from outcrop.stages.io.formats.array import Array, ArrayTable
-from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile
+from outcrop.stages.io.formats.file_keys import ARRAYS
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable
-from outcrop.stages.io.formats.preamble import Preamble, open_edge_list
-from outcrop.stages.io.formats.readers import open_array
 from outcrop.stages.io.formats.table import Expected, Promise, Table
+from outcrop.stages.io.readers import open_array
 
 MOST_CANDIDATES = 16  # of the first columns, for the endpoints
 

@@ -18,9 +18,10 @@ import pyarrow.csv
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ranges
-from outcrop.stages.io.formats.delimiters import DELIMITERS
-from outcrop.stages.io.formats.layout import Layout
-from outcrop.stages.io.formats.lines import (
+from outcrop.stages.io.formats.table import Batch, Part, Table
+from outcrop.stages.io.text.delimiters import DELIMITERS
+from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.text.lines import (
     ATTRIBUTES,
     BLANKS,
     COMMENT,
@@ -33,8 +34,7 @@ from outcrop.stages.io.formats.lines import (
     read_lines,
     split_rows,
 )
-from outcrop.stages.io.formats.quotes import Quoting
-from outcrop.stages.io.formats.table import Batch, Part, Table
+from outcrop.stages.io.text.quotes import Quoting
 
 BLOCK_BYTES = 128 * KIB  # Arrow reads up to 32 blocks ahead
 USUAL_COMPRESSION = 3

@@ -5,16 +5,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.datasets.contents import Contents
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.nodes import NodeTable, SplitColumns
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFiles, SplitFractions
+from outcrop.stages.ingest.nodes.node_table import NodeTable, SplitColumns
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_ids, ids_as
-from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile, File, RandomFeatures, SplitFiles, SplitFractions
+from outcrop.stages.io.formats.file_keys import ARRAYS, File
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.readers import open_array, open_table
 from outcrop.stages.io.formats.table import Columns, Expected, Promise
+from outcrop.stages.io.readers import open_array, open_table
 
 Rows = Array | SparseFile | Columns  # with a row for each node
 Split = SplitColumns | SplitFiles | SplitFractions
@@ -53,7 +55,7 @@ class Inputs:
     remarks: list[str]
 
     @classmethod
-    def open(cls, stage: Ingest) -> "Inputs":
+    def open(cls, stage: IngestKeys) -> "Inputs":
         found = stage.dataset.contents() if stage.dataset else None
         edge_file = found.edges if found else stage.edges
         assert edge_file, "the keys were checked"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from outcrop.stages.graph.sort.external_sort import Entries
 from outcrop.stages.graph.sort.runs import NO_VALUES
-from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.cells import as_weights
 from outcrop.stages.io.formats.table import Part
 from outcrop.stages.io.ids.node_set import Index, NodeSet

@@ -12,10 +12,12 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset, is_dataset
-from outcrop.stages.ingest.edges import EdgeTable
-from outcrop.stages.ingest.endpoints import choose_endpoints
-from outcrop.stages.ingest.nodes import open_node_table
-from outcrop.stages.ingest.starter.columns import (
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.endpoints import choose_endpoints
+from outcrop.stages.ingest.nodes.node_keys import NodeFile
+from outcrop.stages.ingest.nodes.node_table import open_node_table
+from outcrop.stages.ingest.starter.column_roles import (
     ID_NAMES,
     LABEL_NAMES,
     NodeColumns,
@@ -24,13 +26,13 @@ from outcrop.stages.ingest.starter.columns import (
     id_texts,
     refuse_mixed_rows,
 )
-from outcrop.stages.ingest.starter.files import Files, visible
+from outcrop.stages.ingest.starter.file_roles import Files, visible
 from outcrop.stages.io.formats.cells import as_ids
-from outcrop.stages.io.formats.file_keys import ARRAYS, EdgeFile, File, NodeFile
-from outcrop.stages.io.formats.headers import counts, judge_counting_row
-from outcrop.stages.io.formats.readers import open_array, open_table
+from outcrop.stages.io.formats.file_keys import ARRAYS, File
 from outcrop.stages.io.formats.table import Expected, Table
 from outcrop.stages.io.ids.numeric_ids import as_integers
+from outcrop.stages.io.readers import open_array, open_table
+from outcrop.stages.io.text.headers import counts, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024

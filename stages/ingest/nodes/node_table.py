@@ -8,11 +8,11 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile
 from outcrop.stages.io.formats.cells import is_text
-from outcrop.stages.io.formats.file_keys import MaskColumns, NodeFile
-from outcrop.stages.io.formats.readers import open_table
 from outcrop.stages.io.formats.table import Expected, Table
 from outcrop.stages.io.ids.numeric_ids import NUMBER
+from outcrop.stages.io.readers import open_table
 
 USUAL_NAMES = ("id", "label", "split", "node", "node_id", "nodeid")
 SPLIT_WORDS = {

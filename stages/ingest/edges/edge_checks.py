@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.column_names import are_usual, is_key, name_two_kinds
-from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.edges.column_names import are_usual, is_key, name_two_kinds
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.cells import as_ids
-from outcrop.stages.io.formats.headers import ENOUGH_ROWS
-from outcrop.stages.io.formats.lines import all_numbers
-from outcrop.stages.io.formats.text import TextTable
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 from outcrop.stages.io.ids.numeric_ids import as_integers
+from outcrop.stages.io.text.headers import ENOUGH_ROWS
+from outcrop.stages.io.text.lines import all_numbers
+from outcrop.stages.io.text.text_table import TextTable
 
 HEAD_ROWS = 200
 NEXT_IDS = 3  # a list that starts with the edge 0,1 goes on with one of these

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.classes import MISSING_WORDS, NUMBER
+from outcrop.stages.ingest.nodes.classes import MISSING_WORDS, NUMBER
 
 # Each could mark a missing label, and is a class beside one of these.
 PERHAPS_MISSING = {

@@ -14,7 +14,7 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.ingest.id_checks import AS_TYPED, refuse_totals
+from outcrop.stages.ingest.nodes.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.column_names import (
+from outcrop.stages.ingest.edges.column_names import (
     are_twins,
     find_endpoints,
     is_attribute,
@@ -22,7 +22,7 @@ from outcrop.stages.ingest.column_names import (
     names_a_node,
     words,
 )
-from outcrop.stages.ingest.edges import EdgeTable
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.cells import ID_TYPES, is_text
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers

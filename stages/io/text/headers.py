@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Literal
 
 from outcrop.stages.io.formats.cells import MISSING_NUMBER
-from outcrop.stages.io.formats.lines import NUMBER, all_numbers
+from outcrop.stages.io.text.lines import NUMBER, all_numbers
 
 Rows = list[list[str]]
 Verdict = Literal["header", "data", "either"]

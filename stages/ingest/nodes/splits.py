@@ -11,9 +11,9 @@ from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.split_bits import count_split, draw_split
-from outcrop.stages.ingest.classes import distinct
-from outcrop.stages.ingest.nodes import SPLIT_WORDS, SplitColumns
-from outcrop.stages.io.formats.file_keys import SplitFiles, SplitFractions
+from outcrop.stages.ingest.nodes.classes import distinct
+from outcrop.stages.ingest.nodes.node_keys import SplitFiles, SplitFractions
+from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, SplitColumns
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids.id_lists import mark_rows
 from outcrop.stages.io.ids.node_set import Index, NodeSet

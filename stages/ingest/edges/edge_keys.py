@@ -1,0 +1,26 @@
+"""The keys under `edges`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from outcrop.stages.io.formats.file_keys import Column, File, check_column, first_bytes
+
+KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
+
+
+class EdgeFile(File):
+    src: Column | None = None
+    dst: Column | None = None
+    weight: Annotated[  # false: none, even where the format has them
+        bool | str | int | None,
+        BeforeValidator(lambda value: value if value is None or value is False else check_column(value)),
+    ] = None
+    same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
+
+    def files(self) -> list[Path]:
+        """In a folder of KONECT's, only `out.NAME` has edges."""
+        files = super().files()
+        konect = {file.parent for file in files if file.name.startswith("out.") and first_bytes(file)[:1] == b"%"}
+        return [file for file in files if not (file.parent in konect and file.name.startswith(KONECT_EXTRAS))]

@@ -1,0 +1,1 @@
+"""The keys of `ingest`, and the files that they name, opened."""

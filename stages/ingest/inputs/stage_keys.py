@@ -1,0 +1,81 @@
+"""The keys of `ingest`. They lie apart from the stage, so that `outcrop init` can try them too."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from outcrop.pipeline.base.parameters import Parameters, Whole
+from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest.datasets import Dataset
+from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.nodes.node_keys import NodeFile, RandomFeatures, SplitFiles, SplitFractions, Unlabelled
+from outcrop.stages.io.formats.file_keys import File
+
+
+class IngestKeys(Parameters):
+    edges: EdgeFile | None = None
+    """A path, folder or glob, or `{path, src, dst, weight, same_nodes}`."""
+    nodes: NodeFile | None = None
+    """Likewise, or `{path, id, label, split, features}`. It defines the node set and the row order. `split` is a
+    column, or `{train, val, test}` for columns of true and false."""
+    dataset: Dataset | None = None
+    """An OGB or GraphBolt folder, in place of `edges` and `nodes`."""
+    features: SerializeAsAny[File | RandomFeatures | None] = None
+    """An array with one row for each node, or `{random: 64}`."""
+    labels: File | None = None
+    """An array with one row for each node."""
+    split: SerializeAsAny[SplitFiles | SplitFractions | None] = None
+    """`{train, val, test}`: files of ids, or fractions of the labelled nodes with a `seed`. By default, the column
+    `split` of `nodes`. `overlap: allow` lets a training node be a validation or test node too."""
+    unlabelled: Unlabelled = None
+    """The label values that mean no label, in place of the usual ones such as `unknown` and −1. Every other value is
+    then a label as it is typed. Empty, null and NaN always mean no label."""
+    ids: Literal["auto", "text"] = "auto"
+    """`text` keeps every id as it is typed, so `5` and `5.0` are two nodes, and `NaN` is one."""
+    first_id: Annotated[Whole, Field(gt=-(1 << 62), lt=1 << 62)] | None = None
+    """The id that row 0 of the arrays belongs to. By default it is 0, or the first id of `nodes`."""
+    undirected: bool = False
+    """Adds each edge's reverse, loops excepted. A pair listed both ways keeps its larger weight; with `duplicates:
+    keep`, every row is mirrored."""
+    self_loops: Literal["keep", "drop"] = "keep"
+    duplicates: Literal["merge", "keep"] = "merge"
+    """Merged weights add, and an unweighted graph stays unweighted."""
+
+    # Where a key has two forms, one is chosen here, so that an error speaks of that form alone.
+    @field_validator("features", mode="plain")
+    @classmethod
+    def _file_or_random(cls, value: Any, info: ValidationInfo) -> Any:
+        form = RandomFeatures if isinstance(value, dict) and "random" in value else File
+        return None if value is None else form.model_validate(value, context=info.context)
+
+    @field_validator("split", mode="plain")
+    @classmethod
+    def _files_or_fractions(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None:
+            return None
+        files = isinstance(value, dict) and any(isinstance(value.get(name), str | dict | Path) for name in SPLITS)
+        if files or (isinstance(value, dict) and value.keys() == {"overlap"}):  # a seed has nothing to draw
+            return SplitFiles.model_validate({k: v for k, v in value.items() if k != "seed"}, context=info.context)
+        return SplitFractions.model_validate(value)
+
+    @model_validator(mode="after")
+    def _one_source_of_each(self) -> Self:
+        if not (self.edges or self.dataset):
+            raise ValueError("there are no edges. Give `edges`, or `dataset`")
+        if self.dataset and (self.edges or self.nodes):
+            raise ValueError(f"`dataset` has its own nodes and edges. Remove `{'edges' if self.edges else 'nodes'}`")
+        given = {"labels": self.labels, "split": self.own_split, "features": self.features}
+        for column, key in (("label", "labels"), ("split", "split"), ("features", "features")):
+            if self.nodes and getattr(self.nodes, column) is not None and given[key]:
+                raise ValueError(f"`nodes.{column}` and `{key}` both say where to find the {key}. Keep one")
+        return self
+
+    @property
+    def own_split(self) -> SplitFiles | SplitFractions | None:
+        """Return `split`, unless it holds only `overlap`, which then concerns the split of `nodes` or `dataset`."""
+        return None if isinstance(self.split, SplitFiles) and not self.split.files() else self.split
+
+    @property
+    def allows_overlap(self) -> bool:
+        return self.split is not None and self.split.overlap == "allow"
