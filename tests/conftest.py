@@ -14,7 +14,7 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.tasks.journal import Journal
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.pipeline.tasks.workers import Crew
+from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.kernels import hardware
 from outcrop.stages.runtime.devices import open_device
 from outcrop.stages.runtime.planner import placement
@@ -47,8 +47,8 @@ def small(tmp_path):
 @pytest.fixture
 def make_tasks(tmp_path):
     def make(buffers, threads=2):
-        crew = Crew(Resources(buffers=buffers), threads, 0)
-        return Tasks(crew, tmp_path, Progress("test"), Journal(tmp_path, tmp_path))
+        workers = Workers(Resources(buffers=buffers), threads, 0)
+        return Tasks(workers, tmp_path, Progress("test"), Journal(tmp_path, tmp_path))
 
     return make
 

@@ -24,7 +24,7 @@ from graphs import (
 from ingesting import write_files
 
 from outcrop.pipeline import InputError
-from outcrop.pipeline.execution.stage_runner import Builder
+from outcrop.pipeline.execution.stage_runner import StageRunner
 from outcrop.pipeline.memory.pool import Pool
 
 # Python objects, a chunk being checksummed or compressed, and this test's model: none grows with the graph.
@@ -35,7 +35,7 @@ NOT_GRAPH_DATA = 1 << 20
 def traced(monkeypatch):
     """Record each stage's peak of NumPy, numba and Python allocations, plus what it mapped."""
     peaks, mapped = {}, []
-    build, allocate = Builder.build, Pool.allocate
+    build, allocate = StageRunner.build, Pool.allocate
 
     def counted(pool, count):
         mapped.append(count)
@@ -43,21 +43,21 @@ def traced(monkeypatch):
             pool.callback(lambda: peaks.update(pool=tracemalloc.get_traced_memory()[1] + sum(mapped)))
         return allocate(pool, count)
 
-    def measured(builder, folder):
+    def measured(runner, folder):
         mapped.clear()
         tracemalloc.start()
         try:
-            return build(builder, folder)
+            return build(runner, folder)
         finally:
             peak = max(tracemalloc.get_traced_memory()[1], peaks.pop("pool", 0))
             # Now and then a path's name makes Python copy its table of all interned strings.
             interned = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*pathlib*")]).traces
-            peaks[builder.step.name] = peak - sum(trace.size for trace in interned if trace.size > NOT_GRAPH_DATA)
+            peaks[runner.step.name] = peak - sum(trace.size for trace in interned if trace.size > NOT_GRAPH_DATA)
             tracemalloc.stop()
 
     monkeypatch.setattr(Pool, "allocate", counted)
     monkeypatch.setattr("outcrop.pipeline.plan.projection.MOST_SIDE_BY_SIDE", 1)
-    monkeypatch.setattr(Builder, "build", measured)
+    monkeypatch.setattr(StageRunner, "build", measured)
     return peaks
 
 

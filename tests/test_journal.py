@@ -23,8 +23,8 @@ from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.verification import verify
 from outcrop.pipeline.tasks import stage_tasks
 from outcrop.pipeline.tasks.journal import Journal
-from outcrop.pipeline.tasks.json_values import from_plain
-from outcrop.pipeline.tasks.workers import Crew
+from outcrop.pipeline.tasks.json_values import from_json_value
+from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.graph.sort import external_sort
 
 RESOURCES = {"buffers": "3MiB", "threads": 2}
@@ -138,14 +138,14 @@ def test_what_starts_a_stage_again(tmp_path, stages, stopping, capsys):
 )
 def test_a_journal_names_no_other_code_or_file(tmp_path, plain):
     with pytest.raises(ValueError, match="no task returns"):
-        from_plain(plain, [tmp_path])
+        from_json_value(plain, [tmp_path])
 
 
 @pytest.mark.parametrize("undirected", [False, True])
 def test_spills_are_freed_once_dead(tmp_path, stages, monkeypatch, undirected):
     """When a phase starts, what will not be read again is at most the table of ids."""
     stages["graph"]["undirected"] = undirected
-    present, last_use, compute, open_file = [], {}, Crew.compute, DirectFile.__init__
+    present, last_use, compute, open_file = [], {}, Workers.compute, DirectFile.__init__
 
     def computing(*arguments):
         present.append({path: path.stat().st_size for path in tmp_path.glob("test.store/scratch/*/*")})
@@ -155,7 +155,7 @@ def test_spills_are_freed_once_dead(tmp_path, stages, monkeypatch, undirected):
         last_use[path] = len(present) - 1
         open_file(file, path, *flags)
 
-    monkeypatch.setattr(Crew, "compute", computing)
+    monkeypatch.setattr(Workers, "compute", computing)
     monkeypatch.setattr(DirectFile, "__init__", opening)
     run_stages(tmp_path, stages, RESOURCES)
     dead = [sum(size for path, size in each.items() if last_use.get(path, 0) < at) for at, each in enumerate(present)]
@@ -204,15 +204,15 @@ def test_stages_side_by_side_build_a_shared_piece_once(tmp_path, small):
 def test_a_failure_lets_earlier_stages_finish_and_stops_later_ones(tmp_path, monkeypatch):
     (tmp_path / "edges.csv").write_text("1,2\n3,\n")
     stages = {"a": two_graphs()["a"], "bad": {"use": "ingest", "edges": "edges.csv"}, "b": two_graphs()["b"]}
-    compute = Crew.compute
+    compute = Workers.compute
 
-    def slow(crew, label, calls, *rest):
+    def slow(workers, label, calls, *rest):
         task = calls[0].args[0]
         if label == "drawing nodes" and task.args[0].seed:
-            assert crew.stopping.wait(30)
-        compute(crew, label, calls, *rest)
+            assert workers.stopping.wait(30)
+        compute(workers, label, calls, *rest)
 
-    monkeypatch.setattr(Crew, "compute", slow)
+    monkeypatch.setattr(Workers, "compute", slow)
     with pytest.raises(InputError, match=r"stage bad: .*line 2"):
         run_stages(tmp_path, stages)
     assert Store(tmp_path / "test.store").names() == ["a"]

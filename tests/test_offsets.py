@@ -24,9 +24,9 @@ from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bcsr import tiling
+from outcrop.stages.bcsr import tile_writer
 from outcrop.stages.bfs.trees import CpuTree
-from outcrop.stages.generate import Generate, drawing
+from outcrop.stages.generate import Generate, generator
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.sort import runs
@@ -166,7 +166,7 @@ def test_sorting_the_most_nodes_and_counting_rows(tmp_path, make_tasks):
 
 def test_generated_edges_do_not_come_round_again(tmp_path):
     stage, shuffle = Generate(nodes=1000, edges=2 * FAR), spill(tmp_path, np.arange(1000, dtype=np.int32), MIB)
-    drawn = [next(drawing._edges(stage, shuffle, low, low + 99, MIB))[0].tolist() for low in (0, 2**31, 2**32)]
+    drawn = [next(generator._edges(stage, shuffle, low, low + 99, MIB))[0].tolist() for low in (0, 2**31, 2**32)]
     assert len(set(map(tuple, drawn))) == 3
 
 
@@ -195,7 +195,7 @@ def test_stored_arrays_and_adjacency(tmp_path):
 def test_a_tile_with_over_2_to_the_31_edges():
     bits, rank, starts, sizes = np.zeros(2, "u8"), np.zeros(2, "u4"), np.zeros(6, "u4"), np.zeros((2, 3), "i8")
     bounds, offsets = np.array([0, 2, 4]), np.array([0, 2**32 - 9, 2**32 - 1, 2**32 + 2**31, 2**33 - 5])
-    tiling._index_tiles(offsets, bounds, bits, rank, starts, sizes)
+    tile_writer._index_tiles(offsets, bounds, bits, rank, starts, sizes)
     index = Index(bounds, [np.stack([[0, 0, 0], sizes[0]])], bits, rank, 4, 2)
     strip = Strip(index, 0, 0, 0, starts.view(np.uint8), vast(2 * offsets[-1], np.uint8), np.empty(0, np.uint8))
     assert_array_equal(bcsr.edges_of(strip, np.arange(4))[0], np.stack([offsets[:-1], offsets[1:]], 1))

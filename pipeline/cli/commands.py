@@ -99,7 +99,7 @@ def plan(
         projection = project(planned)
         for name, estimate in projection.estimates.items():
             answer[name] |= {
-                "beside": [other for wave in projection.waves if name in wave for other in wave if other != name],
+                "beside": [other for each in projection.generations if name in each for other in each if other != name],
                 "schedule": estimate.schedule,
                 "memory_bytes": projection.memory(name),
                 "buffer_bytes": estimate.buffers,

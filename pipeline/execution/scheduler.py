@@ -1,4 +1,4 @@
-"""Carry out a plan, a wave of stages at a time."""
+"""Carry out a plan, a generation at a time: a set of independent stages that run side by side."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ from outcrop.pipeline.plan.projection import project, refusal
 from outcrop.pipeline.plan.steps import Plan, Step, make_plan
 from outcrop.pipeline.recipe.exports import export
 from outcrop.pipeline.recipe.recipe_file import load_recipe
-from outcrop.pipeline.stage.provenance import Basis
+from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.stage.user_imports import keeping_aside
 from outcrop.pipeline.store import claims
 from outcrop.pipeline.store.locks import clear
 from outcrop.pipeline.store.result import Result
 
 if TYPE_CHECKING:
-    from outcrop.pipeline.execution.stage_runner import Builder
+    from outcrop.pipeline.execution.stage_runner import StageRunner
 
 Taken = tuple[Result, dict[str, Any]]  # a stage's result, and its report
 
@@ -55,22 +55,23 @@ def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
     taken: dict[str, Taken] = {}
     with plan.store.in_use():
         plan.fingerprints.save()
-        _sweep(plan)
-        for wave in projection.waves:
+        _remove_abandoned(plan)
+        for generation in projection.generations:
             try:
-                taken |= _take_wave([plan.steps[name] for name in wave], taken, plan)
+                taken |= _take_generation([plan.steps[name] for name in generation], taken, plan)
             except ShortageError as shortage:
                 made = {name: result for name, (result, _) in taken.items()}
-                raise refusal(plan, projection.footprint, made, wave, shortage) or shortage from None
+                raise refusal(plan, projection.footprint, made, generation, shortage) or shortage from None
     return {name: taken[name][1] for name in plan.steps}
 
 
-def _sweep(plan: Plan) -> None:
+def _remove_abandoned(plan: Plan) -> None:
     """Remove what dead runs left, unless this run or another recipe can go on from it."""
     keys = {name: None if step.result or step.forced else step.key for name, step in plan.steps.items()}
-    with suppress(OSError):  # on a full disk, the sweep may be what makes room
+    with suppress(OSError):  # on a full disk, the removal may be what makes room
         claims.claim(plan.store, plan.recipe.document.path, [claims.BEGUN], keys)
-    plan.store.sweep(plan.recipe.resources.scratch, {*filter(None, keys.values()), *claims.begun(plan.store)})
+    wanted = {*filter(None, keys.values()), *claims.begun(plan.store)}
+    plan.store.remove_abandoned(plan.recipe.resources.scratch, wanted)
 
 
 @contextmanager
@@ -88,10 +89,10 @@ def _find(step: Step, plan: Plan, inputs: dict[str, Result]) -> Result | None:
     if opened := plan.recipe.opened.get(step.name):
         return opened
     stored = None if step.forced else plan.store.find(step.key)
-    return stored if stored and not Basis(step.use, step.stage, inputs).objection(stored) else None
+    return stored if stored and not Provenance(step.use, step.stage, inputs).objection(stored) else None
 
 
-def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
+def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
     start, reused = time.perf_counter(), dict[str, Taken]()
     for step in steps:
         with _in_stage(step, plan):
@@ -102,29 +103,29 @@ def _take_wave(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[s
         return reused
     with ExitStack() as stack:
         with _in_stage(steps[0], plan), system.PeakMemory() as loading:
-            builders = _prepare(stack, steps, taken, plan)
+            runners = _prepare(stack, steps, taken, plan)
         take = partial(_take, plan, start, loading.peak)
         if len(steps) == 1:
-            return reused | {steps[0].name: take(steps[0], builders[0])}
+            return reused | {steps[0].name: take(steps[0], runners[0])}
         pool = stack.enter_context(ThreadPoolExecutor(len(steps), "outcrop-stage"))
         # As if they ran in order: a failure lets the stages before it finish, and stops the others.
-        stack.callback(builders[0].crew.stopping.set)
-        futures = {each.step.name: pool.submit(take, each.step, each) for each in builders}
+        stack.callback(runners[0].workers.stopping.set)
+        futures = {each.step.name: pool.submit(take, each.step, each) for each in runners}
         return reused | {name: future.result() for name, future in futures.items()}
 
 
-def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[Builder]:
+def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[StageRunner]:
     """Load the stages, and then see what that leaves of the budget."""
     resources, several = plan.recipe.resources, len(steps) > 1
-    voices = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
-    for step, progress in zip(steps, voices, strict=True):
+    progresses = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
+    for step, progress in zip(steps, progresses, strict=True):
         reason = "its input came out differently" if step.doubted not in ((), (step.name,)) else step.reason
         progress.say(f"running {step.use.name} ({reason}){', beside others' * several}")
         stack.enter_context(step.use.importable())
     with system.importing():
         # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
-        from outcrop.pipeline.execution.stage_runner import Builder
-        from outcrop.pipeline.tasks.workers import Crew
+        from outcrop.pipeline.execution.stage_runner import StageRunner
+        from outcrop.pipeline.tasks.workers import Workers
 
         works = [step.stage.load() for step in steps]
     system.release_freed_memory()
@@ -132,18 +133,18 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
         from outcrop.pipeline.tasks.cluster import Cluster, connected
 
         client = stack.enter_context(connected(resources.cluster))
-        crew: Crew = Cluster(client, [work.__module__ for work in works], resources)
-        voices[0].say(str(crew))
+        workers: Workers = Cluster(client, [work.__module__ for work in works], resources)
+        progresses[0].say(str(workers))
     else:
-        crew = Crew(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
-    stack.enter_context(crew)
+        workers = Workers(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
+    stack.enter_context(workers)
     return [
-        Builder(plan, step, work, _inputs(step, taken), crew, progress)
-        for step, work, progress in zip(steps, works, voices, strict=True)
+        StageRunner(plan, step, work, _inputs(step, taken), workers, progress)
+        for step, work, progress in zip(steps, works, progresses, strict=True)
     ]
 
 
-def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | Builder) -> Taken:
+def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | StageRunner) -> Taken:
     recipe, peak_buffers = plan.recipe, 0
     progress, target = Progress(recipe.title(step.name)), recipe.target(step.name)
     with _in_stage(step, plan), system.PeakMemory() as memory:
@@ -156,7 +157,7 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         claims.claim(plan.store, recipe.document.path, recipe.labels, {step.name: result.key})
         plan.store.name(step.name, result)
-        with nullcontext() if isinstance(source, Result) or not target else source.crew.alone():
+        with nullcontext() if isinstance(source, Result) or not target else source.workers.alone():
             exported = export(recipe, step.name, result, plan.store, again=not stored)
         if stored:
             step.stage.when_reused(result, progress.title)

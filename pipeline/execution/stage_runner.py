@@ -14,29 +14,29 @@ from outcrop.pipeline.plan.steps import Plan, Step
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.draft import Draft
 from outcrop.pipeline.stage.protocol import Outcome
-from outcrop.pipeline.stage.provenance import Basis
+from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.locks import claimed, clear
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.journal import Journal, code_version, package_of
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.pipeline.tasks.workers import Crew
+from outcrop.pipeline.tasks.workers import Workers
 
 Work = Callable[[Any, Context], Outcome]
 
 
 @dataclass(frozen=True)
-class Builder:
+class StageRunner:
     plan: Plan
     step: Step
     work: Work
     inputs: dict[str, Result]
-    crew: Crew
+    workers: Workers
     progress: Progress
 
     @property
-    def basis(self) -> Basis:
-        return Basis(self.step.use, self.step.stage, self.inputs)
+    def provenance(self) -> Provenance:
+        return Provenance(self.step.use, self.step.stage, self.inputs)
 
     def build(self, folder: Path) -> tuple[Result, int]:
         """Build in a folder that the caller owns. Return the result, and the most buffers that were held."""
@@ -59,9 +59,8 @@ class Builder:
         if not self.step.stage.spreads:
             return Journal(folder, scratch)
         stamps = list(self.plan.fingerprints.files(self.step.stage).values())
-        return Journal(
-            folder, scratch, [code_version(package_of(self.work.__module__)), str(scratch), stamps, self.basis.record()]
-        )
+        code = code_version(package_of(self.work.__module__))
+        return Journal(folder, scratch, [code, str(scratch), stamps, self.provenance.record()])
 
     def _resume(self, folder: Path, scratch: Path) -> tuple[Result, int] | None:
         journal = self._journal(folder, scratch)
@@ -76,11 +75,11 @@ class Builder:
     def _attempt(self, folder: Path, scratch: Path, journal: Journal) -> tuple[Result, int]:
         plan, step, progress = self.plan, self.step, self.progress
         waiting = partial(progress.say, WAITING)
-        with Draft(plan.store, folder, step.identity, self.basis, step.forced, journal, waiting) as draft:
+        with Draft(plan.store, folder, step.identity, self.provenance, step.forced, journal, waiting) as draft:
             sources = [source for _, source in find_sources(step.stage)]
             manifests = (each.path / "zarr.json" for each in self.inputs.values())
             files = plan.fingerprints.files(step.stage) | {path: (stamp(path), checksum(path)) for path in manifests}
-            tasks = Tasks(self.crew.seeing([folder, scratch], sources, files), scratch, progress, journal)
+            tasks = Tasks(self.workers.seeing([folder, scratch], sources, files), scratch, progress, journal)
             context = Context(
                 self.inputs, draft, plan.recipe.resources, tasks.budget, tasks, progress, plan.fingerprints
             )

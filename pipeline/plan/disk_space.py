@@ -12,15 +12,15 @@ from outcrop.pipeline.stage.protocol import Estimate
 MARGIN, ROUGH_MARGIN = 1.25, 3
 
 
-Waves = Sequence[Sequence[Estimate]]  # in order, each with the stages that run side by side
+Generations = Sequence[Sequence[Estimate]]  # in order, each with the stages that run side by side
 
 
-def peak_disk(waves: Waves, store: bool = True, scratch: bool = True) -> int:
+def peak_disk(generations: Generations, store: bool = True, scratch: bool = True) -> int:
     """Results add up, and each stage's scratch is freed when it ends."""
     stored = peak = 0
-    for wave in waves:
-        stored += sum(estimate.store_bytes for estimate in wave) * store
-        peak = max(peak, stored + sum(estimate.scratch_bytes for estimate in wave) * scratch)
+    for generation in generations:
+        stored += sum(estimate.store_bytes for estimate in generation) * store
+        peak = max(peak, stored + sum(estimate.scratch_bytes for estimate in generation) * scratch)
     return peak
 
 
@@ -32,23 +32,23 @@ def _free(path: Path) -> int:
     return shutil.disk_usage(_existing(path)).free
 
 
-def _needs(waves: Waves, store: Path, scratch: Path) -> list[tuple[Path, str, int]]:
+def _needs(generations: Generations, store: Path, scratch: Path) -> list[tuple[Path, str, int]]:
     if _existing(store).stat().st_dev == _existing(scratch).stat().st_dev:
-        return [(store, "its results and scratch", peak_disk(waves))]
+        return [(store, "its results and scratch", peak_disk(generations))]
     return [
-        (store, "its results", peak_disk(waves, scratch=False)),
-        (scratch, "its scratch", peak_disk(waves, store=False)),
+        (store, "its results", peak_disk(generations, scratch=False)),
+        (scratch, "its scratch", peak_disk(generations, store=False)),
     ]
 
 
-def has_room(waves: Waves, store: Path, scratch: Path) -> bool:
-    return all(needed <= _free(path) for path, _, needed in _needs(waves, store, scratch))
+def has_room(generations: Generations, store: Path, scratch: Path) -> bool:
+    return all(needed <= _free(path) for path, _, needed in _needs(generations, store, scratch))
 
 
-def check_disk(waves: Waves, store: Path, scratch: Path) -> None:
+def check_disk(generations: Generations, store: Path, scratch: Path) -> None:
     """Refuse only what cannot fit. A run that comes close may still end at a full disk."""
-    margin = ROUGH_MARGIN if any(estimate.rough for wave in waves for estimate in wave) else MARGIN
-    for path, what, needed in _needs(waves, store, scratch):
+    margin = ROUGH_MARGIN if any(estimate.rough for generation in generations for estimate in generation) else MARGIN
+    for path, what, needed in _needs(generations, store, scratch):
         if needed > margin * (free := _free(path)):
             raise BudgetError(
                 f"the run needs about {format_bytes(needed)} of disk for {what}, and {path} has {format_bytes(free)} "

@@ -1,4 +1,4 @@
-"""Put a plan's stages in waves that run side by side, project their memory and disk, and refuse what cannot fit."""
+"""Group stages into generations that run side by side, project their memory and disk, and refuse what cannot fit."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ MOST_SIDE_BY_SIDE = 8  # each holds a little outside the budget, and all of its 
 class Projection:
     """`estimates` are of the stages that would run. The rest also covers those that would only write their `to`."""
 
-    waves: list[list[str]]
+    generations: list[list[str]]
     estimates: dict[str, Estimate]
     overheads: dict[str, int]  # resident bytes other than buffers
     limits: dict[str, int]  # of buffers
@@ -36,40 +36,40 @@ class Projection:
     footprint: Footprint  # of the process, before the plan
 
     def _running(self) -> list[list[str]]:
-        return [wave for wave in self.waves if wave[0] in self.estimates]
+        return [generation for generation in self.generations if generation[0] in self.estimates]
 
-    def memory(self, *wave: str) -> int:
-        buffers = [self.estimates[name].buffers for name in wave]
-        return self.overheads[wave[0]] + max(*buffers, min(sum(buffers), self.limits[wave[0]]))
+    def memory(self, *generation: str) -> int:
+        buffers = [self.estimates[name].buffers for name in generation]
+        return self.overheads[generation[0]] + max(*buffers, min(sum(buffers), self.limits[generation[0]]))
 
     @property
     def peak_memory(self) -> int:
-        return max((self.memory(*wave) for wave in self._running()), default=0)
+        return max((self.memory(*generation) for generation in self._running()), default=0)
 
     @property
     def peak_disk(self) -> int:
-        return peak_disk([[self.estimates[name] for name in wave] for wave in self._running()])
+        return peak_disk([[self.estimates[name] for name in generation] for generation in self._running()])
 
 
-def _waves(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
-    """Stages made of tasks share a wave once their inputs are there. Any other, or one on a GPU, runs alone."""
+def _generations(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
+    """Stages made of tasks share a generation once their inputs are there. Any other, or one on a GPU, runs alone."""
     depths: dict[str, int] = {}
     for name, step in steps.items():
         inputs = step.stage.references().values()
         depths[name] = max((depths[other] + (not steps[other].result) for other in inputs), default=0)
-    waves: list[list[str]] = []
-    open_waves: dict[int, list[str]] = {}
+    generations: list[list[str]] = []
+    unfilled: dict[int, list[str]] = {}
     for name in sorted(steps, key=lambda name: (depths[name], not steps[name].result)):
-        step, wave = steps[name], open_waves.get(depths[name], [])
+        step, generation = steps[name], unfilled.get(depths[name], [])
         alone = step.result or not step.stage.spreads or step.use.modules or "cupy" in step.stage.libraries(resources)
-        if alone or step.key in [steps[each].key for each in wave]:
-            waves.append([name])
-        elif 0 < len(wave) < MOST_SIDE_BY_SIDE:
-            wave.append(name)
+        if alone or step.key in [steps[each].key for each in generation]:
+            generations.append([name])
+        elif 0 < len(generation) < MOST_SIDE_BY_SIDE:
+            generation.append(name)
         else:
-            waves.append([name])
-            open_waves[depths[name]] = waves[-1]
-    return waves
+            generations.append([name])
+            unfilled[depths[name]] = generations[-1]
+    return generations
 
 
 def _may_link(step: Step, plan: Plan) -> bool:
@@ -84,19 +84,19 @@ def _has_work(step: Step, plan: Plan) -> bool:
 
 
 def _overheads(plan: Plan, resources: Resources, footprint: Footprint) -> dict[str, int]:
-    """Libraries stay loaded, so each wave bears those of the waves before it."""
+    """Libraries stay loaded, so each generation bears those of the generations before it."""
     libraries: set[str] = {"distributed"} if resources.cluster else set()
     steps, overheads = plan.steps, dict[str, int]()
-    for wave in (wave for wave in _waves(steps, resources) if _has_work(steps[wave[0]], plan)):
-        for name in wave:
+    for generation in (each for each in _generations(steps, resources) if _has_work(steps[each[0]], plan)):
+        for name in generation:
             with placed(f"stage {name}"):
                 libraries |= EXPORT_LIBRARIES if steps[name].result else steps[name].stage.libraries(resources)
-        overheads |= dict.fromkeys(wave, footprint.overhead(resources.thread_count(), libraries))
+        overheads |= dict.fromkeys(generation, footprint.overhead(resources.thread_count(), libraries))
     return overheads
 
 
 def _size_up(plan: Plan, resources: Resources, footprint: Footprint, counted: Mapping[str, Census]) -> Projection:
-    steps, waves, overheads = plan.steps, _waves(plan.steps, resources), _overheads(plan, resources, footprint)
+    steps, overheads = plan.steps, _overheads(plan, resources, footprint)
     limits = {name: Budget(resources, overhead).limit for name, overhead in overheads.items()}
     estimates, facts, least = dict[str, Estimate](), dict[str, Facts](), dict.fromkeys(overheads, 0)
     for name, step in steps.items():
@@ -109,7 +109,7 @@ def _size_up(plan: Plan, resources: Resources, footprint: Footprint, counted: Ma
             least[name] = max(estimates[name].least_buffers, census.least_buffers)
         facts[name] = (step.result.facts if step.result else estimates[name].facts) | census.facts
     needs = [Need(name, overhead, least[name]) for name, overhead in overheads.items()]
-    return Projection(waves, estimates, overheads, limits, needs, footprint)
+    return Projection(_generations(steps, resources), estimates, overheads, limits, needs, footprint)
 
 
 def project(plan: Plan) -> Projection:
@@ -122,9 +122,9 @@ def project(plan: Plan) -> Projection:
     if projection.needs and shortfalls(resources, projection.needs) and (error := refusal(plan, footprint, {})):
         raise error
     if estimates := projection.estimates:
-        places, waves = (plan.store.path, resources.scratch or plan.store.path), projection.waves
-        if not has_room([[estimates[name] for name in wave if name in estimates] for wave in waves], *places):
-            projection = replace(projection, waves=[[name] for wave in waves for name in wave])
+        places, generations = (plan.store.path, resources.scratch or plan.store.path), projection.generations
+        if not has_room([[estimates[name] for name in each if name in estimates] for each in generations], *places):
+            projection = replace(projection, generations=[[name] for generation in generations for name in generation])
         check_disk([[each] for name, each in estimates.items() if not _may_link(plan.steps[name], plan)], *places)
     return projection
 
@@ -145,16 +145,16 @@ def refusal(
     plan: Plan,
     footprint: Footprint,
     made: Mapping[str, Result],
-    wave: Sequence[str] = (),
+    generation: Sequence[str] = (),
     shortage: ShortageError | None = None,
 ) -> BudgetError | None:
     """Name figures that are enough for the whole recipe; or none, if the census shows that it fits after all.
 
-    If the stages of a `wave` met a `shortage`, what they need beyond their projection is added for all that follow.
+    If a `generation` met a `shortage`, what it needs beyond its projection is added for all stages that follow.
     """
     given, counted = plan.recipe.resources, _count(plan, made)
     needs, extra_overhead, extra_buffers = _size_up(plan, given, footprint, counted).needs, 0, 0
-    if shortage and (own := [each for each in needs if each.stage in wave]):
+    if shortage and (own := [each for each in needs if each.stage in generation]):
         extra_overhead = max(0, shortage.need.overhead - max(each.overhead for each in own))
         extra_buffers = max(0, shortage.need.buffers - max(each.buffers for each in own))
     resources, found = given, dict[str, tuple[int, str]]()

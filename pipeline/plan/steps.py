@@ -11,7 +11,7 @@ from outcrop.pipeline.base.files import digest
 from outcrop.pipeline.base.sources import Source, find_sources
 from outcrop.pipeline.recipe.recipe_file import Recipe
 from outcrop.pipeline.stage.protocol import Stage
-from outcrop.pipeline.stage.provenance import Basis
+from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.stage.registry import Use
 from outcrop.pipeline.store.keys import Fingerprints
 from outcrop.pipeline.store.result import Result
@@ -92,9 +92,9 @@ def _step(name: str, key: str, identity: dict[str, Any], plan: Plan, forced: boo
     if replaced := [each.name for each in inputs.values() if not each.result and not each.doubted]:
         return step(None, False, f"it was built on {replaced[0]}, which is made again")
     found = {place: each.result or plan.store.find(each.key) for place, each in inputs.items()}
-    basis = Basis(plan.recipe.uses[name], stage, {place: result for place, result in found.items() if result})
-    if objection := basis.objection(stored):
-        return step(None, False, objection, () if basis.replaced_input(stored) else (name,))
+    provenance = Provenance(plan.recipe.uses[name], stage, {place: result for place, result in found.items() if result})
+    if objection := provenance.objection(stored):
+        return step(None, False, objection, () if provenance.replaced_input(stored) else (name,))
     if doubted := tuple(dict.fromkeys(other for each in inputs.values() for other in each.doubted)):
         return step(None, False, f"only if {' or '.join(doubted)} comes out differently when made again", doubted)
     return step(stored, False, "nothing changed")

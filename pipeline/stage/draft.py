@@ -16,9 +16,9 @@ from numpy.typing import DTypeLike
 from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.files import checksum, digest, read_json, sync, to_json, write_json
 from outcrop.pipeline.stage.protocol import Facts, Outcome
-from outcrop.pipeline.stage.provenance import Basis
+from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.store.arrays import ColdArray, Decoded, RawArray
-from outcrop.pipeline.store.locks import BASIS, claimed, clear, contents
+from outcrop.pipeline.store.locks import PROVENANCE, claimed, clear, contents
 from outcrop.pipeline.store.result import FORMAT, Result, manifest_checksum
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.tasks.journal import Journal
@@ -32,14 +32,14 @@ class Draft(ExitStack):
         store: Store,
         folder: Path,
         identity: dict[str, Any],
-        basis: Basis,
+        provenance: Provenance,
         afresh: bool,
         journal: Journal,
         waiting: Callable[[], None],
     ) -> None:
         super().__init__()
         self._store, self.key, self._journal, self._waiting = store, folder.name, journal, waiting
-        self.identity, self.basis, self.afresh = identity, basis, afresh
+        self.identity, self.provenance, self.afresh = identity, provenance, afresh
         self.after_commit: list[Callable[[], None]] = []
         self._pieces: dict[str, dict[str, Any]] = {}
         self._references: dict[str, str] = {}
@@ -63,17 +63,17 @@ class Draft(ExitStack):
         folder = self.enter_context(claimed(self._store.path / "checkpoints" / name, self._waiting, lasting=True))
         if not self._can_go_on(folder, lowest_revision):
             clear(folder)
-        write_json(folder / BASIS, self.basis.record())
+        write_json(folder / PROVENANCE, self.provenance.record())
         return folder
 
     def _can_go_on(self, folder: Path, lowest_revision: int) -> bool:
         with suppress(StoreError):
-            recorded, now = read_json(folder / BASIS), self.basis.record()
+            recorded, now = read_json(folder / PROVENANCE), self.provenance.record()
             return bool(recorded["revision"] >= lowest_revision and recorded | {"revision": now["revision"]} == now)
         # Outcrop 0.1 recorded nothing, and its editions are times.
         saved = min((path.stat().st_mtime for path in contents(folder)), default=0)
-        earlier = all(isinstance(each, float) and each <= saved for each in self.basis.editions.values())
-        return earlier and not lowest_revision and not self.basis.modules
+        earlier = all(isinstance(each, float) and each <= saved for each in self.provenance.editions.values())
+        return earlier and not lowest_revision and not self.provenance.modules
 
     def raw(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None, most_rows: int = 0
@@ -111,7 +111,7 @@ class Draft(ExitStack):
         building a `slow` piece, wait for its result. Stages of one type ask in one order, so none waits in a circle.
         For what is read from an input, `depends_on` has that input's `contents`, which change if it is replaced.
         """
-        revised = [revision] if (revision := self.basis.stage.revision) else []
+        revised = [revision] if (revision := self.provenance.stage.revision) else []
         key = digest([self.identity["use"], self.identity["version"], name, depends_on, *revised])
         with self._journal.scope(name) as begun:
             piece = None if begun else self._find_piece(name, key)
@@ -160,14 +160,14 @@ class Draft(ExitStack):
                 self._files[path.relative_to(self.path).as_posix()] = entry
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
-        for each in self.basis.inputs.values():
+        for each in self.provenance.inputs.values():
             each.check_in_place()
         manifest: dict[str, Any] = {
             "format": FORMAT,
             "identity": self.identity,
             "kinds": kinds,
             "created": time.time(),
-            **self.basis.record(),
+            **self.provenance.record(),
             "origin": origin,
             "facts": outcome.facts,
             "metrics": outcome.metrics,
@@ -204,7 +204,7 @@ class Draft(ExitStack):
             return uuid4().hex
         with suppress(StoreError):
             old = self._store.find(self.key)
-            if old and not self.basis.replaced_input(old):
+            if old and not self.provenance.replaced_input(old):
                 held = {"facts": old.facts, "references": old.references, "files": old.guard.files}
                 if all(entries.items() <= manifest[part].items() for part, entries in held.items()):
                     return old.edition

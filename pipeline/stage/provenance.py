@@ -16,7 +16,7 @@ from outcrop.pipeline.store.result import Result
 
 
 @dataclass(frozen=True)
-class Basis:
+class Provenance:
     use: Use
     stage: Stage
     inputs: Mapping[str, Result]  # by the key that refers to each
@@ -34,7 +34,7 @@ class Basis:
         return self.use.modules | {name: file for (kind, _, name), file in implied if kind == "module" and name}
 
     def record(self) -> dict[str, Any]:
-        """Return what a result, or unfinished work, keeps of its basis."""
+        """Return what a result, or unfinished work, keeps of its provenance."""
         found = found_by_running(self.use.folder, self.modules)
         return {
             "revision": self.stage.revision,

@@ -10,7 +10,7 @@ from outcrop.pipeline.base.errors import InputError, OutcropError, StoreError, s
 from outcrop.pipeline.base.files import digest, read_json
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.store import claims
-from outcrop.pipeline.store.locks import BASIS, JOURNAL, claimed, contents, discard, locked, work_folders
+from outcrop.pipeline.store.locks import JOURNAL, PROVENANCE, claimed, contents, discard, locked, work_folders
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import MARKER, RECIPES, WORK, Store
 
@@ -61,7 +61,7 @@ def _unused(store: Store, resumable: Sequence[Path], forgotten: Collection[Path]
     kept = {*store.read_index("names").values(), *claims.claimed_keys(index)}
     for folder in resumable:
         with suppress(StoreError):
-            kept.update(read_json(folder / BASIS)["built_on"])
+            kept.update(read_json(folder / PROVENANCE)["built_on"])
     kept = _with_sources(kept, results)
     unknown, released = Counter[str](), {recipe.name for recipe in forgotten}
     for result in (results[key] for key in sorted(results.keys() - kept)):

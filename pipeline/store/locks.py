@@ -11,7 +11,7 @@ from pathlib import Path
 from outcrop.pipeline.base.errors import OutcropError
 
 OWNER = ".outcrop-owner"
-BASIS = ".outcrop-basis"  # what the work in a folder was made from
+PROVENANCE = ".outcrop-basis"  # what the work in a folder was made from
 JOURNAL = "journal"  # the finished tasks of an unfinished result
 WORK_NAME = re.compile(r"[\w.]+-[0-9a-f]{24}")  # of every result, and of every folder of work
 
@@ -52,7 +52,7 @@ def _own(folder: Path, when_held: Callable[[], object]) -> int:
 
 
 def contents(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.name not in (OWNER, BASIS)]
+    return [path for path in folder.iterdir() if path.name not in (OWNER, PROVENANCE)]
 
 
 def clear(*folders: Path) -> None:
@@ -77,7 +77,7 @@ def claimed(folder: Path, when_held: Callable[[], object] = lambda: None, lastin
             if not lasting:
                 clear(folder)
             if not contents(folder):
-                (folder / BASIS).unlink(missing_ok=True)
+                (folder / PROVENANCE).unlink(missing_ok=True)
                 (folder / OWNER).unlink()
                 folder.rmdir()
         os.close(descriptor)

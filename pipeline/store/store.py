@@ -124,7 +124,7 @@ class Store:
         """Name the folders in which some results are built, and those of their spills."""
         return {*keys, *map(self._scratch_name, keys)}
 
-    def sweep(self, scratch: Path | None, wanted: Collection[str]) -> None:
+    def remove_abandoned(self, scratch: Path | None, wanted: Collection[str]) -> None:
         """Remove what dead runs left, except their work on the results that are `wanted`."""
         spared = self.work_names(wanted)
         for parent in filter(None, [self.path / "unfinished", self.path / "scratch", scratch]):

@@ -24,7 +24,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.keys import Keyed
 from outcrop.pipeline.tasks.journal import code_version, package_of
 from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, run_task
-from outcrop.pipeline.tasks.workers import Call, Crew, Finished
+from outcrop.pipeline.tasks.workers import Call, Finished, Workers
 
 CONNECT_SECONDS, POLL_SECONDS = 8, 2
 WORKER_SECONDS = 60  # without any worker, before giving up
@@ -53,7 +53,7 @@ def _sealed(call: Call) -> Call:
     return lambda: pickle.loads(data)()
 
 
-class Cluster(Crew):
+class Cluster(Workers):
     """`threads` counts those of all workers, and a budget is what any one of them may hold."""
 
     def __init__(self, client: Any, modules: Sequence[str], resources: Resources) -> None:
@@ -103,10 +103,10 @@ class Cluster(Crew):
         notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
         for note in notes:
             note.write_text(to_json({str(path): entry for path, entry in files.items()}))
-        crew = copy(self)
-        crew._needed = replace(self._needed, notes=notes, sources=tuple(sources))
-        crew._inspect()
-        return crew
+        workers = copy(self)
+        workers._needed = replace(self._needed, notes=notes, sources=tuple(sources))
+        workers._inspect()
+        return workers
 
     def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
         name, ended = label.replace(" ", "-"), SimpleQueue[Any]()

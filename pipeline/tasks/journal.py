@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from outcrop.pipeline.base.files import Written, checksum, digest
 from outcrop.pipeline.store.locks import JOURNAL, OWNER
-from outcrop.pipeline.tasks.json_values import from_plain, to_plain
+from outcrop.pipeline.tasks.json_values import from_json_value, to_json_value
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Journal:
                 seal, place, plain = json.loads(line)
                 if seal != digest([self._setting, place, plain]):
                     break
-                result, notes, written = from_plain(plain, self._roots)
+                result, notes, written = from_json_value(plain, self._roots)
                 if not all(self._is_whole(*each) for each in written):
                     break
                 self._done[place] = Done(result, notes, dict(written))
@@ -101,7 +101,7 @@ class Journal:
     def add(self, place: str, done: Done) -> None:
         self._done[place] = done
         if self._setting is not None:
-            plain = to_plain([done.result, done.notes, list(done.written.items())], self._roots)
+            plain = to_json_value([done.result, done.notes, list(done.written.items())], self._roots)
             with self._path.open("a") as file:
                 file.write(json.dumps([digest([self._setting, place, plain]), place, plain]) + "\n")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 
-def to_plain(value: Any, roots: Sequence[Path]) -> Any:
+def to_json_value(value: Any, roots: Sequence[Path]) -> Any:
     """A path must lie under one of `roots`, and is given from there."""
     match value:
         case np.generic():
@@ -17,9 +17,9 @@ def to_plain(value: Any, roots: Sequence[Path]) -> Any:
         case None | int() | float() | str():
             return value
         case list() | tuple():
-            return ["list" if isinstance(value, list) else "tuple", [to_plain(each, roots) for each in value]]
+            return ["list" if isinstance(value, list) else "tuple", [to_json_value(each, roots) for each in value]]
         case dict():
-            return ["dict", {key: to_plain(each, roots) for key, each in value.items()}]
+            return ["dict", {key: to_json_value(each, roots) for key, each in value.items()}]
         case Path():
             root = next(at for at, each in enumerate(roots) if value.is_relative_to(each))
             return ["path", root, value.relative_to(roots[root]).parts]
@@ -27,16 +27,16 @@ def to_plain(value: Any, roots: Sequence[Path]) -> Any:
             return ["dtype", value.str]
         case np.ndarray():
             return ["array", value.dtype.str, value.tolist()]
-    parts = {each.name: to_plain(getattr(value, each.name), roots) for each in fields(value)}
+    parts = {each.name: to_json_value(getattr(value, each.name), roots) for each in fields(value)}
     return ["record", type(value).__module__, type(value).__name__, parts]
 
 
-def from_plain(value: Any, roots: Sequence[Path]) -> Any:
+def from_json_value(value: Any, roots: Sequence[Path]) -> Any:
     match value:
         case ["list" | "tuple" as kind, items]:
-            return (list if kind == "list" else tuple)(from_plain(each, roots) for each in items)
+            return (list if kind == "list" else tuple)(from_json_value(each, roots) for each in items)
         case ["dict", items]:
-            return {key: from_plain(each, roots) for key, each in items.items()}
+            return {key: from_json_value(each, roots) for key, each in items.items()}
         case ["path", root, parts] if not any(part == ".." or "/" in part for part in parts):
             return roots[root].joinpath(*parts)
         case ["dtype", name]:
@@ -45,7 +45,7 @@ def from_plain(value: Any, roots: Sequence[Path]) -> Any:
             return np.array(items, dtype)
         case ["record", module, name, parts] if module.startswith("outcrop."):
             if is_dataclass(kind := getattr(sys.modules[module], name)) and isinstance(kind, type):
-                return kind(**from_plain(["dict", parts], roots))
+                return kind(**from_json_value(["dict", parts], roots))
         case None | int() | float() | str():
             return value
     raise ValueError(f"no task returns {value!r}")

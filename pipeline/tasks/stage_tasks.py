@@ -15,7 +15,7 @@ from outcrop.pipeline.base.files import listing_writes
 from outcrop.pipeline.base.progress import Progress, taking_notes
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.tasks.journal import Done, Journal
-from outcrop.pipeline.tasks.workers import Crew
+from outcrop.pipeline.tasks.workers import Workers
 
 T = TypeVar("T")
 
@@ -26,13 +26,15 @@ def _call(task: Callable[[int], T], room: int) -> Done:
 
 
 class Tasks:
-    def __init__(self, crew: Crew, scratch: Path, progress: Progress, journal: Journal) -> None:
-        self._crew, self._progress, self._journal, self._said = crew, progress, journal, set[str]()
-        self.budget = crew.budget()
+    def __init__(self, workers: Workers, scratch: Path, progress: Progress, journal: Journal) -> None:
+        self._crew, self._progress, self._journal, self._said = workers, progress, journal, set[str]()
+        self.budget = workers.budget()
         self.scratch = scratch  # this stage's own folder, removed when it ends
-        self.width = journal.settle("width", lambda: crew.threads)  # how many tasks keep every thread busy
-        self.threads_each = crew.sharing  # for a task that is run `alone`, and has threads of its own
-        self.processes = journal.settle("processes", lambda: crew.threads // crew.sharing)  # how many of those can run
+        self.width = journal.settle("width", lambda: workers.threads)  # how many tasks keep every thread busy
+        self.threads_each = workers.sharing  # for a task that is run `alone`, and has threads of its own
+        self.processes = journal.settle(
+            "processes", lambda: workers.threads // workers.sharing
+        )  # how many of those can run
 
     def _share(self, count: int, fixed: int, least: int = LEAST_ROOM) -> tuple[int, int]:
         """Return how many of `count` tasks share the budget, and the room of each beyond the `fixed` bytes it needs."""

@@ -20,7 +20,7 @@ Call = Callable[[], Any]
 Finished = Callable[[int, Any], None]  # takes a call's number and its result, on the thread that asked
 
 
-class Crew(ExitStack):
+class Workers(ExitStack):
     """Each stage sizes its tasks as if it were alone. A task then waits until the bytes that it will hold are free."""
 
     def __init__(self, resources: Resources, threads: int, overhead: int, shared: bool = False) -> None:
@@ -40,7 +40,7 @@ class Crew(ExitStack):
         return self.threads
 
     def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
-        """Return the crew for one stage, whose tasks write in `folders` and read `files` as they were keyed."""
+        """Return the workers for one stage, whose tasks write in `folders` and read `files` as they were keyed."""
         return self
 
     def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:

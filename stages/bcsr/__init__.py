@@ -55,6 +55,6 @@ class Bcsr(GraphStage):
         )
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.bcsr.tiling import bcsr
+        from outcrop.stages.bcsr.tile_writer import bcsr
 
         return bcsr

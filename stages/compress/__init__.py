@@ -13,7 +13,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
-from outcrop.stages.compress.sizing import SPANS, Sizing
+from outcrop.stages.compress.size_plan import SPANS, SizePlan
 from outcrop.stages.graph.facts import GraphFacts
 
 SAMPLE = 16384  # rows that the codebooks are trained on
@@ -48,9 +48,9 @@ class Compress(GraphStage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = replace(GraphFacts(**inputs["input"]), fullest=())  # it reads them dense
-        sizing = Sizing(graph, self.ratio, self.merge)
-        groups = sizing.groups()
-        span, edges = sizing.fit(groups, graph.edges) or (SPANS[-1], graph.edges)
+        plan = SizePlan(graph, self.ratio, self.merge)
+        groups = plan.groups()
+        span, edges = plan.fit(groups, graph.edges) or (SPANS[-1], graph.edges)
         merges, by_column = groups < graph.nodes, graph.features * BYTES_PER_COLUMN
         by_node = BYTES_PER_NODE if merges else BYTES_PER_LABEL
         tables = 4 * (SPANS[-1] + 4) * min(graph.nodes, SAMPLE) + 256 * KIB  # for k-means, and for pruning
@@ -65,7 +65,7 @@ class Compress(GraphStage):
                 max(graph.nodes * by_node, by_column),
                 8 * graph.edge_bytes + 2 * graph.all_feature_bytes,
             ),
-            store_bytes=int(sizing.original / self.ratio),
+            store_bytes=int(plan.original / self.ratio),
             scratch_bytes=max(2 * graph.all_feature_bytes, 20 * graph.edges) * merges + graph.nodes * by_node,
         )
 
@@ -74,6 +74,6 @@ class Compress(GraphStage):
         return "its groups and edges depended on the versions of libraries" if merged else None
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.compress.compressing import compress
+        from outcrop.stages.compress.compressor import compress
 
         return compress

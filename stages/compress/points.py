@@ -14,7 +14,7 @@ from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches, spill
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_COLUMN, POINT_WIDTH
-from outcrop.stages.compress.sampling import sample_size, sampled
+from outcrop.stages.compress.row_sample import sample_size, sampled
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, prefetch

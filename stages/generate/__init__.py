@@ -58,6 +58,6 @@ class Generate(GraphStage):
         )
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.generate.drawing import generate
+        from outcrop.stages.generate.generator import generate
 
         return generate

@@ -68,7 +68,9 @@ class Checkpoints:
     def _candidates(self) -> Iterator[tuple[int, Path | Result]]:
         yield from self._saved()
         for result in self._context.draft.earlier:
-            if result.facts.get("lineage") == self._folder.name and not self._context.draft.basis.objection(result):
+            if result.facts.get("lineage") == self._folder.name and not self._context.draft.provenance.objection(
+                result
+            ):
                 yield len(result.metrics["loss"]), result
 
     def latest(self) -> State | None:

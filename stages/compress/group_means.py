@@ -10,7 +10,7 @@ from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.compress.merging import Groups
+from outcrop.stages.compress.groups import Groups
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.graph.sort.external_sort import task_count

@@ -14,7 +14,7 @@ from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import Decoded, RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_COLUMN, SAMPLE
-from outcrop.stages.compress.sampling import sample_size, sampled
+from outcrop.stages.compress.row_sample import sample_size, sampled
 from outcrop.stages.graph.codes import ProductCodes, ZarrProductCodes
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.jit.decorators import given, inline, kernel

@@ -12,7 +12,7 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.compress.merging import Groups
+from outcrop.stages.compress.groups import Groups
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
 from outcrop.stages.graph.edge_writer import copy_joined

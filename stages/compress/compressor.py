@@ -14,12 +14,12 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_LABEL, Compress, compressed
 from outcrop.stages.compress.agreement import LEAST_HOMOPHILY, Labels, homophily, nearest_agreement, purity
-from outcrop.stages.compress.averaging import mean_features
-from outcrop.stages.compress.coarsening import coarsen, write_pruned
-from outcrop.stages.compress.merging import Groups, merge_nodes
+from outcrop.stages.compress.coarse_graph import coarsen, write_pruned
+from outcrop.stages.compress.group_means import mean_features
+from outcrop.stages.compress.groups import Groups, merge_nodes
 from outcrop.stages.compress.points import Points, free_points, reduce_features, smooth
-from outcrop.stages.compress.quantising import quantise
-from outcrop.stages.compress.sizing import Sizing, map_bytes
+from outcrop.stages.compress.quantiser import quantise
+from outcrop.stages.compress.size_plan import SizePlan, map_bytes
 from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.facts import GraphFacts, codebook_bytes
 from outcrop.stages.graph.features import dense_features
@@ -34,20 +34,20 @@ def compress(stage: Compress, context: Context) -> Outcome:
     graph, edges = GraphFacts(**source.facts), Adjacency.stored(source)
     if not graph.features:
         raise InputError(f"{stage.input!r} has no features, and nodes are merged by theirs. Give it `features`.")
-    sizing = Sizing(graph, stage.ratio, stage.merge)
-    sizing.check()
+    plan = SizePlan(graph, stage.ratio, stage.merge)
+    plan.check()
     draft.refer(source)
     has_classes = graph.labels in ("classes", "one-hot") and graph.train
     labels = Labels(source.cold("labels"), source.cold("split")) if has_classes else None
     metrics: Facts = {"homophily": labels and _check_homophily(edges, labels, graph, context), "purity": None}
 
     rows: list[DiskArray] = [dense_features(source)]
-    if (count := sizing.groups()) == graph.nodes:
-        (span, kept), size = _fitted(sizing, count, graph.edges), graph.edge_bytes + edges.offsets.nbytes
+    if (count := plan.groups()) == graph.nodes:
+        (span, kept), size = _fitted(plan, count, graph.edges), graph.edge_bytes + edges.offsets.nbytes
     else:
         groups, found = _merge(stage, graph, labels, count, context)
         coarse = coarsen(context.tasks, edges, graph.symmetric, groups)
-        span, most = _fitted(sizing, count, coarse.edges)
+        span, most = _fitted(plan, count, coarse.edges)
         prune = partial(write_pruned, context, coarse, most, counted=not graph.weighted)
         kept = draft.piece("edges", draft.identity, prune, slow=False)["edges"]
         size = _bytes_on_disk(draft.path, VECTORS + EDGES)
@@ -58,16 +58,16 @@ def compress(stage: Compress, context: Context) -> Outcome:
 
     codes = _bytes_on_disk(draft.path, ("features",)) + codebook_bytes(graph.features)
     ratios = {
-        "ratio": sizing.original / (codes + size),
-        "feature_ratio": sizing.feature_bytes / codes,
+        "ratio": plan.original / (codes + size),
+        "feature_ratio": plan.feature_bytes / codes,
         "edge_ratio": max(1, graph.edges) / max(1, kept),
     }
     sizes = {"bytes": codes + size, "nodes": count, "edges": kept, "columns_per_code": span}
     return Outcome(compressed(graph, count, kept, span).with_(), ratios | sizes | metrics)
 
 
-def _fitted(sizing: Sizing, groups: int, edges: int) -> tuple[int, int]:
-    fit = sizing.fit(groups, edges)
+def _fitted(plan: SizePlan, groups: int, edges: int) -> tuple[int, int]:
+    fit = plan.fit(groups, edges)
     assert fit, "the ratio was checked against the most that these can take"
     return fit
 

@@ -23,7 +23,7 @@ def map_bytes(groups: int) -> int:
 
 
 @dataclass(frozen=True)
-class Sizing:
+class SizePlan:
     graph: GraphFacts
     ratio: float
     merge: float | None
