@@ -100,7 +100,7 @@ class LateThreads:
         queue.add(job)
         return SimpleNamespace(result=result)
 
-    def shutdown(self, cancel_futures):
+    def close(self):
         for queue in self.jobs:
             self.gpu.busy.pop(queue, None)
 
@@ -392,7 +392,7 @@ class SimulatedGpu:
         monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "Simulated", self.memory, 13)])
         monkeypatch.setattr(linked_on_host.linking, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
-        monkeypatch.setattr(transfers, "ThreadPoolExecutor", lambda *_: LateThreads(self))
+        monkeypatch.setattr(transfers, "Threads", lambda *_: LateThreads(self))
         try:
             yield self
         finally:

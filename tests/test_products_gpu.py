@@ -60,7 +60,7 @@ def any_order(request, monkeypatch):
     if request.param != "real":
         gpu = request.getfixturevalue("simulated")
         gpu.eagerness, gpu.hasty = 0, None if request.param == "late" else request.param
-        monkeypatch.setattr(parallel_spool, "ThreadPoolExecutor", LateThread)
+        monkeypatch.setattr(parallel_spool, "Threads", LateThread)
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def test_products_are_scipys_in_any_order(square, any_order, monkeypatch, block,
 
 def test_the_host_holds_one_long_row_at_a_time(square, simulated, monkeypatch):
     squeeze(monkeypatch, 64 * KIB, 200)
-    monkeypatch.setattr(parallel_spool, "ThreadPoolExecutor", LateThread)
+    monkeypatch.setattr(parallel_spool, "Threads", LateThread)
     made, make = [], blocks.Product.make
 
     def watched(*given):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from outcrop.pipeline.base.errors import placed, writing_to
 from outcrop.pipeline.base.progress import WAITING, Progress
 from outcrop.pipeline.base.sizes import format_bytes, format_figures
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
 from outcrop.pipeline.plan.projection import project, refusal
@@ -107,7 +107,7 @@ def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> 
         take = partial(_take, plan, start, loading.peak)
         if len(steps) == 1:
             return reused | {steps[0].name: take(steps[0], runners[0])}
-        pool = stack.enter_context(ThreadPoolExecutor(len(steps), "outcrop-stage"))
+        pool = stack.enter_context(Threads(len(steps), "stage"))
         # As if they ran in order: a failure lets the stages before it finish, and stops the others.
         stack.callback(runners[0].workers.stopping.set)
         futures = {each.step.name: pool.submit(take, each.step, each) for each in runners}

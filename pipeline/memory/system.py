@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from outcrop.pipeline.base.sizes import KIB, MIB
+from outcrop.pipeline.base.threads import start_daemon
 
 SAMPLE_SECONDS = 0.05
 HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
@@ -93,8 +94,7 @@ class PeakMemory:
         self.peak = resident()
         self._mark = _high_water_mark()
         self._done = threading.Event()
-        self._sampler = threading.Thread(target=self._sample, daemon=True)
-        self._sampler.start()
+        self._join = start_daemon("monitor", self._sample)
         return self
 
     def _sample(self) -> None:
@@ -104,6 +104,6 @@ class PeakMemory:
 
     def __exit__(self, *_: object) -> None:
         self._done.set()
-        self._sampler.join()
+        self._join()
         if (mark := _high_water_mark()) > self._mark:
             self.peak = max(self.peak, mark)

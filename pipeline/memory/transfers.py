@@ -6,13 +6,13 @@ Whatever runs in the background returns a `Transfer`. There are three ways to wa
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB, ranges
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
@@ -37,7 +37,7 @@ class Transfers:
 
     def __init__(self, scratch: ScratchFile) -> None:
         self._scratch = scratch
-        self._pool = ThreadPoolExecutor(IO_THREADS, "outcrop-io")
+        self._pool = Threads(IO_THREADS, "io")
         self._lock = threading.Lock()
         self.moved = {"read": 0, "written": 0, "copied": 0}  # bytes from and to disk, and between host and GPU
 
@@ -95,7 +95,7 @@ class Transfers:
         return buffer
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
 
 
 def read_whole(array: DiskArray, allocate: Callable[[int], Buffer], transfers: Transfers) -> Buffer:

@@ -5,7 +5,6 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.files import checksum, digest, read_json, sync, to_json, write_json
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.store.arrays import ColdArray, Decoded, RawArray
@@ -158,7 +158,7 @@ class Draft(ExitStack):
         for path, entry in self._journal.written().items():
             if path.is_relative_to(self.path) and path.exists():
                 self._files[path.relative_to(self.path).as_posix()] = entry
-        with ThreadPoolExecutor(4) as pool:
+        with Threads(4, "io") as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
         for each in self.provenance.inputs.values():
             each.check_in_place()

@@ -1,16 +1,16 @@
 """Check every byte of a store."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from outcrop.pipeline.base.errors import StoreError
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.store.result import Result, locate
 from outcrop.pipeline.store.store import INDEXES, Store
 
 READERS = 4
 
 
-def _damage_in(result: Result, pool: ThreadPoolExecutor) -> Iterator[str]:
+def _damage_in(result: Result, pool: Threads) -> Iterator[str]:
     def problem(name: str) -> str:
         try:
             result.file(name)
@@ -28,7 +28,7 @@ def verify(store: Store) -> tuple[int, int, list[str]]:
     """Return the results and bytes that were checked, and a message for each thing that is damaged."""
     damage: list[str] = []
     size = 0
-    with store.in_use(), ThreadPoolExecutor(READERS) as pool:
+    with store.in_use(), Threads(READERS, "io") as pool:
         for index in INDEXES:
             try:
                 store.read_index(index)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any, Self
 import dask.local
 
 from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.resources import Resources
@@ -27,7 +28,7 @@ class Workers(ExitStack):
         super().__init__()
         self.threads, self._resources, self._overhead, self._shared = threads, resources, overhead, shared
         self.stopping = threading.Event()  # once set, no task starts
-        self._pool = self.enter_context(ThreadPoolExecutor(threads, "outcrop-task"))
+        self._pool = self.enter_context(Threads(threads, "task"))
         self._turn, self._freed, self._held = threading.Lock(), threading.Condition(), 0
 
     def budget(self) -> Budget:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +13,7 @@ import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
@@ -151,10 +150,9 @@ class Searches:
                 return trees.close(), rows.close()
 
             spans = list(ranges(0, high - low, ceil_div(high - low, len(lanes))))
-            pool = stack.enter_context(ThreadPoolExecutor(len(lanes), "outcrop-lane"))
+            pool = stack.enter_context(Threads(len(lanes), "compute"))
             calls = [partial(work, *each) for each in zip(lanes, spans, strict=False)]
-            # The task's context goes along, so that the journal learns of each file.
-            others = [pool.submit(copy_context().run, call) for call in calls[1:]]
+            others = [pool.submit(call) for call in calls[1:]]
             trees, reached = zip(calls[0](), *(each.result() for each in others), strict=True)
             return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"])
 

@@ -1,9 +1,8 @@
 """Write one stream of rows as many spills, several at a time, since one writer leaves a fast disk mostly idle."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
-from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import Spill, Spool
 
 MOST_THREADS, THREAD_ROOM = 4, 4 * MIB
@@ -24,14 +24,13 @@ class ParallelSpool(ExitStack):
     def __init__(self, folder: Path, dtype: DTypeLike, room: int, rows: int, row_shape: tuple[int, ...] = ()) -> None:
         super().__init__()
         count = max(1, min(MOST_THREADS, room // THREAD_ROOM))
-        self._threads = [self.enter_context(ThreadPoolExecutor(1, "outcrop-io")) for _ in range(count)]
+        self._threads = [self.enter_context(Threads(1, "io")) for _ in range(count)]
         self._start, self._rows = partial(Spool, folder, dtype, room // count, row_shape), rows
         self._spills: list[Future[Spill]] = []
         self._open()
 
     def _submit(self, call: Callable[[], Any]) -> Future[Any]:
-        """The task's context goes along, so that the journal learns of each file."""
-        return self._threads[len(self._spills) % len(self._threads)].submit(copy_context().run, call)
+        return self._threads[len(self._spills) % len(self._threads)].submit(call)
 
     def _open(self) -> None:
         self._spool, self._left = self._submit(self._start), self._rows

@@ -7,8 +7,6 @@ lane reads its own block, so reads overlap the others' sums. A row too long for 
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -19,8 +17,8 @@ import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
-from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.stages.graph.adjacency import Adjacency
@@ -128,16 +126,15 @@ class Product:
         right = Right(self.right, self.shares.cache, self.shares.block // 16)
         device.hold(right.held)
         with (
-            ThreadPoolExecutor(lanes, "outcrop-lane", device.start_lane) as pool,
-            ThreadPoolExecutor(2, "outcrop-io") as writers,
+            Threads(lanes, "compute", device.start_lane) as pool,
+            Threads(2, "io") as writers,
         ):
             for spans in self.waves(device, right, low, high):
                 # A lane has room for the output of one long row only.
                 for long, some in groupby(spans, lambda span: span.long):
-                    for rows in in_order(pool, partial(self.make, device, right), some, lanes * (2 - long)):
-                        # The task's context goes along, so that the journal learns of each file.
+                    for rows in pool.in_order(partial(self.make, device, right), some, lanes * (2 - long)):
                         pairs = zip(spools, rows, strict=True)
-                        wait_all([writers.submit(copy_context().run, SplitSpool.append, *pair) for pair in pairs])
+                        wait_all([writers.submit(SplitSpool.append, *pair) for pair in pairs])
                         blocks += 1
                         del rows, pairs
         lengths, columns, weights = (spool.close() for spool in spools)

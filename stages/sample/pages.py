@@ -8,7 +8,6 @@ while the ones that have just come in are being used.
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +16,7 @@ import numpy as np
 from numba import float32, float64, int32, int64, types
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
@@ -78,7 +78,7 @@ class Pages(ExitStack):
 
     def _allocate(self, sizes: list[int]) -> tuple[list[Buffer], list[np.ndarray]]:
         """Return the bytes that hold each array, and what the CPU's kernels see of them."""
-        self._pool = self.enter_context(ThreadPoolExecutor(READERS, "outcrop-io"))
+        self._pool = self.enter_context(Threads(READERS, "io"))
         buffers = list(map(aligned_bytes, sizes))
         return buffers, [buffer.view(dtype) for buffer, dtype in zip(buffers, DTYPES, strict=True)]
 

@@ -2,15 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.rng import stream
@@ -48,7 +47,7 @@ class Subgraphs:
                 threads, draws, kind = min(threads, most_threads), min(draws, most_draws), GpuGrower
             grower = kind(pages, stage, stage.weighted and bool(graph.weights), draws)
             spans = ranges(low, high, ceil_div(high - low, threads))
-            with ThreadPoolExecutor(threads, "outcrop-lane", pages.start_lane) as pool:
+            with Threads(threads, "compute", pages.start_lane) as pool:
                 spills = list(pool.map(lambda span: self._spill(grower, span[0], span[1], room // threads), spans))
             return pages.metrics(sum(len(sources) for _, sources in spills)), spills
 
@@ -59,8 +58,8 @@ class Subgraphs:
             for spool, values in zip(spools, drawn, strict=True):
                 spool.append(values)
 
-        with ThreadPoolExecutor(1, "outcrop-io") as writer:
-            deque(in_order(writer, write, self._in_batches(grower, low, high), WRITES_BEHIND), 0)
+        with Threads(1, "io") as writer:
+            deque(writer.in_order(write, self._in_batches(grower, low, high), WRITES_BEHIND), 0)
         return spools[0].close(), spools[1].close()
 
     def _in_batches(self, grower: Grower, low: int, high: int) -> Iterator[Drawn]:

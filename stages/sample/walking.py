@@ -5,7 +5,6 @@ fit share the pages, and their steps are logged to scratch and put in order afte
 """
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -14,8 +13,8 @@ import numpy as np
 from numba import int32, int64
 
 from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div, ranges
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.memory.prefetch import in_order
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.jit.decorators import given, kernel
@@ -55,7 +54,7 @@ class Walk:
         paged = arrays["out_targets"], weights, arrays.get("sums")
         with (
             open_pages(stage, arrays["out_offsets"], paged, shares, self.on_gpu, self.folder) as pages,
-            ThreadPoolExecutor(shares.threads, "outcrop-lane") as pool,
+            Threads(shares.threads, "compute") as pool,
         ):
             if self.on_gpu:
                 from outcrop.stages.sample.cuda.walking import GpuWalker
@@ -102,7 +101,7 @@ class _Log:
 
 
 class _Walker:
-    def __init__(self, walk: Walk, shape: WalkShape, rules: Rules, pages: Pages, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, walk: Walk, shape: WalkShape, rules: Rules, pages: Pages, pool: Threads) -> None:
         self._walk, self._shape, self._rules, self._pages, self._pool = walk, shape, rules, pages, pool
         self._order = walk.order.load()
         self._positions, self.steps = inverse(self._order), list[int]()
@@ -156,7 +155,7 @@ class _Walker:
             return self._finish(span[0], walkers.out.reshape(-1, shape.width))
 
         size = max(1, min(room // (4 * shape.width + shape.state_bytes), ceil_div(high - low, threads)))
-        return in_order(self._pool, batch, ranges(low, high, size), 2 * threads)
+        return self._pool.in_order(batch, ranges(low, high, size), 2 * threads)
 
     def by_pages(self, low: int, high: int) -> Iterator[np.ndarray]:
         shape, threads = self._shape, self._walk.shares.threads

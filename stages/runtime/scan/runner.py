@@ -8,11 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from outcrop.pipeline.base.signals import heed_signals
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
 
 
@@ -55,7 +56,7 @@ class ThreadRunner:
             self._own.number = next(numbers)
             start_thread()
 
-        self._pool = ThreadPoolExecutor(threads, "outcrop-lane", start)
+        self._pool = Threads(threads, "compute", start)
         self._waits = [0.0] * threads
 
     @property
@@ -88,7 +89,7 @@ class ThreadRunner:
         wait_all(write for _, writes in free for write in writes)
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
 
 
 class StreamRunner:

@@ -1,0 +1,53 @@
+"""The one way to get threads. Each is named for its role, as `outcrop-io_0`, so that a stack dump can be read."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor  # noqa: TID251
+from contextvars import copy_context
+from typing import Any, Literal
+
+Role = Literal["stage", "task", "compute", "io", "monitor"]
+
+
+class Threads(ThreadPoolExecutor):
+    """A pool whose threads each call `start` first. If its `with` block raises, the calls that wait are cancelled.
+
+    A call sees the context variables of whoever submitted it, so the journal credits its files to the right task.
+    """
+
+    def __init__(self, count: int, role: Role, start: Callable[[], object] | None = None) -> None:
+        super().__init__(count, f"outcrop-{role}", start)
+        self._cancelled = False
+
+    def submit(self, call: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        def run() -> Any:
+            if self._cancelled:  # with `cancel_futures` instead, `concurrent.futures.wait` would never return
+                raise CancelledError
+            return call(*arguments, **named)
+
+        return super().submit(copy_context().run, run)
+
+    def in_order(self, call: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+        """Like `map`, with at most `ahead` results under way or waiting, so that their memory is bounded."""
+        started: deque[Future[Any]] = deque()
+        for item in items:
+            if len(started) == ahead:
+                yield started.popleft().result()
+            started.append(self.submit(call, item))
+        while started:
+            yield started.popleft().result()
+
+    def close(self, cancel: bool = True) -> None:
+        """Wait for the calls that are running, and for the rest unless they are to be cancelled."""
+        self._cancelled = cancel
+        self.shutdown()
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.close(cancel=error is not None)
+
+
+def start_daemon(role: Role, call: Callable[[], object]) -> Callable[[], None]:
+    """Start a thread that cannot keep the process from ending. Return a function that waits for it."""
+    (thread := threading.Thread(target=call, name=f"outcrop-{role}", daemon=True)).start()  # noqa: TID251
+    return thread.join

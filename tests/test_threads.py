@@ -1,0 +1,48 @@
+"""The pool that all threads come from."""
+
+import threading
+from concurrent.futures import CancelledError, wait
+
+import pytest
+
+from outcrop.pipeline.base.files import listing_writes, wrote
+from outcrop.pipeline.base.threads import Threads, start_daemon
+
+
+@pytest.mark.parametrize("ahead", [1, 3, 50])
+def test_results_come_in_order_and_few_are_ahead(ahead):
+    taken = []
+
+    def items():
+        for item in range(20):
+            taken.append(item)
+            yield item
+
+    with Threads(3, "compute") as pool:
+        for expected, found in zip(range(20), pool.in_order(abs, items(), ahead), strict=True):
+            assert found == expected and len(taken) <= expected + ahead + 1
+
+
+def test_threads_are_named_started_and_write_for_their_task(tmp_path):
+    names, path = [], tmp_path / "spill"
+    path.write_text("x")
+
+    def start():
+        names.append(threading.current_thread().name)
+
+    with listing_writes() as written, Threads(1, "io", start) as pool:
+        pool.submit(wrote, path)
+    start_daemon("monitor", start)()
+    assert names == ["outcrop-io_0", "outcrop-monitor"] and list(written) == [path]
+
+
+def test_an_error_cancels_the_calls_that_wait(monkeypatch):
+    running, closing, pool = threading.Event(), threading.Event(), Threads(1, "task")
+    shutdown = pool.shutdown
+    monkeypatch.setattr(pool, "shutdown", lambda: closing.set() or shutdown())
+    with pytest.raises(KeyError), pool:
+        first, second = pool.submit(lambda: running.set() or closing.wait()), pool.submit(int)
+        running.wait()
+        raise KeyError
+    assert not wait([first, second], 0).not_done
+    assert first.result() and isinstance(second.exception(), CancelledError)
