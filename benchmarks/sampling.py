@@ -30,7 +30,7 @@ def in_turn(pages, waiting: np.ndarray) -> list[int]:
 
 
 def schedules(folder: Path, stages: dict) -> None:
-    from outcrop.stages.sample.pages import Pages
+    from outcrop.stages.runtime.sampler.page_cache import PageCache
 
     def read(count: int) -> int:
         np.save(folder / "some.npy", np.arange(count))
@@ -40,7 +40,7 @@ def schedules(folder: Path, stages: dict) -> None:
 
     for label, count in (("all walkers share the queues", 1_000_000), ("1,000 walkers at a time", 1000)):
         fullest = read(count)
-        with patch.object(Pages, "_choose", in_turn):
+        with patch.object(PageCache, "_choose", in_turn):
             print(f"1M walks, {label}: {format_bytes(fullest)} fullest first, {format_bytes(read(count))} in turn")
 
 

@@ -14,9 +14,9 @@ import user_algorithms
 from user_functions import CLOSE, EXACT
 
 from outcrop.stages.kernels.cuda.kernel_source import kernel_names, source
-from outcrop.stages.sample.algorithms import BUILT_IN
-from outcrop.stages.sample.cuda import linking, nvrtc
-from outcrop.stages.sample.cuda.translating import translated
+from outcrop.stages.runtime.sampler.algorithms import BUILT_IN
+from outcrop.stages.runtime.sampler.cuda import kernel_builder, nvrtc
+from outcrop.stages.runtime.sampler.cuda.translator import translated
 
 ROOT = Path(__file__).resolve().parents[1]
 CUPY_OPTIONS = "--std=c++17", "-ftz=true", "--device-as-default-execution-space"
@@ -45,20 +45,20 @@ def every_function():
     definitions = [translated(each, "edge_bias").replace("edge_bias", f"f{at}") for at, each in enumerate(functions)]
     view = ", ".join(f"in[{field}]" for field in range(10))
     calls = "".join(f"out[{at}] = f{at}({view});" for at in range(len(functions)))
-    helpers = source(linking.HERE).partition('#line 1 "shared.cuh"')[0]
+    helpers = source(kernel_builder.HERE).partition('#line 1 "shared.cuh"')[0]
     return f"{helpers}{''.join(definitions)}KERNEL call_all(const double* in, double* out) {{ {calls} }}"
 
 
 def main(extra):
     oldest, capability = load_oldest(extra), CAPABILITIES[extra]
-    folders = sorted({path.parent for path in linking.HERE.parents[1].rglob("*.cu")} - {linking.HERE})
+    folders = sorted({path.parent for path in kernel_builder.HERE.parents[2].rglob("*.cu")} - {kernel_builder.HERE})
     for folder in folders:
         check(nvrtc.compile_cubin(source(folder), capability, CUPY_OPTIONS)[0], folder)
     algorithms = {name: algorithm for name, (algorithm, _) in BUILT_IN.items()}
     algorithms |= {name: getattr(user_algorithms, name) for name in ("scanned", "pooled_scan", "biased")}
     for name, algorithm in algorithms.items():
-        check(linking.linked(algorithm, name, capability), linking.HERE)
-    cubin, warnings = nvrtc.compile_cubin(every_function(), capability, linking.OPTIONS)
+        check(kernel_builder.linked(algorithm, name, capability), kernel_builder.HERE)
+    cubin, warnings = nvrtc.compile_cubin(every_function(), capability, kernel_builder.OPTIONS)
     assert b".text.call_all\0" in cubin and not warnings, warnings
     others = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "numba"))
     print(f"NVRTC {oldest}, {others}: {len(folders)} folders of kernels and {len(algorithms)} samplers compile")

@@ -6,11 +6,13 @@ from functools import cache
 import cuda_on_host
 
 from outcrop.stages.kernels.cuda import kernel_source
-from outcrop.stages.sample.cuda import linking
+from outcrop.stages.runtime.sampler.cuda import kernel_builder
 
-POINTERS = "".join(f"#define {role} (*{role})\n" for role in linking.ROLES)
-SOURCE = f"long long ROLES;\n{POINTERS}{kernel_source.source(linking.HERE)}".replace('extern "C" __device__ ', "")
-HELPERS = (kernel_source.HERE / "common.cuh").read_text() + (linking.HERE / "callbacks.cuh").read_text()
+POINTERS = "".join(f"#define {role} (*{role})\n" for role in kernel_builder.ROLES)
+SOURCE = f"long long ROLES;\n{POINTERS}{kernel_source.source(kernel_builder.HERE)}".replace(
+    'extern "C" __device__ ', ""
+)
+HELPERS = (kernel_source.HERE / "common.cuh").read_text() + (kernel_builder.HERE / "callbacks.cuh").read_text()
 
 
 @cache
@@ -20,8 +22,8 @@ def library_of(definitions):
 
 
 def bind(library, algorithm, name):
-    ctypes.c_longlong.in_dll(library, "ROLES").value = linking.role_bits(algorithm)
-    roles = [role for role in linking.ROLES if getattr(algorithm, role)]
+    ctypes.c_longlong.in_dll(library, "ROLES").value = kernel_builder.role_bits(algorithm)
+    roles = [role for role in kernel_builder.ROLES if getattr(algorithm, role)]
     for role in roles:
-        built = library_of("".join(linking.definition(algorithm, each, name) for each in roles))
+        built = library_of("".join(kernel_builder.definition(algorithm, each, name) for each in roles))
         ctypes.c_void_p.in_dll(library, role).value = ctypes.cast(built[role], ctypes.c_void_p).value

@@ -6,7 +6,7 @@ import pytest
 from vast import FAR, vast
 
 from outcrop.stages.kernels.cuda import kernel_source
-from outcrop.stages.sample.cuda.nvrtc import compile_cubin
+from outcrop.stages.runtime.sampler.cuda.nvrtc import compile_cubin
 
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 

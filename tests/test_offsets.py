@@ -47,10 +47,10 @@ from outcrop.stages.kernels.device import Dropout, SparseRows
 from outcrop.stages.multiply.accumulating import Block, Held
 from outcrop.stages.multiply.blocks import CpuRows
 from outcrop.stages.partition.sweeping import Blocks, Level
+from outcrop.stages.runtime.sampler.page_cache import PageCache
+from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares
 from outcrop.stages.runtime.scan import host_edges as edges
 from outcrop.stages.runtime.scan import nodes
-from outcrop.stages.sample.needs import Needs, Shares
-from outcrop.stages.sample.pages import Pages
 
 TAIL = np.arange(1, 41).reshape(20, 2)
 
@@ -226,14 +226,21 @@ def test_partitioning_kernels(tmp_path, monkeypatch):
     ids=str,
 )
 def test_sampling(tmp_path, small, monkeypatch, keys):
-    stages, start = preprocessing(small.ingest) | {"drawn": {"use": "sample", "input": "tiles", **keys}}, Pages.__init__
+    stages, start = (
+        preprocessing(small.ingest) | {"drawn": {"use": "sample", "input": "tiles", **keys}},
+        PageCache.__init__,
+    )
     expected = arrays_of(run_stages(tmp_path, stages)["drawn"])
 
-    def far_pages(pages, offsets, arrays, shares):
-        moved = [None if each is None else far_spill(tmp_path / os.urandom(8).hex(), each.read()) for each in arrays]
-        start(pages, SimpleNamespace(read=lambda: offsets.read() + FAR), moved, shares)
+    def far(array):
+        return far_spill(tmp_path / os.urandom(8).hex(), array.read())
 
-    monkeypatch.setattr(Pages, "__init__", far_pages)
+    def far_pages(pages, graph, sums, shares):
+        offsets = SimpleNamespace(read=lambda: graph.offsets.read() + FAR)
+        moved = Adjacency(offsets, list(map(far, graph.columns)), list(map(far, graph.weights)))
+        start(pages, moved, None if sums is None else far(sums), shares)
+
+    monkeypatch.setattr(PageCache, "__init__", far_pages)
     monkeypatch.setattr(Needs, "share", lambda *_: Shares(MIB, 1, 4 * MIB, resident=False))
     np.testing.assert_equal(arrays_of(run_stages(tmp_path, stages, force=["drawn"])["drawn"]), expected)
 

@@ -11,10 +11,11 @@ from linked_on_host import library_of
 from user_functions import CLOSE, EXACT
 
 from outcrop.pipeline import InputError, OutcropError
-from outcrop.stages.sample import Action, Algorithm, functions
-from outcrop.stages.sample.algorithms import BUILT_IN, View
-from outcrop.stages.sample.cuda import linking, nvrtc
-from outcrop.stages.sample.cuda.translating import translated
+from outcrop.stages.runtime.sampler import functions
+from outcrop.stages.runtime.sampler.algorithms import BUILT_IN, View
+from outcrop.stages.runtime.sampler.cuda import kernel_builder, nvrtc
+from outcrop.stages.runtime.sampler.cuda.translator import translated
+from outcrop.stages.sample import Action, Algorithm
 
 AWKWARD = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.5, 7, -13, 12, 0.3, 1e-310, 1e19, -1e300, math.inf, -math.inf, math.nan]
 FUNCTIONS = EXACT | CLOSE
@@ -69,7 +70,7 @@ LARGE = np.zeros(1 << 18)  # numba refers to this one by its address on the host
 )
 def test_what_only_the_cpu_can_do_is_named(function, cause):
     with pytest.raises(OutcropError, match=f"cannot translate the `edge_bias` of it .*{cause}.*`device: cpu`"):
-        linking.linked(Algorithm("walk", edge_bias=function), "it", (9, 0))
+        kernel_builder.linked(Algorithm("walk", edge_bias=function), "it", (9, 0))
 
 
 def importing(x):
@@ -88,7 +89,7 @@ def test_a_users_mistake_is_an_input_error(function):
         functions.compiled(Algorithm("walk", edge_bias=function), "it")
 
 
-@pytest.mark.parametrize("build", [functions.compiled, linking.whole_source], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("build", [functions.compiled, kernel_builder.whole_source], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("error", [AttributeError, TypeError, numba.core.errors.LoweringError])
 def test_a_librarys_failure_is_not_the_users(monkeypatch, build, error):
     def broken(*_, **__):
@@ -101,7 +102,7 @@ def test_a_librarys_failure_is_not_the_users(monkeypatch, build, error):
 
 
 def test_a_failure_of_nvrtc_is_not_the_users(monkeypatch):
-    monkeypatch.setattr(linking, "OPTIONS", ("--no-such-option",))
+    monkeypatch.setattr(kernel_builder, "OPTIONS", ("--no-such-option",))
     with pytest.raises(OutcropError, match=f"NVRTC {nvrtc.version()} failed on Outcrop's .*no-such-option") as failure:
-        linking.linked(BUILT_IN["jump"][0], "jump", (8, 6))
+        kernel_builder.linked(BUILT_IN["jump"][0], "jump", (8, 6))
     assert not isinstance(failure.value, InputError)

@@ -12,8 +12,8 @@ from graphs import ROOT, arrays_of, preprocessing, run_stages
 from outcrop.pipeline import InputError
 from outcrop.stages.kernels.cuda.kernel_source import kernel_names
 from outcrop.stages.kernels.hardware import Hardware
-from outcrop.stages.sample.algorithms import BUILT_IN
-from outcrop.stages.sample.cuda import linking, nvrtc
+from outcrop.stages.runtime.sampler.algorithms import BUILT_IN
+from outcrop.stages.runtime.sampler.cuda import kernel_builder, nvrtc
 
 CUDA = {"device": "cuda"}
 USERS = runpy.run_path(ROOT / "tests" / "user_algorithms.py")
@@ -97,9 +97,9 @@ def test_auto_stays_on_the_cpu(sampled, simulated):
     ("algorithm", "capability"), [(BUILT_IN["node2vec"][0], (8, 0)), (USERS["biased"], (9, 0))], ids=["80", "90"]
 )
 def test_the_kernels_compile_around_python_functions_with_no_warning_and_no_spill(algorithm, capability):
-    options = *linking.OPTIONS, "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"
-    cubin, warnings = nvrtc.compile_cubin(linking.whole_source(algorithm, "it"), capability, options)
+    options = *kernel_builder.OPTIONS, "-Xptxas=-warn-spills", "-Xptxas=-warn-lmem-usage"
+    cubin, warnings = nvrtc.compile_cubin(kernel_builder.whole_source(algorithm, "it"), capability, options)
     assert not warnings
-    assert len(kernel_names(linking.HERE)) == 6
-    assert all(f".text.{name}\0".encode() in cubin for name in kernel_names(linking.HERE))
-    assert not any(f".text.{role}\0".encode() in cubin for role in linking.ROLES), "they are inlined"
+    assert len(kernel_names(kernel_builder.HERE)) == 6
+    assert all(f".text.{name}\0".encode() in cubin for name in kernel_names(kernel_builder.HERE))
+    assert not any(f".text.{role}\0".encode() in cubin for role in kernel_builder.ROLES), "they are inlined"

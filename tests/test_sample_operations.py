@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from linked_on_host import library_of
 
-from outcrop.stages.sample.cuda import operations
-from outcrop.stages.sample.cuda.llvm_ir import Module, Untranslatable
-from outcrop.stages.sample.cuda.translating import Program
+from outcrop.stages.runtime.sampler.cuda import operations
+from outcrop.stages.runtime.sampler.cuda.llvm_ir import Module, Untranslatable
+from outcrop.stages.runtime.sampler.cuda.translator import Program
 
 INTEGERS = [0, 1, 2, 7, 100, 127, 128, 255, 2**31, 2**32 + 5, 2**63 - 1, 2**63, 2**64 - 1, 0x9E3779B97F4A7C15]
 REALS = [0.0, -0.0, 1.0, -1.5, 2.5, 300.7, -1e10, 1e-310, -1e-310, 1e-40, 1e19, math.inf, -math.inf, math.nan]

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from torch_geometric.data import Data
 
 from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.parameters import Parameters, Seed
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.budget import LEAST_ROOM, Budget, measured_overhead
 from outcrop.pipeline.memory.resources import Resources
@@ -21,13 +22,22 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.jit.shuffle import shuffle
-from outcrop.stages.sample import Sample
-from outcrop.stages.sample.growing import COUNT, NODE, Grower, by_instance
-from outcrop.stages.sample.layout import check_weights
-from outcrop.stages.sample.needs import USEFUL_DRAWS, least_draws, needs_of
-from outcrop.stages.sample.pages import Pages
+from outcrop.stages.runtime.sampler.page_cache import PageCache
+from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_DRAWS, least_draws, needs_of
+from outcrop.stages.runtime.sampler.settings import Fanouts, Settings
+from outcrop.stages.runtime.sampler.subgraph_sampler import COUNT, NODE, SubgraphSampler, by_instance
+from outcrop.stages.runtime.sampler.weight_check import check_weights
 
 BYTES_PER_NODE = 32  # its label and split, its place in a batch, and two orders of the nodes to sample from
+
+
+class _Draws(Parameters):
+    """Checks the loader's arguments as a recipe's keys are checked."""
+
+    fanout: Fanouts
+    replace: bool
+    weighted: bool
+    seed: Seed
 
 
 def _rows_of(nodes: Any, graph: Result, count: int) -> np.ndarray:
@@ -68,34 +78,30 @@ class NeighborLoader:
     ) -> None:
         facts = GraphFacts(**graph.facts)
         try:
-            stage = Sample(input="the graph", algorithm="neighbor", fanout=tuple(num_neighbors), **keys)
+            asked = _Draws(fanout=tuple(num_neighbors), **keys)
             resources = Resources.model_validate({"buffers": buffers})
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}, got {first['input']!r}.") from None
         if batch_size < 1:
             raise InputError(f"`batch_size` is {batch_size}. Give 1 or more.")
-        budget, needs = Budget(resources, measured_overhead(1)), needs_of(stage, facts, 1)
+        settings = Settings("neighbor", asked.fanout, asked.replace, asked.weighted, asked.seed)
+        settings = settings.for_graph(facts, "the graph")
+        budget, needs = Budget(resources, measured_overhead(1)), needs_of(settings, facts, 1)
         budget.require(needs.least + facts.nodes * BYTES_PER_NODE + LEAST_ROOM)
         free = budget.free - facts.nodes * BYTES_PER_NODE - LEAST_ROOM
         size, edges = min(free, needs.useful(1)), Adjacency.stored(graph)
-        if weighted := stage.weighted and facts.weighted:
+        if settings.weighted:
             check_weights(edges, graph.cold("ids"), LEAST_ROOM)
-        shares = needs.share(size, 1)
-        pages = Pages(
-            edges.offsets,
-            (edges.columns[0], edges.weights[0] if weighted else None, None),
-            shares,
-        )
+        pages = PageCache(edges if settings.weighted else edges.unweighted(), None, needs.share(size, 1))
         weakref.finalize(self, pages.close)
-        draws = max(USEFUL_DRAWS, least_draws(stage.fanouts, stage.replace, facts.edges))
-        self._grower = Grower(pages, stage, weighted, draws)
+        self._sampler = SubgraphSampler(pages, settings, max(USEFUL_DRAWS, least_draws(settings, facts.edges)))
         self._values, self._rows = NodeValues(graph, free - size), _rows_of(input_nodes, graph, facts.nodes)
         self._places = np.full(facts.nodes, -1, np.int32)
         self._size = batch_size
         self._shuffle = shuffle
         self._drop_last = drop_last
-        self._seed = stage.seed
+        self._seed = settings.seed
         self._passes = 0
 
     def __len__(self) -> int:
@@ -114,7 +120,7 @@ class NeighborLoader:
     def _batch(self, key: int, number: int, chosen: np.ndarray) -> Data:
         """The seeds are one instance, so a node that two of them reach is expanded once."""
         seeds, places = self._rows[chosen].astype(np.int32), self._places
-        runs, sources = by_instance(list(self._grower.grow(key, number, np.zeros_like(seeds), seeds)))
+        runs, sources = by_instance(list(self._sampler.grow(key, number, np.zeros_like(seeds), seeds)))
         nodes = np.empty(len(seeds) + len(sources), np.int64)
         nodes = nodes[: number_nodes(np.concatenate([seeds, sources]), places, nodes)].copy()
         edges = np.stack([places[sources], places[runs[:, NODE]].repeat(runs[:, COUNT])], dtype=np.int64)

@@ -1,14 +1,20 @@
-"""A graph's edges as CSR on disk: row `dst` lists each `src` that sends to it, in ascending order."""
+"""The one reader of a CSR matrix on disk. In a graph, row `dst` lists each `src` in ascending order.
 
-from collections.abc import Iterator, Sequence
+An entry is a column and its weight. Every read is direct I/O, and may cross from one file of entries to the next.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
+from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_count
@@ -16,6 +22,23 @@ from outcrop.stages.graph.sort.runs import NO_VALUES
 
 EDGES = "edge_offsets", "edge_sources", "edge_weights"
 BYTES_PER_ENTRY = 96  # a batch, and the temporaries that a caller derives from it
+
+
+class Span(NamedTuple):
+    """Consecutive rows whose entries are yet to be read."""
+
+    first: int
+    offsets: np.ndarray  # (rows + 1,) among all the matrix's entries
+    oversized: bool = False  # it is one row, which alone exceeds the capacity that it was cut for
+
+
+class CsrBlock(NamedTuple):
+    """Consecutive rows in memory."""
+
+    first: int
+    offsets: np.ndarray  # (rows + 1,) from 0
+    columns: np.ndarray
+    weights: np.ndarray  # empty if every entry counts 1
 
 
 @dataclass(frozen=True)
@@ -44,8 +67,12 @@ class Adjacency:
     def edges(self) -> int:
         return sum(map(len, self.columns))
 
+    @property
+    def entry_bytes(self) -> int:
+        return 4 + 4 * bool(self.weights)
+
     def delete(self) -> None:
-        """Free one that was spilled."""
+        """Free a matrix that was spilled."""
         for array in (self.offsets, *self.columns, *self.weights):
             array.delete()
 
@@ -57,8 +84,44 @@ class Adjacency:
         step = max(1, ceil_div(self.edges, task_count(tasks, self.edges)))
         return [partial(self.entries, low=low, high=high) for low, high in ranges(0, self.edges, step)]
 
+    def offset(self, row: int) -> int:
+        return int(self.offsets.read(row, row + 1)[0])
+
+    def span(self, low: int, high: int) -> Span:
+        return Span(low, self.offsets.read(low, high + 1))
+
+    def cut(
+        self, low: int, high: int, most_rows: int, capacity: int, cost: Callable[[Span], np.ndarray] | None = None
+    ) -> Iterator[Span]:
+        """Cut rows [low, high) into spans that cost at most `capacity`. By default a row costs its length."""
+        for first, last in ranges(low, high, most_rows):
+            window, at = self.span(first, last), 0
+            totals = np.append(0, cost(window).cumsum()) if cost else window.offsets
+            while first + at < last:
+                fitting = int(np.searchsorted(totals, totals[at] + capacity, "right")) - 1 - at
+                yield Span(first + at, window.offsets[at : at + max(1, fitting) + 1], not fitting)
+                at += max(1, fitting)
+
+    def buffers(self, entries: int) -> list[np.ndarray]:
+        """Allocate what `read` needs for this many entries: a buffer for the columns, and one for any weights."""
+        return [aligned_bytes(4 * entries + 2 * PAGE) for _ in range(1 + bool(self.weights))]
+
+    def read(self, span: Span, buffers: Sequence[np.ndarray] = ()) -> CsrBlock:
+        low, high = int(span.offsets[0]), int(span.offsets[-1])
+        return CsrBlock(span.first, span.offsets - low, *self.read_entries(low, high, buffers))
+
+    def read_entries(self, low: int, high: int, buffers: Sequence[np.ndarray] = ()) -> tuple[np.ndarray, np.ndarray]:
+        """Return the columns and weights of entries [low, high), as views of `buffers` or of new ones."""
+        buffers = buffers or self.buffers(high - low)
+        columns = _read_joined(self.columns, low, high, buffers[0], np.int32)
+        return columns, _read_joined(self.weights, low, high, buffers[-1], np.float32)
+
+    def fetch(self, low: int, high: int, buffers: Sequence[Buffer], read: Callable[..., Transfer]) -> list[Transfer]:
+        """Start reading entries of a stored matrix in the background, with a function like `Transfers.read_rows`."""
+        return [read(array, low, high, to) for array, to in zip((*self.columns, *self.weights), buffers, strict=False)]
+
     def entries(self, room: int, low: int = 0, high: int | None = None) -> Iterator[Entries]:
-        """Yield edges [low, high) in batches, which may end inside a row and are valid until the next."""
+        """Yield the rows, columns and weights of entries [low, high). A batch may split a row, and is then reused."""
         size = max(1, room // BYTES_PER_ENTRY)
         high = self.edges if high is None else high
         for first, last in ranges(self.offsets.search(low + 1) - 1 if low else 0, self.nodes, size):
@@ -73,6 +136,21 @@ class Adjacency:
                 low += len(columns)
             if low >= high:
                 return
+
+
+def _read_joined(parts: Sequence[DiskArray], low: int, high: int, buffer: np.ndarray, dtype: type) -> np.ndarray:
+    """A direct read begins on a page, so a later part lands on the next page and is moved back to close the gap."""
+    start = stop = 0
+    for part in parts:
+        if (first := max(low, 0)) < (last := min(high, len(part))):
+            found = part.read_into(first, last, buffer[round_up(stop) :]).view(np.uint8)
+            if stop:
+                buffer[stop : stop + len(found)] = found
+            else:
+                start = stop = part.place(first, last).start
+            stop += len(found)
+        low, high = low - len(part), high - len(part)
+    return buffer[start:stop].view(parts[0].dtype if parts else dtype).astype(dtype, copy=False)
 
 
 def longest_row(offsets: DiskArray, room: int) -> int:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.base.errors import InputError, suggest
+from outcrop.pipeline.base.errors import suggest
 from outcrop.pipeline.base.parameters import Count, Number, Seed, Whole, recipe_folder
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
-from outcrop.pipeline.stage.user_imports import beside, import_named
 from outcrop.pipeline.stage.user_modules import module_files
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.io.formats.file_keys import File, ids_or_file
-from outcrop.stages.sample.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm, View
+from outcrop.stages.runtime.sampler.algorithms import BUILT_IN, SUBGRAPH, WALK, Action, Algorithm, Keys
+from outcrop.stages.runtime.sampler.settings import Fanouts, Settings
 
 if TYPE_CHECKING:
     from outcrop.pipeline.store.result import Result
@@ -29,12 +28,11 @@ if TYPE_CHECKING:
 __all__ = ["Action", "Algorithm"]
 
 MOST_INSTANCES = (1 << 31) - 1
-MOST_ODDS = 10_000  # between node2vec's biases, whose least is taken once in that many tries
+MOST_ODDS = 10_000  # the ratio of node2vec's greatest bias to its least. Rejection may take that many tries for a step
 OPTIONS = {*WALK, *SUBGRAPH, "p", "q", "probability", "pool", "hops"}
 GPU_LIBRARIES = (*CUDA_LIBRARIES, "nvrtc")
 
 Odds = Annotated[Number, Field(gt=0)]
-Fanout = Annotated[Whole, Field(ge=-1, le=1 << 30)]
 
 
 class Sample(TableStage):
@@ -51,7 +49,7 @@ class Sample(TableStage):
     starts: SerializeAsAny[tuple[int | str, ...] | File | None] = None
     """A list or a file of ids, which may repeat. By default, all nodes."""
     repeats: Count = 1
-    """The instances from each start."""
+    """How many walks or subgraphs to draw from each start."""
     length: Annotated[Whole, Field(ge=0, le=1 << 24)] = 80
     """Steps of a walk."""
     p: Odds = 1
@@ -59,13 +57,13 @@ class Sample(TableStage):
     q: Odds = 1
     """For `node2vec`: a step outward weighs 1/`q`. These two and 1 may differ by a factor of 10,000."""
     probability: Annotated[Number, Field(ge=0, lt=1)] | None = None
-    """Of a jump or a restart, by default 0.15; in `forest_fire` of one more edge, by default 0.7."""
+    """The chance of a jump or a restart, by default 0.15; in `forest_fire`, of one more edge, by default 0.7."""
     pool: Annotated[Count, Field(le=1 << 16)] = 8
-    """The nodes of a `multidimensional` walk."""
-    fanout: Annotated[tuple[Fanout, ...], Field(min_length=1, max_length=255)] | None = None
+    """How many nodes a `multidimensional` walk keeps, of which each step moves one."""
+    fanout: Fanouts | None = None
     """For `neighbor` and `layer`: a list of the edges to draw at each hop."""
     hops: Annotated[Count, Field(le=255)] = 2
-    """For `forest_fire` and `snowball`."""
+    """For `forest_fire` and `snowball`: how many hops to draw."""
     replace: bool = False
     """For `neighbor` and `layer`: draw with replacement."""
     weighted: bool = False
@@ -87,7 +85,7 @@ class Sample(TableStage):
         self._folder = recipe_folder(info)
         if ":" in self.algorithm:
             self._files = module_files(self.algorithm, self._folder)
-            kind = self.find_algorithm(afresh=True).kind
+            kind = self.settings.algorithm(afresh=True).kind
             known = {"p", "q", "probability", *({*WALK, "pool"} if kind == "walk" else {*SUBGRAPH, "hops"})}
         elif self.algorithm in BUILT_IN:
             known = BUILT_IN[self.algorithm][1]
@@ -108,51 +106,19 @@ class Sample(TableStage):
         for module, file in self._files.items():
             yield f"module {module}", Source.model_construct(path=file)
 
-    def find_algorithm(self, afresh: bool = False) -> Algorithm:
-        if not self._files:
-            return BUILT_IN[self.algorithm][0]
-        try:
-            with beside(self._folder, self._files, afresh):
-                found = import_named(self.algorithm, self._files)
-        except Exception as error:
-            raise InputError(
-                f"importing {self.algorithm} failed ({type(error).__name__}: {error}). Mend it."
-            ) from error
-        if not (isinstance(found, Algorithm) and found.kind in ("walk", "subgraph")):
-            raise InputError(
-                f'{self.algorithm} is no algorithm. Name an `Algorithm("walk")` or an `Algorithm("subgraph")`.'
-            )
-        return found
-
     @property
-    def fanouts(self) -> tuple[int, ...]:
-        """Return the edges to draw at each hop, where -1 is all."""
-        return self.fanout or (-1,) * self.hops
-
-    @property
-    def chance(self) -> float:
+    def settings(self) -> Settings:
         usual = 0.7 if self.algorithm == "forest_fire" else 0.15
-        return usual if self.probability is None else self.probability
-
-    def most_bias(self) -> float:
-        """Return what a walk's edge bias is at most, or 0 if its edges are not drawn by rejection."""
-        algorithm = self.find_algorithm()
-        if algorithm.most is None or not algorithm.edge_bias:
-            return 0.0
-        most = (
-            algorithm.most(View(0, 0, 0, 0, 0, 0, 0, self.p, self.q, self.chance))
-            if callable(algorithm.most)
-            else algorithm.most
-        )
-        if not (isinstance(most, int | float) and 0 < most < math.inf):
-            raise InputError(f"the `most` of {self.algorithm} is {most!r}. Give a positive number, or remove it.")
-        return float(most)
+        keys = Keys(float(self.p), float(self.q), usual if self.probability is None else self.probability)
+        draws = self.fanout or (-1,) * self.hops, self.replace, self.weighted, self.seed
+        return Settings(self.algorithm, *draws, self.length, self.pool, keys, self._folder, self._files)
 
     def libraries(self, resources: Resources) -> set[str]:
-        return {*kernel_libraries("sample"), "pyarrow", *(GPU_LIBRARIES if resources.names_gpu else ())}
+        own = kernel_libraries("sample") | kernel_libraries("runtime/sampler")
+        return {*own, "pyarrow", *(GPU_LIBRARIES if resources.names_gpu else ())}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        from outcrop.stages.sample.needs import project
+        from outcrop.stages.sample.sample_estimate import project
 
         starts = len(self.starts) if isinstance(self.starts, tuple) else inputs["input"]["nodes"]
         if isinstance(self.starts, File):
@@ -160,21 +126,21 @@ class Sample(TableStage):
         return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources)
 
     def load(self) -> Callable[..., Any]:
-        import outcrop.stages.sample.table  # noqa: F401
-        from outcrop.stages.sample.functions import compiled
-        from outcrop.stages.sample.sampling import sample
+        import outcrop.stages.sample.sample_table  # noqa: F401
+        from outcrop.stages.runtime.sampler.functions import compiled
+        from outcrop.stages.sample.run_sample import sample
 
-        compiled(self.find_algorithm(), self.algorithm)
+        compiled(self.settings.algorithm(), self.algorithm)
         return sample
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
         if gpu := choose_device(resources).gpu:
-            from outcrop.stages.sample.cuda.checks import compare_with_cpu
+            from outcrop.stages.sample.sample_check import compare_with_cpu
 
             yield from compare_with_cpu(Resources(device=str(gpu)), folder)
 
     def export(self, result: Result, to: Export) -> None:
-        from outcrop.stages.sample.table import write_samples
+        from outcrop.stages.sample.sample_table import write_samples
 
         write_samples(result, to)

@@ -1,6 +1,6 @@
 // What the sampling kernels share. They repeat the CPU's draws and its order of additions, so they give its samples.
 //
-// An algorithm's functions are defined at the end, by translating.py. ROLES has a bit for each one that it has.
+// An algorithm's functions are defined at the end, by translator.py. ROLES has a bit for each one that it has.
 
 #define VIEW double, double, double, double, double, double, double, double, double, double  // `algorithms.View`
 extern "C" __device__ double vertex_bias(VIEW);
@@ -15,7 +15,7 @@ enum Tally { FAULT, STEPS, QUEUES };  // the length of each page's queue follows
 
 constexpr i64 ABSENT = -0x7FFFFFFFFFFFFFFFll - 1, NONE = -1;
 
-// `pages.Rows`, the stage's keys, and where to report.
+// `PagedCsr` of page_cache.py, the `Keys`, and where to report.
 struct Graph {
     const i64 *offsets, *bases;
     i64 shift;

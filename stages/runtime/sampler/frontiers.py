@@ -4,7 +4,7 @@ import numpy as np
 from numba import boolean, int32, int64, uint64
 
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.sample.selecting import NONE
+from outcrop.stages.runtime.sampler.hop_kernels import NONE
 
 
 @kernel(given(int32, 2), given(int32), given(int32), given(int32), given(boolean), int64, uint64[::1], int32[:, ::1])

@@ -1,15 +1,15 @@
-// Choosing a hop's edges; see selecting.py, whose kernels have the same names. A warp serves one unit.
+// Choosing a hop's edges; see hop_kernels.py, whose kernels have the same names. A warp serves one unit.
 //
 // The arrays are those of the units in hand. `slots` count from the first draw in hand, so the first may be negative.
 
 constexpr int MOST_FOR_FLOYD = 64;
 constexpr u64 OF_UPDATE = (u64)-3ll;
 
-struct Scan {
+struct BiasPass {
     i64 cursor, entry, filled, pass;  // the third pass is the end
     double total;
 };
-static_assert(sizeof(Scan) == 40, "as growing.py has it");
+static_assert(sizeof(BiasPass) == 40, "as gpu_subgraph_sampler.py has it");
 
 HELPER u64 key_of(u64 key, i64 hop, i64 instance, i64 node) { return draw64(draw64(key, instance), hop << 32 | node); }
 
@@ -44,17 +44,17 @@ HELPER void pick_in_order(u64 key, i64 first, i64 degree, i64 count, i64* picks)
 // If `biased`, it draws for whole units only, and makes the rest ready for `draw_by_bias`.
 KERNEL draw_evenly(i64 seed, i64 hop, i64 first_instance, const int* owners, const int* nodes, const i64* firsts,
                    const i64* units, const i64* slots, i64 unit_count, i64* picks, i64 draws, i64 replace,
-                   const bool* whole, i64 pooled, Scan* scans, double* lots) {
+                   const bool* whole, i64 pooled, BiasPass* passes, double* lots) {
     const i64 unit = warp_number();
     if (unit >= unit_count) return;
     const i64 entry = units[unit], first = firsts[entry], degree = firsts[units[unit + 1]] - first;
     const i64 at = slots[unit], count = slots[unit + 1] - at;
     const u64 key = key_of(seed, hop, first_instance + owners[entry], nodes[entry]);
-    if (scans && !lane_number()) scans[unit] = {first, entry, 0, whole[unit] || !count ? 2 : 0, 0.0};
+    if (passes && !lane_number()) passes[unit] = {first, entry, 0, whole[unit] || !count ? 2 : 0, 0.0};
     if (whole[unit]) {
         for (i64 index = greatest(0, -at) + lane_number(); index < least(count, draws - at); index += 32)
             picks[at + index] = first + index;
-    } else if (scans) {
+    } else if (passes) {
         const double infinity = __int_as_float(0x7F800000);
         for (i64 index = lane_number(); index < count; index += 32) picks[at + index] = NONE, lots[at + index] = infinity;
     } else if (replace) {
@@ -90,7 +90,7 @@ HELPER void keep_least(double* lots, i64* picks, i64 count, double bias, double 
 }
 
 // With it: the lanes hold running sums, and each searches them for one of the sorted lots.
-HELPER void place_lots(const double* lots, i64* picks, i64 count, Scan& own, double sum) {
+HELPER void place_lots(const double* lots, i64* picks, i64 count, BiasPass& own, double sum) {
     for (int placed = 32; placed == 32; own.filled += placed) {
         const i64 index = own.filled + lane_number();
         const double lot = index < count ? lots[index] : own.total;
@@ -104,12 +104,12 @@ HELPER void place_lots(const double* lots, i64* picks, i64 count, Scan& own, dou
 KERNEL draw_by_bias(const i64* offsets, const i64* bases, i64 shift, const int* columns, const float* weights,
                     const double* sums, double p, double q, double probability, u64* tally, i64 seed, i64 hop,
                     i64 first_instance, const int* owners, const int* nodes, const i64* firsts, const i64* units,
-                    const i64* slots, i64 unit_count, i64* picks, i64 draws, i64 replace, i64 weighted, Scan* scans,
+                    const i64* slots, i64 unit_count, i64* picks, i64 draws, i64 replace, i64 weighted, BiasPass* passes,
                     double* lots) {
     const Graph graph = {offsets, bases, shift, columns, weights, sums, p, q, probability, tally};
     const i64 unit = warp_number();
     if (unit >= unit_count) return;
-    Scan own = scans[unit];
+    BiasPass own = passes[unit];
     if (own.pass == 2) return;
     const i64 start = firsts[units[unit]], stop = firsts[units[unit + 1]], count = slots[unit + 1] - slots[unit];
     const u64 key = key_of(seed, hop, first_instance + owners[units[unit]], nodes[units[unit]]);
@@ -146,7 +146,7 @@ KERNEL draw_by_bias(const i64* offsets, const i64* bases, i64 shift, const int* 
         own.cursor += run;
     }
     __syncwarp();
-    if (!lane_number()) scans[unit] = own;
+    if (!lane_number()) passes[unit] = own;
 }
 
 // From here on a thread serves one draw.

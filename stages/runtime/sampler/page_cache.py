@@ -1,15 +1,14 @@
-"""The edges in memory, as far as they fit, by pages of equal length.
+"""A cache of a graph's edges, in pages of equal length.
 
-A page is a range of the edge arrays, whatever rows it crosses, so a hub is no special case. Whatever samples runs until
-it needs an edge of a page that is absent, and then waits in that page's queue. The fullest queues' pages are read next,
-while the ones that have just come in are being used.
+A page is a range of the edge arrays, whatever rows it crosses, so a hub is no special case. A walker or a draw runs
+until it needs an edge of an absent page, and then waits in that page's queue. The pages with the longest queues are
+read next, in place of the oldest, while those that have just come in are being used.
 """
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -21,15 +20,15 @@ from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
 from outcrop.pipeline.stage.protocol import Facts
-from outcrop.stages.sample import Sample
-from outcrop.stages.sample.needs import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES, OnGpu, Shares
+from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.runtime.sampler.sampler_memory import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES, Shares
 
 ABSENT = np.iinfo(np.int64).min
 USUAL_SLOTS, READERS = 16, 4
 MOST_SHIFT = 22
 
 
-class Rows(NamedTuple):
+class PagedCsr(NamedTuple):
     """A CSR as kernels see it. Edge e lies at `e + bases[e >> shift]`, unless that base is ABSENT."""
 
     offsets: np.ndarray
@@ -38,10 +37,10 @@ class Rows(NamedTuple):
     shift: int
     columns: np.ndarray
     weights: np.ndarray  # empty if they are not needed
-    sums: np.ndarray  # likewise; of the row's weights, up to and with each edge's
+    sums: np.ndarray  # likewise: the running sum of the row's weights, including each edge's own
 
 
-ROWS = types.NamedTuple([int64[::1], int64[::1], int64[::1], int64, int32[::1], float32[::1], float64[::1]], Rows)
+CSR = types.NamedTuple([int64[::1], int64[::1], int64[::1], int64, int32[::1], float32[::1], float64[::1]], PagedCsr)
 DTYPES = np.int32, np.float32, np.float64
 
 
@@ -51,26 +50,26 @@ def _page_shift(edges: int, fitting: int) -> int:
     return max(least.bit_length(), min(MOST_SHIFT, max(1, fitting // USUAL_SLOTS).bit_length() - 1))
 
 
-class Pages(ExitStack):
-    """`arrays` are the columns, weights and sums; the last two may be None. It holds its cache and the offsets."""
+class PageCache(ExitStack):
+    """Holds a stored graph's offsets, and pages of its columns, of its weights if it has them, and of any `sums`."""
 
-    def __init__(self, offsets: DiskArray, arrays: Sequence[DiskArray | None], shares: Shares) -> None:
+    def __init__(self, graph: Adjacency, sums: DiskArray | None, shares: Shares) -> None:
         super().__init__()
         self.shares, self._began, size, resident = shares, time.perf_counter(), shares.cache, shares.resident
-        self._arrays, self._edges, self.resident = arrays, len(arrays[0] or ()), resident
-        edge_bytes = sum(array.row_bytes for array in arrays if array is not None)
+        self._graph, self._sums, self._edges, self.resident = graph, sums, graph.edges, resident
+        self._widths = 4, 4 * bool(graph.weights), 8 * (sums is not None)
+        edge_bytes = sum(self._widths)
         shift = MOST_SHIFT + 10 if resident else _page_shift(self._edges, size // edge_bytes)
         self._length, self.count = 1 << shift, (self._edges >> shift) + 1
         slots = max(LEAST_SLOTS, (size - BYTES_PER_PAGE * self.count) // edge_bytes >> shift)
         self._held = self._edges if resident else slots << shift
-        sizes = [0 if array is None else (self._held + self.count) * array.row_bytes for array in arrays]
-        self._buffers, views = self._allocate(sizes)
+        self._buffers, views = self._allocate([(self._held + self.count) * width for width in self._widths])
         bases = np.full(self.count + 1, ABSENT)  # the last stands for no page, so it is never absent
         bases[-1] = 0
-        self.rows = Rows(offsets.read(), bases, np.full(self.count, ABSENT), shift, *views)
+        self.rows = PagedCsr(graph.offsets.read(), bases, np.full(self.count, ABSENT), shift, *views)
         self._ring, self._ahead = deque((slot, -1) for slot in range(slots)), slots // 4
         self._coming: list[tuple[int, int, list[Transfer]]] = []
-        self.bytes_read, self._edge_bytes = 0, edge_bytes
+        self.bytes_read = 0
         if resident:
             for reads in [self._start(low, high, low) for low, high in ranges(0, self._edges, 1 << MOST_SHIFT)]:
                 wait_all(reads)
@@ -86,14 +85,12 @@ class Pages(ExitStack):
         return self._pool.submit(array.read_into, low, high, buffer)
 
     def _start(self, low: int, high: int, place: int) -> list[Transfer]:
-        self.bytes_read += (high - low) * self._edge_bytes
-        return [
-            self._read(array, low, high, buffer[place * array.row_bytes :])
-            for array, buffer in zip(self._arrays, self._buffers, strict=True)
-            if array is not None
-        ]
+        self.bytes_read += (high - low) * sum(self._widths)
+        *buffers, for_sums = (each[place * width :] for each, width in zip(self._buffers, self._widths, strict=True))
+        reads = self._graph.fetch(low, high, buffers, self._read)
+        return reads if self._sums is None else [*reads, self._read(self._sums, low, high, for_sums)]
 
-    def start_lane(self) -> None:
+    def start_thread(self) -> None:
         """Make the calling thread ready to sample."""
 
     def metrics(self, steps: int) -> Facts:
@@ -101,7 +98,7 @@ class Pages(ExitStack):
         return {"steps": steps, "bytes_read": self.bytes_read, "seconds": seconds, "peak_device_bytes": 0}
 
     def serve(self, advance: Callable[[], np.ndarray]) -> None:
-        """Call `advance`, which returns the length of each page's queue, until none has any."""
+        """Call `advance`, which returns the length of each page's queue, and read pages until all are empty."""
         bases = self.rows.bases
         while (waiting := advance()).any():
             for slot, page, reads in self._coming:
@@ -124,22 +121,3 @@ class Pages(ExitStack):
     def _choose(self, waiting: np.ndarray) -> list[int]:
         fullest = np.argsort(-waiting, kind="stable")[: self._ahead]
         return [int(page) for page in fullest if waiting[page]]
-
-
-@contextmanager
-def open_pages(
-    stage: Sample,
-    offsets: DiskArray,
-    arrays: Sequence[DiskArray | None],
-    shares: Shares,
-    on_gpu: OnGpu | None,
-    folder: Path,
-) -> Iterator[Pages]:
-    if on_gpu:
-        from outcrop.stages.sample.cuda.pages import GpuPages, opened
-
-        with opened(stage, on_gpu, folder) as (gpu, own), GpuPages(gpu, stage, offsets, arrays, own) as pages:
-            yield pages
-    else:
-        with Pages(offsets, arrays, shares) as held:
-            yield held

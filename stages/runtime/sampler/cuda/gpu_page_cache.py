@@ -1,7 +1,7 @@
-"""Pages of edges in a GPU's memory, and the kernels that wait for them."""
+"""The page cache in a GPU's memory. It launches a kernel again each time that pages have come in."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,24 @@ import torch
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.stage.protocol import Facts
+from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.kernels.cuda.kernel_source import kernel_names
 from outcrop.stages.kernels.cuda.launcher import Launcher, task_gpu
-from outcrop.stages.sample import Sample
-from outcrop.stages.sample.cuda import linking
-from outcrop.stages.sample.functions import keys_of, raise_fault
-from outcrop.stages.sample.needs import OnGpu, Shares, gpu_shares
-from outcrop.stages.sample.pages import DTYPES, Pages
+from outcrop.stages.runtime.sampler.cuda import kernel_builder
+from outcrop.stages.runtime.sampler.functions import raise_fault
+from outcrop.stages.runtime.sampler.page_cache import DTYPES, PageCache
+from outcrop.stages.runtime.sampler.sampler_memory import OnGpu, Shares, gpu_shares
+from outcrop.stages.runtime.sampler.settings import Settings
 
 FAULT, STEPS, QUEUES = range(3)  # `Tally` in shared.cuh
 
 
-class GpuPages(Pages):
-    """The host keeps the offsets too, and no edge."""
+class GpuPageCache(PageCache):
+    """The host keeps a copy of the offsets, and no edges."""
 
-    def __init__(
-        self, gpu: Launcher, stage: Sample, offsets: DiskArray, arrays: Sequence[DiskArray | None], shares: Shares
-    ) -> None:
-        self.gpu, self._stage = gpu, stage
-        super().__init__(offsets, arrays, shares)
+    def __init__(self, gpu: Launcher, settings: Settings, graph: Adjacency, sums: DiskArray | None, shares: Shares):
+        self.gpu, self._settings = gpu, settings
+        super().__init__(graph, sums, shares)
         self.offsets = gpu.put(self.rows.offsets)
         self._bases, self._sent = gpu.put(self.rows.bases), self.rows.bases.copy()
 
@@ -40,7 +39,7 @@ class GpuPages(Pages):
     def _read(self, array: DiskArray, low: int, high: int, buffer: Buffer) -> Transfer:
         return self.gpu.transfers.read_rows(array, low, high, buffer)
 
-    def start_lane(self) -> None:
+    def start_thread(self) -> None:
         self.gpu.start_lane()
 
     def metrics(self, steps: int) -> Facts:
@@ -54,10 +53,10 @@ class GpuPages(Pages):
             if (self._sent != self.rows.bases).any():  # a copy from pageable memory makes the host wait
                 self._bases, self._sent = gpu.put(self.rows.bases), self.rows.bases.copy()
             tally = gpu.empty(torch.int64, QUEUES + self.count).zero_()
-            graph = self.offsets, self._bases, self.rows.shift, *self._buffers, *keys_of(self._stage)
+            graph = self.offsets, self._bases, self.rows.shift, *self._buffers, *self._settings.keys
             gpu.launch(kernel, threads, *graph, tally, *arguments)
             found = gpu.get(tally)
-            raise_fault(found[FAULT], self._stage.algorithm)
+            raise_fault(found[FAULT], self._settings.name)
             steps.append(int(found[STEPS]))
             return found[QUEUES:]
 
@@ -66,13 +65,18 @@ class GpuPages(Pages):
 
 
 @contextmanager
-def opened(stage: Sample, wanted: OnGpu, folder: Path) -> Iterator[tuple[Launcher, Shares]]:
-    """Start this process's GPU with the kernels of a stage's algorithm, and share out its memory."""
+def open_on_gpu(
+    settings: Settings, graph: Adjacency, sums: DiskArray | None, wanted: OnGpu, folder: Path
+) -> Iterator[PageCache]:
+    """Start this process's GPU with the kernels of an algorithm, and give the cache its share of the free memory."""
 
     def load(runtime: Any) -> dict[str, Any]:
         with tempfile.NamedTemporaryFile(suffix=".cubin", dir=folder) as cubin:
-            Path(cubin.name).write_bytes(linking.linked(stage.find_algorithm(), stage.algorithm, runtime.capability))
-            return dict(runtime.load(Path(cubin.name), kernel_names(linking.HERE)))
+            Path(cubin.name).write_bytes(kernel_builder.linked(settings.algorithm(), settings.name, runtime.capability))
+            return dict(runtime.load(Path(cubin.name), kernel_names(kernel_builder.HERE)))
 
-    with task_gpu(wanted.resources, folder, load) as (gpu, hardware):
-        yield gpu, gpu_shares(wanted.needs, hardware)
+    with (
+        task_gpu(wanted.resources, folder, load) as (gpu, hardware),
+        GpuPageCache(gpu, settings, graph, sums, gpu_shares(wanted.needs, hardware)) as pages,
+    ):
+        yield pages

@@ -1,4 +1,4 @@
-"""The rows that walks follow: each node's out-edges whole, in partition order. Later samples reuse them."""
+"""Store the CSR that walks follow: each node's out-edges in one row, in partition order. Later samples reuse it."""
 
 from functools import partial
 
@@ -10,7 +10,7 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
-from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.edge_writer import placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
@@ -21,26 +21,15 @@ MOST_DEGREE = (1 << 31) - 1
 OUT = "out_offsets", "out_targets", "out_weights"
 
 
-def check_degrees(offsets: DiskArray, room: int) -> None:
+def _check_degrees(offsets: DiskArray, room: int) -> None:
     if longest_row(offsets, room) > MOST_DEGREE:
         raise InputError(
             f"a node has over {MOST_DEGREE:,} out-edges, the limit for walks. Ingest with `duplicates: merge`."
         )
 
 
-def check_weights(graph: Adjacency, ids: ColdArray, room: int) -> None:
-    for rows, columns, weights in graph.entries(room):
-        if weights.min() < 0:
-            at = int(weights.argmin())
-            src, dst = (ids.item(int(ends[at])) for ends in (columns, rows))
-            raise InputError(
-                f"the edge from {src!r} to {dst!r} has the weight {weights[at]:g}, which cannot be a chance. "
-                "Make the weights positive or zero, or remove `weighted`."
-            )
-
-
-def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawArray]:
-    """Return the arrays of OUT by name; if `summed`, also `sums` and `totals`."""
+def store_out_edges(context: Context, graph: GraphFacts, summed: bool) -> tuple[Adjacency, list[RawArray]]:
+    """Return the out-edges. If `summed`, also return the running sums of each row's weights, and the rows' totals."""
     source, draft = context.inputs["input"], context.draft
 
     def rows() -> Facts:
@@ -49,7 +38,6 @@ def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawA
         return write_edges(context, sources, Rules(graph.nodes, graph.weighted), graph.edges, 8 * graph.nodes, OUT)
 
     def sums() -> Facts:
-        edges = Adjacency(arrays["out_offsets"], [arrays["out_targets"]], [arrays["out_weights"]])
         targets = draft.raw("sums", (graph.edges,), np.float64), draft.raw("totals", (graph.nodes,), np.float64)
         context.tasks.run_one(
             "adding weights", partial(_write_sums, edges, *targets), fixed=8 * graph.nodes, useful=32 * MIB
@@ -58,13 +46,12 @@ def lay_out(context: Context, graph: GraphFacts, summed: bool) -> dict[str, RawA
 
     depends_on = [source.contents("order"), source.contents("edges")]
     draft.piece("rows", depends_on, rows)
-    arrays = {name: draft.made(name) for name in OUT[: 2 + graph.weighted]}
+    edges = Adjacency(draft.made(OUT[0]), [draft.made(OUT[1])], [draft.made(OUT[2])] if graph.weighted else [])
     if graph.edges > MOST_DEGREE:
-        context.tasks.run_one("counting rows", partial(check_degrees, arrays["out_offsets"]), useful=0)
+        context.tasks.run_one("counting rows", partial(_check_degrees, edges.offsets), useful=0)
     if summed:
         draft.piece("sums", depends_on, sums)
-        arrays |= {name: draft.made(name) for name in ("sums", "totals")}
-    return arrays
+    return edges, [draft.made(name) for name in ("sums", "totals") if summed]
 
 
 def _write_sums(edges: Adjacency, sums: RawArray, target: RawArray, room: int) -> None:

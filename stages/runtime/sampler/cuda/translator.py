@@ -14,11 +14,20 @@ from numba import float64
 from numba.core.compiler_lock import global_compiler_lock
 
 from outcrop.pipeline.base.sizes import ceil_div
-from outcrop.stages.sample.algorithms import View
-from outcrop.stages.sample.cuda import operations
-from outcrop.stages.sample.cuda.llvm_ir import Line, Module, Scalar, Type, Untranslatable, Value, local, steps_into
-from outcrop.stages.sample.cuda.operations import c_type
-from outcrop.stages.sample.functions import RETURNS, as_cfunc
+from outcrop.stages.runtime.sampler.algorithms import View
+from outcrop.stages.runtime.sampler.cuda import operations
+from outcrop.stages.runtime.sampler.cuda.llvm_ir import (
+    Line,
+    Module,
+    Scalar,
+    Type,
+    Untranslatable,
+    Value,
+    local,
+    steps_into,
+)
+from outcrop.stages.runtime.sampler.cuda.operations import c_type
+from outcrop.stages.runtime.sampler.functions import RETURNS, as_cfunc
 
 RAISED = "@.const.picklebuf"  # describes an exception to Python, which a kernel cannot raise
 
@@ -209,7 +218,7 @@ class Body:
             arguments = ", ".join(self._text(each) for _ in line.until(")") for each in line.value().scalars)
             self._give(kind, f"{self._program.function(symbol)}({arguments})")
             return
-        name = operations.plain_name(symbol)
+        name = operations.base_name(symbol)
         operands = [line.scalar() for _ in line.until(")")]
         if any(each.type.bits > 64 for each in operands):
             raise Untranslatable(f"a call of `{symbol[1:]}`")

@@ -1,18 +1,21 @@
 """Grow subgraphs hop by hop, for a batch of instances together, so that each hop reads a page once for all of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ceil_div
-from outcrop.stages.sample import Sample, frontiers, selecting
-from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
-from outcrop.stages.sample.needs import USEFUL_DRAWS
-from outcrop.stages.sample.pages import Pages
-from outcrop.stages.sample.selecting import NONE, Hop
+from outcrop.stages.graph.jit.rng import stream
+from outcrop.stages.runtime.sampler import frontiers, hop_kernels
+from outcrop.stages.runtime.sampler.functions import compiled, raise_fault
+from outcrop.stages.runtime.sampler.hop_kernels import NONE, Hop
+from outcrop.stages.runtime.sampler.page_cache import PageCache
+from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_DRAWS
+from outcrop.stages.runtime.sampler.settings import Settings
 
-INSTANCE, HOP, NODE, COUNT = range(4)
+INSTANCE, HOP, NODE, COUNT = range(4)  # the columns of `Drawn.runs`
+FIRST_BATCH = 64
 
 
 class Drawn(NamedTuple):
@@ -26,22 +29,45 @@ class TooManyError(Exception):
     """A batch of several instances has more edges than there is room for."""
 
 
-class Grower:
-    """It draws at most `room` edges at a time."""
+class SubgraphSampler:
+    """Draws at most `room` edges at a time. An instance is one subgraph."""
 
-    def __init__(self, pages: Pages, stage: Sample, weighted: bool, room: int) -> None:
-        self.pages, self.weighted, self.room, self.keys = pages, weighted, room, keys_of(stage)
-        self.algorithm, self.name = stage.find_algorithm(), stage.algorithm
-        self.functions, self._alive = compiled(self.algorithm, self.name)
-        self.fanouts, self.replace = stage.fanouts, stage.replace
+    def __init__(self, pages: PageCache, settings: Settings, room: int) -> None:
+        self.pages, self.room, self.settings, self.algorithm = pages, room, settings, settings.algorithm()
+        self.functions, self._alive = compiled(self.algorithm, settings.name)
+
+    def in_batches(self, starts: Callable[[int, int], np.ndarray], low: int, high: int) -> Iterator[Drawn]:
+        """Yield the edges of instances [low, high), in order. `starts` gives the first nodes of a range of them.
+
+        A batch is sized by the one before, and tried again smaller if it does not fit. A single instance streams.
+        """
+        key, size = stream(self.settings.seed), FIRST_BATCH
+        while low < high:
+            if self.is_uniform:
+                count, drawn = self._grow_uniformly(key, low, starts(low, min(high, low + min(4 * size, self.room))))
+                yield drawn
+                low, size = low + count, max(1, count)
+                if count:
+                    continue
+            count = size = min(size, high - low)
+            seeds = np.arange(size, dtype=np.int32), starts(low, low + size)
+            pieces = self.grow(key, low, *seeds, np.inf if size == 1 else self.room - size)
+            try:
+                for drawn in pieces if size == 1 else [by_instance(list(pieces))]:
+                    count += len(drawn.sources)
+                    yield drawn
+            except TooManyError:
+                size = ceil_div(size, 4)
+                continue
+            low, size = low + size, max(1, min(16 * size, size * self.room * 3 // (4 * count)))
 
     def grow(
         self, key: int, first: int, owners: np.ndarray, seeds: np.ndarray, most: float = np.inf
     ) -> Iterator[Drawn]:
         """Yield the edges by hop and then by instance. `owners` ascend, and give each seed's instance, from `first`."""
         seen = np.stack([owners, seeds, np.zeros_like(seeds)], 1)
-        marks = np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
-        for number, fanout in enumerate(self.fanouts, 1):
+        settings, marks = self.settings, np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
+        for number, fanout in enumerate(settings.fanouts, 1):
             owners, nodes = (seen[:, column][seen[:, 2] == number - 1] for column in (0, 1))
             if not len(nodes):
                 return
@@ -51,15 +77,15 @@ class Grower:
                 else np.arange(len(nodes) + 1)
             )
             lists = np.zeros(len(nodes) + 1, np.int64), units, np.zeros(len(units), np.int64), np.zeros(1, np.int64)
-            flags = self.replace, self.weighted, self.algorithm.pooled
-            hop = Hop(self.functions, self.keys, key, number, fanout, *flags, first, owners, nodes, *lists)
-            selecting.count_draws(self.pages.rows, hop, whole := np.empty(len(units) - 1, bool))
-            raise_fault(hop.faults[0], self.name)
+            flags = settings.replace, settings.weighted, self.algorithm.pooled
+            hop = Hop(self.functions, settings.keys, key, number, fanout, *flags, first, owners, nodes, *lists)
+            hop_kernels.count_draws(self.pages.rows, hop, whole := np.empty(len(units) - 1, bool))
+            raise_fault(hop.faults[0], settings.name)
             if (most := most - hop.slots[-1]) < 0:
                 raise TooManyError
             for unit, low, high in self._pieces(hop.slots, whole):
                 entries, sources, joins = self._draw(hop, whole, unit, low, high)
-                if number < len(self.fanouts):
+                if number < len(settings.fanouts):
                     more = np.empty((len(seen) + len(sources), 3), np.int32)
                     seen = more[: frontiers.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
                 yield _as_runs(hop, entries, sources)
@@ -67,20 +93,30 @@ class Grower:
     @property
     def biased(self) -> bool:
         functions = self.functions
-        return bool(self.weighted or functions.edge_bias or (functions.vertex_bias and self.algorithm.pooled))
+        return bool(self.settings.weighted or functions.edge_bias or (functions.vertex_bias and self.algorithm.pooled))
 
     @property
-    def is_plain(self) -> bool:
-        return self.pages.resident and not (any(self.functions) or self.weighted or self.algorithm.pooled)
+    def is_uniform(self) -> bool:
+        return self.pages.resident and not (any(self.functions) or self.settings.weighted or self.algorithm.pooled)
 
-    def grow_plainly(self, key: int, first: int, starts: np.ndarray) -> tuple[int, Drawn]:
-        """Return how many leading instances, of one start each, there is room for; and their edges by instance."""
+    def _grow_uniformly(self, key: int, first: int, starts: np.ndarray) -> tuple[int, Drawn]:
+        """Grow an instance from each start until the room is full. Return how many that is, and their edges."""
         size, marks = min(self.room, USEFUL_DRAWS), np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
         runs = np.empty((size, 4), np.int32)
         sources = np.empty(size, np.int32)
         work = (np.empty(size, np.int64), np.empty(size + 2, np.int32))
-        arguments = key, first, starts, np.array(self.fanouts), self.replace, marks, *work, runs, sources
-        count, used, filled = selecting.grow_plainly(self.pages.rows, *arguments)
+        arguments = (
+            key,
+            first,
+            starts,
+            np.array(self.settings.fanouts),
+            self.settings.replace,
+            marks,
+            *work,
+            runs,
+            sources,
+        )
+        count, used, filled = hop_kernels.grow_uniformly(self.pages.rows, *arguments)
         return count, Drawn(runs[:used], sources[:filled])
 
     def _pieces(self, slots: np.ndarray, whole: np.ndarray) -> Iterator[tuple[int, int, int]]:
@@ -98,25 +134,25 @@ class Grower:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each draw's entry of the frontier, its source or NONE, and whether that may join the next frontier."""
         rows, picks = self.pages.rows, np.full(high - low, NONE)
-        selecting.draw_evenly(hop, whole, self.biased, unit, low, picks)
+        hop_kernels.draw_evenly(hop, whole, self.biased, unit, low, picks)
         if self.biased:
             last = int(np.searchsorted(hop.slots, high))
             state, lots = np.zeros((last - unit, 4), np.int64), np.full(len(picks), np.inf)
-            state[:, selecting.ENTRY] = hop.units[unit:last]
-            state[:, selecting.CURSOR] = hop.firsts[hop.units[unit:last]]
-            state[whole[unit:last] | (np.diff(hop.slots[unit : last + 1]) == 0), selecting.PASS] = selecting.DONE
-            self._serve(selecting.draw_by_bias, hop, unit, low, state, np.zeros(len(state)), picks, lots)
+            state[:, hop_kernels.ENTRY] = hop.units[unit:last]
+            state[:, hop_kernels.CURSOR] = hop.firsts[hop.units[unit:last]]
+            state[whole[unit:last] | (np.diff(hop.slots[unit : last + 1]) == 0), hop_kernels.PASS] = hop_kernels.DONE
+            self._serve(hop_kernels.draw_by_bias, hop, unit, low, state, np.zeros(len(state)), picks, lots)
         entries = np.empty(len(picks), np.int32)
         sources = np.full(len(picks), NONE, np.int32)
         joins = np.ones(len(picks), bool)
-        selecting.find_edges(rows, hop, int(hop.units[unit]), picks, entries)
-        self._serve(selecting.read_edges, hop, picks, entries, sources, joins)
+        hop_kernels.find_edges(rows, hop, int(hop.units[unit]), picks, entries)
+        self._serve(hop_kernels.read_edges, hop, picks, entries, sources, joins)
         return entries, sources, joins
 
     def _serve(self, kernel: Any, hop: Hop, *arguments: Any) -> None:
         def advance() -> np.ndarray:
             kernel(self.pages.rows, hop, *arguments, waiting := np.zeros(self.pages.count, np.int64))
-            raise_fault(hop.faults[0], self.name)
+            raise_fault(hop.faults[0], self.settings.name)
             return waiting
 
         self.pages.serve(advance)
@@ -133,7 +169,7 @@ def _as_runs(hop: Hop, entries: np.ndarray, sources: np.ndarray) -> Drawn:
 
 
 def by_instance(pieces: list[Drawn]) -> Drawn:
-    """Join pieces that came by hop."""
+    """Join pieces that came in the order of hops, and sort their runs by instance."""
     runs = np.concatenate([np.empty((0, 4), np.int32), *(each.runs for each in pieces)])
     sources = np.concatenate([np.empty(0, np.int32), *(each.sources for each in pieces)])
     order = np.argsort(runs[:, INSTANCE], kind="stable")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 
 class View(NamedTuple):
-    """What a function is shown of a node and one of its neighbours. What does not apply to it is 0."""
+    """The argument of an algorithm's functions: a node and one of its neighbours. Fields that do not apply are 0."""
 
     step: float  # or hop, from 1
     own_degree: float
@@ -17,9 +17,17 @@ class View(NamedTuple):
     back: float  # 1 if the neighbour is the node that the walk came from
     linked: float  # 1 if the neighbour has an edge to that node
     luck: float  # uniform in [0, 1)
-    p: float  # the stage's keys
+    p: float  # this and the next two are the `Keys`
     q: float
     probability: float
+
+
+class Keys(NamedTuple):
+    """The numbers from the recipe that every function can read."""
+
+    p: float = 1.0
+    q: float = 1.0
+    probability: float = 0.15
 
 
 class Action(IntEnum):
@@ -32,7 +40,7 @@ class Action(IntEnum):
 
 @dataclass(frozen=True)
 class Algorithm:
-    """docs/sampling.md says what each function decides, and which fields of a `View` it is shown."""
+    """docs/sampling.md says what each function decides, and which fields of a `View` it is view_of."""
 
     kind: Literal["walk", "subgraph"]
     vertex_bias: Callable[[View], float] | None = None
@@ -70,7 +78,7 @@ def _burning(x: View) -> int:
 
 WALK, SUBGRAPH = {"length", "weighted"}, {"fanout", "replace", "weighted"}
 
-# Each with the keys that it reads.
+# Each algorithm, with the keys of a recipe that it reads.
 BUILT_IN: dict[str, tuple[Algorithm, set[str]]] = {
     "walk": (Algorithm("walk"), WALK),
     "node2vec": (

@@ -14,10 +14,9 @@ from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.io.ids.start_nodes import Starts
+from outcrop.stages.runtime.sampler.sampler_memory import split_needs
 from outcrop.stages.sample import Sample
-from outcrop.stages.sample.needs import split_needs
-from outcrop.stages.sample.subgraphs import Subgraphs
-from outcrop.stages.sample.walking import Walk
+from outcrop.stages.sample.sample_task import SampleTask
 
 NODES = 90
 CASES: list[dict[str, Any]] = [
@@ -28,37 +27,32 @@ CASES: list[dict[str, Any]] = [
 ]
 
 
-def _arrays(folder: Path) -> dict[str, DiskArray]:
+def _arrays(folder: Path) -> list[DiskArray]:
+    """Return the offsets, columns and weights, and then the running sums and totals of the weights."""
     rng = np.random.default_rng(0)
     degrees = np.append(300, rng.integers(12, size=NODES - 1))
     weights = [rng.integers(4, size=degree).astype(np.float32) for degree in degrees]
-    arrays = {
-        "out_offsets": np.append(0, degrees.cumsum()),
-        "out_targets": np.concatenate(
-            [np.sort(rng.integers(NODES, size=degree, dtype=np.int32)) for degree in degrees]
-        ),
-        "out_weights": np.concatenate(weights),
-        "sums": np.concatenate([row.cumsum(dtype=np.float64) for row in weights]),
-        "totals": np.array([row.sum(dtype=np.float64) for row in weights]),
-    }
-    return {name: spill(folder, values, MIB) for name, values in arrays.items()}
+    columns = [np.sort(rng.integers(NODES, size=degree, dtype=np.int32)) for degree in degrees]
+    sums = [row.cumsum(dtype=np.float64) for row in weights]
+    totals = np.array([row.sum(dtype=np.float64) for row in weights])
+    arrays = np.append(0, degrees.cumsum()), *map(np.concatenate, (columns, weights, sums)), totals
+    return [spill(folder, values, MIB) for values in arrays]
 
 
-def _sampled(stage: Sample, arrays: dict[str, DiskArray], resources: Resources, folder: Path) -> list[Any]:
-    facts, starts = GraphFacts(NODES, len(arrays["sums"]), weighted=True), Starts(None, NODES, 1)
-    needs, on_gpu = split_needs(stage, facts, NODES, resources)
-    shares = needs.share(needs.useful(1), 1)
-    if stage.find_algorithm().kind == "walk":
+def _sampled(stage: Sample, arrays: list[DiskArray], resources: Resources, folder: Path) -> list[Any]:
+    graph, settings = Adjacency(arrays[0], arrays[1:2], arrays[2:3]), stage.settings
+    needs, on_gpu = split_needs(settings, GraphFacts(NODES, graph.edges, weighted=True), NODES, resources)
+    task = SampleTask(settings, graph, Starts(None, NODES, 1), needs, needs.share(needs.useful(1), 1), folder, on_gpu)
+    if settings.algorithm().kind == "walk":
         (order := ColdArray(folder / "order")).save(np.arange(NODES, dtype=np.int32)[::-1])
         target = RawArray.create(folder / "walks", (NODES, stage.length + 1), np.int32)
-        Walk(stage, arrays, order, starts, target, shares, folder, on_gpu).run(0, NODES, MIB)
+        task.walk(arrays[3:], order, target, 0, NODES, MIB)
         return list(target.read().tolist())
-    graph = Adjacency(arrays["out_offsets"], [arrays["out_targets"]], [arrays["out_weights"]] * stage.weighted)
-    _, (spills,) = Subgraphs(stage, graph, starts, needs, shares, folder, on_gpu).run(0, NODES, MIB)
+    _, (spills,) = task.subgraphs(0, NODES, MIB)
     return [each.read().tolist() for each in spills]
 
 
-def _compare(algorithm: str, arrays: dict[str, DiskArray], resources: Resources, folder: Path) -> Finding:
+def _compare(algorithm: str, arrays: list[DiskArray], resources: Resources, folder: Path) -> Finding:
     same = all(
         _sampled(stage, arrays, resources, folder) == _sampled(stage, arrays, Resources(device="cpu"), folder)
         for stage in (Sample(input="a small graph", **keys) for keys in CASES if keys["algorithm"] == algorithm)

@@ -13,26 +13,25 @@ from numba import boolean, float64, int32, int64, types, uint64
 from outcrop.stages.graph.jit.decorators import given, helper, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, prefetch_many
 from outcrop.stages.graph.jit.rng import draw64, uniform
-from outcrop.stages.sample.algorithms import Action
-from outcrop.stages.sample.functions import (
+from outcrop.stages.runtime.sampler.algorithms import Action, Keys
+from outcrop.stages.runtime.sampler.functions import (
     BAD_ACTION,
     BAD_BIAS,
     FUNCTIONS,
     KEYS,
     Functions,
-    Keys,
     call_for_integer,
     call_for_number,
     is_bias,
-    shown,
+    view_of,
 )
-from outcrop.stages.sample.needs import LEAST_DRAWS
-from outcrop.stages.sample.pages import ABSENT, ROWS, Rows
+from outcrop.stages.runtime.sampler.page_cache import ABSENT, CSR, PagedCsr
+from outcrop.stages.runtime.sampler.sampler_memory import LEAST_DRAWS
 
-FOR_COUNT, FOR_UPDATE = -2, -3  # counters that no draw of an edge takes
-MOST_FOR_FLOYD = 64  # edges, which it compares each with each
+FOR_COUNT, FOR_UPDATE = -2, -3  # counters of the generator that no draw of an edge uses
+MOST_FOR_FLOYD = 64  # edges: Floyd's method compares each with all before it
 NONE = -1
-CURSOR, ENTRY, FILLED, PASS = range(4)  # a scanning unit's state
+CURSOR, ENTRY, FILLED, PASS = range(4)  # how far a unit has come in `draw_by_bias`
 DONE = 2  # as PASS
 
 
@@ -76,7 +75,7 @@ def _unit_key(hop: Hop, unit: int) -> np.uint64:
 
 @helper
 def _vertex_bias(hop: Hop, degree: int) -> float:
-    bias = call_for_number(hop.functions.vertex_bias, shown(hop.keys, hop.number, degree, 0, 0, False, False, 0))
+    bias = call_for_number(hop.functions.vertex_bias, view_of(hop.keys, hop.number, degree, 0, 0, False, False, 0))
     hop.faults[0] = hop.faults[0] if is_bias(bias) else BAD_BIAS
     return bias
 
@@ -94,9 +93,9 @@ def _sort(values: np.ndarray) -> None:
             values[at] = value
 
 
-@kernel(ROWS, HOP, boolean[::1])
-def count_draws(rows: Rows, hop: Hop, whole: np.ndarray) -> None:
-    """Fill `firsts` and `slots`, and mark the units that take all their edges. A node of no bias has none."""
+@kernel(CSR, HOP, boolean[::1])
+def count_draws(rows: PagedCsr, hop: Hop, whole: np.ndarray) -> None:
+    """Fill `firsts` and `slots`, and mark the units that take all their edges. A node whose bias is 0 has none."""
     for entry, node in enumerate(hop.nodes):
         prefetch_many(rows.offsets, np.int64(hop.nodes[min(entry + AHEAD, len(hop.nodes) - 1)]))
         degree = rows.offsets[node + 1] - rows.offsets[node]
@@ -108,7 +107,7 @@ def count_draws(rows: Rows, hop: Hop, whole: np.ndarray) -> None:
         if hop.functions.count_edges:
             luck = uniform(_unit_key(hop, unit), FOR_COUNT)
             count = call_for_integer(
-                hop.functions.count_edges, shown(hop.keys, hop.number, degree, 0, 0, False, False, luck)
+                hop.functions.count_edges, view_of(hop.keys, hop.number, degree, 0, 0, False, False, luck)
             )
             count = max(0, min(count, LEAST_DRAWS if hop.fanout < 0 else hop.fanout))
         whole[unit] = count < 0 or not degree or (count >= degree and not hop.replace)
@@ -143,7 +142,7 @@ def _pick_evenly(key: int, first: int, degree: int, replace: bool, ascending: bo
 
 
 @kernel(
-    ROWS,
+    CSR,
     int64,
     int64,
     given(int32),
@@ -156,8 +155,8 @@ def _pick_evenly(key: int, first: int, degree: int, replace: bool, ascending: bo
     int32[::1],
     slices=True,
 )
-def grow_plainly(
-    rows: Rows,
+def grow_uniformly(
+    rows: PagedCsr,
     key: int,
     first_instance: int,
     starts: np.ndarray,
@@ -169,7 +168,7 @@ def grow_plainly(
     runs: np.ndarray,
     sources: np.ndarray,
 ) -> tuple[int, int, int]:
-    """Do all that the other kernels do, an instance at a time, where every edge is in memory and all are alike.
+    """Do all that the other kernels do, an instance at a time, where all edges are in memory and equally likely.
 
     Stop before the first instance that does not fit. Return how many instances, runs and sources there are.
     """
@@ -251,11 +250,11 @@ def _sink(keys: np.ndarray, picks: np.ndarray, count: int, key: float, pick: int
 
 
 @helper
-def _edge_bias(rows: Rows, hop: Hop, degree: int, place: int) -> float:
+def _edge_bias(rows: PagedCsr, hop: Hop, degree: int, place: int) -> float:
     weight, bias = rows.weights[place] if len(rows.weights) else np.float32(1), 1.0
     if hop.functions.edge_bias:
         other = rows.columns[place]
-        view = shown(
+        view = view_of(
             hop.keys, hop.number, degree, rows.offsets[other + 1] - rows.offsets[other], weight, False, False, 0
         )
         bias = call_for_number(hop.functions.edge_bias, view)
@@ -263,9 +262,9 @@ def _edge_bias(rows: Rows, hop: Hop, degree: int, place: int) -> float:
     return bias * np.float64(weight) if hop.weighted else bias
 
 
-@kernel(ROWS, HOP, int64, int64, int64[:, ::1], float64[::1], int64[::1], float64[::1], int64[::1])
+@kernel(CSR, HOP, int64, int64, int64[:, ::1], float64[::1], int64[::1], float64[::1], int64[::1])
 def draw_by_bias(
-    rows: Rows,
+    rows: PagedCsr,
     hop: Hop,
     first_unit: int,
     low: int,
@@ -275,10 +274,10 @@ def draw_by_bias(
     keys: np.ndarray,
     waiting: np.ndarray,
 ) -> None:
-    """Scan each unit's edges in order, as far as their pages are in. `picks` start as NONE, and `keys` as infinite.
+    """Read each unit's edges in order, as far as their pages are in. `picks` start as NONE, and `keys` as infinite.
 
     Without replacement, keep those with the least Exp(1) / bias (Efraimidis and Spirakis 2006). With it, add up the
-    biases, draw sorted shares of their sum, and scan again.
+    biases, draw sorted shares of their sum, and read them again.
     """
     for index in range(len(state)):
         if state[index, PASS] == DONE:
@@ -327,8 +326,8 @@ def draw_by_bias(
         state[index, FILLED], state[index, PASS], sums[index] = filled, turn, total
 
 
-@kernel(ROWS, HOP, int64, int64[::1], int32[::1])
-def find_edges(rows: Rows, hop: Hop, entry: int, picks: np.ndarray, entries: np.ndarray) -> None:
+@kernel(CSR, HOP, int64, int64[::1], int32[::1])
+def find_edges(rows: PagedCsr, hop: Hop, entry: int, picks: np.ndarray, entries: np.ndarray) -> None:
     """Turn places in the list into edges, and say whose they are. Their entries ascend from `entry` on."""
     for index, pick in enumerate(picks):
         if pick != NONE:
@@ -338,9 +337,9 @@ def find_edges(rows: Rows, hop: Hop, entry: int, picks: np.ndarray, entries: np.
         entries[index] = entry
 
 
-@kernel(ROWS, HOP, int64[::1], given(int32), int32[::1], boolean[::1], int64[::1])
+@kernel(CSR, HOP, int64[::1], given(int32), int32[::1], boolean[::1], int64[::1])
 def read_edges(
-    rows: Rows,
+    rows: PagedCsr,
     hop: Hop,
     edges: np.ndarray,
     entries: np.ndarray,
@@ -349,7 +348,7 @@ def read_edges(
     waiting: np.ndarray,
 ) -> None:
     """Fill `sources`, which start as NONE and stay so for edges that are dropped. An edge that is read becomes NONE."""
-    bases, plain = rows.bases, not (hop.weighted or hop.functions.edge_bias or hop.functions.update)
+    bases, unbiased = rows.bases, not (hop.weighted or hop.functions.edge_bias or hop.functions.update)
     for index in range(len(edges)):
         soon = max(0, edges[min(index + 2 * AHEAD, len(edges) - 1)])
         prefetch_many(rows.columns, soon + bases[np.uintp(soon >> rows.shift)])
@@ -361,7 +360,7 @@ def read_edges(
             waiting[edge >> rows.shift] += 1
             continue
         edges[index], other = NONE, rows.columns[np.uintp(edge + base)]
-        if not plain:
+        if not unbiased:
             entry, action = entries[index], np.int64(Action.MOVE.value)
             degree = hop.firsts[entry + 1] - hop.firsts[entry]
             if not _edge_bias(rows, hop, degree, edge + base) > 0:
@@ -370,7 +369,7 @@ def read_edges(
                 key = _key_of(hop.key, hop.number, hop.first_instance + hop.owners[entry], hop.nodes[entry])
                 weight = rows.weights[edge + base] if len(rows.weights) else np.float32(1)
                 luck, theirs = uniform(draw64(key, FOR_UPDATE), edge), rows.offsets[other + 1] - rows.offsets[other]
-                view = shown(hop.keys, hop.number, degree, theirs, weight, False, False, luck)
+                view = view_of(hop.keys, hop.number, degree, theirs, weight, False, False, luck)
                 action = call_for_integer(hop.functions.update, view)
             joins[index] = action == Action.MOVE
             if action != Action.MOVE and action != Action.STAY:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from outcrop.pipeline.base.errors import OutcropError
 from outcrop.stages.kernels.cuda.kernel_source import source
-from outcrop.stages.sample.algorithms import Algorithm
-from outcrop.stages.sample.cuda.llvm_ir import Untranslatable
-from outcrop.stages.sample.cuda.nvrtc import compile_cubin
-from outcrop.stages.sample.cuda.translating import translated
-from outcrop.stages.sample.functions import compiling
+from outcrop.stages.runtime.sampler.algorithms import Algorithm
+from outcrop.stages.runtime.sampler.cuda.llvm_ir import Untranslatable
+from outcrop.stages.runtime.sampler.cuda.nvrtc import compile_cubin
+from outcrop.stages.runtime.sampler.cuda.translator import translated
+from outcrop.stages.runtime.sampler.functions import compiling
 
 HERE = Path(__file__).parent
 ROLES = "vertex_bias", "edge_bias", "update"  # `Role` in shared.cuh. The host calls `count`.

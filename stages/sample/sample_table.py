@@ -9,7 +9,7 @@ import pyarrow as pa
 from outcrop.pipeline.stage.protocol import Export
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.io.export.table_writer import batch_bytes, in_runs, node_ids, write_table
-from outcrop.stages.sample.growing import HOP, INSTANCE, NODE
+from outcrop.stages.runtime.sampler.subgraph_sampler import HOP, INSTANCE, NODE
 
 
 def write_samples(result: Result, to: Export) -> None:

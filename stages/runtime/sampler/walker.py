@@ -1,75 +1,35 @@
-"""Walk from a range of instances, in one process, and store the walks in order.
+"""Take the random walks of a range of instances, in one process, and give them in order.
 
 Where the edges fit in memory, each thread takes a few thousand walks at a time. Where they do not, as many walkers as
 fit share the pages, and their steps are logged to scratch and put in order afterwards.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Any, cast
 
 import numpy as np
 from numba import int32, int64
 
 from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div, ranges
 from outcrop.pipeline.base.threads import Threads
-from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.stage.protocol import Facts
-from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.memory.disk import Spool
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.io.ids.start_nodes import Starts
-from outcrop.stages.sample import Sample, stepping
-from outcrop.stages.sample.functions import compiled, keys_of, raise_fault
-from outcrop.stages.sample.needs import USEFUL_WALK_BYTES, OnGpu, Shares, WalkShape
-from outcrop.stages.sample.pages import Pages, open_pages
-from outcrop.stages.sample.stepping import FAULT, LOGGED, STEPS, Rules, Walkers
+from outcrop.stages.runtime.sampler import walk_kernels
+from outcrop.stages.runtime.sampler.functions import compiled, raise_fault
+from outcrop.stages.runtime.sampler.page_cache import PageCache
+from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_WALK_BYTES, WalkShape
+from outcrop.stages.runtime.sampler.settings import Settings
+from outcrop.stages.runtime.sampler.walk_kernels import FAULT, LOGGED, STEPS, Rules, Walkers
 
 MOST_LOG_BYTES = 2 * MIB
-MOST_PLACES = (1 << 31) - 1  # in one thread's walks, as its log names them
-
-
-@dataclass(frozen=True)
-class Walk:
-    """A task's description."""
-
-    stage: Sample
-    arrays: Mapping[str, DiskArray]  # as `lay_out` gives them
-    order: ColdArray
-    starts: Starts
-    target: RawArray
-    shares: Shares
-    folder: Path
-    on_gpu: OnGpu | None
-
-    def run(self, low: int, high: int, room: int) -> Facts:
-        stage, arrays, shares = self.stage, self.arrays, self.shares
-        algorithm, totals = stage.find_algorithm(), arrays["totals"].read() if "totals" in arrays else np.empty(0)
-        functions, _alive = compiled(algorithm, stage.algorithm)
-        rules = Rules(functions, keys_of(stage), stream(stage.seed), stage.length, stage.most_bias(), totals)
-        shape = WalkShape(algorithm, "totals" in arrays, stage.length, stage.pool)
-        weights = arrays.get("out_weights") if shape.weighted or algorithm.edge_bias else None
-        paged = arrays["out_targets"], weights, arrays.get("sums")
-        with (
-            open_pages(stage, arrays["out_offsets"], paged, shares, self.on_gpu, self.folder) as pages,
-            Threads(shares.threads, "compute") as pool,
-        ):
-            if self.on_gpu:
-                from outcrop.stages.sample.cuda.walking import GpuWalker
-
-                remote = GpuWalker(cast(Any, pages), shape, rules, self.order.load(), self.starts)
-                walks, steps = remote.walks(low, high, shares.work), remote.steps
-            else:
-                walker = _Walker(self, shape, rules, pages, pool)
-                walks, steps = (walker.in_memory if shares.resident else walker.by_pages)(low, high), walker.steps
-            self.target.write(low, high, walks)
-            return pages.metrics(sum(steps))
+MOST_PLACES = (1 << 31) - 1  # in one thread's walks: a log entry has 31 bits for its place
 
 
 class _Log:
-    """One thread's steps, in sorted runs. Each run's entries are counted by the block of walks that they belong to."""
+    """Spills one thread's steps in sorted runs, and notes where each block of walks begins in each run."""
 
     def __init__(self, walkers: Walkers, block: int, folder: Path) -> None:
         self._walkers, self._block, self._cuts = walkers, block, [np.zeros(1, np.int64)]
@@ -100,54 +60,69 @@ class _Log:
         self._spill.delete()
 
 
-class _Walker:
-    def __init__(self, walk: Walk, shape: WalkShape, rules: Rules, pages: Pages, pool: Threads) -> None:
-        self._walk, self._shape, self._rules, self._pages, self._pool = walk, shape, rules, pages, pool
-        self._order = walk.order.load()
-        self._positions, self.steps = inverse(self._order), list[int]()
+class Walker:
+    """`pages` has out-edges by position, and `order` the ingest row at each. Starts and walks are in ingest rows."""
+
+    def __init__(
+        self, pages: PageCache, settings: Settings, totals: np.ndarray, order: np.ndarray, starts: Starts
+    ) -> None:
+        self._pages, self._shape, self._name, self._starts = pages, WalkShape.of(settings), settings.name, starts
+        functions, self._alive = compiled(self._shape.algorithm, settings.name)
+        key, most = stream(settings.seed), settings.most_bias()
+        self._rules = Rules(functions, settings.keys, key, settings.length, most, totals)
+        self._order, self._positions, self.steps = order, inverse(order), list[int]()
+
+    def walks(self, low: int, high: int, room: int, folder: Path) -> Generator[np.ndarray, None, None]:
+        """Yield blocks of walks, holding at most `room` bytes of the host's memory for them."""
+        threads, self._folder = self._pages.shares.threads, folder
+        walk = self._in_memory if self._pages.resident else self._by_pages
+        with Threads(threads, "compute") as self._pool:
+            yield from walk(low, high, threads, room // threads)
 
     def _start(self, low: int, high: int, log_entries: int) -> Walkers:
         shape, count = self._shape, high - low
         state, pools = np.zeros((count, shape.fields), np.int32), np.empty((count, shape.pool), np.int32)
         for first, last in ranges(low, high, 4096):
-            state[first - low : last - low, stepping.NODE] = self._positions[self._walk.starts.rows(first, last)]
-        if shape.fields > stepping.START:
-            state[:, stepping.PREVIOUS], state[:, stepping.START] = -1, state[:, stepping.NODE]
+            state[first - low : last - low, walk_kernels.NODE] = self._positions[self._starts.rows(first, last)]
+        if shape.fields > walk_kernels.START:
+            state[:, walk_kernels.PREVIOUS], state[:, walk_kernels.START] = -1, state[:, walk_kernels.NODE]
         pools[:, :1] = state[:, :1]
-        stepping.fill_pools(self._rules.key, low, len(self._order), pools)
-        pages = np.full(count, self._pages.count if shape.length else stepping.DONE, np.int16)
+        walk_kernels.fill_pools(self._rules.key, low, len(self._order), pools)
+        pages = np.full(count, self._pages.count if shape.length else walk_kernels.DONE, np.int16)
         output = np.full(0 if log_entries else count * shape.width, -1, np.int32), np.empty(log_entries, np.int64)
-        lanes = np.empty((stepping.SETTLE + 1, stepping.LANES), np.int32), np.zeros(stepping.SETTLE + 1, np.int64)
+        phases = (
+            np.empty((walk_kernels.SETTLE + 1, walk_kernels.ACTIVE), np.int32),
+            np.zeros(walk_kernels.SETTLE + 1, np.int64),
+        )
         return Walkers(
             low,
             state,
             pages,
             pools,
-            np.empty((count * shape.scans, 2)),
+            np.empty((count * shape.weighs_rows, 2)),
             shape.width,
             *output,
-            *lanes,
+            *phases,
             np.zeros(3, np.int64),
         )
 
     def _advance(self, walkers: Walkers, log: _Log | None = None) -> np.ndarray:
         waiting = np.zeros(self._pages.count, np.int64)
-        advance = stepping.advance if self._shape.fields > stepping.START else stepping.advance_plainly
+        advance = walk_kernels.advance if self._shape.fields > walk_kernels.START else walk_kernels.advance_uniformly
         while not advance(self._pages.rows, self._rules, walkers, waiting):
             assert log
             log.flush()
-        raise_fault(walkers.counters[FAULT], self._walk.stage.algorithm)
+        raise_fault(walkers.counters[FAULT], self._name)
         return waiting
 
     def _finish(self, low: int, walks: np.ndarray) -> np.ndarray:
-        _rename(walks.reshape(-1), self._order)
+        _to_ingest_rows(walks.reshape(-1), self._order)
         for first, last in ranges(0, len(walks), 4096):
-            walks[first:last, 0] = self._walk.starts.rows(low + first, low + last)
+            walks[first:last, 0] = self._starts.rows(low + first, low + last)
         return walks
 
-    def in_memory(self, low: int, high: int) -> Iterator[np.ndarray]:
-        shape, threads = self._shape, self._walk.shares.threads
-        room = min(USEFUL_WALK_BYTES, (self._walk.shares.work // threads - 256 * KIB) // 4)
+    def _in_memory(self, low: int, high: int, threads: int, room: int) -> Iterator[np.ndarray]:
+        shape, room = self._shape, min(USEFUL_WALK_BYTES, (room - 256 * KIB) // 4)
 
         def batch(span: tuple[int, int]) -> np.ndarray:
             self._advance(walkers := self._start(*span, 0))
@@ -157,12 +132,11 @@ class _Walker:
         size = max(1, min(room // (4 * shape.width + shape.state_bytes), ceil_div(high - low, threads)))
         return self._pool.in_order(batch, ranges(low, high, size), 2 * threads)
 
-    def by_pages(self, low: int, high: int) -> Iterator[np.ndarray]:
-        shape, threads = self._shape, self._walk.shares.threads
-        room = self._walk.shares.work // threads - 128 * KIB
+    def _by_pages(self, low: int, high: int, threads: int, room: int) -> Iterator[np.ndarray]:
+        shape, room = self._shape, room - 128 * KIB
         log_bytes = min(MOST_LOG_BYTES, room // 8)
         block = max(1, (room * threads - 2 * log_bytes) // 2 // (4 * shape.width))
-        # A log's table of runs by blocks is to stay as small as the log.
+        # A log keeps a number for each run and block. With this many walkers, they take no more than the log itself.
         most = int((log_bytes / 8 * block * log_bytes / (8 * shape.width)) ** 0.5) // 2
         each = max(1, min((room - 2 * log_bytes) // shape.state_bytes, MOST_PLACES // shape.width, most))
         for first, last in ranges(low, high, ceil_div(high - low, ceil_div(high - low, each * threads))):
@@ -173,10 +147,10 @@ class _Walker:
                     start += len(walks)
 
     def _logs(self, spans: list[tuple[int, int]], log_entries: int, block: int) -> list[_Log]:
-        crowds = [self._start(*span, log_entries) for span in spans]
-        logs = [_Log(walkers, block, self._walk.folder) for walkers in crowds]
-        self._pages.serve(lambda: np.sum(list(self._pool.map(self._advance, crowds, logs)), axis=0))
-        for walkers, log in zip(crowds, logs, strict=True):
+        groups = [self._start(*span, log_entries) for span in spans]
+        logs = [_Log(walkers, block, self._folder) for walkers in groups]
+        self._pages.serve(lambda: np.sum(list(self._pool.map(self._advance, groups, logs)), axis=0))
+        for walkers, log in zip(groups, logs, strict=True):
             self.steps.append(int(walkers.counters[STEPS]))
             log.close()
         return logs
@@ -189,6 +163,6 @@ def _scatter(entries: np.ndarray, first: int, walks: np.ndarray) -> None:
 
 
 @kernel(int32[::1], given(int32))
-def _rename(nodes: np.ndarray, order: np.ndarray) -> None:
+def _to_ingest_rows(nodes: np.ndarray, order: np.ndarray) -> None:
     for index, node in enumerate(nodes):
         nodes[index] = order[np.uintp(node)] if node >= 0 else -1

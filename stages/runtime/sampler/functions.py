@@ -15,12 +15,12 @@ from numba.extending import intrinsic
 
 from outcrop.pipeline.base.errors import InputError, OutcropError
 from outcrop.stages.graph.jit.decorators import can_cache, inline
-from outcrop.stages.sample import Sample, algorithms
-from outcrop.stages.sample.algorithms import Algorithm, View
+from outcrop.stages.runtime.sampler import algorithms
+from outcrop.stages.runtime.sampler.algorithms import Algorithm, Keys, View
 
 VIEW = types.NamedUniTuple(float64, len(View._fields), View)
 RETURNS = {"vertex_bias": float64, "edge_bias": float64, "update": int64, "count": int64}
-# What numba raises about a function's text.
+# What numba raises when the fault is in a function's own source.
 REFUSALS = (
     errors.TypingError,
     errors.UnsupportedError,
@@ -39,22 +39,12 @@ FAULTS = {
 
 
 class Functions(NamedTuple):
-    """Addresses, which are 0 where there is no function."""
+    """The address of each of an algorithm's compiled functions, or 0 where it has none."""
 
     vertex_bias: int
     edge_bias: int
     update: int
     count_edges: int
-
-
-class Keys(NamedTuple):
-    p: float
-    q: float
-    probability: float
-
-
-def keys_of(stage: Sample) -> Keys:
-    return Keys(float(stage.p), float(stage.q), float(stage.chance))
 
 
 FUNCTIONS, KEYS = types.NamedUniTuple(int64, 4, Functions), types.NamedUniTuple(float64, 3, Keys)
@@ -65,8 +55,8 @@ def _is_built_in(function: Callable[[View], Any]) -> bool:
 
 
 def as_cfunc(function: Callable[[View], Any], role: str, cache: bool) -> Any:
-    plain = getattr(function, "py_func", function)
-    return numba.cfunc(RETURNS[role](VIEW), error_model="numpy", cache=cache)(plain)
+    python = getattr(function, "py_func", function)
+    return numba.cfunc(RETURNS[role](VIEW), error_model="numpy", cache=cache)(python)
 
 
 @lru_cache(maxsize=256)
@@ -76,10 +66,10 @@ def _compile(function: Callable[[View], Any], role: str) -> Any:
 
 @contextmanager
 def compiling(function: Any, role: str, name: str) -> Iterator[None]:
-    """Blame a user's function only if numba refuses what it says. Any other failure is a library's."""
+    """Blame a user's function only if numba refuses its source. Any other failure is a library's."""
     fix = f"Give a function of one argument that uses only its fields ({', '.join(View._fields)}), numbers and `math`."
-    plain = getattr(function, "py_func", function)
-    if not (inspect.isfunction(plain) and len(inspect.signature(plain).parameters) == 1):
+    python = getattr(function, "py_func", function)
+    if not (inspect.isfunction(python) and len(inspect.signature(python).parameters) == 1):
         raise InputError(f"the `{role}` of {name} is not a Python function of one argument. {fix}")
     try:
         yield
@@ -87,7 +77,7 @@ def compiling(function: Any, role: str, name: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = next((line for line in str(error).splitlines() if line and "nopython" not in line), "").rstrip(".")
-        if isinstance(error, REFUSALS) and not _is_built_in(plain):
+        if isinstance(error, REFUSALS) and not _is_built_in(python):
             raise InputError(f"numba cannot compile the `{role}` of {name}: {cause}. {fix}") from error
         raise OutcropError(
             f"a library failed while it compiled the `{role}` of {name} ({type(error).__name__}: {cause}). "
@@ -96,7 +86,7 @@ def compiling(function: Any, role: str, name: str) -> Iterator[None]:
 
 
 def compiled(algorithm: Algorithm, name: str) -> tuple[Functions, list[Any]]:
-    """Return the addresses, and what keeps them valid."""
+    """Return the addresses, and the compiled objects. The addresses are valid only while those are kept."""
     built = dict.fromkeys(RETURNS)
     for role in RETURNS:
         if function := getattr(algorithm, role):
@@ -110,7 +100,7 @@ def raise_fault(fault: int, name: str) -> None:
         raise InputError(f"the algorithm {name} {FAULTS[fault]}.")
 
 
-def _calling(returned: Any) -> Any:
+def _caller(returned: Any) -> Any:
     @intrinsic
     def call(_: Any, address: Any, view: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -122,11 +112,11 @@ def _calling(returned: Any) -> Any:
     return call
 
 
-call_for_number, call_for_integer = _calling(float64), _calling(int64)
+call_for_number, call_for_integer = _caller(float64), _caller(int64)
 
 
 @inline
-def shown(keys: Keys, step: int, own: int, degree: int, weight: float, back: bool, linked: bool, luck: float) -> View:
+def view_of(keys: Keys, step: int, own: int, degree: int, weight: float, back: bool, linked: bool, luck: float) -> View:
     return View(
         float(step),
         float(own),

@@ -4,18 +4,18 @@ import numpy as np
 import torch
 
 from outcrop.stages.kernels.cuda.launcher import WARP
-from outcrop.stages.sample.cuda.pages import GpuPages
-from outcrop.stages.sample.growing import Grower
-from outcrop.stages.sample.selecting import Hop
+from outcrop.stages.runtime.sampler.cuda.gpu_page_cache import GpuPageCache
+from outcrop.stages.runtime.sampler.hop_kernels import Hop
+from outcrop.stages.runtime.sampler.subgraph_sampler import SubgraphSampler
 
-SCAN_BYTES = 40
+PASS_BYTES = 40  # `BiasPass` in select.cu
 
 
-class GpuGrower(Grower):
-    pages: GpuPages
+class GpuSubgraphSampler(SubgraphSampler):
+    pages: GpuPageCache
 
     @property
-    def is_plain(self) -> bool:
+    def is_uniform(self) -> bool:
         return False
 
     def _draw(
@@ -27,12 +27,12 @@ class GpuGrower(Grower):
         lists = hop.firsts[begin : end + 1], hop.units[unit : last + 1] - begin, hop.slots[unit : last + 1] - low
         keys, picks = (hop.key, hop.number, hop.first_instance, owners, nodes), gpu.empty(torch.int64, draws)
         units = (*map(gpu.put, lists), count, picks, draws)
-        scans = gpu.empty(torch.uint8, count * self.biased, SCAN_BYTES), gpu.empty(torch.float64, draws * self.biased)
+        passes = gpu.empty(torch.uint8, count * self.biased, PASS_BYTES), gpu.empty(torch.float64, draws * self.biased)
         gpu.launch(
-            "draw_evenly", count * WARP, *keys, *units, hop.replace, gpu.put(whole[unit:last]), hop.pooled, *scans
+            "draw_evenly", count * WARP, *keys, *units, hop.replace, gpu.put(whole[unit:last]), hop.pooled, *passes
         )
         if self.biased:
-            pages.finish("draw_by_bias", count * WARP, *keys, *units, hop.replace, hop.weighted, *scans)
+            pages.finish("draw_by_bias", count * WARP, *keys, *units, hop.replace, hop.weighted, *passes)
         together, ends = gpu.empty(torch.uint8, 9 * draws), (4 * draws, 8 * draws)  # so that one copy brings all three
         found = together[: ends[0]], together[ends[0] : ends[1]], together[ends[1] :]
         gpu.launch("find_edges", draws, pages.offsets, nodes, *units, *found)

@@ -1,16 +1,16 @@
-// Walks; see stepping.py. A thread takes one walker until it is done or needs an absent page.
+// Walks; see walk_kernels.py. A thread takes one walker until it is done or needs an absent page.
 //
-// Where a row's biases are scanned, a warp takes the walker. Its lanes weigh 32 edges at a time, and do all else alike.
+// Where a row's biases are added up, a warp takes the walker. Its lanes weigh 32 edges at a time, and do all else alike.
 
-enum Phase { BEGIN, SEARCH, SCAN, READ, LINKED, UNLINKED, SETTLE, DONE };
+enum Phase { BEGIN, SEARCH, WEIGH, READ, LINKED, UNLINKED, SETTLE, DONE };
 enum Purpose { FOR_EDGE, FOR_JUDGING, FOR_UPDATE, FOR_JUMP, FOR_POOL };
 constexpr int MOST_TRIES = 1 << 20;
 
 struct Walker {
     int node, step, phase, low, high, neighbour, previous, tries;  // `low` and `high` count from the start of a row
-    double total, target;                                          // of the biases, while scanning
+    double total, target;                                          // of the biases, while weighing a row
 };
-static_assert(sizeof(Walker) == 48, "as needs.py has it");
+static_assert(sizeof(Walker) == 48, "as sampler_memory.py has it");
 
 HELPER double luck_of(u64 key, i64 step, i64 tries, Purpose purpose) {
     return uniform(key, step << 32 | tries << 3 | purpose);
@@ -60,7 +60,7 @@ HELPER i64 search(const Graph& graph, Walker& own, i64 first, double target) {
 }
 
 // Add up a row's biases, and go through it again up to the share `luck` of their sum. `high` counts the passes.
-HELPER i64 scan(const Graph& graph, Walker& own, i64 first, i64 degree, bool weighted, double luck) {
+HELPER i64 weigh(const Graph& graph, Walker& own, i64 first, i64 degree, bool weighted, double luck) {
     for (;;) {
         if (own.low == degree) {
             if (own.high || !(own.total > 0)) return own.phase = DONE, NONE;
@@ -128,8 +128,8 @@ KERNEL advance_walks(const i64* offsets, const i64* bases, i64 shift, const int*
                      const int* order, double most, const int* positions, i64 nodes, i64 seed, i64 first_instance,
                      i64 count, i64 length, Walker* walkers, int* pools, i64 size, int* out, i64 width) {
     const Graph graph = {offsets, bases, shift, columns, weights, sums, p, q, probability, tally};
-    const bool scans = HAS(EDGE_BIAS) && !most, writes = !scans || !lane_number();
-    const i64 index = scans ? warp_number() : thread_number();
+    const bool weighs = HAS(EDGE_BIAS) && !most, writes = !weighs || !lane_number();
+    const i64 index = weighs ? warp_number() : thread_number();
     if (index >= count) return;
     Walker own = walkers[index];
     if (own.phase == DONE) return;
@@ -146,19 +146,19 @@ KERNEL advance_walks(const i64* offsets, const i64* bases, i64 shift, const int*
                 break;
             }
             own.node = pool[picked];
-            if (scans) __syncwarp();
+            if (weighs) __syncwarp();
             if (writes) pool[picked] = pool[0];
         }
         const i64 first = offsets[own.node], degree = graph.degree(own.node);
         const double luck = luck_of(key, step, own.tries, FOR_EDGE);
         if (own.phase == BEGIN) {
             if (!degree || (totals && !(totals[own.node] > 0))) own.phase = DONE;
-            else if (scans) own.low = own.high = 0, own.total = 0, own.phase = SCAN;
+            else if (weighs) own.low = own.high = 0, own.total = 0, own.phase = WEIGH;
             else if (totals) own.low = 0, own.high = degree - 1, own.phase = SEARCH;
             else own.low = (int)(luck * degree), own.phase = READ;
         }
         if (own.phase == SEARCH) awaited = search(graph, own, first, luck * totals[own.node]);
-        if (HAS(EDGE_BIAS) && own.phase == SCAN) awaited = scan(graph, own, first, degree, totals, luck);
+        if (HAS(EDGE_BIAS) && own.phase == WEIGH) awaited = weigh(graph, own, first, degree, totals, luck);
         if (own.phase == READ) {
             const i64 place = graph.place(first + own.low);
             if (place == ABSENT) {
@@ -175,10 +175,10 @@ KERNEL advance_walks(const i64* offsets, const i64* bases, i64 shift, const int*
         if (next == NONE) break;
         if (writes) walk[step] = order[next];
         if (writes && HAS(VERTEX_BIAS)) pool[0] = next, walk[length + step] = order[own.node];
-        if (scans) __syncwarp();
+        if (weighs) __syncwarp();
         own.previous = own.node, own.node = next, own.step = step, own.tries = 0;
     }
-    if (scans) __syncwarp();
+    if (weighs) __syncwarp();
     if (!writes) return;
     walkers[index] = own;
     atomicAdd(tally + STEPS, (u64)(own.step - before));

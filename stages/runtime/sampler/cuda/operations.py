@@ -6,7 +6,7 @@ An integer of `n` bits is held in an unsigned type, so overflow wraps. `a`, `b` 
 
 import re
 
-from outcrop.stages.sample.cuda.llvm_ir import Type, Untranslatable
+from outcrop.stages.runtime.sampler.cuda.llvm_ir import Type, Untranslatable
 
 BINARY = {
     "add": "{a} + {b}",
@@ -108,7 +108,7 @@ def c_type(kind: Type) -> str:
     return "char*" if kind.kind == "ptr" else "double" if kind.bits == 64 else "float"
 
 
-def plain_name(symbol: str) -> str:
+def base_name(symbol: str) -> str:
     """Return `exp` for `@llvm.exp.f64`, `@expf` and `@numba_exp` alike."""
     name = re.sub(r"^@(llvm\.|numba_)?|(\.[fip]\d+)+$", "", symbol)
     for each in (name, name.removesuffix("f")):
