@@ -390,7 +390,7 @@ class SimulatedGpu:
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.import_module(IMPORTERS[0]).torch = self._torch()
         monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "Simulated", self.memory, 13)])
-        monkeypatch.setattr(linked_on_host.linking, "linked", self.link)
+        monkeypatch.setattr(linked_on_host.kernel_builder, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
         monkeypatch.setattr(transfers, "Threads", lambda *_: LateThreads(self))
         try:
