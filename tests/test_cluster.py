@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from uuid import uuid4
 
 import distributed
 import pytest
@@ -13,8 +14,13 @@ from graphs import awkward_graph, preprocessing, run_stages
 from ingesting import ingest
 
 from outcrop.pipeline import InputError
+from outcrop.pipeline.base.progress import Progress
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks import cluster
+from outcrop.pipeline.tasks.journal import Journal
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.pipeline.tasks.worker_checks import Size
 
 
@@ -54,14 +60,18 @@ def contents(reports):
 def dying_once(call, flag):
     """Do the task's work, and then die before anyone hears of it."""
 
-    def task():
-        result = call()
+    def task(taken):
+        result = call(taken)
         if not flag.exists():
             flag.touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
     return task
+
+
+def twice(call):
+    return lambda taken: [call(taken) for _ in range(2)][1]
 
 
 def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch, capsys):
@@ -76,9 +86,14 @@ def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch,
     stages["cube"] = {"use": "multiply", "factors": ["tiled"] * 3, "normalize": "gcn"}
     expected, compute = contents(run_stages(tmp_path, stages, None, "embedded.store")), cluster.Cluster.compute
 
-    def doomed(tasks, label, calls, *arguments):
-        first = dying_once(calls[0], tmp_path / "killed") if label == "sorting edges" and calls else None
-        return compute(tasks, label, [first, *calls[1:]] if first else calls, *arguments)
+    def doomed(workers, label, jobs, *arguments):
+        for name in [name for name, job in jobs.items() if job.label == "sorting edges"][:1]:
+            jobs = jobs | {name: jobs[name]._replace(call=dying_once(jobs[name].call, tmp_path / "killed"))}
+        return compute(workers, label, jobs, *arguments)
+
+    def doubled(workers, label, jobs, *arguments):
+        jobs = {name: job._replace(call=twice(job.call)) for name, job in jobs.items()}
+        return compute(workers, label, jobs, *arguments)
 
     monkeypatch.setattr(cluster.Cluster, "compute", doomed)
     distributed.protocol.pickle.cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -87,8 +102,49 @@ def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch,
     assert "on 2 worker(s)" in capsys.readouterr().err
 
     # Any task may be run again, so run every one twice.
-    monkeypatch.setattr(cluster.Cluster, "compute", lambda *arguments: [compute(*arguments) for _ in range(2)][1])
+    monkeypatch.setattr(cluster.Cluster, "compute", doubled)
     assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address}, "twice.store")) == expected
+
+
+@pytest.fixture
+def tasks(tmp_path, client):
+    workers = cluster.Cluster(client, ["outcrop.stages.generate"], Resources()).seeing([tmp_path, tmp_path], [], {})
+    distributed.protocol.pickle.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    return Tasks(workers, tmp_path, Progress("test"), Journal(tmp_path, tmp_path))
+
+
+def test_the_scheduler_sees_the_names_and_the_edges(tasks, client):
+    def listed(dask_scheduler):
+        states = dask_scheduler.tasks.values()
+        return {each.key[1]: (each.prefix.name, sorted(other.key[1] for other in each.dependencies)) for each in states}
+
+    def look(parts, room):
+        return distributed.get_client().run_on_scheduler(listed)
+
+    with tasks.scope("level 3"):
+        parts = tasks.add("sorting edges", [lambda room: 1, lambda room: 2])
+        seen = tasks.run_one("merging edges", Delayed(look, parts))
+    sorts = [f"level 3/sorting edges #{number} of 2" for number in range(2)]
+    assert seen["level 3/merging edges #0 of 1"] == ("merging_edges", sorts)
+    assert [seen[name] for name in sorts] == [("sorting_edges", [])] * 2
+
+
+def test_a_result_that_dies_with_its_worker_is_not_made_again(tmp_path, tasks, client):
+    """The second task runs where the first one's result is, and kills that worker."""
+
+    def first(room):
+        with (tmp_path / "calls").open("a") as file:
+            file.write("x")
+        return uuid4().hex
+
+    def second(value, room):
+        return dying_once(lambda _: value, tmp_path / "killed")(None)
+
+    made = tasks.add("making", [first])
+    made, used = tasks.wait(made + tasks.add("using", [Delayed(second, *made)]))
+    assert made == used and (tmp_path / "killed").exists()
+    assert (tmp_path / "calls").read_text() == "x"
+    client.wait_for_workers(2, timeout=120)
 
 
 def test_an_active_client_is_used_and_its_workers_are_heard(tmp_path, client, capsys):
@@ -156,7 +212,7 @@ def test_a_task_that_a_worker_cannot_load_leaves_it_alive(client):
             return __import__, ("a_module_of_a_later_outcrop",)
 
     with pytest.raises(ModuleNotFoundError):
-        client.submit(cluster._sealed(Newer())).result(60)
+        client.submit(cluster._pickled(Newer())).result(60)
 
 
 def test_an_unreachable_scheduler_is_named(tmp_path, monkeypatch):

@@ -54,13 +54,13 @@ def stopping(monkeypatch):
     """Stop a run when it hears of one more task than `left` says, whose files are then there and unrecorded."""
     state, add = {"left": -1, "recorded": Counter()}, Journal.add
 
-    def adding(journal, place, done):
-        if "#" in place:
+    def adding(journal, name, done):
+        if "#" in name:
             state["left"] -= 1
             if state["left"] == -1:
                 raise KeyboardInterrupt
-            state["recorded"][journal._roots[0], place] += 1
-        add(journal, place, done)
+            state["recorded"][journal._roots[0], name] += 1
+        add(journal, name, done)
 
     monkeypatch.setattr(Journal, "add", adding)
     return state
@@ -133,12 +133,12 @@ def test_what_starts_a_stage_again(tmp_path, stages, stopping, capsys):
 
 
 @pytest.mark.parametrize(
-    "plain",
+    "value",
     [["record", "subprocess", "Popen", {}], ["record", "outcrop.pipeline", "run", {}], ["path", 0, ["..", "x"]]],
 )
-def test_a_journal_names_no_other_code_or_file(tmp_path, plain):
+def test_a_journal_names_no_other_code_or_file(tmp_path, value):
     with pytest.raises(ValueError, match="no task returns"):
-        from_json_value(plain, [tmp_path])
+        from_json_value(value, [tmp_path])
 
 
 @pytest.mark.parametrize("undirected", [False, True])
@@ -176,14 +176,14 @@ def test_independent_stages_overlap_as_far_as_the_budget_allows(tmp_path, monkey
         expected |= contents(run_stages(tmp_path, stages, resources, "apart.store", stages=[f"{name} parts"]))
     both, call, met = threading.Barrier(2, timeout=20 if overlap else 0.5), stage_tasks._call, []
 
-    def meeting(task, room):
-        if getattr(task, "func", task).__name__ == "_write_nodes":
+    def meeting(task, *rest):
+        if getattr(task.function, "func", task.function).__name__ == "_write_nodes":
             try:
                 both.wait()
                 met.append(task)
             except threading.BrokenBarrierError:
                 pass
-        return call(task, room)
+        return call(task, *rest)
 
     monkeypatch.setattr(stage_tasks, "_call", meeting)
     planned = CliRunner().invoke(app, ["plan", str(write_recipe(tmp_path, stages, resources))]).stdout
@@ -206,11 +206,11 @@ def test_a_failure_lets_earlier_stages_finish_and_stops_later_ones(tmp_path, mon
     stages = {"a": two_graphs()["a"], "bad": {"use": "ingest", "edges": "edges.csv"}, "b": two_graphs()["b"]}
     compute = Workers.compute
 
-    def slow(workers, label, calls, *rest):
-        task = calls[0].args[0]
+    def slow(workers, label, jobs, *rest):
+        task = next(iter(jobs.values())).call.args[0].function
         if label == "drawing nodes" and task.args[0].seed:
             assert workers.stopping.wait(30)
-        compute(workers, label, calls, *rest)
+        compute(workers, label, jobs, *rest)
 
     monkeypatch.setattr(Workers, "compute", slow)
     with pytest.raises(InputError, match=r"stage bad: .*line 2"):

@@ -15,7 +15,7 @@ _notes: ContextVar[list[str]] = ContextVar("notes")
 
 
 def note(text: str) -> None:
-    """Tell the user something from inside a task, wherever that runs. It is said once, when the task's phase ends."""
+    """Tell the user something from inside a task, wherever that runs. It is said once, when the task's graph ends."""
     _notes.get([]).append(text)
 
 

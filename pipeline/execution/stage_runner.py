@@ -84,6 +84,7 @@ class StageRunner:
                 self.inputs, draft, plan.recipe.resources, tasks.budget, tasks, progress, plan.fingerprints
             )
             outcome = self.work(step.stage, context)
+            tasks.wait()
             if not isinstance(outcome, Outcome):
                 raise InputError(f"{step.use.name} returned a {type(outcome).__name__}. Return an Outcome from `run`.")
             plan.fingerprints.check_unchanged(step.stage)

@@ -1,7 +1,7 @@
 """Tasks on a dask.distributed cluster whose workers share the store's file system."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -23,8 +23,9 @@ from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.keys import Keyed
 from outcrop.pipeline.tasks.journal import code_version, package_of
+from outcrop.pipeline.tasks.task_graph import Job, dask_graph
 from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, run_task
-from outcrop.pipeline.tasks.workers import Call, Finished, Workers
+from outcrop.pipeline.tasks.workers import Finished, Workers
 
 CONNECT_SECONDS, POLL_SECONDS = 8, 2
 WORKER_SECONDS = 60  # without any worker, before giving up
@@ -47,10 +48,10 @@ def connected(address: str | None) -> Iterator[Any]:
         yield client
 
 
-def _sealed(call: Call) -> Call:
+def _pickled(call: Callable[..., Any]) -> Callable[..., Any]:
     """A worker that cannot unpickle a task dies. This way the task fails, and the worker can be asked why."""
     data = distributed.protocol.pickle.dumps(call)
-    return lambda: pickle.loads(data)()
+    return lambda *taken: pickle.loads(data)(*taken)
 
 
 class Cluster(Workers):
@@ -108,27 +109,34 @@ class Cluster(Workers):
         workers._inspect()
         return workers
 
-    def compute(self, label: str, calls: Sequence[Call], at_once: int, each: int, finished: Finished) -> None:
-        name, ended = label.replace(" ", "-"), SimpleQueue[Any]()
-        pending = {
-            self._client.submit(_sealed(partial(run_task, self._needed, each, call)), key=f"{name}-{uuid4().hex}"): at
-            for at, call in enumerate(calls)
-        }
+    def compute(self, label: str, jobs: Mapping[str, Job], at_once: int, limit: int, finished: Finished) -> None:
+        """Each task fits the memory of one worker's thread, so the scheduler may run any of them together."""
+        taken, ended = {name for job in jobs.values() for name in job.takes}, SimpleQueue[Any]()
+        calls = {name: partial(run_task, self._needed, job, name * (name in taken)) for name, job in jobs.items()}
+        graph = dask_graph({name: job._replace(call=_pickled(calls[name])) for name, job in jobs.items()})
+        pending = dict(zip(jobs, self._client.get(graph, list(graph), sync=False), strict=True))
         failure: Exception | None = None
+
+        def record(name: str) -> None:
+            """The client may hear of a task before it hears of those that it took."""
+            nonlocal failure
+            for earlier in filter(pending.__contains__, jobs[name].takes):
+                record(earlier)
+            try:
+                finished(name, pending[name].result())
+            except Exception as error:
+                failure = failure or error
+            pending.pop(name).release()
+
         try:
-            for future in pending:
+            for future in pending.values():
                 future.add_done_callback(ended.put)
             # After a failure the rest still end, so that none writes into a folder that is being removed.
             while pending:
-                future = self._next(ended)
-                try:
-                    finished(pending[future], future.result())
-                except Exception as error:
-                    failure = failure or error
-                del pending[future]
-                future.release()
+                if (name := self._next(ended).key[1]) in pending:
+                    record(name)
         finally:
-            for future in pending:
+            for future in pending.values():
                 future.release()
         if isinstance(failure, distributed.KilledWorker):
             raise ClusterError(
@@ -143,14 +151,14 @@ class Cluster(Workers):
 
     def _next(self, ended: SimpleQueue[Any]) -> Any:
         """A task may take any time, as long as there are workers."""
-        staffed = monotonic()
-        while monotonic() - staffed < WORKER_SECONDS:
+        last_seen = monotonic()
+        while monotonic() - last_seen < WORKER_SECONDS:
             if self.stopping.is_set():
                 raise KeyboardInterrupt
             with suppress(Empty):
                 return ended.get(timeout=POLL_SECONDS)
             with suppress(OSError):
-                staffed = monotonic() if self._client.nthreads() else staffed
+                last_seen = monotonic() if self._client.nthreads() else last_seen
         raise ClusterError(f"the cluster has had no worker for {WORKER_SECONDS} s. Start some, and run again.")
 
 

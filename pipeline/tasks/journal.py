@@ -1,13 +1,12 @@
 """A stage's finished tasks, so that after a crash the same stage goes on from them.
 
-The stage's code simply runs again from its start. Given the same results it asks for the same tasks in the same order,
-so a task is known by its place. A line of the journal has a task's result and the checksum of each file that it wrote.
+The stage's code runs again from its start, and skips each task whose name is here. A name is the task's scopes, label
+and number, as in "tiles/in/sorting tiles #0 of 2". A line has that name, the result, and each written file's checksum.
 Nothing is synced: what a power cut loses fails its checksum.
 """
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
@@ -27,6 +26,14 @@ class Done(NamedTuple):
     notes: list[str]
     written: Written
 
+    def to_json(self, roots: Sequence[Path]) -> Any:
+        return to_json_value([self.result, self.notes, list(self.written.items())], roots)
+
+    @classmethod
+    def from_json(cls, value: Any, roots: Sequence[Path]) -> "Done":
+        result, notes, written = from_json_value(value, roots)
+        return cls(result, notes, dict(written))
+
 
 def package_of(module: str) -> str:
     return ".".join(module.split(".")[:2])
@@ -41,32 +48,32 @@ def code_version(package: str) -> str:
 
 
 class Journal:
-    """`folder` and `scratch` are the stage's own. Lines count under one `setting`. Without, none is written."""
+    """`folder` and `scratch` are the stage's own. Lines of another `setting` are ignored; with none, none is kept."""
 
     def __init__(self, folder: Path, scratch: Path, setting: Any = None) -> None:
         self._roots, self._path, self._setting = (folder, scratch), folder / JOURNAL, setting
-        self._done: dict[str, Done] = {}
-        self._scope, self._counts = "", Counter[str]()
+        self.done: dict[str, Done] = {}
+        self._scope, self._labels = "", set[str]()
 
     def recover(self) -> int:
         """Take in the lines up to the first damaged one, remove every other file, and count the finished tasks."""
         lines: list[str] = []
         with suppress(FileNotFoundError, ValueError, TypeError, LookupError), self._path.open(encoding="ascii") as file:
             for line in file:
-                seal, place, plain = json.loads(line)
-                if seal != digest([self._setting, place, plain]):
+                signature, name, value = json.loads(line)
+                if signature != digest([self._setting, name, value]):
                     break
-                result, notes, written = from_json_value(plain, self._roots)
-                if not all(self._is_whole(*each) for each in written):
+                done = Done.from_json(value, self._roots)
+                if not all(self._is_whole(*each) for each in done.written.items()):
                     break
-                self._done[place] = Done(result, notes, dict(written))
+                self.done[name] = done
                 lines.append(f"{line.rstrip()}\n")
         kept = {*self.written(), *(root / OWNER for root in self._roots)}
         for path in [path for root in self._roots for path in root.rglob("*") if path not in kept][::-1]:
             with suppress(OSError):  # a folder that has something kept in it
                 path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
         self._path.write_text("".join(lines))
-        return sum("#" in place for place in self._done)
+        return sum(not name.endswith("?") for name in self.done)
 
     def _is_whole(self, path: Path, entry: list[Any]) -> bool:
         """A spill that is gone was probably freed. If not, reading it fails."""
@@ -75,38 +82,36 @@ class Journal:
         return [path.stat().st_size, checksum(path)] == entry
 
     def written(self) -> Written:
-        return {path: entry for done in self._done.values() for path, entry in done.written.items()}
+        return {path: entry for done in self.done.values() for path, entry in done.written.items()}
 
     @contextmanager
     def scope(self, name: str) -> Iterator[bool]:
-        """Number the steps of a part that a run may leave out. Yield whether an earlier run began it."""
-        self._scope = name
+        """Put `name` before the names that are given inside. Yield whether the journal has any of them already."""
+        outer, self._scope = self._scope, f"{self._scope}{name}/"
         try:
-            yield any(place.startswith(f"{name}/") for place in self._done)
+            yield any(each.startswith(self._scope) for each in self.done)
         finally:
-            self._scope = ""
+            self._scope = outer
 
-    def _next(self, label: str) -> str:
-        self._counts[self._scope] += 1
-        return f"{self._scope}/{self._counts[self._scope]} {label}"
+    def _claim(self, label: str) -> str:
+        if (name := self._scope + label) in self._labels:
+            raise ValueError(f"{name!r} is declared twice. Give each a label or a `tasks.scope` of its own.")
+        self._labels.add(name)
+        return name
 
-    def places(self, label: str, count: int) -> list[str]:
-        """Name the tasks of the next phase."""
-        phase = self._next(label)
+    def name_tasks(self, label: str, count: int) -> list[str]:
+        phase = self._claim(label)
         return [f"{phase} #{index} of {count}" for index in range(count)]
 
-    def find(self, place: str) -> Done | None:
-        return self._done.get(place)
-
-    def add(self, place: str, done: Done) -> None:
-        self._done[place] = done
+    def add(self, name: str, done: Done) -> None:
+        self.done[name] = done
         if self._setting is not None:
-            plain = to_json_value([done.result, done.notes, list(done.written.items())], self._roots)
+            value = done.to_json(self._roots)
             with self._path.open("a") as file:
-                file.write(json.dumps([digest([self._setting, place, plain]), place, plain]) + "\n")
+                file.write(json.dumps([digest([self._setting, name, value]), name, value]) + "\n")
 
     def settle(self, label: str, decide: Callable[[], T]) -> T:
         """Decide something that shapes the tasks, unless an earlier run with other resources did."""
-        if (place := self._next(label)) not in self._done:
-            self.add(place, Done(decide(), [], {}))
-        return self._done[place].result
+        if (name := self._claim(f"{label}?")) not in self.done:
+            self.add(name, Done(decide(), [], {}))
+        return self.done[name].result

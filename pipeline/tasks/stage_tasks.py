@@ -1,7 +1,7 @@
-"""One stage's Dask tasks, sized to fit the budget.
+"""One stage's tasks: declared by name, sized to fit the budget, and handed to Dask as a graph.
 
-A task is a picklable function that takes the bytes it may hold, its room, and sizes its batches to that. It exchanges
-only files and small values, and names its spills afresh, so that it is safe to repeat.
+A task is a picklable function. Its last argument is its room: the bytes that it may use for batches. It exchanges only
+files and small values, and gives its spills new names each time, so that it is safe to repeat.
 
 So that a stage can go on from its journal, its own code reads no spill, and cuts its work by `width` and `even_room`.
 """
@@ -9,80 +9,134 @@ So that a stage can go on from its journal, its own code reads no spill, and cut
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import listing_writes
 from outcrop.pipeline.base.progress import Progress, taking_notes
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.tasks.journal import Done, Journal
+from outcrop.pipeline.tasks.task_graph import Delayed, Job, Task, resolve
 from outcrop.pipeline.tasks.workers import Workers
 
 T = TypeVar("T")
 
 
-def _call(task: Callable[[int], T], room: int) -> Done:
+class _Phase(NamedTuple):
+    """The tasks of one call of `Tasks.add`, by name."""
+
+    label: str
+    calls: dict[str, Delayed[Any]]
+    fixed: int
+    least: int
+    useful: int
+    alone: bool
+    frees: Sequence[Any]
+
+
+def _call(call: Delayed[Any], room: int, known: dict[str, Done], takes: list[str], taken: list[Done]) -> Done:
+    done = known | dict(zip(takes, taken, strict=True))
     with taking_notes() as noted, listing_writes() as written:
-        return Done(task(room), noted, written)
+        return Done(call.function(*(resolve(each, done) for each in call.arguments), room), noted, written)
 
 
 class Tasks:
     def __init__(self, workers: Workers, scratch: Path, progress: Progress, journal: Journal) -> None:
-        self._crew, self._progress, self._journal, self._said = workers, progress, journal, set[str]()
+        self._workers, self._progress, self._journal, self._said = workers, progress, journal, set[str]()
+        self._declared: list[_Phase] = []
         self.budget = workers.budget()
         self.scratch = scratch  # this stage's own folder, removed when it ends
+        self.scope = journal.scope  # as in `with tasks.scope("level 3")`, around labels that a loop repeats
         self.width = journal.settle("width", lambda: workers.threads)  # how many tasks keep every thread busy
         self.threads_each = workers.sharing  # for a task that is run `alone`, and has threads of its own
-        self.processes = journal.settle(
-            "processes", lambda: workers.threads // workers.sharing
-        )  # how many of those can run
+        self.processes = journal.settle("processes", lambda: workers.threads // workers.sharing)  # such tasks at once
 
     def _share(self, count: int, fixed: int, least: int = LEAST_ROOM) -> tuple[int, int]:
         """Return how many of `count` tasks share the budget, and the room of each beyond the `fixed` bytes it needs."""
         self.budget.require(fixed + least)
-        workers = max(1, min(self._crew.sharing, count, self.budget.free // (fixed + least)))
-        return workers, min(self.budget.free // workers - fixed, MOST_ROOM)
+        at_once = max(1, min(self._workers.sharing, count, self.budget.free // (fixed + least)))
+        return at_once, min(self.budget.free // at_once - fixed, MOST_ROOM)
 
-    def even_room(self, fixed: int = 0) -> int:
-        """Return the room of each of `width` tasks."""
-        return self._journal.settle("room", lambda: self._share(self.width, fixed)[1])
+    def even_room(self, label: str, fixed: int = 0) -> int:
+        """Return the room of each of `width` tasks. A resumed run gets the same answer for the same label."""
+        return self._journal.settle(f"room for {label}", lambda: self._share(self.width, fixed)[1])
 
-    def run(
+    def add(
         self,
         label: str,
-        tasks: Sequence[Callable[[int], T]],
+        functions: Sequence[Callable[[int], T] | Delayed[T]],
         *,
         fixed: int = 0,
         least: int = 0,
         useful: int = MOST_ROOM,
         alone: bool = False,
-    ) -> list[T]:
-        """Run independent tasks. Each holds `fixed` bytes, needs `least` of room, and has no use for over `useful`.
+        frees: Sequence[Any] = (),
+    ) -> list[Task[T]]:
+        """Declare a phase of tasks, which run at the next `wait`. A label may be used once in a scope.
 
-        A task that is run `alone` may take more, up to what the budget has free.
+        Each task holds `fixed` bytes, needs `least` of room, and has no use for over `useful`. One that is run `alone`
+        may take all that the budget has free. The spills in `frees`, or those that its tasks return, are deleted once
+        the journal has the whole phase.
         """
-        journal, places = self._journal, self._journal.places(label, len(tasks))
-        if left := [index for index, place in enumerate(places) if not journal.find(place)]:
-            least = max(least, LEAST_ROOM)
-            workers, room = self._share(1 if alone else len(left), fixed, least)
-            room = min(room, max(useful, least))
-            calls, each = [partial(_call, tasks[index], room) for index in left], fixed + room
-            with (
-                self.budget.hold(workers * each),
-                self._progress.track(label, len(tasks), len(tasks) - len(left)) as advance,
-            ):
+        delayed = (each if isinstance(each, Delayed) else Delayed(each) for each in functions)
+        calls = dict(zip(self._journal.name_tasks(label, len(functions)), delayed, strict=True))
+        self._declared.append(_Phase(label, calls, fixed, max(least, LEAST_ROOM), useful, alone, frees))
+        return [Task(name) for name in calls]
 
-                def finished(number: int, done: Done) -> None:
-                    journal.add(places[left[number]], done)
-                    advance("")
+    def wait(self, wanted: Sequence[Task[T]] = ()) -> list[T]:
+        """Run all declared tasks that the journal lacks, as one graph. Return the results of those `wanted`."""
+        phases, self._declared, done = self._declared, [], self._journal.done
+        replayed = [phase for phase in phases if phase.calls.keys() <= done.keys()]
+        try:
+            self._compute(phases)
+        except InputError:
+            for phase in phases[:-1]:  # of two faults in the input, name the one that the earlier phase meets
+                self._compute([phase])
+            raise
+        for phase in replayed:
+            self._free(phase)
+        for text in (text for phase in phases for name in phase.calls for text in done[name].notes):
+            if text not in self._said:
+                self._said.add(text)
+                self._progress.say(text)
+        return [resolve(task, done) for task in wanted]
 
-                self._crew.compute(label, calls, workers, self.budget.limit if alone else each, finished)
-        outcomes = [done for place in places if (done := journal.find(place))]
-        for text in (text for done in outcomes for text in done.notes if text not in self._said):
-            self._said.add(text)
-            self._progress.say(text)
-        return [done.result for done in outcomes]
+    def _compute(self, phases: list[_Phase]) -> None:
+        """Each phase is sized as if it ran by itself. The workers start a task only when its bytes are free."""
+        done, jobs, largest = self._journal.done, dict[str, Job](), list[int]()
+        if not (due := [(phase, left) for phase in phases if (left := phase.calls.keys() - done.keys())]):
+            return
+        for phase, left in due:
+            at_once, room = self._share(1 if phase.alone else len(left), phase.fixed, phase.least)
+            room = min(room, max(phase.useful, phase.least))
+            largest += [phase.fixed + room] * at_once
+            holds = self.budget.limit if phase.alone else phase.fixed + room
+            for name, call in ((name, call) for name, call in phase.calls.items() if name in left):
+                known = {each: done[each] for each in call.takes() if each in done}
+                takes = [each for each in call.takes() if each not in done]
+                jobs[name] = Job(phase.label, partial(_call, call, room, known, takes), takes, holds)
+        largest = sorted(largest)[-self._workers.sharing :]
+        limit, total = min(sum(largest), self.budget.free), sum(len(phase.calls) for phase, _ in due)
+        label = ", ".join(dict.fromkeys(phase.label for phase, _ in due))
+        with self.budget.hold(limit), self._progress.track(label, total, total - len(jobs)) as advance:
 
-    def run_one(
-        self, label: str, task: Callable[[int], T], *, fixed: int = 0, useful: int = MOST_ROOM, alone: bool = False
-    ) -> T:
-        return self.run(label, [task], fixed=fixed, useful=useful, alone=alone)[0]
+            def finished(name: str, outcome: Done) -> None:
+                self._journal.add(name, outcome)
+                phase, left = next((phase, left) for phase, left in due if name in left)
+                left.remove(name)
+                if not left:
+                    self._free(phase)
+                advance("")
+
+            self._workers.compute(label, jobs, len(largest), limit, finished)
+
+    def _free(self, phase: _Phase) -> None:
+        for spill in phase.frees:
+            resolve(spill, self._journal.done).delete()
+
+    def run(self, label: str, functions: Sequence[Callable[[int], T] | Delayed[T]], **options: Any) -> list[T]:
+        """Declare a phase with the options of `add`, and wait for its results."""
+        return self.wait(self.add(label, functions, **options))
+
+    def run_one(self, label: str, function: Callable[[int], T] | Delayed[T], **options: Any) -> T:
+        return self.run(label, [function], **options)[0]

@@ -1,8 +1,8 @@
 """What a cluster's worker must have: this Outcrop, the client's own folders, and inputs with the keyed contents."""
 
 import asyncio
+import json
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import distributed
 
 from outcrop.pipeline.base.errors import InputError, WorkerError
-from outcrop.pipeline.base.files import checksum, read_json
+from outcrop.pipeline.base.files import checksum, digest, read_json, replacing
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import measured_overhead
 from outcrop.pipeline.store.keys import stamp
-from outcrop.pipeline.tasks.journal import code_version
+from outcrop.pipeline.tasks.journal import Done, code_version
+from outcrop.pipeline.tasks.task_graph import Job
 
 WORKER_SHARE = 0.75  # of a worker's memory limit; at 0.8 Dask pauses it
 SHARE_FILES = (
@@ -47,7 +48,7 @@ class Requirements:
     code: str  # its `code_version`
     modules: tuple[str, ...]
     overhead: int = 0  # the least that a worker's libraries took at the start
-    notes: tuple[Path, ...] = ()  # new files in folders that must be shared; the first lists the inputs
+    notes: tuple[Path, ...] = ()  # new files in the stage's folder and its scratch; the first lists the inputs
     sources: tuple[Source, ...] = ()
 
     def __hash__(self) -> int:
@@ -102,15 +103,27 @@ async def inspect(needed: Requirements, dask_worker: Any) -> Size:
     return size._replace(overhead=measured_overhead(size.threads))
 
 
-def run_task(needed: Requirements, count: int, call: Callable[[], Any]) -> Any:
-    """Make a call that holds `count` bytes."""
+def run_task(needed: Requirements, job: Job, kept_as: str, taken: list[Done]) -> Done:
+    """Run a task on a worker. If other tasks take its result, keep that in the scratch folder under a name.
+
+    Dask runs such a task again when the worker with its result dies. By then its inputs may have been freed, and the
+    journal has its first spills, so it must give the first result.
+    """
     worker = distributed.get_worker()
-    if count > (buffers := _checked_size(needed, worker).buffers):
+    if job.holds > (buffers := _checked_size(needed, worker).buffers):
         raise WorkerError(
             f"the worker {worker.address} joined with {format_bytes(max(0, buffers))} for each thread, and the tasks "
-            f"were sized for {format_bytes(count)}. Run again, to go on with tasks that fit it."
+            f"were sized for {format_bytes(job.holds)}. Run again, to go on with tasks that fit it."
         )
+    roots = [note.parent for note in needed.notes]
+    kept = roots[1] / f"result-{digest(kept_as)}"
+    if kept_as and kept.exists():
+        return Done.from_json(read_json(kept), roots)
     try:
-        return call()
+        done = job.call(taken)
     finally:
         system.release_freed_memory()
+    if kept_as:
+        with replacing(kept, digest(worker.address)) as temporary:
+            temporary.write_text(json.dumps(done.to_json(roots)))
+    return done

@@ -14,14 +14,15 @@ from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.edge_writer import copy_joined, placed_entries, write_edges
+from outcrop.stages.graph.edge_writer import add_copies, placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.graph.permutation import inverse, permute_rows
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries
+from outcrop.stages.graph.permutation import add_permutation, inverse
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, Segment, SortedEntries, add_sort
 
 MAX_TILE_EDGES = (1 << 32) - 1
 
@@ -41,7 +42,10 @@ def bcsr(stage: Bcsr, context: Context) -> Outcome:
     draft.refer(source)
 
     def tiles() -> Facts:
-        sides = [_write_tiles(side, graph, context) for side in (("in",) if graph.symmetric else ("in", "out"))]
+        sides = []
+        for side in ("in",) if graph.symmetric else ("in", "out"):
+            with context.tasks.scope(side):
+                sides.append(_write_tiles(side, graph, context))
         return {"bytes": sum(size for size, _ in sides), "csr_bytes": sum(size for _, size in sides)}
 
     def features() -> Facts:
@@ -52,51 +56,58 @@ def bcsr(stage: Bcsr, context: Context) -> Outcome:
             return {}
         rows = source.raw("features")
         target = draft.raw("ordered_features", rows.shape, rows.dtype)
-        permute_rows(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
+        add_permutation(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
+        # They run beside the first sort only if their spills fit in the projected scratch beside that sort's runs.
+        if rows.nbytes + 8 * graph.nodes > 8 * graph.edges:
+            context.tasks.wait()
         return {}
 
-    metrics = draft.piece("tiles", [order, source.contents("edges"), graph.bands], tiles)
     if graph.features:
         draft.piece("ordered_features", [order, source.contents("features")], features)
+    metrics = draft.piece("tiles", [order, source.contents("edges"), graph.bands], tiles)
     return Outcome(graph.with_(), metrics)
 
 
 def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, int]:
-    """Write the tiles of incoming or outgoing edges. Return their bytes, and those of the same tiles as CSR."""
+    """Write the tiles of incoming or outgoing edges. Return their bytes, and those of the same tiles as CSR.
+
+    The last tasks are only declared, so they run beside the other side's sort.
+    """
     source, draft, tasks = context.inputs["input"], context.draft, context.tasks
     edges, width = Adjacency.stored(source), ceil_div(graph.nodes, graph.bands)
     sources = [
         partial(placed_entries, share, source.cold("order"), width, side == "out") for share in edges.shares(tasks)
     ]
     rules = Rules(width, graph.weighted)
-    entries = sort_entries(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
+    merges = add_sort(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
+    rows, counts, columns, weights = (
+        [each.part(name) for each in merges.values()] for name in ("rows", "counts", "columns", "weights")
+    )
 
-    indexers = [
-        partial(_index_band, entries, band, source.cold("bounds"), tasks.scratch) for band in range(graph.bands)
-    ]
-    fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
-    bands = tasks.run("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes)
-    entries.delete_rows()
-
-    contents = {
-        "bits": ([band.bits for band in bands], np.uint64),
-        "rank": ([band.rank for band in bands], np.uint32),
-        "starts": ([band.starts for band in bands], np.uint32),
-        "columns": (entries.columns, np.uint16 if width <= 1 << 16 else np.uint32),
-        **({"values": (entries.weights, np.uint16 if graph.counted else np.float32)} if graph.weighted else {}),
-    }
-    arrays = {
-        name: draft.raw(f"{side}_{name}", (sum(map(len, parts)),), dtype) for name, (parts, dtype) in contents.items()
-    }
-    copy_joined(tasks, "writing tiles", [(contents[name][0], array) for name, array in arrays.items()])
-    entries.delete()
+    indexers = []
+    for band in range(graph.bands):  # each waits only for the merges that have some of its rows
+        first, last = rules.first_key(band * graph.nodes), rules.first_key((band + 1) * graph.nodes)
+        segments = [each for (low, high), each in merges.items() if low < last and high > first]
+        indexers.append(Delayed(_index_band, segments, band, source.cold("bounds"), tasks.scratch))
     tiles = graph.parts * graph.bands
+    fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
+    indexed = tasks.add("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes, frees=rows + counts)
+    pairs = [(columns, draft.raw(f"{side}_columns", (edges.edges,), np.uint16 if width <= 1 << 16 else np.uint32))]
+    if graph.weighted:
+        pairs.append((weights, draft.raw(f"{side}_values", (edges.edges,), np.uint16 if graph.counted else np.float32)))
+    add_copies(tasks, "writing tiles", pairs, frees=columns + weights)
+    bands = tasks.wait(indexed)  # the lengths of their spills are the shapes of the index's arrays
+
+    index = []
+    for name in ("bits", "rank", "starts"):
+        spills = [getattr(band, name) for band in bands]
+        index.append((spills, draft.raw(f"{side}_{name}", (sum(map(len, spills)),), spills[0].dtype)))
+    add_copies(tasks, "writing the index", index, frees=[array for spills, _ in index for array in spills])
     directory = partial(_write_directory, bands, draft.raw(f"{side}_tiles", (tiles + 1, 3), np.int64))
-    tasks.run_one("listing tiles", directory, fixed=tiles * BYTES_PER_TILE, useful=0)
-    for spilled in (array for band in bands for array in vars(band).values()):
-        spilled.delete()
-    as_csr = sum(arrays[name].nbytes for name in ("columns", "values") if name in arrays)
-    return sum(array.nbytes for array in arrays.values()), as_csr + 4 * (graph.bands * graph.nodes + tiles)
+    sizes = [band.sizes for band in bands]
+    tasks.add("listing tiles", [directory], fixed=tiles * BYTES_PER_TILE, useful=0, frees=sizes)
+    entry_bytes, index_bytes = (sum(array.nbytes for _, array in each) for each in (pairs, index))
+    return entry_bytes + index_bytes, entry_bytes + 4 * (graph.bands * graph.nodes + tiles)
 
 
 def _placed_rows(source: EntrySource, order: ColdArray, room: int) -> Iterator[Entries]:
@@ -104,10 +115,10 @@ def _placed_rows(source: EntrySource, order: ColdArray, room: int) -> Iterator[E
     return ((position[rows], columns, values) for rows, columns, values in source(room))
 
 
-def _index_band(entries: SortedEntries, band: int, stored_bounds: ColdArray, folder: Path, room: int) -> _Band:
+def _index_band(segments: list[Segment], band: int, stored_bounds: ColdArray, folder: Path, room: int) -> _Band:
     bounds = stored_bounds.load()
     nodes, parts = int(bounds[-1]), len(bounds) - 1
-    offsets = entries.offsets(band * nodes, (band + 1) * nodes, room)
+    offsets = SortedEntries(segments).offsets(band * nodes, (band + 1) * nodes, room)
     words = int(((np.diff(bounds) + 63) // 64).sum())
     bits, rank, starts = np.zeros(words, np.uint64), np.empty(words, np.uint32), np.empty(nodes + parts, np.uint32)
     sizes = np.empty((parts, 3), np.int64)

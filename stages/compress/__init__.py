@@ -41,7 +41,7 @@ class Compress(GraphStage):
     input: str
     """An ingested or generated graph with features."""
     ratio: Annotated[Number, Field(ge=1)] = 10
-    """The least that it is to shrink by."""
+    """Minimum compression ratio."""
     merge: Annotated[Number, Field(gt=0, le=1)] | None = None
     """The share of nodes that are kept as groups. 1 quantises only. By default, chosen from `ratio`."""
     seed: Seed = 0

@@ -15,7 +15,7 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.groups import Groups
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
-from outcrop.stages.graph.edge_writer import copy_joined
+from outcrop.stages.graph.edge_writer import add_copies
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 
 MOST_COUNT = (1 << 16) - 1
@@ -40,17 +40,13 @@ def _between_groups(source: EntrySource, symmetric: bool, stored: DiskArray, roo
 def write_pruned(context: Context, coarse: Adjacency, most: int, counted: bool) -> Facts:
     """Store at most `most` edges, the lightest left out. A group keeps its edge to itself."""
     tasks, draft, dtype = context.tasks, context.draft, np.uint16 if counted else np.float32
-    prune = partial(
-        _prune, coarse, most, dtype, draft.raw("edge_offsets", (coarse.nodes + 1,), np.int64), tasks.scratch
-    )
-    columns, weights = tasks.run_one("pruning", prune, fixed=16 * (coarse.nodes + GRADES), useful=32 * MIB)
-    coarse.delete()
+    offsets = draft.raw("edge_offsets", (coarse.nodes + 1,), np.int64)
+    prune, fixed = partial(_prune, coarse, most, dtype, offsets, tasks.scratch), 16 * (coarse.nodes + GRADES)
+    columns, weights = tasks.run_one("pruning", prune, fixed=fixed, useful=32 * MIB, frees=[coarse])
     named = {"edge_sources": columns, "edge_weights": weights}
-    copy_joined(
-        tasks, "writing edges", [([each], draft.raw(name, each.shape, each.dtype)) for name, each in named.items()]
-    )
-    columns.delete()
-    weights.delete()
+    pairs = [([each], draft.raw(name, each.shape, each.dtype)) for name, each in named.items()]
+    add_copies(tasks, "writing edges", pairs, frees=[columns, weights])
+    tasks.wait()
     return {"edges": len(columns)}
 
 

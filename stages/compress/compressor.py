@@ -92,18 +92,17 @@ def _merge(
     points, hops = _smoothed(tasks, edges, reduce_features(tasks, dense_features(source), stage.seed), labels)
     groups = merge_nodes(tasks, edges, graph.symmetric, points, count, stream(stage.seed, 0))
     write = partial(_write_vectors, edges, groups, [context.draft.cold(name) for name in VECTORS])
-    tasks.run_one("writing groups", write, fixed=fixed, useful=16 * MIB)
-    pure = labels and tasks.run_one(
-        "comparing labels", partial(purity, groups.of_node, labels), fixed=2 * fixed, useful=0
-    )
+    tasks.add("writing groups", [write], fixed=fixed, useful=16 * MIB)
+    pure = labels and tasks.run_one("scoring", partial(purity, groups.of_node, labels), fixed=2 * fixed, useful=0)
     return groups, {"purity": pure, "hops": hops}
 
 
 def _smoothed(tasks: Tasks, edges: Adjacency, points: Points, labels: Labels | None) -> tuple[Points, int]:
     """Smooth over as many hops as best bring training nodes of one class together."""
     tried = [points]
-    for _ in range(MOST_HOPS if labels else HOPS_WITHOUT_LABELS):
-        tried.append(smooth(tasks, edges, tried[-1]))
+    for hop in range(MOST_HOPS if labels else HOPS_WITHOUT_LABELS):
+        with tasks.scope(f"hop {hop}"):
+            tried.append(smooth(tasks, edges, tried[-1]))
     hops = HOPS_WITHOUT_LABELS
     if labels:
         judges = [partial(nearest_agreement, each, labels) for each in tried]
@@ -114,7 +113,7 @@ def _smoothed(tasks: Tasks, edges: Adjacency, points: Points, labels: Labels | N
 
 
 def _write_vectors(graph: Adjacency, groups: Groups, targets: list[ColdArray], room: int) -> None:
-    """`loops` counts the members that have no loop, which gcn would give one."""
+    """`loops` counts each group's nodes that have no loop, which gcn would give one."""
     (of_node, sizes, loops), numbers, lacking = targets, groups.of_node.read(), np.ones(graph.nodes, bool)
     for rows, columns, _ in graph.entries(room):
         lacking[rows[rows == columns]] = False

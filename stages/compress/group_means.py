@@ -6,25 +6,24 @@ from pathlib import Path
 import numpy as np
 from numba import float32, float64, int32, int64
 
-from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.groups import Groups
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
-from outcrop.stages.graph.sort.external_sort import task_count
+from outcrop.stages.graph.sort.external_sort import task_ranges
 
 
 def mean_features(tasks: Tasks, features: DiskArray, groups: Groups) -> list[DiskArray]:
     """Return (groups, columns) float32, in parts."""
     together = RawArray.create(tasks.scratch / "features", features.shape, features.dtype, overwrite=False)
     permute_rows(tasks, "features", features, partial(read_ascending, groups.of_node), together, 24 * len(features))
-    spans = ranges(0, len(groups), ceil_div(len(groups), task_count(tasks, features.nbytes // 16)))
+    spans = task_ranges(tasks, len(groups), features.nbytes // 16)
     averagers = [partial(_average, together, groups.sizes, *span, tasks.scratch) for span in spans]
-    means = tasks.run("averaging", averagers, fixed=groups.sizes.nbytes + 32 * features.shape[1], useful=16 * MIB)
-    together.delete()
-    return means
+    fixed = groups.sizes.nbytes + 32 * features.shape[1]
+    return tasks.run("averaging", averagers, fixed=fixed, useful=16 * MIB, frees=[together])
 
 
 def _average(together: DiskArray, stored: DiskArray, low: int, high: int, folder: Path, room: int) -> DiskArray:

@@ -1,9 +1,10 @@
 """Merge neighbours into groups, in rounds, by Ward's distance between their points.
 
-A round sweeps the original edges to find each group's nearest neighbour. The nearest pairs then join, closest first,
+A round reads the original edges to find each group's nearest neighbour. The nearest pairs then join, closest first,
 while their distance stays under the round's limit as the groups grow. No graph is built in between, and no label read.
 """
 
+import itertools
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from numba import boolean, float32, int8, int32, int64
 from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.compress import BYTES_PER_NODE, POINT_WIDTH
 from outcrop.stages.compress.points import Points, free_points, load_points
 from outcrop.stages.graph.adjacency import Adjacency
@@ -47,14 +49,14 @@ def merge_nodes(tasks: Tasks, graph: Adjacency, symmetric: bool, points: Points,
     """Return exactly `count` groups. The points are freed."""
     nodes, folder, slack = graph.nodes, tasks.scratch, 1.0
     groups = tasks.run_one("starting groups", partial(_alone, points, folder), fixed=4 * nodes, useful=0)
+    rounds = itertools.count()
     while (before := len(groups)) > count:
-        finders = [partial(_find_nearest, share, symmetric, groups, key, folder) for share in graph.shares(tasks)]
-        offers = tasks.run("matching", finders, fixed=4 * nodes + (POINT_WIDTH + 12) * before, useful=16 * MIB)
-        join = partial(_join, groups, offers, count, slack, key, folder)
-        earlier = groups
-        groups = tasks.run_one("merging", join, fixed=max(BYTES_PER_NODE * before, 4 * nodes + 16 * before), useful=0)
-        earlier.delete()
-        free_points(offers)
+        with tasks.scope(f"round {next(rounds)}"):
+            finders = [partial(_find_nearest, share, symmetric, groups, key, folder) for share in graph.shares(tasks)]
+            offers = tasks.add("matching", finders, fixed=4 * nodes + (POINT_WIDTH + 12) * before, useful=16 * MIB)
+            join = Delayed(_join, groups, offers, count, slack, key, folder)
+            fixed = max(BYTES_PER_NODE * before, 4 * nodes + 16 * before)
+            groups = tasks.run_one("merging", join, fixed=fixed, useful=0, frees=[groups, *offers])
         slack = 2 * slack if before - len(groups) < SLOW * before else 1.0
     return groups
 

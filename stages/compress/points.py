@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 from numba import float32, float64, int8, int32, int64
 
-from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches, spill
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.compress import BYTES_PER_COLUMN, POINT_WIDTH
 from outcrop.stages.compress.row_sample import sample_size, sampled
 from outcrop.stages.graph.adjacency import Adjacency
@@ -20,7 +21,7 @@ from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, prefetch
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import stream
-from outcrop.stages.graph.sort.external_sort import task_count
+from outcrop.stages.graph.sort.external_sort import task_ranges
 
 Points = Sequence[DiskArray]  # (nodes, POINT_WIDTH) int8 when laid end to end
 
@@ -40,10 +41,6 @@ def free_points(points: Points) -> None:
         part.delete()
 
 
-def _spans(tasks: Tasks, nodes: int, work: int) -> list[tuple[int, int]]:
-    return list(ranges(0, nodes, ceil_div(nodes, task_count(tasks, work))))
-
-
 def _batch_rows(features: DiskArray, room: int) -> int:
     return max(1, room // (16 * (features.shape[1] + POINT_WIDTH)))
 
@@ -52,12 +49,10 @@ def reduce_features(tasks: Tasks, features: DiskArray, seed: int) -> Points:
     """Project the rows, scaled to unit length, on the principal components of a sample."""
     fixed, useful = features.shape[1] * BYTES_PER_COLUMN, min(4 * features.nbytes, 8 * MIB)
     find = partial(_find_basis, features, seed, tasks.scratch)
-    basis = tasks.run_one("finding components", find, fixed=fixed, useful=useful)
-    spans = _spans(tasks, len(features), features.nbytes // 16)
-    reducers = [partial(_reduce, features, basis, *span, tasks.scratch) for span in spans]
-    points = tasks.run("reducing features", reducers, fixed=fixed, useful=useful)
-    basis.delete()
-    return points
+    (basis,) = tasks.add("finding components", [find], fixed=fixed, useful=useful)
+    spans = task_ranges(tasks, len(features), features.nbytes // 16)
+    reducers = [Delayed(_reduce, features, basis, *span, tasks.scratch) for span in spans]
+    return tasks.run("reducing features", reducers, fixed=fixed, useful=useful, frees=[basis])
 
 
 def _find_basis(features: DiskArray, seed: int, folder: Path, room: int) -> DiskArray:
@@ -176,9 +171,8 @@ def _reduce(features: DiskArray, stored: DiskArray, low: int, high: int, folder:
 
 def smooth(tasks: Tasks, graph: Adjacency, points: Points) -> Points:
     """Move each point to the mean of itself and its in-neighbours."""
-    smoothers = [
-        partial(_smooth, graph, points, *span, tasks.scratch) for span in _spans(tasks, graph.nodes, graph.edges)
-    ]
+    spans = task_ranges(tasks, graph.nodes, graph.edges)
+    smoothers = [partial(_smooth, graph, points, *span, tasks.scratch) for span in spans]
     return tasks.run("smoothing", smoothers, fixed=graph.nodes * POINT_WIDTH, useful=16 * MIB)
 
 

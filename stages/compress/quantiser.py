@@ -13,6 +13,7 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import Decoded, RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.compress import BYTES_PER_COLUMN, SAMPLE
 from outcrop.stages.compress.row_sample import sample_size, sampled
 from outcrop.stages.graph.codes import ProductCodes, ZarrProductCodes
@@ -38,17 +39,13 @@ def quantise(context: Context, rows: Sequence[DiskArray], span: int, key: int) -
 def _train(tasks: Tasks, rows: Sequence[DiskArray], span: int, key: int) -> str:
     count, width = sample_size(sum(map(len, rows)), SAMPLE), rows[0].shape[1]
     draw = partial(_draw_by_columns, rows, count, tasks.scratch)
-    sample = tasks.run_one("sampling", draw, fixed=16 * width, useful=16 * count * width)
+    (sample,) = tasks.add("sampling", [draw], fixed=16 * width, useful=16 * count * width)
     step = round_up(ceil_div(width, tasks.width), LEAST_COLUMNS)
-    fitters = [partial(_fit, sample, count, width, span, key, *each, tasks.scratch) for each in ranges(0, width, step)]
-    parts = tasks.run(
-        "training codebooks", fitters, fixed=count * 4 * (span + 4) + step * 4 * ENTRIES, useful=16 * count * step
-    )
-    sample.delete()
-    codebook = tasks.run_one("joining codebooks", partial(_join, parts, span), fixed=width * BYTES_PER_COLUMN, useful=0)
-    for part in parts:
-        part.delete()
-    return codebook
+    fitters = [Delayed(_fit, sample, count, width, span, key, *each, tasks.scratch) for each in ranges(0, width, step)]
+    fixed = count * 4 * (span + 4) + step * 4 * ENTRIES
+    parts = tasks.add("training codebooks", fitters, fixed=fixed, useful=16 * count * step, frees=[sample])
+    join = Delayed(_join, parts, span)
+    return tasks.run_one("joining codebooks", join, fixed=width * BYTES_PER_COLUMN, useful=0, frees=parts)
 
 
 def _draw_by_columns(rows: Sequence[DiskArray], count: int, folder: Path, room: int) -> DiskArray:

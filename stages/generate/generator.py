@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numba import int32, int64
 
-from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
@@ -19,7 +19,7 @@ from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import draw64, stream, uniform
 from outcrop.stages.graph.jit.shuffle import shuffle
-from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
+from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_ranges
 from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.graph.split_bits import count_split, draw_split
 
@@ -40,12 +40,11 @@ def generate(stage: Generate, context: Context) -> Outcome:
     def features() -> Facts:
         target = draft.raw("features", (count, stage.width), np.float32)
         writers = [partial(_write_features, stage, labels, target, *rows) for rows in target.chunk_ranges()]
-        tasks.run("drawing features", writers, fixed=4 * stage.classes * stage.width, useful=4 * MIB)
+        tasks.add("drawing features", writers, fixed=4 * stage.classes * stage.width, useful=4 * MIB)  # beside the sort
         return {"features": stage.width}
 
     def edges() -> Facts:
-        step = max(1, ceil_div(stage.edges, task_count(tasks, stage.edges)))
-        sources = [partial(_edges, stage, node_at, *span) for span in ranges(0, stage.edges, step)]
+        sources = [partial(_edges, stage, node_at, *span) for span in task_ranges(tasks, stage.edges, stage.edges)]
         rules = Rules(count, weighted=False, merge=True, mirror=stage.undirected)
         return write_edges(context, sources, rules, stage.edges, fixed=node_at.nbytes)
 

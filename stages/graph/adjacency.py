@@ -55,8 +55,7 @@ class Adjacency:
     @classmethod
     def spilled(cls, tasks: Tasks, entries: SortedEntries, nodes: int) -> "Adjacency":
         count = partial(_spill_offsets, entries, nodes, tasks.scratch)
-        offsets = tasks.run_one("counting rows", count, fixed=8 * nodes, useful=32 * nodes)
-        entries.delete_rows()
+        offsets = tasks.run_one("counting rows", count, fixed=8 * nodes, useful=32 * nodes, frees=entries.row_spills)
         return cls(offsets, entries.columns, entries.weights)
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed, Task
 from outcrop.stages.graph.adjacency import EDGES
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries
@@ -27,10 +29,18 @@ def placed_entries(source: EntrySource, order: ColdArray, width: int, transpose:
         yield rows, columns, weights
 
 
-def copy_joined(tasks: Tasks, label: str, pairs: Sequence[tuple[Sequence[DiskArray], RawArray]]) -> None:
-    """Fill each stored array from spills laid end to end, a chunk to a task."""
-    copies = [partial(_copy, parts, target, *rows) for parts, target in pairs for rows in target.chunk_ranges()]
-    tasks.run(label, copies, useful=max(2 * target.chunk_rows * target.row_bytes for _, target in pairs))
+Copies = Sequence[tuple[Sequence[DiskArray] | list[Task[DiskArray]], RawArray]]
+
+
+def add_copies(tasks: Tasks, label: str, pairs: Copies, frees: Sequence[Any] = ()) -> None:
+    """Declare the tasks that fill each stored array from spills laid end to end, a chunk to a task."""
+    copies = [Delayed(_copy, parts, target, *rows) for parts, target in pairs for rows in target.chunk_ranges()]
+    tasks.add(label, copies, useful=max(2 * target.chunk_rows * target.row_bytes for _, target in pairs), frees=frees)
+
+
+def copy_joined(tasks: Tasks, label: str, pairs: Copies) -> None:
+    add_copies(tasks, label, pairs)
+    tasks.wait()
 
 
 def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, room: int) -> None:
@@ -54,14 +64,14 @@ def write_edges(
     `rows` is for a matrix of features, which is not square.
     """
     tasks, draft, nodes, label = context.tasks, context.draft, rows or rules.width, "features" if rows else "edges"
-    entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)
+    entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)  # only now is the length known
     count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror or rows > 0)
-    isolated = tasks.run_one("counting rows", count, fixed=9 * nodes, useful=32 * len(entries))
-    entries.delete_rows()
+    counted = tasks.add("counting rows", [count], fixed=9 * nodes, useful=32 * len(entries), frees=entries.row_spills)
     pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]
     if rules.weighted:
         pairs.append((entries.weights, draft.raw(names[2], (len(entries),), np.float32)))
-    copy_joined(tasks, f"writing {label}", pairs)
+    add_copies(tasks, f"writing {label}", pairs)
+    (isolated,) = tasks.wait(counted)
     entries.delete()
     return {
         "edges": len(entries),

@@ -5,6 +5,7 @@ read from each such run.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from outcrop.pipeline.base.sizes import GIB, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Delayed
 
 INDEX_BYTES = 48  # for each row of a batch: its place, and sorting by it
 MOST_PER_TASK = 4 * GIB  # so that a crash loses seconds
@@ -36,36 +38,46 @@ def inverse(order: np.ndarray) -> np.ndarray:
     return undone
 
 
+@dataclass(frozen=True)
+class _Maps:
+    origins: DiskArray  # the input row of each output row
+    places: DiskArray  # the output row of each input row
+
+
+def add_permutation(
+    tasks: Tasks, label: str, source: DiskArray, load_origins: Callable[[], np.ndarray], target: RawArray, fixed: int
+) -> None:
+    """Declare the tasks for target[i] = source[origins[i]]. Loading and inverting the origins takes `fixed` bytes."""
+    (maps,) = tasks.add(f"mapping {label}", [partial(_spill_maps, load_origins, tasks.scratch)], fixed=fixed, useful=0)
+    origins, places = maps.part("origins"), maps.part("places")
+
+    wide = 4 * source.row_bytes  # so that a batch has room for at least one row
+    room = tasks.even_room(f"spilling {label}", wide)
+    size = _batch_rows(source, room)
+    useful = min(room, 2 * len(source) * (source.row_bytes + INDEX_BYTES))
+    writers = [Delayed(_write_run, source, places, *rows, tasks.scratch) for rows in ranges(0, len(source), size)]
+    runs = tasks.add(f"spilling {label}", writers, fixed=wide, least=useful, useful=useful, frees=[places])
+
+    count = round_up(target.nbytes // MOST_PER_TASK + 1, tasks.width)
+    groups = target.chunk_ranges(max(1, ceil_div(len(target.chunk_ranges()), count)))
+    gatherers = [Delayed(_write_chunks, runs, size, origins, target, *rows) for rows in groups]
+    tasks.add(f"writing {label}", gatherers, fixed=wide, useful=useful, frees=[origins, *runs])
+
+
 def permute_rows(
     tasks: Tasks, label: str, source: DiskArray, load_origins: Callable[[], np.ndarray], target: RawArray, fixed: int
 ) -> None:
-    """Write target[i] = source[origins[i]], where loading and inverting the origins takes `fixed` bytes."""
-    maps = partial(_spill_maps, load_origins, tasks.scratch)
-    origins, places = tasks.run_one(f"mapping {label}", maps, fixed=fixed, useful=0)
-
-    wide = 4 * source.row_bytes  # so that a batch has room for at least one row
-    room = tasks.even_room(wide)
-    size = _batch_rows(source, room)
-    useful = min(room, 2 * len(source) * (source.row_bytes + INDEX_BYTES))
-    writers = [partial(_write_run, source, places, *rows, tasks.scratch) for rows in ranges(0, len(source), size)]
-    runs = tasks.run(f"spilling {label}", writers, fixed=wide, least=useful, useful=useful)
-
-    places.delete()
-    count = round_up(target.nbytes // MOST_PER_TASK + 1, tasks.width)
-    groups = target.chunk_ranges(max(1, ceil_div(len(target.chunk_ranges()), count)))
-    gatherers = [partial(_write_chunks, runs, size, origins, target, *rows) for rows in groups]
-    tasks.run(f"writing {label}", gatherers, fixed=wide, useful=useful)
-    for array in (origins, *runs):
-        array.delete()
+    add_permutation(tasks, label, source, load_origins, target, fixed)
+    tasks.wait()
 
 
 def _batch_rows(array: DiskArray, room: int) -> int:
     return max(1, room * 5 // 8 // (array.row_bytes + INDEX_BYTES))
 
 
-def _spill_maps(load_origins: Callable[[], np.ndarray], folder: Path, room: int) -> tuple[DiskArray, DiskArray]:
+def _spill_maps(load_origins: Callable[[], np.ndarray], folder: Path, room: int) -> _Maps:
     origins = load_origins()
-    return spill(folder, origins, room // 2), spill(folder, inverse(origins), room // 2)
+    return _Maps(spill(folder, origins, room // 2), spill(folder, inverse(origins), room // 2))
 
 
 def _write_run(source: DiskArray, places: DiskArray, low: int, high: int, folder: Path, room: int) -> DiskArray:

@@ -46,6 +46,7 @@ class _Random(Array):
 
 
 def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet) -> Facts:
+    """Dense rows spill nothing, so their tasks are only declared, and run beside the sort of the edges."""
     if isinstance(source, RandomFeatures):
         return _store(context, _Random(source, nodes), nodes)
     if isinstance(source, Columns):
@@ -53,7 +54,10 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
     if isinstance(source, SparseFile) and source.stays_sparse:
         return _store_sparse(context, source)
     with as_array(context.tasks, source) as array:
-        return _store(context, array, nodes)
+        facts = _store(context, array, nodes)
+        if isinstance(source, SparseFile):
+            context.tasks.wait()  # its sorted entries are freed next
+        return facts
 
 
 def write_feature_names(context: Context, source: Columns) -> None:
@@ -95,7 +99,7 @@ def _store(context: Context, array: Array, nodes: NodeSet) -> Facts:
     spans = target.chunk_ranges() if array.seekable else [(0, nodes.count)]
     writers = [partial(_write, array, target, *span) for span in spans]
     useful = min(MOST_USEFUL, nodes.count * row_bytes(array))
-    context.tasks.run("writing features", writers, fixed=row_bytes(array), useful=useful)
+    context.tasks.add("writing features", writers, fixed=row_bytes(array), useful=useful)
     return {"features": array.width, "feature_bytes": target.dtype.itemsize}
 
 

@@ -63,6 +63,7 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     )
     depends_on = [context.identify(inputs.edge_file), nodes.identity, vars(rules)]
     found = draft.piece("edges", depends_on, partial(_write_edges, edges, nodes, rules, context))
+    context.tasks.wait()  # for the features, if the edges were taken from an earlier result
 
     graph = GraphFacts(nodes.count, found["edges"], rules.weighted, rules.mirror, **facts)
     tables = [edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
@@ -102,7 +103,7 @@ def _identify_features(inputs: Inputs, nodes: NodeSet, context: Context) -> Any:
 
 def _write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
     tasks, source, fixed = context.tasks, inputs.labels, nodes.index_bytes + nodes.count * BYTES_PER_NODE
-    with ExitStack() as spills:
+    with tasks.scope("labels"), ExitStack() as spills:
         if isinstance(source, SetLabels):
             place = partial(scatter_labels, source, nodes, tasks.scratch)
             source = tasks.run_one("placing labels", place, fixed=fixed)

@@ -34,11 +34,13 @@ def multiply(stage: Multiply, context: Context) -> Outcome:
 
     def build() -> Facts:
         distinct = dict(zip(keys, stage.graph_keys, strict=True))
-        rows = {result: align(chain, key, context) for result, key in distinct.items()}
-        made: dict[tuple[str, ...], Adjacency] = {
-            (result,): prepared(tasks, context.inputs[key], rows[result], stage.normalize)
-            for result, key in distinct.items()
-        }
+        rows, made = {}, dict[tuple[str, ...], Adjacency]()
+        for result, key in distinct.items():
+            with tasks.scope(key):
+                rows[result] = align(chain, key, context)
+        for result, key in distinct.items():
+            with tasks.scope(key):
+                made[result,] = prepared(tasks, context.inputs[key], rows[result], stage.normalize)
         products = _Products(chain, keys, made, context)
         return products.store(chain.order()[0])
 
@@ -69,7 +71,8 @@ class _Products:
             context.budget.expect(*CUDA_LIBRARIES)
         for number, step in enumerate(steps):
             left, right = (made[self._name(side)] for side in step)
-            made[self._name(step)] = self._multiply(left, right, step is steps[-1])
+            with context.tasks.scope(f"product {number}"):
+                made[self._name(step)] = self._multiply(left, right, step is steps[-1])
             wanted = {self._name(tree), *(self._name(side) for later in steps[number + 1 :] for side in later)}
             for name in [name for name in made if len(name) > 1 and name not in wanted]:
                 made.pop(name).delete()
@@ -94,7 +97,8 @@ class _Products:
         for step in steps[: len(steps) - bool(stage.threshold)]:
             last, factors = step is steps[-1], [self._made[key,] for key in self._name(step)]
             count = partial(estimate_entries, factors, min(nodes, stage.top_k or nodes) if last else nodes, ample)
-            size = 8 * tasks.run_one("sizing the product", count, fixed=40 * nodes, useful=8 * MIB)
+            with tasks.scope(f"product {steps.index(step)}"):
+                size = 8 * tasks.run_one("sizing the product", count, fixed=40 * nodes, useful=8 * MIB)
             check_disk([[Estimate({}, "", 0, 0, size * last, size)]], folder, tasks.scratch)
 
     def _multiply(self, left: Adjacency, right: Adjacency, last: bool) -> Adjacency:

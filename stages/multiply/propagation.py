@@ -56,13 +56,18 @@ def propagate(stage: Multiply, context: Context) -> Outcome:
         return out
 
     def build() -> Facts:
-        orders = [_Order(context.inputs[key].cold("order"), align(chain, key, context)) for key, _ in work]
+        orders = []
+        for number, (key, _) in enumerate(work):
+            with tasks.scope(f"graph {number}"):
+                orders.append(_Order(context.inputs[key].cold("order"), align(chain, key, context)))
         rows, held = dense_features(base), None
-        for (key, hops), order in zip(work, orders, strict=True):
+        for number, ((key, hops), order) in enumerate(zip(work, orders, strict=True)):
             placed = None
-            if held or context.inputs[key].key != base.key:
-                placed = reorder(rows, held, order, RawArray.create(tasks.scratch / "placed", rows.shape, rows.dtype))
-            rows = _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]}))
+            with tasks.scope(f"graph {number}"):
+                if held or context.inputs[key].key != base.key:
+                    placed = RawArray.create(tasks.scratch / "placed", rows.shape, rows.dtype)
+                    reorder(rows, held, order, placed)
+                rows = _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]}))
             held = order
             if placed is not None:
                 placed.delete()

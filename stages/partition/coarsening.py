@@ -36,9 +36,11 @@ def coarsen(tasks: Tasks, finest: Level, limits: Limits, seed: int) -> tuple[lis
     cap = min(FIRST_CAP, widest)
     while (level := levels[-1]).nodes > enough:
         task = partial(_cluster, level, cap, stream(seed, len(levels)), tasks.scratch)
-        clusters, sizes = level.run(tasks, "clustering", task, BYTES_PER_NODE * level.nodes)
+        with tasks.scope(f"level {len(levels)}, cap {cap} of {widest}"):
+            clusters, sizes = level.run(tasks, "clustering", task, BYTES_PER_NODE * level.nodes)
         if len(sizes) <= STALLED * level.nodes:
-            levels.append(_contract(tasks, level, clusters, sizes))
+            with tasks.scope(f"level {len(levels)}"):
+                levels.append(_contract(tasks, level, clusters, sizes))
             maps.append(clusters)
         else:
             clusters.delete()

@@ -54,12 +54,13 @@ def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Co
     ranking.delete()
     if not bisected or parts == 1:
         _free(part_of, *levels[1:], *maps)
-        part_of = tasks.run_one("cutting", partial(_slice, order, parts, folder), fixed=limits.sweep_bytes, useful=0)
+        part_of = tasks.run_one("slicing", partial(_slice, order, parts, folder), fixed=limits.sweep_bytes, useful=0)
         levels, maps = [finest], []
     if 1 < parts < edges.nodes:
         for depth, (level, clusters) in reversed(list(enumerate(zip(levels, [*maps, None], strict=True)))):
             task = partial(_refine, level, clusters, part_of, limits, stream(seed, 2, depth), folder)
-            coarse, part_of = part_of, level.run(tasks, "refining", task, limits.sweep_bytes)
+            with tasks.scope(f"level {depth}"):
+                coarse, part_of = part_of, level.run(tasks, "refining", task, limits.sweep_bytes)
             _free(coarse, clusters, level if depth else None)
     if finest.graph is not edges:
         finest.delete()
@@ -78,7 +79,7 @@ def _free(*spills: DiskArray | Level | None) -> None:
 
 def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:
     """Use the stored edges as they are, unless they go one way or repeats make a row longer than a block."""
-    if symmetric and tasks.run_one("counting rows", partial(longest_row, edges.offsets), useful=0) <= edges.nodes:
+    if symmetric and tasks.run_one("checking rows", partial(longest_row, edges.offsets), useful=0) <= edges.nodes:
         return Level(edges)
     rules = Rules(edges.nodes, weighted=False, merge=True, mirror=not symmetric)
     entries = sort_entries(tasks, "reverse edges", edges.shares(tasks), rules, expected=edges.edges)

@@ -7,15 +7,16 @@ sources, and their weights add in float64 in that order, so the outcome is the s
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
 from numba import boolean, float32, float64, int32, int64
 
-from outcrop.pipeline.base.sizes import ranges, round_up
+from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.pipeline.tasks.task_graph import Task
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.sort.runs import (
     END,
@@ -43,6 +44,9 @@ class Rules:
     merge: bool = False  # repeats become one entry, and their weights add
     mirror: bool = False  # add each entry's reverse, loops excepted; when merging, a pair keeps its larger weight
     drop_loops: bool = False
+
+    def first_key(self, row: int) -> int:
+        return row * self.width * 2
 
 
 @dataclass(frozen=True)
@@ -81,43 +85,57 @@ class SortedEntries:
                 np.add.at(offsets, rows - (low - 1), counts)
         return np.cumsum(offsets, out=offsets)
 
-    def delete_rows(self) -> None:
-        """Free what only `offsets` reads."""
-        for segment in self.segments:
-            segment.rows.delete()
-            segment.counts.delete()
+    @property
+    def row_spills(self) -> list[DiskArray]:
+        """The spills that only `offsets` reads."""
+        return [array for segment in self.segments for array in (segment.rows, segment.counts)]
 
     def delete(self) -> None:
-        self.delete_rows()
-        for segment in self.segments:
-            segment.columns.delete()
-            segment.weights.delete()
+        for array in (*self.row_spills, *self.columns, *(segment.weights for segment in self.segments)):
+            array.delete()
 
 
 def task_count(tasks: Tasks, entries: int) -> int:
     return max(1, min(round_up(entries // MOST_PER_TASK + 1, tasks.width), entries // LEAST_PER_TASK))
 
 
-def sort_entries(
+def task_ranges(tasks: Tasks, length: int, entries: int) -> list[tuple[int, int]]:
+    """Cut [0, length) into a range for each task, where the whole is as much work as sorting `entries`."""
+    return list(ranges(0, length, max(1, ceil_div(length, task_count(tasks, entries)))))
+
+
+def add_sort(
     tasks: Tasks, label: str, sources: Sequence[EntrySource], rules: Rules, *, expected: int, fixed: int = 0
-) -> SortedEntries:
-    """Sort about `expected` entries, from sources that each hold `fixed` bytes besides their batches."""
+) -> dict[tuple[int, int], Task[Segment]]:
+    """Write the sorted runs, and declare the task that merges each range of keys.
+
+    There are about `expected` entries, from sources that each hold `fixed` bytes besides their batches. The merges
+    cannot be declared sooner: the runs' keys decide their ranges, and the number of runs decides their memory.
+    """
     useful = 4 * expected * sorting_bytes(rules.weighted) * (1 + rules.mirror)
     writers = [partial(_write_runs, source, rules, tasks.scratch) for source in sources]
     runs = list(chain.from_iterable(tasks.run(f"sorting {label}", writers, fixed=fixed, useful=useful)))
 
-    count = task_count(tasks, sum(len(run.keys) for run in runs))
-    while len(runs) > (fan_in := tasks.even_room() // ROOM_PER_RUN):
-        groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
-        old, runs = runs, tasks.run(f"combining {label}", groups, least=fan_in * ROOM_PER_RUN)
-        for run in old:
-            run.delete()
+    segments = task_count(tasks, sum(len(run.keys) for run in runs))
+    for number in count():
+        with tasks.scope(f"round {number}"):
+            if len(runs) <= (fan_in := tasks.even_room(f"combining {label}") // ROOM_PER_RUN):
+                break
+            groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
+            runs = tasks.run(f"combining {label}", groups, least=fan_in * ROOM_PER_RUN, frees=runs)
 
-    mergers = [partial(_write_segment, runs, low, high, rules, tasks.scratch) for low, high in key_ranges(runs, count)]
-    segments = tasks.run(f"merging {label}", mergers, least=len(runs) * ROOM_PER_RUN, useful=useful)
-    for run in runs:
-        run.delete()
-    return SortedEntries(segments)
+    spans = key_ranges(runs, segments)
+    mergers = [partial(_write_segment, runs, *span, rules, tasks.scratch) for span in spans]
+    merges = tasks.add(f"merging {label}", mergers, least=len(runs) * ROOM_PER_RUN, useful=useful, frees=runs)
+    return dict(zip(spans, merges, strict=True))
+
+
+def sort_entries(
+    tasks: Tasks, label: str, sources: Sequence[EntrySource], rules: Rules, *, expected: int, fixed: int = 0
+) -> SortedEntries:
+    """Sort as `add_sort` does, and wait for the merges."""
+    merges = add_sort(tasks, label, sources, rules, expected=expected, fixed=fixed)
+    return SortedEntries(tasks.wait(list(merges.values())))
 
 
 def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> list[Run]:
