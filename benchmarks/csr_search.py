@@ -1,9 +1,9 @@
-"""The search of `outcrop.stages.bfs.levels` on the same tiles as CSR, with an offset for every row of every band."""
+"""The search of `outcrop.stages.bfs.search_kernels` on the same tiles as CSR, with an offset for every row of every band."""
 
 import numba
 import numpy as np
 
-from outcrop.stages.bfs.levels import AHEAD, MOST_COUNTED, NONE, ONE, PULL, is_set, settle
+from outcrop.stages.bfs.search_kernels import AHEAD, MOST_COUNTED, NONE, ONE, PULL, is_set, settle
 from outcrop.stages.graph.jit.intrinsics import popcount, prefetch
 
 compiled = numba.njit(nogil=True, error_model="numpy", _nrt=False)

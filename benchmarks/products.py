@@ -33,8 +33,8 @@ def with_scipy(folder: Path) -> float:
 def loaded_first(recipe: str, rows: str) -> None:
     """Run as `outcrop run --json` does, with the libraries in already. Unless `rows` is 0, every block has so many."""
     import outcrop.pipeline.execution.stage_runner
-    import outcrop.stages.multiply.multiplying  # noqa: F401
-    from outcrop.stages.multiply.blocks import Product, Span
+    import outcrop.stages.multiply.run_multiply  # noqa: F401
+    from outcrop.stages.multiply.product_task import Product, Span
 
     if int(rows):
         Product._cut = lambda self, device, low, high: (Span(*span, False) for span in ranges(low, high, int(rows)))

@@ -15,7 +15,7 @@ from scipy.sparse import csgraph
 from outcrop.pipeline import open_store
 from outcrop.pipeline.base.sizes import GIB, ceil_div, format_bytes
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs import levels
+from outcrop.stages.bfs import search_kernels
 from outcrop.stages.graph.tiles import Strip, Tiles
 
 ROOTS = 64
@@ -85,19 +85,19 @@ def graph500(folder: Path, scale: int, factor: float) -> list[Row]:
 
     tiles, (offsets, width), positions = Tiles(result, "in", False, 1 << 16), as_csr(edges, order, 2), np.argsort(order)
     starts, columns = (array.read() for array in tiles.arrays)
-    side = levels.Side.of(tiles.index).holding(
+    side = search_kernels.Side.of(tiles.index).holding(
         Strip(tiles.index, 0, 0, 0, *(a.view(np.uint8) for a in (starts, columns, starts[:0])))
     )
-    ways = (levels.search, side, side), (csr_search.search, offsets, columns, width)
+    ways = (search_kernels.search, side, side), (csr_search.search, offsets, columns, width)
     seconds = np.empty((len(roots) + 1, 2))
     for number, root in enumerate(positions[[roots[0], *roots]]):  # the first compiles
-        states = [levels.State.clear(len(order)) for _ in ways]
+        states = [search_kernels.State.clear(len(order)) for _ in ways]
         for state in states:
             state.levels[:] = state.queue[:] = 0
         seconds[number] = [timed(*way, state, root) for way, state in zip(ways, states, strict=True)]
         assert np.array_equal(states[0].parents, states[1].parents)
     asked = np.random.default_rng(0).integers(len(order), size=1 << 24, dtype=np.int32)
-    lookups = (levels.total_degree, side), (csr_search.total_degree, offsets)
+    lookups = (search_kernels.total_degree, side), (csr_search.total_degree, offsets)
     assert len({call(each, asked, 1) for call, each in lookups}) == 1
     ours, theirs = (min(timed(*each, asked, 1) for _ in range(3)) / len(asked) for each in lookups)
     (quick, slow), sizes = seconds[1:].sum(0), done["tiles"]["metrics"]

@@ -13,9 +13,9 @@ from scipy.sparse import csgraph
 
 from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs import running
-from outcrop.stages.bfs.levels import BATCH, Side, total_degree
-from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs import run_bfs
+from outcrop.stages.bfs.search_kernels import BATCH, Side, total_degree
+from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.hardware import Hardware
 
@@ -96,9 +96,9 @@ def test_a_stopped_run_keeps_the_trees_that_other_threads_wrote(tmp_path, monkey
     table, _ = searched(tmp_path, stages, roots=roots)
     stream_on_the_cpu(monkeypatch)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(running, "copy_joined", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(run_bfs, "copy_joined", Mock(side_effect=KeyboardInterrupt))
         searched(tmp_path, stages, roots=roots)
-    monkeypatch.delattr(running, "CpuTree")
+    monkeypatch.delattr(run_bfs, "CpuTree")
     assert searched(tmp_path, stages, roots=roots)[0] == table
 
 

@@ -18,7 +18,10 @@ from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.verification import verify
 from outcrop.stages.kernels.hardware import Hardware
-from outcrop.stages.multiply import Multiply, blocks, multiplying, needs
+from outcrop.stages.multiply import Multiply
+from outcrop.stages.multiply import product_task
+from outcrop.stages.multiply import run_multiply
+from outcrop.stages.multiply import product_memory
 from outcrop.stages.multiply.chain import Chain
 
 NODES = 400
@@ -96,7 +99,7 @@ def assert_equal(found, expected):
 
 
 def squeeze(patch, block, cache):
-    patch.setattr(needs, "share", lambda *_: needs.Shares(1 << 20, 2, block, cache))
+    patch.setattr(product_memory, "share", lambda *_: product_memory.Shares(1 << 20, 2, block, cache))
 
 
 @settings(max_examples=25)
@@ -131,7 +134,7 @@ def test_rows_too_long_for_a_block_or_for_the_cache(world, monkeypatch):
 
 def test_whole_spills_become_chunks(world, monkeypatch):
     folder, stages, matrices, _ = world
-    for module in (blocks, multiplying):
+    for module in (product_task, run_multiply):
         monkeypatch.setattr(module, "CHUNK_ENTRIES", 1024)
     linked, link = [], RawArray.link
     monkeypatch.setattr(RawArray, "link", lambda *given: linked.append(link(*given)) or linked[-1])
@@ -144,11 +147,11 @@ def test_whole_spills_become_chunks(world, monkeypatch):
 
 def test_a_stopped_run_keeps_the_spills_that_other_threads_wrote(world, monkeypatch):
     folder, stages, matrices, _ = world
-    monkeypatch.setattr(blocks, "CHUNK_ENTRIES", 1024)
+    monkeypatch.setattr(product_task, "CHUNK_ENTRIES", 1024)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(multiplying, "copy_joined", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(run_multiply, "copy_joined", Mock(side_effect=KeyboardInterrupt))
         multiplied(folder, stages, factors=["b", "a"])
-    monkeypatch.delattr(blocks, "CpuRows")
+    monkeypatch.delattr(product_task, "CpuRows")
     assert_equal(multiplied(folder, stages, factors=["b", "a"])[0], matrices["b"].tocsr() @ matrices["a"].tocsr())
 
 

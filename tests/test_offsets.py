@@ -25,7 +25,7 @@ from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tile_writer
-from outcrop.stages.bfs.trees import CpuTree
+from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.generate import Generate, generator
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
@@ -44,9 +44,9 @@ from outcrop.stages.io.ids.node_set import NodeSet
 from outcrop.stages.kernels.cpu import bcsr, halos
 from outcrop.stages.kernels.cpu import device as cpu
 from outcrop.stages.kernels.device import Dropout, SparseRows
-from outcrop.stages.multiply.accumulating import Block, Held
-from outcrop.stages.multiply.blocks import CpuRows
-from outcrop.stages.partition.sweeping import Blocks, Level
+from outcrop.stages.multiply.row_kernels import Block, Held
+from outcrop.stages.multiply.product_task import CpuRows
+from outcrop.stages.partition.level import Blocks, Level
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares
 from outcrop.stages.runtime.scan import host_edges as edges

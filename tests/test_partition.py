@@ -10,7 +10,7 @@ from graphs import DATA, TINY, arrays_of, run_stages
 
 from outcrop.pipeline import InputError, open_store
 from outcrop.stages.partition import refinement
-from outcrop.stages.partition.exchanging import exchange
+from outcrop.stages.partition.fiduccia_mattheyses import exchange
 from outcrop.stages.partition.sketch import Sketch
 
 METIS = {"pubmed": 1.64, "amazon-computers": 4.76, "com-dblp": 1.64}  # expansion with 32 parts, undirected

@@ -22,12 +22,17 @@ from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs import Bfs, gpu_searches, running
-from outcrop.stages.bfs.needs import LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs import Bfs
+from outcrop.stages.bfs import gpu_searches
+from outcrop.stages.bfs import run_bfs
+from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph import parallel_spool
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import Launcher
-from outcrop.stages.multiply import Multiply, blocks, multiplying, needs
+from outcrop.stages.multiply import Multiply
+from outcrop.stages.multiply import product_task
+from outcrop.stages.multiply import run_multiply
+from outcrop.stages.multiply import product_memory
 
 CUDA = {"device": "cuda"}
 SEARCHED, MULTIPLIED, TAIL = 3000, 2600, 30
@@ -131,7 +136,7 @@ def place_tiles(patch, tier, batch):
 @pytest.mark.parametrize("tier", ["gpu", "host", "disk"])
 def test_trees_are_scipys_in_any_order(network, any_order, monkeypatch, tier):
     place_tiles(monkeypatch, tier, 500)
-    for module in (gpu_searches, running):
+    for module in (gpu_searches, run_bfs):
         monkeypatch.setattr(module, "CHUNK_ROWS", 1024)
     network([0, SEARCHED - 1, 5])
 
@@ -190,8 +195,8 @@ def square(tmp_path_factory):
 
 
 def squeeze(patch, block, cache):
-    patch.setattr(needs, "share", lambda *_: needs.Shares(MIB, 1, block, cache))
-    for module in (blocks, multiplying):
+    patch.setattr(product_memory, "share", lambda *_: product_memory.Shares(MIB, 1, block, cache))
+    for module in (product_task, run_multiply):
         patch.setattr(module, "CHUNK_ENTRIES", 4096)
 
 
@@ -204,14 +209,14 @@ def test_products_are_scipys_in_any_order(square, any_order, monkeypatch, block,
 def test_the_host_holds_one_long_row_at_a_time(square, simulated, monkeypatch):
     squeeze(monkeypatch, 64 * KIB, 200)
     monkeypatch.setattr(parallel_spool, "Threads", LateThread)
-    made, make = [], blocks.Product.make
+    made, make = [], product_task.Product.make
 
     def watched(*given):
         assert all(row() is None for row in made)
         made.append(weakref.ref((rows := make(*given)).columns.base))
         return rows
 
-    monkeypatch.setattr(blocks.Product, "make", watched)
+    monkeypatch.setattr(product_task.Product, "make", watched)
     square()
     assert len(made) > 1
 

@@ -14,7 +14,7 @@ from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
 from outcrop.stages.base.table_stage import TableStage
-from outcrop.stages.bfs.needs import Needs
+from outcrop.stages.bfs.search_memory import Needs
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.io.formats.file_keys import File, ids_or_file
@@ -74,18 +74,18 @@ class Bfs(TableStage):
         )
 
     def load(self) -> Callable[..., Any]:
-        import outcrop.stages.bfs.table  # noqa: F401
-        from outcrop.stages.bfs.running import bfs
+        import outcrop.stages.bfs.tree_table  # noqa: F401
+        from outcrop.stages.bfs.run_bfs import bfs
 
         return bfs
 
     def export(self, result: Result, to: Export) -> None:
-        from outcrop.stages.bfs.table import write_trees
+        from outcrop.stages.bfs.tree_table import write_trees
 
         write_trees(result, to)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
-        from outcrop.stages.bfs.checks import compare_with_scipy
+        from outcrop.stages.bfs.search_check import compare_with_scipy
 
         yield compare_with_scipy(resources, folder)

@@ -12,9 +12,9 @@ from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
-from outcrop.stages.bfs.needs import BUFFERS
-from outcrop.stages.bfs.running import CHUNK_ROWS, Found, Searches
-from outcrop.stages.bfs.trees import Reader, search_by_blocks
+from outcrop.stages.bfs.search_memory import BUFFERS
+from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
+from outcrop.stages.bfs.cpu_tree import Reader, search_by_blocks
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 

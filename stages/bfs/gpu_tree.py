@@ -11,8 +11,8 @@ import torch
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
-from outcrop.stages.bfs.levels import PULL
-from outcrop.stages.bfs.needs import BUFFERS, CHUNK, ROW_BYTES, chunk_list_bytes
+from outcrop.stages.bfs.search_kernels import PULL
+from outcrop.stages.bfs.search_memory import BUFFERS, CHUNK, ROW_BYTES, chunk_list_bytes
 from outcrop.stages.graph.tiles import Index, Strip
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields
 from outcrop.stages.kernels.cuda.outbox import Outbox

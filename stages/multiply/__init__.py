@@ -88,12 +88,12 @@ class Multiply(GraphStage, TableStage):
 
     def load(self) -> Callable[..., Any]:
         if self.to:
-            import outcrop.stages.multiply.table  # noqa: F401
+            import outcrop.stages.multiply.product_table  # noqa: F401
         if self.propagates:
             from outcrop.stages.multiply.propagation import propagate
 
             return propagate
-        from outcrop.stages.multiply.multiplying import multiply
+        from outcrop.stages.multiply.run_multiply import multiply
 
         return multiply
 
@@ -102,12 +102,12 @@ class Multiply(GraphStage, TableStage):
         return super().has_form(path) and is_written_as_ours(path)
 
     def export(self, result: Result, to: Export) -> None:
-        from outcrop.stages.multiply.table import write_edges, write_features
+        from outcrop.stages.multiply.product_table import write_edges, write_features
 
         (write_features if self.propagates else write_edges)(result, to)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:
-        from outcrop.stages.multiply.checks import compare_with_scipy
+        from outcrop.stages.multiply.product_check import compare_with_scipy
 
         yield compare_with_scipy(resources, folder)

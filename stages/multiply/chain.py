@@ -10,7 +10,8 @@ from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.multiply import Multiply, needs
+from outcrop.stages.multiply import Multiply
+from outcrop.stages.multiply import product_memory
 
 Tree = int | tuple["Tree", "Tree"]  # a factor's place in the chain, or a product
 WRITING = 4  # what an entry of a product costs, in multiplications
@@ -93,14 +94,14 @@ class Chain:
             MOST_GROWTH * sum(graph.edges for graph in self.graphs),
             self.nodes * (self.stage.top_k or self.nodes),
         )
-        shares = needs.share(
+        shares = product_memory.share(
             buffers - LEAST_ROOM, resources.thread_count(), self.nodes, right.edges, 8, resources.names_gpu
         )
         gpu = resources.names_gpu and not resources.cluster and choose_device(resources).gpu
         return Estimate(
             self.product_facts(int(edges), len(set(self.stage.factors)) == 1).with_(),
             schedule=f"{self.spelt(tree)} on {'a GPU' if resources.names_gpu else 'the CPU'}; the size is a guess",
-            least_buffers=max(needs.least_bytes(self.facts[self.base].sure_nodes), self.aligning_bytes) + LEAST_ROOM,
+            least_buffers=max(product_memory.least_bytes(self.facts[self.base].sure_nodes), self.aligning_bytes) + LEAST_ROOM,
             buffers=min(buffers, shares.size + 64 * MIB),
             store_bytes=(size := 8 * (int(edges) + self.nodes)),
             scratch_bytes=size,

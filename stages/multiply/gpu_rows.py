@@ -19,9 +19,9 @@ from outcrop.pipeline.base.sizes import ceil_div, round_up
 from outcrop.pipeline.memory.transfers import Transfer
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher
 from outcrop.stages.kernels.cuda.outbox import Outbox
-from outcrop.stages.multiply.accumulating import Block, Held, Rows, Sums
-from outcrop.stages.multiply.blocks import CpuRows, Pruning, overflow_error
-from outcrop.stages.multiply.needs import BLOCKS_PER_LANE
+from outcrop.stages.multiply.row_kernels import Block, Held, Rows, Sums
+from outcrop.stages.multiply.product_task import CpuRows, Pruning, overflow_error
+from outcrop.stages.multiply.product_memory import BLOCKS_PER_LANE
 
 KERNELS = Path(__file__).parent
 BUFFERS, TABLES = 2, 4  # the GPU has room for so many blocks, and for so many times a block's bytes as tables

@@ -13,7 +13,7 @@ from outcrop.pipeline.stage.protocol import Estimate, Facts
 from outcrop.pipeline.stage.report_content import Entry, Section
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.partition import reporting
+from outcrop.stages.partition import quality_report
 from outcrop.stages.partition.limits import Limits
 
 NODES_PER_PART = 16384
@@ -57,4 +57,4 @@ class Partition(GraphStage):
 
     @classmethod
     def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
-        return reporting.sections(entries)
+        return quality_report.sections(entries)

@@ -6,9 +6,9 @@ Halving goes on inside each part, so the order in which the nodes end up keeps n
 import numpy as np
 
 from outcrop.stages.graph.jit.rng import stream
-from outcrop.stages.partition.exchanging import exchange
+from outcrop.stages.partition.fiduccia_mattheyses import exchange
 from outcrop.stages.partition.limits import SKETCH_COPIES
-from outcrop.stages.partition.propagation import cluster
+from outcrop.stages.partition.label_propagation import cluster
 from outcrop.stages.partition.sketch import Sketch
 
 SMALLEST = 48  # nodes at which a bisection stops coarsening

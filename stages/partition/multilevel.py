@@ -20,12 +20,12 @@ from outcrop.stages.graph.permutation import ascending, inverse
 from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 from outcrop.stages.partition import Partition
 from outcrop.stages.partition.bisection import bisect_recursively
-from outcrop.stages.partition.coarsening import coarsen
+from outcrop.stages.partition.hierarchy import coarsen
 from outcrop.stages.partition.limits import Limits
 from outcrop.stages.partition.quality import measure
 from outcrop.stages.partition.refinement import refine
 from outcrop.stages.partition.sketch import load_sketch
-from outcrop.stages.partition.sweeping import SPARE, SWEEP_ROOM, Blocks, Level
+from outcrop.stages.partition.level import SPARE, SWEEP_ROOM, Blocks, Level
 
 LEAST_PER_PART = 3  # nodes of the sketch; with fewer, parts are cut evenly from the order of the finest level
 

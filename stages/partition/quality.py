@@ -13,7 +13,7 @@ from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.graph.sort.runs import NO_VALUES
-from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks, Level
+from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks, Level
 
 
 def measure(tasks: Tasks, graph: Adjacency, finest: Level, part_of: DiskArray, parts: int) -> dict[str, float]:

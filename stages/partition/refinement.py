@@ -16,7 +16,7 @@ from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
 from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
-from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Blocks
+from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks
 
 LEAST_WARM_SWEEPS, MOST_WARM_SWEEPS = 3, 16
 WARM_ENTRIES = 1 << 25  # between those bounds, a level's warm sweeps read about this many

@@ -8,7 +8,7 @@ from numba import float32, int32, int64
 
 from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.partition.sweeping import Block, Level
+from outcrop.stages.partition.level import Block, Level
 
 ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it
 

@@ -11,7 +11,7 @@ from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import joined_batches
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.multiply.accumulating import HELD, Held
+from outcrop.stages.multiply.row_kernels import HELD, Held
 
 Piece = tuple[int, int, np.ndarray, np.ndarray]  # its first row and first entry, and the columns and weights
 

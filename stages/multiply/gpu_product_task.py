@@ -9,12 +9,12 @@ from outcrop.pipeline.memory.transfers import Transfer, wait_all
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 from outcrop.stages.kernels.hardware import Hardware
-from outcrop.stages.multiply import blocks
-from outcrop.stages.multiply.accumulating import Rows
-from outcrop.stages.multiply.blocks import BYTES_PER_ROW, Part, Product
+from outcrop.stages.multiply import product_task
+from outcrop.stages.multiply.row_kernels import Rows
+from outcrop.stages.multiply.product_task import BYTES_PER_ROW, Part, Product
 from outcrop.stages.multiply.gpu_rows import BUFFERS, KERNELS, TABLES, GpuRows, row_bytes
-from outcrop.stages.multiply.needs import LEAST_CACHE
-from outcrop.stages.multiply.right import Right
+from outcrop.stages.multiply.product_memory import LEAST_CACHE
+from outcrop.stages.multiply.right_factor import Right
 
 LEAST_BLOCK = 32 * KIB
 
@@ -26,7 +26,7 @@ def run_on_gpu(product: Product, low: int, high: int, room: int) -> Part:
         right = Right(product.right, cache, product.shares.block // 16)
         device = GpuRows(gpu, right.held, min(block, _whole_bytes(product, low, high)), product.pruning)
         spools = [
-            stack.enter_context(ParallelSpool(product.folder, dtype, room // share, blocks.CHUNK_ENTRIES))
+            stack.enter_context(ParallelSpool(product.folder, dtype, room // share, product_task.CHUNK_ENTRIES))
             for dtype, share in ((np.int32, 8), (np.int32, 3), (np.float32, 3))
         ]
 

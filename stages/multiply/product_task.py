@@ -22,10 +22,10 @@ from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.multiply import accumulating
-from outcrop.stages.multiply.accumulating import SPARE, Block, Held, Rows, Sums
-from outcrop.stages.multiply.needs import Shares
-from outcrop.stages.multiply.right import Right, read_entries
+from outcrop.stages.multiply import row_kernels
+from outcrop.stages.multiply.row_kernels import SPARE, Block, Held, Rows, Sums
+from outcrop.stages.multiply.product_memory import Shares
+from outcrop.stages.multiply.right_factor import Right, read_entries
 
 BYTES_PER_ROW = 32
 CHUNK_ENTRIES = 1 << 21  # of a stored product. The first task's spills, which alone line up with them, become chunks
@@ -82,16 +82,16 @@ class CpuRows:
 
     def multiply(self, block: Block) -> Rows:
         out = _empty_rows(len(block.bounds), int(np.minimum(block.bounds, self.nodes).sum()))
-        return _first(out, accumulating.multiply_rows(block, self._right, self._own.sums, out))
+        return _first(out, row_kernels.multiply_rows(block, self._right, self._own.sums, out))
 
     def multiply_long(self, left: Adjacency, row: int, right: Right) -> Rows:
         scales, sums = np.zeros(self.nodes), self._own.sums
         for _, columns, weights in left.entries(self.block, *left.offsets.read(row, row + 2).tolist()):
             np.add.at(scales, columns, weights.astype(np.float64) if len(weights) else 1.0)
         for piece in right.pieces(scales):
-            accumulating.add_piece(right.held.offsets, *piece, scales, sums)
+            row_kernels.add_piece(right.held.offsets, *piece, scales, sums)
         out = _empty_rows(1, self.nodes)
-        out.lengths[0] = accumulating.take_sums(sums, out, 0)
+        out.lengths[0] = row_kernels.take_sums(sums, out, 0)
         return _first(out, out.lengths[0])
 
 
@@ -117,7 +117,7 @@ class Product:
 
     def run(self, low: int, high: int, room: int) -> Part:
         if self.resources.names_gpu:
-            from outcrop.stages.multiply.gpu_blocks import run_on_gpu
+            from outcrop.stages.multiply.gpu_product_task import run_on_gpu
 
             return run_on_gpu(self, low, high, room)
         starts = (partial(Spool, self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32))
@@ -169,4 +169,4 @@ class Product:
             raise overflow_error()
         if (pruning := self.pruning) == Pruning(device.nodes):
             return rows
-        return _first(rows, accumulating.prune(rows, rows.weights.view(np.int32), pruning.least, pruning.most))
+        return _first(rows, row_kernels.prune(rows, rows.weights.view(np.int32), pruning.least, pruning.most))

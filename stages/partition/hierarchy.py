@@ -15,8 +15,8 @@ from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
-from outcrop.stages.partition.propagation import cluster
-from outcrop.stages.partition.sweeping import AHEAD, SPARE, Blocks, Level
+from outcrop.stages.partition.label_propagation import cluster
+from outcrop.stages.partition.level import AHEAD, SPARE, Blocks, Level
 
 FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
 CLUSTERS_PER_PART = 8  # at least, so that parts can be balanced; more would split communities

@@ -10,9 +10,9 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.stages.bfs import levels
-from outcrop.stages.bfs.levels import Side, State
-from outcrop.stages.bfs.needs import BATCH_BYTES
+from outcrop.stages.bfs import search_kernels
+from outcrop.stages.bfs.search_kernels import Side, State
+from outcrop.stages.bfs.search_memory import BATCH_BYTES
 from outcrop.stages.graph.tiles import Index, Strip, Tiles
 
 BATCH_ROWS = BATCH_BYTES // 3 // 12
@@ -35,21 +35,21 @@ class CpuTree:
         self._spans: dict[int, tuple[int, int]] = {}  # of the queue, by block
 
     def search(self, outward: Strip, inward: Strip, root: int) -> int:
-        return int(levels.search(self._sides[0].holding(outward), self._sides[1].holding(inward), self._state, root))
+        return int(search_kernels.search(self._sides[0].holding(outward), self._sides[1].holding(inward), self._state, root))
 
     def start(self, root: int) -> None:
         self._state.parents[root] = self._state.queue[0] = root
         self._high, self._filled = 0, 1
 
     def cross(self, strip: Strip, block: int, pulls: bool) -> None:
-        low, kernel = block * self._rows, levels.pull if pulls else levels.push
+        low, kernel = block * self._rows, search_kernels.pull if pulls else search_kernels.push
         span = (low, min(low + self._rows, len(self._state.parents))) if pulls else self._spans[block]
         self._filled = kernel(self._sides[pulls].holding(strip), strip.band, self._state, *span, self._filled)
 
     def settle(self, level: int) -> dict[int, int]:
         low, self._high, queue, self._spans = self._high, self._filled, self._state.queue, {}
         queue[low : self._high].sort()
-        levels.settle(self._state, low, self._high, level)
+        search_kernels.settle(self._state, low, self._high, level)
         while low < self._high:
             block = int(queue[low]) // self._rows
             last = np.int32(min((block + 1) * self._rows, len(queue)))
@@ -60,7 +60,7 @@ class CpuTree:
         """Yield rows of (node, level, parent) by position, each valid until the next, and clear the tree."""
         word, out = 0, np.empty((BATCH_ROWS, 3), np.int32)
         while word < len(self._state.visited):
-            word, count = levels.take_reached(self._state, order, word, out)
+            word, count = search_kernels.take_reached(self._state, order, word, out)
             yield out[:count]
 
 
@@ -113,7 +113,7 @@ def search_by_blocks(tree: Tree, reader: Reader, outward: Tiles, inward: Tiles, 
     while frontier := tree.settle(level):
         for block, count in frontier.items():
             found[block], left = found[block] + count, left - count
-        if pulls := levels.PULL * sum(frontier.values()) > left + nodes // 8:
+        if pulls := search_kernels.PULL * sum(frontier.values()) > left + nodes // 8:
             ends = ((block * rows, min(block * rows + rows, nodes) - 1) for block in frontier)
             bands = tuple(sorted({band for low, last in ends for band in range(low // width, last // width + 1)}))
             wanted: list[Wanted] = [(inward, block, bands) for block in np.flatnonzero(found < sizes).tolist()]

@@ -24,8 +24,8 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs
-from outcrop.stages.bfs.needs import BUFFERS, LEAST_BUFFER, Needs, Shares
-from outcrop.stages.bfs.trees import CpuTree, Reader, search_by_blocks
+from outcrop.stages.bfs.search_memory import BUFFERS, LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs.cpu_tree import CpuTree, Reader, search_by_blocks
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.facts import GraphFacts

@@ -10,10 +10,10 @@ from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Finding
 from outcrop.stages.kernels.cuda.launcher import task_gpu
-from outcrop.stages.multiply.accumulating import Block, Held, Rows
-from outcrop.stages.multiply.blocks import CpuRows, Pruning
+from outcrop.stages.multiply.row_kernels import Block, Held, Rows
+from outcrop.stages.multiply.product_task import CpuRows, Pruning
 from outcrop.stages.multiply.gpu_rows import KERNELS, GpuRows
-from outcrop.stages.multiply.right import paged
+from outcrop.stages.multiply.right_factor import paged
 
 NODES, ROWS = 9000, 60
 

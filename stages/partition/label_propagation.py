@@ -8,7 +8,7 @@ from numba import float32, int32, int64
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64
-from outcrop.stages.partition.sweeping import AHEAD, BLOCK, Block
+from outcrop.stages.partition.level import AHEAD, BLOCK, Block
 
 SWEEPS = 8
 SETTLED = 0.05  # stop once a sweep moves less than this share of the nodes
