@@ -1,4 +1,4 @@
-"""The search of `outcrop.stages.bfs.search_kernels` on the same tiles as CSR, with an offset for every row of every band."""
+"""The search of `bfs.search_kernels` on the same tiles as CSR, with an offset for every row of every band."""
 
 import numba
 import numpy as np

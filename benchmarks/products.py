@@ -13,7 +13,7 @@ from harness import Watched, preprocessing, report, run_recipe, watch, write_rec
 from scipy import sparse
 
 from outcrop.pipeline import open_store, run
-from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes, ranges
+from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes
 
 SQUARE = {"square": {"use": "multiply", "factors": ["tiles", "tiles"]}}
 RMAT = {"use": "generate", "kind": "rmat", "nodes": 1 << 18, "edges": 1_400_000, "undirected": True}
@@ -34,10 +34,10 @@ def loaded_first(recipe: str, rows: str) -> None:
     """Run as `outcrop run --json` does, with the libraries in already. Unless `rows` is 0, every block has so many."""
     import outcrop.pipeline.execution.stage_runner
     import outcrop.stages.multiply.run_multiply  # noqa: F401
-    from outcrop.stages.multiply.product_task import Product, Span
+    from outcrop.stages.multiply.product_task import Product
 
     if int(rows):
-        Product._cut = lambda self, device, low, high: (Span(*span, False) for span in ranges(low, high, int(rows)))
+        Product._cut = lambda self, device, low, high: self.left.cut(low, high, int(rows), 1 << 60)
     print(json.dumps({"stages": run(recipe, force=["square"])}))
 
 

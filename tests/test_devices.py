@@ -107,7 +107,11 @@ def raising(*_):
 
 def test_doctor_reports_every_check_whatever_fails(tmp_path, simulated, brief, monkeypatch):
     monkeypatch.setitem(CHECKS, "maximum", [raising])
-    for name in ("train.device_checks._speeds", "bfs.checks.compare_with_scipy", "sample.cuda.linking.translated"):
+    for name in (
+        "train.device_checks._speeds",
+        "bfs.search_check.compare_with_scipy",
+        "runtime.sampler.cuda.kernel_builder.translated",
+    ):
         monkeypatch.setattr(f"outcrop.stages.{name}", raising)
     result = doctor(tmp_path)
     answer = json.loads(result.stdout)

@@ -18,10 +18,7 @@ from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.verification import verify
 from outcrop.stages.kernels.hardware import Hardware
-from outcrop.stages.multiply import Multiply
-from outcrop.stages.multiply import product_task
-from outcrop.stages.multiply import run_multiply
-from outcrop.stages.multiply import product_memory
+from outcrop.stages.multiply import Multiply, product_memory, product_task, run_multiply
 from outcrop.stages.multiply.chain import Chain
 
 NODES = 400

@@ -44,8 +44,8 @@ from outcrop.stages.io.ids.node_set import NodeSet
 from outcrop.stages.kernels.cpu import bcsr, halos
 from outcrop.stages.kernels.cpu import device as cpu
 from outcrop.stages.kernels.device import Dropout, SparseRows
-from outcrop.stages.multiply.row_kernels import Block, Held
 from outcrop.stages.multiply.product_task import CpuRows
+from outcrop.stages.multiply.row_kernels import Block, Held
 from outcrop.stages.partition.level import Blocks, Level
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares
@@ -259,7 +259,7 @@ def test_search_kernels():
 
 def test_product_and_sparse_feature_kernels():
     offsets, columns, values = FAR + np.array([0, 2, 2]), far_in(np.int32([0, 1])), far_in(np.float32([3, 4]))
-    (device := CpuRows(2, 0)).start_lane()
+    (device := CpuRows(2, 0)).start_thread()
     device.hold(Held(offsets, offsets, columns, values))
     assert_array_equal(device.multiply(Block(offsets, columns, values, np.array([99, 0]))).weights, [9, 12])
     rows, out = SparseRows(offsets, 0, columns.view(np.uint8), values.view(np.uint8)), torch.empty(1, 1)

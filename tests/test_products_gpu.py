@@ -22,17 +22,12 @@ from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs import Bfs
-from outcrop.stages.bfs import gpu_searches
-from outcrop.stages.bfs import run_bfs
+from outcrop.stages.bfs import Bfs, gpu_searches, run_bfs
 from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph import parallel_spool
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import Launcher
-from outcrop.stages.multiply import Multiply
-from outcrop.stages.multiply import product_task
-from outcrop.stages.multiply import run_multiply
-from outcrop.stages.multiply import product_memory
+from outcrop.stages.multiply import Multiply, product_memory, product_task, run_multiply
 
 CUDA = {"device": "cuda"}
 SEARCHED, MULTIPLIED, TAIL = 3000, 2600, 30

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from uuid import uuid4
@@ -136,24 +136,6 @@ class Spool:
         self._buffer = np.empty(0, np.uint8)
         wrote(self._path, self._checksum.hexdigest())
         return Spill(self._path, self._dtype, (self._rows, *self._row_shape), self._checksum.hexdigest())
-
-
-class SplitSpool:
-    """Writes a spill for every `rows` rows. Those that turn out to be whole chunks of an array need no copying."""
-
-    def __init__(self, start: Callable[[], Spool], rows: int) -> None:
-        self._start, self._rows, self._spool, self._left, self._spills = start, rows, start(), rows, list[Spill]()
-
-    def append(self, rows: np.ndarray) -> None:
-        while len(rows) > self._left:
-            self._spool.append(rows[: self._left])
-            self._spills.append(self._spool.close())
-            rows, self._spool, self._left = rows[self._left :], self._start(), self._rows
-        self._spool.append(rows)
-        self._left -= len(rows)
-
-    def close(self) -> list[Spill]:
-        return [*self._spills, self._spool.close()]
 
 
 def spill(folder: Path, rows: np.ndarray, room: int) -> DiskArray:

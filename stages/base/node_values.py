@@ -25,7 +25,7 @@ def _read_rows(array: DiskArray, rows: np.ndarray) -> np.ndarray:
 
 
 class NodeValues:
-    """It holds the labels and the split, and those arrays of rows that fit `room`."""
+    """Holds the labels and the split. It holds targets and features too if they fit `room`, or reads them by row."""
 
     def __init__(self, graph: Result, room: float) -> None:
         self._facts = facts = GraphFacts(**graph.facts)
@@ -41,7 +41,7 @@ class NodeValues:
         return array[rows] if isinstance(array, np.ndarray) else _read_rows(array, np.asarray(rows))
 
     def of(self, rows: Index) -> dict[str, np.ndarray]:
-        """A slice needs every array to be held."""
+        """Return the values of some rows. A slice of rows is allowed only if every array is held."""
         found, kind = {}, self._facts.labels
         if "features" in self._arrays:
             stored = self._rows("features", rows)

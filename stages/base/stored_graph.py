@@ -10,6 +10,7 @@ from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.store.chunks import CHUNK_BYTES
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.base.node_values import NodeValues
+from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import dense_features
@@ -69,18 +70,16 @@ class Graph:
             ]
         )
 
-    def _edges(self) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        weights = (
-            self._result.raw("edge_weights").read().astype(np.float32, copy=False) if self._facts.weighted else None
-        )
-        return self._result.raw("edge_offsets").read(), self._result.raw("edge_sources").read(), weights
+    def _edges(self) -> CsrBlock:
+        edges = Adjacency.stored(self._result)
+        return edges.read(edges.span(0, edges.nodes))
 
     def to_scipy(self) -> Any:
         """Return the adjacency as a CSR array indexed [src, dst]."""
         from scipy import sparse
 
-        offsets, sources, weights = self._edges()
-        values = np.ones(len(sources), np.float32) if weights is None else weights
+        _, offsets, sources, weights = self._edges()
+        values = weights if self._facts.weighted else np.ones(len(sources), np.float32)
         return sparse.csc_array((values, sources, offsets), shape=(self._facts.nodes,) * 2).tocsr()
 
     def to_pyg(self) -> Any:
@@ -91,9 +90,9 @@ class Graph:
         import torch
         from torch_geometric.data import Data
 
-        offsets, sources, weights = self._edges()
+        _, offsets, sources, weights = self._edges()
         arrays = {"edge_index": np.stack([sources, np.repeat(np.arange(self._facts.nodes), np.diff(offsets))])}
-        if weights is not None:
+        if self._facts.weighted:
             arrays["edge_weight"] = weights
         if self._facts.members:
             arrays["group"] = self.groups

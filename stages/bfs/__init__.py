@@ -34,7 +34,7 @@ class Bfs(TableStage):
     roots: SerializeAsAny[int | tuple[int | str, ...] | File] = 1
     """A list or a file of ids; or how many to draw, first from the nodes that have an edge to another."""
     seed: Seed = 0
-    """For that draw."""
+    """The seed for drawing roots."""
 
     @field_validator("roots", mode="plain")
     @classmethod
@@ -56,7 +56,7 @@ class Bfs(TableStage):
         how = (
             "on a GPU"
             if resources.names_gpu
-            else f"{'in memory' if shares.kept else 'streamed'}, {shares.lanes} at a time"
+            else f"{'in memory' if shares.kept else 'streamed'}, {shares.threads} at a time"
         )
         finding = 0 if isinstance(self.roots, int) else graph.index_bytes
         # Searches from many roots may each reach few nodes, and must not be refused.

@@ -11,10 +11,10 @@ from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.store.result import Result
+from outcrop.stages.bfs.block_search import StripCache, search_by_blocks
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
-from outcrop.stages.bfs.search_memory import BUFFERS
 from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
-from outcrop.stages.bfs.cpu_tree import Reader, search_by_blocks
+from outcrop.stages.bfs.search_memory import BUFFERS
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 
@@ -35,8 +35,8 @@ def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:
         pinned = [array for tiles in {outward, inward} for array in tiles.arrays if buffer and work.shares.kept]
         if buffer:
             gpu.link.use_host(pool, pinned, 0)
-            reader = Reader([gpu.allocate(buffer) for _ in range(BUFFERS)], gpu.link)
-            search = partial(search_by_blocks, tree, reader, outward, inward, rows)
+            cache = StripCache([gpu.allocate(buffer) for _ in range(BUFFERS)], gpu.link)
+            search = partial(search_by_blocks, tree, cache, outward, inward, rows)
         else:
             for tiles in {outward, inward}:
                 tiles.keep(gpu.allocate, gpu.link)

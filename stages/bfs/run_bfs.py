@@ -24,8 +24,9 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs
+from outcrop.stages.bfs.block_search import StripCache, search_by_blocks
+from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.bfs.search_memory import BUFFERS, LEAST_BUFFER, Needs, Shares
-from outcrop.stages.bfs.cpu_tree import CpuTree, Reader, search_by_blocks
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.facts import GraphFacts
@@ -38,10 +39,10 @@ from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.io.ids.start_nodes import find_starts
 
 MOST_VISITS = 1 << 32  # roots times nodes, for one task, so that a crash loses minutes
-CHUNK_ROWS = 1 << 20  # of the stored trees. A GPU's spills have as many, so those of the first task become chunks
+CHUNK_ROWS = 1 << 20  # in a chunk of the stored trees. A GPU's spills have as many, so most need no copying
 
 # A tree, and the function that searches from a position and returns the last level.
-Lane = tuple[CpuTree, Callable[[int], int]]
+Searcher = tuple[CpuTree, Callable[[int], int]]
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def bfs(stage: Bfs, context: Context) -> Outcome:
     shares = needs.share(tasks.budget.free - LEAST_ROOM, min(each, tasks.threads_each), resources.names_gpu)
     work = Searches(source.path, roots, needs, shares, resources, tasks.scratch)
     calls = [partial(work.run, *span) for span in ranges(0, len(roots), each)]
-    useful = 2 * USEFUL_ROOM if resources.names_gpu else 4 * MIB * shares.lanes
+    useful = 2 * USEFUL_ROOM if resources.names_gpu else 4 * MIB * shares.threads
     done = tasks.run("searching", calls, fixed=shares.size, useful=useful, alone=True)
 
     trees, reached = [part for each in done for part in each.trees], [part for each in done for part in each.reached]
@@ -116,7 +117,7 @@ def _draw_roots(edges: Adjacency, count: int, seed: int, folder: Path, room: int
 
 @dataclass(frozen=True)
 class Searches:
-    """A task's description."""
+    """The task that searches from a range of the roots, in one process."""
 
     graph: Path
     roots: DiskArray
@@ -134,10 +135,10 @@ class Searches:
         with ExitStack() as stack:
             began, transfers = time.perf_counter(), Transfers(stack.enter_context(ScratchFile(self.folder)))
             order, positions = self.order(graph, low, high)
-            lanes = self._lanes(graph, stack.enter_context(closing(transfers)))
+            searchers = self._searchers(graph, stack.enter_context(closing(transfers)))
 
-            def work(lane: Lane, span: tuple[int, int]) -> tuple[DiskArray, DiskArray]:
-                (tree, search), rows = lane, Spool(self.folder, np.int32, room * 3 // 4 // len(lanes), (3,))
+            def work(searcher: Searcher, span: tuple[int, int]) -> tuple[DiskArray, DiskArray]:
+                (tree, search), rows = searcher, Spool(self.folder, np.int32, room * 3 // 4 // len(searchers), (3,))
                 trees = Spool(self.folder, np.int32, 2 * PAGE, (2,))
                 for roots in positions.batches(PAGE // 4, *span):
                     for root in roots.tolist():
@@ -149,9 +150,9 @@ class Searches:
                         trees.append(np.array([[order[root], count]]))
                 return trees.close(), rows.close()
 
-            spans = list(ranges(0, high - low, ceil_div(high - low, len(lanes))))
-            pool = stack.enter_context(Threads(len(lanes), "compute"))
-            calls = [partial(work, *each) for each in zip(lanes, spans, strict=False)]
+            spans = list(ranges(0, high - low, ceil_div(high - low, len(searchers))))
+            pool = stack.enter_context(Threads(len(searchers), "compute"))
+            calls = [partial(work, *each) for each in zip(searchers, spans, strict=False)]
             others = [pool.submit(call) for call in calls[1:]]
             trees, reached = zip(calls[0](), *(each.result() for each in others), strict=True)
             return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"])
@@ -168,13 +169,13 @@ class Searches:
         inward = Tiles(graph, "in", False, rows)
         return inward if self.needs.graph.symmetric else Tiles(graph, "out", False, rows), inward
 
-    def _lanes(self, graph: Result, transfers: Transfers) -> list[Lane]:
+    def _searchers(self, graph: Result, transfers: Transfers) -> list[Searcher]:
         shares, rows = self.shares, self.needs.block_rows(self.shares.buffer or LEAST_BUFFER)
         outward, inward = self.sides(graph, rows)
-        trees = [CpuTree(inward.nodes, rows, outward.index, inward.index) for _ in range(shares.lanes)]
+        trees = [CpuTree(inward.nodes, rows, outward.index, inward.index) for _ in range(shares.threads)]
         if shares.kept:
             for tiles in {outward, inward}:
                 tiles.keep(aligned_bytes, transfers)
             return [(tree, partial(tree.search, outward.whole(), inward.whole())) for tree in trees]
-        readers = (Reader([aligned_bytes(shares.buffer) for _ in range(BUFFERS)], transfers) for _ in trees)
-        return [(tree, partial(search_by_blocks, tree, next(readers), outward, inward, rows)) for tree in trees]
+        caches = (StripCache([aligned_bytes(shares.buffer) for _ in range(BUFFERS)], transfers) for _ in trees)
+        return [(tree, partial(search_by_blocks, tree, next(caches), outward, inward, rows)) for tree in trees]

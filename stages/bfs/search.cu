@@ -1,4 +1,4 @@
-// Breadth-first search on tiles; see levels.py. A level is three launches, and needs no number from the host:
+// Breadth-first search on tiles; see search_kernels.py. A level is three launches, and needs no number from the host:
 //
 //   cross         a thread stands for a node, which pushes or pulls. What a row has beyond CHUNK edges goes on a list
 //   cross_chunks  a warp takes each chunk on that list, so that a hub is spread over the GPU

@@ -13,8 +13,8 @@ from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Finding
-from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree
 from outcrop.stages.bfs.cpu_tree import CpuTree
+from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree
 from outcrop.stages.kernels.cpu.device import CpuKernels
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 from outcrop.stages.kernels.reference.inputs import strips_of

@@ -15,9 +15,9 @@ from outcrop.stages.graph.jit.intrinsics import column_at, lowest_bit, on_stack,
 from outcrop.stages.graph.tiles import Index, Strip
 
 NONE = np.iinfo(np.int32).max
-PULL = 14  # a level is pulled if its edges are over this share of those left
+PULL = 14  # a level is pulled if its edges are over 1/PULL of those left
 NEAR = 10  # the logarithm of the nodes that share an entry of `near`
-MOST_COUNTED = 4096  # nodes of a frontier, whose degrees stand for the rest
+MOST_COUNTED = 4096  # nodes whose degrees are looked up, to estimate a larger frontier's edges
 AHEAD = 8
 BATCH = 256  # nodes whose degrees are looked up together
 

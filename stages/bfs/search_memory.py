@@ -1,4 +1,4 @@
-"""How a search shares out its memory. The plan and the run both ask here."""
+"""How searches divide their memory. The estimate and the run use the same figures."""
 
 from dataclasses import dataclass
 
@@ -22,8 +22,8 @@ def chunk_list_bytes(edges: int) -> int:
 @dataclass(frozen=True)
 class Shares:
     size: int
-    lanes: int  # each searches from one root at a time
-    buffer: int  # 0 where the tiles are kept; with a GPU, where the host may keep those that the GPU cannot
+    threads: int  # each searches from one root at a time
+    buffer: int  # bytes for a block of tiles, or 0 if the host has room for all the tiles
     batch: int = LEAST_BATCH  # rows in each of the pinned buffers that a GPU's trees leave through
 
     @property
@@ -58,17 +58,17 @@ class Needs:
 
     @property
     def _fixed(self) -> int:
-        """Return the index, where each block lies, and the order."""
+        """Return the bytes of the index, of where each block lies, and of the order."""
         blocks = 2 * (self.tiles // LEAST_BUFFER + 8 * self.graph.nodes // LEAST_BUFFER + 1)
         return self._index + 64 * blocks * self.graph.bands + 4 * self.graph.nodes
 
     @property
-    def _lane(self) -> int:
+    def _per_thread(self) -> int:
         return ROW_BYTES * self.graph.nodes + self.graph.nodes // 8 + BATCH_BYTES
 
     @property
     def _on_gpu(self) -> int:
-        """Return the index, the parents, the levels, the order, and a bit and some counts for each node."""
+        """Return the bytes of the index, the parents, the levels, the order, and the bitmap with its counts."""
         return self._index + 25 * self.graph.nodes // 2 + 16 * PAGE
 
     @property
@@ -84,21 +84,21 @@ class Needs:
 
     @property
     def least(self) -> int:
-        return self._fixed + self._lane + min(self.tiles, BUFFERS * LEAST_BUFFER)
+        return self._fixed + self._per_thread + min(self.tiles, BUFFERS * LEAST_BUFFER)
 
     def share(self, size: int, threads: int, on_gpu: bool) -> Shares:
         room = max(size, self.least) - self._fixed
-        if on_gpu:  # where the state would be, the host has room to find the blocks, and then for its batches
-            tiles = self.tiles * (room >= self.tiles + self._lane)
+        if on_gpu:  # the host holds no tree, and uses a thread's bytes to index the blocks and then for its batches
+            tiles = self.tiles * (room >= self.tiles + self._per_thread)
             batch = min(self.graph.nodes, MOST_BATCH, ((room - tiles) // BUFFERS - PAGE) // ROW_BYTES)
-            lane = max(self._lane, BUFFERS * round_up(ROW_BYTES * batch))
-            return Shares(self._fixed + tiles + lane, 1, 0 if tiles else LEAST_BUFFER, batch)
-        if room >= self.tiles + self._lane:
-            lanes = min(threads, (room - self.tiles) // self._lane)
-            return Shares(self._fixed + self.tiles + lanes * self._lane, lanes, 0)
-        lanes = max(1, min(threads, room // (self._lane + BUFFERS * MOST_BUFFER)))
-        buffer = min(MOST_BUFFER, (room // lanes - self._lane) // BUFFERS // PAGE * PAGE)
-        return Shares(self._fixed + lanes * (self._lane + BUFFERS * buffer), lanes, buffer)
+            batches = max(self._per_thread, BUFFERS * round_up(ROW_BYTES * batch))
+            return Shares(self._fixed + tiles + batches, 1, 0 if tiles else LEAST_BUFFER, batch)
+        if room >= self.tiles + self._per_thread:
+            threads = min(threads, (room - self.tiles) // self._per_thread)
+            return Shares(self._fixed + self.tiles + threads * self._per_thread, threads, 0)
+        threads = max(1, min(threads, room // (self._per_thread + BUFFERS * MOST_BUFFER)))
+        buffer = min(MOST_BUFFER, (room // threads - self._per_thread) // BUFFERS // PAGE * PAGE)
+        return Shares(self._fixed + threads * (self._per_thread + BUFFERS * buffer), threads, buffer)
 
     def share_gpu(self, size: int, batch: int) -> tuple[int, int]:
         """Return the bytes of each buffer of strips, or 0 where the GPU keeps the tiles; and the rows of a batch."""
@@ -110,6 +110,6 @@ class Needs:
         return buffer, min(batch, LEAST_BATCH + spare // 16 // ROW_BYTES)
 
     def block_rows(self, buffer: int) -> int:
-        """Return so many that a usual block half fills a buffer, and that any block's starts fit."""
+        """Return a block's rows: an average block half fills a buffer, and the starts of any block fit."""
         usual = self.graph.nodes * buffer * self._sides // (2 * self.tiles)
         return round_up(max(1, min(usual, buffer // 16, self.graph.nodes)), 64)

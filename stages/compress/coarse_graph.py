@@ -14,7 +14,7 @@ from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.groups import Groups
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
+from outcrop.stages.graph.edge_ranks import RANKS, last_rank_kept, rank_edges
 from outcrop.stages.graph.edge_writer import add_copies
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 
@@ -41,7 +41,7 @@ def write_pruned(context: Context, coarse: Adjacency, most: int, counted: bool) 
     """Store at most `most` edges, the lightest left out. A group keeps its edge to itself."""
     tasks, draft, dtype = context.tasks, context.draft, np.uint16 if counted else np.float32
     offsets = draft.raw("edge_offsets", (coarse.nodes + 1,), np.int64)
-    prune, fixed = partial(_prune, coarse, most, dtype, offsets, tasks.scratch), 16 * (coarse.nodes + GRADES)
+    prune, fixed = partial(_prune, coarse, most, dtype, offsets, tasks.scratch), 16 * (coarse.nodes + RANKS)
     columns, weights = tasks.run_one("pruning", prune, fixed=fixed, useful=32 * MIB, frees=[coarse])
     named = {"edge_sources": columns, "edge_weights": weights}
     pairs = [([each], draft.raw(name, each.shape, each.dtype)) for name, each in named.items()]
@@ -54,17 +54,17 @@ def _kept(coarse: Adjacency, most: int, room: int) -> Iterator[Entries]:
     if coarse.edges <= most:
         yield from coarse.entries(room)
         return
-    strengths, counts = np.zeros(coarse.nodes), np.zeros(GRADES, np.int64)
+    strengths, counts = np.zeros(coarse.nodes), np.zeros(RANKS, np.int64)
     for rows, columns, weights in coarse.entries(room):
         sizes = np.abs(weights * (rows != columns), dtype=np.float64)
         np.add.at(strengths, np.stack([rows, columns], 1).reshape(-1), sizes.repeat(2))  # edge by edge, in any batches
     for rows, columns, weights in coarse.entries(room):
         between = rows != columns
-        counts += np.bincount(grades(rows, columns, weights, strengths)[between], minlength=GRADES)
+        counts += np.bincount(rank_edges(rows, columns, weights, strengths)[between], minlength=RANKS)
         most -= len(rows) - int(np.count_nonzero(between))
-    worst, _ = worst_kept(counts, most)
+    worst, _ = last_rank_kept(counts, most)
     for rows, columns, weights in coarse.entries(room):
-        kept = np.flatnonzero((grades(rows, columns, weights, strengths) <= worst) | (rows == columns))
+        kept = np.flatnonzero((rank_edges(rows, columns, weights, strengths) <= worst) | (rows == columns))
         yield rows[kept], columns[kept], weights[kept]
 
 

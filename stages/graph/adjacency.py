@@ -31,6 +31,10 @@ class Span(NamedTuple):
     offsets: np.ndarray  # (rows + 1,) among all the matrix's entries
     oversized: bool = False  # it is one row, which alone exceeds the capacity that it was cut for
 
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.offsets) - 1
+
 
 class CsrBlock(NamedTuple):
     """Consecutive rows in memory."""
@@ -86,8 +90,8 @@ class Adjacency:
     def offset(self, row: int) -> int:
         return int(self.offsets.read(row, row + 1)[0])
 
-    def span(self, low: int, high: int) -> Span:
-        return Span(low, self.offsets.read(low, high + 1))
+    def span(self, low: int, high: int, oversized: bool = False) -> Span:
+        return Span(low, self.offsets.read(low, high + 1), oversized)
 
     def cut(
         self, low: int, high: int, most_rows: int, capacity: int, cost: Callable[[Span], np.ndarray] | None = None

@@ -1,4 +1,4 @@
-"""A stored graph's features, which are dense rows, or a CSR where that is under half the size."""
+"""A stored graph's features, which lie as dense rows, or as a CSR where that takes under half the space."""
 
 from dataclasses import dataclass
 
@@ -18,14 +18,15 @@ PIECE_BYTES = 256 * KIB
 
 @dataclass(frozen=True)
 class _Densified(DiskArray):
+    """Reads a CSR as if it were dense rows."""
+
     matrix: Adjacency
 
     def read_into(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
         out = buffer[self.place(low, high)].view(np.float32).reshape(high - low, self.shape[1])
         for first, last in ranges(low, high, max(1, PIECE_BYTES // (self.row_bytes + 8))):
-            offsets = self.matrix.offsets.read(first, last + 1)
-            entries = (each[0].read(*offsets[[0, -1]].tolist()) for each in (self.matrix.columns, self.matrix.weights))
-            densify(offsets, offsets[0], *entries, np.arange(last - first), out[first - low : last - low])
+            _, offsets, columns, values = self.matrix.read(self.matrix.span(first, last))
+            densify(offsets, 0, columns, values, np.arange(last - first), out[first - low : last - low])
         return out
 
 
@@ -38,7 +39,7 @@ def dense_features(graph: Result) -> DiskArray:
 
 
 def find_fullest(offsets: DiskArray, room: int) -> list[int]:
-    """Return `GraphFacts.fullest`."""
+    """Return `GraphFacts.fullest`: the entries in the longest row, in the 2 longest, in the 4 longest, and so on."""
     lengths = np.diff(offsets.read())
     lengths.sort()
     return [int(lengths[-(1 << power) :].sum()) for power in range((len(lengths) - 1).bit_length() + 1)]

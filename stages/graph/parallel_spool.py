@@ -19,7 +19,7 @@ USEFUL_ROOM = MOST_THREADS * THREAD_ROOM
 
 
 class ParallelSpool(ExitStack):
-    """Every `rows` rows become a spill, as in `SplitSpool`. Threads take the spills in turn, and share `room` bytes."""
+    """Every `rows` rows become a spill, which can serve as a stored chunk. Threads take turns, and share `room`."""
 
     def __init__(self, folder: Path, dtype: DTypeLike, room: int, rows: int, row_shape: tuple[int, ...] = ()) -> None:
         super().__init__()

@@ -24,7 +24,7 @@ from outcrop.pipeline.store.result import Result
 
 @dataclass(frozen=True)
 class Index:
-    """What finds a row in the tiles."""
+    """The arrays that stay in memory, and locate a row in the tiles."""
 
     bounds: Buffer
     directories: list[Buffer]  # for each band, its rows of `tiles`
@@ -126,7 +126,7 @@ class Tiles:
     ) -> tuple[Iterator[Strip], list[Transfer]]:
         """Start reading the strips of `count` blocks, of which there is at least one. Iterate once the reads are in.
 
-        Edges past what `buffer` holds, as around a hub, are read during the iteration, over the strips before them.
+        Edges that `buffer` cannot hold, as at a hub, are read during the iteration, and overwrite earlier strips.
         """
         wanted = self._wanted(block, bands, count)
         if self._kept is not None:
@@ -145,7 +145,7 @@ class Tiles:
         return strips(), reads
 
     def _loads(self, wanted: list[Piece], capacity: int) -> Iterator[list[Piece]]:
-        """Group pieces into bufferfuls, cutting those that do not fit."""
+        """Group pieces into loads that each fill the buffer once, cutting those that do not fit."""
         edge_bytes = sum(array.row_bytes for array in self.arrays[1:])
         load: list[Piece] = []
         left = capacity

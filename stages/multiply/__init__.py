@@ -33,9 +33,9 @@ class Multiply(GraphStage, TableStage):
     factors: Annotated[tuple[str, ...], Field(min_length=1)]
     """One or more `bcsr` results. The last is the first hop, and may be `NAME.features`."""
     normalize: Literal["none", "gcn", "mean"] = "none"
-    """Each factor, as that layer would have it."""
+    """Normalise each factor first: `gcn` as `GCNConv` does, and `mean` as `SAGEConv` does."""
     top_k: Count | None = None
-    """Keep so many of each node's in-edges. Not with features."""
+    """Keep this many of each node's in-edges, the largest in magnitude. Not with features."""
     threshold: Annotated[Number, Field(ge=0)] = 0
     """Keep the edges of at least this magnitude. Not with features."""
 

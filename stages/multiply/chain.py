@@ -1,4 +1,4 @@
-"""What a chain's facts tell: whether its factors suit, which order is cheapest, and what it gives."""
+"""Plan a chain of factors from their facts alone: check them, find the cheapest order, and estimate the product."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +10,11 @@ from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.multiply import Multiply
-from outcrop.stages.multiply import product_memory
+from outcrop.stages.multiply import Multiply, product_memory
 
 Tree = int | tuple["Tree", "Tree"]  # a factor's place in the chain, or a product
 WRITING = 4  # what an entry of a product costs, in multiplications
-MOST_GROWTH = 16  # over the factors' edges, in a plan: paths may coincide, and the run measures before it begins
+MOST_GROWTH = 16  # a plan assumes at most this many times the factors' edges. The run measures before it begins
 
 
 def leaves(tree: Tree) -> list[int]:
@@ -101,7 +100,8 @@ class Chain:
         return Estimate(
             self.product_facts(int(edges), len(set(self.stage.factors)) == 1).with_(),
             schedule=f"{self.spelt(tree)} on {'a GPU' if resources.names_gpu else 'the CPU'}; the size is a guess",
-            least_buffers=max(product_memory.least_bytes(self.facts[self.base].sure_nodes), self.aligning_bytes) + LEAST_ROOM,
+            least_buffers=max(product_memory.least_bytes(self.facts[self.base].sure_nodes), self.aligning_bytes)
+            + LEAST_ROOM,
             buffers=min(buffers, shares.size + 64 * MIB),
             store_bytes=(size := 8 * (int(edges) + self.nodes)),
             scratch_bytes=size,

@@ -19,7 +19,7 @@ Scales = tuple[DiskArray, DiskArray]  # each node's scale; for gcn, the weight o
 
 
 def prepared(tasks: Tasks, graph: Result, rows: DiskArray | None, normalize: str) -> Adjacency:
-    """`rows` renumbers the nodes."""
+    """Return a graph's edges, normalised, and with node i renumbered to `rows[i]` if that is given."""
     edges, scales = Adjacency.stored(graph), None
     if normalize == "none" and rows is None:
         return edges
@@ -59,9 +59,8 @@ def _find_scales(edges: Adjacency, ids: ColdArray, gcn: bool, folder: Path, room
                 "the square root of that. Make the weights positive, or change `normalize`."
             )
         degrees **= 0.5
-    return spill(folder, np.divide(1, degrees, out=degrees, where=degrees > 0), room // 2), spill(
-        folder, loops, room // 2
-    )
+    np.divide(1, degrees, out=degrees, where=degrees > 0)
+    return spill(folder, degrees, room // 2), spill(folder, loops, room // 2)
 
 
 def _scaled(source: EntrySource, scales: Scales | None, room: int) -> Iterator[Entries]:

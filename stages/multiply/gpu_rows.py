@@ -19,9 +19,9 @@ from outcrop.pipeline.base.sizes import ceil_div, round_up
 from outcrop.pipeline.memory.transfers import Transfer
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher
 from outcrop.stages.kernels.cuda.outbox import Outbox
-from outcrop.stages.multiply.row_kernels import Block, Held, Rows, Sums
+from outcrop.stages.multiply.product_memory import BLOCKS_PER_THREAD
 from outcrop.stages.multiply.product_task import CpuRows, Pruning, overflow_error
-from outcrop.stages.multiply.product_memory import BLOCKS_PER_LANE
+from outcrop.stages.multiply.row_kernels import Block, Held, Rows, Sums
 
 KERNELS = Path(__file__).parent
 BUFFERS, TABLES = 2, 4  # the GPU has room for so many blocks, and for so many times a block's bytes as tables
@@ -53,7 +53,7 @@ class GpuRows(CpuRows):
         self._pairs, self._placed = list(pairs.values()), [pairs[id(array)][1] for array in right]
         self._buffers = cycle([gpu.empty(torch.uint8, size) for _ in range(BUFFERS)])
         self._tables = gpu.empty(torch.int64, TABLES * size // 8)
-        self._outbox = Outbox(gpu.link, BLOCKS_PER_LANE, size)
+        self._outbox = Outbox(gpu.link, BLOCKS_PER_THREAD, size)
 
     def output_bytes(self, bounds: np.ndarray) -> np.ndarray:
         return row_bytes(bounds, self.nodes, self._pruning)

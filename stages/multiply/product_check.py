@@ -10,10 +10,10 @@ from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Finding
 from outcrop.stages.kernels.cuda.launcher import task_gpu
-from outcrop.stages.multiply.row_kernels import Block, Held, Rows
-from outcrop.stages.multiply.product_task import CpuRows, Pruning
 from outcrop.stages.multiply.gpu_rows import KERNELS, GpuRows
+from outcrop.stages.multiply.product_task import CpuRows, Pruning
 from outcrop.stages.multiply.right_factor import paged
+from outcrop.stages.multiply.row_kernels import Block, Held, Rows
 
 NODES, ROWS = 9000, 60
 
@@ -51,7 +51,7 @@ def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
     if choose_device(resources).gpu:
         found = _on_gpu(block, right, resources, folder)
     else:
-        (device := CpuRows(NODES, 0)).start_lane()
+        (device := CpuRows(NODES, 0)).start_thread()
         device.hold(right)
         found = device.multiply(block)
     wanted = np.diff(expected.indptr[: ROWS + 1]), expected.indices, expected.data

@@ -12,24 +12,24 @@ from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.rng import stream, uniform
 
-DRAWS, MOST_ROUNDS = 4, 8  # for each node, in a round
-SURE = 30  # one round is never this many times too low
+DRAWS, MOST_TRIES = 4, 8  # for each node, in a try
+SURE = 30  # one try is never this many times too low
 MOST_PER_TASK = 1 << 29  # multiplications, so that a crash loses a minute
 
 
 def estimate_entries(factors: Sequence[Adjacency], most_in_row: int, ample: int, room: int) -> int:
     """Give each node an Exp(1) draw. The least draw that reaches a row is then Exp(its entries) (Cohen 1997).
 
-    All rounds together err by about a fifth. One is enough where the outcome is far under `ample` entries, and none
+    All tries together err by about a fifth. One is enough where the outcome is far under `ample` entries, and none
     where the longest rows already show that.
     """
     if (most := math.prod([factors[0].edges, *(longest_row(each.offsets, room) for each in factors[1:])])) < ample:
         return most
     nodes = factors[0].nodes
     totals, estimate = np.zeros(nodes, np.float32), 0
-    for rounds in range(1, MOST_ROUNDS + 1):
+    for tries in range(1, MOST_TRIES + 1):
         least = np.empty((nodes, DRAWS), np.float32)
-        _draw_exponentials(stream(rounds), least.reshape(-1))
+        _draw_exponentials(stream(tries), least.reshape(-1))
         for factor in reversed(factors):
             before, least = least, np.full((nodes, DRAWS), np.inf, np.float32)
             for entries in factor.entries(room):
@@ -37,7 +37,7 @@ def estimate_entries(factors: Sequence[Adjacency], most_in_row: int, ample: int,
             del before
         totals += least.sum(1)
         del least
-        estimate = int(((rounds * DRAWS - 1) / totals.clip(1e-30)).clip(max=most_in_row).sum(dtype=np.float64))
+        estimate = int(((tries * DRAWS - 1) / totals.clip(1e-30)).clip(max=most_in_row).sum(dtype=np.float64))
         if SURE * estimate < ample:
             break
     return estimate

@@ -1,51 +1,61 @@
-"""Make a range of one product's rows, in one process, and spill them in order.
+"""The task that computes a range of one product's rows, in one process, and spills them in order.
 
 After Peridot (Jayakody and Wang), blocks of whole rows are cut by a bound on their output, and allocated to fit. Each
-lane reads its own block, so reads overlap the others' sums. A row too long for a block goes through in pieces.
+thread reads its own block, so reads overlap the others' sums. A row too long for a block is summed in pieces.
 """
 
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.base.threads import Threads
-from outcrop.pipeline.memory.disk import DiskArray, SplitSpool, Spool
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.memory.transfers import wait_all
-from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.pipeline.memory.transfers import Transfer, wait_all
+from outcrop.stages.graph.adjacency import Adjacency, Span
+from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.multiply import row_kernels
-from outcrop.stages.multiply.row_kernels import SPARE, Block, Held, Rows, Sums
 from outcrop.stages.multiply.product_memory import Shares
-from outcrop.stages.multiply.right_factor import Right, read_entries
+from outcrop.stages.multiply.right_factor import Right
+from outcrop.stages.multiply.row_kernels import SPARE, Block, Held, Rows, Sums
 
 BYTES_PER_ROW = 32
-CHUNK_ENTRIES = 1 << 21  # of a stored product. The first task's spills, which alone line up with them, become chunks
-
-
-class Span(NamedTuple):
-    low: int
-    high: int
-    long: bool  # one row, whose bound is over a block or whose terms are not held
+CHUNK_ENTRIES = 1 << 21  # in a chunk of a stored product. The first task's spills have as many, and need no copying
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some rows of a product."""
+    """The rows that one task computed, as spills to lay end to end."""
 
     lengths: Sequence[DiskArray]
     columns: Sequence[DiskArray]
     weights: Sequence[DiskArray]
     blocks: int
     peak_device_bytes: int = 0
+
+
+class Output(ExitStack):
+    """Spills a task's lengths, columns and weights in the background, each through its number of bytes in `rooms`."""
+
+    def __init__(self, folder: Path, rooms: Sequence[int], spill_entries: int) -> None:
+        super().__init__()
+        kinds = zip((np.int32, np.int32, np.float32), rooms, strict=True)
+        self._spools = [self.enter_context(ParallelSpool(folder, *each, spill_entries)) for each in kinds]
+
+    def write(self, rows: Rows) -> list[Transfer]:
+        return [each for spool, array in zip(self._spools, rows, strict=True) for each in spool.append(array)]
+
+    def finish(self, blocks: int, peak_device_bytes: int = 0) -> Part:
+        lengths, columns, weights = (spool.finish() for spool in self._spools)
+        return Part(lengths, columns, weights, blocks, peak_device_bytes)
 
 
 @dataclass(frozen=True)
@@ -71,7 +81,7 @@ class CpuRows:
     def __init__(self, nodes: int, block: int) -> None:
         self.nodes, self.block, self._own = nodes, block, threading.local()
 
-    def start_lane(self) -> None:
+    def start_thread(self) -> None:
         self._own.sums = Sums.clear(self.nodes)
 
     def hold(self, right: Held) -> None:
@@ -84,9 +94,9 @@ class CpuRows:
         out = _empty_rows(len(block.bounds), int(np.minimum(block.bounds, self.nodes).sum()))
         return _first(out, row_kernels.multiply_rows(block, self._right, self._own.sums, out))
 
-    def multiply_long(self, left: Adjacency, row: int, right: Right) -> Rows:
+    def multiply_long(self, left: Adjacency, row: Span, right: Right) -> Rows:
         scales, sums = np.zeros(self.nodes), self._own.sums
-        for _, columns, weights in left.entries(self.block, *left.offsets.read(row, row + 2).tolist()):
+        for _, columns, weights in left.entries(self.block, *row.offsets.tolist()):
             np.add.at(scales, columns, weights.astype(np.float64) if len(weights) else 1.0)
         for piece in right.pieces(scales):
             row_kernels.add_piece(right.held.offsets, *piece, scales, sums)
@@ -105,7 +115,7 @@ def _first(rows: Rows, entries: int) -> Rows:
 
 @dataclass(frozen=True)
 class Product:
-    """A task's description."""
+    """left × right, where `bounds` has the multiplications of each row."""
 
     left: Adjacency
     right: Adjacency
@@ -120,51 +130,45 @@ class Product:
             from outcrop.stages.multiply.gpu_product_task import run_on_gpu
 
             return run_on_gpu(self, low, high, room)
-        starts = (partial(Spool, self.folder, dtype, room // 4) for dtype in (np.int32, np.int32, np.float32))
-        spools, blocks = [SplitSpool(start, sys.maxsize if low else CHUNK_ENTRIES) for start in starts], 0
-        device, lanes = CpuRows(self.left.nodes, self.shares.block), self.shares.lanes
+        device, threads, blocks = CpuRows(self.left.nodes, self.shares.block), self.shares.threads, 0
         right = Right(self.right, self.shares.cache, self.shares.block // 16)
         device.hold(right.held)
         with (
-            Threads(lanes, "compute", device.start_lane) as pool,
-            Threads(2, "io") as writers,
+            Threads(threads, "compute", device.start_thread) as pool,
+            Output(self.folder, [room // 4] * 3, sys.maxsize if low else CHUNK_ENTRIES) as output,
         ):
             for spans in self.waves(device, right, low, high):
-                # A lane has room for the output of one long row only.
-                for long, some in groupby(spans, lambda span: span.long):
-                    for rows in pool.in_order(partial(self.make, device, right), some, lanes * (2 - long)):
-                        pairs = zip(spools, rows, strict=True)
-                        wait_all([writers.submit(SplitSpool.append, *pair) for pair in pairs])
+                # A thread has room for the output of one long row only.
+                for long, some in groupby(spans, lambda span: span.oversized):
+                    for rows in pool.in_order(partial(self.make, device, right), some, threads * (2 - long)):
+                        wait_all(output.write(rows))
                         blocks += 1
-                        del rows, pairs
-        lengths, columns, weights = (spool.close() for spool in spools)
-        return Part(lengths, columns, weights, blocks)
+                        del rows
+            return output.finish(blocks)
 
     def waves(self, device: CpuRows, right: Right, low: int, high: int) -> Iterator[Iterable[Span]]:
-        """Yield the blocks of each wave, whose terms `right` holds until the next is asked for."""
+        """Yield the blocks of each wave. `right` holds the rows that a wave needs until the next is asked for.
+
+        A row is oversized if its bound exceeds a block, or if `right` cannot hold the rows that it needs.
+        """
         while low < high:
             stop = right.hold_for(self.left, low, high)
-            yield self._cut(device, low, stop) if stop > low else [Span(low, low + 1, True)]
+            yield self._cut(device, low, stop) if stop > low else [self.left.span(low, low + 1, oversized=True)]
             low = max(stop, low + 1)
 
     def _cut(self, device: CpuRows, low: int, high: int) -> Iterator[Span]:
-        for first, last in ranges(low, high, device.block // (2 * BYTES_PER_ROW)):
-            lengths = np.diff(self.left.offsets.read(first, last + 1))
-            ends = np.cumsum(device.output_bytes(self.bounds.read(first, last)) + 8 * lengths + BYTES_PER_ROW)
-            at = 0
-            while at < len(ends):
-                stop = int(np.searchsorted(ends, (ends[at - 1] if at else 0) + device.block, "right"))
-                yield Span(first + at, first + max(stop, at + 1), stop == at)
-                at = max(stop, at + 1)
+        def cost(span: Span) -> np.ndarray:
+            output = device.output_bytes(self.bounds.read(span.first, span.stop))
+            return output + 8 * np.diff(span.offsets) + BYTES_PER_ROW
+
+        return self.left.cut(low, high, device.block // (2 * BYTES_PER_ROW), device.block, cost)
 
     def read(self, span: Span) -> Block:
-        offsets = self.left.offsets.read(span.low, span.high + 1)
-        entries = read_entries(self.left, int(offsets[0]), int(offsets[-1]))
-        return Block(offsets - offsets[0], *entries, self.bounds.read(span.low, span.high))
+        return Block(*self.left.read(span)[1:], self.bounds.read(span.first, span.stop))
 
     def make(self, device: CpuRows, right: Right, span: Span) -> Rows:
-        """Make rows on the CPU."""
-        rows = device.multiply_long(self.left, span.low, right) if span.long else device.multiply(self.read(span))
+        """Compute and prune a span's rows on the CPU."""
+        rows = device.multiply_long(self.left, span, right) if span.oversized else device.multiply(self.read(span))
         if not np.isfinite([rows.weights.min(initial=0), rows.weights.max(initial=0)]).all():
             raise overflow_error()
         if (pruning := self.pruning) == Pruning(device.nodes):

@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.direct import aligned_bytes
-from outcrop.pipeline.memory.disk import joined_batches
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.multiply.row_kernels import HELD, Held
@@ -22,47 +21,34 @@ def paged(count: int, dtype: DTypeLike) -> np.ndarray:
     return aligned_bytes(size)[:size].view(dtype)
 
 
-def _empty_entries(matrix: Adjacency, count: int) -> tuple[np.ndarray, np.ndarray]:
-    return paged(count, np.int32), paged(count * bool(matrix.weights), np.float32)
-
-
-def read_entries(matrix: Adjacency, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-    columns, weights = _empty_entries(matrix, high - low)
-    for parts, out in ((matrix.columns, columns), (matrix.weights, weights)):
-        for batch in joined_batches(parts, min(high - low, max(8192, (high - low) // 64)) or 1, low, high):
-            out[: len(batch)], out = batch, out[len(batch) :]
-    return columns, weights
-
-
 class Right:
-    """`cache` is how many entries it may hold, or 0 for all. It reads `piece` of them at a time."""
+    """Holds at most `cache` entries of a matrix, or all if that is 0. It reads `piece` entries at a time."""
 
     def __init__(self, matrix: Adjacency, cache: int, piece: int) -> None:
         self._matrix, self._cache, self._piece, offsets = matrix, cache, piece, matrix.offsets.read()
         if cache:
-            self.held = Held(offsets, paged(matrix.nodes, np.int64), *_empty_entries(matrix, cache))
+            entries = paged(cache, np.int32), paged(cache * bool(matrix.weights), np.float32)
+            self.held = Held(offsets, paged(matrix.nodes, np.int64), *entries)
             self.held.starts[:] = 0
         else:
-            self.held = Held(offsets, offsets, *read_entries(matrix, 0, matrix.edges))
+            self.held = Held(offsets, offsets, *matrix.read_entries(0, matrix.edges))
 
     def pieces(self, wanted: np.ndarray) -> Iterator[Piece]:
-        """Yield, in order, those that have an entry of a wanted row."""
+        """Yield, in order, the pieces that have an entry of a wanted row."""
         if not self._cache:
             yield 0, 0, self.held.columns, self.held.weights
             return
         for low, high in ranges(0, self._matrix.edges, self._piece):
             first, last = np.searchsorted(self.held.offsets, [low, high - 1], "right").tolist()
             if wanted[first - 1 : last].any():
-                yield first - 1, low, *read_entries(self._matrix, low, high)
+                yield first - 1, low, *self._matrix.read_entries(low, high)
 
     def hold_for(self, left: Adjacency, low: int, high: int) -> int:
-        """Hold what as many as fit of the left rows [low, high) need. Return the first row that does not fit."""
+        """Load the rows that left rows from `low` on need. Return the first left row that did not fit, or `high`."""
         if not self._cache:
             return high
         wanted, used, (offsets, starts, _, _) = np.zeros(left.nodes, bool), 0, self.held
-        for rows, columns, _ in left.unweighted().entries(
-            16 * self._piece, *(int(left.offsets.read(at, at + 1)[0]) for at in (low, high))
-        ):
+        for rows, columns, _ in left.unweighted().entries(16 * self._piece, left.offset(low), left.offset(high)):
             used, stop = _want(rows, columns, offsets, wanted, starts, used, self._cache)
             if stop >= 0:
                 high = stop

@@ -14,7 +14,7 @@ from outcrop.stages.graph.jit.intrinsics import lowest_bit, popcount, prefetch
 
 ONE = np.uint64(1)
 SPARE = 3  # entries past the end of a list, which may be written
-FEW = 12  # terms; more where sweeping the bitmap's top level would cost more than the list
+FEW = 12  # terms, up to which a row is kept as a list; more where the bitmap's top level is long
 
 
 class Block(NamedTuple):
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """All zeros between rows."""
+    """The dense accumulator of one row. It is all zeros between rows."""
 
     values: np.ndarray
     marks: np.ndarray
@@ -138,15 +138,8 @@ def multiply_rows(block: Block, right: Held, sums: Sums, out: Rows) -> int:
                 prefetch(right.starts, np.int64(block.columns[np.uintp(min(at + 8, last))]))
                 prefetch(right.columns, right.starts[np.uintp(block.columns[np.uintp(min(at + 3, last))])])
                 other, scale = block.columns[at], np.float64(block.weights[at]) if len(block.weights) else 1.0
-                low = right.starts[other]
-                _add(
-                    sums,
-                    scale,
-                    right.columns,
-                    right.weights,
-                    low,
-                    low + right.offsets[other + 1] - right.offsets[other],
-                )
+                low, length = right.starts[other], right.offsets[other + 1] - right.offsets[other]
+                _add(sums, scale, right.columns, right.weights, low, low + length)
             filled = take_sums(sums, out, filled)
         out.lengths[row] = filled - before
     return int(filled)
@@ -159,14 +152,8 @@ def add_piece(
     """Add the right factor's entries from `low` on, which begin in `row`, each times its row's scale."""
     while offsets[row] < low + len(columns):
         if scales[row]:
-            _add(
-                sums,
-                scales[row],
-                columns,
-                weights,
-                max(0, offsets[row] - low),
-                min(len(columns), offsets[row + 1] - low),
-            )
+            first, last = max(0, offsets[row] - low), min(len(columns), offsets[row + 1] - low)
+            _add(sums, scales[row], columns, weights, first, last)
         row += 1
 
 

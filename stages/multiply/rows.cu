@@ -1,4 +1,4 @@
-// Rows of a sparse product; see accumulating.py. A warp makes one row, adding its terms in the CPU's order.
+// Rows of a sparse product; see row_kernels.py. A warp makes one row, adding its terms in the CPU's order.
 //
 // Each row has a table to itself, from `places[row]` on, and leaves its entries at the front of it, as
 // column << 32 | the bits of the weight. The table's size shows which of two kinds it is:

@@ -18,14 +18,13 @@ from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES
 from outcrop.stages.graph.parallel_spool import USEFUL_ROOM
-from outcrop.stages.multiply import Multiply
-from outcrop.stages.multiply import product_memory
-from outcrop.stages.multiply.row_kernels import Rows
+from outcrop.stages.multiply import Multiply, product_memory
 from outcrop.stages.multiply.alignment import align
-from outcrop.stages.multiply.product_task import CHUNK_ENTRIES, Product, Pruning
 from outcrop.stages.multiply.chain import Chain, Tree, leaves
 from outcrop.stages.multiply.factors import identity, prepared
 from outcrop.stages.multiply.product_size import bound_rows, estimate_entries
+from outcrop.stages.multiply.product_task import CHUNK_ENTRIES, Product, Pruning
+from outcrop.stages.multiply.row_kernels import Rows
 
 
 def multiply(stage: Multiply, context: Context) -> Outcome:
@@ -108,8 +107,10 @@ class _Products:
         bounds, cuts = tasks.run_one("bounding rows", bound, fixed=16 * nodes, useful=8 * MIB)
         tasks.budget.require(product_memory.least_bytes(nodes) + LEAST_ROOM)
         size = tasks.budget.free - max(LEAST_ROOM, tasks.budget.free // 8)
-        entry_bytes, useful = 4 + 4 * bool(right.weights), 3 * USEFUL_ROOM if resources.names_gpu else 16 * MIB
-        shares = product_memory.share(size, tasks.threads_each, nodes, right.edges, entry_bytes, resources.names_gpu)
+        useful = 3 * USEFUL_ROOM if resources.names_gpu else 16 * MIB
+        shares = product_memory.share(
+            size, tasks.threads_each, nodes, right.edges, right.entry_bytes, resources.names_gpu
+        )
         pruning = Pruning(min(stage.top_k or nodes, nodes), stage.threshold) if last else Pruning(nodes)
         work = Product(left, right, bounds, pruning, shares, resources, tasks.scratch)
         calls = [partial(work.run, *span) for span in pairwise(cuts)]

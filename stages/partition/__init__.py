@@ -40,7 +40,7 @@ class Partition(GraphStage):
         limits = Limits(graph.nodes, entries, parts)
         sure = Limits(0, 0, parts) if graph.guessed else limits
         streaming = task_buffers(buffers, threads, limits.fixed_bytes // threads, 144 * graph.edges)
-        keeping = limits.sweep_bytes + limits.kept_bytes + LEAST_ROOM
+        keeping = limits.round_bytes + limits.kept_bytes + LEAST_ROOM
         return Estimate(
             graph.with_(parts=parts),
             schedule=f"coarsen while streaming the edges, cut into {parts:,} part(s), then refine each level",

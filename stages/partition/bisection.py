@@ -7,15 +7,15 @@ import numpy as np
 
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.partition.fiduccia_mattheyses import exchange
-from outcrop.stages.partition.limits import SKETCH_COPIES
 from outcrop.stages.partition.label_propagation import cluster
+from outcrop.stages.partition.limits import SKETCH_COPIES
 from outcrop.stages.partition.sketch import Sketch
 
 SMALLEST = 48  # nodes at which a bisection stops coarsening
-TRIES, STARTS = 3, 4  # coarsenings for each bisection, and sides grown on each
-FEW_PARTS = 128  # with more, the bisections of a few parts each get one try
+TRIES, STARTS = 3, 4  # each bisection coarsens TRIES times, and grows a side from STARTS random nodes on each
+FEW_PARTS = 128  # a bisection gets one try if its left side is under 1/FEW_PARTS of all the parts
 RESERVE = 0.4  # the share of a part's slack that is left for refinement
-UNORDERED = 512  # original nodes; so few are close in any order
+UNORDERED = 512  # original nodes: a group this small is not ordered further
 
 
 def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tuple[np.ndarray, np.ndarray]:
@@ -28,14 +28,14 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
     pending = [(0, nodes, 0, parts)]
     while pending:
         low, high, first, count = pending.pop()
-        members = order[low:high]
-        part_of[members], sizes = first, sketch.sizes[members]
+        listed = order[low:high]
+        part_of[listed], sizes = first, sketch.sizes[listed]
         total = int(sizes.sum())
         if high - low < 2 or (count == 1 and total <= unordered):
             continue
-        places[members] = np.arange(high - low)
-        graph = sketch.merged(members, places, sizes, columns, weights)
-        places[members] = -1
+        places[listed] = np.arange(high - low)
+        graph = sketch.merged(listed, places, sizes, columns, weights)
+        places[listed] = -1
         left = count // 2
         if left:  # the slack that remains is shared among the bisections to come
             slack = max(1, aim * count / total) ** (1 / (count - 1).bit_length())
@@ -46,7 +46,7 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
         tries = TRIES if left and parts <= FEW_PARTS * left else 1
         spare = columns[len(graph.columns) :], weights[len(graph.columns) :]
         sides = _best(graph, (most[0], most[1]), tries, stream(key, low, high, count), *spare)
-        members[:] = members[np.argsort(sides, kind="stable")]
+        listed[:] = listed[np.argsort(sides, kind="stable")]
         middle = high - int(np.count_nonzero(sides))
         if left:
             pending += [(low, middle, first, left), (middle, high, first + left, count - left)]
@@ -70,8 +70,8 @@ def _bisect(
     if nodes > SMALLEST and len(graph.columns) <= len(columns):
         groups, sizes = cluster([graph.block], graph.sizes, sum(most) // max(SMALLEST // 2, nodes // 6), key)
         if 3 * len(sizes) <= 2 * nodes:
-            members = np.argsort(groups, kind="stable").astype(np.int32)
-            coarse = graph.merged(members, groups, sizes.copy(), columns, weights)
+            listed = np.argsort(groups, kind="stable").astype(np.int32)
+            coarse = graph.merged(listed, groups, sizes.copy(), columns, weights)
             used, extra = len(coarse.columns), int(sizes.mean() / 2)
             sides = _bisect(coarse, (most[0] + extra, most[1] + extra), key + 256, columns[used:], weights[used:])[1]
             sides = sides[groups]

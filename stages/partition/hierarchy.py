@@ -10,13 +10,14 @@ from numba import float32, int32, int64
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
-from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
 from outcrop.stages.partition.label_propagation import cluster
 from outcrop.stages.partition.level import AHEAD, SPARE, Blocks, Level
+from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
 
 FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
 CLUSTERS_PER_PART = 8  # at least, so that parts can be balanced; more would split communities
@@ -62,7 +63,7 @@ def _contract(tasks: Tasks, level: Level, clusters: DiskArray, sizes: DiskArray)
     sources = [partial(_between_clusters, share, clusters) for share in level.graph.shares(tasks)]
     rules = Rules(len(sizes), weighted=True, merge=True, mirror=True)
     entries = sort_entries(tasks, "coarse edges", sources, rules, expected=level.graph.edges, fixed=clusters.nbytes)
-    return Level.of(tasks, entries, len(sizes), sizes)
+    return Level(Adjacency.spilled(tasks, entries, len(sizes)), sizes)
 
 
 def _between_clusters(source: EntrySource, stored: DiskArray, room: int) -> Iterator[Entries]:

@@ -5,26 +5,27 @@ from collections.abc import Iterable
 import numpy as np
 from numba import float32, int32, int64
 
+from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64
-from outcrop.stages.partition.level import AHEAD, BLOCK, Block
+from outcrop.stages.partition.level import AHEAD, BLOCK
 
-SWEEPS = 8
-SETTLED = 0.05  # stop once a sweep moves less than this share of the nodes
+ROUNDS = 8
+SETTLED = 0.05  # stop once a round moves less than this share of the nodes
 # A node's wish is the full cluster that it has far more edges to than to any other, or one of these.
 ALONE = -1  # it has no neighbour
 CONTENT = -2
-FIRM = -3  # most of its edges lie in its cluster, so the next sweep passes it over
+FIRM = -3  # most of its edges lie in its cluster, so the next round passes it over
 
 
-def cluster(blocks: Iterable[Block], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each node's cluster, numbered from 0, and the clusters' sizes. None grows past `cap`."""
     nodes = len(sizes)
     labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
     tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
-    for sweep in range(SWEEPS):
-        moves = sum(_join(*block, sizes, cap, key, sweep, labels, loads, wishes, tally, touched) for block in blocks)
+    for round_ in range(ROUNDS):
+        moves = sum(_join(*block, sizes, cap, key, round_, labels, loads, wishes, tally, touched) for block in blocks)
         if moves <= SETTLED * nodes:
             break
     count = _finish(sizes, cap, wishes, labels, loads, touched)
@@ -40,7 +41,7 @@ def _join(
     sizes: np.ndarray,
     cap: int,
     key: int,
-    sweep: int,
+    round_: int,
     labels: np.ndarray,
     loads: np.ndarray,
     wishes: np.ndarray,
@@ -59,7 +60,7 @@ def _join(
             continue
         for edge in range(offsets[row], offsets[row + 1]):
             prefetch(labels, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
-            if sweep == 0:  # later, few labels are left and their tallies stay in the cache
+            if round_ == 0:  # later, few labels are left and their tallies stay in the cache
                 prefetch(tally, np.int64(labels[np.uintp(columns[np.uintp(min(edge + AHEAD // 2, last))])]))
             other = columns[np.uintp(edge)]
             if other != node:
@@ -71,7 +72,7 @@ def _join(
                 total += weight
         own = best = labels[node]
         most, liked, favourite = tally[own] + 0.999, 0.0, ALONE
-        luck = draw64(key + sweep, node) | np.uint64(1)
+        luck = draw64(key + round_, node) | np.uint64(1)
         for index in range(count):
             candidate = touched[index]
             noise = np.int64(luck * np.uint64(candidate + 1) >> np.uint64(40))

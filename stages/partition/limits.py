@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from outcrop.pipeline.base.sizes import MIB, ceil_div
 
-BYTES_PER_NODE = 32  # a label, a size, the longest row's share, and tallies or two masks of parts; or a sort by label
+BYTES_PER_NODE = 32  # a label, a size, an entry of the longest row, and tallies or two masks; or room to sort by label
 BYTES_PER_PART = 24
 TRAFFIC_SIDE = 128  # parts whose numbers differ by this share a line of the table of halos
 
-# The coarsest graph is cut in memory: in the bytes that the sweeps use for nodes, or in these if they are more.
+# The coarsest graph is cut in memory: in the bytes that the rounds use for nodes, or in these if they are more.
 LEAST_SKETCH_BYTES = 1 * MIB
 BYTES_PER_SKETCH_NODE = 128
 SKETCH_COPIES = 3  # room for the subgraph being bisected and its coarser versions, in multiples of the sketch
@@ -47,15 +47,15 @@ class Limits:
         return BYTES_PER_SKETCH_NODE * self.sketch_nodes + BYTES_PER_SKETCH_ENTRY * self.sketch_entries
 
     @property
-    def sweep_bytes(self) -> int:
+    def round_bytes(self) -> int:
         return BYTES_PER_NODE * self.nodes + BYTES_PER_PART * self.parts + 8 * min(self.parts, TRAFFIC_SIDE) ** 2
 
     @property
     def kept_bytes(self) -> int:
-        """Return what it takes to keep the finest level between sweeps, where the budget has room."""
+        """Return the bytes that keep the finest level in memory between rounds."""
         return 16 * self.nodes + 4 * self.entries
 
     @property
     def fixed_bytes(self) -> int:
         """Return the most that any step holds besides its batches."""
-        return max(self.sweep_bytes, self.sketch_bytes)
+        return max(self.round_bytes, self.sketch_bytes)

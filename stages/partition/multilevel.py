@@ -21,13 +21,13 @@ from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 from outcrop.stages.partition import Partition
 from outcrop.stages.partition.bisection import bisect_recursively
 from outcrop.stages.partition.hierarchy import coarsen
+from outcrop.stages.partition.level import ROUND_ROOM, SPARE, Blocks, Level
 from outcrop.stages.partition.limits import Limits
 from outcrop.stages.partition.quality import measure
 from outcrop.stages.partition.refinement import refine
 from outcrop.stages.partition.sketch import load_sketch
-from outcrop.stages.partition.level import SPARE, SWEEP_ROOM, Blocks, Level
 
-LEAST_PER_PART = 3  # nodes of the sketch; with fewer, parts are cut evenly from the order of the finest level
+LEAST_PER_PART = 3  # nodes of the sketch; with fewer, the nodes are only ordered, and that order is sliced into parts
 
 
 def partition(stage: Partition, context: Context) -> Outcome:
@@ -48,25 +48,25 @@ def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Co
 
     bisected = levels[-1].nodes >= LEAST_PER_PART * parts
     cut = partial(_cut, levels[-1], limits, parts if bisected else 1, stream(seed, 1), folder)
-    useful = min(SWEEP_ROOM, 2 * BYTES_PER_ENTRY * levels[-1].graph.edges)
+    useful = min(ROUND_ROOM, 2 * BYTES_PER_ENTRY * levels[-1].graph.edges)
     ranking, part_of = tasks.run_one("cutting", cut, fixed=limits.sketch_bytes, useful=useful)
-    order = tasks.run_one("ordering", partial(_order, ranking, maps, folder), fixed=limits.sweep_bytes, useful=0)
+    order = tasks.run_one("ordering", partial(_order, ranking, maps, folder), fixed=limits.round_bytes, useful=0)
     ranking.delete()
     if not bisected or parts == 1:
         _free(part_of, *levels[1:], *maps)
-        part_of = tasks.run_one("slicing", partial(_slice, order, parts, folder), fixed=limits.sweep_bytes, useful=0)
+        part_of = tasks.run_one("slicing", partial(_slice, order, parts, folder), fixed=limits.round_bytes, useful=0)
         levels, maps = [finest], []
     if 1 < parts < edges.nodes:
         for depth, (level, clusters) in reversed(list(enumerate(zip(levels, [*maps, None], strict=True)))):
             task = partial(_refine, level, clusters, part_of, limits, stream(seed, 2, depth), folder)
             with tasks.scope(f"level {depth}"):
-                coarse, part_of = part_of, level.run(tasks, "refining", task, limits.sweep_bytes)
+                coarse, part_of = part_of, level.run(tasks, "refining", task, limits.round_bytes)
             _free(coarse, clusters, level if depth else None)
     if finest.graph is not edges:
         finest.delete()
 
     write = partial(_write, order, part_of, parts, context.draft.cold("order"), context.draft.cold("bounds"))
-    largest = tasks.run_one("writing the order", write, fixed=limits.sweep_bytes, useful=0)
+    largest = tasks.run_one("writing the order", write, fixed=limits.round_bytes, useful=0)
     order.delete()
     return {"parts": parts, **measure(tasks, edges, finest, part_of, parts), "balance": largest * parts / edges.nodes}
 
@@ -83,7 +83,7 @@ def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:
         return Level(edges)
     rules = Rules(edges.nodes, weighted=False, merge=True, mirror=not symmetric)
     entries = sort_entries(tasks, "reverse edges", edges.shares(tasks), rules, expected=edges.edges)
-    return Level.of(tasks, entries, edges.nodes)
+    return Level(Adjacency.spilled(tasks, entries, edges.nodes))
 
 
 def _cut(level: Level, limits: Limits, parts: int, key: int, folder: Path, room: int) -> tuple[DiskArray, DiskArray]:

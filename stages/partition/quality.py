@@ -17,7 +17,7 @@ from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks, Level
 
 
 def measure(tasks: Tasks, graph: Adjacency, finest: Level, part_of: DiskArray, parts: int) -> dict[str, float]:
-    """Return the `cut` and `expansion` of `graph`, which takes one sweep if it is the finest level itself."""
+    """Return the `cut` and `expansion` of `graph`, which takes one round if it is the finest level itself."""
     if finest.graph is graph:
         task = partial(_count_by_rows, finest, part_of, parts)
         cut, halos = finest.run(tasks, "measuring", task, 2 * part_of.nbytes + 4 * parts)

@@ -1,12 +1,12 @@
-"""Improve a level's parts by sweeps, in which each node in turn moves to the part that suits it best.
+"""Improve a level's parts by rounds, in which each node in turn moves to the part that suits it best.
 
 A move's score is its gain, in cut edges and on the finest level in halo rows too, with three corrections:
 
-- An edge between two parts that share few costs extra, which concentrates each halo in few parts. GriNNder (Song et al.
-  2026) has the same aim.
+- An edge between two parts that have few edges between them costs extra, which concentrates each halo in few parts.
+  GriNNder (Song et al. 2026) has the same aim.
 - A part above its limit charges a toll, so that a node with much to gain can displace one with little to lose. The toll
-  rises from sweep to sweep, and after the warm sweeps a full part admits nobody.
-- Noise, which falls over the warm sweeps, lets borders leave a local minimum.
+  rises from round to round, and after the first, "warm", rounds a full part admits nobody.
+- Noise, which falls over the warm rounds, lets borders leave a local minimum.
 """
 
 import numpy as np
@@ -15,17 +15,17 @@ from numba import float32, float64, int32, int64, uint64
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
-from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
 from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks
+from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
 
-LEAST_WARM_SWEEPS, MOST_WARM_SWEEPS = 3, 16
-WARM_ENTRIES = 1 << 25  # between those bounds, a level's warm sweeps read about this many
-MOST_COLD_SWEEPS = 16
-SETTLED = 0.002  # stop once a sweep's gain, or a warm sweep's moves, are less than this share of the cost
+LEAST_WARM_ROUNDS, MOST_WARM_ROUNDS = 3, 16
+WARM_ENTRIES = 1 << 25  # between those bounds, a level's warm rounds read about this many
+MOST_COLD_ROUNDS = 16
+SETTLED = 0.002  # stop once a round's gain, or a warm round's moves, are less than this share of the cost
 EDGE_COST = 0.15  # of a cut edge, beside 1 for a row of a halo
 WARM_NOISE, COLD_NOISE = 1.8, 0.3
 CONCENTRATION = 8.0  # the surcharge, in edges, on the first edge between two parts
-ANCHORED = 4  # a node considers no part with this many times fewer of its edges than another has
+ANCHORED = 4  # a node ignores a part that has under 1/ANCHORED as many of its edges as another part
 MOST_WEIGHED = 16  # weighing a part takes a pass over the row, so after these a node weighs only the most promising
 # Tolls are in mean degrees, for a part that is a tenth of the mean size above its limit. The last empties any excess.
 WARM_TOLLS, COLD_TOLLS = (0.1, 2.0), (2.0, 6.0, 20.0, 100.0, 1e12)
@@ -40,22 +40,22 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
     masks = np.zeros((len(sizes) if finest else 0, 2), np.uint64)
     surcharges, traffic = np.zeros((2, side, side), np.float32)
     tally, touched = np.zeros(parts, np.float32), np.empty(parts + 1, np.int32)
-    warm = min(MOST_WARM_SWEEPS, max(LEAST_WARM_SWEEPS, WARM_ENTRIES // max(1, blocks.entries)))
+    warm = min(MOST_WARM_ROUNDS, max(LEAST_WARM_ROUNDS, WARM_ENTRIES // max(1, blocks.graph.edges)))
     tolls = [*np.geomspace(*WARM_TOLLS, warm), *(COLD_TOLLS if finest else COLD_TOLLS[:2])]
-    for sweep in range(warm + MOST_COLD_SWEEPS):
-        halos = finest and sweep > 0  # the first sweep fills the masks
+    for round_ in range(warm + MOST_COLD_ROUNDS):
+        halos = finest and round_ > 0  # the first round fills the masks
         # A move costs about half as much in rows as in edges.
-        toll = tolls[min(sweep, len(tolls) - 1)] * max(1, limits.entries / limits.nodes) * (0.5 if halos else 1)
-        noise = COLD_NOISE + (WARM_NOISE - COLD_NOISE) * max(0, warm - sweep) / warm
-        ceiling = limits.nodes if sweep < warm else limits.largest_part
+        toll = tolls[min(round_, len(tolls) - 1)] * max(1, limits.entries / limits.nodes) * (0.5 if halos else 1)
+        noise = COLD_NOISE + (WARM_NOISE - COLD_NOISE) * max(0, warm - round_) / warm
+        ceiling = limits.nodes if round_ < warm else limits.largest_part
         bounds, totals = (limits.smallest_part, limits.largest_part, ceiling), np.zeros(4)
-        rules = *bounds, toll, noise, halos, stream(key, sweep), surcharges
+        rules = *bounds, toll, noise, halos, stream(key, round_), surcharges
         for block in blocks:
-            _sweep(*block, sizes, *rules, part_of, loads, masks, traffic, tally, touched, totals)
+            _refine_block(*block, sizes, *rules, part_of, loads, masks, traffic, tally, touched, totals)
         _price(traffic, surcharges)
-        balanced = loads.max() <= limits.largest_part or sweep + 1 >= len(tolls)
+        balanced = loads.max() <= limits.largest_part or round_ + 1 >= len(tolls)
         gain, cost, _, moves = totals
-        if balanced and halos == finest and (moves if sweep < warm else gain) <= SETTLED * cost:
+        if balanced and halos == finest and (moves if round_ < warm else gain) <= SETTLED * cost:
             break
 
 
@@ -101,7 +101,7 @@ def _excess(load: int, largest: int) -> float:
     *(*BLOCK, given(int32), int64, int64, int64, float64, float64, int64, int64, given(float32, 2)),
     *(int32[::1], int32[::1], uint64[:, ::1], float32[:, ::1], float32[::1], int32[::1], float64[::1]),
 )
-def _sweep(
+def _refine_block(
     first: int,
     offsets: np.ndarray,
     columns: np.ndarray,
@@ -128,7 +128,7 @@ def _sweep(
     A node is held by every part among itself and its neighbours. So a move saves a row for each neighbour that the old
     part held for this node alone, and costs one for each that the new part does not hold yet. `masks` (nodes, 2) has
     the parts that hold each node, and those with more than one reason to; a part's bit is its number modulo 64. They
-    are exact when the sweep passes the node, and err towards "held" afterwards.
+    are exact when the round passes the node, and err towards "held" afterwards.
     """
     last, price = len(columns) - 1, EDGE_COST if halos else 1.0
     for row in range(len(offsets) - 1):

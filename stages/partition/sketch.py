@@ -1,4 +1,4 @@
-"""The coarsest level in memory. If its edges are too many, those that matter least to either end are left out."""
+"""The sketch: the coarsest level in memory, without its least important edges if they are too many."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numba import float32, int32, int64
 
-from outcrop.stages.graph.edge_ranks import GRADES, grades, worst_kept
+from outcrop.stages.graph.adjacency import CsrBlock
+from outcrop.stages.graph.edge_ranks import RANKS, last_rank_kept, rank_edges
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.partition.level import Block, Level
+from outcrop.stages.partition.level import Level
 
 ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it
 
@@ -21,18 +22,18 @@ class Sketch:
     sizes: np.ndarray  # (nodes,) the original nodes in each
 
     @property
-    def block(self) -> Block:
-        return 0, self.offsets, self.columns, self.weights
+    def block(self) -> CsrBlock:
+        return CsrBlock(0, self.offsets, self.columns, self.weights)
 
     def merged(
-        self, members: np.ndarray, groups: np.ndarray, sizes: np.ndarray, columns: np.ndarray, weights: np.ndarray
+        self, listed: np.ndarray, groups: np.ndarray, sizes: np.ndarray, columns: np.ndarray, weights: np.ndarray
     ) -> "Sketch":
         """Return the graph of some groups, whose entries go at the start of `columns` and `weights`.
 
-        `groups` gives each node's group, or -1 to leave it out, and `members` lists the rest in the order of groups.
+        `groups` gives each node's group, or -1 to leave it out, and `listed` lists the rest in the order of groups.
         """
         offsets, places = np.zeros(len(sizes) + 1, np.int64), np.full(len(sizes), -1, np.int64)
-        count = _merge(self.offsets, self.columns, self.weights, members, groups, places, offsets, columns, weights)
+        count = _merge(self.offsets, self.columns, self.weights, listed, groups, places, offsets, columns, weights)
         return Sketch(offsets, columns[:count], weights[:count], sizes)
 
 
@@ -41,15 +42,15 @@ def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
     strengths = np.zeros(nodes)
     for rows, _, weights in _entries(level, room):
         np.add.at(strengths, rows, weights.astype(np.float64))
-    counts = np.zeros(GRADES, np.int64)
+    counts = np.zeros(RANKS, np.int64)
     for batch in _entries(level, room):
-        counts += np.bincount(grades(*batch, strengths), minlength=GRADES)
-    (worst, total), filled = worst_kept(counts, min(most_entries, ENTRIES_PER_NODE * nodes)), 0
+        counts += np.bincount(rank_edges(*batch, strengths), minlength=RANKS)
+    (worst, total), filled = last_rank_kept(counts, min(most_entries, ENTRIES_PER_NODE * nodes)), 0
     sketch = Sketch(
         np.zeros(nodes + 1, np.int64), np.empty(total, np.int32), np.empty(total, np.float32), level.read_sizes()
     )
     for rows, columns, weights in _entries(level, room):
-        kept = np.flatnonzero(grades(rows, columns, weights, strengths) <= worst)
+        kept = np.flatnonzero(rank_edges(rows, columns, weights, strengths) <= worst)
         span = slice(filled, filled := filled + len(kept))
         sketch.columns[span], sketch.weights[span] = columns[kept], weights[kept]
         np.add.at(sketch.offsets, rows[kept] + 1, 1)
@@ -71,7 +72,7 @@ def _merge(
     offsets: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
-    members: np.ndarray,
+    listed: np.ndarray,
     groups: np.ndarray,
     places: np.ndarray,
     out_offsets: np.ndarray,
@@ -80,7 +81,7 @@ def _merge(
 ) -> int:
     """`places` holds where each group was last written, which is in the open row if not before its start."""
     count = 0
-    for node in members:
+    for node in listed:
         group = groups[node]
         for edge in range(offsets[node], offsets[node + 1]):
             other = groups[columns[edge]]

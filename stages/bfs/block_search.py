@@ -1,0 +1,84 @@
+"""Search level by level, on either device, where the tiles do not fit and `Tiles.fetch` reads them by blocks."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import ceil_div
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.stages.bfs.search_kernels import PULL
+from outcrop.stages.graph.tiles import Strip, Tiles
+
+Wanted = tuple[Tiles, int, Sequence[int]]  # a block, and its bands
+
+
+class Tree(Protocol):
+    def start(self, root: int) -> None: ...
+
+    def cross(self, strip: Strip, block: int, pulls: bool) -> None:
+        """Push from the block's part of the frontier, or pull for its nodes that are not yet found."""
+
+    def settle(self, level: int) -> dict[int, int]:
+        """Make the nodes just found the frontier, and count them by block."""
+
+
+@dataclass
+class _Slot:
+    buffer: Buffer
+    strips: Iterable[Strip] = ()
+    reads: Sequence[Transfer] = ()
+    users: Sequence[Transfer] = ()  # the kernels that last read it
+
+
+class StripCache:
+    """Fetches one block ahead, and evicts the least recently used: on a long path, many levels need the same few."""
+
+    def __init__(self, buffers: list[Buffer], transfers: Transfers) -> None:
+        self._free, self._transfers = [_Slot(buffer) for buffer in buffers], transfers
+        self._held: OrderedDict[Wanted, _Slot] = OrderedDict()
+
+    def _start(self, wanted: Wanted) -> None:
+        if wanted not in self._held:
+            slot = self._held[wanted] = self._free.pop() if self._free else self._held.popitem(last=False)[1]
+            tiles, block, bands = wanted
+            with self._transfers.after(slot.users):
+                strips, slot.reads = tiles.fetch(block, bands, slot.buffer, self._transfers)
+            slot.strips = list(strips) if tiles.fits(block, bands, len(slot.buffer)) else strips
+        self._held.move_to_end(wanted)
+
+    def strips(self, blocks: list[Wanted]) -> Iterator[tuple[Strip, int]]:
+        for wanted, following in pairwise([*blocks, *blocks[-1:]]):
+            self._start(wanted)
+            self._start(following)
+            slot = self._held[wanted]
+            self._transfers.before_kernels(slot.reads)
+            for strip in slot.strips:
+                yield strip, wanted[1]
+            slot.reads, slot.users = (), self._transfers.queued()
+            if not isinstance(slot.strips, list):  # a hub went through the buffer piece by piece
+                self._free.append(self._held.pop(wanted))
+
+
+def search_by_blocks(tree: Tree, cache: StripCache, outward: Tiles, inward: Tiles, rows: int, root: int) -> int:
+    """Read only blocks that the frontier is in, or to pull, the bands that it is in. Return the last level."""
+    nodes, width, level = outward.nodes, outward.index.band_width, 0
+    found, left = np.zeros(ceil_div(nodes, rows), np.int64), nodes
+    sizes = np.minimum(rows, nodes - rows * np.arange(len(found)))
+    tree.start(root)
+    while frontier := tree.settle(level):
+        for block, count in frontier.items():
+            found[block], left = found[block] + count, left - count
+        if pulls := PULL * sum(frontier.values()) > left + nodes // 8:
+            ends = ((block * rows, min(block * rows + rows, nodes) - 1) for block in frontier)
+            bands = tuple(sorted({band for low, last in ends for band in range(low // width, last // width + 1)}))
+            wanted: list[Wanted] = [(inward, block, bands) for block in np.flatnonzero(found < sizes).tolist()]
+        else:
+            wanted = [(outward, block, range(outward.bands)) for block in frontier]
+        for strip, block in cache.strips(wanted):
+            tree.cross(strip, block, pulls)
+        level += 1
+    return level - 1
