@@ -1,1 +1,1 @@
-"""The memory budget, and the buffers, direct I/O and prefetch that keep work within it."""
+"""The memory budget, and the buffers, direct I/O and transfers that keep work within it."""

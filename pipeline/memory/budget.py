@@ -70,7 +70,7 @@ def measured_overhead(threads: int) -> int:
 
 
 class Need(NamedTuple):
-    """The least that a stage can run with."""
+    """The minimum memory of a stage: its libraries and slack, and its buffers."""
 
     stage: str
     overhead: int

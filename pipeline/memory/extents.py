@@ -23,7 +23,7 @@ class Extents:
         return None
 
     def grow(self, count: int) -> int:
-        """Take from extents that have no bound."""
+        """Like `take`, for a file that may grow, where there is always room."""
         offset = self.take(count)
         assert offset is not None
         return offset

@@ -1,4 +1,4 @@
-"""One spill file whose space is handed out, taken back and written over."""
+"""One spill file with an allocator, so that new spills reuse the space of dead ones."""
 
 import contextlib
 import os

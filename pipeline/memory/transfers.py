@@ -79,11 +79,11 @@ class Transfers:
         return []
 
     def queued(self) -> list[Transfer]:
-        """Return what stands for all the computation that this thread has asked of the device so far."""
+        """Return an event that is reached once all the kernels that this thread has enqueued so far have run."""
         return []
 
     def before_kernels(self, transfers: Iterable[Transfer]) -> None:
-        """Make the computation that is asked from now on wait for these transfers."""
+        """Make the kernels that are enqueued from now on wait for these transfers."""
         wait_all(transfers)
 
     def after(self, kernels: Sequence[Transfer]) -> AbstractContextManager[None]:

@@ -108,8 +108,9 @@ class Draft(ExitStack):
         """Build some arrays, unless an earlier result has them from the same `depends_on`; return their facts.
 
         This is how new labels or a new split avoid repeating the work on edges and features. If another stage is
-        building a `slow` piece, wait for its result. Stages of one type ask in one order, so none waits in a circle.
+        building a `slow` piece, wait for its result. Stages of one type lock in one order, so none deadlocks.
         For what is read from an input, `depends_on` has that input's `contents`, which change if it is replaced.
+        Tasks that `build` only declares run at the stage's next `tasks.wait`, and at the latest before the commit.
         """
         revised = [revision] if (revision := self.provenance.stage.revision) else []
         key = digest([self.identity["use"], self.identity["version"], name, depends_on, *revised])

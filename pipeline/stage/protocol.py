@@ -37,7 +37,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Census:
-    """What only a pass over the data tells. It takes precedence over an `Estimate`."""
+    """Counts that need a pass over the data, such as the number of ids. They override an `Estimate`."""
 
     facts: Facts = field(default_factory=dict)
     least_buffers: int = 0

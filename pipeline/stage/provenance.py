@@ -1,4 +1,4 @@
-"""What a result rests on beside its key: its inputs' editions, its stage's revision, and modules found by running."""
+"""What can make a result stale though its key is the same: a remade input, a stage's revision, or an edited module."""
 
 import os
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ class Provenance:
         return self.use.modules | {name: file for (kind, _, name), file in implied if kind == "module" and name}
 
     def record(self) -> dict[str, Any]:
-        """Return what a result, or unfinished work, keeps of its provenance."""
+        """Return the JSON that is stored with a result, or with unfinished work."""
         found = found_by_running(self.use.folder, self.modules)
         return {
             "revision": self.stage.revision,

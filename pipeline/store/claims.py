@@ -1,4 +1,4 @@
-"""What each recipe that shares a store leads to, so that neither `gc` nor another recipe's run removes it.
+"""The results that each recipe of a store uses, so that neither `gc` nor another recipe's run removes them.
 
 The index `recipes` maps a recipe's path to labels, and each label maps stage names to keys. A run replaces the keys
 under its own labels only.

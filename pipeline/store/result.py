@@ -134,7 +134,7 @@ class Result:
         return source.made_after(self.created if by_time else math.inf)
 
     def made_after(self, time: float) -> bool:
-        """Tell whether this is later than something that recorded no edition, and was written at `time`."""
+        """Tell whether this result is newer than a file of Outcrop 0.1, which has only its `time` to compare."""
         return isinstance(self.edition, str) or self.edition > time
 
     def replaced_source(self) -> Result | None:

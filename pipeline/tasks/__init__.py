@@ -1,1 +1,1 @@
-"""A stage's Dask tasks: how they are sized, where they run, and the journal of those that finished."""
+"""A stage's Dask tasks: their graphs and sizes, where they run, and the journal of those that finished."""

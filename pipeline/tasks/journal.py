@@ -48,7 +48,10 @@ def code_version(package: str) -> str:
 
 
 class Journal:
-    """`folder` and `scratch` are the stage's own. Lines of another `setting` are ignored; with none, none is kept."""
+    """`folder` and `scratch` are the stage's own. A line counts only under the `setting` that it was written with.
+
+    Without a setting, nothing is written.
+    """
 
     def __init__(self, folder: Path, scratch: Path, setting: Any = None) -> None:
         self._roots, self._path, self._setting = (folder, scratch), folder / JOURNAL, setting

@@ -36,13 +36,13 @@ class Size(NamedTuple):
 
     @property
     def buffers(self) -> int:
-        """Return those of each thread."""
+        """Return the bytes of graph data that each thread may hold."""
         return (self.memory - self.overhead) // self.threads
 
 
 @dataclass(frozen=True)
 class Requirements:
-    """They go with each task, so that a worker which joins late is checked before its first."""
+    """These are sent with each task, so that a worker which joins late is checked before its first."""
 
     package: str
     code: str  # its `code_version`

@@ -1,4 +1,4 @@
-"""The graph of the groups. An edge's weight is the sum of those that it stands for, or their count."""
+"""The graph whose nodes are the groups. An edge's weight is the sum, or the count, of the edges merged into it."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""Run `compress`: merge and coarsen, see what that leaves of the bytes, and then prune and quantise to fit."""
+"""Run `compress`: merge nodes, then prune the edges and quantise the features to fit the bytes that are left."""
 
 from functools import partial
 from pathlib import Path

@@ -32,7 +32,7 @@ SLOW = 0.05  # after a round that merges a smaller share, the limit is raised
 
 @dataclass(frozen=True)
 class Groups:
-    """They are numbered in the order of their first nodes."""
+    """Sets of merged nodes, numbered in the order of their first nodes."""
 
     points: Points
     of_node: DiskArray  # (nodes,) int32

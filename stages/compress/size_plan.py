@@ -62,7 +62,7 @@ class SizePlan:
         return bisect_left(range(1, self.graph.nodes), True, key=too_many)
 
     def groups(self) -> int:
-        """Suppose that a group has as many edges as a node had. Pruning makes that so."""
+        """Return how many groups to merge into, if each has as many edges as a node had. Pruning ensures that."""
         nodes, edges = self.graph.nodes, self.graph.edges
         if self.merge is not None:
             return max(1, round(self.merge * nodes))

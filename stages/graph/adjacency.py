@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.base.sizes import PAGE, ranges, round_up
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_count
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_ranges
 from outcrop.stages.graph.sort.runs import NO_VALUES
 
 EDGES = "edge_offsets", "edge_sources", "edge_weights"
@@ -84,8 +84,7 @@ class Adjacency:
 
     def shares(self, tasks: Tasks) -> list[EntrySource]:
         """Cut the edges, in order, into one source for each task."""
-        step = max(1, ceil_div(self.edges, task_count(tasks, self.edges)))
-        return [partial(self.entries, low=low, high=high) for low, high in ranges(0, self.edges, step)]
+        return [partial(self.entries, low=low, high=high) for low, high in task_ranges(tasks, self.edges, self.edges)]
 
     def offset(self, row: int) -> int:
         return int(self.offsets.read(row, row + 1)[0])

@@ -51,7 +51,7 @@ class Rules:
 
 @dataclass(frozen=True)
 class Segment:
-    """The entries of one range of keys. A row may be listed several times running, and in the next segment too."""
+    """The entries of one range of keys. A row's entries add up over all its `counts`, here and in other segments."""
 
     repeats: int  # as found, before mirroring, merging and dropping
     loops: int
