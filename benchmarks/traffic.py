@@ -52,21 +52,21 @@ def without_bypass(writer: RowWriter, rows: Any, append: Any = RowWriter.append)
 
 def counting(counts: Counter[str]) -> Any:
     """Count what storing the gathered rows would write, and the reads in backward that it would replace."""
-    gather, sweep = regather.Regatherer._gather, regather.Regatherer.run
+    gather, scan = regather.RegatherSchedule._gather, regather.RegatherSchedule.run
     now: dict[str, bool] = {}
 
     def swept(self: Any, work: Any, step: Any, *rest: Any) -> None:
         now.update(training=work.program.training, backward=len(step.inputs) > 1)
-        sweep(self, work, step, *rest)
+        scan(self, work, step, *rest)
 
     def gathered(self: Any, cache: Cache, wave: int, halo: np.ndarray, out: Any) -> None:
-        moved = self._rig.device.transfers.moved
+        moved = self._graph.device.transfers.moved
         before = moved["read"]
         gather(self, cache, wave, halo, out)
         if now["training"]:
             counts.update({"regathered": moved["read"] - before} if now["backward"] else {"copies": out.nbytes})
 
-    return patch.multiple(regather.Regatherer, run=swept, _gather=gathered)
+    return patch.multiple(regather.RegatherSchedule, run=swept, _gather=gathered)
 
 
 def main() -> None:

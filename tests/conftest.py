@@ -88,7 +88,7 @@ def device(request, tmp_path):
 def starved(monkeypatch):
     """Keep nothing and shrink the arena, so that small graphs take slabs, bands and overflows. Yields what was seen."""
     seen, settings = set(), {"arena": 0}
-    lay_out, residences = placement.Planner._lay_out, spills.Spilled.residences
+    lay_out, resident_parts = placement.Planner._lay_out, spills.Spilled.resident_parts
     settings["lay_out"] = lay_out
 
     def small_arena(planner, schedule, kept, constants, room):
@@ -97,12 +97,12 @@ def starved(monkeypatch):
 
     def watched(spilled):
         parts = 0
-        for parts, part in enumerate(residences(spilled), 1):  # noqa: B007
+        for parts, part in enumerate(resident_parts(spilled), 1):  # noqa: B007
             yield part
         seen.add((spilled.packed, len(spilled.slabs) > 1, parts > len(spilled.slabs)))
 
     monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
-    monkeypatch.setattr(spills.Spilled, "residences", watched)
+    monkeypatch.setattr(spills.Spilled, "resident_parts", watched)
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64))
     return seen, settings

@@ -28,7 +28,7 @@ from outcrop.stages.compress import agreement
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.models import make_model
-from outcrop.stages.runtime.program.scans import schedule
+from outcrop.stages.runtime.program.scans import compile_program
 from outcrop.stages.train import Train
 
 
@@ -200,8 +200,9 @@ def check_on_decoded(folder, features, keys, resources):
 def test_decoded_features_are_never_stored(name, features, dropout):
     stage = Train(input="tiles", model={"name": name, "input_dropout": dropout})
     graph = GraphFacts(99, 99, features=features, classes=3, labels="classes", train=9, val=9, test=9, span=2)
-    model = make_model(stage.model, features, 3, 0, repeated=True, span=2)
-    stored = {name for programs in stage.programs(model, graph) for each in programs for name in schedule(each).made_in}
+    model = make_model(stage.model, graph, 3, 0, repeated=True)
+    choices = stage.workload(model, graph).choices
+    stored = {name for programs in choices for each in programs for name in compile_program(each).made_in}
     assert stored and not stored & {"decoded features", "h0"}
 
 

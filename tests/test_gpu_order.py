@@ -90,7 +90,7 @@ def pass_slabs_through_the_arena(folder):
         rows, x = everyone.rows(0), torch.arange(64 * 32.0).view(64, 32)
         encoded, out = source.encode(device, device.place(x), Staging(device.allocate(2 * PAGE))), device.place(x * 0)
         transfers.wait_all(source.commit(0, encoded))
-        for part in source.residences():
+        for part in source.resident_parts():
             device.decode(Record(part.memory, rows, part.columns), device.list_nodes(rows), out)
         assert torch.equal(out.cpu(), x)
 
@@ -117,7 +117,7 @@ def trainings(folder, gpu, starved, monkeypatch, module):
             check_user_model(other, awkward_graph(other, nodes=1500, edges=1500), CUDA, layers=["gated", "gated"])
 
     def keeping(chosen):
-        """Keep the tiles and some activations, so that a sweep may end with no transfer."""
+        """Keep the tiles and some activations, so that a scan may end with no transfer."""
 
         def lay_out(planner, schedule, kept, constants, room):
             kept = {name for name in schedule.stored if chosen(schedule, name)}

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -16,9 +15,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels import hardware
 from outcrop.stages.kernels.cuda.launcher import Launcher
 from outcrop.stages.kernels.cuda.row_lists import RowLists
-from outcrop.stages.nn.models import make_model
-from outcrop.stages.runtime.planner import placement
-from outcrop.stages.runtime.planner.estimate import model_memory
+from outcrop.stages.runtime.planner import placement, search
 from outcrop.stages.runtime.program.program import Activation
 from outcrop.stages.runtime.scan import passes
 from outcrop.stages.train import Train
@@ -31,12 +28,9 @@ GRAPH = GraphFacts(1_000_000, 29_000_000, symmetric=True, features=128, parts=62
 
 def planner_for(name, device_memory, host):
     stage = Train(input="tiles", model={"name": name, "layers": 3, "hidden": 256, "dropout": 0.5}, epochs=10)
-    model = make_model(stage.model, GRAPH.features, GRAPH.classes, 0, True, 0, False)
+    workload = stage.workload(stage.build(GRAPH), GRAPH)
     machine = hardware.Hardware(Resources(device_memory=device_memory), host, Gpu(0, "", 80 * GIB, 13), 80 * GIB)
-    machine = replace(machine, model_bytes=model_memory(model, machine))
-    schedules = placement.choose_schedules(stage.programs(model, GRAPH), GRAPH, machine)
-    blocking = placement.choose_blocking(schedules, GRAPH, machine)
-    return placement.Planner(schedules, GRAPH, machine, blocking, partial(placement.guess_row_count, GRAPH))
+    return search.choose_planner(workload, GRAPH, replace(machine, model_bytes=workload.model_bytes(machine)))
 
 
 @pytest.mark.parametrize(
@@ -99,10 +93,8 @@ def test_a_held_epoch_waits_only_for_its_loss_and_lists_no_row_again(tmp_path, l
 @pytest.mark.parametrize("hasty", ["kernels", "transfers"])
 def test_groups_of_blocks_are_aggregated_at_once(tmp_path, simulated, monkeypatch, hasty):
     """Some blocks have no training node, and so groups begin with empty ones."""
-    files, late, blockings = awkward_graph(tmp_path, nodes=700, edges=2000, train=0.02), set(), placement.blockings
-    monkeypatch.setattr(
-        placement, "blockings", lambda *each: (b for b in blockings(*each) if b.rows < 32 and b.group > 1)
-    )
+    files, late, blockings = awkward_graph(tmp_path, nodes=700, edges=2000, train=0.02), set(), search.blockings
+    monkeypatch.setattr(search, "blockings", lambda *each: (b for b in blockings(*each) if b.rows < 32 and b.group > 1))
     monkeypatch.setattr(placement.Planner, "_keepable", lambda *_: [[]])
     monkeypatch.setattr(placement.Planner, "everything", lambda _: None)
     share_the_host(monkeypatch, MIB)

@@ -8,6 +8,7 @@ from graphs import preprocessing, pyg_model, run_stages, whole_pipeline, write_r
 from ingesting import write_files
 
 from outcrop.pipeline import InputError, run
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest, graph_writer
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
@@ -60,7 +61,10 @@ def logits_in(path):
 @pytest.mark.parametrize("layers", [1, 2])
 def test_a_named_model_reorders_its_weights(small, keys, layers):
     keys, columns, outputs = keys | {"layers": layers}, [*range(1, 12), 0], [1, 2, 0, 4, 3]
-    ours, theirs = make_model(ModelKeys(**keys), 12, 5, 0, False), pyg_model(keys, data := small.data)
+    ours, theirs = (
+        make_model(ModelKeys(**keys), GraphFacts(1, 1, features=12), 5, 0, False),
+        pyg_model(keys, data := small.data),
+    )
     expected, weights = theirs(data.x, data.edge_index)[:, outputs], dict(theirs.state_dict())
     ours.reorder_features(weights, columns)
     ours.reorder_outputs(weights, outputs)

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from outcrop.pipeline import InputError
 from outcrop.pipeline.cli.commands import app
 from outcrop.stages.runtime.planner.arena import MOST_WAVES
-from outcrop.stages.runtime.schedules.cache import Cache, Needs
+from outcrop.stages.runtime.schedules.cache import BlockUses, Cache
 
 NODES, HIDDEN, CLASSES = 20_000, 64, 8
 GAT = {"name": "gat", "heads": 4, "layers": 3, "hidden": HIDDEN}
@@ -29,15 +29,15 @@ def misses(needed, capacity, batch):
         staging.rest[0] = block
         return [staging.rest], []
 
-    rig = SimpleNamespace(counts=Counter(), after_kernels=nullcontext, before_kernels=list)
+    graph = SimpleNamespace(counts=Counter(), after_kernels=nullcontext, before_kernels=list)
     subset = SimpleNamespace(firsts=np.arange(needed.shape[1] + 1))
     source = SimpleNamespace(in_memory=bool, staging_bytes=lambda: 1, subset=subset, fetch=fetch)
-    cache = Cache(rig, source, np.zeros(capacity, int), Needs.collect(needed, needed.shape[1]), batch)
+    cache = Cache(graph, source, np.zeros(capacity, int), BlockUses.collect(needed, needed.shape[1]), batch)
     for wave, row in enumerate(needed):
         served = [records[0][0] for held, _ in cache.visit(wave, np.flatnonzero(row)) for _, records in held.values()]
         assert sorted(served) == np.flatnonzero(row).tolist()
-    assert rig.counts.total() == needed.sum()
-    return rig.counts["cache_misses"]
+    assert graph.counts.total() == needed.sum()
+    return graph.counts["cache_misses"]
 
 
 @given(
@@ -61,7 +61,7 @@ def test_eviction_by_next_use_hits_on_cycles_where_lru_never_would():
 @pytest.mark.parametrize("waves", [1, MOST_WAVES, MOST_WAVES + 1, 5 * MOST_WAVES])
 def test_the_table_of_needs_has_one_size_and_loses_no_block(waves):
     needed = np.random.default_rng(0).random((waves, 30)) < 0.05
-    needs = Needs.collect(needed, 30)
+    needs = BlockUses.collect(needed, 30)
     assert needs.bits.shape == (MOST_WAVES, 4) and (needs.waves_per_row == 1) == (waves <= MOST_WAVES)
     for wave in range(waves):
         sharing = needed[wave - wave % needs.waves_per_row :][: needs.waves_per_row]

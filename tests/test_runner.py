@@ -1,4 +1,4 @@
-"""The sweep runners, and how a sweep shares the ring out."""
+"""The scan runners, and how a scan shares the ring out."""
 
 import random
 import time
@@ -67,7 +67,7 @@ def test_one_thread_keeps_every_slot_reading_and_commits_a_block_late(tmp_path, 
 
 
 @given(st.lists(st.integers(0, 50), min_size=5, max_size=5), st.integers(0, 600), st.integers(1, 4))
-def test_a_sweep_stays_within_the_ring_and_reads_ahead_first(sizes, spare, most_group):
+def test_a_scan_stays_within_the_ring_and_reads_ahead_first(sizes, spare, most_group):
     block = BlockBytes(*sizes)
     ring = RingCounts().bytes(block) + spare
     counts = fill_ring(ring, block, most_group)

@@ -40,13 +40,13 @@ def another_mask_for_halo_copies(patch):
 
 
 def another_mask_when_recomputing(patch):
-    def run(self, work, step, *rest, run=regather.Regatherer.run):
+    def run(self, work, step, *rest, run=regather.RegatherSchedule.run):
         run(self, replace(work, run=replace(work.run, seed=len(step.inputs) - 1, _keys={})), step, *rest)
 
     def add(self, *rest, add=attention.Attend.add, **named):
         add(replace(self, stream=self.stream - 9 * self.transposed), *rest, **named)
 
-    patch(regather.Regatherer, "run", run)
+    patch(regather.RegatherSchedule, "run", run)
     patch(attention.Attend, "add", add)
 
 

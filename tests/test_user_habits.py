@@ -11,6 +11,7 @@ from matching import check_matches_pyg
 from sklearn.metrics import roc_auc_score
 
 from outcrop.pipeline import InputError
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
 from outcrop.stages.nn.traced.probe import Probe
@@ -29,7 +30,9 @@ def twin(keys):
 
 def build(folder, keys, task):
     checked = ModelKeys.model_validate(keys, context={"folder": folder})
-    return make_model(checked, 12, keys["args"]["classes"], 0, True, task=task, weighted=True)
+    return make_model(
+        checked, GraphFacts(1, 1, weighted=True, features=12), keys["args"]["classes"], 0, True, task=task
+    )
 
 
 @pytest.mark.parametrize("where", ["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpu)])

@@ -17,9 +17,9 @@ class Traits:
     """The costs only rank plans. The GPU's come from a profile of GCN on an H100, which `docs/benchmarks.md` gives."""
 
     most_rows: int  # in a block
-    parallel_rows: int  # smaller blocks are mostly Python, which lanes cannot share
+    parallel_rows: int  # smaller blocks are mostly Python, which threads cannot share
     most_strip: int
-    most_loose: int  # for a user's layer to allocate from
+    most_heap: int  # for a user's layer to allocate from
     disk_byte_seconds: float
     transfer_seconds: float
     block_seconds: float  # Python's work on a block, and the launches for it
@@ -36,7 +36,7 @@ GPU = Traits(
     most_rows=1 << 18,
     parallel_rows=512,
     most_strip=128 * MIB,
-    most_loose=4096 * MIB,
+    most_heap=4096 * MIB,
     disk_byte_seconds=5e-10,
     transfer_seconds=3e-5,
     block_seconds=2.5e-4,
@@ -67,7 +67,7 @@ class Hardware:
         return GPU if self.gpu else CPU
 
     @property
-    def lanes(self) -> int:
+    def threads(self) -> int:
         """Return the threads that compute. One drives a GPU."""
         return 1 if self.gpu else self.resources.thread_count()
 

@@ -71,9 +71,9 @@ class Multiply(GraphStage, TableStage):
     def libraries(self, resources: Resources) -> set[str]:
         own = kernel_libraries("multiply") | ({"pyarrow"} if self.to else set())
         if self.propagates:
-            from outcrop.stages.runtime.planner.estimate import model_libraries
+            from outcrop.stages.runtime.planner.estimate import session_libraries
 
-            return own | model_libraries(resources)
+            return own | session_libraries(resources)
         return own | set(CUDA_LIBRARIES if resources.names_gpu else ())
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:

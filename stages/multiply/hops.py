@@ -1,4 +1,4 @@
-"""Propagating features as a program for the trainer's executor: one aggregation for each factor, right to left."""
+"""Propagating features as a program for the runtime: one aggregation for each factor, right to left."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -9,33 +9,32 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.multiply.chain import Chain
-from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.named.parts import stage_features
-from outcrop.stages.runtime.planner.estimate import project
-from outcrop.stages.runtime.program.ops import Aggregate, Hand, Norm
-from outcrop.stages.runtime.program.program import ALL, FEATURES, Program
+from outcrop.stages.runtime.planner.estimate import estimate_session
+from outcrop.stages.runtime.program.features import FeatureSource
+from outcrop.stages.runtime.program.op import Aggregate, Norm
+from outcrop.stages.runtime.program.program import ALL, Program
+from outcrop.stages.runtime.program.row_ops import Output
+from outcrop.stages.runtime.program.workload import Workload
 
 SPOOL_BYTES = 256 * KIB
 BYTES_PER_NODE = 24  # two orders of the nodes, and the way from one to the other
 
 
-class Hops(Model):
-    """Some hops along one graph. It has no weights."""
-
-    def __init__(self, normalize: str, count: int, width: int) -> None:
-        self.shapes, self.program = {}, Program("propagate", None)
-        norm: Norm = "gcn" if normalize == "gcn" else "mean" if normalize == "mean" else "sum"
-        name = stage_features(self.program, self.program.constant(FEATURES, width), ALL)
-        for hop in range(1, count + 1):
-            step = Aggregate((name,), f"hop {hop}", norm, layer=str(hop), weighted=norm != "mean")
-            name = self.program.add(step, ALL, width)
-        self.program.results = (self.program.add(Hand((name,), "propagated"), ALL, width),)
+def _program(normalize: str, count: int, base: GraphFacts) -> Program:
+    """Return some hops along one graph."""
+    program, features, width = Program("propagate", None), FeatureSource(base), base.features
+    norm: Norm = "gcn" if normalize == "gcn" else "mean" if normalize == "mean" else "sum"
+    name = features.staged(program, features.stored(program), ALL)
+    for hop in range(1, count + 1):
+        name = program.add(Aggregate((name,), f"hop {hop}", norm, layer=str(hop), weighted=norm != "mean"), ALL, width)
+    program.results = (program.add(Output((name,), "propagated"), ALL, width),)
+    return program
 
 
-def stretches(chain: Chain) -> list[tuple[str, Hops]]:
-    """Return the hops in running order, in stretches along one graph, each with that graph's key."""
-    width, groups = chain.facts[chain.base].features, groupby(reversed(chain.stage.graph_keys), chain.names.get)
-    return [(keys[0], Hops(chain.stage.normalize, len(keys), width)) for keys in (list(each) for _, each in groups)]
+def hop_programs(chain: Chain) -> list[tuple[str, Program]]:
+    """Return a program for each run of hops along one graph, in running order, with that graph's key."""
+    runs = (list(keys) for _, keys in groupby(reversed(chain.stage.graph_keys), chain.names.get))
+    return [(keys[0], _program(chain.stage.normalize, len(keys), chain.facts[chain.base])) for keys in runs]
 
 
 def propagated_facts(chain: Chain) -> GraphFacts:
@@ -47,11 +46,11 @@ def project_hops(chain: Chain, buffers: int, resources: Resources) -> Estimate:
     facts, own = propagated_facts(chain), chain.names[chain.base]
     size, rows = facts.all_feature_bytes * bool(chain.graphs), facts.sure_nodes * BYTES_PER_NODE + 16 * facts.features
     each = [Estimate({}, "no hop: the features stay as they are", 0, 0, 0)] * (not chain.graphs)
-    for number, (key, hops) in enumerate(stretches(chain)):
+    for number, (key, program) in enumerate(hop_programs(chain)):
         graph = (
             chain.facts[key] if chain.names[key] == own and not number else chain.facts[key].with_dense(facts.features)
         )
-        each.append(project(hops, [[hops.program]], graph, buffers, resources, {}))
+        each.append(estimate_session(Workload([[program]]), graph, buffers, resources))
     return replace(
         max(each, key=lambda estimate: estimate.buffers),
         facts=facts.with_(),

@@ -1,13 +1,12 @@
 """Run `multiply` with features last. No product of graphs is formed."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
@@ -16,10 +15,12 @@ from outcrop.stages.graph.permutation import inverse, permute_rows
 from outcrop.stages.multiply import Multiply
 from outcrop.stages.multiply.alignment import align
 from outcrop.stages.multiply.chain import Chain
-from outcrop.stages.multiply.hops import BYTES_PER_NODE, SPOOL_BYTES, Hops, propagated_facts, stretches
-from outcrop.stages.runtime.executor import Executor
+from outcrop.stages.multiply.hops import BYTES_PER_NODE, SPOOL_BYTES, hop_programs, propagated_facts
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.scan.nodes import Supervision
+from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.workload import Workload
+from outcrop.stages.runtime.scan.nodes import NodeInputs
+from outcrop.stages.runtime.session import Session
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def propagate(stage: Multiply, context: Context) -> Outcome:
     chain = Chain(stage, {key: each.facts for key, each in context.inputs.items()})
     tasks = context.tasks
     draft = context.draft
-    base, facts, work = context.inputs[chain.base], propagated_facts(chain), stretches(chain)
+    base, facts, work = context.inputs[chain.base], propagated_facts(chain), hop_programs(chain)
     draft.refer_without(base, "order", "tiles", "ordered_features", *["features"] * bool(work))
 
     def reorder(rows: DiskArray, source: _Order | None, target: _Order | None, out: RawArray) -> RawArray:
@@ -61,13 +62,13 @@ def propagate(stage: Multiply, context: Context) -> Outcome:
             with tasks.scope(f"graph {number}"):
                 orders.append(_Order(context.inputs[key].cold("order"), align(chain, key, context)))
         rows, held = dense_features(base), None
-        for number, ((key, hops), order) in enumerate(zip(work, orders, strict=True)):
+        for number, ((key, program), order) in enumerate(zip(work, orders, strict=True)):
             placed = None
             with tasks.scope(f"graph {number}"):
                 if held or context.inputs[key].key != base.key:
                     placed = RawArray.create(tasks.scratch / "placed", rows.shape, rows.dtype)
                     reorder(rows, held, order, placed)
-                rows = _run(hops, placed, facts.features, replace(context, inputs={"input": context.inputs[key]}))
+                rows = _run(program, placed, facts.features, context, key)
             held = order
             if placed is not None:
                 placed.delete()
@@ -79,9 +80,9 @@ def propagate(stage: Multiply, context: Context) -> Outcome:
     return Outcome(facts.with_(), {"edges": facts.edges, "features": facts.features})
 
 
-def _run(hops: Hops, features: DiskArray | None, width: int, context: Context) -> DiskArray:
-    with Pool(context.budget) as pool:
-        pool.reserve(SPOOL_BYTES)
+def _run(program: Program, features: DiskArray | None, width: int, context: Context, key: str) -> DiskArray:
+    with Session.of(context, key) as session:
+        session.reserve(SPOOL_BYTES)
         spool = Spool(context.tasks.scratch, np.float32, SPOOL_BYTES, (width,))
 
         def receive(rows: np.ndarray) -> None:
@@ -89,6 +90,6 @@ def _run(hops: Hops, features: DiskArray | None, width: int, context: Context) -
                 raise InputError("a propagated feature is too large for float32. Set `normalize`, or scale it down.")
             spool.append(rows)
 
-        executor = Executor(pool, context, hops, [[hops.program]], Supervision(labelled=False, features=features))
-        executor.run(hops.program.name, Run({}), dict.fromkeys(hops.program.results, receive))
+        session.prepare(Workload([[program]]), NodeInputs(labelled=False, features=features))
+        session.run(program.name, Run({}), dict.fromkeys(program.results, receive))
         return spool.close()

@@ -1,6 +1,7 @@
 """Build a model from its keys: one of the named models, or a user's class."""
 
 import os
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,33 +11,31 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.objectives.objective import Task
+from outcrop.stages.runtime.program.features import feature_source
 
 
 def make_model(
     keys: ModelKeys,
-    features: int,
+    graph: GraphFacts,
     classes: int,
     seed: int,
     repeated: bool,
-    span: int = 0,
-    sparse: bool = False,
     *,
     task: Task = "multiclass",
-    weighted: bool = False,
     embeddings: bool = False,
 ) -> Model:
     """`repeated` says that it runs many times, so that work on the features alone is worth keeping.
 
-    `span` is that of the graph's codes, if it has such, and `sparse` says that its features are, and `weighted`
-    that its edges have weights. With `embeddings`, the last layer's input is wanted too.
+    With `embeddings`, the last layer's input is wanted too.
     """
-    if span and (keys.path or keys.aggr == "max"):
+    source = feature_source(graph)
+    if not (features := source.dense() if keys.path or keys.aggr == "max" else source):
         raise InputError(
             f"{keys.path or 'sage with `aggr: max`'} cannot run on a compressed graph, since it would need all the "
             "features decoded. Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
         )
     if keys.path:
-        if not features:
+        if not graph.features:
             raise InputError("the graph has no features. Give `features` to the stage that makes it.")
         if not find_spec("torch_geometric"):
             raise InputError("a model's `class` needs PyG, which is not installed. Run `pip install torch_geometric`.")
@@ -44,15 +43,16 @@ def make_model(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.nn.traced.traced_model import TracedModel
 
-        return TracedModel(keys, features, classes, seed, task, weighted, embeddings)
+        return TracedModel(keys, graph.features, classes, seed, task, graph.weighted, embeddings)
     from outcrop.stages.nn.named.named_model import NamedModel
 
-    return NamedModel(keys, features, classes, seed, repeated, span, sparse and keys.aggr != "max")
+    if embeddings and keys.layers == 1:  # the features themselves are handed out, as rows
+        features = features.dense() or features
+    return NamedModel(keys, features, classes, seed, repeated)
 
 
 def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
     """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
     keys = ModelKeys.model_validate(facts["model"], context={"folder": folder})
-    sparse = graph.sparse and not (embeddings and keys.layers == 1)  # the features themselves are handed out, as rows
-    sizes = facts["features"], facts["classes"], facts["seed"], False, graph.span, sparse
-    return make_model(keys, *sizes, task=facts["task"], weighted=graph.weighted, embeddings=embeddings)
+    graph = replace(graph, features=facts["features"])
+    return make_model(keys, graph, facts["classes"], facts["seed"], False, task=facts["task"], embeddings=embeddings)

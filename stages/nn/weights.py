@@ -1,6 +1,7 @@
 """A model's weights: as a state dict on disk."""
 
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.store.result import Result
 from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.name_matches import feature_names, match_features
+from outcrop.stages.runtime.program.workload import Weights
 
-Weights = dict[str, Tensor]
+WEIGHTS_FILE = "weights.pt"
 
 
 def save_tensors(value: dict[str, Any], path: Path) -> None:
@@ -47,3 +51,14 @@ def load_weights(model: Model, path: Path) -> Weights:
         if not state[name].isfinite().all():
             raise InputError(f"{path}: {name!r} holds a NaN or an infinity. Start from other weights.")
     return {name: state[name].detach().to(like[name].dtype, copy=True).contiguous() for name in like}
+
+
+def trained_weights(model: Model, trained: Result, graph: Result, say: Callable[[str], None]) -> Weights:
+    """Load the weights of a `train` result, and fit them or the model to the order of the graph's features."""
+    order, weights = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
+    if order:
+        model.reorder_features(weights, order)
+        say("the features come in another order than in training, and are matched by name")
+    elif bool(feature_names(trained)) != bool(feature_names(graph)):
+        say("the features are matched by position, since those of the model or of the graph have no names")
+    return weights

@@ -22,7 +22,7 @@ from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
-from outcrop.stages.runtime.planner.estimate import model_libraries, project
+from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
 from outcrop.stages.runtime.program.program import LISTED, Program
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Predict(TableStage):
         return file
 
     def libraries(self, resources: Resources) -> set[str]:
-        return {*model_libraries(resources), "pyarrow"}
+        return {*session_libraries(resources), "pyarrow"}
 
     def model(self, facts: Facts, graph: GraphFacts) -> Model:
         return trained_model(facts, self._folder, graph, self.embeddings)
@@ -81,7 +81,7 @@ class Predict(TableStage):
         graph = GraphFacts(**inputs["input"])
         model = self.model(inputs["trained"], graph)
         program = self.program(model)
-        estimate = project(model, [[program]], graph, buffers, resources, {})
+        estimate = estimate_session(model.workload([program]), graph, buffers, resources)
         rows = (
             graph.original_nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
         )

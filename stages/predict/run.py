@@ -8,7 +8,6 @@ import numpy as np
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
-from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.pipeline.store.result import Result
@@ -18,13 +17,13 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.revisions import check_trained_rightly
+from outcrop.stages.nn.weights import trained_weights
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
-from outcrop.stages.runtime.devices import device_metrics
-from outcrop.stages.runtime.executor import Executor, Receiver
+from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.merged_nodes import Members, mark_groups
-from outcrop.stages.runtime.scan.nodes import Supervision
-from outcrop.stages.train.run import trained_weights
+from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
+from outcrop.stages.runtime.scan.nodes import NodeInputs
+from outcrop.stages.runtime.session import Session
 
 SPOOL_BYTES = 256 * KIB
 
@@ -72,44 +71,43 @@ def predict(stage: Predict, context: Context) -> Outcome:
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
-    weights = trained_weights(model, context.inputs["trained"], context)
+    weights = trained_weights(model, context.inputs["trained"], context.inputs["input"], context.say)
     program, folder = stage.program(model), context.tasks.scratch
-    source, marks, members = context.inputs["input"], None, None
+    source, marks, merged = context.inputs["input"], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
 
         marks = mark_listed(context.tasks, source.cold("ids"), stage.nodes)
-    with Pool(context.budget) as pool:
+    with Session.of(context) as session:
         if count := source.facts.get("members"):
-            find = partial(_find_members, source, program.target, marks, folder)
-            marks, members = context.tasks.run_one("finding groups", find, fixed=count * BYTES_PER_NODE, useful=0)
-            pool.reserve(members.groups.nbytes + members.values.nbytes + SPOOL_BYTES)
-        pool.reserve(SPOOL_BYTES * (len(program.results) + 1))
+            find = partial(_find_merged_nodes, source, program.target, marks, folder)
+            marks, merged = context.tasks.run_one("finding groups", find, fixed=count * BYTES_PER_NODE, useful=0)
+            session.reserve(merged.groups.nbytes + merged.values.nbytes + SPOOL_BYTES)
+        session.reserve(SPOOL_BYTES * (len(program.results) + 1))
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
-        executor = Executor(pool, context, model, [[program]], Supervision(labelled=False, marks=marks))
-        weights = executor.place_weights(weights)
-        executor.run(program.name, Run(weights), {name: _receiver(spool, members) for name, spool in spools.items()})
-        nodes, rows = executor.rig.nodes, Spool(folder, np.int32, SPOOL_BYTES)
-        blocks = (nodes.ingest_rows[nodes.within(program.target, 0, block)] for block in range(nodes.blocks))
-        for batch in [members.values] if members else blocks:
+        session.prepare(model.workload([program]), NodeInputs(labelled=False, marks=marks))
+        weights = session.place_weights(weights)
+        session.run(program.name, Run(weights), {name: _receiver(spool, merged) for name, spool in spools.items()})
+        rows = Spool(folder, np.int32, SPOOL_BYTES)
+        for batch in [merged.values] if merged else session.result_rows(program.name):
             rows.append(batch)
-        return rows.close(), {name: spool.close() for name, spool in spools.items()}, device_metrics(executor.device)
+        return rows.close(), {name: spool.close() for name, spool in spools.items()}, session.device_metrics()
 
 
-def _find_members(
+def _find_merged_nodes(
     graph: Result, split: str | None, listed: DiskArray | None, folder: Path, room: int
-) -> tuple[DiskArray, Members]:
+) -> tuple[DiskArray, MergedNodes]:
     """Return the marks of the wanted nodes' groups, and those nodes."""
     if listed is not None:
         wanted = listed.read()
     else:
         wanted = graph.cold("split").load() & SPLITS[split] if split else np.ones(graph.facts["members"], np.uint8)
-    return spill(folder, mark_groups(graph, wanted), room // 2), Members.of(graph, wanted)
+    return spill(folder, mark_groups(graph, wanted), room // 2), MergedNodes.of(graph, wanted)
 
 
-def _receiver(spool: Spool, members: Members | None) -> Receiver:
-    return members.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if members else spool.append
+def _receiver(spool: Spool, merged: MergedNodes | None) -> Receiver:
+    return merged.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if merged else spool.append
 
 
 def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:

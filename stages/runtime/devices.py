@@ -38,7 +38,3 @@ def open_device(
     system.release_freed_memory()
     budget.set_aside(max(0, system.resident() - before) + BOUNCE_BYTES + LATE_CUDA_BYTES)
     return device, replace(hardware, buffers=budget.free)
-
-
-def device_metrics(device: Device) -> dict[str, str | int]:
-    return {"device": device.name, "peak_device_bytes": device.peak_bytes()}

@@ -26,16 +26,17 @@ from outcrop.stages.nn.objectives.objective import (
     ERRORS,
     LEAST_SCORING_ROOM,
     TARGET_BYTES_PER_NODE,
-    TARGETS,
     Metric,
     Objective,
     Task,
 )
 from outcrop.stages.nn.programs import scoring_program, training_program
-from outcrop.stages.runtime.planner.estimate import model_libraries, project
-from outcrop.stages.runtime.program.program import FEATURES, Program
+from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
+from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.train import report
 from outcrop.stages.train.lr_schedule import LrSchedule
+
+STORED_COPIES = 5  # of the weights: those that are kept, and the state to go on from
 
 Rate = Annotated[Number, Field(ge=0)]
 
@@ -123,15 +124,13 @@ class Train(Stage):
         return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
 
     def build(self, graph: GraphFacts) -> Model:
-        sizes = graph.features, self.objective(graph).outputs, self.seed, True, graph.span, graph.sparse
-        return make_model(self.model, *sizes, task=self.task, weighted=graph.weighted)
+        return make_model(self.model, graph, self.objective(graph).outputs, self.seed, True, task=self.task)
 
     def libraries(self, resources: Resources) -> set[str]:
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
-        return model_libraries(resources) | {name for name in wanted if wanted[name]}
+        return session_libraries(resources) | {name for name in wanted if wanted[name]}
 
-    def programs(self, model: Model, graph: GraphFacts) -> list[list[Program]]:
-        """Return the ways to train, the leanest last."""
+    def workload(self, model: Model, graph: GraphFacts) -> Workload:
         programs, objective = model.setup(), self.objective(graph)
         if graph.val:
             programs.append(
@@ -139,25 +138,29 @@ class Train(Stage):
             )
         if graph.test:
             programs.append(scoring_program(model, objective, "test", 1))
-        leans = (False, True) if model.may_recompute else (False,)
-        trainings = [training_program(model, objective, self.epochs, lean) for lean in leans]
+        ways = (False, True) if model.may_recompute else (False,)
+        trainings = [training_program(model, objective, self.epochs, recompute) for recompute in ways]
         if self.precision == "bfloat16":
             for program in (*trainings, *programs):
-                program.halve({FEATURES, TARGETS})
-        return [[training, *programs] for training in trainings]
+                program.halve()
+        return model.workload(*([training, *programs] for training in trainings))
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         objective = self.objective(graph)
         model = self.build(graph)
-        facts = model.facts() | {"task": self.task}
-        estimate = project(model, self.programs(model, graph), graph, buffers, resources, facts)
-        if objective.plain_score and objective.plain_loss:
+        workload = self.workload(model, graph)
+        estimate = replace(
+            estimate_session(workload, graph, buffers, resources),
+            facts=model.facts() | {"task": self.task},
+            store_bytes=STORED_COPIES * workload.weight_bytes,
+        )
+        if objective.fused_score and objective.fused_loss:
             return estimate
-        held = 0 if graph.guessed else objective.ranking_bytes + objective.member_bytes
+        held = 0 if graph.guessed else objective.ranking_bytes + objective.merged_bytes
         least = max(
             estimate.least_buffers + LEAST_SCORING_ROOM + held,
-            (0 if graph.guessed else graph.original_nodes * TARGET_BYTES_PER_NODE + objective.member_bytes)
+            (0 if graph.guessed else graph.original_nodes * TARGET_BYTES_PER_NODE + objective.merged_bytes)
             + LEAST_ROOM,
         )
         return replace(

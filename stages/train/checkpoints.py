@@ -17,7 +17,8 @@ from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.files import checksum, digest, sync
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.nn.weights import Weights, save_tensors
+from outcrop.stages.nn.weights import save_tensors
+from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.train import Train
 
 STATE_FILE = "state.pt"

@@ -4,7 +4,7 @@ import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from outcrop.stages.nn.weights import Weights
+from outcrop.stages.runtime.program.workload import Weights
 
 
 class Optimizer:

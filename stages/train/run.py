@@ -9,22 +9,22 @@ import torch
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.signals import uninterrupted
-from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Outcome
-from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.name_matches import feature_names, match_features, match_labels
+from outcrop.stages.nn.name_matches import feature_names, match_labels
 from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
-from outcrop.stages.nn.objectives.targets import balanced_weights, load_members, spill_targets
+from outcrop.stages.nn.objectives.targets import balanced_weights, load_merged_nodes, spill_targets
 from outcrop.stages.nn.programs import SCORED
-from outcrop.stages.nn.weights import Weights, load_weights, save_weights
-from outcrop.stages.runtime.executor import Executor, Receiver
+from outcrop.stages.nn.weights import WEIGHTS_FILE, load_weights, save_weights, trained_weights
+from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.merged_nodes import Members
-from outcrop.stages.runtime.scan.nodes import Supervision
+from outcrop.stages.runtime.program.merged_nodes import MergedNodes
+from outcrop.stages.runtime.program.workload import Weights
+from outcrop.stages.runtime.scan.nodes import NodeInputs
+from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
 from outcrop.stages.train.label_checks import check_supervision
@@ -32,8 +32,6 @@ from outcrop.stages.train.trainer import Trainer
 
 if TYPE_CHECKING:
     from outcrop.stages.train.tensorboard_log import Board
-
-WEIGHTS_FILE = "weights.pt"
 
 
 def train(stage: Train, context: Context) -> Outcome:
@@ -56,9 +54,9 @@ def train(stage: Train, context: Context) -> Outcome:
     state = checkpoints.latest() or State(weights)
     del weights
     resumed = state.epoch
-    with Pool(context.budget) as pool:
-        board = _open_board(stage, objective, pool, context)
-        trainer = _start(stage, model, objective, state, pool, context)
+    with Session.of(context) as session:
+        board = _open_board(stage, objective, session, context)
+        trainer = _start(stage, model, objective, state, session, context)
         try:
             with uninterrupted():
                 trainer.train(state, checkpoints, board)
@@ -81,12 +79,12 @@ def train(stage: Train, context: Context) -> Outcome:
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
 
 
-def _open_board(stage: Train, objective: Objective, pool: Pool, context: Context) -> "Board | None":
+def _open_board(stage: Train, objective: Objective, session: Session, context: Context) -> "Board | None":
     if not stage.tensorboard:
         return None
     from outcrop.stages.train.tensorboard_log import open_board
 
-    return pool.enter_context(
+    return session.enter_context(
         open_board(stage.tensorboard, context.progress.title, context.draft.key, objective.metric)
     )
 
@@ -97,7 +95,7 @@ def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weight
     if not isinstance(stage.init, Trained):
         return load_weights(model, stage.init.path) if stage.init else model.initial(), names
     trained = context.inputs["init"]
-    outputs, weights = match_labels(trained, graph, stage.task), trained_weights(model, trained, context)
+    outputs, weights = match_labels(trained, graph, stage.task), trained_weights(model, trained, graph, context.say)
     if outputs and (stage.task == "binary" or not model.knows_its_weights):
         raise InputError(
             f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
@@ -108,58 +106,48 @@ def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weight
     return weights, names if model.knows_its_weights else feature_names(trained) or names
 
 
-def trained_weights(model: Model, trained: Result, context: Context) -> Weights:
-    """Load the weights of a `train` result, and fit them or the model to the order of the input's features."""
-    graph = context.inputs["input"]
-    order, weights = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
-    if order:
-        model.reorder_features(weights, order)
-        context.say("the features come in another order than in training, and are matched by name")
-    elif bool(feature_names(trained)) != bool(feature_names(graph)):
-        context.say("the features are matched by position, since those of the model or of the graph have no names")
-    return weights
-
-
-def _start(stage: Train, model: Model, objective: Objective, state: State, pool: Pool, context: Context) -> Trainer:
+def _start(
+    stage: Train, model: Model, objective: Objective, state: State, session: Session, context: Context
+) -> Trainer:
     source, tasks, graph = context.inputs["input"], context.tasks, objective.graph
-    given, members, balance = Supervision(labelled=True), dict[str, Members](), None
+    given, merged, balance = NodeInputs(labelled=True), dict[str, MergedNodes](), None
     fixed = graph.original_nodes * TARGET_BYTES_PER_NODE
     if objective.balanced:
         balance = tasks.run_one("weighing classes", partial(balanced_weights, source, objective), fixed=fixed, useful=0)
     if graph.members:
-        pool.reserve(objective.member_bytes)
-        load = partial(load_members, source, objective, tasks.scratch)
-        marks, members = tasks.run_one("ordering labels", load, fixed=fixed, useful=0)
-        given = Supervision(labelled=False, marks=marks)
-    elif not (objective.plain_loss and objective.plain_score):
-        given = Supervision(labelled=True, targets=spill_targets(tasks, source, objective))
+        session.reserve(objective.merged_bytes)
+        load = partial(load_merged_nodes, source, objective, tasks.scratch)
+        marks, merged = tasks.run_one("ordering labels", load, fixed=fixed, useful=0)
+        given = NodeInputs(labelled=False, marks=marks)
+    elif not (objective.fused_loss and objective.fused_score):
+        given = NodeInputs(labelled=True, targets=spill_targets(tasks, source, objective))
     room = objective.scoring_room(context.budget.free)
-    pool.reserve(room + objective.ranking_bytes)
-    executor = Executor(pool, context, model, stage.programs(model, graph), given)
-    for line in executor.describe("train").splitlines():
+    session.reserve(room + objective.ranking_bytes)
+    session.prepare(stage.workload(model, graph), given)
+    for line in session.describe().splitlines():
         context.say(line)
-    state.move(executor.place_weights)
-    class_weights = None if balance is None else executor.device.place(torch.from_numpy(balance))
-    if "setup" in executor.schedules:
-        executor.run("setup", Run(state.weights))
-    score = partial(_score, executor, objective, members, tasks.scratch, room)
-    return Trainer(stage, model, objective, executor, score, class_weights, members.get("train"), context)
+    state.move(session.place_weights)
+    class_weights = None if balance is None else session.device.place(torch.from_numpy(balance))
+    for program in model.setup():
+        session.run(program.name, Run(state.weights))
+    score = partial(_score, session, objective, merged, tasks.scratch, room)
+    return Trainer(stage, model, objective, session, score, class_weights, merged.get("train"), context)
 
 
 def _score(
-    executor: Executor,
+    session: Session,
     objective: Objective,
-    members: dict[str, Members],
+    merged: dict[str, MergedNodes],
     folder: Path,
     room: int,
     split: str,
     weights: Weights,
 ) -> float | None:
-    if objective.plain_score:
-        return float(executor.run(split, Run(weights)).total) / getattr(objective.graph, split)
-    scorer = Scorer(objective, folder, room * 3 // 4 if members else room)
+    if objective.fused_score:
+        return float(session.run(split, Run(weights)).total) / getattr(objective.graph, split)
+    scorer = Scorer(objective, folder, room * 3 // 4 if merged else room)
     receive: Receiver = scorer.add
-    if own := members.get(split):
+    if own := merged.get(split):
         receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
-    executor.run(split, Run(weights), {SCORED: receive})
+    session.run(split, Run(weights), {SCORED: receive})
     return scorer.score()

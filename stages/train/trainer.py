@@ -13,11 +13,10 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.stage.context import Context
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.objectives.objective import ERRORS, Objective
-from outcrop.stages.nn.weights import Weights
-from outcrop.stages.runtime.devices import device_metrics
-from outcrop.stages.runtime.executor import Executor
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.merged_nodes import Members
+from outcrop.stages.runtime.program.merged_nodes import MergedNodes
+from outcrop.stages.runtime.program.workload import Weights
+from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train
 from outcrop.stages.train.checkpoints import Checkpoints, State
 from outcrop.stages.train.optimizer import Optimizer
@@ -39,16 +38,16 @@ class Trainer:
     stage: Train
     model: Model
     objective: Objective
-    executor: Executor
+    session: Session
     score_on: Callable[[str, Weights], float | None]
     class_weights: Tensor | None
-    members: Members | None
+    merged: MergedNodes | None
     context: Context
 
     def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
         stage, saved_at = self.stage, time.monotonic()
         trained = {name: state.weights[name] for name in self.model.shapes}
-        limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.executor.rig.blocking.on_gpu
+        limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.session.on_gpu
         optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused)
         self._evaluate_if_due(state)
         with self.context.progress.track("epoch", stage.epochs, state.epoch) as advance:
@@ -69,12 +68,12 @@ class Trainer:
         return len(state.history) - 1 - state.best >= (self.stage.patience or math.inf)
 
     def _meters(self) -> dict[str, float]:
-        return {"seconds": time.perf_counter(), **self.executor.rig.meters()}
+        return {"seconds": time.perf_counter(), **self.session.meters()}
 
     def _step(self, state: State, optimizer: Optimizer) -> None:
         stage, epoch, before = self.stage, state.epoch + 1, self._meters()
-        run = self.executor.run(
-            "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.members)
+        run = self.session.run(
+            "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.merged)
         )
         optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
         self.model.update_statistics(state.weights, run.sums)
@@ -108,7 +107,7 @@ class Trainer:
         self._evaluate(state := replace(state, history=list(state.history)))
         kept = state.kept or state.weights
         _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", state.epoch)
-        means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.executor.rig.meters()}
+        means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.session.meters()}
         return kept, {
             "loss": state.losses,
             "epoch_seconds": [cost["seconds"] for cost in state.costs],
@@ -117,5 +116,5 @@ class Trainer:
             "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
             "history": state.history,
             **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
-            **device_metrics(self.executor.device),
+            **self.session.device_metrics(),
         }

@@ -1,4 +1,4 @@
-"""Batch norm over the whole graph. Sums over all rows are taken in one sweep, and used in the next.
+"""Batch norm over the whole graph. Sums over all rows are taken in one scan, and used in the next.
 
 Moments are (3, width): the count, Σx and Σx². Slopes are (2, width): Σdy and Σdy·x̂. Both are float64.
 """

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,7 +39,7 @@ class Model:
     shapes: dict[str, tuple[int, ...]]  # of the weights that are trained
     by_column: frozenset[str] = frozenset()  # the weights that meet sparse features
     autograd = False  # torch finds its gradients
-    may_recompute = False  # `forward` heeds `lean`
+    may_recompute = False  # `forward` heeds `recompute`
     habits: frozenset[Habit] = frozenset()
     knows_its_weights = False  # it can tell which of them belong to a feature or an output
 
@@ -47,6 +48,9 @@ class Model:
 
     def facts(self) -> Facts:
         return {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
+
+    def workload(self, *choices: Sequence[Program]) -> Workload:
+        return Workload(choices, self.shapes, self.by_column, self.autograd, self.bind)
 
     def check(self) -> None:
         """Refuse a model that does not fit the task's outputs, which a plan may not know yet."""
@@ -77,8 +81,8 @@ class Model:
         """Return the programs that compute what every run would otherwise compute again."""
         return []
 
-    def forward(self, program: Program, lean: bool = False) -> Forward:
-        """With `lean`, backward recomputes what it can in place of storing it."""
+    def forward(self, program: Program, recompute: bool = False) -> Forward:
+        """With `recompute`, backward recomputes what it can in place of storing it."""
         raise NotImplementedError
 
     def update_statistics(self, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:

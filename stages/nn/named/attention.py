@@ -21,7 +21,9 @@ from outcrop.pipeline.base.sizes import round_up
 from outcrop.stages.kernels.device import Attention
 from outcrop.stages.nn.named.parts import Back, Scope
 from outcrop.stages.runtime.planner.block_sizes import SLAB_STEP
-from outcrop.stages.runtime.program.ops import Apply, Columns, Join, Linear, Reduce
+from outcrop.stages.runtime.program.op import Reduce
+from outcrop.stages.runtime.program.program import FEATURES
+from outcrop.stages.runtime.program.row_ops import Apply, Columns, Join, Linear
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -133,21 +135,21 @@ class AttentionHop:
 
     def _attend(self, scope: Scope, inputs: tuple[str, str], output: str, slopes: bool, transposed: bool) -> str:
         attention = Attention(self.heads, self.width, slopes, transposed, self.dropout * scope.program.training)
-        step = Attend(inputs, output, attention, -scope.number, layer=str(scope.number), transposed=transposed)
-        return scope.add(step, attention.sums_width, transposed)
+        op = Attend(inputs, output, attention, -scope.number, layer=str(scope.number), transposed=transposed)
+        return scope.add(op, attention.sums_width, transposed)
 
     def _projected(self, scope: Scope, source: str, output: str) -> str:
         finish: Callable[..., None] = self._project
-        if scope.is_sparse(source):
+        if source == FEATURES and scope.features.by_column:
             source = scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.width, 1)
             finish = self._source_scores
         return scope.add(Apply((source,), output, finish), self._row_width(1), 1)
 
     def _gather(self, scope: Scope, source: str, tag: str, slopes: bool) -> dict[str, str]:
-        """Add the way forward, and with `slopes` all that backward needs of it. Return the activations by role."""
+        """Add the forward ops, and with `slopes` all that backward needs of it. Return the activations by role."""
         names = {role: scope.name(f"{tag}{role}") for role in ("z", "s", "t", "sums", "o", "r", "top")}
         scope.program.precise.update(names[role] for role in ("s", "t", "top"))  # they go into exponents
-        scope.program.cut()
+        scope.program.barrier()
         self._projected(scope, source, names["z"])
         scope.add(Apply((names["z"],), names["t"], partial(self._scores, "dst")), self.heads, 1)
         if slopes:
@@ -160,7 +162,7 @@ class AttentionHop:
         return names
 
     def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
-        names = self._gather(scope, source, "", slopes=scope.program.training and not scope.lean)
+        names = self._gather(scope, source, "", slopes=scope.program.training and not scope.recompute)
         output = names["o"]
         if self.averaged:
             output = scope.add(Apply((output,), scope.name("mean"), self._average, self.channels), self.channels)
@@ -172,16 +174,16 @@ class AttentionHop:
         def by_head(output: str) -> str:
             return scope.add(Apply((gradient,), name(output), self._repeat), width) if self.averaged else gradient
 
-        if scope.lean:
+        if scope.recompute:
             names = self._gather(scope, source, "again.", slopes=True)
         spread = by_head("g")
         dots = [scope.add(Apply((spread, names[role]), name(f"g.{role}"), self._dot), heads) for role in "or"]
-        scope.program.cut()
+        scope.program.barrier()
         rows = scope.add(
             Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back")), self._row_width(3)
         )
         sums = self._attend(scope, (rows, names["s"]), name("back.sums"), True, True)
-        projected = self._projected(scope, source, name("own.z")) if scope.lean else names["z"]
+        projected = self._projected(scope, source, name("own.z")) if scope.recompute else names["z"]
         ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient), heads, 1)
         for scores, weight in ((ds, f"{self.prefix}att_src"), (dots[1], f"{self.prefix}att_dst")):
             scope.add(Apply((scores, projected), None, partial(self._vector_gradient, weight), 0, (weight,)), 0, 1)

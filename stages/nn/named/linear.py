@@ -10,8 +10,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outcrop.stages.nn.named.parts import AGGREGATED_FEATURES, Back, Scope, decode_features
-from outcrop.stages.runtime.program.ops import Add, Aggregate, Apply, Linear, Norm, Reduce
+from outcrop.stages.nn.named.parts import AGGREGATED_FEATURES, Back, Scope
+from outcrop.stages.runtime.program.op import Aggregate, Norm, Reduce
+from outcrop.stages.runtime.program.row_ops import Add, Apply, Linear
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,34 +36,29 @@ class SumHop:
     root: str | None
     eps: str | None
     aggregated_once: bool  # its input is constant, and so is Â·H
-    coded: bool  # its input is codes or sparse, and is never whole as dense rows
+    compact: bool  # its input is compact features, which are never whole as dense rows
 
     @property
     def reads_source_in_slabs(self) -> bool:
-        return self.inward <= self.outward and not self.aggregated_once and not self.coded
+        return self.inward <= self.outward and not self.aggregated_once and not self.compact
 
     def _terms(self, neighbours: str, own: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return ((neighbours, own), (self.weight, self.root)) if self.root else ((neighbours,), (self.weight,))
 
-    def across(self, scope: Scope, source: str, output: str, transposed: bool = False) -> str:
-        width, constant = scope.program.width(source), output == AGGREGATED_FEATURES
-        name = f"{output}.others" if self.eps else output
-        step = Aggregate(
-            (source,), name, self.norm, layer=str(scope.number), transposed=transposed, weighted=self.norm == "gcn"
-        )
-        others = scope.add(step, width, transposed, constant=constant and not self.eps)
-        if not self.eps:
-            return others
-        return scope.add(Apply((others, source), output, self._add_own), width, transposed, constant=constant)
+    def _aggregate(self, scope: Scope, inputs: tuple[str, ...], output: str, transposed: bool = False) -> Aggregate:
+        output, layer = f"{output}.others" if self.eps else output, str(scope.number)
+        return Aggregate(inputs, output, self.norm, layer=layer, transposed=transposed, weighted=self.norm == "gcn")
 
-    def across_codes(self, scope: Scope, codes: str) -> None:
-        """Aggregate early: the kernel decodes each neighbour as it adds it."""
-        staged = scope.add(Add((codes,), "staged codes"), scope.program.width(codes))
-        name = "others" if self.eps else AGGREGATED_FEATURES
-        step = Aggregate((staged,), name, self.norm, True, layer="1", weighted=self.norm == "gcn")
-        others = scope.add(step, self.inward, constant=not self.eps)
+    def across(self, scope: Scope, source: str, output: str, transposed: bool = False) -> str:
+        width = scope.program.width(source)
+        others = scope.add(self._aggregate(scope, (source,), output, transposed), width, transposed)
+        return scope.add(Apply((others, source), output, self._add_own), width, transposed) if self.eps else others
+
+    def across_features(self, scope: Scope) -> None:
+        """Make the constant AGGREGATED_FEATURES."""
+        others = scope.features.aggregate(scope.program, self._aggregate(scope, (), AGGREGATED_FEATURES), not self.eps)
         if self.eps:
-            own = decode_features(scope.program, scope.hops, self.inward)
+            own = scope.features.rows(scope.program, scope.hops)
             scope.add(Apply((others, own), AGGREGATED_FEATURES, self._add_own), self.inward, constant=True)
 
     def _add_own(self, block: Block, others: Tensor, own: Tensor, out: Tensor) -> None:
@@ -157,12 +153,15 @@ class MaxHop(SumHop):
         return False
 
     def across(self, scope: Scope, source: str, output: str, transposed: bool = False) -> str:
-        scope.program.cut()
+        scope.program.barrier()
         dense = scope.add(Add((source,), scope.name("dense")), self.inward, 1)
         results = scope.add(Maximize((dense,), scope.name("maxima"), layer=str(scope.number)), 2 * self.inward)
         if scope.program.training and scope.number > 1:
             scope.add(Apply((results,), scope.name("ties"), _ties), self.inward, density=0.01)
         return scope.add(Apply((results,), output, _greatest), self.inward, constant=output == AGGREGATED_FEATURES)
+
+    def across_features(self, scope: Scope) -> None:
+        self.across(scope, scope.features.rows(scope.program, scope.hops), AGGREGATED_FEATURES)
 
     def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
         greatest, total = self._aggregate_then_weights(scope, source)
@@ -173,11 +172,11 @@ class MaxHop(SumHop):
             scope.weight_gradient(self.root, gradient, source)
             if scope.number == 1:
                 return ""
-            scope.program.cut()
+            scope.program.barrier()
             inner = scope.add(Linear((gradient,), name("dgreatest"), (self.weight,), True), width)
             shares = scope.add(Apply((inner, name("ties"), greatest), name("shares"), _shares), 2 * width)
-            step = Maximize((shares, source), name("spread"), layer=str(scope.number), transposed=True)
-            spread = scope.add(step, width, 1)
+            op = Maximize((shares, source), name("spread"), layer=str(scope.number), transposed=True)
+            spread = scope.add(op, width, 1)
             own = scope.add(Linear((gradient,), name("down"), (self.root or "",), True), width, 1)
             return scope.add(Add((spread, own), name("dinput")), width, 1)
 

@@ -1,4 +1,4 @@
-"""Stack hops into PyG's `GCN`, `GraphSAGE`, `GAT` or `GIN`; or plain products into its `MLP`.
+"""Stack hops into PyG's `GCN`, `GraphSAGE`, `GAT` or `GIN`; or products alone into its `MLP`.
 
 A layer is a hop and its bias; for gin, then a norm, ReLU and a second product. Every layer but the last goes on to add
 its input (with `residual`, and not the first), and to a norm, ReLU and dropout.
@@ -10,23 +10,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from outcrop.stages.graph.facts import code_bytes
 from outcrop.stages.nn.core.model import Forward, Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.named.attention import AttentionHop
 from outcrop.stages.nn.named.linear import MaxHop, NoHop, SumHop
 from outcrop.stages.nn.named.norms import BatchNorm, LayerNorm
 from outcrop.stages.nn.named.parts import (
-    AGGREGATED_FEATURES,
     Back,
     Scope,
     Weight,
     activate,
-    decode_features,
-    stage_features,
 )
-from outcrop.stages.runtime.program.ops import Add, Linear
-from outcrop.stages.runtime.program.program import ALL, FEATURES, Program
+from outcrop.stages.runtime.program.features import FeatureSource
+from outcrop.stages.runtime.program.program import ALL, Program
+from outcrop.stages.runtime.program.row_ops import Add, Linear
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,7 +34,7 @@ def _glorot(*shape: int) -> Weight:
 
 
 class Layer:
-    def __init__(self, keys: ModelKeys, index: int, inward: int, outward: int, once: bool, coded: bool) -> None:
+    def __init__(self, keys: ModelKeys, index: int, inward: int, outward: int, once: bool, compact: bool) -> None:
         self.keys, self.last, self.outward = keys, index == keys.layers - 1, outward
         self.residual = keys.residual and index > 0 and not self.last
         self.weights: dict[str, Weight] = {}
@@ -46,7 +43,7 @@ class Layer:
         self.hop: SumHop | AttentionHop | NoHop
         self.reach = int(keys.name != "mlp")
         if keys.name == "gcn":
-            self.hop = SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, coded)
+            self.hop = SumHop(inward, outward, "gcn", f"{conv}lin.weight", None, None, once, compact)
             self.bias = f"{conv}bias"
             self.weights = {self.hop.weight: _glorot(outward, inward), self.bias: Weight((outward,))}
         elif keys.name == "gat":
@@ -62,11 +59,11 @@ class Layer:
             weight, self.bias = self._linear(f"{conv}lin_l.", inward)
             self.weights[root := f"{conv}lin_r.weight"] = self.weights[weight]
             kind = MaxHop if keys.aggr == "max" else SumHop
-            self.hop = kind(inward, outward, "sum" if keys.aggr == "sum" else "mean", weight, root, None, once, coded)
+            self.hop = kind(inward, outward, "sum" if keys.aggr == "sum" else "mean", weight, root, None, once, compact)
         else:
             self.weights[eps := f"{conv}eps"] = Weight((1,), trained=False)
             weight, self.bias = self._linear(f"{conv}nn.lins.0.", inward)
-            self.hop = SumHop(inward, outward, "sum", weight, None, eps, once, coded)
+            self.hop = SumHop(inward, outward, "sum", weight, None, eps, once, compact)
             self.second, self.inner_norm = self._linear(f"{conv}nn.lins.1.", outward), self._norm(f"{conv}nn.norms.0.")
         self.norm = None if self.last else self._norm(f"norms.{index}.")
 
@@ -114,12 +111,13 @@ class Layer:
         bias, inner = self.bias, scope if self.last else wide
         if self.second:
             hidden, (weight, bias) = finish(inner, "inner", bias, self.inner_norm, True, 0), self.second
+            second = Linear((hidden,), scope.name("second"), (weight,))
 
             def second_back(gradient: str) -> str:
                 inner.weight_gradient(weight, gradient, hidden)
-                return inner.add(Linear((gradient,), f"d{hidden}", (weight,), True), self.outward)
+                return inner.add(second.backward(gradient, f"d{hidden}"), self.outward)
 
-            total = then(inner.add(Linear((hidden,), scope.name("second"), (weight,)), self.outward), second_back)
+            total = then(inner.add(second, self.outward), second_back)
         skipped: list[str] = []
         if self.residual:
 
@@ -146,17 +144,14 @@ class Layer:
 class NamedModel(Model):
     knows_its_weights = True
 
-    def __init__(
-        self, keys: ModelKeys, features: int, classes: int, seed: int, repeated: bool, span: int, sparse: bool
-    ) -> None:
-        super().__init__(keys, features, classes, seed)
-        self.features, self.classes = max(1, features), max(1, classes)  # a plan may not know them yet
+    def __init__(self, keys: ModelKeys, features: FeatureSource, classes: int, seed: int, repeated: bool) -> None:
+        super().__init__(keys, features.width, max(1, classes), seed)  # a plan may not know the classes yet
+        self._source, sparse = features, features.by_column
         widths = [self.features, *[keys.hidden] * (keys.layers - 1), self.classes]
         # Far wider features cost more to aggregate and store once than their narrow products do every epoch.
         once = repeated and not (keys.input_dropout or sparse) and (widths[0] <= 2 * widths[1] or keys.aggr == "max")
-        self._code_words = span and code_bytes(self.features, span) // 4
         self.layers = [
-            Layer(keys, i, widths[i], widths[i + 1], once and i == 0, bool(span or sparse) and i == 0)
+            Layer(keys, i, widths[i], widths[i + 1], once and i == 0, features.compact and i == 0)
             for i in range(keys.layers)
         ]
         self._weights = {name: weight for layer in self.layers for name, weight in layer.weights.items()}
@@ -197,28 +192,21 @@ class NamedModel(Model):
         if not isinstance(hop, SumHop) or not hop.aggregated_once:
             return []
         program = Program("setup", None)
-        scope, source = Scope(program, 1, ALL, False), program.constant(FEATURES, self._code_words or self.features)
-        if self._code_words:
-            hop.across_codes(scope, source)
-        else:
-            hop.across(
-                scope, source if isinstance(hop, MaxHop) else stage_features(program, source, ALL), AGGREGATED_FEATURES
-            )
+        hop.across_features(Scope(program, self._source, 1, ALL, False))
         return [program]
 
-    def forward(self, program: Program, lean: bool = False) -> Forward:
+    def forward(self, program: Program, recompute: bool = False) -> Forward:
         hops, scopes, dropout = 0, list[Scope](), self.keys.input_dropout * program.training
         for number, layer in reversed(list(enumerate(self.layers, 1))):
-            scopes.insert(0, Scope(program, number, hops, lean, dropout))
+            scopes.insert(0, Scope(program, self._source, number, hops, recompute, dropout))
             hops = ALL if program.training and layer.batch_norms else hops + layer.reach
-        source = program.constant(FEATURES, 0 if self.by_column else self._code_words or self.features)
-        hop = self.layers[0].hop
-        if self._code_words and not (isinstance(hop, SumHop) and hop.aggregated_once and not hop.root):
-            source = decode_features(
-                program, scopes[0].hops if isinstance(hop, SumHop) and hop.aggregated_once else hops, self.features
-            )
-        if not self.by_column and (dropout or hop.reads_source_in_slabs):
-            source = stage_features(program, source, hops, dropout)
+        hop, source = self.layers[0].hop, self._source.stored(program)
+        if not (isinstance(hop, SumHop) and hop.aggregated_once):
+            source = self._source.rows(program, hops)
+        elif hop.root:  # only the layer's own rows are read
+            source = self._source.rows(program, scopes[0].hops)
+        if dropout or hop.reads_source_in_slabs:
+            source = self._source.staged(program, source, hops, dropout)
         embedding, backs = source, list[Back]()
         for layer, scope in zip(self.layers, scopes, strict=True):
             embedding, (source, back) = source, layer.forward(scope, source)

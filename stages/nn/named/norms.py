@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from outcrop.stages.nn.core import batch_norm
 from outcrop.stages.nn.named.parts import Back, Scope, Weight
-from outcrop.stages.runtime.program.ops import Apply
 from outcrop.stages.runtime.program.program import ALL
+from outcrop.stages.runtime.program.row_ops import Apply
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,8 +54,8 @@ class LayerNorm:
         return f"{self.prefix}weight", f"{self.prefix}bias"
 
     def _add_backward(self, scope: Scope, gradient: str, source: str) -> str:
-        step = Apply((gradient, source), f"d{source}", self._backward, 2 * self.width + 4, self._trained)
-        return scope.add(step, self.width)
+        op = Apply((gradient, source), f"d{source}", self._backward, 2 * self.width + 4, self._trained)
+        return scope.add(op, self.width)
 
     def forward(self, scope: Scope, source: str) -> tuple[str, Back]:
         output = scope.add(Apply((source,), f"{source}.normed", self._forward, self.width + 2), self.width)

@@ -14,7 +14,7 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.permutation import permute_rows
 from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
-from outcrop.stages.runtime.program.merged_nodes import Members, mark_groups
+from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
 
 
 def spill_targets(tasks: Tasks, graph: Result, objective: Objective) -> DiskArray:
@@ -33,13 +33,15 @@ def spill_targets(tasks: Tasks, graph: Result, objective: Objective) -> DiskArra
     return words
 
 
-def load_members(graph: Result, objective: Objective, folder: Path, room: int) -> tuple[DiskArray, dict[str, Members]]:
-    """Return the splits that each group has labelled members in, and each split's members with their TARGETS."""
+def load_merged_nodes(
+    graph: Result, objective: Objective, folder: Path, room: int
+) -> tuple[DiskArray, dict[str, MergedNodes]]:
+    """Return the splits that each group has labelled nodes in, and each split's original nodes with their TARGETS."""
     split, found = graph.cold("split").load(), {}
     split[graph.cold("labels").load() < 0] = 0
     for name, bit in SPLITS.items():
-        members = Members.of(graph, split & bit)
-        found[name] = members.having(_targets_of(members.values, graph, objective, room))
+        merged = MergedNodes.of(graph, split & bit)
+        found[name] = merged.having(_targets_of(merged.values, graph, objective, room))
     return spill(folder, mark_groups(graph, split), room // 2), found
 
 

@@ -86,8 +86,8 @@ def compare(cut: CutModel, probe: Probe, update: Callable[[dict[str, Tensor], di
     restore()
     seen, _, _ = probe.run_trace(trace)
     restore()
-    steps = [(call.output, result) for call, result in zip(trace.calls, layers, strict=False)]
-    for node, result in (*steps, (trace.output, output)):
+    ops = [(call.output, result) for call, result in zip(trace.calls, layers, strict=False)]
+    for node, result in (*ops, (trace.output, output)):
         if _differ(seen[node], result):
             cause = "gives another result each time, or depends on something that tracing cannot see"
             raise refusal(node.meta["place"], cause, "Use dropout for randomness, and keep no state between calls.")

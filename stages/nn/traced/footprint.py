@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from outcrop.stages.nn.traced.probe import host_block
-from outcrop.stages.nn.traced.program_builder import Needs
+from outcrop.stages.nn.traced.program_builder import Footprint
 from outcrop.stages.nn.traced.refusal import blaming
 from outcrop.stages.nn.traced.segments import Segment
 from outcrop.stages.nn.traced.tracer import aggregate
@@ -59,12 +59,12 @@ def _run(
     return mode.peak + max(nodes, edges) * 4 * NORM_COPIES * sum(norm.num_features for norm in rows.modules), used
 
 
-def measure(segment: Segment, parameters: dict[str, Tensor], training: bool) -> Needs:
+def measure(segment: Segment, parameters: dict[str, Tensor], training: bool) -> Footprint:
     """The peak for n nodes and e edges is at most that for the nodes alone plus that for the edges alone."""
     if segment.root.target is aggregate:
-        return Needs((), 0, 0)
+        return Footprint((), 0, 0)
     place = (segment.leaves or [segment.root])[0].meta["place"]
     with blaming("running the model on a part of the graph", "Make it work on any number of nodes.", place):
         by_nodes, used = _run(segment, parameters, MANY_NODES, FEW, training)
         by_edges = _run(segment, parameters, FEW, MANY_EDGES, training)[0] if segment.leaves else 0
-    return Needs(tuple(used), math.ceil(MARGIN * by_nodes / MANY_NODES), math.ceil(MARGIN * by_edges / MANY_EDGES))
+    return Footprint(tuple(used), math.ceil(MARGIN * by_nodes / MANY_NODES), math.ceil(MARGIN * by_edges / MANY_EDGES))

@@ -13,8 +13,8 @@ from outcrop.stages.nn.traced.refusal import blaming
 from outcrop.stages.nn.traced.segments import Value, run_node
 from outcrop.stages.nn.traced.tracer import Trace, aggregate, reads_weights
 from outcrop.stages.nn.traced.whole_graph import WholeGraph
-from outcrop.stages.runtime.program.block import Block, Machine, Run, Subgraph
-from outcrop.stages.runtime.program.ops import ADDED_LOOPS, Aggregate, Cut, Norm, Regather
+from outcrop.stages.runtime.program.block import Block, NodeVectors, Run, Subgraph
+from outcrop.stages.runtime.program.op import ADDED_LOOPS, Aggregate, Norm, Regather
 from outcrop.stages.runtime.program.program import FEATURES, Program
 
 NODES, EDGES, HUB = 83, 190, 40
@@ -23,7 +23,7 @@ PARTITIONS = np.split(np.arange(NODES), [1, 24, 50, 79])  # the hub alone, and t
 
 def host_block(names: np.ndarray, nodes: np.ndarray, run: Run) -> Block:
     """Return a block that adds to the run's own gradients and sums."""
-    return Block(run, Machine(cast(Device, CpuKernels()), names, None, None), nodes, 1)
+    return Block(run, NodeVectors(cast(Device, CpuKernels()), names, None, None), nodes, 1)
 
 
 class Probe:
@@ -98,25 +98,25 @@ class Probe:
     def run_program(
         self, program: Program, run: Run, given: dict[str, Tensor], watch: Callable[[np.ndarray, fx.Node, Any], None]
     ) -> dict[str, Tensor]:
-        """Run each step a partition at a time, and return every activation."""
+        """Run each op a partition at a time, and return every activation."""
         whole = {FEATURES: self.x, **given}
-        for step, _ in program.steps:
-            run.sums |= {name: torch.zeros(shape, dtype=torch.float64) for name, shape in step.sums().items()}
-            out = torch.zeros(NODES, program.width(step.output) if step.output else 0)
-            if isinstance(step, Aggregate):
-                matrix = self.adjacency(step.norm, step.weighted)
-                out = (matrix.T if step.transposed else matrix) @ whole[step.inputs[0]]
-            for own in () if isinstance(step, Aggregate | Cut) else PARTITIONS:
+        for op, _ in program.ops:
+            run.sums |= {name: torch.zeros(shape, dtype=torch.float64) for name, shape in op.sums().items()}
+            out = torch.zeros(NODES, program.width(op.output) if op.output else 0)
+            if isinstance(op, Aggregate):
+                matrix = self.adjacency(op.norm, op.weighted)
+                out = (matrix.T if op.transposed else matrix) @ whole[op.inputs[0]]
+            for own in () if isinstance(op, Aggregate) else PARTITIONS:
                 block = host_block(self.names, own, run)
                 block.watch = lambda node, value, own=own: watch(own, node, value)
-                block.update({name: whole[name][own] for name in step.inputs} | {step.output: out[own]})
-                if isinstance(step, Regather):
+                block.update({name: whole[name][own] for name in op.inputs} | {op.output: out[own]})
+                if isinstance(op, Regather):
                     subgraph, nodes = self._subgraph(own)
-                    gradient = block[step.inputs[1]] if step.inputs[1:] else None
-                    if (result := step.apply(block, subgraph, whole[step.inputs[0]][nodes], gradient)) is not None:
-                        out[nodes if step.scatters else own] += result
+                    gradient = block[op.inputs[1]] if op.inputs[1:] else None
+                    if (result := op.apply(block, subgraph, whole[op.inputs[0]][nodes], gradient)) is not None:
+                        out[nodes if op.scatters else own] += result
                 else:
-                    step.run(block)
-                    out[own] = block[step.output]
-            whole[step.output or ""] = out
+                    op.run(block)
+                    out[own] = block[op.output]
+            whole[op.output or ""] = out
         return whole

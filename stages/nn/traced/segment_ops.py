@@ -1,9 +1,10 @@
-"""Segments as steps of a program."""
+"""Segments as ops of a program."""
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from outcrop.stages.nn.traced.refusal import blaming
 from outcrop.stages.nn.traced.segments import Edges, Segment
 from outcrop.stages.nn.traced.whole_graph import Measured, Rows
 from outcrop.stages.runtime.program.block import Block, Subgraph
-from outcrop.stages.runtime.program.ops import Regather, Step
+from outcrop.stages.runtime.program.op import Memory, Op, Regather, Widths
 
 
 @dataclass(frozen=True)
@@ -77,22 +78,34 @@ class Job:
 
 
 @dataclass(frozen=True)
-class RowWise(Step):
-    """Its inputs are the segment's, and backward then the gradient of its output."""
+class SegmentOp(Op):
+    """Its inputs are the segment's, and in backward then the gradient of its output."""
 
-    job: Job
-    node_bytes: int
-
-    exact = True  # on rows that have no input it might make NaNs, which a zero gradient would not stop
-
-    def temporaries(self) -> int:
-        return self.node_bytes // 4
+    job: Job = field(kw_only=True)
 
     def sums(self) -> dict[str, tuple[int, ...]]:
         return self.job.sums()
 
     def gradients(self) -> tuple[str, ...]:
         return self.job.gradients()
+
+    def backward(self, gradient: str, output: str | None) -> Self:
+        """It computes the segment again, and asks autograd."""
+        return replace(self, inputs=(*self.inputs, gradient), output=output, job=replace(self.job, backward=True))
+
+    def up_to_norm(self, site: int, columns: int) -> Self:
+        """Return the op that only adds up the sums of one batch norm."""
+        return replace(self, output=None, job=replace(self.job, site=site, columns=columns))
+
+
+@dataclass(frozen=True)
+class RowWise(SegmentOp):
+    node_bytes: int
+
+    exact = True  # on rows that have no input it might make NaNs, which a zero gradient would not stop
+
+    def memory(self, width: Widths) -> Memory:
+        return Memory(self.node_bytes // 4)
 
     def run(self, block: Block) -> None:
         inputs = [block[name] for name in self.inputs]
@@ -103,16 +116,8 @@ class RowWise(Step):
 
 
 @dataclass(frozen=True)
-class Layer(Regather):
+class Layer(SegmentOp, Regather):
     """Its source is the segment's inputs, side by side."""
-
-    job: Job
-
-    def sums(self) -> dict[str, tuple[int, ...]]:
-        return self.job.sums()
-
-    def gradients(self) -> tuple[str, ...]:
-        return self.job.gradients()
 
     def apply(self, block: Block, subgraph: Subgraph, source: Tensor, gradient: Tensor | None) -> Tensor | None:
         segment, names, count = self.job.segment, subgraph.names, len(source)

@@ -109,7 +109,7 @@ class Segment:
 
 
 def _stored_inputs(node: fx.Node, values: dict[fx.Node, Value]) -> list[fx.Node]:
-    """Return what a step across the edges reads from other nodes."""
+    """Return what an op across the edges reads from other nodes."""
     inputs = [each for each in node.all_input_nodes if values[each].from_features]
     if not inputs or any(values[each].row_shape is None for each in (node, *inputs)):
         cause = "takes or returns something other than float32 rows of nodes, computed from `x`"

@@ -11,7 +11,7 @@ from torch import nn
 from torch.fx import Proxy
 from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv, aggr
 
-from outcrop.stages.runtime.program.ops import Norm
+from outcrop.stages.runtime.program.op import Norm
 
 Summing = Callable[[Any, Any, Norm], Any]  # takes x, the edges' weights or None, and the norm
 NORMS: dict[type, Norm] = {aggr.SumAggregation: "sum", aggr.MeanAggregation: "mean"}
@@ -26,7 +26,7 @@ def _product(linear: Any, shape: Any, x: Any, weights: Any, norm: Norm, aggregat
 
 
 def lowered(layer: Any, x: Any, weights: Any, aggregate: Summing) -> Any:
-    """Trace the layer's steps on x, or return None if it must run as it is."""
+    """Trace the layer's ops on x, or return None if it must run as it is."""
     norm, kind = NORMS.get(type(layer.aggr_module)), type(layer)
     if not norm or not isinstance(x, Proxy) or layer.flow != "source_to_target" or layer._forward_hooks:
         return None

@@ -162,7 +162,7 @@ class TracedModel(Model):
                 if isinstance(value, Tensor):
                     setattr(module, name, device.place(value))
 
-    def forward(self, program: Program, lean: bool = False) -> Forward:
+    def forward(self, program: Program, recompute: bool = False) -> Forward:
         return Builder(self._cuts[program.training], program).forward(None if self._columns is None else self._reorder)
 
     def _update(self, model: CutModel, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:

@@ -15,7 +15,7 @@ from torch_geometric.nn import GCNConv, MessagePassing
 
 from outcrop.stages.nn.traced.refusal import blaming, model_line, refusal
 from outcrop.stages.nn.traced.sum_layers import lowered
-from outcrop.stages.runtime.program.ops import Norm
+from outcrop.stages.runtime.program.op import Norm
 
 AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")  # +=, -= and so on
 CASTS = ("float", "to", "type_as", "contiguous", "flatten", "squeeze")  # they leave a float32 vector as it is
@@ -61,7 +61,7 @@ class Trace:
     A node's `meta` can have these:
         place      where it is, in the user's words
         inside     it is part of a call of a message-passing layer
-        layer      the name of that layer, for a step across the edges
+        layer      the name of that layer, for an op across the edges
         by_edge    it is `edge_weight`, or is computed from that outside the layers
         no_grad    it ran under `torch.no_grad`
         transient  its tensor is changed in place, so it is never stored

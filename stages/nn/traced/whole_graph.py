@@ -1,7 +1,7 @@
 """Dropout and batch norm that give the whole graph's result on any piece of it, wherever a model calls them.
 
 Each call is a site, numbered in the order of the whole forward pass. A dropout mask depends on the site and on the node
-or edge alone. A batch norm uses sums over all rows, which take a sweep each way: see `nn.core.batch_norm`.
+or edge alone. A batch norm uses sums over all rows, which take a scan each way: see `nn.core.batch_norm`.
 """
 
 import threading
@@ -26,7 +26,7 @@ _active = threading.local()
 
 
 class Measured(Exception):
-    """The sums that this sweep is for have been taken, and the rest need not run."""
+    """The sums that this scan is for have been taken, and the rest need not run."""
 
 
 def uses_batch(norm: _BatchNorm) -> bool:

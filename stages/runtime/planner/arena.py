@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from outcrop.pipeline.base.sizes import KIB, PAGE, round_up
 
-LEAST_LOOSE = 256 * KIB  # for a user's layer to allocate from
+LEAST_HEAP = 256 * KIB  # for a user's layer to allocate from
 LEAST_RECORDS = 8  # of a regathered source, in the arena
 MOST_WAVES = 512  # whose needs are kept apart, at a bit for each block
 
 
 @dataclass(frozen=True)
-class Shares:
+class ArenaSplit:
     """Bytes of the arena, in whole pages."""
 
     cache: int
@@ -18,7 +18,7 @@ class Shares:
     wave: int  # a wave's running results, or its gathered rows and their gradients
 
 
-def share_arena(arena: int, source: int, record: int, gradient: int = 0, least_wave: int = 0) -> Shares:
+def split_arena(arena: int, source: int, record: int, gradient: int = 0, least_wave: int = 0) -> ArenaSplit:
     """`source` is the bytes to read, none if it is in memory, and `record` the most that one block of it takes.
 
     The gradient comes first, since what does not fit is written once for each halo. Then, if the source does not fit,
@@ -34,4 +34,4 @@ def share_arena(arena: int, source: int, record: int, gradient: int = 0, least_w
         if source <= rest - least_wave
         else min(round_up(source), max(record, rest // 3 // PAGE * PAGE))
     )
-    return Shares(cache, gradient, rest - cache)
+    return ArenaSplit(cache, gradient, rest - cache)

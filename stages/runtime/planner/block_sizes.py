@@ -7,11 +7,11 @@ from outcrop.pipeline.base.sizes import KIB, PAGE, ceil_div, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD, Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_row_bytes
-from outcrop.stages.runtime.planner.arena import LEAST_LOOSE, LEAST_RECORDS, MOST_WAVES
+from outcrop.stages.runtime.planner.arena import LEAST_HEAP, LEAST_RECORDS, MOST_WAVES
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts
-from outcrop.stages.runtime.program.ops import Aggregate, Regather
+from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.program import FEATURES, Activation
-from outcrop.stages.runtime.program.scans import Schedule, Sweep
+from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of
 
 LEAST_ROWS = 8
 MOST_BLOCK_VALUES = 1 << 28  # a packed record's offsets are 32-bit
@@ -21,8 +21,8 @@ MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
 BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 13  # scales beyond the first; degrees and marks
-BYTES_PER_GROUP, BYTES_PER_CODED_COLUMN = 12, 192  # its size and scale; the codebook, as read and as laid out
-BYTES_PER_BLOCK_ROW = 64  # a lane's lists of rows and spans
+BYTES_PER_GROUP = 12  # of merged nodes: its size and scale
+BYTES_PER_BLOCK_ROW = 64  # a thread's lists of rows and spans
 GPU_BYTES_PER_AGGREGATED_ROW = 112  # those of two launches, the sums of hubs' chunks, and the rows' losses
 BYTES_PER_LISTED_ROW, ROW_LIST_SHARE = 8, 32  # a GPU keeps lists of rows and spans in 1/32 of its memory at most
 MOST_GROUP = 4  # the blocks that a GPU aggregates in one launch
@@ -48,18 +48,21 @@ def staging_bytes(activation: Activation, rows: int, sliced: bool) -> int:
 
 @dataclass(frozen=True)
 class Blocking:
-    """A lane computes one block at a time in its workspace. A slot has what one block reads."""
+    """The size of a block, and the bytes that follow from it.
 
-    rows: int
-    lanes: int
+    Each thread computes one block at a time, in a workspace of its own. A slot holds what one block reads.
+    """
+
+    rows: int  # in a block
+    threads: int
     slots: int  # that the ring has room for, however large the records are
-    ring: int
-    strip: int
+    ring: int  # the workspaces, slots and outbound buffers together
+    strip: int  # of a slot, for the edges of a block
     resident: int  # what the device holds throughout: vectors, indexes and temporaries
     least_arena: int
     host: int  # beside a GPU, what the host holds throughout
     host_strip: int  # of that or of `resident`, for the host to find halos through
-    least_loose: int  # for users' layers to allocate from
+    least_heap: int  # for users' layers to allocate from
     scan_threads: int  # on the host, to find degrees and hops
     group: int = 1  # the blocks that any aggregation has room to take at once
     most_group: int = 1  # that one takes where the ring has room over
@@ -75,12 +78,15 @@ class Blocking:
 
     @property
     def least(self) -> int:
-        return self.resident + self.ring + self.least_arena + self.least_loose
+        return self.resident + self.ring + self.least_arena + self.least_heap
 
     @property
     def least_host(self) -> int:
         """Beside a GPU, the host first scans the tiles through buffers of its own."""
-        return self.host and self.host + self.scan_slots * self.strip + self.least_loose
+        return self.host and self.host + self.scan_slots * self.strip + self.least_heap
+
+    def fits(self, hardware: Hardware) -> bool:
+        return self.least <= hardware.memory and self.least_host <= hardware.buffers
 
     def packs(self, activation: Activation, density: float, overflows: bool) -> bool:
         """Tell whether to pack a spill. A source that `overflows` the arena as dense rows also saves passes by it."""
@@ -90,42 +96,40 @@ class Blocking:
         return overflows or not self.least_saving or self.rows * saved >= self.least_saving
 
 
-def kept_packed(schedule: Schedule, name: str, blocking: Blocking) -> bool:
+def kept_packed(compiled: Compiled, name: str, blocking: Blocking) -> bool:
     """A CPU gathers wide, sparse rows quicker packed, so it packs them even where they stay in memory."""
-    activation, gathered = schedule.program.activations[name], name in schedule.sources - schedule.regathered
+    activation, gathered = compiled.program.activations[name], name in compiled.sources - compiled.regathered
     return gathered and not blocking.on_gpu and activation.density <= 0.3 and activation.width >= 8 * SLAB_STEP
 
 
-def _record_bytes(schedule: Schedule, name: str, graph: GraphFacts, rows: int, sliced: bool) -> int:
-    dense = staging_bytes(schedule.program.activations[name], rows, sliced)
-    return max(dense, 2 * round_up(4 * graph.most_entries(rows) + PAGE)) if name == FEATURES and graph.sparse else dense
+def _record_bytes(compiled: Compiled, name: str, graph: GraphFacts, rows: int, sliced: bool) -> int:
+    dense = staging_bytes(compiled.program.activations[name], rows, sliced)
+    return max(dense, feature_source(graph).record_bytes(rows)) if name == FEATURES else dense
 
 
-def _block_bytes(schedule: Schedule, sweep: Sweep, graph: GraphFacts, rows: int, strip: int) -> tuple[BlockBytes, int]:
+def _block_bytes(compiled: Compiled, scan: Scan, graph: GraphFacts, rows: int, strip: int) -> tuple[BlockBytes, int]:
     """Return the most that a block takes in the ring, and the most that its partial sums add to what it reads."""
-    activations, kept = schedule.program.activations, [name for step in sweep.steps for name in step.keeps()]
     inbound, outbound = (
-        sum(_record_bytes(schedule, name, graph, rows, name in schedule.sources) for name in names)
-        for names in (sweep.loads, sweep.stores + kept)
+        sum(_record_bytes(compiled, name, graph, rows, name in compiled.sources) for name in names)
+        for names in (scan.loads, [*scan.stores, *scan.memory.deferred])
     )
-    if isinstance(sweep.aggregate, Regather):  # features that are kept come in this way, and gradients spill
-        inbound = max(inbound, _record_bytes(schedule, sweep.aggregate.inputs[0], graph, rows, False))
-    sums = staging_bytes(activations[sweep.outputs[0]], rows, True) if isinstance(sweep.aggregate, Aggregate) else 0
-    return BlockBytes(schedule.workspace(sweep, rows)[1], inbound, strip, outbound), sums
+    inbound = max([inbound, *(_record_bytes(compiled, name, graph, rows, False) for name in scan.memory.staged)])
+    sums = sum(staging_bytes(compiled.program.activations[name], rows, True) for name in scan.memory.partial_sums)
+    return BlockBytes(compiled.workspace(scan, rows)[1], inbound, strip, outbound), sums
 
 
-def _usual_inbound(schedule: Schedule, sweep: Sweep, rows: int, growth: float) -> int:
+def _usual_inbound(compiled: Compiled, scan: Scan, rows: int, growth: float) -> int:
     """Return what a block reads when its records are as sparse as expected."""
-    loads = [schedule.program.activations[name] for name in sweep.loads]
+    loads = [compiled.program.activations[name] for name in scan.loads]
     packed = (packed_row_bytes(each.width, each.density * growth, each.half) for each in loads if packable(each))
     dense = (each.row_bytes for each in loads if not packable(each))
     return round_up(int(rows * (sum(packed) + sum(dense)))) + len(loads) * PAGE
 
 
-def _gpu_ring(sweep: Sweep, block: BlockBytes, sums: int, usual_inbound: int, counts: RingCounts) -> int:
+def _gpu_ring(scan: Scan, block: BlockBytes, sums: int, usual_inbound: int, counts: RingCounts) -> int:
     """Return room for `counts.slots` of the largest blocks, or for two of the usual size if that is more."""
-    if isinstance(sweep.aggregate, Regather):
-        return RingCounts(outbound=2).bytes(block)
+    if scan.memory.outbound:
+        return RingCounts(outbound=scan.memory.outbound).bytes(block)
     worst = replace(counts, group=1)
     usual = replace(block, inbound=usual_inbound, aggregated=sums)
     return max(
@@ -135,92 +139,82 @@ def _gpu_ring(sweep: Sweep, block: BlockBytes, sums: int, usual_inbound: int, co
     )
 
 
-def _least_cache(schedule: Schedule, sweep: Sweep, graph: GraphFacts, rows: int) -> int:
+def _least_cache(compiled: Compiled, scan: Scan, graph: GraphFacts, rows: int) -> int:
     """Return an arena that has room for some records of a regathered source, and for one block's results."""
-    names, sliced = (sweep.source or "", *sweep.outputs[:1]), sweep.source in schedule.sources
-    record, *result = (_record_bytes(schedule, name, graph, rows, sliced) for name in names)
+    names, sliced = (scan.source or "", *scan.outputs[:1]), scan.source in compiled.sources
+    record, *result = (_record_bytes(compiled, name, graph, rows, sliced) for name in names)
     return max(LEAST_RECORDS * record, 2 * sum(result))
 
 
-def _temporaries(schedule: Schedule, sweep: Sweep) -> int:
-    """Return the values that a lane allocates for each row."""
-    if isinstance(sweep.aggregate, Regather):
-        return schedule.program.width(sweep.aggregate.inputs[0])
-    return max((step.temporaries() for step in sweep.steps), default=0)
-
-
-def _vector_bytes(schedules: Sequence[Schedule], graph: GraphFacts) -> int:
+def _vector_bytes(programs: Sequence[Compiled], graph: GraphFacts) -> int:
     """Return the vectors and indexes that have an entry for each node, whatever the blocks are."""
-    sides, subsets = 2 - graph.symmetric, {(each.program.target, s.hops) for each in schedules for s in each.sweeps}
-    norms = {(step.norm, step.weighted) for each in schedules for step in each.crossings if isinstance(step, Aggregate)}
+    sides, subsets = 2 - graph.symmetric, {(each.program.target, s.hops) for each in programs for s in each.scans}
     size = graph.nodes * BYTES_PER_NODE + (sides * graph.bands + len(subsets)) * (graph.nodes * 3 // 16 + KIB)
     size += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE) + 320 * KIB
-    size += graph.features * BYTES_PER_CODED_COLUMN * bool(graph.span)
-    size += graph.nodes * 8 * graph.sparse
-    size += graph.nodes * BYTES_PER_GROUP * bool(graph.members)
-    return size + graph.nodes * BYTES_PER_NORM * max(0, len(norms) - 1)
+    size += feature_source(graph).index_bytes + graph.nodes * BYTES_PER_GROUP * bool(graph.members)
+    return size + graph.nodes * BYTES_PER_NORM * max(0, len(scalings_of(programs)) - 1)
 
 
-def _least_saving(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> float:
+def _least_saving(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> float:
     """Return the bytes that a GPU moves out and back in the time that packing a record takes."""
-    row = max(sum(each.program.activations[name].row_bytes for name in each.stored) for each in schedules)
+    row = max(sum(each.program.activations[name].row_bytes for name in each.stored) for each in programs)
     traits, on_host = hardware.traits, graph.nodes * row <= hardware.buffers
     return traits.packing_seconds / (2 * (traits.host_byte_seconds if on_host else traits.disk_byte_seconds))
 
 
 def _sized(
-    schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware, rows: int, counts: RingCounts
+    programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware, rows: int, counts: RingCounts
 ) -> Blocking:
-    sweeps = [(schedule, sweep) for schedule in schedules for sweep in schedule.sweeps]
-    traits, lanes, slots = hardware.traits, counts.workspaces, counts.slots
-    blocks, sides, vectors = ceil_div(graph.nodes, rows), 2 - graph.symmetric, _vector_bytes(schedules, graph)
+    scans = [(compiled, scan) for compiled in programs for scan in compiled.scans]
+    traits, threads, slots = hardware.traits, counts.workspaces, counts.slots
+    blocks, sides, vectors = ceil_div(graph.nodes, rows), 2 - graph.symmetric, _vector_bytes(programs, graph)
     edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, traits.most_strip)
     strip = round_up(edges + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4))
-    caches = [_least_cache(schedule, sweep, graph, rows) for schedule, sweep in sweeps if sweep.regathers]
-    loose = LEAST_LOOSE * any(isinstance(sweep.aggregate, Regather) for _, sweep in sweeps)
-    records = max(len(schedule.stored) + 3 + 2 * bool(caches) for schedule in schedules) * BYTES_PER_RECORD
+    caches = [_least_cache(compiled, scan, graph, rows) for compiled, scan in scans if scan.memory.in_waves]
+    heap = LEAST_HEAP * any(scan.memory.chunk for _, scan in scans)
+    records = max(len(compiled.stored) + 3 + 2 * bool(caches) for compiled in programs) * BYTES_PER_RECORD
     records += len(caches) * MOST_WAVES // 8
     host = vectors + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW
-    host += (host_strip := strip * bool(caches)) + graph.nodes * HALO_BYTES_PER_NODE * bool(loose)
-    temporaries = lanes * rows * 4 * max(_temporaries(schedule, sweep) for schedule, sweep in sweeps)
-    step = slab_step(max((each.program.width(name) for each in schedules for name in each.sources), default=0))
+    host += (host_strip := strip * bool(caches)) + graph.nodes * HALO_BYTES_PER_NODE * bool(heap)
+    temporaries = threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans)
+    step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max([round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), *caches])
-    sizes = [_block_bytes(schedule, sweep, graph, rows, strip) for schedule, sweep in sweeps]
+    sizes = [_block_bytes(compiled, scan, graph, rows, strip) for compiled, scan in scans]
     workspace, outbound = max(block.workspace for block, _ in sizes), max(max(b.outbound, sums) for b, sums in sizes)
     ring = counts.bytes(BlockBytes(workspace, max(block.inbound + sums for block, sums in sizes), strip, outbound))
-    on_cpu = Blocking(rows, lanes, slots, ring, strip, host + temporaries, arena, 0, host_strip, loose, lanes)
+    on_cpu = Blocking(rows, threads, slots, ring, strip, host + temporaries, arena, 0, host_strip, heap, threads)
     if not hardware.gpu:
         return on_cpu
-    usual = (_usual_inbound(schedule, sweep, rows, traits.density_growth) for schedule, sweep in sweeps)
-    rings = (_gpu_ring(sweep, *size, each, counts) for (_, sweep), size, each in zip(sweeps, sizes, usual, strict=True))
+    usual = (_usual_inbound(compiled, scan, rows, traits.density_growth) for compiled, scan in scans)
+    rings = (_gpu_ring(scan, *size, each, counts) for (_, scan), size, each in zip(scans, sizes, usual, strict=True))
     most_group = max(1, min(MOST_GROUP, blocks, traits.most_rows // rows))
     return replace(
         on_cpu,
         ring=max(rings),
         resident=vectors + most_group * rows * GPU_BYTES_PER_AGGREGATED_ROW + temporaries,
-        host=host + outbound * any(schedule.program.results for schedule in schedules),
+        host=host + outbound * any(compiled.program.results for compiled in programs),
         scan_threads=min(GPU_SCAN_THREADS if rows >= traits.parallel_rows else 1, hardware.resources.thread_count()),
         group=min(counts.group, most_group),
         most_group=most_group,
-        least_saving=_least_saving(schedules, graph, hardware),
+        least_saving=_least_saving(programs, graph, hardware),
     )
 
 
-def row_list_bytes(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> int:
-    """Return a GPU's room for keeping the rows that sweeps go through, and their spans in each band."""
-    sweeps = [sweep for each in schedules if each.program.runs > 1 for sweep in each.sweeps]
-    lists = sum(1 + 2 * graph.bands * bool(sweep.aggregate) for sweep in sweeps)
+def row_list_bytes(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> int:
+    """Return a GPU's room for keeping the rows that scans go through, and their spans in each band."""
+    scans = [scan for each in programs if each.program.runs > 1 for scan in each.scans]
+    lists = sum(1 + 2 * graph.bands * bool(scan.edge_op) for scan in scans)
     useful = lists * (graph.nodes * BYTES_PER_LISTED_ROW + PAGE)
     return min(useful, hardware.memory // ROW_LIST_SHARE) if hardware.gpu else 0
 
 
-def blockings(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:
+def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:
     """Yield the choices, from the most generous to the leanest."""
-    traits, threads = hardware.traits, hardware.lanes
-    widest = max(activation.width for schedule in schedules for activation in schedule.program.activations.values())
-    for lanes in sorted({max(1, threads >> halvings) for halvings in range(threads.bit_length())}, reverse=True):
+    traits, cores = hardware.traits, hardware.threads
+    widest = max(activation.width for compiled in programs for activation in compiled.program.activations.values())
+    for threads in sorted({max(1, cores >> halvings) for halvings in range(cores.bit_length())}, reverse=True):
         most = round_up(
-            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(graph.nodes, lanes))), LEAST_ROWS
+            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(graph.nodes, threads))), LEAST_ROWS
         )
         for rows in sorted(
             {round_up(most >> halvings, LEAST_ROWS) for halvings in range(most.bit_length())}, reverse=True
@@ -228,11 +222,11 @@ def blockings(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardwa
             if hardware.gpu:
                 for group in sorted({max(1, min(MOST_GROUP, most // rows)), 1}, reverse=True):
                     for slots in (2, 1):
-                        yield _sized(schedules, graph, hardware, rows, RingCounts(1, slots, slots, group))
-            elif rows >= traits.parallel_rows or lanes == 1 or rows == most:
-                slots = lanes + (CPU_SLOTS_AHEAD if rows >= 2 * traits.parallel_rows else 1)
-                yield _sized(schedules, graph, hardware, rows, RingCounts(lanes, slots, slots))
+                        yield _sized(programs, graph, hardware, rows, RingCounts(1, slots, slots, group))
+            elif rows >= traits.parallel_rows or threads == 1 or rows == most:
+                slots = threads + (CPU_SLOTS_AHEAD if rows >= 2 * traits.parallel_rows else 1)
+                yield _sized(programs, graph, hardware, rows, RingCounts(threads, slots, slots))
 
 
-def leanest_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
-    return min(blockings(schedules, graph, hardware), key=lambda option: option.least + option.least_host)
+def leanest_blocking(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Blocking:
+    return min(blockings(programs, graph, hardware), key=lambda option: option.least + option.least_host)

@@ -1,14 +1,14 @@
 """Decide what stays in memory and what spills, and how large blocks are, so that an epoch takes the least time.
 
 A program's memory is the activations that it keeps, laid out by lifetime, and an arena for the slab being aggregated. A
-spilled activation that the next sweep aggregates stays in the arena while there is room, so it may never be written.
+spilled activation that the next scan aggregates stays in the arena while there is room, so it may never be written.
 Beside a GPU, the host is a tier in between: it takes the tiles, then spills, then the features.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import combinations
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
@@ -18,20 +18,18 @@ from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.runtime.planner.block_sizes import (
     Blocking,
-    blockings,
     kept_packed,
-    leanest_blocking,
     packable,
     row_list_bytes,
 )
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
-from outcrop.stages.runtime.program.ops import Regather
-from outcrop.stages.runtime.program.program import ALL, FEATURES, LISTED, Program
-from outcrop.stages.runtime.program.scans import Schedule, schedule
+from outcrop.stages.runtime.program.features import feature_source
+from outcrop.stages.runtime.program.op import INDEX_BYTES, ChunkMemory
+from outcrop.stages.runtime.program.program import ALL, FEATURES
+from outcrop.stages.runtime.program.scans import Compiled
 
 SPILLS = "spills"
 
-MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
 
 Rank = tuple[bool, float]  # whether halos' gradients are written, and the time of all runs
 WORST: Rank = True, math.inf
@@ -45,7 +43,7 @@ class Layout:
     kept: dict[str, int]  # activation -> offset
     kept_bytes: int
     arena: int
-    costs: list[Cost]  # by sweep
+    costs: list[Cost]  # by scan
     seconds: float
 
     @property
@@ -62,13 +60,17 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Plan:
+    """Where every byte of a session goes. `outcrop plan` adds it up, and the executor allocates it."""
+
+    programs: dict[str, Compiled]  # by name
+    blocking: Blocking
     constants: frozenset[str]  # those kept, among the features, what is computed from them once, and TILES
     constant_bytes: int
     layouts: dict[str, Layout]  # by program
     cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, FEATURES and SPILLS
-    loose: int  # left for users' layers to allocate from
-    loose_on_host: int
+    heap: int  # left for users' layers to allocate from
+    heap_on_host: int
     row_lists: int  # the room for `Device.keep_row_lists`
 
     @property
@@ -77,13 +79,20 @@ class Placement:
         return max(layout.kept_bytes + layout.arena for layout in self.layouts.values())
 
     @property
+    def device_bytes(self) -> int:
+        fixed = self.blocking.resident + self.blocking.ring + self.constant_bytes
+        return fixed + self.shared_bytes + self.heap + self.row_lists
+
+    @property
     def writes_halos(self) -> bool:
         return any(layout.writes_halos for layout in self.layouts.values())
 
 
 @dataclass(frozen=True)
 class Planner:
-    schedules: Sequence[Schedule]
+    """Places the activations of some programs, for one size of block."""
+
+    programs: Sequence[Compiled]
     graph: GraphFacts
     hardware: Hardware
     blocking: Blocking
@@ -98,34 +107,35 @@ class Planner:
     @cached_property
     def _row_lists(self) -> int:
         spare = max(0, self.hardware.memory - self.blocking.least)
-        return min(spare, row_list_bytes(self.schedules, self.graph, self.hardware))
+        return min(spare, row_list_bytes(self.programs, self.graph, self.hardware))
 
     @cached_property
-    def _loose(self) -> tuple[int, int]:
+    def _chunks(self) -> list[ChunkMemory]:
+        return [scan.memory.chunk for each in self.programs for scan in each.scans if scan.memory.chunk]
+
+    @cached_property
+    def _heap(self) -> tuple[int, int]:
         """Return the bytes for users' layers, and how many are on the host: beside a GPU, only lists of indexes."""
         blocking, graph, hardware = self.blocking, self.graph, self.hardware
-        steps = [step for each in self.schedules for step in each.crossings if isinstance(step, Regather)]
-        if not steps:
+        if not self._chunks:
             return 0, 0
-        useful = max(
-            2 * (graph.nodes * (step.node_bytes + 256) + graph.edges * (step.edge_bytes + 64)) for step in steps
-        )
-        loose = min(useful, hardware.traits.most_loose, self._room // 3, self._room - blocking.least_arena)
+        useful = max(2 * (graph.nodes * (chunk.node + 192) + graph.edges * chunk.edge) for chunk in self._chunks)
+        heap = min(useful, hardware.traits.most_heap, self._room // 3, self._room - blocking.least_arena)
         if not hardware.gpu:
-            return (max(blocking.least_loose, loose),) * 2
-        share = 1 / 4 + max(64 / (64 + min(step.node_bytes, step.edge_bytes)) for step in steps) * 3 / 4
-        loose = max(blocking.least_loose, min(loose, int((hardware.buffers - blocking.host) / 2 / share)))
-        return loose, int(loose * share)
+            return (max(blocking.least_heap, heap),) * 2
+        share = 1 / 4 + max(INDEX_BYTES / min(chunk.node, chunk.edge) for chunk in self._chunks) * 3 / 4
+        heap = max(blocking.least_heap, min(heap, int((hardware.buffers - blocking.host) / 2 / share)))
+        return heap, int(heap * share)
 
-    def everything(self) -> Placement | None:
-        """Return the placement that moves nothing, if there is room for it."""
-        placement = self._try(frozenset(self._constants), lambda each: [each.stored])
-        return placement if placement and not any(each.moves for each in placement.layouts.values()) else None
+    def everything(self) -> Plan | None:
+        """Return the plan that moves nothing, if there is room for it."""
+        plan = self._try(frozenset(self._constants), lambda each: [each.stored])
+        return plan if plan and not any(each.moves for each in plan.layouts.values()) else None
 
-    def place(self) -> Placement:
+    def place(self) -> Plan:
         """Keep everything if it fits. Otherwise try every set of constants, and for each program its `_keepable` sets.
 
-        What is tried does not depend on the room, so more room never leads to a slower placement.
+        What is tried does not depend on the room, so more room never leads to a slower plan.
         """
         if everything := self.everything():
             return everything
@@ -135,10 +145,10 @@ class Planner:
         assert trials, "the budget was checked against the least arena"
         return min(trials, key=self._rank)
 
-    def _keepable(self, schedule: Schedule) -> list[list[str]]:
+    def _keepable(self, compiled: Compiled) -> list[list[str]]:
         """Return the smallest one, two or more activations; and the same with those that the arena can hold last."""
-        by_size = sorted(schedule.stored, key=partial(self._dense, schedule))
-        orders = by_size, sorted(by_size, key=lambda name: not schedule.needed_again(name))
+        by_size = sorted(compiled.stored, key=partial(self._dense, compiled))
+        orders = by_size, sorted(by_size, key=lambda name: not compiled.needed_again(name))
         sets = dict.fromkeys(frozenset(order[:count]) for order in orders for count in range(len(order) + 1))
         return list(map(list, sets))
 
@@ -151,104 +161,107 @@ class Planner:
         return min((self._rank(trial) for trial in trials if trial), default=WORST)
 
     def least_seconds(self) -> float:
-        """Return the time with everything kept, whatever the room. No placement is quicker."""
+        """Return the time with everything kept, whatever the room. No plan is quicker."""
         constants = frozenset(self._constants)
-        projected = (self._project(each, {*each.stored, *constants}, UNBOUNDED) for each in self.schedules)
-        return sum(each.program.runs * seconds for each, (_, seconds) in zip(self.schedules, projected, strict=True))
+        projected = (self._project(each, {*each.stored, *constants}, UNBOUNDED) for each in self.programs)
+        return sum(each.program.runs * seconds for each, (_, seconds) in zip(self.programs, projected, strict=True))
 
-    def _rank(self, placement: Placement) -> Rank:
+    def _rank(self, plan: Plan) -> Rank:
         """Room for a user's layer's gradient comes before time: without it, writes grow with the partition's halos."""
-        seconds = sum(each.program.runs * placement.layouts[each.program.name].seconds for each in self.schedules)
-        scatters = any(isinstance(step, Regather) for each in self.schedules for step in each.crossings)
+        seconds = sum(each.program.runs * plan.layouts[each.program.name].seconds for each in self.programs)
         tiny = self.blocking.rows < self.hardware.traits.parallel_rows  # too dear a way to make that room
-        return placement.writes_halos or (scatters and tiny), seconds
+        return plan.writes_halos or bool(self._chunks and tiny), seconds
 
     @cached_property
     def _constants(self) -> dict[str, int]:
-        both_ways = not self.graph.symmetric and any(
-            sweep.aggregate and sweep.aggregate.transposed for each in self.schedules for sweep in each.sweeps
-        )
+        edge_ops = [op for each in self.programs for op in each.program.edge_ops]
+        both_ways = not self.graph.symmetric and any(op.transposed for op in edge_ops)
         tiles = {TILES: (tile_bytes(self.graph) + 3 * PAGE) * (1 + both_ways)}
-        return (tiles if any(each.crossings for each in self.schedules) else {}) | {
+        return (tiles if edge_ops else {}) | {
             name: self._dense(each, name)
-            for each in self.schedules
+            for each in self.programs
             for name, activation in each.program.activations.items()
             if activation.constant
         }
 
-    def _rows(self, schedule: Schedule, hops: int) -> int:
-        return self.graph.nodes if hops == ALL else self.row_count(schedule.program.target, hops)
+    def _rows(self, compiled: Compiled, hops: int) -> int:
+        return self.graph.nodes if hops == ALL else self.row_count(compiled.program.target, hops)
 
-    def _dense(self, schedule: Schedule, name: str) -> int:
-        if (key := (schedule.program.name, name)) not in self._sizes:
-            self._sizes[key] = self._kept_bytes(schedule, name)
+    def _dense(self, compiled: Compiled, name: str) -> int:
+        if (key := (compiled.program.name, name)) not in self._sizes:
+            self._sizes[key] = self._kept_bytes(compiled, name)
         return self._sizes[key]
 
-    def _kept_bytes(self, schedule: Schedule, name: str) -> int:
-        if not schedule.program.width(name):
+    def _kept_bytes(self, compiled: Compiled, name: str) -> int:
+        if not compiled.program.width(name):
             return round_up(self.graph.all_feature_bytes) + 2 * PAGE
-        activation, packed = schedule.program.activations[name], kept_packed(schedule, name, self.blocking)
-        rows = most_record_bytes(self._rows(schedule, schedule.hops(name)), activation.width, packed, activation.half)
+        activation, packed = compiled.program.activations[name], kept_packed(compiled, name, self.blocking)
+        rows = most_record_bytes(self._rows(compiled, compiled.hops(name)), activation.width, packed, activation.half)
         return round_up(rows + ceil_div(self.graph.nodes, self.blocking.rows) * most_record_bytes(0, 0, packed))
 
-    def _try(self, constants: frozenset[str], choices: Callable[[Schedule], list[list[str]]]) -> Placement | None:
+    def _try(self, constants: frozenset[str], choices: Callable[[Compiled], list[list[str]]]) -> Plan | None:
         """Keep these constants, and for each program the best of its choices."""
         constant_bytes = sum(self._constants[name] for name in constants)
-        room, layouts = self._room - self._loose[0] - constant_bytes, {}
-        for each in self.schedules:
+        room, layouts = self._room - self._heap[0] - constant_bytes, {}
+        for each in self.programs:
             fitting = [found for kept in choices(each) if (found := self._lay_out(each, set(kept), constants, room))]
             if not fitting:
                 return None
             layouts[each.program.name] = min(fitting, key=lambda layout: (layout.writes_halos, layout.seconds))
         scratch = max(layout.scratch for layout in layouts.values())
         cached = self._cache(constants, scratch)
-        return Placement(constants, constant_bytes, layouts, cached, *self._loose, self._row_lists)
+        programs = {each.program.name: each for each in self.programs}
+        return Plan(programs, self.blocking, constants, constant_bytes, layouts, cached, *self._heap, self._row_lists)
 
     def _cache(self, kept: frozenset[str], scratch: int) -> dict[str, int]:
         """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
-        room = max(0, self.hardware.buffers - self.blocking.host - self._loose[1]) if self.hardware.gpu else 0
+        room = max(0, self.hardware.buffers - self.blocking.host - self._heap[1]) if self.hardware.gpu else 0
         cached = {}
         for name, size, spared in (
             (TILES, self._constants.get(TILES, room + 1), 0),
-            (FEATURES, round_up(self.graph.all_feature_bytes) + PAGE * self.graph.sparse, scratch),
+            (
+                FEATURES,
+                round_up(self.graph.all_feature_bytes) + PAGE * (feature_source(self.graph).arrays - 1),
+                scratch,
+            ),
         ):
             if name not in kept and size + spared <= room:
                 cached[name] = size
                 room -= size
         return cached | {SPILLS: min(round_up(2 * scratch), room // PAGE * PAGE)}
 
-    def _lay_out(self, schedule: Schedule, kept: set[str], constants: frozenset[str], room: int) -> Layout | None:
+    def _lay_out(self, compiled: Compiled, kept: set[str], constants: frozenset[str], room: int) -> Layout | None:
         extents, offsets = Extents(), dict[str, int]()
-        for sweep in schedule.sweeps:
-            offsets |= {name: extents.grow(self._dense(schedule, name)) for name in sweep.stores if name in kept}
-            for name in kept.intersection(sweep.dead):
-                extents.give(offsets[name], self._dense(schedule, name))
+        for scan in compiled.scans:
+            offsets |= {name: extents.grow(self._dense(compiled, name)) for name in scan.stores if name in kept}
+            for name in kept.intersection(scan.dead):
+                extents.give(offsets[name], self._dense(compiled, name))
         # The arena has no use for more than two sources, however dense they turn out.
         blocks = ceil_div(self.graph.nodes, self.blocking.rows)
         most = [
             most_record_bytes(
-                self._rows(schedule, schedule.hops(name)), activation.width, packable(activation), activation.half
+                self._rows(compiled, compiled.hops(name)), activation.width, packable(activation), activation.half
             )
             + (blocks + 4) * PAGE
-            for name, activation in schedule.program.activations.items()
-            if name not in kept | constants and name in schedule.sources | schedule.regathered
+            for name, activation in compiled.program.activations.items()
+            if name not in kept | constants and name in compiled.sources | compiled.regathered
         ]
-        # A user's layer gathers into the arena, and adds up its gradient there, wherever its source is.
-        gathered = [step.inputs[0] for step in schedule.crossings if isinstance(step, Regather)]
-        most += [2 * self.graph.nodes * 4 * schedule.program.width(name) + blocks * PAGE for name in gathered]
+        # A gathered copy lies in the arena wherever its source is.
+        gathered = filter(None, (scan.memory.halo_row for scan in compiled.scans))
+        most += [self.graph.nodes * row + blocks * PAGE for row in gathered]
         least = self.blocking.least_arena if most else 0
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
         if arena < least:
             return None
-        return Layout(offsets, extents.high_water, arena, *self._project(schedule, kept | constants, arena))
+        return Layout(offsets, extents.high_water, arena, *self._project(compiled, kept | constants, arena))
 
-    def _project(self, schedule: Schedule, kept: set[str], arena: int) -> tuple[list[Cost], float]:
-        """Return what each sweep of a run costs, and the time of them all."""
-        rows, blocks = partial(self._rows, schedule), ceil_div(self.graph.nodes, self.blocking.rows)
-        growth = self.hardware.traits.density_growth if schedule.program.runs > 1 else 1
-        costs = Traffic(schedule, self.graph, self.blocking, rows, kept, arena, growth).costs()
+    def _project(self, compiled: Compiled, kept: set[str], arena: int) -> tuple[list[Cost], float]:
+        """Return what each scan of a run costs, and the time of them all."""
+        rows, blocks = partial(self._rows, compiled), ceil_div(self.graph.nodes, self.blocking.rows)
+        growth = self.hardware.traits.density_growth if compiled.program.runs > 1 else 1
+        costs = Traffic(compiled, self.graph, self.blocking, rows, kept, arena, growth).costs()
         seconds = self._time(costs, kept)
-        if any(step.gradients() for sweep in schedule.sweeps for step in sweep.steps):
+        if any(op.gradients() for scan in compiled.scans for op in scan.ops):
             seconds += blocks * self.hardware.model_bytes * self.hardware.traits.model_byte_seconds
         return costs, seconds
 
@@ -263,48 +276,6 @@ class Planner:
             + cost.aggregations * traits.aggregation_seconds
             + cost.transfers * traits.transfer_seconds
             + cost.visits * traits.block_seconds
-            + cost.values * traits.value_seconds / self.blocking.lanes
+            + cost.values * traits.value_seconds / self.blocking.threads
             for cost in costs
         )
-
-
-def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
-    """Suppose that no two neighbourhoods overlap, which counts too many."""
-    count = getattr(graph, split) if split and split != LISTED else graph.nodes
-    for _ in range(hops):
-        count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
-    return int(count)
-
-
-def _planners(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:
-    """Yield one for each blocking that fits, the most generous first."""
-    row_count = cache(partial(guess_row_count, graph))
-    for option in blockings(schedules, graph, hardware):
-        if option.least <= hardware.memory and option.least_host <= hardware.buffers:
-            yield Planner(schedules, graph, hardware, option, row_count)
-
-
-def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Blocking | None]:
-    """Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes."""
-    best, chosen = WORST, None
-    for planner in planners:
-        if chosen and not best[0] and planner.blocking.rows * MOST_SHRINKING < chosen.rows:
-            continue
-        if (False, planner.least_seconds()) < best and ((rank := planner.rank()) < best or not chosen):
-            best, chosen = rank, planner.blocking
-    return best, chosen
-
-
-def choose_blocking(schedules: Sequence[Schedule], graph: GraphFacts, hardware: Hardware) -> Blocking:
-    """Return the blocking that promises to be quickest, or the leanest if none fits."""
-    return _quickest(_planners(schedules, graph, hardware))[1] or leanest_blocking(schedules, graph, hardware)
-
-
-def choose_schedules(choices: Sequence[Sequence[Program]], graph: GraphFacts, hardware: Hardware) -> list[Schedule]:
-    """Take the last choice, which recomputes most and stores least, unless another moves nothing and is quicker."""
-    *others, leanest = (list(map(schedule, programs)) for programs in choices)
-    for schedules in others:
-        rank, held = _quickest(each for each in _planners(schedules, graph, hardware) if each.everything())
-        if held and rank <= _quickest(_planners(leanest, graph, hardware))[0]:
-            return schedules
-    return leanest

@@ -1,6 +1,6 @@
-"""Share the ring's bytes out for one sweep.
+"""Share the ring's bytes out for one scan.
 
-The planner sizes the ring for the sweep that needs most. On a GPU, every other sweep spends what it has over on
+The planner sizes the ring for the scan that needs most. On a GPU, every other scan spends what it has over on
 aggregating several blocks in one launch, and on reading further ahead.
 """
 
@@ -11,7 +11,7 @@ MOST_SLOTS, MOST_OUTBOUND = 8, 3
 
 @dataclass(frozen=True)
 class BlockBytes:
-    """What one block of a sweep takes, in whole pages."""
+    """What one block of a scan takes, in whole pages."""
 
     workspace: int
     inbound: int
@@ -36,7 +36,7 @@ class RingCounts:
 
 
 def fill_ring(ring: int, block: BlockBytes, most_group: int) -> RingCounts:
-    """Return the counts for a GPU's sweep, raising each in the order of its worth while the ring has room."""
+    """Return the counts for a GPU's scan, raising each in the order of its worth while the ring has room."""
     counts = RingCounts()
     assert counts.bytes(block) <= ring, "the ring is sized for the largest records"
     for name, most in (

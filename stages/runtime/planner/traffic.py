@@ -7,11 +7,10 @@ from functools import cached_property
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
-from outcrop.stages.runtime.planner.arena import share_arena
+from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.planner.block_sizes import MOST_PACKED_DENSITY, Blocking, slab_step
-from outcrop.stages.runtime.program.ops import Across, Regather
 from outcrop.stages.runtime.program.program import FEATURES, Activation
-from outcrop.stages.runtime.program.scans import Schedule, Sweep
+from outcrop.stages.runtime.program.scans import Compiled, Scan
 
 TILES = "tiles"
 DENSITY_MARGIN = 1.04
@@ -27,11 +26,11 @@ def slab_bytes(rows: int, columns: int, density: float | None, half: bool, block
 
 
 def packed_density(
-    schedule: Schedule, name: str, rows: int, density: float, blocking: Blocking, blocks: int, arena: int
+    compiled: Compiled, name: str, rows: int, density: float, blocking: Blocking, blocks: int, arena: int
 ) -> float | None:
     """Return `density` if a spill that has it is to be packed, and None if it stays dense."""
-    activation = schedule.program.activations[name]
-    overflows = name in schedule.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
+    activation = compiled.program.activations[name]
+    overflows = name in compiled.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
     return density if blocking.packs(activation, density, overflows) else None
 
 
@@ -57,7 +56,7 @@ def tile_bytes(graph: GraphFacts) -> int:
 
 @dataclass
 class Cost:
-    """Of one sweep. Its `written` is negative if it spares an earlier sweep's."""
+    """Of one scan. Its `written` is negative if it spares an earlier scan's."""
 
     read: int = 0
     written: int = 0
@@ -72,7 +71,7 @@ class Cost:
 
 @dataclass
 class Traffic:
-    schedule: Schedule
+    compiled: Compiled
     graph: GraphFacts
     blocking: Blocking
     rows: Callable[[int], int]  # the nodes within some hops of the program's targets
@@ -80,87 +79,84 @@ class Traffic:
     arena: int
     density_growth: float
     _sizes: dict[str, int] = field(default_factory=dict, init=False)
-    _occupied: int = field(default=0, init=False)  # of the arena, by the last sweep's source
+    _occupied: int = field(default=0, init=False)  # of the arena, by the last scan's source
 
     @cached_property
     def _blocks(self) -> int:
         return ceil_div(self.graph.nodes, self.blocking.rows)
 
     def _density(self, name: str) -> float | None:
-        activation = self.schedule.program.activations[name]
+        activation = self.compiled.program.activations[name]
         density = min(activation.density * self.density_growth, max(activation.density, MOST_PACKED_DENSITY))
-        rows = self.rows(self.schedule.hops(name))
-        return packed_density(self.schedule, name, rows, density, self.blocking, self._blocks, self.arena)
+        rows = self.rows(self.compiled.hops(name))
+        return packed_density(self.compiled, name, rows, density, self.blocking, self._blocks, self.arena)
 
     def _size(self, name: str) -> int:
         if name == FEATURES:
             return self.graph.all_feature_bytes
         if name not in self._sizes:
-            rows, activation = self.rows(self.schedule.hops(name)), self.schedule.program.activations[name]
+            rows, activation = self.rows(self.compiled.hops(name)), self.compiled.program.activations[name]
             self._sizes[name] = slab_bytes(rows, activation.width, self._density(name), activation.half, self._blocks)
         return self._sizes[name]
 
     def costs(self) -> list[Cost]:
-        program, kept, graph, costs = self.schedule.program, self.kept, self.graph, []
+        program, kept, graph, costs = self.compiled.program, self.kept, self.graph, []
         alive = {name for name, each in program.activations.items() if each.constant and name != FEATURES} - kept
-        for sweep in self.schedule.sweeps:
-            source, cost = sweep.source, Cost()
-            if sweep.aggregate and sweep.regathers:
-                cost, self._occupied = self._waves(sweep, sweep.aggregate), 0
+        for scan in self.compiled.scans:
+            source, cost = scan.source, Cost()
+            if source and scan.memory.in_waves:
+                cost, self._occupied = self._waves(scan, source), 0
             elif source and source not in kept:
-                cost = self._slabs(sweep, source)
+                cost = self._slabs(scan, source)
             else:
                 self._occupied = 0
             passes, streamed = cost.passes, bool(source) and TILES not in kept
-            loads = [name for name in sweep.loads if name not in kept and (name != source or passes > 1)]
+            loads = [name for name in scan.loads if name not in kept and (name != source or passes > 1)]
             cost.read += sum(map(self._size, loads)) + streamed * passes * tile_bytes(graph)
-            cost.written += sum(self._size(name) for name in sweep.stores if name not in kept)
-            alive |= set(sweep.stores) - kept
+            cost.written += sum(self._size(name) for name in scan.stores if name not in kept)
+            alive |= set(scan.stores) - kept
             cost.scratch += sum(map(self._size, alive))
-            alive -= set(sweep.dead)
+            alive -= set(scan.dead)
             cost.visits += passes * self._blocks
-            group = self.blocking.group if passes == 1 and not sweep.regathers else 1
+            group = self.blocking.group if passes == 1 and not scan.memory.in_waves else 1
             cost.aggregations = bool(source) * passes * graph.bands * ceil_div(self._blocks, group)
             cost.transfers += streamed * cost.aggregations * (2 + graph.weighted)
-            cost.transfers += self._blocks * (3 * (passes - 1) + len({*sweep.loads, *sweep.stores} - kept))
-            cost.values += self.rows(sweep.hops) * sum(map(program.width, sweep.outputs))
+            cost.transfers += self._blocks * (3 * (passes - 1) + len({*scan.loads, *scan.stores} - kept))
+            cost.values += self.rows(scan.hops) * sum(map(program.width, scan.outputs))
             cost.values += passes * graph.edges * 4 * bool(source)
             costs.append(cost)
         return costs
 
-    def _slabs(self, sweep: Sweep, source: str) -> Cost:
-        schedule, size, arena = self.schedule, self._size(source), self.arena
-        rows, activations = self.rows(schedule.hops(source)), schedule.program.activations
+    def _slabs(self, scan: Scan, source: str) -> Cost:
+        compiled, size, arena = self.compiled, self._size(source), self.arena
+        rows, activations = self.rows(compiled.hops(source)), compiled.program.activations
         slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
         passes = slabs * ceil_div(size // slabs * 9 // 8, arena)  # with a margin, as a slab that overflows costs a pass
-        held = min(size // slabs, arena - self._occupied) if schedule.passes_straight_on(source) else 0
-        output = activations[sweep.outputs[0]]
-        sums = self.rows(sweep.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
+        held = min(size // slabs, arena - self._occupied) if compiled.passes_straight_on(source) else 0
+        output = activations[scan.outputs[0]]
+        sums = self.rows(scan.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
         self._occupied = min(arena, size // slabs)
-        spared = 0 if schedule.needed_again(source) else held
+        spared = 0 if compiled.needed_again(source) else held
         return Cost(size - held + sums, sums - spared, passes, scratch=min(sums, 8 * rows * output.width))
 
-    def _waves(self, sweep: Sweep, step: Across) -> Cost:
+    def _waves(self, scan: Scan, source: str) -> Cost:
         """Suppose that every wave needs some row of every record."""
-        schedule, source, blocks, nodes = self.schedule, step.inputs[0], self._blocks, self.graph.nodes
-        size, width = 0 if source in self.kept else self._size(source), schedule.program.width(source)
-        if schedule.passes_straight_on(source) and size + blocks * PAGE // 4 <= self.arena:
-            return Cost(written=0 if schedule.needed_again(source) else -size)
-        record = round_up(ceil_div(size, blocks))
-        if isinstance(step, Regather):
-            shares = share_arena(self.arena, record * blocks, record, 4 * width * nodes * step.scatters)
-            row, gathered = 4 * width * (1 + step.scatters), self.rows(schedule.program.reach(step.hops + 1))
-            if gathered * row > shares.wave:
-                gathered = int(self.rows(step.hops) * (1 + OUTSIDE * self.graph.edges / nodes))
-            waves, passes = ceil_div(gathered * row, shares.wave), 1
-            spilled = gathered * max(0, 4 * width * nodes - shares.gradient) // nodes * step.scatters
-        elif size:
-            shares, spilled = share_arena(self.arena, record * blocks, record), 0
-            waves = ceil_div(self.rows(sweep.hops) * schedule.program.width(sweep.outputs[0]) * 4, shares.wave)
-            passes = ceil_div(record * blocks, shares.cache)
-        else:
+        compiled, memory, blocks, nodes = self.compiled, scan.memory, self._blocks, self.graph.nodes
+        size = 0 if source in self.kept else self._size(source)
+        if compiled.passes_straight_on(source) and size + blocks * PAGE // 4 <= self.arena:
+            return Cost(written=0 if compiled.needed_again(source) else -size)
+        if not (size or memory.halo_row):
             return Cost()
-        read = size + max(0, waves - 1) * max(0, size - shares.cache)
+        record, gradient = round_up(ceil_div(size, blocks)), memory.gradient_row * nodes
+        split = split_arena(self.arena, record * blocks, record, gradient)
+        hops = scan.hops if memory.wave_hops is None else memory.wave_hops
+        own, gathered = self.rows(hops), self.rows(compiled.program.reach(hops + 1))
+        if gathered * memory.halo_row > split.wave:
+            gathered = int(own * (1 + OUTSIDE * self.graph.edges / nodes))
+        waves = ceil_div(own * memory.result_row + gathered * memory.halo_row, split.wave)
+        passes = ceil_div(record * blocks, split.cache) if memory.result_row else 1  # one for each filling of the cache
+        spilled = gathered * max(0, gradient - split.gradient) // nodes
+        read = size + max(0, waves - 1) * max(0, size - split.cache)
         return Cost(
             read + spilled, spilled, passes, spilled, read // max(1, record), waves * blocks // 8, halos=spilled > 0
         )

@@ -1,4 +1,4 @@
-"""What a row-wise step sees: one block of rows, the weights, and somewhere to put its share of the sums."""
+"""What a row-wise op sees: one block of rows, the weights, and somewhere to put its share of the sums."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +12,11 @@ from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.kernels.device import Device, Dropout, Rows, SparseRows
-from outcrop.stages.runtime.program.merged_nodes import Members
+from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 
 
 @dataclass(frozen=True)
-class Machine:
+class NodeVectors:
     """What every pass runs on. The vectors have an entry for each node, on the device."""
 
     device: Device
@@ -34,8 +34,8 @@ class Run:
     seed: int = 0
     epoch: int = 0
     class_weights: Tensor | None = None
-    members: Members | None = None  # in a graph of groups, the training nodes with their TARGETS
-    sums: dict[str, Tensor] = field(default_factory=dict)  # those that steps declare
+    merged: MergedNodes | None = None  # in a graph of groups, the training nodes with their TARGETS
+    sums: dict[str, Tensor] = field(default_factory=dict)  # those that ops declare
     total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
     _keys: dict[int, int] = field(default_factory=dict)
 
@@ -52,7 +52,7 @@ class Subgraph:
     own: int
     names: np.ndarray  # (nodes,) int32: each one's ingest row
     edges: np.ndarray  # (2, edges) int64: source and target, as places in `names`
-    weights: np.ndarray | None  # (edges,) float32, for a step that reads them
+    weights: np.ndarray | None  # (edges,) float32, for an op that reads them
 
 
 class Block(dict[str | None, Tensor]):
@@ -65,12 +65,12 @@ class Block(dict[str | None, Tensor]):
     take: Callable[[int], Buffer]  # gives bytes of its outbound buffer
 
     def __init__(
-        self, run: Run, machine: Machine, nodes: Buffer, targets: int, shares: dict[str, Tensor] | None = None
+        self, run: Run, vectors: NodeVectors, nodes: Buffer, targets: int, shares: dict[str, Tensor] | None = None
     ) -> None:
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
-        self.device, self.ingest_rows, self.labels = machine.device, machine.ingest_rows, machine.labels
+        self.device, self.ingest_rows, self.labels = vectors.device, vectors.ingest_rows, vectors.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
-        self.codebook, self.members = machine.codebook, run.members
+        self.codebook, self.merged = vectors.codebook, run.merged
         self.rows: Rows | None = None
         self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
         self.sparse: dict[str, SparseRows] = {}

@@ -11,14 +11,14 @@ from outcrop.stages.graph.permutation import inverse
 
 
 @dataclass(frozen=True)
-class Members:
+class MergedNodes:
     """Some original nodes, in the order of their groups' positions. Their program has a row for each such group."""
 
-    groups: np.ndarray  # (members,) int32, ascending: the row of each one's group
-    values: np.ndarray  # (members, ...): each one's ingest row, or its TARGETS
+    groups: np.ndarray  # (merged,) int32, ascending: the row of each one's group
+    values: np.ndarray  # (merged, ...): each one's ingest row, or its TARGETS
 
     @classmethod
-    def of(cls, graph: Result, wanted: np.ndarray) -> "Members":
+    def of(cls, graph: Result, wanted: np.ndarray) -> "MergedNodes":
         """`wanted` is not 0 at their ingest rows."""
         keys, filled, positions = np.empty(np.count_nonzero(wanted), np.int64), 0, inverse(graph.cold("order").load())
         for first, groups in graph.cold("groups").batches():
@@ -32,11 +32,11 @@ class Members:
         np.not_equal(keys[1:], keys[:-1], out=groups[1:])
         return cls(np.cumsum(groups, out=groups), rows)
 
-    def having(self, values: np.ndarray) -> "Members":
+    def having(self, values: np.ndarray) -> "MergedNodes":
         return replace(self, values=values)
 
     def spans(self, first: int, count: int, most: int) -> list[slice]:
-        """Cut the members of `count` groups from row `first` on into runs of at most `most`."""
+        """Cut the original nodes of `count` groups from row `first` on into runs of at most `most`."""
         low, high = np.searchsorted(self.groups, np.array([first, first + count], np.int32)).tolist()
         return [slice(*span) for span in ranges(low, high, most)]
 
@@ -54,7 +54,7 @@ class Members:
 
 
 def mark_groups(graph: Result, marks: np.ndarray) -> np.ndarray:
-    """Give each group the bits of all its members."""
+    """Give each group the bits of all its nodes."""
     joined = np.zeros(graph.facts["nodes"], np.uint8)
     for first, groups in graph.cold("groups").batches():
         np.bitwise_or.at(joined, groups, marks[first : first + len(groups)])

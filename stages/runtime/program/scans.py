@@ -1,155 +1,158 @@
-"""Cut a program into sweeps over blocks of rows.
+"""Cut a program into scans over blocks of rows.
 
-A sweep opens with at most one step across the edges, and runs the row-wise steps that follow on each block while it is
-in cache. Only activations that cross from one sweep to another are stored.
+A scan opens with at most one op that reads along edges, and runs the row-wise ops that follow on each block while it is
+in cache. Only activations that cross from one scan to another are stored.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.stages.runtime.program.ops import Across, Aggregate, Cut, Regather, Step
+from outcrop.stages.runtime.program.op import EdgeOp, Memory, Norm, Op
 from outcrop.stages.runtime.program.program import Program
 
 
 @dataclass
-class Sweep:
-    aggregate: Across | None
+class Scan:
+    edge_op: EdgeOp | None
     hops: int = 0
-    steps: list[Step] = field(default_factory=list)
-    loads: list[str] = field(default_factory=list)  # stored activations that the steps read
+    ops: list[Op] = field(default_factory=list)
+    loads: list[str] = field(default_factory=list)  # stored activations that the ops read
     stores: list[str] = field(default_factory=list)
-    dead: list[str] = field(default_factory=list)  # stored activations that no later sweep needs
+    dead: list[str] = field(default_factory=list)  # stored activations that no later scan needs
+    memory: Memory = field(default_factory=Memory)  # what its ops declare, together
 
     @property
     def source(self) -> str | None:
-        return self.aggregate.inputs[0] if self.aggregate else None
+        return self.edge_op.inputs[0] if self.edge_op else None
 
     @property
-    def all_steps(self) -> list[Step]:
-        return [self.aggregate, *self.steps] if self.aggregate else self.steps
+    def all_ops(self) -> list[Op]:
+        return [self.edge_op, *self.ops] if self.edge_op else self.ops
 
     @property
     def own_inputs(self) -> tuple[str, ...]:
-        return self.aggregate.inputs[1:] if self.aggregate else ()
-
-    @property
-    def regathers(self) -> bool:
-        """Tell whether it reads its source through the cache, which takes the whole arena."""
-        return self.aggregate is not None and not isinstance(self.aggregate, Aggregate)
+        return self.edge_op.inputs[1:] if self.edge_op else ()
 
     @property
     def outputs(self) -> list[str]:
-        return [step.output for step in self.all_steps if step.output]
+        return [op.output for op in self.all_ops if op.output]
 
-    def add(self, step: Step, repeatable: Mapping[str, Step]) -> None:
-        """Append a step, after repeating those that make its inputs cheaply."""
-        for name in step.inputs:
+    def add(self, op: Op, repeatable: Mapping[str, Op]) -> None:
+        """Append an op, after repeating those that make its inputs cheaply."""
+        for name in op.inputs:
             if name in repeatable and name not in self.outputs:
                 self.add(repeatable[name], repeatable)
-        self.steps.append(step)
+        self.ops.append(op)
 
-    def takes(self, step: Step, hops: int) -> bool:
-        """Tell whether a row-wise step can run at this sweep's end."""
-        if isinstance(self.aggregate, Regather) or any(each.sums() for each in self.steps):
+    def takes(self, op: Op, hops: int) -> bool:
+        """Tell whether a row-wise op can run at this scan's end."""
+        if (self.edge_op and not self.edge_op.blockwise) or any(each.sums() for each in self.ops):
             return False
-        return hops == self.hops or (hops < self.hops and not step.exact)
+        return hops == self.hops or (hops < self.hops and not op.exact)
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Compiled:
+    """A program, cut into scans."""
+
     program: Program
-    sweeps: list[Sweep]
+    scans: list[Scan]
 
     @property
     def stored(self) -> list[str]:
         """Name the activations that are stored and die within the program."""
-        return [name for sweep in self.sweeps for name in sweep.dead]
+        return [name for scan in self.scans for name in scan.dead]
 
     @cached_property
     def made_in(self) -> dict[str, int]:
-        return {name: index for index, sweep in enumerate(self.sweeps) for name in sweep.stores}
+        return {name: index for index, scan in enumerate(self.scans) for name in scan.stores}
 
     @cached_property
     def sources(self) -> set[str]:
         """Name the activations that are aggregated in slabs."""
-        return {sweep.source for sweep in self.sweeps if sweep.source and not sweep.regathers}
+        return {scan.source for scan in self.scans if scan.source and not scan.memory.in_waves}
 
     @cached_property
     def regathered(self) -> set[str]:
-        return {sweep.source for sweep in self.sweeps if sweep.source and sweep.regathers}
-
-    @cached_property
-    def crossings(self) -> list[Across]:
-        return [sweep.aggregate for sweep in self.sweeps if sweep.aggregate]
+        """Name the activations that are read through the cache."""
+        return {scan.source for scan in self.scans if scan.source and scan.memory.in_waves}
 
     def hops(self, name: str) -> int:
-        """Return which rows a stored activation has: those of the sweep that made it."""
+        """Return which rows a stored activation has: those of the scan that made it."""
         activation = self.program.activations[name]
-        return activation.hops if activation.constant else self.sweeps[self.made_in[name]].hops
+        return activation.hops if activation.constant else self.scans[self.made_in[name]].hops
 
     def passes_straight_on(self, name: str) -> bool:
-        """Tell whether the next sweep aggregates `name`, so that it is worth holding on to."""
-        if name not in self.made_in or self.sweeps[self.made_in[name]].regathers:
+        """Tell whether the next scan aggregates `name`, so that it is worth holding on to."""
+        if name not in self.made_in or self.scans[self.made_in[name]].memory.in_waves:
             return False
-        following = self.sweeps[self.made_in[name] + 1 :][:1]
-        return any(sweep.source == name and not isinstance(sweep.aggregate, Regather) for sweep in following)
+        following = self.scans[self.made_in[name] + 1 :][:1]
+        return any(scan.source == name and scan.edge_op and scan.edge_op.blockwise for scan in following)
 
     def needed_again(self, name: str) -> bool:
-        """Tell whether anything but the next sweep's aggregation reads `name`."""
-        uses = sum((name in sweep.loads) + (name == sweep.source) for sweep in self.sweeps)
+        """Tell whether anything but the next scan's aggregation reads `name`."""
+        uses = sum((name in scan.loads) + (name == scan.source) for scan in self.scans)
         return uses > 1 or not self.passes_straight_on(name)
 
-    def workspace(self, sweep: Sweep, rows: int) -> tuple[dict[str, int], int]:
-        """Place a sweep's blocks in a lane's buffer, reusing those that are dead. Return the offsets and the size."""
+    def workspace(self, scan: Scan, rows: int) -> tuple[dict[str, int], int]:
+        """Place a scan's blocks in a thread's buffer, reusing those that are dead. Return the offsets and the size."""
         extents, offsets = Extents(), {}
 
         def size(name: str) -> int:
             return rows * self.program.activations[name].width * 4
 
-        for name in (*sweep.own_inputs, sweep.aggregate.output if sweep.aggregate else None):
+        for name in (*scan.own_inputs, scan.edge_op.output if scan.edge_op else None):
             if name:
                 offsets[name] = extents.grow(size(name))
-        for index, step in enumerate(sweep.steps):
-            for name in (*step.inputs, step.output):
+        for index, op in enumerate(scan.ops):
+            for name in (*op.inputs, op.output):
                 if name and name not in offsets:
                     offsets[name] = extents.grow(size(name))
-            later = {name for step in sweep.steps[index + 1 :] for name in step.inputs}
-            for name in sorted({*step.inputs, *filter(None, [step.output])} - later):
+            later = {name for op in scan.ops[index + 1 :] for name in op.inputs}
+            for name in sorted({*op.inputs, *filter(None, [op.output])} - later):
                 extents.give(offsets[name], size(name))
         return offsets, extents.high_water
 
 
-def schedule(program: Program) -> Schedule:
-    activations = program.activations
-    sweeps, cut = list[Sweep](), True
-    repeatable: dict[str, Step] = {}
-    for step, hops in program.steps:
-        if isinstance(step, Across):
-            sweeps.append(Sweep(step, hops))
-        elif not isinstance(step, Cut) and (cut or not sweeps[-1].takes(step, hops)):
-            sweeps.append(Sweep(None, hops))
-        cut = isinstance(step, Cut)
-        if isinstance(step, Across | Cut):
-            continue
-        sweeps[-1].add(step, repeatable)
-        if step.output and step.cheap and all(activations[name].constant or name in repeatable for name in step.inputs):
-            repeatable[step.output] = step
+def _together(declared: list[Memory]) -> Memory:
+    """A scan's ops run one after another on a block, and only the first can read along edges."""
+    deferred = tuple(name for each in declared for name in each.deferred)
+    return replace(declared[0], temporaries=max(each.temporaries for each in declared), deferred=deferred)
 
-    last_use: dict[str, Sweep] = {}
-    for sweep in sweeps:
-        inputs = dict.fromkeys([*sweep.own_inputs, *(name for step in sweep.steps for name in step.inputs)])
-        sweep.loads = [name for name in inputs if name not in sweep.outputs]
-        last_use |= dict.fromkeys(filter(None, [*sweep.loads, sweep.source]), sweep)
+
+def compile_program(program: Program) -> Compiled:
+    activations = program.activations
+    scans, repeatable = list[Scan](), dict[str, Op]()
+    for place, (op, hops) in enumerate(program.ops):
+        if isinstance(op, EdgeOp):
+            scans.append(Scan(op, hops))
+            continue
+        if not scans or place in program.barriers or not scans[-1].takes(op, hops):
+            scans.append(Scan(None, hops))
+        scans[-1].add(op, repeatable)
+        if op.output and op.cheap and all(activations[name].constant or name in repeatable for name in op.inputs):
+            repeatable[op.output] = op
+
+    last_use: dict[str, Scan] = {}
+    for scan in scans:
+        inputs = dict.fromkeys([*scan.own_inputs, *(name for op in scan.ops for name in op.inputs)])
+        scan.memory = _together([op.memory(program.width) for op in scan.all_ops])
+        scan.loads = [name for name in inputs if name not in scan.outputs]
+        last_use |= dict.fromkeys(filter(None, [*scan.loads, scan.source]), scan)
     made: set[str] = set()
-    for sweep in sweeps:
-        fresh = [name for name in sweep.outputs if name not in made]
-        sweep.stores = [
+    for scan in scans:
+        fresh = [name for name in scan.outputs if name not in made]
+        scan.stores = [
             name for name in fresh if name in last_use or name in program.results or activations[name].constant
         ]
         made.update(fresh)
-    for name, sweep in last_use.items():
+    for name, scan in last_use.items():
         if not activations[name].constant:
-            sweep.dead.append(name)
-    return Schedule(program, sweeps)
+            scan.dead.append(name)
+    return Compiled(program, scans)
+
+
+def scalings_of(programs: Iterable[Compiled]) -> set[tuple[Norm, bool]]:
+    return {scan.memory.scaling for each in programs for scan in each.scans if scan.memory.scaling}

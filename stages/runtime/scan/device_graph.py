@@ -1,4 +1,4 @@
-"""What sweeps run on: a device, with the graph's vectors, its tiles and a ring of buffers moved in."""
+"""A graph as a device holds it: the vectors of its nodes, the index of its tiles, and the ring of buffers."""
 
 import copy
 import time
@@ -6,67 +6,72 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
+from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.pipeline.stage.context import Context
-from outcrop.stages.graph.codes import ProductCodes
+from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.kernels.device import Device, Slab
-from outcrop.stages.nn.core.model import Model
-from outcrop.stages.runtime.planner.block_sizes import Blocking
+from outcrop.stages.runtime.planner.placement import Planner
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_ring
-from outcrop.stages.runtime.program.block import Machine
-from outcrop.stages.runtime.program.ops import Aggregate
+from outcrop.stages.runtime.program.block import NodeVectors
 from outcrop.stages.runtime.program.program import ALL
-from outcrop.stages.runtime.program.scans import Schedule
+from outcrop.stages.runtime.program.scans import Compiled, scalings_of
+from outcrop.stages.runtime.program.workload import Workload
+from outcrop.stages.runtime.scan.feature_reader import open_codebook
 from outcrop.stages.runtime.scan.host_edges import HostEdges
-from outcrop.stages.runtime.scan.nodes import Nodes, ScanSlot, Supervision, TileScan, Visit
+from outcrop.stages.runtime.scan.nodes import NodeInputs, Nodes, ScanSlot, TileScan, Visit
 from outcrop.stages.runtime.scan.passes import Group, Pass, Slot
 from outcrop.stages.runtime.scan.runner import Ring, Runner, StreamRunner, ThreadRunner
-from outcrop.stages.runtime.scan.storage import Residence, Staging, Stored
+from outcrop.stages.runtime.scan.storage import ResidentPart, Staging, Stored
 
 
-class Rig:
+class DeviceGraph:
     """All that it allocates or starts belongs to `pool`, and ends with it."""
 
     def __init__(
         self,
         pool: Pool,
-        context: Context,
+        budget: Budget,
+        scratch: Path,
+        graph: Result,
         device: Device,
-        model: Model,
-        schedules: Sequence[Schedule],
-        blocking: Blocking,
-        given: Supervision,
+        planner: Planner,
+        workload: Workload,
+        inputs: NodeInputs,
     ) -> None:
-        graph, self.device, self.blocking = context.inputs["input"], device, blocking
-        facts, crossings = GraphFacts(**graph.facts), [step for each in schedules for step in each.crossings]
+        programs, blocking, facts = planner.programs, planner.blocking, GraphFacts(**graph.facts)
+        self.device, self.blocking, self._scratch = device, blocking, scratch
+        edge_ops = [op for each in programs for op in each.program.edge_ops]
         self.nodes = Nodes(
-            graph, sorted({each.program.target or "" for each in schedules} - {""}), blocking.rows, given
+            graph, sorted({each.program.target or "" for each in programs} - {""}), blocking.rows, inputs
         )
-        weighted = facts.counted or (facts.weighted and any(step.weighted for step in crossings))
+        weighted = facts.counted or (facts.weighted and any(op.weighted for op in edge_ops))
         incoming = Tiles(graph, "in", weighted, blocking.rows)
-        backward = any(step.transposed for step in crossings) and not facts.symmetric
+        backward = any(op.transposed for op in edge_ops) and not facts.symmetric
         self.tiles = {False: incoming, True: Tiles(graph, "out", weighted, blocking.rows) if backward else incoming}
-        self._norms = {(step.norm, step.weighted) for step in crossings if isinstance(step, Aggregate)}
-        self._measure(context, schedules)
-        if any(each.regathered for each in schedules):
-            self._open_edges(pool, context)
-        self._move_in(pool, model, schedules, ProductCodes.stored(graph) if facts.span else None)
-        self.threads = context.resources.thread_count()
+        self._measure(budget, programs)
+        if any(each.regathered for each in programs):
+            self._open_edges(pool)
+        self._move_in(pool, graph, programs, workload.shapes)
+        self.threads = planner.hardware.resources.thread_count()
         self.counts, self._waited = Counter[str](), 0.0
 
-    def _measure(self, context: Context, schedules: Sequence[Schedule]) -> None:
+    def _host_transfers(self, pool: Pool) -> Transfers:
+        return pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(self._scratch)))))
+
+    def _measure(self, budget: Budget, programs: Sequence[Compiled]) -> None:
         """Scan the edges for degrees and hops. This happens once, so the host does it for any device."""
-        with Pool(context.budget) as pool:
-            transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
+        with Pool(budget) as pool:
+            transfers = self._host_transfers(pool)
             runner = pool.enter_context(closing(ThreadRunner(threads := self.blocking.scan_threads)))
             slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.scan_slots)]
             ring = Ring(slots, [None] * threads, [])
@@ -74,40 +79,42 @@ class Rig:
             def scan(visit: Visit) -> None:
                 runner.run(TileScan(self.tiles[False], transfers, visit), range(self.nodes.blocks), ring)
 
-            reach = max((hops for each in schedules for _, hops in each.program.steps if hops != ALL), default=0)
-            self.nodes.measure(scan, self._norms, reach)
+            reach = max((hops for each in programs for _, hops in each.program.ops if hops != ALL), default=0)
+            self.nodes.measure(scan, scalings_of(programs), reach)
 
-    def _open_edges(self, pool: Pool, context: Context) -> None:
+    def _open_edges(self, pool: Pool) -> None:
         tiles, transfers = self.tiles, self.device.transfers
         if self.blocking.on_gpu:  # beside a GPU, the host keeps its own index and reads for itself
             tiles = {side: copy.copy(each) for side, each in tiles.items()}
-            transfers = pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(context.tasks.scratch)))))
+            transfers = self._host_transfers(pool)
         self.edges = HostEdges(self.nodes, tiles, transfers, pool.allocate(self.blocking.strip))
 
-    def _move_in(self, pool: Pool, model: Model, schedules: Sequence[Schedule], codes: ProductCodes | None) -> None:
+    def _move_in(
+        self, pool: Pool, graph: Result, programs: Sequence[Compiled], weights: Mapping[str, tuple[int, ...]]
+    ) -> None:
         """Give the device its vectors, indexes and buffers."""
         device, nodes, blocking = self.device, self.nodes, self.blocking
-        wanted = {(each.program.target, sweep.hops) for each in schedules for sweep in each.sweeps}
+        wanted = {(each.program.target, scan.hops) for each in programs for scan in each.scans}
         self.subsets = {key: nodes.subset(device, *key) for key in wanted | {(None, ALL)}}
-        self.scalings = {norm: nodes.scalings(device, *norm) for norm in self._norms}
+        self.scalings = {norm: nodes.scalings(device, *norm) for norm in scalings_of(programs)}
         self._where = device.put(np.empty(nodes.count, np.int64))
         for tiles in set(self.tiles.values()):
             tiles.index = tiles.index.moved(device.put)
-        codebook = codes and codes.for_kernels(device.put)
-        self.machine = Machine(device, device.put(nodes.ingest_rows), device.put(nodes.labels), codebook)
+        codebook = open_codebook(graph, device)
+        self.vectors = NodeVectors(device, device.put(nodes.ingest_rows), device.put(nodes.labels), codebook)
         self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)
         else:
-            self._runner = pool.enter_context(closing(ThreadRunner(blocking.lanes, start_thread)))
-            steps = [step for each in schedules for sweep in each.sweeps for step in sweep.steps]
-            shapes = {name: (model.shapes[name], torch.float32) for step in steps for name in step.gradients()}
-            shapes |= {name: (shape, torch.float64) for step in steps for name, shape in step.sums().items()}
+            self._runner = pool.enter_context(closing(ThreadRunner(blocking.threads, start_thread)))
+            ops = [op for each in programs for scan in each.scans for op in scan.ops]
+            shapes = {name: (weights[name], torch.float32) for op in ops for name in op.gradients()}
+            shapes |= {name: (shape, torch.float64) for op in ops for name, shape in op.sums().items()}
             for _ in range(blocking.slots):
                 self._shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
 
     def _cut_ring(self, block: BlockBytes, counts: RingCounts) -> tuple[Ring, Buffer]:
-        """Return the buffers of one sweep, and the bytes that are left."""
+        """Return the buffers of one scan, and the bytes that are left."""
         take, shares = (staging := Staging(self._ring)).take, iter(self._shares)
         workspaces = [take(block.workspace) for _ in range(counts.workspaces)]
         outbound = [take(block.outbound) for _ in range(counts.outbound)]
@@ -116,9 +123,9 @@ class Rig:
         ]
         return Ring(slots, workspaces, outbound), staging.rest
 
-    def sweep(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
+    def scan(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
         blocking, block = self.blocking, work.block_bytes(self.blocking.strip)
-        counts = RingCounts(blocking.lanes, blocking.slots, blocking.slots)
+        counts = RingCounts(blocking.threads, blocking.slots, blocking.slots)
         if blocking.on_gpu:
             counts = fill_ring(blocking.ring, block, blocking.most_group)
         ring, rest = self._cut_ring(block, counts)
@@ -126,12 +133,12 @@ class Rig:
             work = replace(work, group=Group(counts.group, rest, work.subset))
         self._runner.run(work, work.subset.blocks() if blocks is None else blocks, ring)
 
-    def own_buffers(self, work: Pass) -> tuple[Buffer, Buffer, Sequence[Buffer]]:
-        """Return a workspace, an inbound buffer and two outbound ones, for a sweep that the calling thread runs."""
-        ring, rest = self._cut_ring(work.block_bytes(0), RingCounts(slots=0, outbound=2))
+    def own_buffers(self, work: Pass, outbound: int) -> tuple[Buffer, Buffer, Sequence[Buffer]]:
+        """Return a workspace, an inbound buffer and so many outbound ones, for a scan that the calling thread runs."""
+        ring, rest = self._cut_ring(work.block_bytes(0), RingCounts(slots=0, outbound=outbound))
         return ring.workspaces[0], rest, ring.outbound
 
-    def locate(self, source: Stored, part: Residence, transposed: bool) -> tuple[Tiles, list[int], Slab]:
+    def locate(self, source: Stored, part: ResidentPart, transposed: bool) -> tuple[Tiles, list[int], Slab]:
         """Point the device at a part of a source. Return the tiles, the bands with edges from it, and its slab."""
         tiles, (low, high) = self.tiles[transposed], part.columns
         slab, width = Slab(part.memory, self._where, high - low, part.packed, half=part.half), tiles.index.band_width
@@ -145,7 +152,7 @@ class Rig:
         return self.device.transfers.after(self.device.transfers.queued())
 
     def before_kernels(self, transfers: Iterable[Transfer]) -> None:
-        """Wait for transfers outside the sweep runner, where no thread has other work meanwhile."""
+        """Wait for transfers outside the scan runner, where no thread has other work meanwhile."""
         start = time.perf_counter()
         self.device.transfers.before_kernels(transfers)
         self._waited += time.perf_counter() - start

@@ -15,7 +15,7 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu.bcsr import add_degrees, edges_of, reach_sources
 from outcrop.stages.kernels.device import Device, Rows, Scaling
-from outcrop.stages.runtime.program.ops import ADDED_LOOPS, Norm
+from outcrop.stages.runtime.program.op import ADDED_LOOPS, Norm
 from outcrop.stages.runtime.program.program import ALL, LISTED
 
 ONES = np.empty(0, np.float32)
@@ -24,7 +24,7 @@ Visit = Callable[[int, Iterable[Strip]], None]
 
 
 @dataclass(frozen=True)
-class Supervision:
+class NodeInputs:
     """What a run knows of the nodes beyond the stored graph."""
 
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
@@ -40,7 +40,7 @@ class ScanSlot:
 
 
 class TileScan:
-    """Work for the sweep runner, on the host: show every block's strips to `visit`."""
+    """Work for the scan runner, on the host: show every block's strips to `visit`."""
 
     def __init__(self, tiles: Tiles, transfers: Transfers, visit: Visit) -> None:
         self._tiles, self._transfers, self._visit = tiles, transfers, visit
@@ -88,7 +88,7 @@ class Subset:
 class Nodes:
     """`hops[split][v]` is the least number of edges from v to a node of that split, or ALL if out of reach."""
 
-    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, given: Supervision) -> None:
+    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, given: NodeInputs) -> None:
         self._result, labelled = result, given.labelled
         self.ingest_rows = result.cold("order").load()
         self.count, self.block_rows = len(self.ingest_rows), block_rows
@@ -98,7 +98,7 @@ class Nodes:
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
         self._scales: dict[tuple[Norm, bool], tuple[np.ndarray, np.ndarray]] = {}  # and the loops
         self._facts = GraphFacts(**result.facts)
-        self.counted = self._facts.counted  # a stored edge stands for several, whether or not a step reads weights
+        self.counted = self._facts.counted  # a stored edge stands for several, whether or not an op reads weights
         self._sizes = self._by_position("sizes") if self._facts.members else None
         if splits:
             split = self._by_position("split") if given.marks is None else self._reordered(given.marks.read())
@@ -153,7 +153,7 @@ class Nodes:
         """Return the scaling of the adjacency, and under True that of its transpose."""
         scale, loops = self._scales.get((norm, weighted), (ONES, ONES))
         both, target = norm not in ("mean", "sum"), scale
-        # A group's row is the mean of what its members would get.
+        # A group's row is the mean of what its nodes would get.
         if self._sizes is not None and (both or (norm == "sum" and self.counted)):
             target = np.divide(scale if both else 1, self._sizes, dtype=np.float32)
         placed, loops = device.put(scale if both else ONES), device.put(loops)
@@ -176,7 +176,7 @@ class Nodes:
     def _find_scales(
         self, norm: Norm, weighted: bool, lacking: np.ndarray | None, block: int, strips: Iterable[Strip]
     ) -> None:
-        """`lacking` counts each group's members that have no loop. Its edge to itself stands for the others' loops."""
+        """`lacking` counts each group's nodes that have no loop. Its edge to itself stands for the others' loops."""
         (low, high), (scale, loops), gcn = self.span(block), self._scales[norm, weighted], norm in ADDED_LOOPS
         nodes, degrees = np.arange(low, high), np.zeros(high - low)
         if lacking is not None:
@@ -204,7 +204,7 @@ class Nodes:
         return f"{'the group of ' * bool(self._facts.members)}node {node}"
 
     def _spread(self, hop: int, block: int, strips: Iterable[Strip]) -> None:
-        # Lanes may race on a node, but all write the same number.
+        # Threads may race on a node, but all write the same number.
         low, high = self.span(block)
         frontiers = [(hops, (hops[low:high] == hop).nonzero()[0] + low) for hops in self.hops.values()]
         for strip in strips:

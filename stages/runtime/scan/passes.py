@@ -1,4 +1,4 @@
-"""One pass over the blocks of rows, as work for the sweep runner."""
+"""One pass over the blocks of rows, as work for the scan runner."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.device import Record, Scaling, Slab
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes
-from outcrop.stages.runtime.program.block import Block, Machine, Run
-from outcrop.stages.runtime.program.ops import Reduce, Step
+from outcrop.stages.runtime.program.block import Block, NodeVectors, Run
+from outcrop.stages.runtime.program.op import Op, Reduce
 from outcrop.stages.runtime.program.program import Program
 from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.scan.storage import Encoded, LateStaging, Staging, Stored
@@ -31,7 +31,7 @@ class Slot:
 
 @dataclass
 class Group:
-    """Blocks that one launch aggregates, ahead of their row-wise steps. They are computed one after another."""
+    """Blocks that one launch aggregates, ahead of their row-wise ops. They are computed one after another."""
 
     size: int
     memory: Buffer  # for the aggregation's output
@@ -47,8 +47,8 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """What one pass adds to the output of a step across the edges: those from the rows in `slab`."""
+class EdgePass:
+    """What one pass adds to the output of an op across the edges: those from the rows in `slab`."""
 
     output: str
     tiles: Tiles
@@ -64,10 +64,10 @@ class Crossing:
 
 
 @dataclass(frozen=True)
-class Aggregation(Crossing):
+class Aggregation(EdgePass):
     scaling: Scaling
     low: int  # the slab's first column
-    weighted: bool  # the tiles may carry weights for another step's sake
+    weighted: bool  # the tiles may carry weights for another op's sake
 
     def run(self, block: Block, slot: Slot) -> None:
         device, nodes, out = block.device, block.nodes, block[self.output]
@@ -80,87 +80,87 @@ class Aggregation(Crossing):
 
 
 @dataclass(frozen=True)
-class Reduction(Crossing):
-    step: Reduce
+class Reduction(EdgePass):
+    op: Reduce
     begun: bool
 
     def own_inputs(self) -> Sequence[str]:
-        return self.step.inputs[1:]
+        return self.op.inputs[1:]
 
     def run(self, block: Block, slot: Slot) -> None:
         if not self.begun:
-            self.step.begin(block[self.output])
+            self.op.begin(block[self.output])
         for number, strip in enumerate(slot.strips):
-            self.step.add(block, strip, self.slab, first=not number)
+            self.op.add(block, strip, self.slab, first=not number)
 
 
 @dataclass(frozen=True)
 class Pass:
-    machine: Machine
+    vectors: NodeVectors
     program: Program
     run: Run
     subset: Subset  # the nodes that it computes
     targets: int  # how many nodes the loss is over
     workspace: tuple[dict[str, int], int]  # the offset of each activation's block, and the size
-    aggregation: Crossing | None
-    steps: Sequence[Step]
+    aggregation: EdgePass | None
+    ops: Sequence[Op]
     loads: dict[str, Stored]
     stores: dict[str, Stored]
     group: Group | None = None
 
     def block_bytes(self, strip: int) -> BlockBytes:
         """`strip` is the room for a block's edges, if they have to be read."""
-        crossing, rows, width = self.aggregation, self.subset.most_rows, self.program.width
-        read = [*self.loads.values(), *(crossing.sums if crossing else ())]
-        kept = sum(round_up(4 * rows * width(name)) for step in self.steps for name in step.keeps())
-        groups = isinstance(crossing, Aggregation) and not crossing.sums and crossing.output not in self.stores
+        edge_pass, rows, width = self.aggregation, self.subset.most_rows, self.program.width
+        read = [*self.loads.values(), *(edge_pass.sums if edge_pass else ())]
+        kept = sum(round_up(4 * rows * width(name)) for op in self.ops for name in op.memory(width).deferred)
+        groups = isinstance(edge_pass, Aggregation) and not edge_pass.sums and edge_pass.output not in self.stores
         return BlockBytes(
             self.workspace[1],
             sum(stored.staging_bytes() for stored in read if not stored.in_memory()),
-            strip if crossing and not crossing.tiles.is_kept else 0,
+            strip if edge_pass and not edge_pass.tiles.is_kept else 0,
             sum(stored.outbound_bytes() for stored in self.stores.values()) + kept,
-            round_up(4 * rows * width(crossing.output)) if crossing and groups else 0,
+            round_up(4 * rows * width(edge_pass.output)) if edge_pass and groups else 0,
         )
 
     def fetch(self, index: int, slot: Slot) -> list[Transfer]:
-        staging, reads, crossing, group = Staging(slot.inbound), [], self.aggregation, self.group
+        staging, reads, edge_pass, group = Staging(slot.inbound), [], self.aggregation, self.group
 
         def records(stored: Stored) -> list[Record]:
             found, pending = stored.fetch(index, staging)
             reads.extend(pending)
             return found
 
-        if crossing and (not group or group.begins_at(index)):
+        if edge_pass and (not group or group.begins_at(index)):
             first, count = (group.first(index), group.size) if group else (index, 1)
-            transfers = self.machine.device.transfers
-            slot.strips, pending = crossing.tiles.fetch(first, crossing.bands, slot.strip, transfers, count)
+            transfers = self.vectors.device.transfers
+            slot.strips, pending = edge_pass.tiles.fetch(first, edge_pass.bands, slot.strip, transfers, count)
             reads.extend(pending)
-            slot.sums = [record for stored in crossing.sums for record in records(stored)]
+            slot.sums = [record for stored in edge_pass.sums for record in records(stored)]
         slot.loaded = {name: records(stored) for name, stored in self.loads.items()}
         return reads
 
-    def _from_group(self, group: Group, crossing: Crossing, index: int, slot: Slot) -> Block:
+    def _from_group(self, group: Group, edge_pass: EdgePass, index: int, slot: Slot) -> Block:
         """Return a block that has its rows of the aggregation's output."""
-        device, name, rows = self.machine.device, crossing.output, self.subset.rows(index)
+        device, name, rows = self.vectors.device, edge_pass.output, self.subset.rows(index)
         if group.begins_at(index):
             nodes = device.list_nodes(self.subset.rows(group.first(index), group.size))
-            group.block = Block(self.run, self.machine, nodes, self.targets)
+            group.block = Block(self.run, self.vectors, nodes, self.targets)
             group.block[name] = device.block(group.memory, len(nodes), self.program.width(name))
-            crossing.run(group.block, slot)
+            edge_pass.run(group.block, slot)
         assert group.block is not None
         own = slice(first := rows.first - int(self.subset.firsts[group.first(index)]), first + rows.count)
-        block = Block(self.run, self.machine, group.block.nodes[own], self.targets)
+        block = Block(self.run, self.vectors, group.block.nodes[own], self.targets)
         block[name] = group.block[name][own]
         return block
 
     def compute(
         self, index: int, slot: Slot, workspace: Buffer, outbound: Callable[[], Buffer]
     ) -> tuple[Block, dict[str, Encoded]]:
-        device, rows, crossing = self.machine.device, self.subset.rows(index), self.aggregation
-        if self.group and crossing:
-            block = self._from_group(self.group, crossing, index, slot)
+        device, rows, edge_pass = self.vectors.device, self.subset.rows(index), self.aggregation
+        if self.group and edge_pass:
+            block = self._from_group(self.group, edge_pass, index, slot)
         else:
-            block = Block(self.run, self.machine, device.list_nodes(rows), self.targets, slot.shares)
+            block = Block(self.run, self.vectors, device.list_nodes(rows), self.targets, slot.shares)
         staging, encoded = LateStaging(outbound), dict[str, Encoded]()
         unstaged: set[str] = set()  # stores that are computed in the workspace, and then encoded
         block.rows, block.take = rows, staging.take
@@ -193,20 +193,20 @@ class Pass:
             if name in unstaged:
                 encoded[name] = self.stores[name].encode(device, block[name], staging)
 
-        if crossing and not self.group:
-            for name in crossing.own_inputs():
+        if edge_pass and not self.group:
+            for name in edge_pass.own_inputs():
                 load(name)
-            place(crossing.output)
-            crossing.run(block, slot)
-            store(crossing.output)
-        for step in self.steps:
-            for name in step.inputs:
+            place(edge_pass.output)
+            edge_pass.run(block, slot)
+            store(edge_pass.output)
+        for op in self.ops:
+            for name in op.inputs:
                 if name not in block:
                     load(name)
-            if step.output:
-                place(step.output)
-            step.run(block)
-            store(step.output)
+            if op.output:
+                place(op.output)
+            op.run(block)
+            store(op.output)
         return block, encoded
 
     def commit(self, index: int, computed: tuple[Block, dict[str, Encoded]]) -> list[Transfer]:

@@ -1,4 +1,4 @@
-"""The sweep runner: take a sweep's blocks through a ring of buffers, with reads ahead of compute and writes behind it.
+"""The scan runner: take a scan's blocks through a ring of buffers, with reads ahead of compute and writes behind it.
 
 On a CPU, threads each compute one block at a time. On a GPU, one host thread only enqueues, and events order the
 streams.
@@ -45,7 +45,7 @@ class Runner(Protocol):
         """Return how long a thread has been blocked by transfers, on average."""
 
     def run(self, work: Work, blocks: Iterable[int], ring: Ring) -> None:
-        """Whatever is asked of the device after this returns sees the sweep's results, and may reuse the ring."""
+        """Whatever is asked of the device after this returns sees the scan's results, and may reuse the ring."""
 
 
 class ThreadRunner:

@@ -12,7 +12,7 @@ from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.stages.kernels.device import Device, Record, form_of
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes, packed_row_bytes
 from outcrop.stages.runtime.scan.nodes import Subset
-from outcrop.stages.runtime.scan.storage import Columns, Encoded, Residence, Staging, Stored
+from outcrop.stages.runtime.scan.storage import Columns, Encoded, ResidentPart, Staging, Stored
 
 
 class SpillSpace:
@@ -111,7 +111,7 @@ class Spilled(Stored):
             buffer = buffer[round_up(size) :]
         return records, reads
 
-    def residences(self) -> Iterator[Residence]:
+    def resident_parts(self) -> Iterator[ResidentPart]:
         for slab, columns in enumerate(self.slabs):
             self._held_slab = slab
             waiting = [block for block in np.flatnonzero(self._sizes[slab]).tolist() if block not in self._held][::-1]
@@ -119,7 +119,7 @@ class Spilled(Stored):
                 self._fill_arena(slab, waiting)
                 assert self._held or not waiting, "the arena holds at least one record"
                 last = not waiting and slab == len(self.slabs) - 1
-                yield Residence(self._space.arena, self._held, columns, self.packed, last, self.half, not waiting)
+                yield ResidentPart(self._space.arena, self._held, columns, self.packed, last, self.half, not waiting)
                 self._drop_held()
                 if not waiting:
                     break

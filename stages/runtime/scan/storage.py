@@ -1,4 +1,4 @@
-"""Where an activation lives between sweeps: in the device's memory, in the store, or with the caller."""
+"""Where an activation lives between scans: in the device's memory, in the store, or with the caller."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,9 +9,8 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
-from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.kernels.device import Device, Form, Record, SparseRows, form_of
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.stages.kernels.device import Device, Form, Record, form_of
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.runtime.scan.nodes import Subset
 
@@ -19,7 +18,7 @@ Columns = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Residence:
+class ResidentPart:
     """The records of one slab that are in memory together."""
 
     memory: Buffer
@@ -66,7 +65,7 @@ class Encoded:
 class Stored:
     """An activation with a row for each node of `subset`."""
 
-    stages_blocks = False  # its record is the block as it stands, so a step can compute it in the outbound buffer
+    stages_blocks = False  # its record is the block as it stands, so an op can compute it in the outbound buffer
 
     def __init__(self, width: int, subset: Subset) -> None:
         self.width, self.subset = width, subset
@@ -88,7 +87,7 @@ class Stored:
         return 0
 
     def home(self, block: int) -> Buffer | None:
-        """Return the bytes that a step can compute straight into, if there are such."""
+        """Return the bytes that an op can compute straight into, if there are such."""
         return None
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
@@ -98,8 +97,12 @@ class Stored:
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         raise NotImplementedError
 
-    def residences(self) -> Iterator[Residence]:
+    def resident_parts(self) -> Iterator[ResidentPart]:
         """Bring all of the activation through memory, in as few parts as fit. Each is valid until the next."""
+        raise NotImplementedError
+
+    def keep(self) -> None:
+        """Read all of it into memory, in the form that the store has it."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -125,9 +128,9 @@ class Kept(Stored):
     def home(self, block: int) -> Buffer:
         return self._memory[self._offset(block) : self._offset(block + 1)]
 
-    def residences(self) -> Iterator[Residence]:
+    def resident_parts(self) -> Iterator[ResidentPart]:
         offsets = {block: self._offset(block) for block in self.subset.blocks()}
-        yield Residence(self._memory, offsets, (0, self.width), packed=False, last=True)
+        yield ResidentPart(self._memory, offsets, (0, self.width), packed=False, last=True)
 
 
 class KeptRecords(Stored):
@@ -161,9 +164,9 @@ class KeptRecords(Stored):
         (size,) = encoded.sizes
         return self._transfers.copy(encoded.buffer[:size], self._record(block)[:size])
 
-    def residences(self) -> Iterator[Residence]:
+    def resident_parts(self) -> Iterator[ResidentPart]:
         offsets = {block: int(self._offsets[block]) for block in self.subset.blocks()}
-        yield Residence(self._memory, offsets, (0, self.width), self._packed, last=True, half=self._half)
+        yield ResidentPart(self._memory, offsets, (0, self.width), self._packed, last=True, half=self._half)
 
 
 class Streamed(Stored):
@@ -184,36 +187,7 @@ class Streamed(Stored):
         return [record], [self._transfers.read_rows(self._array, rows.low, rows.high, buffer)]
 
 
-class Sparse(Stored):
-    """Sparse features, streamed from the store or kept whole."""
-
-    def __init__(self, matrix: Adjacency, width: int, subset: Subset, device: Device) -> None:
-        super().__init__(width, subset)
-        offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
-        self._offsets, self._firsts = device.put(offsets), offsets[subset.firsts]
-        self._kept: list[Buffer] = []
-
-    def keep(self) -> None:
-        self._kept = [read_whole(array, self._device.allocate, self._device.transfers) for array in self.arrays]
-
-    def in_memory(self) -> bool:
-        return bool(self._kept)
-
-    def staging_bytes(self) -> int:
-        return 2 * (round_up(4 * int(np.diff(self._firsts).max())) + PAGE)
-
-    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
-        (low, high), reads = self._firsts[block : block + 2].tolist(), []
-        parts = [kept[4 * low : 4 * high] for kept in self._kept]
-        for array in () if parts else self.arrays:
-            buffer = staging.take(array.buffer_bytes(low, high))
-            reads.append(self._device.transfers.read_rows(array, low, high, buffer))
-            parts.append(buffer[array.place(low, high)])
-        rows = SparseRows(self._offsets, low, *parts)
-        return [Record(rows.columns, self.subset.rows(block), (0, self.width), "sparse", rows)], reads
-
-
-class Handed(Stored):
+class Returned(Stored):
     """A program's result, given to `receive` a block at a time, in order."""
 
     stages_blocks = True

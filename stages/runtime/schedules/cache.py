@@ -1,7 +1,7 @@
 """The regather schedule's cache: whole records of one source, evicted by next use.
 
-A wave is the rows that are computed together. Which records each wave needs is known before the sweep begins, so the
-cache keeps those that are needed soonest. It lasts for one sweep, and holds nothing that the sweep writes.
+A wave is the rows that are computed together. Which records each wave needs is known before the scan begins, so the
+cache keeps those that are needed soonest. It lasts for one scan, and holds nothing that the scan writes.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,14 +13,14 @@ from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.stages.kernels.device import Record
 from outcrop.stages.runtime.planner.arena import MOST_WAVES
-from outcrop.stages.runtime.scan.device_graph import Rig
+from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.storage import Staging, Stored
 
 HORIZON = 64  # waves ahead; any later use counts as equally far
 
 
 @dataclass(frozen=True)
-class Needs:
+class BlockUses:
     """Beyond MOST_WAVES, consecutive waves share a row, so that the table does not grow as the square of the graph."""
 
     bits: np.ndarray  # (MOST_WAVES, blocks / 8): set where a wave reads a row of a block
@@ -28,7 +28,7 @@ class Needs:
     waves_per_row: int
 
     @classmethod
-    def collect(cls, marks: Iterable[np.ndarray], blocks: int) -> "Needs":
+    def collect(cls, marks: Iterable[np.ndarray], blocks: int) -> "BlockUses":
         bits, share = np.zeros((MOST_WAVES, ceil_div(blocks, 8)), np.uint8), 1
         for wave, marked in enumerate(marks):
             if wave == MOST_WAVES * share:
@@ -47,9 +47,11 @@ class Needs:
 
 
 class Cache:
-    def __init__(self, rig: Rig, source: Stored, memory: Buffer, needs: Needs, batch: int | None = None) -> None:
+    def __init__(
+        self, graph: DeviceGraph, source: Stored, memory: Buffer, needs: BlockUses, batch: int | None = None
+    ) -> None:
         """`batch` limits how many records one eviction makes room for."""
-        self._rig, self._source, self._memory, self._needs = rig, source, memory, needs
+        self._graph, self._source, self._memory, self._needs = graph, source, memory, needs
         self._size = 0 if source.in_memory() else source.staging_bytes()
         count = min(len(memory) // self._size, needs.blocks) if self._size else needs.blocks
         assert count, "the arena holds at least one record"
@@ -67,7 +69,7 @@ class Cache:
         group = [block for block in wanted if block in self._held]
         missing = sorted((block for block in wanted if block not in self._held), key=distances.__getitem__)
         misses = len(missing) if self._size else 0
-        self._rig.counts.update(cache_hits=len(wanted) - misses, cache_misses=misses)
+        self._graph.counts.update(cache_hits=len(wanted) - misses, cache_misses=misses)
         while True:
             if not group:
                 self._evict(min(len(missing), self._batch) - len(self._free), distances)
@@ -83,11 +85,11 @@ class Cache:
 
     def _load(self, blocks: list[int]) -> list[int]:
         reads = []
-        with self._rig.after_kernels():
+        with self._graph.after_kernels():
             for block in blocks:
                 offset = self._free.pop()
                 records, pending = self._source.fetch(block, Staging(self._memory[offset : offset + self._size]))
                 self._held[block] = offset, records
                 reads += pending
-        self._rig.before_kernels(reads)
+        self._graph.before_kernels(reads)
         return blocks

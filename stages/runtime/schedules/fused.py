@@ -7,45 +7,45 @@ made, no partial result is written, and neither a halo nor a hub has to fit.
 from dataclasses import replace
 
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.stages.runtime.planner.arena import share_arena
-from outcrop.stages.runtime.program.ops import Reduce
-from outcrop.stages.runtime.scan.device_graph import Rig
+from outcrop.stages.runtime.planner.arena import split_arena
+from outcrop.stages.runtime.program.op import Reduce
+from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.passes import Pass, Reduction
-from outcrop.stages.runtime.scan.storage import Kept, Residence, Stored
-from outcrop.stages.runtime.schedules.cache import Cache, Needs
+from outcrop.stages.runtime.scan.spills import SpillSpace
+from outcrop.stages.runtime.scan.storage import Kept, ResidentPart, Stored
+from outcrop.stages.runtime.schedules.cache import BlockUses, Cache
 
 
-class Reducer:
-    def __init__(self, rig: Rig) -> None:
-        self._rig = rig
-        self._needs: dict[tuple[object, ...], Needs] = {}
+class FusedSchedule:
+    def __init__(self, graph: DeviceGraph) -> None:
+        self._graph = graph
+        self._needs: dict[tuple[object, ...], BlockUses] = {}
 
-    def run(self, work: Pass, step: Reduce, source: Stored, arena: Buffer) -> None:
-        rig, output, blocks = self._rig, step.output or "", work.subset.blocks()
+    def run(self, work: Pass, op: Reduce, source: Stored, space: SpillSpace) -> None:
+        graph, output, blocks, arena = self._graph, op.output or "", work.subset.blocks(), space.arena
 
-        def adding(part: Residence, begun: bool) -> Reduction:
-            return Reduction(output, *rig.locate(source, part, step.transposed), (), step, begun)
+        def adding(part: ResidentPart, begun: bool) -> Reduction:
+            return Reduction(output, *graph.locate(source, part, op.transposed), (), op, begun)
 
         if source.in_memory() or not blocks:
-            for part in source.residences():
-                rig.counts.update(cache_hits=len(part.offsets))
-                rig.sweep(replace(work, aggregation=adding(part, False)))
+            for part in source.resident_parts():
+                graph.counts.update(cache_hits=len(part.offsets))
+                graph.scan(replace(work, aggregation=adding(part, False)))
             return
         width, record = work.program.width(output), source.staging_bytes()
-        results_bytes = 4 * width * work.subset.most_rows
-        shares = share_arena(len(arena), record * len(source.subset.blocks()), record, least_wave=results_bytes)
-        count = shares.wave // results_bytes
+        results_bytes = op.memory(work.program.width).result_row * work.subset.most_rows
+        split = split_arena(len(arena), record * len(source.subset.blocks()), record, least_wave=results_bytes)
+        count = split.wave // results_bytes
         waves = [blocks[low:high] for low, high in ranges(0, len(blocks), count)]
-        key = work.program.target, work.program.activations[output].hops, step.transposed
+        key = work.program.target, work.program.activations[output].hops, op.transposed
         if (*key, count) not in self._needs:
-            marks = (rig.edges.blocks_needed(key[0], key[1], wave, key[2]) for wave in waves)
-            self._needs[*key, count] = Needs.collect(marks, rig.nodes.blocks)
-        cache = Cache(rig, source, arena[: shares.cache], needs := self._needs[*key, count])
-        own = replace(work, steps=(), loads={name: work.loads[name] for name in step.inputs[1:]}, stores={})
+            marks = (graph.edges.blocks_needed(key[0], key[1], wave, key[2]) for wave in waves)
+            self._needs[*key, count] = BlockUses.collect(marks, graph.nodes.blocks)
+        cache = Cache(graph, source, arena[: split.cache], needs := self._needs[*key, count])
+        own = replace(work, ops=(), loads={name: work.loads[name] for name in op.inputs[1:]}, stores={})
         for number, wave in enumerate(waves):
-            results = {output: Kept(width, work.subset, arena[shares.cache :], wave[0])}
+            results = {output: Kept(width, work.subset, arena[split.cache :], wave[0])}
             for turn, (held, last) in enumerate(cache.visit(number, needs.of(number))):
                 offsets = {block: offset for block, (offset, _) in held.items()}
-                part, chosen = Residence(arena, offsets, (0, source.width), False, last), work if last else own
-                rig.sweep(replace(chosen, aggregation=adding(part, turn > 0), stores=chosen.stores | results), wave)
+                part, chosen = ResidentPart(arena, offsets, (0, source.width), False, last), work if last else own
+                graph.scan(replace(chosen, aggregation=adding(part, turn > 0), stores=chosen.stores | results), wave)

@@ -12,31 +12,31 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.stages.runtime.scan.device_graph import Rig
+from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.schedules.row_streams import RowWriter
 
 
 class Accumulator:
-    """Its sums are the arena's first `resident` bytes during the sweep, and take all of the arena after it."""
+    """Its sums are the arena's first `resident` bytes during the scan, and take all of the arena after it."""
 
-    def __init__(self, rig: Rig, width: int, arena: Buffer, resident: int, staging: Buffer) -> None:
-        self._rig, self._width, self._arena = rig, width, arena
-        nodes, self._staging = rig.nodes.count, staging
+    def __init__(self, graph: DeviceGraph, width: int, arena: Buffer, resident: int, staging: Buffer) -> None:
+        self._graph, self._width, self._arena = graph, width, arena
+        nodes, self._staging = graph.nodes.count, staging
         self._held, self._band = min(nodes, resident // (4 * width)), len(arena) // (4 * width)
-        self._sums = rig.device.block(arena, self._held, width).zero_()
+        self._sums = graph.device.block(arena, self._held, width).zero_()
         self._bands = list(ranges(self._held, nodes, self._band))
         self._spilled: dict[int, list[tuple[int, int]]] = defaultdict(list)  # band -> each piece's address and rows
         self._row_bytes = 4 * (width + 1)
 
     def _piece(self, count: int) -> tuple[Buffer, Tensor, Tensor]:
         """Lay out `count` rows, and then their places in their band."""
-        device, size = self._rig.device, 4 * count * self._width
+        device, size = self._graph.device, 4 * count * self._width
         places = device.block(self._staging[size:], count, 1).view(torch.int32)[:, 0]
         return self._staging[: round_up(size + 4 * count)], device.block(self._staging, count, self._width), places
 
     def add(self, nodes: np.ndarray, rows: Tensor) -> None:
         """`nodes` are ascending and distinct."""
-        rig, device = self._rig, self._rig.device
+        graph, device = self._graph, self._graph.device
         cuts = np.searchsorted(nodes, [self._held, *(high for _, high in self._bands)]).tolist()
         self._sums.index_add_(0, device.place(torch.from_numpy(nodes[: cuts[0]])), rows[: cuts[0]])
         most = len(self._staging) // PAGE * PAGE // self._row_bytes
@@ -46,28 +46,28 @@ class Accumulator:
                 places.copy_(torch.from_numpy((nodes[low:high] - self._bands[band][0]).astype(np.int32)))
                 values.copy_(rows[low:high])
                 self._spilled[band].append((address := device.transfers.take(len(buffer)), high - low))
-                with rig.after_kernels():
+                with graph.after_kernels():
                     write = device.transfers.write(address, buffer)
-                rig.before_kernels([write])
+                graph.before_kernels([write])
 
     def drain(self, writer: RowWriter, split: str | None, hops: int) -> None:
-        """Hand on the rows within `hops` of a split."""
-        rig, transfers = self._rig, self._rig.device.transfers
+        """Pass on the rows within `hops` of a split."""
+        graph, transfers = self._graph, self._graph.device.transfers
         self._hand_on(writer, split, hops, 0, self._sums)
         for band, (low, high) in enumerate(self._bands):
-            sums = rig.device.block(self._arena, high - low, self._width).zero_()
+            sums = graph.device.block(self._arena, high - low, self._width).zero_()
             for address, count in self._spilled[band]:
                 buffer, values, places = self._piece(count)
-                with rig.after_kernels():
+                with graph.after_kernels():
                     read = transfers.read(address, buffer)
-                rig.before_kernels([read])
+                graph.before_kernels([read])
                 sums.index_add_(0, places, values)
                 transfers.give(address, len(buffer))
             self._hand_on(writer, split, hops, low, sums)
 
     def _hand_on(self, writer: RowWriter, split: str | None, hops: int, low: int, sums: Tensor) -> None:
-        nodes = self._rig.nodes
+        nodes = self._graph.nodes
         for block in range(low // nodes.block_rows, ceil_div(low + len(sums), nodes.block_rows)):
             wanted = nodes.within(split, hops, block) - low
             wanted = wanted[(wanted >= 0) & (wanted < len(sums))]
-            writer.append(sums.index_select(0, self._rig.device.place(torch.from_numpy(wanted))))
+            writer.append(sums.index_select(0, self._graph.device.place(torch.from_numpy(wanted))))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
-from outcrop.stages.runtime.scan.device_graph import Rig
+from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.scan.storage import Staging, Stored
 
@@ -14,16 +14,16 @@ from outcrop.stages.runtime.scan.storage import Staging, Stored
 class RowReader:
     """Gives the rows that an activation has for the nodes of `subset`, through one block in `buffer`."""
 
-    def __init__(self, rig: Rig, source: Stored, subset: Subset, buffer: Buffer, inbound: Buffer) -> None:
-        self._rig, self._blocks = rig, self._read(source, subset, buffer, inbound)
-        self._rest = rig.device.block(buffer, 0, source.width)
+    def __init__(self, graph: DeviceGraph, source: Stored, subset: Subset, buffer: Buffer, inbound: Buffer) -> None:
+        self._graph, self._blocks = graph, self._read(source, subset, buffer, inbound)
+        self._rest = graph.device.block(buffer, 0, source.width)
 
     def _read(self, source: Stored, subset: Subset, buffer: Buffer, inbound: Buffer) -> Iterator[Tensor]:
-        rig, device = self._rig, self._rig.device
+        graph, device = self._graph, self._graph.device
         for block in subset.blocks():
-            with rig.after_kernels():
+            with graph.after_kernels():
                 records, reads = source.fetch(block, Staging(inbound))
-            rig.before_kernels(reads)
+            graph.before_kernels(reads)
             nodes = device.list_nodes(subset.rows(block))
             rows = device.block(buffer, len(nodes), source.width)
             for record in records:
@@ -44,17 +44,17 @@ class RowReader:
 class RowWriter:
     """Takes an activation's rows, and sends each block to storage once it is full."""
 
-    def __init__(self, rig: Rig, target: Stored, buffer: Buffer, outbound: Sequence[Buffer]) -> None:
-        self._rig, self._target, self._buffer = rig, target, buffer
+    def __init__(self, graph: DeviceGraph, target: Stored, buffer: Buffer, outbound: Sequence[Buffer]) -> None:
+        self._graph, self._target, self._buffer = graph, target, buffer
         self._blocks, self._filled = target.subset.blocks()[::-1], 0
         self._outbound: deque[tuple[Buffer, list[Transfer]]] = deque((each, []) for each in outbound)
 
     def append(self, rows: Tensor) -> None:
-        rig, target = self._rig, self._target
+        graph, target = self._graph, self._target
         while len(rows):
             index = self._blocks[-1]
             home, size = target.home(index), target.subset.rows(index).count
-            block = rig.device.block(self._buffer if home is None else home, size, target.width)
+            block = graph.device.block(self._buffer if home is None else home, size, target.width)
             count = min(len(rows), size - self._filled)
             block[self._filled : self._filled + count] = rows[:count]
             rows, self._filled = rows[count:], (self._filled + count) % size
@@ -64,12 +64,12 @@ class RowWriter:
                     self._send(index, block)
 
     def _send(self, index: int, block: Tensor) -> None:
-        rig, (buffer, writes) = self._rig, self._outbound.popleft()
-        rig.before_kernels(writes)
-        encoded = self._target.encode(rig.device, block, Staging(buffer))
-        with rig.after_kernels():
+        graph, (buffer, writes) = self._graph, self._outbound.popleft()
+        graph.before_kernels(writes)
+        encoded = self._target.encode(graph.device, block, Staging(buffer))
+        with graph.after_kernels():
             self._outbound.append((buffer, self._target.commit(index, encoded)))
 
     def close(self) -> None:
         assert not self._blocks, "every row was written"
-        self._rig.before_kernels(write for _, writes in self._outbound for write in writes)
+        self._graph.before_kernels(write for _, writes in self._outbound for write in writes)

@@ -1,0 +1,57 @@
+"""Search the sizes of block, and a workload's choices of programs, for the quickest plan."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.kernels.hardware import Hardware
+from outcrop.stages.runtime.planner.block_sizes import blockings, leanest_blocking
+from outcrop.stages.runtime.planner.placement import WORST, Planner, Rank
+from outcrop.stages.runtime.program.program import LISTED
+from outcrop.stages.runtime.program.scans import Compiled, compile_program
+from outcrop.stages.runtime.program.workload import Workload
+
+MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
+
+
+def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
+    """Suppose that no two neighbourhoods overlap, which counts too many."""
+    count = getattr(graph, split) if split and split != LISTED else graph.nodes
+    for _ in range(hops):
+        count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
+    return int(count)
+
+
+def _planners(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:
+    """Yield one for each blocking that fits, the most generous first."""
+    row_count = cache(partial(guess_row_count, graph))
+    for option in blockings(programs, graph, hardware):
+        if option.fits(hardware):
+            yield Planner(programs, graph, hardware, option, row_count)
+
+
+def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Planner | None]:
+    """Larger blocks mean fewer calls and transfers, and leave less memory for slabs, which means more passes."""
+    best, chosen = WORST, None
+    for planner in planners:
+        if chosen and not best[0] and planner.blocking.rows * MOST_SHRINKING < chosen.blocking.rows:
+            continue
+        if (False, planner.least_seconds()) < best and ((rank := planner.rank()) < best or not chosen):
+            best, chosen = rank, planner
+    return best, chosen
+
+
+def choose_planner(workload: Workload, graph: GraphFacts, hardware: Hardware) -> Planner:
+    """Return the planner of the quickest blocks that fit, or of the smallest if none does.
+
+    It has the workload's last choice, which stores least, unless another can stay wholly in memory and is quicker.
+    """
+    *others, last = (list(map(compile_program, programs)) for programs in workload.choices)
+    rank, best = _quickest(_planners(last, graph, hardware))
+    for programs in others:
+        held_rank, held = _quickest(each for each in _planners(programs, graph, hardware) if each.everything())
+        if held and held_rank <= rank:
+            return _quickest(_planners(programs, graph, hardware))[1] or held
+    return best or Planner(
+        last, graph, hardware, leanest_blocking(last, graph, hardware), partial(guess_row_count, graph)
+    )

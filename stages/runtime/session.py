@@ -1,0 +1,104 @@
+"""A session plans programs for one tiled graph and runs them, within the budget.
+
+with Session.of(context) as session:
+    session.prepare(Workload([[program]]))
+    session.run(program.name, Run(weights), receivers)
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import format_bytes
+from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.store.result import Result
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.executor import Executor, Receiver
+from outcrop.stages.runtime.planner.estimate import describe
+from outcrop.stages.runtime.planner.search import choose_planner
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.workload import Weights, Workload
+from outcrop.stages.runtime.scan.device_graph import DeviceGraph
+from outcrop.stages.runtime.scan.nodes import NodeInputs, in_degrees
+
+
+class Session(Pool):
+    """All that it allocates or starts ends with it. A caller counts buffers of its own with `reserve`."""
+
+    def __init__(
+        self, graph: Result, resources: Resources, budget: Budget, scratch: Path, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(budget)
+        self._graph, self._resources, self._scratch, self._say = graph, resources, scratch, say
+
+    @classmethod
+    def of(cls, context: Context, key: str = "input") -> Self:
+        """Return a session for a running stage, on the graph that its `key` names."""
+        return cls(context.inputs[key], context.resources, context.budget, context.tasks.scratch, context.say)
+
+    def prepare(self, workload: Workload, inputs: NodeInputs) -> None:
+        """Open the device, and plan for all of the budget that is left. Call this once, before any `run`."""
+        budget, choice, facts = self._budget, choose_device(self._resources), GraphFacts(**self._graph.facts)
+        self._say(str(choice))
+        self.device, hardware = open_device(self, budget, self._resources, choice.gpu, self._scratch)
+        hub, about_hub = self._room_for_hub(workload)
+        budget.set_aside(model_bytes := workload.model_bytes(hardware) + hub)
+        hardware = replace(hardware, buffers=budget.free, model_bytes=model_bytes)
+        if inputs.features is not None:
+            facts = facts.with_dense(inputs.features.shape[1], inputs.features.dtype.itemsize)
+        planner = choose_planner(workload, facts, hardware)
+        if not (blocking := planner.blocking).fits(hardware):
+            budget.require(hardware.least_buffers(blocking.least, blocking.least_host), about_hub)
+        self.reserve((blocking.host or blocking.resident) - blocking.host_strip)
+        graph = DeviceGraph(self, budget, self._scratch, self._graph, self.device, planner, workload, inputs)
+        # The blocks were sized from a guess at the rows within reach of each split. Now those have been counted.
+        self._plan = replace(planner, row_count=graph.nodes.row_count).place()
+        self.reserve(self._plan.heap_on_host)
+        self._workload, self._executor = workload, Executor(self, self._graph, graph, self._plan, inputs)
+        self.on_gpu, self.meters = blocking.on_gpu, graph.meters
+
+    def _room_for_hub(self, workload: Workload) -> tuple[int, str]:
+        """A chunk has all of a node's in-edges at once. That may pass `buffers`, so it counts against `memory`.
+
+        Return the bytes, and what a refusal adds about them.
+        """
+        ops = [(op, op.memory(each.width).chunk) for each in workload.choices[-1] for op in each.edge_ops]
+        if not (costs := [(chunk.hub_edge, op.layer) for op, chunk in ops if chunk]):
+            return 0, ""
+        degree, (each_edge, layer) = int(in_degrees(self._graph).max()), max(costs)
+        size = (degree + 1) * each_edge
+        return size, f" Layer {layer} takes {format_bytes(size)} of that for one node with {degree:,} in-edges."
+
+    def describe(self) -> str:
+        return describe(self._plan)
+
+    def device_metrics(self) -> dict[str, str | int]:
+        return {"device": self.device.name, "peak_device_bytes": self.device.peak_bytes()}
+
+    def place_weights(self, weights: Weights) -> Weights:
+        """Move them to the device."""
+        place, by_column = self.device.place, self._workload.by_column
+        return {
+            name: place(each.T.contiguous()).T if name in by_column else place(each.contiguous())
+            for name, each in weights.items()
+        }
+
+    def run(self, name: str, run: Run, receivers: Mapping[str, Receiver] | None = None) -> Run:
+        """Run a program once. Each of its results goes to its receiver, block by block, and its sums into `run`."""
+        if self._workload.bind:
+            self._workload.bind(run.weights, self._plan.programs[name].program.training, self.device)
+        self._executor.run(name, run, receivers or {})
+        return run
+
+    def result_rows(self, name: str) -> Iterator[np.ndarray]:
+        """Yield the ingest row of each row of a program's results, in the order in which its receivers get them."""
+        nodes, target = self._executor.graph.nodes, self._plan.programs[name].program.target
+        return (nodes.ingest_rows[nodes.within(target, 0, block)] for block in range(nodes.blocks))
