@@ -6,8 +6,7 @@ NEWEST_PYTHON ?= $(PYTHON)
 OLDEST_TESTS ?= cli cluster extending formats outputs released report sample sweeps text user_models
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-# For a GPU host with no network: the benchmark's tools, and the wheels that a usual PyTorch image lacks.
-TOOLS ?= ../shared/tools
+# For a GPU host with no network: the wheels that a usual PyTorch image lacks.
 GPU_PYTHON ?= 3.12
 GPU_CUDA ?= 13
 DOWNLOAD := $(PYTHON) -m pip download --quiet --dest build/gpu-kit --only-binary=:all: --python-version $(GPU_PYTHON) \
@@ -26,7 +25,7 @@ test: setup
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 benchmarks: kernels
-	$(BIN)/python benchmarks/suite.py --tools $(TOOLS) $(ARGS)
+	$(BIN)/python benchmarks/suite.py $(ARGS)
 
 docs: setup
 	$(BIN)/python docs/reference.py
@@ -35,6 +34,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p outcrop.pipeline -p outcrop.stages
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 
 # Once, so that the test workers do not each compile them.
 kernels: setup
@@ -53,10 +53,9 @@ gpu-kit:
 	rm build/gpu-kit/numpy-*
 	$(DOWNLOAD) --no-deps dask distributed \
 		kvikio-cu$(GPU_CUDA)==26.10.0 libkvikio-cu$(GPU_CUDA)==26.10.0 'rapids-logger==0.3.*'
-	cp $(TOOLS)/*.py build/gpu-kit
 
 gpu-check:
-	PYTHON='$(PYTHON)' TOOLS='$(TOOLS)' .ci/gpu-check
+	PYTHON='$(PYTHON)' .ci/gpu-check
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

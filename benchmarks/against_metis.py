@@ -1,7 +1,6 @@
 """`partition` beside METIS on the same graphs in the same run: the halos' size, and on the made graph the time."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pymetis
 import scipy.sparse as sp
-from harness import preprocessing, report, run_recipe
+from harness import preprocessing, report, run_recipe, write_graph
 
 from outcrop.pipeline import open_store
 from outcrop.pipeline.base.sizes import MIB, format_bytes
@@ -54,7 +53,6 @@ def compare(name: str, edges: Path, folder: Path, memory: int, timed: bool) -> l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     parser.add_argument("data", type=Path, help="the folder with the public graphs")
     parser.add_argument("--size", default="M", help="S, M or L")
     parser.add_argument("--memory", type=int, default=1024, help="in MiB")
@@ -68,7 +66,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
             rows += compare(graph, edges, Path(name), memory, timed=False)
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        subprocess.run([sys.executable, arguments.tools / "make_graph.py", name, "--size", arguments.size], check=True)
+        write_graph(name, arguments.size)
         rows += compare(arguments.size, Path(name) / "edges.npy", Path(name), memory, timed=True)
     report(rows)
 

@@ -7,7 +7,7 @@ import timeit
 from pathlib import Path
 
 import torch
-from harness import epoch_seconds, made_graph, peer, report, run_recipe, watch
+from harness import PYG_BASELINE, epoch_seconds, made_graph, peer, report, run_recipe, watch
 
 from outcrop.pipeline.base.sizes import MIB, format_bytes
 
@@ -33,7 +33,6 @@ def print_floors(folder: Path, model: str, nodes: int, metrics: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py and pyg_baseline.py")
     parser.add_argument("--size", default="M", help="S, M or L")
     parser.add_argument("--model", default="gcn", choices=list(SPEED_UP))
     parser.add_argument("--inside", help="as for make_graph.py; at 0, locality gives no help")
@@ -49,13 +48,11 @@ def main() -> None:
     usual = model == "gcn" and not harder
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        stages = made_graph(arguments.tools, folder := Path(name), arguments.size, model, epochs, *harder)
+        stages = made_graph(folder := Path(name), arguments.size, model, epochs, *harder)
         ours, again = (run_recipe(folder, stages, {"memory": memory}) for _ in range(2))
         done, metrics = ours.answer["stages"], ours.answer["stages"]["model"]["metrics"]
         if not arguments.alone:
-            pyg = watch(
-                arguments.tools / "pyg_baseline.py", folder, f"--model={model}", f"--epochs={epochs}", quiet=True
-            )
+            pyg = watch(PYG_BASELINE, folder, f"--model={model}", f"--epochs={epochs}", quiet=True)
             peers["PyG"] = pyg.answer["epoch_seconds"], UNAIDED if harder else SPEED_UP[model]
             print(f"PyG: peak memory {format_bytes(pyg.peak_memory)}")
             if usual and (dgl := peer(arguments.dgl, "dgl_peer.py", "DGL", folder, str(epochs))):

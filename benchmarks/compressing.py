@@ -81,8 +81,8 @@ def draw(curves: dict, path: Path) -> None:
     figure.savefig(path, dpi=80)
 
 
-def on_m(tools: Path, folder: Path, epochs: int) -> list[Row]:
-    stages, resources = made_graph(tools, folder, "M", "gcn", epochs), {"memory": GIB}
+def on_m(folder: Path, epochs: int) -> list[Row]:
+    stages, resources = made_graph(folder, "M", "gcn", epochs), {"memory": GIB}
     del stages["scores"]
     stages |= compressed({"ratio": 10}) | {"on codes": stages["model"] | {"input": "small tiles"}}
     stages["then exact"] = stages["model"] | {"init": {"stage": "on codes"}, "epochs": 0}
@@ -114,7 +114,7 @@ def on_m(tools: Path, folder: Path, epochs: int) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="has a folder for each public graph")
-    parser.add_argument("--tools", type=Path, help="the folder with make_graph.py")
+    parser.add_argument("--no-m", action="store_true", help="leave the graph M out")
     parser.add_argument("--chart", type=Path, help="also try other ratios, and draw them here")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and the stores go meanwhile")
@@ -126,9 +126,9 @@ def main() -> None:
     if curves:
         print(curves)
         draw(curves, arguments.chart)
-    if arguments.tools:
+    if not arguments.no_m:
         with tempfile.TemporaryDirectory(dir=arguments.disk) as folder:
-            rows += on_m(arguments.tools, Path(folder), epochs=30)
+            rows += on_m(Path(folder), epochs=30)
     report(rows)
 
 

@@ -47,13 +47,11 @@ def measure(gpu: FreeGpu, recipe: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    tools = Path(__file__).resolve().parents[2] / "shared" / "tools"
-    parser.add_argument("tools", type=Path, nargs="?", default=tools, help="the folder with make_graph.py")
     parser.add_argument("--json", action="store_true", help="print the figures, and no targets")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments, gpu = parser.parse_args(), FreeGpu()
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        stages = made_graph(arguments.tools, folder := Path(name), "M", "gcn", EPOCHS)
+        stages = made_graph(folder := Path(name), "M", "gcn", EPOCHS)
         run_recipe(folder, stages, {}, "tiles", quiet=True)
         gpu.install()
         found = {

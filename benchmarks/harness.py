@@ -13,6 +13,8 @@ from typing import Any
 
 import psutil
 
+PYG_BASELINE = Path(__file__).with_name("pyg_baseline.py")
+
 
 @dataclass(frozen=True)
 class Watched:
@@ -66,9 +68,15 @@ def preprocessing(**ingest: Any) -> dict[str, Any]:
     }
 
 
-def made_graph(tools: Path, folder: Path, size: str, model: str, epochs: int, *options: str) -> dict[str, Any]:
+def write_graph(folder: str | Path, size: str, *options: str) -> None:
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("make_graph.py"), folder, "--size", size, *options], check=True
+    )
+
+
+def made_graph(folder: Path, size: str, model: str, epochs: int, *options: str) -> dict[str, Any]:
     """Write a benchmark graph, and return the stages that take it from files to predictions."""
-    subprocess.run([sys.executable, tools / "make_graph.py", folder, "--size", size, *options], check=True)
+    write_graph(folder, size, *options)
     files = {key: f"{key}.npy" for key in ("edges", "features", "labels")}
     keys = {"name": model, "layers": 3, "hidden": 256, "dropout": 0.5} | ({"heads": 4} if model == "gat" else {})
     return preprocessing(**files, split={key: f"{key}.npy" for key in ("train", "val", "test")}) | {

@@ -3,8 +3,6 @@
 import argparse
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import scipy.sparse as sp
-from harness import preprocessing, report, run_recipe, watch
+from harness import preprocessing, report, run_recipe, watch, write_graph
 
 from outcrop.pipeline.base.sizes import GIB, MIB
 
@@ -54,7 +52,6 @@ def peer(path: str, undirected: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     parser.add_argument("--size", default="M", help="S, M or L")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments, rows = parser.parse_args(), []
@@ -64,9 +61,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         folder = Path(name)
-        subprocess.run(
-            [sys.executable, arguments.tools / "make_graph.py", folder, "--size", arguments.size], check=True
-        )
+        write_graph(folder, arguments.size)
         call(f"export(Path({name!r})); print(0)")
 
         def run(*stages: str, afresh: bool = True, **keys):

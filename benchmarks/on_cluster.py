@@ -15,7 +15,6 @@ from outcrop.pipeline.store.result import Result
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     parser.add_argument("--size", default="M", help="S, M or L")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the stores go meanwhile")
     arguments = parser.parse_args()
@@ -28,7 +27,7 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         folder = Path(name)
-        stages = made_graph(arguments.tools, folder, arguments.size, "gcn", epochs=1)
+        stages = made_graph(folder, arguments.size, "gcn", epochs=1)
         runs = [run_recipe(folder, stages, {"memory": GIB}, "tiles", "--set=store=embedded.store")]
         with distributed.LocalCluster(**workers) as cluster, distributed.Client(cluster) as client:
             with distributed.get_task_stream(client) as stream:

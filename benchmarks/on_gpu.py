@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import epoch_seconds, made_graph, report, run_recipe, watch
+from harness import PYG_BASELINE, epoch_seconds, made_graph, report, run_recipe, watch
 
 from outcrop.pipeline.base.sizes import GIB, format_bytes
 
@@ -31,7 +31,7 @@ class Graph:
     arguments: argparse.Namespace
 
     def __post_init__(self) -> None:
-        self._stages = made_graph(self.arguments.tools, self.folder, self.size, "gcn", self.arguments.epochs) | OTHERS
+        self._stages = made_graph(self.folder, self.size, "gcn", self.arguments.epochs) | OTHERS
 
     def run(self, stage: str, **resources: Any) -> dict[str, Any]:
         """Return the stage's metrics, with its `seconds` and the command's peak `memory`."""
@@ -48,7 +48,7 @@ class Graph:
 
     def pyg_seconds(self, model: str) -> float:
         options = f"--device={self.arguments.device}", f"--epochs={self.arguments.epochs}", f"--model={model}"
-        done = watch(self.arguments.tools / "pyg_baseline.py", self.folder, *options, quiet=True)
+        done = watch(PYG_BASELINE, self.folder, *options, quiet=True)
         return done.answer["epoch_seconds"]
 
 
@@ -97,7 +97,6 @@ def beside_the_cpu(graph: Graph, stage: str, metric: str) -> Row:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py and pyg_baseline.py")
     parser.add_argument("--size", default="M", choices=CAPS, help="L runs within its caps only")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--epochs", type=int, default=8)

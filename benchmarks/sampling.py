@@ -46,13 +46,12 @@ def schedules(folder: Path, stages: dict) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     for library in PEERS:
         parser.add_argument(f"--{library}", default=sys.executable, metavar="PYTHON", help="a Python that has it")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        stages = made_graph(arguments.tools, folder := Path(name), "M", "gcn", 0)
+        stages = made_graph(folder := Path(name), "M", "gcn", 0)
         stages = {key: stages[key] for key in ("graph", "parts", "tiles")}
 
         def rate(algorithm: str, resources: dict, seed: int = 0) -> float:

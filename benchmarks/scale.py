@@ -31,14 +31,13 @@ def run_watching_disk(folder: Path, stages: dict, resources: dict):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     parser.add_argument("--sizes", default="SML")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and the stores go meanwhile")
     arguments, rows, costs = parser.parse_args(), [], {}
     for size in arguments.sizes:
         with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
             folder = Path(name)
-            stages = made_graph(arguments.tools, folder, size, "gcn", epochs=2)
+            stages = made_graph(folder, size, "gcn", epochs=2)
             stages["model"]["model"]["hidden"] = 128
             planned = watch(
                 "-m", "outcrop.pipeline", "plan", write_recipe(folder, stages, RESOURCES[size]), "--json"

@@ -29,8 +29,8 @@ def timed(call, *arguments) -> float:
     return time.perf_counter() - start
 
 
-def against_scipy(tools: Path, folder: Path) -> list[Row]:
-    stages = made_graph(tools, folder, "M", "gcn", 0)
+def against_scipy(folder: Path) -> list[Row]:
+    stages = made_graph(folder, "M", "gcn", 0)
     stages = {key: stages[key] for key in ("graph", "parts", "tiles")}
     run_recipe(folder, stages, {"memory": GIB})
 
@@ -121,14 +121,12 @@ def graph500(folder: Path, scale: int, factor: float) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tools", type=Path, help="the folder with make_graph.py; without it, RMAT alone")
     parser.add_argument("--scale", type=int, default=24, help="RMAT has 2 to this power nodes; 0 leaves it out")
     parser.add_argument("--factor", type=float, default=1.33, help="edges drawn for each node; Graph500 has 16")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and stores go meanwhile")
     arguments, rows = parser.parse_args(), []
-    if arguments.tools:
-        with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-            rows += against_scipy(arguments.tools, Path(name))
+    with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+        rows += against_scipy(Path(name))
     if arguments.scale:
         with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
             rows += graph500(Path(name), arguments.scale, arguments.factor)

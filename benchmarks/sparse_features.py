@@ -32,7 +32,6 @@ def citeseer_epoch(folder: Path, graph: Path, features: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with citeseer")
-    parser.add_argument("--tools", type=Path, help="the folder with make_graph.py; without it, CiteSeer alone")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and stores go meanwhile")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
@@ -41,15 +40,12 @@ def main() -> None:
         quick, slow = (citeseer_epoch(folder, graph, each) for each in (graph / "features.npz", folder / "dense.npy"))
         measured = f"{1e3 * quick:.1f} ms, {slow / quick:.1f} times faster than {1e3 * slow:.1f} ms"
         rows = [("CiteSeer's epoch", measured, "3 times", slow >= 3 * quick)]
-        if arguments.tools:
-            stages = made_graph(arguments.tools, folder, "M", "gcn", 0)
-            write_words(folder)
-            stages["graph"]["features"], stages["model"] = "words.npz", TRAIN | {"epochs": 4}
-            done = run_recipe(folder, stages, {"memory": GIB})
-            print(
-                f"M with {COLUMNS:,} columns: {epoch_seconds(done.answer['stages']['model']['metrics']):.1f} s an epoch"
-            )
-            rows.append(("Its peak memory", format_bytes(done.peak_memory), "1GiB", done.peak_memory <= GIB))
+        stages = made_graph(folder, "M", "gcn", 0)
+        write_words(folder)
+        stages["graph"]["features"], stages["model"] = "words.npz", TRAIN | {"epochs": 4}
+        done = run_recipe(folder, stages, {"memory": GIB})
+        print(f"M with {COLUMNS:,} columns: {epoch_seconds(done.answer['stages']['model']['metrics']):.1f} s an epoch")
+        rows.append(("Its peak memory", format_bytes(done.peak_memory), "1GiB", done.peak_memory <= GIB))
     report(rows)
 
 

@@ -7,26 +7,26 @@ from pathlib import Path
 
 # Each is a script and its arguments. Those in capitals stand for the suite's own.
 USUAL = {
-    "gcn": "against_pyg.py TOOLS --dgl DGL",
-    "gcn-no-locality": "against_pyg.py TOOLS --inside 0 --epochs 3",
-    "gcn-all-rows": "against_pyg.py TOOLS --train 0.9 --epochs 3",
-    "sage": "against_pyg.py TOOLS --model sage --size S --epochs 8",
-    "gat": "against_pyg.py TOOLS --model gat --size S",
+    "gcn": "against_pyg.py --dgl DGL",
+    "gcn-no-locality": "against_pyg.py --inside 0 --epochs 3",
+    "gcn-all-rows": "against_pyg.py --train 0.9 --epochs 3",
+    "sage": "against_pyg.py --model sage --size S --epochs 8",
+    "gat": "against_pyg.py --model gat --size S",
     "small": "small_graphs.py DATA",
-    "partition": "against_metis.py TOOLS DATA",
-    "sample": "sampling.py TOOLS --dgl DGL --torch_cluster TORCH_CLUSTER --pyg_lib PYG_LIB",
+    "partition": "against_metis.py DATA",
+    "sample": "sampling.py --dgl DGL --torch_cluster TORCH_CLUSTER --pyg_lib PYG_LIB",
     "multiply": "products.py DATA",
-    "bfs": "searching.py --tools TOOLS",
+    "bfs": "searching.py",
 }
 FURTHER = {
-    "sparse": "sparse_features.py DATA --tools TOOLS",
+    "sparse": "sparse_features.py DATA",
     "accuracy": "accuracy.py DATA",
-    "ingest": "ingesting.py TOOLS",
-    "regather": "traffic.py TOOLS",
-    "cluster": "on_cluster.py TOOLS",
-    "compress": "compressing.py --data DATA --tools TOOLS",
-    "scale": "scale.py TOOLS",
-    "gpu-host": "gpu_host.py TOOLS",
+    "ingest": "ingesting.py",
+    "regather": "traffic.py",
+    "cluster": "on_cluster.py",
+    "compress": "compressing.py --data DATA",
+    "scale": "scale.py",
+    "gpu-host": "gpu_host.py",
 }
 
 
@@ -35,7 +35,6 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", help=f"`all`, or some of: {', '.join(every)}. The default is the first {len(USUAL)}"
     )
-    parser.add_argument("--tools", default="../shared/tools", help="the folder with make_graph.py and pyg_baseline.py")
     parser.add_argument("--data", default="../shared/data", help="the folder with the public graphs")
     for library in ("dgl", "torch_cluster", "pyg_lib"):
         parser.add_argument(f"--{library}", default=sys.executable, metavar="PYTHON", help="a Python that has it")
@@ -47,8 +46,8 @@ def main() -> None:
     for name in names:
         script, *words = every[name].split()
         given = {word: getattr(arguments, word.lower()) for word in words if word.isupper() and len(word) > 1}
-        if absent := [given[word] for word in ("TOOLS", "DATA") if word in given and not Path(given[word]).is_dir()]:
-            remarks.append(f"{name}: Skipped: there is no folder {absent[0]}")
+        if "DATA" in given and not Path(arguments.data).is_dir():
+            remarks.append(f"{name}: Skipped: there is no folder {arguments.data}")
             continue
         print(f"== {name}", flush=True)
         command = [sys.executable, Path(__file__).with_name(script), *(given.get(word, word) for word in words)]

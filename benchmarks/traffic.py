@@ -71,7 +71,6 @@ def counting(counts: Counter[str]) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tools", type=Path, help="the folder with make_graph.py")
     parser.add_argument("--size", default="S")
     parser.add_argument("--hidden", type=int, default=128)
     parser.add_argument("--buffers", type=int, nargs=2, default=[192, 64], help="MiB: one gradient fits; none does")
@@ -80,7 +79,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         folder, hidden, rows = Path(name), arguments.hidden, []
-        stages = made_graph(arguments.tools, folder, arguments.size, "gat", 1)
+        stages = made_graph(folder, arguments.size, "gat", 1)
         labels = np.load(folder / "labels.npy")
         classes = int(labels.max()) + 1
         args = {"in_channels": -1, "hidden_channels": hidden, "num_layers": LAYERS, "out_channels": classes, "v2": True}

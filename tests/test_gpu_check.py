@@ -13,7 +13,7 @@ def test_every_step_runs_whatever_failed_and_only_the_tests_lose_their_threads(t
     for name in ("python", "compute-sanitizer"):
         (tmp_path / name).write_text('#!/bin/sh\necho "threads=$OMP_NUM_THREADS,$OPENBLAS_NUM_THREADS $*"\nexit 3\n')
         (tmp_path / name).chmod(0o755)
-    variables = {"PYTHON": "python", "TOOLS": "tools", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    variables = {"PYTHON": "python", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     done = subprocess.run([tmp_path / ".ci/gpu-check"], env=variables, capture_output=True, text=True)
     lines = done.stdout.splitlines()
     assert done.returncode == 1 and lines[-1].endswith(": install kernels doctor tests memcheck racecheck benchmark")
