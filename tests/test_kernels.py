@@ -59,7 +59,7 @@ def test_aggregation_with_empty_rows_hubs_and_any_width(device, width, packed, c
 @settings(max_examples=25)
 @given(WIDTHS, st.sampled_from([0, 0.05, 0.25, 1]), st.sampled_from([1, 256, 333, 700]), WIDTHS)
 def test_products_on_the_way_back(device, width, density, count, other):
-    checks.check_way_back(device, width, density, count, other)
+    checks.check_linear_backward(device, width, density, count, other)
 
 
 @settings(max_examples=25)

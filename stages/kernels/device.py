@@ -1,7 +1,8 @@
 """The boundary between schedules and hardware.
 
 A schedule decides which bytes are where and when. A device owns the memory that it computes in. It turns records (bytes
-there, see `rows`) into blocks (torch tensors), computes on blocks, and turns them back. Other products are torch's.
+there, see `record_sizes`) into blocks (torch tensors), computes on blocks, and turns them back. Other products are
+torch's.
 
 A GPU's calls come from one thread. They return before their work is done, and run in order.
 """
@@ -157,7 +158,7 @@ class Device(Protocol):
     def encode(self, block: Tensor, low: int, high: int, packed: bool, record: Buffer, half: bool = False) -> int:
         """Write columns [low, high) of a block as a record, and return its bytes.
 
-        For a packed record a GPU returns the most that it can take. Its last offset has the size: see `rows`.
+        For a packed record a GPU returns the most that it can take. Its last offset has the size: see `record_sizes`.
         """
 
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
@@ -230,7 +231,7 @@ class Device(Protocol):
     def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         """Update out = [the greatest source value | how many more sources tie with it, unless it is zero].
 
-        With `own`, go the way back: source rows are [share | greatest], and out gains the shares where own is greatest.
+        With `own`, go backward: source rows are [share | greatest], and out gains the shares where own is greatest.
         """
 
     def activate(

@@ -1,4 +1,4 @@
-"""What is computed with a model: each program is one pass over the graph."""
+"""Build the programs that train a model, score it and predict with it."""
 
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.objectives.losses import CountCorrect, CrossEntropy, Loss, MergedLoss

@@ -1,4 +1,4 @@
-"""Tell whether a result of `train` or `predict` at revision 0 may be wrong."""
+"""Tell whether a stored result of `train` or `predict` may be wrong, because revision 0 of its stage made it."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A model's weights: as a state dict on disk."""
+"""Save a model's weights as a state dict, and load them."""
 
 import pickle
 from collections.abc import Callable

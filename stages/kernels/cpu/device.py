@@ -1,6 +1,6 @@
 """The CPU device: numba kernels and torch's dense products, one block to a thread.
 
-Each call is single-threaded, and the schedule runs one lane for each core. A block then stays in its core's cache from
+Each call is single-threaded, and the scan runner has one thread for each core. A block then stays in its core's cache from
 aggregation to dense product to packing, and no two thread pools spin against each other.
 """
 
@@ -31,14 +31,14 @@ from outcrop.stages.kernels.device import Attention, Dropout, Record, Rows, Scal
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 
 # Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
-THIN_ALONE, THIN_TOGETHER = 0.3, 0.4
+MOST_DENSITY_ALONE, MOST_DENSITY_TOGETHER = 0.3, 0.4
 LEAST_THIN_ROWS, LEAST_THIN_COLUMNS = 256, 64
 
 _NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
-def _is_thin(block: Tensor, other: Tensor, most: float) -> bool:
+def _is_sparse(block: Tensor, other: Tensor, most: float) -> bool:
     """Tell whether skipping its zeros is quicker than a dense product with `other`."""
     return (
         len(block) >= LEAST_THIN_ROWS
@@ -115,7 +115,7 @@ class CpuKernels:
             records.widen(data.view(np.uint16).reshape(-1, stride), table, pick, block.numpy(), low, high)
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
-        if _is_thin(source, out, THIN_ALONE):
+        if _is_sparse(source, out, MOST_DENSITY_ALONE):
             sparse_activations.multiply(
                 source.numpy(), weight.contiguous().numpy(), (out if add else out.zero_()).numpy()
             )
@@ -126,7 +126,7 @@ class CpuKernels:
         elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
-        if _is_thin(gradient, source, THIN_ALONE):
+        if _is_sparse(gradient, source, MOST_DENSITY_ALONE):
             sparse_activations.cross(gradient.numpy(), source.numpy(), out.numpy(), _NO_ROWS, _NO_ROWS)
         else:
             out.addmm_(gradient.T, source)
@@ -134,7 +134,7 @@ class CpuKernels:
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
     ) -> None:
-        if not _is_thin(source, gradient, THIN_TOGETHER):
+        if not _is_sparse(source, gradient, MOST_DENSITY_TOGETHER):
             self.weight_gradient(gradient, source, change)
             self.product(gradient, weight, out, add)
             return

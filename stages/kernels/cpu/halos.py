@@ -58,9 +58,10 @@ def take_rows(
     seen: np.ndarray,
     found: np.ndarray,
 ) -> tuple[int, int]:
-    """Take leading `nodes`, at least one, while they, their sources and their edges cost at most `limit`.
+    """Count how many of the first `nodes` fit `limit`, together with their sources and edges. At least one is taken.
 
-    Return how many, and how many distinct nodes that is, which `found` lists. `seen` is left all false.
+    Return that count, and the number of distinct nodes among them and their sources, which `found` lists. `seen` is
+    left all false.
     """
     taken = count = listed = 0
     while taken < len(nodes):

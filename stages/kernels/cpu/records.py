@@ -1,4 +1,4 @@
-"""Blocks to records and back. `outcrop.stages.kernels.record_sizes` describes their forms."""
+"""Encode blocks as records, and decode them. `record_sizes` describes the forms of a record."""
 
 import numpy as np
 from numba import boolean, float32, int64, uint8, uint16, uint32, uint64

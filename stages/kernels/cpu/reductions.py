@@ -1,7 +1,7 @@
 """Attention and the maximum over neighbours, straight from a strip of BCSR tiles.
 
-As in `gathering`, edges are first resolved into a short queue. Both keep running results, so a row's edges may come in
-any number of pieces, and nothing is ever held for each edge and column.
+As in `aggregation`, edges are first resolved into a short queue. Both keep running results, so a row's edges may come
+in any number of pieces, and nothing is ever held for each edge and column.
 """
 
 import numpy as np
@@ -196,7 +196,7 @@ def maximize(
     own: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`own` is empty on the way forward."""
+    """`own` is empty in the forward pass."""
     state, queue, zero = np.array([0, -1]), np.zeros((3, QUEUE + 1 + AHEAD), np.int64), np.float32(0)
     while state[0] < len(nodes):
         for edge in range(

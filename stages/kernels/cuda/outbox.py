@@ -1,4 +1,4 @@
-"""The way of a stage's results from a GPU to the threads that write them: a ring of pinned buffers."""
+"""A ring of pinned buffers, through which a stage's results go from a GPU to the threads that write them."""
 
 from __future__ import annotations
 

@@ -247,24 +247,24 @@ def check_sums(device: Device, width: int, count: int = 700) -> None:
         _assert_close(dots, np.pad(terms.sum(2, np.float64), [(0, 0), (0, 1)]), 1e-4)
 
 
-def check_way_back(device: Device, width: int, density: float, count: int = 333, other: int = 37) -> None:
+def check_linear_backward(device: Device, width: int, density: float, count: int = 333, other: int = 37) -> None:
     """One block has this share of non-zeros, and is first a gradient and then a product's input."""
     rng = np.random.default_rng(width)
-    thin = rng.standard_normal((count, other)) * (rng.random((count, other)) < density)
+    masked = rng.standard_normal((count, other)) * (rng.random((count, other)) < density)
     dense, weight = rng.standard_normal((count, width)), rng.standard_normal((width, other))
-    blocks = [_place(device, each) for each in (dense, thin, weight)]
+    blocks = [_place(device, each) for each in (dense, masked, weight)]
     change = _place(device, weight.T.copy())
     device.weight_gradient(blocks[1], blocks[0], change)
-    _assert_close(change, weight.T + thin.T @ dense, 1e-4)
+    _assert_close(change, weight.T + masked.T @ dense, 1e-4)
     wider = _place(device, np.full((count, width + 3), np.nan))
     for times in (1, 2):
         device.product(blocks[1], blocks[2].T, wider[:, :width], add=times > 1)
-        _assert_close(wider, np.pad(times * thin @ weight.T, [(0, 0), (0, 3)], constant_values=np.nan), 2e-4)
-    change, out = _place(device, weight), _place(device, thin * np.nan)
+        _assert_close(wider, np.pad(times * masked @ weight.T, [(0, 0), (0, 3)], constant_values=np.nan), 2e-4)
+    change, out = _place(device, weight), _place(device, masked * np.nan)
     for times in (1, 2):
         device.linear_back(blocks[0], blocks[1], blocks[2], change, out, add=times > 1)
-        _assert_close(change, weight + times * dense.T @ thin, 1e-4)
-        _assert_close(out * (blocks[1] != 0), times * dense @ weight * (thin != 0), 2e-4)
+        _assert_close(change, weight + times * dense.T @ masked, 1e-4)
+        _assert_close(out * (blocks[1] != 0), times * dense @ weight * (masked != 0), 2e-4)
 
 
 def check_loss(device: Device, width: int, count: int = 90) -> None:
@@ -294,7 +294,7 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "maximum": [partial(check_maximum, width=75), partial(check_maximum, width=5, count=900)],
     "records": [partial(check_records, width=75, form=form) for form in get_args(Form) if form != "sparse"],
     "bfloat16 aggregation": [partial(check_aggregation, width=299, packed=each, half=True) for each in (False, True)],
-    "products that skip zeros": [partial(check_way_back, width=299, density=density) for density in (0.2, 1)],
+    "products that skip zeros": [partial(check_linear_backward, width=299, density=density) for density in (0.2, 1)],
     "sparse features": [partial(check_sparse, width=47, rate=rate) for rate in (0, 0.3)],
     "codes": [
         partial(check_codes, width=width, span=span, first_word=1) for width, span in ((75, 2), (40, 1), (98, 3))

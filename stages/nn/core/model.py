@@ -28,7 +28,7 @@ class Forward:
 
 
 class Habit(Enum):
-    """What a user's model does beyond plain operations from `x` to logits."""
+    """A feature of a user's model that revision 0 of `train` did not follow. See `nn.revisions`."""
 
     WEIGHTS = "reads `edge_weight`"
     PROBABILITIES = "returns probabilities"

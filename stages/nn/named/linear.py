@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SumHop:
-    """Aggregation commutes with the weights, so each direction aggregates on whichever side is narrower.
+    """Aggregation commutes with the weights, so each direction aggregates on whichever side of them is narrower.
 
     Between equal widths, forward aggregates the input and backward the gradient: ReLU and dropout make both sparse.
     """

@@ -1,4 +1,4 @@
-"""What the parts of a named model have in common."""
+"""What the layers of the named models are built with. A layer's hop is its part that reads along edges."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The metrics, as scikit-learn defines them, added up over blocks of rows."""
+"""The metrics, as scikit-learn defines them, added up over blocks of rows. `objective.Metric` lists their names."""
 
 import math
 from pathlib import Path

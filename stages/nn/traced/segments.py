@@ -81,7 +81,9 @@ class Segment:
         return {node: [each for each in node.all_input_nodes if last[each] is node] for node in self.nodes}
 
     def evaluate(self, inputs: Sequence[Tensor], rows: Rows, edges: Edges | None = None) -> Tensor:
-        """With `edges`, inputs have a subgraph's rows. The layer sees all of them, and all else the own ones."""
+        """With `edges`, the inputs have a subgraph's rows. The layer sees all of those, and what follows it only the
+        own rows.
+        """
         names, own = rows.names, slice(rows.own if edges is not None else None)
         whole = {
             node: x.view(len(x), *self.values[node].row_shape or ())
@@ -109,7 +111,7 @@ class Segment:
 
 
 def _stored_inputs(node: fx.Node, values: dict[fx.Node, Value]) -> list[fx.Node]:
-    """Return what an op across the edges reads from other nodes."""
+    """Return what an op that reads along edges reads from other nodes."""
     inputs = [each for each in node.all_input_nodes if values[each].from_features]
     if not inputs or any(values[each].row_shape is None for each in (node, *inputs)):
         cause = "takes or returns something other than float32 rows of nodes, computed from `x`"

@@ -1,4 +1,4 @@
-"""PyG's layers that are a plain sum over in-neighbours, spelt out so that they take the slab schedule.
+"""Lower PyG's layers that only sum over in-neighbours to an aggregation and products, so they take the slab schedule.
 
 This also gives `GCNConv` the whole graph's degrees. A subclass is never lowered, and the probe checks the rest.
 """

@@ -61,7 +61,7 @@ class Trace:
     A node's `meta` can have these:
         place      where it is, in the user's words
         inside     it is part of a call of a message-passing layer
-        layer      the name of that layer, for an op across the edges
+        layer      the name of that layer, for an op that reads along edges
         by_edge    it is `edge_weight`, or is computed from that outside the layers
         no_grad    it ran under `torch.no_grad`
         transient  its tensor is changed in place, so it is never stored

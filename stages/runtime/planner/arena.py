@@ -1,4 +1,4 @@
-"""How the regather schedule shares out its memory. The planner and the run both ask here."""
+"""How the regather schedules divide the arena between their cache, a gradient and a wave. The planner asks here too."""
 
 from dataclasses import dataclass
 

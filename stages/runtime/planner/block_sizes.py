@@ -209,7 +209,7 @@ def row_list_bytes(programs: Sequence[Compiled], graph: GraphFacts, hardware: Ha
 
 
 def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:
-    """Yield the choices, from the most generous to the leanest."""
+    """Yield the choices, from the largest blocks on the most threads to the smallest on one."""
     traits, cores = hardware.traits, hardware.threads
     widest = max(activation.width for compiled in programs for activation in compiled.program.activations.values())
     for threads in sorted({max(1, cores >> halvings) for halvings in range(cores.bit_length())}, reverse=True):
@@ -229,4 +229,5 @@ def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardwar
 
 
 def leanest_blocking(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Blocking:
+    """Return the one that needs least memory."""
     return min(blockings(programs, graph, hardware), key=lambda option: option.least + option.least_host)

@@ -1,7 +1,7 @@
-"""Share the ring's bytes out for one scan.
+"""Divide the ring's bytes for one scan.
 
-The planner sizes the ring for the scan that needs most. On a GPU, every other scan spends what it has over on
-aggregating several blocks in one launch, and on reading further ahead.
+The planner sizes the ring for the scan that needs most. On a GPU, every other scan uses its spare bytes to aggregate
+several blocks in one launch, and to read further ahead.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Project what a schedule moves and computes in one run, given what stays in memory."""
+"""Project what a program moves and computes in one run, given what stays in memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -56,7 +56,7 @@ def tile_bytes(graph: GraphFacts) -> int:
 
 @dataclass
 class Cost:
-    """Of one scan. Its `written` is negative if it spares an earlier scan's."""
+    """What one scan moves and computes. `written` is negative if the scan makes an earlier one's write unnecessary."""
 
     read: int = 0
     written: int = 0

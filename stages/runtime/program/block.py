@@ -1,4 +1,4 @@
-"""What a row-wise op sees: one block of rows, the weights, and somewhere to put its share of the sums."""
+"""What a row-wise op is handed: one block of rows, the weights, and a place for its part of the gradients and sums."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 
 @dataclass(frozen=True)
 class NodeVectors:
-    """What every pass runs on. The vectors have an entry for each node, on the device."""
+    """The device, and what it holds for every op: two vectors with an entry for each node, and any codebook."""
 
     device: Device
     ingest_rows: Buffer

@@ -1,4 +1,7 @@
-"""The original nodes of a graph of groups. Each has a loss term, a score and a prediction, from its group's output."""
+"""Map the original nodes of a compressed graph to the groups that they were merged into.
+
+A model computes one row for each group. Each original node then gets its loss term, score and prediction from that row.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,7 +44,9 @@ class MergedNodes:
         return [slice(*span) for span in ranges(low, high, most)]
 
     def receiver(self, receive: Callable[[np.ndarray, slice], None], room: int) -> Callable[[np.ndarray], None]:
-        """Return what takes the groups' rows in order, and passes on a copy for each member, `room` bytes at a time."""
+        """Return a receiver of the groups' rows. It calls `receive` with a copy for each original node, `room` bytes at
+        a time.
+        """
         first = 0
 
         def expand(rows: np.ndarray) -> None:
@@ -54,7 +59,7 @@ class MergedNodes:
 
 
 def mark_groups(graph: Result, marks: np.ndarray) -> np.ndarray:
-    """Give each group the bits of all its nodes."""
+    """Return, for each group, the bitwise or of its nodes' `marks`."""
     joined = np.zeros(graph.facts["nodes"], np.uint8)
     for first, groups in graph.cold("groups").batches():
         np.bitwise_or.at(joined, groups, marks[first : first + len(groups)])

@@ -57,7 +57,10 @@ class HostEdges:
         return marks
 
     def batches(self, split: str | None, hops: int, most: int, weighted: bool) -> Iterator[Neighbours]:
-        """Yield the nodes within `hops` of a split, `most` edges at a time or one node. A node counts as 8 edges."""
+        """Yield the nodes within `hops` of a split, with their in-edges.
+
+        A batch has at most `most` edges, where a node counts as 8, or else it is a single node.
+        """
         degrees, pieces, left = self._vectors[0], list[np.ndarray](), most
         for block in range(self._nodes.blocks):
             nodes = self._nodes.within(split, hops, block)

@@ -25,7 +25,7 @@ Visit = Callable[[int, Iterable[Strip]], None]
 
 @dataclass(frozen=True)
 class NodeInputs:
-    """What a run knows of the nodes beyond the stored graph."""
+    """What a session is told of the nodes beyond the stored graph. A position is a row in partition order."""
 
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
     targets: DiskArray | None = None  # TARGETS, by position

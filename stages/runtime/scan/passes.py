@@ -1,4 +1,4 @@
-"""One pass over the blocks of rows, as work for the scan runner."""
+"""One pass over the blocks of rows: how each block is read, computed and written. The scan runner calls it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +48,7 @@ class Group:
 
 @dataclass(frozen=True)
 class EdgePass:
-    """What one pass adds to the output of an op across the edges: those from the rows in `slab`."""
+    """The part of an edge op that one pass computes: the edges whose source rows are in `slab`."""
 
     output: str
     tiles: Tiles

@@ -23,9 +23,10 @@ class SpillSpace:
 
 
 class Spilled(Stored):
-    """Slabs of records, spilled. With `hold`, those of the first slab stay in the arena while it has room.
+    """An activation that is written to scratch, as one record for each block and slab.
 
-    They are then written only with `write_through`, which is for an activation that will be read after its aggregation.
+    With `hold`, the records of the first slab stay in the arena while it has room, so that the next scan need not read
+    them. They are then written only with `write_through`, which is for an activation that a later scan reads too.
     """
 
     def __init__(

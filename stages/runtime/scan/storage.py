@@ -63,7 +63,9 @@ class Encoded:
 
 
 class Stored:
-    """An activation with a row for each node of `subset`."""
+    """An activation that outlasts a scan, with a row for each node of `subset`. Each subclass keeps it in another
+    place.
+    """
 
     stages_blocks = False  # its record is the block as it stands, so an op can compute it in the outbound buffer
 

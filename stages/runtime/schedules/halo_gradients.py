@@ -1,7 +1,9 @@
-"""Add up the gradient of a regathered source, which reaches each row from every wave that had it in its halo.
+"""Add up the gradient of a regathered source.
 
-The leading rows add up in memory. The shares of the others are written once, as they come, each with its node. At the
-end they are added up a band of rows at a time, in the order of the waves, so the sum repeats exactly.
+A wave produces gradients for its halo as well as for its own rows, so one row gets contributions from many waves. Those
+for the first rows of the graph are added up in memory, as far as they fit. The others are written to disk once, each
+with its node. At the end of the layer they are read back a band of rows at a time, and added in the order of the waves,
+so the sum is the same in every run.
 """
 
 from collections import defaultdict
@@ -17,7 +19,7 @@ from outcrop.stages.runtime.schedules.row_streams import RowWriter
 
 
 class Accumulator:
-    """Its sums are the arena's first `resident` bytes during the scan, and take all of the arena after it."""
+    """During the scan its sums take the first `resident` bytes of the arena. Afterwards `drain` uses all of it."""
 
     def __init__(self, graph: DeviceGraph, width: int, arena: Buffer, resident: int, staging: Buffer) -> None:
         self._graph, self._width, self._arena = graph, width, arena
@@ -51,7 +53,7 @@ class Accumulator:
                 graph.before_kernels([write])
 
     def drain(self, writer: RowWriter, split: str | None, hops: int) -> None:
-        """Pass on the rows within `hops` of a split."""
+        """Write the finished sums of the rows within `hops` of a split."""
         graph, transfers = self._graph, self._graph.device.transfers
         self._hand_on(writer, split, hops, 0, self._sums)
         for band, (low, high) in enumerate(self._bands):

@@ -32,7 +32,7 @@ WAVE_INDEX_BYTES = 24  # for each row that a wave gathers
 
 
 class RegatherSchedule:
-    """Of the `heap` bytes, a wave's lists of edges and of nodes take an eighth each, and a chunk takes the rest."""
+    """A wave's list of edges takes an eighth of the `heap` bytes, its list of nodes another, and a chunk the rest."""
 
     def __init__(self, graph: DeviceGraph, heap: int) -> None:
         self._graph, self._heap = graph, heap
