@@ -59,7 +59,7 @@ def session_on(tiles, folder, buffers):
 
 
 @pytest.mark.parametrize("split", [None, "val"])
-@pytest.mark.parametrize("buffers", [640 * KIB, 64 * MIB])
+@pytest.mark.parametrize("buffers", [MIB, 64 * MIB])
 def test_a_program_gives_scipys_numbers_within_what_was_estimated(tmp_path, tiles, split, buffers):
     facts, blocks = GraphFacts(**tiles.facts), []
     session, budget = session_on(tiles, tmp_path, buffers)

@@ -1,7 +1,7 @@
 """The CPU device: numba kernels and torch's dense products, one block to a thread.
 
-Each call is single-threaded, and the scan runner has one thread for each core. A block then stays in its core's cache from
-aggregation to dense product to packing, and no two thread pools spin against each other.
+Each call is single-threaded, and the scan runner has one thread for each core. A block then stays in its core's cache
+from aggregation to dense product to packing, and no two thread pools spin against each other.
 """
 
 from collections.abc import Iterable
