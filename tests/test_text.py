@@ -1,7 +1,10 @@
 """Text tables as people save them give the clean file's graph, or a message that names the cause."""
 
 import bz2
+import csv
 import gzip
+import io
+import re
 
 import pytest
 from graphs import TINY, arrays_of
@@ -185,24 +188,85 @@ PIECES = st.sampled_from(
 )
 
 
+def csv_rows(text, delimiter):
+    """Yield the first line, whether it starts with `#`, and the cells of each row, by the standard library's reader."""
+    start = None
+
+    def lines():
+        nonlocal start
+        for number, line in enumerate(io.StringIO(text, newline=""), 1):
+            if delimiter == " ":
+                line = re.sub(r"^(\S+ \S+) \{.*\}$", r"\1 {}", line.strip(" \t\xa0\r\n").replace("\t", " "), flags=re.A)
+                line = re.sub(r'^([^"#][^"]*?) +# [^"]*$', r"\1", line) + "\n"
+            bare = line.lstrip(" " if delimiter == "\t" else " \t\xa0")
+            if start or not re.match(r"[\r\n]|#[ \t\r\n#]", bare):
+                start = start or (number, bare[0] == "#")
+                yield line
+        if start:
+            raise InputError(f"line {start[0]}: a quote opens here")
+
+    for cells in csv.reader(lines(), delimiter=delimiter, skipinitialspace=True):
+        yield *start, [cell.strip(" \t\xa0") or None for cell in cells]
+        start = None
+
+
+def reference_table(text, delimiter, header):
+    for line, marked, cells in csv_rows(text, delimiter):
+        if len(cells) >= 2 and any(cells) and not any(cells[2:]) and not (marked and len(cells) > 2):
+            yield from [] if header and cells[:2] == ["a", "b"] else [(line, cells[:2])]
+        elif any(cells) and not marked:
+            raise InputError(f"line {line}: {len(cells)} cell(s)")
+
+
 @settings(max_examples=400)
-@given(st.lists(PIECES, max_size=14).map("".join), st.sampled_from([",", " ", "\t"]), st.booleans(), st.booleans())
-def test_the_fast_reader_agrees_with_the_plain_one(tmp_path, monkeypatch, text, delimiter, header, by_line):
-    monkeypatch.setattr("outcrop.stages.io.text.text_table.MOST_PARSED_COLUMNS", 0 if by_line else 32)
-    (path := tmp_path / "table").write_bytes(f"a{delimiter}b\n{text}\n".encode())
+@given(
+    st.lists(PIECES, max_size=14).map("".join),
+    st.sampled_from([",", " ", "\t"]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([1, 6, 1000]),
+)
+def test_the_reader_agrees_with_the_standard_library(tmp_path, monkeypatch, text, delimiter, header, wide, block):
+    monkeypatch.setattr("outcrop.stages.io.text.parser.MOST_PARSED_COLUMNS", 0 if wide else 32)
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.BLOCK_BYTES", block)
+    (path := tmp_path / "table").write_bytes((text := f"a{delimiter}b\n{text}\n").encode())
     table = TextTable(path, Layout(delimiter, ["a", "b"] if header else ["", ""], skip=int(header)), keep_empty=False)
 
-    def outcome(read):
-        try:
-            return read()
-        except InputError as error:
-            return str(error)
+    def read():
+        batches = table.batches([0, 1], 2)
+        return [list(row) for _, cells in batches for row in zip(*(each.to_pylist() for each in cells), strict=True)]
 
-    fast = outcome(
-        lambda: [
-            list(row)
-            for _, cells in table.batches([0, 1], 2)
-            for row in zip(*(c.to_pylist() for c in cells), strict=True)
-        ]
-    )
-    assert fast == outcome(lambda: [[cell or None for cell in row.cells] for row in table.plain_rows()])
+    try:
+        expected = list(reference_table(text, delimiter, header))
+    except InputError as error:
+        with pytest.raises(InputError, match=re.escape(f"{path}, {error}")):
+            read()
+    else:
+        assert read() == [cells for _, cells in expected]
+        assert list(map(table.place, range(table.count(99)))) == [f"{path}, line {line}" for line, _ in expected]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [(b"1,2,a,b", "4 cell"), (b'1,2,"a', "a quote opens"), (b"#\xe9,2,a", "this is not UTF-8"), (b",2,", "an id is")],
+)
+def test_an_error_gives_the_line_in_a_later_compressed_part(tmp_path, monkeypatch, end, row, cause):
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.BLOCK_BYTES", 50)
+    above = ("src,dst,note\n" + '1,2,"two\n# lines"\n\n# a,"b\n3,4,\n' * 60).replace("\n", end).encode()
+    with pytest.raises(InputError, match=f"b.csv.gz, line 302: {cause}"):
+        ingest(tmp_path, {"edges/a.csv.gz": gzip.compress(above), "edges/b.csv.gz": gzip.compress(above + row)})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('3,"4\n' + "5,6\n" * 400_000, "line 302: a value is over 1"),
+        ("3," + "4" * (2 << 20), "line 302: a value is over 1"),
+        ("3," * (3 << 20), "line 302 is over 4"),
+    ],
+    ids=["open quote", "value", "line"],
+)
+def test_what_is_too_long_to_hold_is_refused(tmp_path, row, message):
+    with pytest.raises(InputError, match=message):
+        ingest(tmp_path, {"edges.csv": "src,dst\n" + "1,2\n" * 300 + row})

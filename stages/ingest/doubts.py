@@ -29,7 +29,8 @@ from outcrop.stages.io.formats.table import Columns, Table
 from outcrop.stages.io.ids.id_lists import ID_LIST
 from outcrop.stages.io.ids.numeric_ids import end_in_zeros
 from outcrop.stages.io.readers import open_table
-from outcrop.stages.io.text.lines import all_numbers, quoting_of
+from outcrop.stages.io.text.lines import all_numbers
+from outcrop.stages.io.text.quotes import Quoting
 
 MOST_TEXT_IDS = 1 << 20  # more are checked sooner by one more run than by a look at each later one
 BATCH_VALUES = 1 << 16
@@ -78,7 +79,9 @@ def _quotes(stage: Ingest, inputs: Inputs) -> bool:
     tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
     listed = [(stage.nodes, inputs.nodes.table)] if stage.nodes and isinstance(inputs.nodes, NodeTable) else []
     return any(
-        quoting_of(file.files(), table.delimiter).has_escapes for file, table in (*tables, *listed) if not table.typed
+        Quoting(table.delimiter, files=file.files()).has_escapes
+        for file, table in (*tables, *listed)
+        if not table.typed
     )
 
 

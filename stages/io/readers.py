@@ -12,7 +12,7 @@ from outcrop.stages.io.formats.npz import SparseFile, SparseTable, open_npz
 from outcrop.stages.io.formats.parquet import ParquetTable
 from outcrop.stages.io.formats.table import Expected, Promise, Table
 from outcrop.stages.io.text.layout import continue_layout, find_layout
-from outcrop.stages.io.text.lines import quoting_of
+from outcrop.stages.io.text.quotes import Quoting
 from outcrop.stages.io.text.text_table import TextTable
 
 
@@ -48,7 +48,7 @@ def open_table(file: File, expected: Expected, promised: Promise | None = None) 
     for path in paths:
         layout = continue_layout(path, tables[0].layout, expected) if tables else find_layout(path, file, expected)
         if layout:
-            quoting = quoting or quoting_of(paths, layout.delimiter)
+            quoting = quoting or Quoting(layout.delimiter, files=paths)
             tables.append(TextTable(path, layout, not expected.id_columns, quoting))
     return join_tables(file, tables, promised)
 

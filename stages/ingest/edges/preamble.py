@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
+from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Batch, Expected, Part, Promise, Table
 from outcrop.stages.io.readers import join_tables, open_table
 from outcrop.stages.io.text.layout import Layout, find_layout
 from outcrop.stages.io.text.lines import BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers, read_lines
-from outcrop.stages.io.text.text_table import TextTable, cell_bytes
+from outcrop.stages.io.text.text_table import TextTable
 
 KONECT = re.compile(r"%\s*(sym|asym|bip)(?:\s+(\w*weighted|\w*signed|positive|dynamic)\b.*)?", re.IGNORECASE)
 KONECT_COUNTS = re.compile(r"%\s*(\d{1,18})\s+\d+\s+\d+")

@@ -1,6 +1,5 @@
 """Recognise a table that a stage wrote, so that `to` replaces no other file."""
 
-import csv
 from itertools import groupby
 from pathlib import Path
 
@@ -51,8 +50,8 @@ def is_written_as_ours(path: Path) -> bool:
 
 
 def _are_grouped_by_dst(lines: list[str]) -> bool:
-    try:
-        runs = [dst for dst, _ in groupby(tuple(row[1:2]) for row in csv.reader(lines))]
-    except csv.Error:
-        return False
-    return len(runs) == len(set(runs))
+    from outcrop.stages.io.text.parser import split_cells
+
+    rows = split_cells("".join(f"{line}\n" for line in lines).encode(), ",").tolist() if lines else []
+    runs = [dst for dst, _ in groupby(row.cells[1:2] for row in rows)]
+    return len(runs) == len(set(map(tuple, runs)))

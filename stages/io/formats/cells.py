@@ -22,6 +22,14 @@ def is_list(cells: pa.Array) -> bool:
     return pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type) or pa.types.is_fixed_size_list(cells.type)
 
 
+def cell_bytes(cells: pa.Array) -> np.ndarray:
+    if not len(cells):
+        return np.empty(0, np.uint8)
+    _, offsets, data = cells.buffers()
+    ends = np.frombuffer(offsets, np.int32)
+    return np.frombuffer(data or b"", np.uint8)[ends[cells.offset] : ends[cells.offset + len(cells)]]
+
+
 def kind_of(ids: pa.Array) -> str:
     return next(kind for kind, arrow in ID_TYPES.items() if arrow == ids.type)
 

@@ -7,10 +7,16 @@ from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.table import Expected
-from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers
+from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, Line, all_numbers
+from outcrop.stages.io.text.parser import split_cells
 from outcrop.stages.io.text.quotes import Quoting
 
 DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", BLANKS: "blanks"}
+
+
+def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    text = "\n".join(lines).replace("\t", " " if delimiter == BLANKS else "\t") + "\n"
+    return [row.cells for row in split_cells(text.encode(), delimiter).tolist()]
 
 
 def find_delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
@@ -18,13 +24,12 @@ def find_delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
     texts = [text for _, text in head if not text.startswith(MARKS)] or [text for _, text in head]
     if all(re.match(ATTRIBUTES, text) for text in texts):
         return BLANKS
-    if any(Quoting.of_head(each, head).has_escapes for each in DELIMITERS):
+    if any(Quoting(each, head).has_escapes for each in DELIMITERS):
         texts = [re.sub(r'\\["\\]', "_", text) for text in texts]
-    lines = re.sub(r'"([^"]*)"', lambda quoted: re.sub(r"\W", "", quoted[1]) or "_", "".join(texts)).splitlines()
-    cells = {
-        each: [[cell.strip(PADDING) for cell in line.split(None if each == BLANKS else each)] for line in lines]
-        for each in DELIMITERS
-    }
+    # What stands in quotes says nothing about the delimiter.
+    text = re.sub(r'"([^"]*)"|"', lambda quoted: re.sub(r"\W", "", quoted[1] or "") or "_", "".join(texts))
+    lines = text.splitlines()
+    cells = {each: _cells(lines, each) for each in DELIMITERS}
     hits = {each: max(Counter(len(row) for row in cells[each] if len(row) > 1).values(), default=0) for each in cells}
     named = {
         each for each in cells if any(len(row) > 1 and expected.is_header(row) for row in cells[each][:MOST_TITLES])

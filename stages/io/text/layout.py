@@ -32,11 +32,10 @@ from outcrop.stages.io.text.lines import (
     NUMBER,
     PADDING,
     Line,
-    Row,
     all_numbers,
     read_lines,
-    split_rows,
 )
+from outcrop.stages.io.text.parser import Row, read_rows
 from outcrop.stages.io.text.quotes import Quoting
 
 HEAD_LINES, HEAD_BYTES = 200, MIB
@@ -55,7 +54,6 @@ class Layout:
     header_could_be_a_row: bool = False
     all_marked_are_comments: bool = False
     decimal_commas: bool = False  # some were seen
-    quotes: bool = False  # some were seen
     row_bytes: int = 16
 
 
@@ -74,11 +72,12 @@ def read_head(path: Path, skip: int = 0) -> list[Line]:
 
 
 def _rows(path: Path, head: Sequence[Line], delimiter: str) -> list[Row]:
-    rows: list[Row] = []
+    """Parse some lines, which need not follow one another."""
+    rows, numbers = list[Row](), [number for number, _ in head]
+    text = "".join(text for _, text in head).encode()
     with suppress(InputError):  # the head may end inside a quote; reading will tell whether the file does
-        quoting = Quoting.of_head(delimiter, head)
-        for row in split_rows(path, head, delimiter, lambda line: re.match(COMMENT, line[1]), quoting):
-            rows.append(row)
+        for block, _ in read_rows(path, [(0, text)] if text else [], Quoting(delimiter, head)):
+            rows += [row._replace(line=numbers[row.line], last_line=numbers[row.last_line]) for row in block.tolist()]
     return rows
 
 
@@ -176,7 +175,6 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         header_could_be_a_row=bool(header) and could_be_a_row(names, [row.cells for row in rows], ids),
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
         decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
-        quotes=any('"' in text for number, text in head if rows and number >= rows[0].line),
         row_bytes=_row_bytes(head, rows),
     )
 

@@ -1,38 +1,30 @@
-"""Text as numbered lines, and lines as rows of cells, by the standard library's reader."""
+"""A text file as numbered lines, one at a time or in blocks."""
 
-import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.sizes import KIB, MIB, format_bytes
-from outcrop.stages.io.text.quotes import Quoting
+from outcrop.pipeline.base.sizes import MIB, format_bytes
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 PADDING = " \t\xa0\ufeff"  # around a value, and no part of it
-MARKS = ("#", "%")
+MARKS = ("#", "%")  # a line that starts with one of these is "marked": it may be a comment
 COMMENT = r"[#%]([ \t\r\n#%]|$)"  # a comment in any file, where `#7` could be an id
 ATTRIBUTES = r"^(\S+ \S+) \{.*\}\s*$"  # as networkx ends an edge; they count as one cell
 MOST_TITLES = 20
-MAX_LINE, MAX_CELL = 4 * MIB, MIB
+MAX_LINE = 4 * MIB
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 NUMBER = re.compile(r"[-+]?(\d+|[.,]\d+)([.,]\d+)*\.?([eE][-+]?\d+)?")
+LF, CR = b"\n\r"
 
 Line = tuple[int, str]
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    marked: bool  # it starts as a comment does, unquoted
-    last_line: int
+Block = tuple[int, bytes]  # the number of its first line, and whole lines in UTF-8
 
 
 def all_numbers(cells: Iterable[str]) -> bool:
@@ -43,74 +35,48 @@ def open_bytes(path: Path) -> pa.NativeFile:
     return pa.input_stream(path, COMPRESSIONS.get(path.suffix.lower()))
 
 
-def read_lines(path: Path, skip: int = 0) -> Iterator[Line]:
-    """Yield the lines after the first `skip`, however each ends."""
+def line_ends(text: bytes) -> np.ndarray:
+    """Mark the last byte of each line end: LF, CR LF, or CR alone."""
+    data = np.frombuffer(text, np.uint8)
+    ends = data == LF
+    return ends | ((data == CR) & np.append(~ends[1:], True)) if CR in text else ends
+
+
+def not_utf8(path: Path, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8, plain or as {', '.join(COMPRESSIONS)}; or if "
+        "it is no text, give its `format`."
+    )
+
+
+def _encoded(path: Path, first: int, text: str) -> bytes:
+    """A comment may be in any encoding, so in a marked line the bytes that are not UTF-8 become NUL."""
+    if "\0" not in text:
+        with suppress(UnicodeEncodeError):
+            return text.encode()
+    for number, line in enumerate(io.StringIO(text, newline=""), first):
+        if "\0" in line or (re.search("[\udc80-\udcff]", line) and not line.lstrip().startswith(MARKS)):
+            raise not_utf8(path, number)
+    return re.sub("[\udc80-\udcff]", "\0", text).encode()
+
+
+def read_blocks(path: Path, skip: int, size: int) -> Generator[Block, None, None]:
+    """Yield the lines after the first `skip`. A block has `size` characters and the rest of the line they end in."""
     try:
-        with io.TextIOWrapper(open_bytes(path), "utf-8-sig", "surrogateescape", newline="") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-                if number <= skip:
-                    continue
-                if "\0" in line or not (
-                    line.isascii() or line.lstrip().startswith(MARKS) or not re.search("[\udc80-\udcff]", line)
-                ):
-                    raise InputError(
-                        f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8, plain or as "
-                        f"{', '.join(COMPRESSIONS)}; or if it is no text, give its `format`."
-                    )
-                if len(line) == MAX_LINE:
-                    raise InputError(f"{path}, line {number} is over {format_bytes(MAX_LINE)}, the limit. Split it.")
-                yield number, line
+        with io.TextIOWrapper(open_bytes(path), "utf-8-sig", "surrogateescape", newline="") as file:
+            number = 1
+            while number <= skip and file.readline(MAX_LINE):
+                number += 1
+            while text := file.read(size) + (rest := file.readline(MAX_LINE)):
+                block = _encoded(path, number, text)
+                if len(rest) == MAX_LINE:
+                    line = number + len(block.splitlines()) - 1
+                    raise InputError(f"{path}, line {line} is over {format_bytes(MAX_LINE)}, the limit. Split it.")
+                yield number, block
+                number += int(np.count_nonzero(line_ends(block))) if size else 1
     except OSError as error:
         raise InputError(f"{path} cannot be read to its end ({error}). Export or copy it again.") from error
 
 
-def _has_escaped_quote(path: Path) -> bool:
-    with suppress(OSError), open_bytes(path) as stream:  # reading its lines will report a damaged file
-        block = b""
-        while more := stream.read(64 * KIB):
-            if b'\\"' in (block := block[-1:] + more):
-                return True
-    return False
-
-
-def _lines_near_escapes(paths: Sequence[Path]) -> Iterator[str]:
-    return (text for path in filter(_has_escaped_quote, paths) for _, text in read_lines(path))
-
-
-def quoting_of(paths: Sequence[Path], delimiter: str) -> Quoting:
-    return Quoting(delimiter, partial(_lines_near_escapes, paths))
-
-
-def split_rows(
-    path: Path, lines: Iterable[Line], delimiter: str, is_comment: Callable[[Line], object], quoting: Quoting
-) -> Iterator[Row]:
-    """Yield a row for each line that is neither blank nor a comment. A quoted cell may go on over several lines."""
-    first = last = 0
-    marked = False
-
-    def texts() -> Iterator[str]:
-        nonlocal first, last, marked
-        for last, text in lines:
-            if not first:
-                start = text.lstrip(PADDING if delimiter != "\t" else " ")
-                marked = start.startswith(MARKS)
-                if not start or start[0] in "\r\n" or (marked and is_comment((last, start))):
-                    continue
-                first = last
-            if "\\" in text:
-                text = quoting.standard(text, in_quotes=last > first)
-            if delimiter == BLANKS:
-                text = text.strip(PADDING + "\r\n").replace("\t", " ")
-                text = re.sub(ATTRIBUTES, r"\1 {}", text) if text.endswith("}") else text
-                text = (text if '"' in text or marked else re.sub(r" +# .*", "", text)) + "\n"
-            yield text
-        if first:
-            raise csv.Error("it never closes")
-
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))  # the default is too small for a long list of features
-    try:
-        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True):
-            yield Row(first, [cell.strip(PADDING) for cell in cells], marked, last)
-            first = 0
-    except csv.Error as error:
-        raise InputError(f"{path}, line {first}: a quote opens here, and {error}. Close the quote.") from error
+def read_lines(path: Path, skip: int = 0) -> Iterator[Line]:
+    return ((number, line.decode()) for number, line in read_blocks(path, skip, 0))
