@@ -251,7 +251,7 @@ def test_search_kernels():
     arrays = (each.view(np.uint8) for each in (np.uint32([0, 2, 3, 4]), far_in(np.uint32([1, 2, 0, 0])), np.empty(0)))
     strip = Strip(index, 0, 0, 0, *arrays)
     for pulls in (False, True):
-        (tree := CpuTree(3, 64, index, index)).start(0)
+        (tree := CpuTree(np.int32([0, 1, 2]), 64, index, index)).start(0)
         tree.settle(0)
         tree.cross(strip, 0, pulls)
         assert tree.settle(1) == {0: 2}
@@ -259,8 +259,7 @@ def test_search_kernels():
 
 def test_product_and_sparse_feature_kernels():
     offsets, columns, values = FAR + np.array([0, 2, 2]), far_in(np.int32([0, 1])), far_in(np.float32([3, 4]))
-    (device := CpuRows(2, 0)).start_thread()
-    device.hold(Held(offsets, offsets, columns, values))
+    (device := CpuRows(Held(offsets, offsets, columns, values), 0)).start_thread()
     assert_array_equal(device.multiply(Block(offsets, columns, values, np.array([99, 0]))).weights, [9, 12])
     rows, out = SparseRows(offsets, 0, columns.view(np.uint8), values.view(np.uint8)), torch.empty(1, 1)
     cpu.CpuKernels().sparse_product(rows, np.array([0]), Dropout(0, 0, np.int32([0])), torch.ones(2, 1), out)

@@ -1,6 +1,6 @@
 """The state of one search on the CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,26 +13,30 @@ BATCH_ROWS = BATCH_BYTES // 3 // 12
 
 
 class CpuTree:
-    def __init__(self, nodes: int, block_rows: int, outward: Index, inward: Index) -> None:
-        self._state, self._rows, self._sides = State.clear(nodes), block_rows, (Side.of(outward), Side.of(inward))
+    """`order` has the ingest row at each position. `GpuTree` has the same methods."""
+
+    def __init__(self, order: np.ndarray, block_rows: int, outward: Index, inward: Index) -> None:
+        self._order, self._state, self._rows = order, State.clear(len(order)), block_rows
+        self._sides = Side.of(outward), Side.of(inward)
         self._filled = self._high = 0
         self._spans: dict[int, tuple[int, int]] = {}  # of the queue, by block
 
     def search(self, outward: Strip, inward: Strip, root: int) -> int:
-        return int(
-            search_kernels.search(self._sides[0].holding(outward), self._sides[1].holding(inward), self._state, root)
-        )
+        sides = self._sides[0].holding(outward), self._sides[1].holding(inward)
+        return int(search_kernels.search(*sides, self._state, root))
 
     def start(self, root: int) -> None:
         self._state.parents[root] = self._state.queue[0] = root
         self._high, self._filled = 0, 1
 
     def cross(self, strip: Strip, block: int, pulls: bool) -> None:
+        """Push from the block's part of the frontier, or pull for its nodes that are not yet found."""
         low, kernel = block * self._rows, search_kernels.pull if pulls else search_kernels.push
         span = (low, min(low + self._rows, len(self._state.parents))) if pulls else self._spans[block]
         self._filled = kernel(self._sides[pulls].holding(strip), strip.band, self._state, *span, self._filled)
 
     def settle(self, level: int) -> dict[int, int]:
+        """Make the nodes just found the frontier, and count them by block."""
         low, self._high, queue, self._spans = self._high, self._filled, self._state.queue, {}
         queue[low : self._high].sort()
         search_kernels.settle(self._state, low, self._high, level)
@@ -42,9 +46,14 @@ class CpuTree:
             self._spans[block] = low, (low := low + int(queue[low : self._high].searchsorted(last)))
         return {block: high - low for block, (low, high) in self._spans.items()}
 
-    def reached(self, order: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield rows of (node, level, parent) by position, each valid until the next, and clear the tree."""
-        word, out = 0, np.empty((BATCH_ROWS, 3), np.int32)
+    def send(self, write: Callable[[np.ndarray], object]) -> int:
+        """Give `write` the rows of (node, level, parent) by position, in one reused buffer. Count them, and reset."""
+        word, total, out = 0, 0, np.empty((BATCH_ROWS, 3), np.int32)
         while word < len(self._state.visited):
-            word, count = search_kernels.take_reached(self._state, order, word, out)
-            yield out[:count]
+            word, count = search_kernels.take_reached(self._state, self._order, word, out)
+            write(out[:count])
+            total += count
+        return total
+
+    def flush(self) -> None:
+        """`send` leaves nothing to wait for."""

@@ -2,25 +2,22 @@
 
 import time
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.budget import Budget
-from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs.block_search import StripCache, search_by_blocks
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
 from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
-from outcrop.stages.bfs.search_memory import BUFFERS
+from outcrop.stages.bfs.searcher import Searcher, StripCache
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 
 
 def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:
-    graph, needs, depth = Result(work.graph), work.needs, 0
+    graph, needs = Result(work.graph), work.needs
     with ExitStack() as stack:
         pool = stack.enter_context(Pool(Budget(work.resources, 0)))  # the stage has counted what this takes
         gpu, hardware = stack.enter_context(task_gpu(work.resources, work.folder, KERNELS))
@@ -35,20 +32,11 @@ def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:
         pinned = [array for tiles in {outward, inward} for array in tiles.arrays if buffer and work.shares.kept]
         if buffer:
             gpu.link.use_host(pool, pinned, 0)
-            cache = StripCache([gpu.allocate(buffer) for _ in range(BUFFERS)], gpu.link)
-            search = partial(search_by_blocks, tree, cache, outward, inward, rows)
-        else:
-            for tiles in {outward, inward}:
-                tiles.keep(gpu.allocate, gpu.link)
-            search = partial(tree.search, outward.whole(), inward.whole())
-
+        for tiles in () if buffer else {outward, inward}:
+            tiles.keep(gpu.allocate, gpu.link)
+        searcher = Searcher(tree, outward, inward, rows, StripCache(buffer, gpu.allocate, gpu.link) if buffer else None)
         reached = stack.enter_context(ParallelSpool(work.folder, np.int32, room * 3 // 4, CHUNK_ROWS, (3,)))
-        trees = Spool(work.folder, np.int32, 2 * PAGE, (2,))
-        for roots in positions.batches(PAGE // 4):
-            for root in roots.tolist():
-                depth = max(depth, search(root))
-                trees.append(np.array([[order[root], tree.send(reached.append)]]))
-        tree.flush()
-        spills = [trees.close()], reached.finish()
+        trees, depth = searcher.search_all(positions.batches(PAGE // 4), order, reached.append, work.folder)
+        spills = [trees], reached.finish()
         read = gpu.link.moved["read"] + sum(array.nbytes for array in pinned)
         return Found(*spills, time.perf_counter() - began, depth, read, gpu.peak_bytes())

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,9 +24,9 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import Bfs
-from outcrop.stages.bfs.block_search import StripCache, search_by_blocks
 from outcrop.stages.bfs.cpu_tree import CpuTree
-from outcrop.stages.bfs.search_memory import BUFFERS, LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs.searcher import Searcher, StripCache
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.facts import GraphFacts
@@ -40,9 +40,6 @@ from outcrop.stages.io.ids.start_nodes import find_starts
 
 MOST_VISITS = 1 << 32  # roots times nodes, for one task, so that a crash loses minutes
 CHUNK_ROWS = 1 << 20  # in a chunk of the stored trees. A GPU's spills have as many, so most need no copying
-
-# A tree, and the function that searches from a position and returns the last level.
-Searcher = tuple[CpuTree, Callable[[int], int]]
 
 
 @dataclass(frozen=True)
@@ -131,31 +128,28 @@ class Searches:
             from outcrop.stages.bfs.gpu_searches import search_on_gpu
 
             return search_on_gpu(self, low, high, room)
-        graph, depths = Result(self.graph), {0}
-        with ExitStack() as stack:
-            began, transfers = time.perf_counter(), Transfers(stack.enter_context(ScratchFile(self.folder)))
-            order, positions = self.order(graph, low, high)
-            searchers = self._searchers(graph, stack.enter_context(closing(transfers)))
+        graph, shares, began = Result(self.graph), self.shares, time.perf_counter()
+        (order, positions), rows = self.order(graph, low, high), self.needs.block_rows(shares.buffer or LEAST_BUFFER)
+        outward, inward = self.sides(graph, rows)
 
-            def work(searcher: Searcher, span: tuple[int, int]) -> tuple[DiskArray, DiskArray]:
-                (tree, search), rows = searcher, Spool(self.folder, np.int32, room * 3 // 4 // len(searchers), (3,))
-                trees = Spool(self.folder, np.int32, 2 * PAGE, (2,))
-                for roots in positions.batches(PAGE // 4, *span):
-                    for root in roots.tolist():
-                        depths.add(search(root))
-                        count = 0
-                        for batch in tree.reached(order):
-                            rows.append(batch)
-                            count += len(batch)
-                        trees.append(np.array([[order[root], count]]))
-                return trees.close(), rows.close()
+        def work(span: tuple[int, int]) -> tuple[DiskArray, int, DiskArray]:
+            cache = None if shares.kept else StripCache(shares.buffer, aligned_bytes, transfers)
+            searcher = Searcher(CpuTree(order, rows, outward.index, inward.index), outward, inward, rows, cache)
+            spool = Spool(self.folder, np.int32, room * 3 // 4 // shares.threads, (3,))
+            found = searcher.search_all(positions.batches(PAGE // 4, *span), order, spool.append, self.folder)
+            return *found, spool.close()
 
-            spans = list(ranges(0, high - low, ceil_div(high - low, len(searchers))))
-            pool = stack.enter_context(Threads(len(searchers), "compute"))
-            calls = [partial(work, *each) for each in zip(searchers, spans, strict=False)]
-            others = [pool.submit(call) for call in calls[1:]]
-            trees, reached = zip(calls[0](), *(each.result() for each in others), strict=True)
-            return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"])
+        with (
+            ScratchFile(self.folder) as scratch,
+            closing(Transfers(scratch)) as transfers,
+            Threads(shares.threads, "compute") as pool,
+        ):
+            for tiles in {outward, inward} if shares.kept else ():
+                tiles.keep(aligned_bytes, transfers)
+            first, *rest = ranges(0, high - low, ceil_div(high - low, shares.threads))
+            others = pool.map(work, rest)
+            trees, depths, reached = zip(work(first), *others, strict=True)
+        return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"])
 
     def order(self, graph: Result, low: int, high: int) -> tuple[np.ndarray, DiskArray]:
         """Return the ingest row at each position, and the positions of some roots."""
@@ -168,14 +162,3 @@ class Searches:
         """Return the tiles of out-edges, and those of in-edges."""
         inward = Tiles(graph, "in", False, rows)
         return inward if self.needs.graph.symmetric else Tiles(graph, "out", False, rows), inward
-
-    def _searchers(self, graph: Result, transfers: Transfers) -> list[Searcher]:
-        shares, rows = self.shares, self.needs.block_rows(self.shares.buffer or LEAST_BUFFER)
-        outward, inward = self.sides(graph, rows)
-        trees = [CpuTree(inward.nodes, rows, outward.index, inward.index) for _ in range(shares.threads)]
-        if shares.kept:
-            for tiles in {outward, inward}:
-                tiles.keep(aligned_bytes, transfers)
-            return [(tree, partial(tree.search, outward.whole(), inward.whole())) for tree in trees]
-        caches = (StripCache([aligned_bytes(shares.buffer) for _ in range(BUFFERS)], transfers) for _ in trees)
-        return [(tree, partial(search_by_blocks, tree, next(caches), outward, inward, rows)) for tree in trees]

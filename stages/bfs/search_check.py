@@ -24,8 +24,6 @@ ORDER = np.arange(NODES, dtype=np.int32)
 
 
 def _reached(tree: CpuTree | GpuTree) -> list[list[int]]:
-    if isinstance(tree, CpuTree):
-        return [row for batch in tree.reached(ORDER) for row in batch.tolist()]
     found: list[list[int]] = []
 
     def write(batch: np.ndarray) -> tuple[()]:
@@ -49,7 +47,7 @@ def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
             tree = (
                 GpuTree(device, ORDER, rows, matrix.nnz, 400)
                 if on_gpu
-                else CpuTree(NODES, rows, sides[0][0].index, sides[1][0].index)
+                else CpuTree(ORDER, rows, sides[0][0].index, sides[1][0].index)
             )
             tree.start(0)
             for level in count():

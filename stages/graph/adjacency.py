@@ -13,12 +13,11 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE, ranges, round_up
 from outcrop.pipeline.memory.direct import aligned_bytes
-from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
+from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_ranges
-from outcrop.stages.graph.sort.runs import NO_VALUES
 
 EDGES = "edge_offsets", "edge_sources", "edge_weights"
 BYTES_PER_ENTRY = 96  # a batch, and the temporaries that a caller derives from it
@@ -124,19 +123,16 @@ class Adjacency:
 
     def entries(self, room: int, low: int = 0, high: int | None = None) -> Iterator[Entries]:
         """Yield the rows, columns and weights of entries [low, high). A batch may split a row, and is then reused."""
-        size = max(1, room // BYTES_PER_ENTRY)
-        high = self.edges if high is None else high
+        size, high = max(1, room // BYTES_PER_ENTRY), self.edges if high is None else high
+        buffers = self.buffers(min(size, high - low))
         for first, last in ranges(self.offsets.search(low + 1) - 1 if low else 0, self.nodes, size):
             offsets = self.offsets.read(first, last + 1)
-            stop = min(high, int(offsets[-1]))
-            weights = joined_batches(self.weights, size, low, stop)
-            for columns in joined_batches(self.columns, size, low, stop) if low < stop else ():
-                begin, end = np.searchsorted(offsets, [low, low + len(columns) - 1], "right")
-                counts = np.diff(offsets[begin - 1 : end + 1].clip(low, low + len(columns)))
+            for start, stop in ranges(max(low, int(offsets[0])), min(high, int(offsets[-1])), size):
+                begin, end = np.searchsorted(offsets, [start, stop - 1], "right")
+                counts = np.diff(offsets[begin - 1 : end + 1].clip(start, stop))
                 rows = np.repeat(np.arange(first + begin - 1, first + end, dtype=np.int32), counts)
-                yield rows, columns, next(weights, NO_VALUES).astype(np.float32, copy=False)
-                low += len(columns)
-            if low >= high:
+                yield rows, *self.read_entries(start, stop, buffers)
+            if offsets[-1] >= high:
                 return
 
 

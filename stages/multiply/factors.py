@@ -27,7 +27,8 @@ def prepared(tasks: Tasks, graph: Result, rows: DiskArray | None, normalize: str
         edges = edges if normalize == "gcn" else edges.unweighted()
         find = partial(_find_scales, edges, graph.cold("ids"), normalize == "gcn", tasks.scratch)
         scales = tasks.run_one("finding degrees", find, fixed=24 * edges.nodes, useful=16 * MIB)
-    sources: list[EntrySource] = [partial(_scaled, share, scales) for share in edges.shares(tasks)]
+    sources = edges.shares(tasks)
+    sources = [partial(_scaled, share, scales) for share in sources] if scales else sources
     if scales and normalize == "gcn":
         sources.append(partial(_loops, scales))
     if rows is not None:
@@ -63,10 +64,7 @@ def _find_scales(edges: Adjacency, ids: ColdArray, gcn: bool, folder: Path, room
     return spill(folder, degrees, room // 2), spill(folder, loops, room // 2)
 
 
-def _scaled(source: EntrySource, scales: Scales | None, room: int) -> Iterator[Entries]:
-    if not scales:
-        yield from source(room)
-        return
+def _scaled(source: EntrySource, scales: Scales, room: int) -> Iterator[Entries]:
     scale = scales[0].read()
     for rows, columns, given in source(room):
         weights, kept = scale[rows] * (given if len(given) else 1), slice(None)

@@ -21,7 +21,7 @@ from outcrop.stages.kernels.cuda.launcher import WARP, Launcher
 from outcrop.stages.kernels.cuda.outbox import Outbox
 from outcrop.stages.multiply.product_memory import BLOCKS_PER_THREAD
 from outcrop.stages.multiply.product_task import CpuRows, Pruning, overflow_error
-from outcrop.stages.multiply.row_kernels import Block, Held, Rows, Sums
+from outcrop.stages.multiply.row_kernels import Block, Held, Rows
 
 KERNELS = Path(__file__).parent
 BUFFERS, TABLES = 2, 4  # the GPU has room for so many blocks, and for so many times a block's bytes as tables
@@ -45,8 +45,8 @@ class GpuRows(CpuRows):
     """Each array of `right` must start on a page, and share none. Rows too long for a block are left to the CPU."""
 
     def __init__(self, gpu: Launcher, right: Held, block: int, pruning: Pruning) -> None:
-        super().__init__(len(right.offsets) - 1, block)
-        self._own.sums = Sums.clear(self.nodes)  # for the long rows
+        super().__init__(right, block)
+        self.start_thread()  # for the long rows
         self._gpu, self._pruning, size = gpu, pruning, round_up(block + HEADER_BYTES, 8)
         distinct = {id(array): array.view(np.uint8) for array in right}
         pairs = {key: (gpu.link.pin(each), gpu.empty(torch.uint8, len(each))) for key, each in distinct.items()}

@@ -44,15 +44,12 @@ def compare_with_scipy(resources: Resources, folder: Path) -> Finding:
     columns = matrix.indices.astype(np.int32)
     expected = (matrix @ matrix).sorted_indices()
     bounds = np.diff(np.append(0, np.diff(offsets)[columns].cumsum())[offsets[: ROWS + 1]])
-    block, right = (
-        Block(offsets[: ROWS + 1], columns, matrix.data, bounds),
-        Held(offsets, offsets, columns, matrix.data),
-    )
+    block = Block(offsets[: ROWS + 1], columns, matrix.data, bounds)
+    right = Held(offsets, offsets, columns, matrix.data)
     if choose_device(resources).gpu:
         found = _on_gpu(block, right, resources, folder)
     else:
-        (device := CpuRows(NODES, 0)).start_thread()
-        device.hold(right)
+        (device := CpuRows(right, 0)).start_thread()
         found = device.multiply(block)
     wanted = np.diff(expected.indptr[: ROWS + 1]), expected.indices, expected.data
     return Finding.of_check("sparse product", all(map(np.array_equal, found, wanted)))

@@ -76,16 +76,13 @@ def overflow_error() -> InputError:
 
 
 class CpuRows:
-    """Multiplies blocks by the right factor's rows that it was last given, on any thread."""
+    """Multiplies blocks of `block` bytes by the rows that `right` holds at the time, on any started thread."""
 
-    def __init__(self, nodes: int, block: int) -> None:
-        self.nodes, self.block, self._own = nodes, block, threading.local()
+    def __init__(self, right: Held, block: int) -> None:
+        self._right, self.nodes, self.block, self._own = right, len(right.offsets) - 1, block, threading.local()
 
     def start_thread(self) -> None:
         self._own.sums = Sums.clear(self.nodes)
-
-    def hold(self, right: Held) -> None:
-        self._right = right
 
     def output_bytes(self, bounds: np.ndarray) -> np.ndarray:
         return 8 * np.minimum(bounds, self.nodes)
@@ -130,9 +127,8 @@ class Product:
             from outcrop.stages.multiply.gpu_product_task import run_on_gpu
 
             return run_on_gpu(self, low, high, room)
-        device, threads, blocks = CpuRows(self.left.nodes, self.shares.block), self.shares.threads, 0
         right = Right(self.right, self.shares.cache, self.shares.block // 16)
-        device.hold(right.held)
+        device, threads, blocks = CpuRows(right.held, self.shares.block), self.shares.threads, 0
         with (
             Threads(threads, "compute", device.start_thread) as pool,
             Output(self.folder, [room // 4] * 3, sys.maxsize if low else CHUNK_ENTRIES) as output,

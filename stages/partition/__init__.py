@@ -6,14 +6,13 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from outcrop.pipeline.base.parameters import Count, Seed
-from outcrop.pipeline.base.sizes import ceil_div
+from outcrop.pipeline.base.sizes import ceil_div, format_figure
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts
-from outcrop.pipeline.stage.report_content import Entry, Section
+from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Section, Table
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.partition import quality_report
 from outcrop.stages.partition.limits import Limits
 
 NODES_PER_PART = 16384
@@ -57,4 +56,11 @@ class Partition(GraphStage):
 
     @classmethod
     def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
-        return quality_report.sections(entries)
+        figures = ({key: format_figure(key, value) for key, value in each.result.metrics.items()} for each in entries)
+        rows = [{"stage": each.label, **each.differences} | own for each, own in zip(entries, figures, strict=True)]
+        cuts = {each.label: [100 * each.result.metrics["cut"]] for each in entries[-MOST_CHARTED:]}
+        remark = (
+            "Lower is better. Cut is the share of edges between parts. Expansion is the parts' nodes with their halos, "
+            "over all nodes. Balance is the largest part over the mean."
+        )
+        yield Section("Partition quality", remark, [Table(rows), Bars("% of edges", ["cut"], cuts)])

@@ -10,7 +10,9 @@ from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_v
 
 from outcrop.pipeline.base.errors import suggest
 from outcrop.pipeline.base.parameters import Count, Number, Seed, Whole, recipe_folder
+from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
@@ -118,12 +120,47 @@ class Sample(TableStage):
         return {*own, "pyarrow", *(GPU_LIBRARIES if resources.names_gpu else ())}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        from outcrop.stages.sample.sample_estimate import project
+        from outcrop.stages.kernels.hardware import Hardware
+        from outcrop.stages.runtime.sampler.sampler_memory import WalkShape, gpu_shares, split_needs
 
         starts = len(self.starts) if isinstance(self.starts, tuple) else inputs["input"]["nodes"]
         if isinstance(self.starts, File):
             starts = min(starts, 1 + sum(path.stat().st_size for path in self.starts.files()) // 8)
-        return project(self, GraphFacts(**inputs["input"]), starts * self.repeats, buffers, resources)
+        graph, instances = GraphFacts(**inputs["input"]), starts * self.repeats
+        settings = self.settings.for_graph(graph, self.input)
+        (needs, on_gpu), algorithm = split_needs(settings, graph, instances, resources), settings.algorithm()
+        threads, where, device_bytes = resources.thread_count(), "each worker's GPU" if on_gpu else "the CPU", 0
+        size = max(needs.least, min(buffers - LEAST_ROOM, needs.useful(threads)))
+        shares = needs.share(size, threads)
+        if on_gpu and not resources.cluster and (gpu := choose_device(resources).gpu) and not graph.guessed:
+            hardware = Hardware(resources, 0, gpu, gpu.memory)
+            shares, where = gpu_shares(on_gpu.needs, hardware), str(gpu)
+            device_bytes = on_gpu.needs.fixed + shares.cache + shares.work
+        held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
+        if algorithm.kind == "walk":
+            output = 4 * instances * WalkShape.of(settings).width
+            stored = output + graph.edges * needs.edge_bytes + needs.fixed
+            scratch = max(16 * graph.edges, 2 * output * (not shares.resident))
+        else:
+            degree, drawn, frontier = graph.edges / graph.nodes, 0.0, 1.0
+            for fanout in settings.fanouts:
+                each = degree if fanout < 0 else fanout if self.replace or algorithm.pooled else min(fanout, degree)
+                frontier = min(
+                    graph.edges,
+                    min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier),
+                )
+                drawn += frontier
+            stored = scratch = int(6 * instances * drawn)
+        return Estimate(
+            {},
+            schedule=f"{self.algorithm} on {where}, {held}, {shares.threads} thread(s)",
+            least_buffers=0 if graph.guessed else max(needs.least, graph.index_bytes * bool(self.starts)) + LEAST_ROOM,
+            buffers=size + LEAST_ROOM,
+            store_bytes=stored,
+            scratch_bytes=scratch,
+            device_bytes=device_bytes,
+            rough=algorithm.kind != "walk" or not isinstance(self.starts, tuple | None),
+        )
 
     def load(self) -> Callable[..., Any]:
         import outcrop.stages.sample.sample_table  # noqa: F401
