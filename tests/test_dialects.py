@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ingesting import edges_of, ingest
 
 from outcrop.pipeline import InputError
-from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.formats.table import Layout
 from outcrop.stages.io.text.text_table import TextTable
 
 BOTH_WAYS = [(1, 2, 0.5), (2, 1, 0.5), (2, 3, 4.0), (3, 2, 4.0)]

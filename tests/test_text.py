@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from ingesting import edges_of, ingest
 
 from outcrop.pipeline import InputError
-from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.formats.table import Layout
 from outcrop.stages.io.text.text_table import TextTable
 
 NUMBERS = [(10, 30), (30, 10), (5, 10), (7, 7)]

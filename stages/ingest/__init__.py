@@ -11,7 +11,7 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 
-BYTES_PER_NODE = 24  # labels, splits and drawing them; or the edges' offsets
+BYTES_PER_NODE = 24  # for labels and splits while they are made, or later for the edges' offsets
 
 
 class Ingest(IngestKeys, GraphStage):

@@ -36,7 +36,7 @@ def _count_nodes(inputs: Inputs, as_text: bool) -> NodeCount:
         return NodeCount(listed.nodes)
     for bare in (inputs.features, inputs.labels):
         if isinstance(bare, Columns):
-            return NodeCount(sum(len(cells) for _, (cells,) in bare.table.read([0], ROOM)))
+            return NodeCount(bare.table.count_all(ROOM))
     count, size, needed = count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
     return NodeCount(
         count, hash_table.table_bytes(count, size), needed + ceil_div(needed, 7)

@@ -1,6 +1,6 @@
 """Tell whether a graph that an earlier revision of `ingest` stored could come out otherwise today.
 
-It looks at the stored arrays and at the first rows of the files. Where only a whole file could tell, it doubts.
+It looks at the stored arrays and at the first rows of the files. If only a whole file could tell, `ingest` runs again.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edges import edge_checks
 from outcrop.stages.ingest.edges.endpoints import has_rivals
 from outcrop.stages.ingest.inputs.opened_files import Inputs
-from outcrop.stages.ingest.nodes import label_checks
+from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import meanings
 from outcrop.stages.ingest.nodes.id_checks import needs_no_check
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
@@ -66,7 +66,7 @@ def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
 def _headers(inputs: Inputs) -> bool:
     edges = inputs.edges
     tables = [edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
-    if any(not table.typed and (all_numbers(table.names) or table.header_could_be_a_row) for table in tables):
+    if any(not table.typed and (all_numbers(table.names) or table.layout.header_could_be_a_row) for table in tables):
         return True
     if isinstance(inputs.split, SplitFiles):
         for file in inputs.split.files().values():
@@ -75,11 +75,11 @@ def _headers(inputs: Inputs) -> bool:
 
 
 def _quotes(stage: Ingest, inputs: Inputs) -> bool:
-    """Tell Spark's backslash before a quote. Where there are only ids, the stored ones show it."""
+    """Tell whether a table escapes quotes with backslashes. For a table of ids alone, `_ids` sees them."""
     tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
     listed = [(stage.nodes, inputs.nodes.table)] if stage.nodes and isinstance(inputs.nodes, NodeTable) else []
     return any(
-        Quoting(table.delimiter, files=file.files()).has_escapes
+        Quoting(table.layout.delimiter, files=file.files()).has_escapes
         for file, table in (*tables, *listed)
         if not table.typed
     )
@@ -116,14 +116,14 @@ def _labels(inputs: Inputs, result: Result, graph: GraphFacts) -> bool:
         if isinstance(inputs.labels, Columns) and inputs.labels.table.typed and _are_text(inputs.labels):
             return True
         targets = result.raw("targets")
-        return any(label_checks.stray_values(targets.batches(max(1, BATCH_VALUES // graph.classes))))
+        return any(ambiguous_labels.stray_values(targets.batches(max(1, BATCH_VALUES // graph.classes))))
     classes = result.cold("classes").load().tolist()
     if graph.labels == "lists":
         first = next(result.raw("targets").batches(max(1, BATCH_VALUES // graph.classes)))
         if np.bitwise_count(first).sum(1).max() <= 1:  # it may be one-hot
             return True
     escaped = any("\\" in label or label.startswith("b'") for label in classes if isinstance(label, str))
-    return escaped or classes == [1] or None in meanings(classes, Table()) or any(label_checks.doubts(classes))
+    return escaped or classes == [1] or None in meanings(classes, Table()) or any(ambiguous_labels.doubts(classes))
 
 
 def _are_text(labels: Columns) -> bool:

@@ -12,7 +12,7 @@ from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.inputs.opened_files import Inputs, Numbered
 from outcrop.stages.ingest.nodes.discovery import endpoint_nodes, listed_nodes
 from outcrop.stages.ingest.nodes.id_checks import check_text_ids
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Table
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
 from outcrop.stages.io.ids.node_set import NodeSet
 
 MOST_USEFUL_ROWS = 1 << 16  # in a batch of a check
@@ -31,7 +31,7 @@ def read_structure(stage: Ingest, inputs: Inputs, context: Context) -> tuple[Edg
         tasks.run_one("checking the first row", check, fixed=fixed, useful=useful)
     nodes = _node_set(stage, inputs, edges, context)
     fixed += nodes.index_bytes
-    if table.header_is_guess:
+    if table.layout.header_is_guess:
         check = partial(edge_checks.check_header, edges, nodes, inputs.nodes is not None)
         tasks.run_one("checking the header", check, fixed=fixed, useful=0)
     if edge_checks.may_number_two_kinds(edges):
@@ -49,7 +49,7 @@ def _node_set(stage: Ingest, inputs: Inputs, edges: EdgeTable, context: Context)
     tasks, budget, listed, as_text = context.tasks, context.budget, inputs.nodes, stage.ids == "text"
     bare = next((each.table for each in (inputs.features, inputs.labels) if isinstance(each, Columns)), None)
     if bare and not listed:
-        rows = tasks.run_one("counting rows", partial(_count_rows, bare), useful=0)
+        rows = tasks.run_one("counting rows", bare.count_all, useful=0)
         listed = Numbered.of_rows(rows, bare.path, stage.first_id)
     if isinstance(listed, Numbered):
         return NodeSet(listed.nodes, listed.origin, listed.first, by_rows=listed.by_rows)
@@ -72,7 +72,3 @@ def _node_set(stage: Ingest, inputs: Inputs, edges: EdgeTable, context: Context)
         check = partial(check_text_ids, nodes, table, columns)
         tasks.run_one("checking ids", check, fixed=nodes.index_bytes + table.working_bytes, useful=0)
     return nodes
-
-
-def _count_rows(table: Table, room: int) -> int:
-    return sum(len(cells) for _, (cells,) in table.read([0], room))

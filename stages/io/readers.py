@@ -1,19 +1,31 @@
-"""Open a file, a folder or a glob with the reader of its format."""
+"""Open a file, a folder or a glob with the reader of its format.
 
-from collections.abc import Sequence
+To add a format, write a `Table` or an `Array` for it in `formats/`, add its name to `Format` in `formats/file_keys.py`,
+and give it a row in `READERS`.
+"""
+
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.array import Array, ArrayTable
-from outcrop.stages.io.formats.file_keys import ARRAYS, File
+from outcrop.stages.io.formats.file_keys import File, Format, first_bytes
 from outcrop.stages.io.formats.joined import JoinedTable
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable, open_npz
 from outcrop.stages.io.formats.parquet import ParquetTable
 from outcrop.stages.io.formats.table import Expected, Promise, Table
-from outcrop.stages.io.text.layout import continue_layout, find_layout
-from outcrop.stages.io.text.quotes import Quoting
-from outcrop.stages.io.text.text_table import TextTable
+from outcrop.stages.io.text.text_table import open_text
+
+
+class Reader(NamedTuple):
+    """A format holds either `tables`, one in each file, or one `array`."""
+
+    tables: Callable[[File, Expected], Sequence[Table]] | None = None
+    array: Callable[[File], Array | SparseFile] | None = None
+    suffixes: tuple[str, ...] = ()
+    magic: bytes | None = None  # its first five bytes
 
 
 def _only_file(file: File) -> Path:
@@ -25,32 +37,59 @@ def _only_file(file: File) -> Path:
     return first
 
 
-def open_array(file: File) -> Array | SparseFile:
-    if file.kind == "zarr":
-        from outcrop.stages.io.formats.zarr_array import ZarrArray
+def _open_zarr(file: File) -> Array:
+    from outcrop.stages.io.formats.zarr_array import ZarrArray
 
-        return ZarrArray.open(file.path / (file.array or ""))
-    path = _only_file(file)
-    if file.dtype and file.shape:
-        return NpyFile.raw(path, file.dtype, file.shape)
-    return NpyFile.open(path) if file.kind == "npy" else open_npz(path, file.array)
+    return ZarrArray.open(file.path / (file.array or ""))
+
+
+TEXT = Reader(open_text)
+READERS: dict[Format, Reader] = {
+    **dict.fromkeys(("csv", "tsv", "whitespace", "mtx"), TEXT),
+    "parquet": Reader(
+        lambda file, _: list(map(ParquetTable, file.files())),
+        suffixes=(".parquet", ".parq", ".pq"),
+        magic=b"PAR1\x15",  # text may start with PAR1, which is a gene; in Parquet, the tag of a Thrift field follows
+    ),
+    "npy": Reader(array=lambda file: NpyFile.open(_only_file(file)), suffixes=(".npy",), magic=b"\x93NUMP"),
+    "npz": Reader(array=lambda file: open_npz(_only_file(file), file.array), suffixes=(".npz",)),
+    "zarr": Reader(array=_open_zarr),
+    "raw": Reader(array=lambda file: NpyFile.raw(_only_file(file), file.dtype or "", file.shape or ())),
+}
+FOREIGN = {
+    **dict.fromkeys(
+        (".pt", ".pth", ".pkl", ".pickle", ".gpickle"), "a pickle, which could run code and is never loaded"
+    ),
+    **dict.fromkeys(
+        (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"), "not a format that is read"
+    ),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
+}
+
+
+def reader_of(file: File) -> Reader:
+    """Go by the recipe's keys, then by the first file's name, then by its first bytes. Anything else is text."""
+    if file.dtype or file.format or file.is_zarr():
+        return READERS["raw" if file.dtype else file.format or "zarr"]
+    path = file.files()[0]
+    known = [reader for reader in READERS.values() if path.suffix.lower() in reader.suffixes]
+    known = known or [reader for reader in READERS.values() if reader.magic and reader.magic == first_bytes(path)]
+    if not known and (cause := FOREIGN.get(path.suffix.lower())):
+        raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
+    return known[0] if known else TEXT
+
+
+def open_array(file: File) -> Array | SparseFile:
+    read = reader_of(file).array
+    assert read, "the file holds a table"
+    return read(file)
 
 
 def open_table(file: File, expected: Expected, promised: Promise | None = None) -> Table:
-    if file.kind in ARRAYS:
-        array = open_array(file)
-        return SparseTable(array) if isinstance(array, SparseFile) else ArrayTable(array)
-    paths = file.files()
-    if file.kind == "parquet":
-        return join_tables(file, list(map(ParquetTable, paths)))
-    tables: list[TextTable] = []
-    quoting = None
-    for path in paths:
-        layout = continue_layout(path, tables[0].layout, expected) if tables else find_layout(path, file, expected)
-        if layout:
-            quoting = quoting or Quoting(layout.delimiter, files=paths)
-            tables.append(TextTable(path, layout, not expected.id_columns, quoting))
-    return join_tables(file, tables, promised)
+    if read := reader_of(file).tables:
+        return join_tables(file, read(file, expected), promised)
+    array = open_array(file)
+    return ArrayTable(array) if isinstance(array, Array) else SparseTable(array)
 
 
 def join_tables(file: File, tables: Sequence[Table], promised: Promise | None = None) -> Table:

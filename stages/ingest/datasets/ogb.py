@@ -42,27 +42,23 @@ def read(raw: Path, split_name: str | None) -> Contents:
             raise InputError(f"{data} is not a whole .npz file. Download it again.")
         with zipfile.ZipFile(data) as archive:
             has_features = "node_feat.npy" in archive.namelist()
-        labels = raw / "node-label.npz"
-        return Contents(
-            layout="OGB",
-            edges=EdgeFile(path=data, array="edge_index"),
-            node_count=File(path=data, array="num_nodes_list"),
-            edge_count=File(path=data, array="num_edges_list"),
-            features=File(path=data, array="node_feat") if has_features else None,
-            labels=File(path=labels, array="node_label") if labels.exists() else None,
-            split=files,
-            remarks=remarks,
-        )
-    if (raw / "edge-feat.csv.gz").exists():
-        remarks.append("its edge features are not read")
-    features, labels = raw / "node-feat.csv.gz", raw / "node-label.csv.gz"
+        edges = EdgeFile(path=data, array="edge_index")
+        counts = [File(path=data, array=f"num_{items}_list") for items in ("nodes", "edges")]
+        features, labels = File(path=data, array="node_feat"), File(path=raw / "node-label.npz", array="node_label")
+    else:
+        edges = EdgeFile(path=raw / "edge.csv.gz", header=False, delimiter=",")
+        counts = [_text(raw / f"num-{item}-list.csv.gz") for item in ("node", "edge")]
+        features, labels = _text(raw / "node-feat.csv.gz"), _text(raw / "node-label.csv.gz")
+        has_features = features.path.exists()
+        if (raw / "edge-feat.csv.gz").exists():
+            remarks.append("its edge features are not read")
     return Contents(
         layout="OGB",
-        edges=EdgeFile(path=raw / "edge.csv.gz", header=False, delimiter=","),
-        node_count=_text(raw / "num-node-list.csv.gz"),
-        edge_count=_text(raw / "num-edge-list.csv.gz"),
-        features=_text(features) if features.exists() else None,
-        labels=_text(labels) if labels.exists() else None,
+        edges=edges,
+        node_count=counts[0],
+        edge_count=counts[1],
+        features=features if has_features else None,
+        labels=labels if labels.path.exists() else None,
         split=files,
         remarks=remarks,
     )

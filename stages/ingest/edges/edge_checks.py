@@ -20,7 +20,7 @@ HEAD_ROWS = 200
 NEXT_IDS = 3  # a list that starts with the edge 0,1 goes on with one of these
 CLOSE = 0.02  # the share of edges between consecutive numbers
 DENSE = 0.5  # the share of a range of numbers that a numbering uses
-SHORTER = 0.7  # one numbering that is so much shorter than another is of other things
+SHORTER = 0.7  # a range of ids under this share of the other column's numbers another kind of node
 
 
 def _stacked(src: pa.Array, dst: pa.Array) -> np.ndarray | None:
@@ -35,11 +35,8 @@ def _integer_pairs(edges: EdgeTable, room: int) -> Iterator[np.ndarray | None]:
 
 
 def _head(edges: EdgeTable) -> np.ndarray | None:
-    return (
-        _stacked(*(as_ids(cells, edges.table, 0) for cells in edges.table.head([edges.src, edges.dst], HEAD_ROWS)))
-        if edges.table.count(1)
-        else None
-    )
+    columns = edges.table.head([edges.src, edges.dst], HEAD_ROWS)
+    return _stacked(*(as_ids(cells, edges.table, 0) for cells in columns)) if len(columns[0]) else None
 
 
 def _goes_on(edges: EdgeTable, head: np.ndarray | None) -> bool:
@@ -66,13 +63,13 @@ def _numbered_in_order(pairs: np.ndarray) -> bool:
 
 
 def _only_leaf_is_0(pairs: np.ndarray) -> bool:
-    """Tell a graph that is whole without its first edge, as a ring that counts from 1 is."""
+    """Tell whether node 0 alone has one edge, as when the header `0,1` stands above a ring that counts from 1."""
     nodes, degrees = np.unique(pairs, return_counts=True)
     return nodes[degrees == 1].tolist() == [0]
 
 
 def _as_pandas_writes(edges: EdgeTable) -> bool:
-    return edges.table.delimiter in (",", ";", "\t")
+    return edges.table.layout.delimiter in (",", ";", "\t")
 
 
 def _may_state_counts(edges: EdgeTable, head: np.ndarray | None) -> bool:
@@ -89,19 +86,19 @@ def first_row_is_doubtful(edges: EdgeTable) -> bool:
     if edges.table.typed or edges.first_row_is_settled or any(edges.table.names[:2]):
         return False
     head = _head(edges)
-    if edges.table.starts_counting:
+    if edges.table.layout.starts_counting:
         return _as_pandas_writes(edges) or not _goes_on(edges, head)
     return _may_state_counts(edges, head)
 
 
 def check_first_row(edges: EdgeTable, merge: bool, room: int) -> None:
-    table, head = edges.table, _head(edges)
-    if table.starts_counting and not _is_an_edge(edges, head, merge, room):
+    table, head, counting = edges.table, _head(edges), edges.table.layout.starts_counting
+    if counting and not _is_an_edge(edges, head, merge, room):
         raise InputError(
             f"{table.place(0)}: this row could be an edge, or the header that pandas writes above columns with no "
             "names. Set `edges.header` to true or false."
         )
-    if head is not None and not table.starts_counting and _states_counts(edges, int(head[0, 0]), int(head[1, 0]), room):
+    if head is not None and not counting and _states_counts(edges, int(head[0, 0]), int(head[1, 0]), room):
         raise InputError(
             f"{table.place(0)}: this row could be an edge, or the numbers of nodes and of edges. Set `edges.skip` to "
             "the number of lines above the first edge, which may be 0."
@@ -109,7 +106,7 @@ def check_first_row(edges: EdgeTable, merge: bool, room: int) -> None:
 
 
 def _is_an_edge(edges: EdgeTable, head: np.ndarray | None, merge: bool, room: int) -> bool:
-    """An edge 0,1 is borne out by its reverse, and does no harm if it merges with a repeat of itself."""
+    """Tell whether a first row `0,1` is an edge: it is if 1,0 follows, and harmless if it merges with a repeat."""
     balance, loops_only, below = 0, True, slice(1, None)
     for pairs in _integer_pairs(edges, room):
         if pairs is None:
@@ -143,7 +140,7 @@ def header_may_be_an_edge(edges: EdgeTable) -> bool:
     """Tell whether a first row that was taken for a header has words that are spelt like the ids below it."""
     table = edges.table
     names = [table.names[edges.src], table.names[edges.dst]]
-    if not table.header_is_doubtful or not all(names) or are_usual(*names):
+    if not table.layout.header_is_doubtful or not all(names) or are_usual(*names):
         return False
 
     def shape(text: str) -> str:

@@ -8,16 +8,15 @@ from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, 
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.preamble import Preamble, open_edge_list
 from outcrop.stages.io.formats.array import Array, ArrayTable
-from outcrop.stages.io.formats.file_keys import ARRAYS
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable
 from outcrop.stages.io.formats.table import Expected, Promise, Table
-from outcrop.stages.io.readers import open_array
+from outcrop.stages.io.readers import open_array, reader_of
 
-MOST_CANDIDATES = 16  # of the first columns, for the endpoints
+MOST_CANDIDATES = 16  # the endpoints are looked for among so many of the first columns
 
 
 def open_edge_table(file: EdgeFile, promised: Promise | None = None) -> tuple[Table, Preamble]:
-    if file.kind in ARRAYS:
+    if reader_of(file).array:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
 
@@ -44,10 +43,10 @@ class EdgeTable:
     dst: int
     weight: int | None
     preamble: Preamble = field(default_factory=Preamble)
-    candidates: tuple[int, ...] = ()  # if any, their values decide, and `src` and `dst` only stand in until then
+    candidates: tuple[int, ...] = ()  # columns among which `choose_endpoints` has yet to pick `src` and `dst`
     given: int | None = None  # the one endpoint that the recipe names
     same_nodes: bool = False
-    first_row_is_settled: bool = True
+    first_row_is_settled: bool = True  # the recipe or the format says whether the first row is an edge
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
@@ -70,7 +69,8 @@ class EdgeTable:
             raise InputError(
                 f"{file.path}: {table.describe(weight)} is the weight and an endpoint. Set `edges.src` and `edges.dst`."
             )
-        stated = preamble.origin or file.header is not None or (file.skip is not None and not table.starts_counting)
+        heeds_skip = file.skip is not None and not table.layout.starts_counting
+        stated = preamble.origin or file.header is not None or heeds_skip
         candidates = tuple(columns) if free else ()
         return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated))
 
@@ -92,7 +92,7 @@ class EdgeTable:
         if self.preamble.mirror:
             words.append(f"each entry stands for its reverse too, as {self.preamble.origin} says")
         lines = [f"{table.path.name}: {'; '.join(words)}"]
-        if table.header_is_guess:
+        if table.layout.header_is_guess:
             lines.append(f"{table.path.name}: the first row, {table.describe(self.src, self.dst)}, is the header")
         return lines
 

@@ -32,7 +32,7 @@ HEAD_ROWS = 512
 WEAK, HALF, STRONG = 0.1, 0.5, 0.7  # shares of values that two columns have in common
 FEW_SHARED = 6  # fewer small numbers than this are common to two columns by chance
 LONGER = 4  # cells so many times as long as those of the first two columns are free text
-MOST_RATINGS = 10  # and so many are, where one column is a rating
+MOST_RATINGS = 10  # a column with no more distinct values than this may be a rating
 MEASURE = r"^[-+]?\d*[.,]\d*[1-9]\d*([eE][-+]?\d+)?$|^\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?$"  # a fraction or a date
 UNIX_TIME = r"^(1\d|[6-9])\d{8}(\d{3})?$"
 YEAR = r"^(1[89]|20)\d\d(\d\d){0,2}(\.0)?$"  # perhaps with its month and day
@@ -43,6 +43,8 @@ Pair = tuple[int, int]
 
 @dataclass
 class _Column:
+    """What the first rows show of a column, and the sketch of all its values that were read so far."""
+
     numeric: bool
     counter: bool  # it starts 0, 1, 2, as a row number does
     measure: bool  # it holds fractions, dates, lists or the like
@@ -101,6 +103,8 @@ class _Overlap(NamedTuple):
 
 
 class _Evidence:
+    """`first` is the pair that is read by default, `fit` the columns that could hold ids, and a rival another pair."""
+
     def __init__(self, edges: EdgeTable) -> None:
         table, columns, given = edges.table, edges.candidates, edges.given
         self.table, self.given, self.rows = table, given, 0
@@ -146,8 +150,8 @@ class _Evidence:
 
     def confirmed(self) -> bool:
         """Tell whether more rows could not speak against the first two columns."""
-        plain = not any(self.columns[at].counter or self._named_otherwise(at) for at in self.first)
-        return plain and not self.named and self.overlap(self.first).share >= STRONG
+        usual = not any(self.columns[at].counter or self._named_otherwise(at) for at in self.first)
+        return usual and not self.named and self.overlap(self.first).share >= STRONG
 
     def verdict(self) -> Pair | None:
         """Return the endpoints, or None if the table can be read in two ways."""
@@ -192,7 +196,7 @@ class _Evidence:
         )
 
     def _few(self, at: int, nodes: float, rival: _Overlap) -> bool:
-        """Tell the codes of a few kinds. A few of the nodes, as hubs are, would be spread over all their numbers."""
+        """Tell whether a column holds the codes of a few kinds. Hubs are few too, but spread over the range of ids."""
         column, highest = self.columns[at], max(self.columns[each].highest for each in rival.pair)
         spread = column.numeric and rival.numeric and highest < 3 * column.highest <= 6 * highest
         return 2 * column.distinct <= nodes and not spread
@@ -223,7 +227,7 @@ class _Evidence:
         return alike and (few or not rival.numeric) and rival.share >= max(WEAK, 4 * own.share)
 
     def _suspect(self, own: _Overlap) -> bool:
-        """Tell a row's id, a time or a relation among the first two columns, where no two columns share values."""
+        """Tell whether the first two columns hold a row's id, a time or a relation, though no pair shares values."""
         if self.given is not None or own.within >= HALF or not self.later:
             return False
         one, other, third = (self.columns[at] for at in (*self.first, self.later[0]))

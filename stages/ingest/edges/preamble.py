@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.table import Batch, Expected, Part, Promise, Table
-from outcrop.stages.io.readers import join_tables, open_table
-from outcrop.stages.io.text.layout import Layout, find_layout
+from outcrop.stages.io.formats.table import Batch, Expected, Layout, Part, Promise, Table
+from outcrop.stages.io.readers import TEXT, join_tables, open_table, reader_of
+from outcrop.stages.io.text.layout import find_layout
 from outcrop.stages.io.text.lines import BLANKS, MARKS, MOST_TITLES, PADDING, Line, all_numbers, read_lines
 from outcrop.stages.io.text.text_table import TextTable
 
@@ -30,9 +30,9 @@ MIRRORS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 @dataclass(frozen=True)
 class Preamble:
-    origin: str = ""  # who says so
+    origin: str = ""  # where this is stated, in words for the log
     weighted: bool = False  # in the third column
-    mirror: int = 0  # the sign of the reverse that each entry stands for too; 0 if none
+    mirror: int = 0  # 1 if each entry also stands for its reverse, -1 if with the weight negated, else 0
     nodes: int | None = None
     first_id: int = 0
 
@@ -44,8 +44,8 @@ class _Header(NamedTuple):
 
 
 def open_edge_list(file: File, expected: Expected, promised: Promise | None) -> tuple[Table, Preamble]:
-    """A list in any other format gets a preamble that says nothing."""
-    paths = [] if file.kind == "parquet" else file.files()
+    """Open a table of edges. In any other format than these two, its preamble is empty."""
+    paths = file.files() if reader_of(file) is TEXT else []
     headers = {path: header for path in paths if (header := _read_header(path, file, first=path == paths[0]))}
     if not headers:
         return open_table(file, expected, promised), Preamble()
@@ -82,7 +82,7 @@ def _filled_lines(path: Path, skip: int = 0) -> Iterator[Line]:
 
 
 def _read_header(path: Path, file: File, first: bool) -> _Header | None:
-    """Titles and comments may stand above it."""
+    """Find a Matrix Market or KONECT header. Titles and comments may stand above it."""
     above = takewhile(lambda line: not all_numbers(line[1].split()[:2]), _filled_lines(path))
     lines = list(islice(above, MOST_TITLES))
     if file.format in (None, "mtx"):

@@ -13,10 +13,10 @@ from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFiles, Sp
 from outcrop.stages.ingest.nodes.node_table import NodeTable, SplitColumns
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_ids, ids_as
-from outcrop.stages.io.formats.file_keys import ARRAYS, File
+from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.table import Columns, Expected, Promise
-from outcrop.stages.io.readers import open_array, open_table
+from outcrop.stages.io.readers import open_array, open_table, reader_of
 
 Rows = Array | SparseFile | Columns  # with a row for each node
 Split = SplitColumns | SplitFiles | SplitFractions
@@ -97,7 +97,7 @@ class Inputs:
 
 
 def _open_rows(file: File, key: str) -> Rows:
-    if file.kind in ARRAYS:
+    if reader_of(file).array:
         return open_array(file)
     table = None if file.header is None else open_table(file, Expected(0))
     if not table or table.row_numbers() or table.find("id") is not None:

@@ -17,8 +17,8 @@ class IngestKeys(Parameters):
     edges: EdgeFile | None = None
     """A path, folder or glob, or `{path, src, dst, weight, same_nodes}`."""
     nodes: NodeFile | None = None
-    """Likewise, or `{path, id, label, split, features}`. It defines the node set and the row order. `split` is a
-    column, or `{train, val, test}` for columns of true and false."""
+    """A path, folder or glob, or `{path, id, label, split, features}`. It defines the node set and the row order.
+    `split` is a column, or `{train, val, test}` for columns of true and false."""
     dataset: Dataset | None = None
     """An OGB or GraphBolt folder, in place of `edges` and `nodes`."""
     features: SerializeAsAny[File | RandomFeatures | None] = None
@@ -40,7 +40,7 @@ class IngestKeys(Parameters):
     keep`, every row is mirrored."""
     self_loops: Literal["keep", "drop"] = "keep"
     duplicates: Literal["merge", "keep"] = "merge"
-    """Merged weights add, and an unweighted graph stays unweighted."""
+    """`merge` stores a repeated edge once, with the sum of its weights. An unweighted graph stays unweighted."""
 
     # Where a key has two forms, one is chosen here, so that an error speaks of that form alone.
     @field_validator("features", mode="plain")

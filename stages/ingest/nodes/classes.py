@@ -62,7 +62,7 @@ def meanings(values: list[Any], table: Table, unlabelled: Unlabelled = None) -> 
         numbers = [None if text in MISSING_NUMBER else text for text in texts]
         if {text.lower() for text in numbers if text} == {"true", "false"}:
             return numbers if unlabelled is None else texts
-        if table.decimal_comma:
+        if table.layout.allows_decimal_commas:
             numbers = [text and text.replace(",", ".") for text in numbers]
         spelt = {text: float(text) for text in numbers if text and len(text) < 64 and NUMBER.fullmatch(text)}
         gaps_are_classes = unlabelled is not None and not any(value % 1 for value in spelt.values())
@@ -91,7 +91,7 @@ def has_fraction(values: list[Any], table: Table, unlabelled: Unlabelled) -> boo
 
 
 class Classes:
-    """Numbers values as they come, and renumbers them in sorted order at the end."""
+    """Gives each distinct value a number when it is first seen, and renumbers them in sorted order at the end."""
 
     def __init__(self, table: Table, unlabelled: Unlabelled) -> None:
         self._table, self._unlabelled = table, unlabelled

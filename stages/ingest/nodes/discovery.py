@@ -30,7 +30,7 @@ LEAST_SAMPLE = 256 * KIB
 
 
 class _OtherKindError(Exception):
-    """An id is not of the kind that was tried. Where it stands among numbers, the arguments are it and its row."""
+    """An id is not of the type that was tried. For a word among numbers, the arguments are the id and its row."""
 
 
 def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
@@ -60,7 +60,7 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
 def _in_first_kind(
     table: Table, columns: Sequence[int], as_text: bool, room: int, use: Callable[[Iterator[pa.Array]], T]
 ) -> T:
-    """Use the ids as integers if all are, and otherwise as text."""
+    """Call `use` on batches of the ids as integers. If one turns out to be no integer, start again with text."""
     for kind in () if as_text else ("int64", "uint64") if table.typed else ("int64",):
         try:
             return use(_id_batches(table, columns, room, kind))
@@ -100,7 +100,7 @@ def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: i
     return round(scale * len(sample)), round(scale * size), needed
 
 
-class _Table:
+class _DistinctIds:
     """A hash table of distinct ids that grows."""
 
     def __init__(self) -> None:
@@ -125,8 +125,8 @@ class _Table:
         table = self._slots, self._offsets, self._data, self.count
         self.count = hash_table.probe(*table, offsets, data, hash_table.APPEND, halvings, hash_table.NO_ROWS)
 
-    def sampled(self, halvings: int) -> "_Table":
-        sample, (offsets, data) = _Table(), self.contents()
+    def sampled(self, halvings: int) -> "_DistinctIds":
+        sample, (offsets, data) = _DistinctIds(), self.contents()
         for low, high in ranges(0, self.count, 4096):
             sample.add(offsets[low : high + 1] - offsets[low], data[offsets[low] : offsets[high]], halvings)
         return sample
@@ -157,8 +157,8 @@ def _keep_unseen(ids: np.ndarray, seen: np.ndarray, fresh: np.ndarray) -> int:
 
 
 def _distinct(batches: Iterator[pa.Array], allowance: int, spare: int) -> tuple[pa.Array, int]:
-    """Past the allowance, go on with an ever smaller sample, only to learn how much would be needed."""
-    table, kind, halvings = _Table(), "int64", 0
+    """Return the distinct ids and the bytes needed. Beyond `allowance`, only a sample is kept, to estimate those."""
+    table, kind, halvings = _DistinctIds(), "int64", 0
     for ids in _without_small_repeats(batches, spare):
         kind = kind_of(ids)
         table.add(*hash_table.id_bytes(ids), halvings)

@@ -23,7 +23,7 @@ GROUPED = (
 )
 POINTS = r"^-?[1-9]\d{0,2}(\.\d{3})+$"  # groups too, in a table with decimal commas
 MOST_STRAYS = 8  # more words than this among numbers are names
-LEAST_NUMBERS = 4  # beside a word in the first or the last row, for that to be a header or a footer
+LEAST_NUMBERS = 4  # a word in the first or last row is taken for a header or footer only beside so many numbers
 BATCH = 4096
 
 Fault = tuple[str, str]  # an id, and what is wrong with it
@@ -61,8 +61,8 @@ def _words_among_numbers(strays: list[str], numbers: int, index: Index, firsts: 
 
 
 def _odd_numbers(ids: pa.Array, index: Index, table: Table) -> Iterator[Fault]:
-    grouped = ids.filter(pc.match_substring_regex(ids, f"{GROUPED}|{POINTS}" if table.decimal_comma else GROUPED))
-    for text in grouped[:1].to_pylist():
+    grouped = f"{GROUPED}|{POINTS}" if table.layout.allows_decimal_commas else GROUPED
+    for text in ids.filter(pc.match_substring_regex(ids, grouped))[:1].to_pylist():
         yield text, f"{text!r} is a number that is formatted for reading. Write ids with the digits 0 to 9 alone."
     floats = ids.filter(pc.match_substring_regex(ids, FLOAT))
     for text in floats.filter(rounded(floats))[:1].to_pylist():
@@ -95,7 +95,7 @@ def _faults(index: Index, table: Table, columns: Sequence[int]) -> Iterator[Faul
 
 
 def needs_no_check(ids: pa.Array) -> bool:
-    """Tell whether some text ids are plainly names, none of which could have a twin."""
+    """Tell whether some text ids are surely names, none of which could be another spelling of a second id."""
     strays, numbers = _strays([ids])
     return (not numbers or (len(strays) > 2 and not all(map(_cause, strays)))) and not _decomposed(ids)
 

@@ -23,7 +23,7 @@ from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
-from outcrop.stages.ingest.nodes import label_checks
+from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import (
     MAX_CLASSES,
     NUMBER,
@@ -73,7 +73,7 @@ def write_labels(
 
 
 def holds_vectors(source: Columns) -> bool:
-    """Tell lists with a value for each label from lists of labels, which never repeat one."""
+    """Tell whether the cells are vectors with a value for each class. A list of labels never repeats a value."""
     (cell,) = first_cells(*source)
     if not (is_list(cell) and len(cell)) or is_text(cell.flatten()) or pa.types.is_nested(cell.type.value_type):
         return False
@@ -155,7 +155,7 @@ class _Writer:
                 raise not_numbers
             if self.unlabelled is None and 2 * sum(map(_is_fraction, names)) > len(names):
                 raise InputError(
-                    f"{not_numbers} If it means no label, list it in `unlabelled`. {label_checks.AS_TYPED}"
+                    f"{not_numbers} If it means no label, list it in `unlabelled`. {ambiguous_labels.AS_TYPED}"
                 )
         names, renumbered = self._finish(classes, table, column)
         for low, high in ranges(0, len(self.labels), self.room // 16):
@@ -166,19 +166,19 @@ class _Writer:
         names, renumbered = classes.finish()
         left_out = [value for value, at in classes.seen.items() if value and renumbered[at] < 0]
         if self.unlabelled is None:
-            doubts = chain(label_checks.doubts(names), label_checks.lone_class(names, left_out))
-            label_checks.refuse(f"{table.path}, {table.describe(column)}", doubts)
+            doubts = chain(ambiguous_labels.doubts(names), ambiguous_labels.lone_class(names, left_out))
+            ambiguous_labels.refuse(f"{table.path}, {table.describe(column)}", doubts)
         if left_out:
             note(f"{', '.join(map(repr, left_out))} stand(s) for no label; the key `unlabelled` lists such values")
         return names, renumbered
 
     def _strays(self, array: Array) -> Iterator[str]:
-        """Read every number, which changes nothing, and word the doubts about them."""
-        return label_checks.stray_values(rows for _, rows in self._checked(array))
+        """Check every number without storing it, and return a message for each that may stand for no label."""
+        return ambiguous_labels.stray_values(rows for _, rows in self._checked(array))
 
     def _numbers(self, array: Array, doubts: Iterator[str], names: list[Any]) -> tuple[str, list[Any]]:
         if self.unlabelled is None:
-            label_checks.refuse(array.path, doubts)
+            ambiguous_labels.refuse(array.path, doubts)
         self._store(array, np.float32, array.width, lambda rows: rows)
         return "numbers", names
 
@@ -230,14 +230,14 @@ class _Writer:
         self._store(array, np.uint8, width, lambda rows: np.packbits(rows == 1, 1, "little"), one_hot)
         return "one-hot" if one_hot else "lists", names
 
-    def _members(
+    def _list_items(
         self, table: Table, column: int, classes: Classes
     ) -> Iterator[tuple[int, int, np.ndarray, np.ndarray]]:
         """Yield a batch's rows, and for each label in it its row in the batch and its number."""
         for first, cells in self._cells(table, column, self.room // LABELS_PER_LIST):
             lists = cells if is_list(cells) else pc.split_pattern(cells.cast(pa.string()), ";")
-            members = lists.flatten()
-            values, codes = distinct(pc.utf8_trim_whitespace(members) if is_text(members) else members)
+            items = lists.flatten()
+            values, codes = distinct(pc.utf8_trim_whitespace(items) if is_text(items) else items)
             lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
             yield first, first + len(cells), np.repeat(np.arange(len(cells)), lengths), classes.add(values)[codes]
             if len(classes.seen) > MAX_CLASSES:
@@ -247,14 +247,14 @@ class _Writer:
 
     def _lists(self, table: Table, column: int) -> tuple[str, list[Any]]:
         classes = Classes(table, self.unlabelled)
-        for _ in self._members(table, column, classes):
+        for _ in self._list_items(table, column, classes):
             pass
         names, renumbered = self._finish(classes, table, column)
         width = max(1, ceil_div(len(names), 8))
         self.labels.fill(-1)
 
         def batches() -> Iterator[np.ndarray]:
-            for low, high, rows, numbers in self._members(table, column, classes):
+            for low, high, rows, numbers in self._list_items(table, column, classes):
                 rows, bits = rows[renumbered[numbers] >= 0], renumbered[numbers][renumbered[numbers] >= 0]
                 self.labels[low + rows] = 0
                 for start, stop in ranges(0, high - low, max(1, self.room // 4 // width)):

@@ -38,7 +38,7 @@ def mask_of(name: str) -> str | None:
 
 
 def holds_names(table: Table, column: int, ids: int) -> bool:
-    """Tell a column that gives each node a name of its own, as Gephi's `Label` does."""
+    """Tell whether a column gives each node a name of its own, as Gephi's `Label` does."""
     cells, nodes = table.head([column, ids], SAMPLE_ROWS)
     if not is_text(cells) or len(texts := cells.drop_null()) < 2:
         return False
@@ -60,7 +60,7 @@ def open_node_table(file: NodeFile) -> Table:
     given = (file.id, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
     known = {*USUAL_NAMES, *(name.lower() for name in given if isinstance(name, str))}
     table = open_table(file, Expected(1, lambda cells: not known.isdisjoint(map(str.lower, cells))))
-    if table.header_is_doubtful:
+    if table.layout.header_is_doubtful:
         raise InputError(
             f"{table.path}: the first row could be a header or a node. Set `nodes.header` to true or false."
         )
@@ -123,6 +123,6 @@ class NodeTable:
         if self.display_names is not None:
             column = table.describe(self.display_names)
             words.append(f"{column} gives each node its own name, so it is no target unless `nodes.label` names it")
-        if table.header_is_guess:
+        if table.layout.header_is_guess:
             words.append("the first row is the header")
         return [f"{table.path.name}: {'; '.join(words)}"]

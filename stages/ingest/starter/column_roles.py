@@ -67,8 +67,8 @@ class Sample:
             )
         others = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({NUMBER.pattern})$"))).unique().to_pylist()
         others = [text for text in others if not (gaps and text in MISSING_NUMBER)]
-        plain = not self.table.typed and all(text.lower() in ("true", "false") for text in others)
-        return plain or holds_number_lists(cells[:100])
+        are_flags = not self.table.typed and all(text.lower() in ("true", "false") for text in others)
+        return are_flags or holds_number_lists(cells[:100])
 
     def has_fractions(self, column: int) -> bool:
         return any(
@@ -148,7 +148,7 @@ def refuse_mixed_rows(sample: Sample, role: str) -> None:
 
 
 def _is_key(sample: Sample, column: int) -> bool:
-    """Tell `group_id` and `groupid` from `humid`."""
+    """Tell whether a column holds ids, as `group_id` and `groupid` do and `humid` does not."""
     return is_key(sample.table.names[column]) and not (sample.has_fractions(column) or sample.is_flag(column))
 
 
@@ -222,9 +222,8 @@ class NodeColumns:
         free = [at for at in free if at not in no_features and not _is_key(sample, at)]
         numeric = [] if "features" in elsewhere or role == "labels" else list(filter(sample.is_numeric, free))
         keys |= {"features": _runs(sample, numeric)} if numeric else {}
-        with_gaps = (
-            [] if numeric or "features" in elsewhere else [at for at in free if sample.is_numeric(at, gaps=True)]
-        )
+        unsettled = [] if numeric or "features" in elsewhere else free
+        with_gaps = [at for at in unsettled if sample.is_numeric(at, gaps=True)]
         return cls(keys, list(map(table.describe, with_gaps)), list(map(table.describe, split_like)))
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.io.formats.file_keys import SUFFIXES, File
+from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected
-from outcrop.stages.io.readers import open_table
+from outcrop.stages.io.readers import READERS, TEXT, open_table, reader_of
 from outcrop.stages.io.text.lines import COMPRESSIONS, NUMBER
 
 # A file has the first role that a word of its name fits.
@@ -26,7 +26,8 @@ ROLES = {
     "classes": r"class(es)?|groups?",  # labels, if it has ids and nothing else has labels
 }
 READ = ("edges", *SPLITS, "features", "labels", "nodes")
-TEXT = (".csv", ".tsv", ".txt", ".mtx", ".konect", ".cites", ".content", ".edges", ".el", ".edgelist", ".emb")
+SUFFIXES = [".csv", ".tsv", ".txt", ".mtx", ".konect", ".cites", ".content", ".edges", ".el", ".edgelist", ".emb"]
+SUFFIXES += [suffix for reader in READERS.values() for suffix in reader.suffixes]
 # Whatever such a file is called, it may hold features.
 OPAQUE = (
     *(".npy", ".npz", ".pt", ".pth", ".pkl", ".pickle", ".mat", ".h5", ".hdf5", ".bin", ".zarr", ".safetensors"),
@@ -49,10 +50,10 @@ def _role(path: Path) -> str | None:
 
 def _readable(path: Path) -> bool:
     suffix = Path(path.stem).suffix if path.suffix.lower() in COMPRESSIONS else path.suffix
-    if path.is_dir() or path.name.startswith("out.") or suffix.lower() in (*TEXT, *SUFFIXES):
+    if path.is_dir() or path.name.startswith("out.") or suffix.lower() in SUFFIXES:
         return True
     with suppress(InputError):
-        return File(path=path).kind != "csv"
+        return reader_of(File(path=path)) is not TEXT
     return False
 
 

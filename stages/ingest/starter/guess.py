@@ -1,4 +1,4 @@
-"""The keys of `ingest` for the files in a folder. None of them switches off a check of `ingest`."""
+"""Guess the keys of `ingest` for the files in a folder. No guess switches off one of its checks."""
 
 import re
 from collections.abc import Iterator
@@ -28,11 +28,11 @@ from outcrop.stages.ingest.starter.column_roles import (
 )
 from outcrop.stages.ingest.starter.file_roles import Files, visible
 from outcrop.stages.io.formats.cells import as_ids
-from outcrop.stages.io.formats.file_keys import ARRAYS, File
-from outcrop.stages.io.formats.table import Expected, Table
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.io.formats.table import Expected
 from outcrop.stages.io.ids.numeric_ids import as_integers
-from outcrop.stages.io.readers import open_array, open_table
-from outcrop.stages.io.text.headers import counts, judge_counting_row
+from outcrop.stages.io.readers import open_array, open_table, reader_of
+from outcrop.stages.io.text.headers import is_counting_row, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024
@@ -68,7 +68,7 @@ def guess_keys(folder: Path) -> Guess:
 
     endpoints = {text for cells in edges.table.head([edges.src, edges.dst], SAMPLE_EDGES) for text in id_texts(cells)}
     roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
-    samples = {role: _sample(paths[role], role) for role in roles if File(path=paths[role]).kind not in ARRAYS}
+    samples = {role: _sample(paths[role], role) for role in roles if reader_of(File(path=paths[role])).tables}
     ids = {role: at for role, sample in samples.items() if (at := _ids(sample, role, endpoints)) is not None}
     if len(ids) > 1:
         raise InputError(
@@ -114,7 +114,8 @@ def _sample(path: Path, role: str) -> Sample:
     if role == "nodes":
         return Sample.of(open_node_table(NodeFile(path=path)))
     headed = open_table(File(path=path, header=True), NODE_LIKE)
-    return Sample.of(headed if counts(headed.names) and not headed.typed else open_table(File(path=path), NODE_LIKE))
+    counting = is_counting_row(headed.names) and not headed.typed
+    return Sample.of(headed if counting else open_table(File(path=path), NODE_LIKE))
 
 
 def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
@@ -146,7 +147,7 @@ def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
 
 def _check_list(path: Path) -> None:
     """Only the ids in a split's file are read, so it must not be where the labels or the features are."""
-    if File(path=path).kind in ARRAYS:
+    if reader_of(File(path=path)).array:
         return
     table = open_table(File(path=path), NODE_LIKE)
     others = [at for at, name in enumerate(table.names) if at not in table.row_numbers() and name.lower() != "id"]
@@ -171,12 +172,12 @@ def _has_header(role: str, samples: dict[str, Sample], paths: dict[str, Path], e
     """Decide for a file of features or labels with no ids. Where its first row cannot tell, the count of nodes does."""
     if (sure := _sure_header(samples[role])) is not None:
         return sure
-    rows, nodes = _count(open_table(File(path=paths[role], header=True), Expected(0))), None
+    rows, nodes = open_table(File(path=paths[role], header=True), Expected(0)).count_all(ROOM), None
     for other in ("nodes", "features", "labels"):
         if other in paths and other not in samples:
             nodes = open_array(File(path=paths[other])).shape[0]
         elif other in paths and (other == "nodes" or _sure_header(samples[other]) is not None):
-            nodes = _count(samples[other].table)
+            nodes = samples[other].table.count_all(ROOM)
     if nodes is not None or rows <= _highest_id(edges):
         return rows == nodes
     raise InputError(
@@ -187,16 +188,12 @@ def _has_header(role: str, samples: dict[str, Sample], paths: dict[str, Path], e
 
 def _sure_header(sample: Sample) -> bool | None:
     table = sample.table
-    if table.typed or not counts(table.names):
-        return None if table.header_is_doubtful else table.typed or any(table.names)
+    if table.typed or not is_counting_row(table.names):
+        return None if table.layout.header_is_doubtful else table.typed or any(table.names)
     below = [
         [cell or "" for cell in row] for row in zip(*(cells[:100].to_pylist() for cells in sample.cells), strict=True)
     ]
     return judge_counting_row(table.names, below, 0) == "header" or None
-
-
-def _count(table: Table) -> int:
-    return sum(len(cells) for _, (cells,) in table.read([0], ROOM))
 
 
 def _highest_id(edges: EdgeTable) -> int:

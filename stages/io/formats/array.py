@@ -1,4 +1,4 @@
-"""What every dense array offers, and how it passes for a table."""
+"""The interface of a dense array in a file, and a view of it as a table."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: np.dtype
     seekable = True  # False where it can only be read from its start, by one reader
-    working_bytes = 0  # what a reader holds, however few rows it asks for
+    working_bytes = 0  # the memory that reading takes, however small the batches are
 
     @property
     def width(self) -> int:
@@ -36,7 +36,7 @@ class Array:
         return f"{self.path}, row {row}, column {column} (from 0)"
 
 
-def check_plain(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
+def check_readable(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
     if dtype.kind not in "biufUST":
         raise InputError(f"{name} holds {dtype}, not plain numbers or text. Convert it with astype and save it again.")
     if len(shape) not in (1, 2):
@@ -46,8 +46,8 @@ def check_plain(name: object, shape: tuple[int, ...], dtype: np.dtype) -> None:
 def to_arrow(values: np.ndarray) -> pa.Array:
     if values.dtype.kind == "T":
         return pa.array(values.tolist(), pa.string())
-    plain = {"S": str, "e": np.float32, "g": np.float64}.get(values.dtype.char, values.dtype.newbyteorder("="))
-    return pa.array(np.ascontiguousarray(values, plain))
+    dtype = {"S": str, "e": np.float32, "g": np.float64}.get(values.dtype.char, values.dtype.newbyteorder("="))
+    return pa.array(np.ascontiguousarray(values, dtype))
 
 
 class ArrayTable(Table):

@@ -1,4 +1,4 @@
-"""Arrow stores one kind of value in several ways. Readers give the plainest: no dictionary, view or extension."""
+"""Arrow stores one kind of value in several ways. Readers give the simplest: no dictionary, view or extension."""
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +21,9 @@ def normalised(cells: pa.Array) -> pa.Array:
         texts = (value if value is None else value.decode(errors="backslashreplace") for value in cells.to_pylist())
         return pa.array(texts, pa.large_string())
     if type(cells) in LISTS:
-        members = normalised(cells.flatten())
-        if members.type != cells.type.value_type or isinstance(cells, VIEWS):
+        values = normalised(cells.flatten())
+        if values.type != cells.type.value_type or isinstance(cells, VIEWS):
             lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
             offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-            return pa.LargeListArray.from_arrays(offsets, members, mask=cells.is_null())
+            return pa.LargeListArray.from_arrays(offsets, values, mask=cells.is_null())
     return cells

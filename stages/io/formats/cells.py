@@ -11,6 +11,7 @@ from outcrop.stages.io.formats.table import Table
 
 ID_TYPES = {"int64": pa.int64(), "uint64": pa.uint64(), "text": pa.large_string()}
 MISSING_NUMBER = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
+THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 
 
@@ -23,6 +24,7 @@ def is_list(cells: pa.Array) -> bool:
 
 
 def cell_bytes(cells: pa.Array) -> np.ndarray:
+    """Return the UTF-8 of a string array's cells end to end, without copying."""
     if not len(cells):
         return np.empty(0, np.uint8)
     _, offsets, data = cells.buffers()
@@ -35,7 +37,7 @@ def kind_of(ids: pa.Array) -> str:
 
 
 def first_refused(cells: pa.Array, convert: Callable[[pa.Array], pa.Array | None]) -> int:
-    """Return the first cell that `convert` gives None for, by halving."""
+    """Find, by bisection, the first cell that `convert` refuses. It returns None for an array with such a cell."""
     low, high = 0, len(cells)
     while high - low > 1:
         middle = (low + high) // 2
@@ -85,13 +87,10 @@ def _floats(cells: pa.Array) -> pa.Array | None:
 
 
 def as_numbers(cells: pa.Array, table: Table, place: Callable[[int], str], what: str) -> np.ndarray:
-    """Return float64, with NaN for a missing value. `place` words where a cell is."""
+    """Return float64, with NaN for a missing value. `place(index)` says where a cell is, for an error."""
     spelt = cells.cast(pa.string()) if is_text(cells) else cells
-    if is_text(cells) and table.decimal_comma:
-        if (
-            table.points_group
-            and (grouped := pc.match_substring_regex(spelt, r"^[-+]?[1-9]\d{0,2}\.\d{3}$")).true_count
-        ):
+    if is_text(cells) and table.layout.allows_decimal_commas:
+        if table.layout.shows_decimal_commas and (grouped := pc.match_substring_regex(spelt, THOUSANDS)).true_count:
             at = pc.index(grouped, True).as_py()
             raise InputError(
                 f"{place(at)}: the point in {cells[at].as_py()!r} could mark thousands, since the table has decimal "

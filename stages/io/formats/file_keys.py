@@ -12,24 +12,8 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.parameters import Whole
 from outcrop.pipeline.base.sources import Source
 
+# `io/readers.py` has the reader of each.
 Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
-SUFFIXES: dict[str, Format] = {
-    **dict.fromkeys((".parquet", ".parq", ".pq"), "parquet"),
-    ".npy": "npy",
-    ".npz": "npz",
-}
-# Text may start with PAR1, which is a gene. In Parquet, the tag of a Thrift field follows.
-MAGIC: dict[bytes, Format] = {b"PAR1\x15": "parquet", b"\x93NUMP": "npy"}
-ARRAYS = ("npy", "npz", "zarr", "raw")
-FOREIGN = {
-    **dict.fromkeys(
-        (".pt", ".pth", ".pkl", ".pickle", ".gpickle"), "a pickle, which could run code and is never loaded"
-    ),
-    **dict.fromkeys(
-        (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"), "not a format that is read"
-    ),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
-}
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -64,28 +48,15 @@ class File(Source):
             raise ValueError("raw binary needs both `dtype` and `shape`, as in {dtype: float32, shape: [1000, 64]}")
         return self
 
-    def _is_zarr(self) -> bool:
+    def is_zarr(self) -> bool:
         return any((self.path / marker).is_file() for marker in ZARR_MARKERS)
 
     def files(self) -> list[Path]:
-        if self._is_zarr():
+        if self.is_zarr():
             return sorted(zarr_files(self.path / (self.array or "")))
         if (self.path / "_delta_log").is_dir():
             raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
         return super().files()
-
-    @property
-    def kind(self) -> Format:
-        if self.dtype:
-            return "raw"
-        if self.format or self._is_zarr():
-            return self.format or "zarr"
-        path = self.files()[0]
-        if known := SUFFIXES.get(path.suffix.lower()) or MAGIC.get(first_bytes(path)):
-            return known
-        if cause := FOREIGN.get(path.suffix.lower()):
-            raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
-        return "csv"
 
 
 def check_column(value: Any) -> Any:

@@ -11,7 +11,7 @@ from outcrop.pipeline.base.files import digest
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.stages.io.formats.table import Batch, Part, Table
 
-FILE_SHIFT = 40  # a part numbers its rows from its first file's number, shifted by this: text has no known length
+FILE_SHIFT = 40  # text has no known length, so a part numbers its rows from its first file's index << 40
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -26,19 +26,8 @@ class JoinedTable(Table):
         self._values = [_folder_values(table.path, root) for table in tables]
         self._keys = [key for key in self._values[0] if key not in first.names]
         self.path, self.names, self.rows = path, [*first.names, *self._keys], sum(table.rows for table in tables)
-        for fact in (
-            "counted",
-            "reordered",
-            "typed",
-            "decimal_comma",
-            "points_group",
-            "header_is_guess",
-            "header_is_doubtful",
-            "header_could_be_a_row",
-            "starts_counting",
-            "delimiter",
-        ):
-            setattr(self, fact, getattr(first, fact))
+        self.counted, self.typed = first.counted, first.typed
+        self.reordered, self.layout = first.reordered, first.layout
         self.working_bytes = max(table.working_bytes for table in tables)
         for table, values in zip(tables, self._values, strict=True):
             if sorted(table.names) != sorted(first.names) or values.keys() != self._values[0].keys():

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.stages.io.formats.array import Array, check_plain
+from outcrop.stages.io.formats.array import Array, check_readable
 
 
 def read_header(file: IO[bytes], name: object) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -25,7 +25,7 @@ def read_header(file: IO[bytes], name: object) -> tuple[tuple[int, ...], bool, n
             f"{name} is not a NumPy array ({error}). Save it with numpy.save, or if it is raw binary, give its `dtype` "
             "and `shape`."
         ) from error
-    check_plain(name, shape or (1,), dtype)
+    check_readable(name, shape or (1,), dtype)
     return shape or (1,), by_column, dtype
 
 
@@ -52,7 +52,7 @@ class NpyFile(Array):
             dtype = np.dtype(dtype_name)
         except (TypeError, ValueError, SyntaxError) as error:
             raise InputError(f"{path}: `dtype` is {dtype_name!r}. Give one of NumPy's, such as float32.") from error
-        check_plain(path, shape, dtype)
+        check_readable(path, shape, dtype)
         with path.open("rb") as file:
             if file.read(len(npy_format.MAGIC_PREFIX)) == npy_format.MAGIC_PREFIX:
                 raise InputError(f"{path} is a NumPy array with its own header. Remove `dtype` and `shape`.")

@@ -14,7 +14,7 @@ from outcrop.stages.io.formats.table import Batch, Columns, Part, Table
 
 SAMPLE_ROWS = 64
 TEXT_COPIES = 4  # a value's text, as it is trimmed and split, takes this many times what an array's value does
-SEPARATORS = ";|, "  # the first of them that a column has parts its values
+SEPARATORS = ";|, "  # a column's values are split at the first of these that occurs in it
 AROUND = "[](){} \t\r\n"
 # What Python prints around the values, as in `[np.float32(0.1)]` and `array([0.1], dtype=float32)`.
 CALLS = r"\b(np\.\w+|array|tensor)\(|,\s*(dtype|device|shape|grad_fn|requires_grad)=.*|\)"
@@ -41,7 +41,7 @@ def _all_numbers(values: pa.Array) -> bool:
 
 
 def _separator(sample: pa.Array) -> str | None:
-    """Return what parts the values, if any cell is a list of numbers and could not be one number."""
+    """Return the separator of the values, if any cell is a list of numbers and could not be one number."""
     if not is_text(sample):
         return None
     cells = sample.cast(pa.large_string()).drop_null()
@@ -80,8 +80,7 @@ class _ListTable(Table):
 
     def __init__(self, table: Table, separators: dict[int, str]) -> None:
         self.path, self.names, self.rows, self.working_bytes = table.path, table.names, table.rows, table.working_bytes
-        self.decimal_comma, self.points_group = table.decimal_comma, table.points_group
-        self._table, self._separators = table, separators
+        self.layout, self._table, self._separators = table.layout, table, separators
 
     def place(self, row: int) -> str:
         return self._table.place(row)

@@ -21,7 +21,7 @@ TEXT_COPIES = 4  # as it is decoded, in a buffer that doubles, and then converte
 def _batch_rows(file: pq.ParquetFile, groups: range, names: list[str], rows: int) -> Iterator[int]:
     """Yield for each row group how many rows take no more memory than `rows` with short cells would.
 
-    The stored size tells the length of distinct text, and the first rows that of text which a dictionary has folded.
+    The stored size shows how long text is, unless a dictionary holds it only once; so the first rows are measured too.
     """
     columns = map(file.schema.column, range(file.metadata.num_columns))
     texts = {

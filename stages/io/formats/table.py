@@ -1,4 +1,4 @@
-"""What every input with rows and columns offers: its columns by name, and batches of them as Arrow arrays."""
+"""The interface of a table in a file: its columns by name, and batches of them as Arrow arrays."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,14 +15,14 @@ BYTES_PER_CELL = 96  # a cell of a batch, and the copies made while converting i
 HEAD_CELLS, HEAD_BYTES = 1 << 14, 2 << 20
 
 Batch = tuple[int, list[pa.Array]]  # the number of its first row, and the columns asked for
-Part = tuple[int, int]
+Part = tuple[int, int]  # a range of rows, row groups or files
 
 pa.array(np.zeros(1))  # Arrow imports pandas, if installed, at its first conversion; let that precede the budget
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What a reader knows of a table before it looks."""
+    """What the caller expects of a table. It helps to find the header of a text file."""
 
     id_columns: int  # how many of the first columns hold ids; with none, a row of empty cells is a row
     is_header: Callable[[list[str]], bool] = lambda cells: False
@@ -32,9 +32,9 @@ class Promise(NamedTuple):
     """How many rows a table has, as stated above them or in another file."""
 
     rows: int
-    origin: str  # who says so
+    origin: str  # where it is stated, in words for an error
     or_more: bool = False
-    other: int | None = None  # a count that it could mean instead
+    other: int | None = None  # a second count that is accepted too
 
     def check(self, path: Path, found: int) -> None:
         counts = (count for count in (self.rows, self.other) if count is not None)
@@ -44,22 +44,37 @@ class Promise(NamedTuple):
             )
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What the first lines of a text file show."""
+
+    delimiter: str
+    names: list[str]
+    skip: int  # lines above the first row, the header included
+    header_line: int = 0
+    header_is_guess: bool = False  # the first row holds no known name, and was taken for a header all the same
+    header_is_doubtful: bool = False  # it is a guess, and the rows below it look no different
+    header_could_be_a_row: bool = False  # so a later row like it is data, and no repeat of the header
+    starts_counting: bool = False  # the first row is `0,1,2`, and was taken for data though it could be a header
+    all_marked_are_comments: bool = False  # the ids are numbers, so `#7` is no id
+    shows_decimal_commas: bool = False  # so a point may mark thousands
+    row_bytes: int = 16
+
+    @property
+    def allows_decimal_commas(self) -> bool:
+        return self.delimiter == ";"
+
+
 class Table:
     path: Path
     names: list[str]  # one for each column; empty where the file gives none
     rows: int  # a guess, unless `counted`
     counted = True
-    promised: Promise | None = None  # text is held to it whenever it is read to its end
-    working_bytes = 0  # what a reader holds, however few rows it asks for
-    reordered = False  # the file does not keep its columns in the order that its writer saw
+    promised: Promise | None = None  # a text table checks its count of rows against it, once read to its end
+    working_bytes = 0  # the memory that reading takes, however small the batches are
+    reordered = False  # pandas moved a named index behind the other columns
     typed = True  # False where every cell is text, which may spell a number
-    decimal_comma = False  # a comma in a number is its decimal mark
-    points_group = False  # and the table uses it, so a point may mark thousands
-    header_is_guess = False  # the first row holds no known name, and was taken for a header all the same
-    header_is_doubtful = False  # and the rows below it look no different
-    header_could_be_a_row = False  # so a row like it is data
-    starts_counting = False  # the first row is `0,1,2`, and was taken for data though it could be a header
-    delimiter = ""  # of text
+    layout = Layout("", [], 0)  # of text; in any other format, it says nothing
 
     def parts(self, count: int) -> list[Part | None]:
         """Cut the table, in order, into at most `count` parts that can be read side by side."""
@@ -70,7 +85,7 @@ class Table:
         raise NotImplementedError
 
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
-        """Yield columns of one type as one array, which is quicker to work on than thousands."""
+        """Yield each batch with its columns joined in one array, which is faster to convert than thousands."""
         return ((first, pa.concat_arrays(cells)) for first, cells in self.batches(columns, rows))
 
     def read(self, columns: Sequence[int], room: int, part: Part | None = None) -> Iterator[Batch]:
@@ -95,8 +110,12 @@ class Table:
         """Count the rows, up to `most`."""
         return min(self.rows, most)
 
+    def count_all(self, room: int) -> int:
+        """Count the rows by reading them."""
+        return sum(len(cells) for _, (cells,) in self.read([0], room))
+
     def place(self, row: int) -> str:
-        """Word where a row is, for an error."""
+        """Say where a row is, for an error."""
         return f"{self.path}, row {row} (from 0)"
 
     def remarks(self) -> list[str]:

@@ -16,7 +16,7 @@ import zarr
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ceil_div, ranges
-from outcrop.stages.io.formats.array import Array, check_plain
+from outcrop.stages.io.formats.array import Array, check_readable
 from outcrop.stages.io.formats.file_keys import zarr_files
 
 CHUNK_COPIES = 3  # as stored, as decoded, and the part that was asked for
@@ -67,7 +67,7 @@ class ZarrArray(Array):
         codecs = {key: value for key, value in stored.metadata.to_dict().items() if key != "attributes"}
         if "pickle" in json.dumps(codecs, default=repr).lower():
             raise InputError(f"{path} is stored with the pickle codec, which can run code. Save it with another.")
-        check_plain(path, stored.shape, stored.dtype)
+        check_readable(path, stored.shape, stored.dtype)
         working = CHUNK_COPIES * math.prod(stored.chunks) * stored.dtype.itemsize
         return cls(path, stored.shape, stored.dtype, stored.chunks, working, _describe_absent(path, stored))
 

@@ -27,7 +27,7 @@ def _open(file: File, index: Index) -> tuple[Table, int]:
     table = open_table(file, ID_LIST)
     if not (table.typed or file.delimiter or table.row_numbers()) and len(table.names) > 1 and table.find("id") is None:
         table = open_table(file := file.model_copy(update={"delimiter": ","}), ID_LIST)  # ids may have spaces in them
-    if table.header_is_guess and index.find(pa.array(table.names[:1], pa.large_string()))[0] >= 0:
+    if table.layout.header_is_guess and index.find(pa.array(table.names[:1], pa.large_string()))[0] >= 0:
         table = open_table(file.model_copy(update={"header": False}), ID_LIST)
     if (named := table.find("id")) is not None:
         return table, named
@@ -39,7 +39,7 @@ def _open(file: File, index: Index) -> tuple[Table, int]:
 def listed_rows(file: File, index: Index, room: int) -> Iterator[np.ndarray]:
     """Yield the ingest rows of a file's ids, in its order."""
     table, column = _open(file, index)
-    if table.header_is_guess:
+    if table.layout.header_is_guess:
         note(f"{table.path.name}: {table.describe(column)} is no node, and was taken for a header")
     mask = InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
     count, only_flags = 0, True

@@ -27,7 +27,7 @@ class NodeSet:
     origin: str  # completes "the nodes are ..."
     first: int = 0
     kind: str = "int64"  # one of `ID_TYPES`
-    by_rows: bool = False  # only the rows of arrays say what the nodes are
+    by_rows: bool = False  # no file lists the nodes: there is one for each row of the features or labels
     content: str = ""  # a hash of the ids
     offsets: DiskArray | None = None
     data: DiskArray | None = None
@@ -77,7 +77,7 @@ class NodeSet:
 
 
 class Index:
-    """A node set in memory. It holds `index_bytes`."""
+    """A node set loaded for looking up ids. It takes `NodeSet.index_bytes` of memory."""
 
     def __init__(self, nodes: NodeSet) -> None:
         self.nodes = nodes

@@ -27,17 +27,17 @@ def rounded(texts: pa.Array) -> np.ndarray:
 
 def as_integers(ids: pa.Array) -> pa.Array | None:
     """Return int64, if every id is a whole number that has all its digits."""
-    if (plain := ids_as(ids, "int64")) is not None or not is_text(ids):
-        return plain
+    if (whole := ids_as(ids, "int64")) is not None or not is_text(ids):
+        return whole
     if pc.match_substring(ids, ",").true_count:  # a decimal comma; `1,000` stays as it is
         ids = pc.replace_substring_regex(ids, r",(0{1,2}|\d+[eE].*)$", r".\1")
     floats = pc.match_substring_regex(ids, FLOAT)
-    if not floats.true_count or (plain := ids_as(pc.if_else(floats, pa.scalar("0", ids.type), ids), "int64")) is None:
+    if not floats.true_count or (whole := ids_as(pc.if_else(floats, pa.scalar("0", ids.type), ids), "int64")) is None:
         return None
     values = (spelt := ids.filter(floats)).cast(pa.float64()).to_numpy()
     if rounded(spelt).any() or (values % 1).any():
         return None
-    return pc.replace_with_mask(plain, floats, pa.array(values.astype(np.int64)))
+    return pc.replace_with_mask(whole, floats, pa.array(values.astype(np.int64)))
 
 
 def end_in_zeros(ids: np.ndarray) -> bool:

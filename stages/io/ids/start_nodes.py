@@ -1,4 +1,4 @@
-"""The node that each instance starts from. Instance i × repeats + r is the r-th from the i-th start."""
+"""Where each walk, sample or search (an instance) starts. Instance i × repeats + r is repeat r from start i."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -11,12 +11,12 @@ from outcrop.stages.io.text.lines import NUMBER, all_numbers
 Rows = list[list[str]]
 Verdict = Literal["header", "data", "either"]
 
-ENOUGH_ROWS = 8  # for what all of them have in common to mean something
+ENOUGH_ROWS = 8  # fewer rows than this may have a pattern by chance
 MANY_IDS = 1000  # so many that a shuffled list is unlikely to start with 0
 
 
-def counts(cells: list[str]) -> bool:
-    """Tell the row `0,1,2`, which pandas writes above columns that have no names."""
+def is_counting_row(cells: list[str]) -> bool:
+    """Tell whether a row is `0,1,2`, which pandas writes above columns that have no names."""
     return cells == list(map(str, range(len(cells))))
 
 
@@ -76,7 +76,7 @@ def looks_like_data(first: list[str], below: Rows, ids: int) -> bool:
     shapes = Counter(re.sub(r"\d+", "0", cell) for column in columns[:ids] for cell in column)
     alike = all(re.search(r"\d", cell) and 4 * shapes[re.sub(r"\d+", "0", cell)] > len(others) for cell in first[:ids])
     numbers = list(filter(NUMBER.fullmatch, first))
-    return alike or bool(numbers and not (len(numbers) > 2 and counts(numbers)))
+    return alike or bool(numbers and not (len(numbers) > 2 and is_counting_row(numbers)))
 
 
 def could_be_a_row(names: list[str], below: Rows, ids: int) -> bool:
@@ -89,5 +89,5 @@ def could_be_a_row(names: list[str], below: Rows, ids: int) -> bool:
 
 
 def is_count_line(first: list[str], below: Rows) -> bool:
-    """Tell the counts of rows and of values that word2vec and node2vec write above each id and its values."""
+    """Tell whether `first` holds the counts of rows and of values, which word2vec and node2vec write on top."""
     return len(first) == 2 and all(map(_whole, first)) and {len(row) for row in below} == {int(first[1]) + 1} != {2}

@@ -8,22 +8,16 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.formats.table import Expected, Layout
+from outcrop.stages.io.text import headers
 from outcrop.stages.io.text.delimiters import find_delimiter
-from outcrop.stages.io.text.headers import (
-    could_be_a_row,
-    counts,
-    is_count_line,
-    judge_counting_row,
-    looks_like_data,
-)
 from outcrop.stages.io.text.lines import (
     BLANKS,
     COMMENT,
@@ -40,21 +34,6 @@ from outcrop.stages.io.text.quotes import Quoting
 
 HEAD_LINES, HEAD_BYTES = 200, MIB
 IMPLIED = {"tsv": "\t", "whitespace": BLANKS}
-
-
-@dataclass(frozen=True)
-class Layout:
-    delimiter: str
-    names: list[str]
-    skip: int  # lines above the first row, the header included
-    header_line: int = 0
-    guess: bool = False  # as in `Table`
-    doubtful: bool = False
-    counting: bool = False
-    header_could_be_a_row: bool = False
-    all_marked_are_comments: bool = False
-    decimal_commas: bool = False  # some were seen
-    row_bytes: int = 16
 
 
 def read_head(path: Path, skip: int = 0) -> list[Line]:
@@ -120,7 +99,7 @@ def _named_header(rows: list[Row], expected: Expected) -> Row | None:
 
 def _counting_header(path: Path, rows: list[Row], file: File, ids: int) -> tuple[Row | None, bool]:
     """Return the row `0,1,2` if it is the header, and whether the rest of a list of edges has to tell."""
-    verdict = judge_counting_row(rows[0].cells, [row.cells for row in rows[1:]], ids)
+    verdict = headers.judge_counting_row(rows[0].cells, [row.cells for row in rows[1:]], ids)
     cause = f"{path}, line {rows[0].line}: this row {{}} the header that pandas writes above columns with no names."
     if file.header is False:
         if verdict == "header" and not ids and file.skip is None:
@@ -147,14 +126,14 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         rows = [row for row in rows if row.line > header.line]
     elif file.skip is None and ids:
         rows = _below_titles(path, rows, ids)
-        if ids == 1 and is_count_line(rows[0].cells, [row.cells for row in rows[1:]]):
+        if ids == 1 and headers.is_count_line(rows[0].cells, [row.cells for row in rows[1:]]):
             del rows[0]
     guess = counting = False
-    if not header and counts(rows[0].cells) and rows[0].line == head[0][0] and not file.header:
+    if not header and headers.is_counting_row(rows[0].cells) and rows[0].line == head[0][0] and not file.header:
         header, counting = _counting_header(path, rows, file, ids)
         rows = rows[1:] if header else rows
     elif not header and file.header is not False:
-        is_data = looks_like_data(rows[0].cells, [row.cells for row in rows[1:]], ids)
+        is_data = headers.looks_like_data(rows[0].cells, [row.cells for row in rows[1:]], ids)
         commented = _commented_header(path, head, rows[0], delimiter)
         if commented and (expected.is_header(commented.cells) or (file.header and is_data)):
             header = commented
@@ -169,12 +148,12 @@ def find_layout(path: Path, file: File, expected: Expected) -> Layout | None:
         names,
         skip=header.last_line if header else rows[0].line - 1,
         header_line=header.line if header else 0,
-        guess=guess,
-        doubtful=guess and not (rows and any(map(all_numbers, zip(*(row.cells for row in rows), strict=False)))),
-        counting=counting,
-        header_could_be_a_row=bool(header) and could_be_a_row(names, [row.cells for row in rows], ids),
+        header_is_guess=guess,
+        header_is_doubtful=guess and not any(map(all_numbers, zip(*(row.cells for row in rows), strict=False))),
+        starts_counting=counting,
+        header_could_be_a_row=bool(header) and headers.could_be_a_row(names, [row.cells for row in rows], ids),
         all_marked_are_comments=numeric and delimiter in (BLANKS, "\t"),
-        decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
+        shows_decimal_commas=any("," in cell and NUMBER.fullmatch(cell) for row in rows for cell in row.cells),
         row_bytes=_row_bytes(head, rows),
     )
 
@@ -192,7 +171,7 @@ def continue_layout(path: Path, first: Layout, expected: Expected) -> Layout:
     for row in _rows(path, read_head(path), first.delimiter)[:MOST_TITLES]:
         spelt = {name.lower(): name for name in first.names}
         same = any(first.names) and sorted(cell.lower() for cell in row.cells) == wanted
-        if first.counting and counts(row.cells):
+        if first.starts_counting and headers.is_counting_row(row.cells):
             raise InputError(
                 f"{path}, line {row.line}: an earlier file starts with this row too, so it could be the header that "
                 "pandas writes above columns with no names. Set `header` to true or false."

@@ -15,30 +15,27 @@ from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.pipeline.base.threads import Threads
 from outcrop.stages.io.formats.cells import cell_bytes
-from outcrop.stages.io.formats.table import Batch, Part, Table
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.io.formats.table import Batch, Expected, Layout, Part, Table
 from outcrop.stages.io.text.delimiters import DELIMITERS
-from outcrop.stages.io.text.layout import Layout
+from outcrop.stages.io.text.layout import continue_layout, find_layout
 from outcrop.stages.io.text.lines import COMMENT, COMPRESSIONS, Block, not_utf8, read_blocks, read_lines
 from outcrop.stages.io.text.parser import Row, Rows, read_rows
 from outcrop.stages.io.text.quotes import Quoting
 
 BLOCK_BYTES = 128 * KIB
+CELLS_PER_BLOCK = 1 << 16  # a caller that has room for more gets larger blocks, which parse faster
 USUAL_COMPRESSION = 3
 MOST_LINES_NAMED = 5
 
 
 class TextTable(Table):
-    """With `keep_empty`, a row of empty cells is a row."""
+    """With `keep_empty`, a row of empty cells counts as a row, as it must where rows have no ids."""
 
     typed = counted = False
 
     def __init__(self, path: Path, layout: Layout, keep_empty: bool, quoting: Quoting | None = None) -> None:
         self.path, self.names, self.layout = path, layout.names, layout
-        self.header_is_guess, self.header_is_doubtful = layout.guess, layout.doubtful
-        self.starts_counting, self.delimiter = layout.counting, layout.delimiter
-        self.header_could_be_a_row = layout.header_could_be_a_row
-        self.decimal_comma = layout.delimiter == ";"
-        self.points_group = self.decimal_comma and layout.decimal_commas
         size = path.stat().st_size * (USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
         self.rows = size // layout.row_bytes
         self._keep_empty, self._quoting = keep_empty, quoting or Quoting(layout.delimiter, files=[path])
@@ -53,9 +50,9 @@ class TextTable(Table):
                 yield first + low, [cells[start + low : start + high] for start in range(0, len(cells), count)]
 
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
-        """A block of the file may have more than `rows`."""
+        """Yield a block of the file at a time, though it may have more rows than `rows`."""
         first = 0
-        for block in self._rows(BLOCK_BYTES * (2 if rows * len(columns) > 1 << 16 else 1)):
+        for block in self._rows(BLOCK_BYTES * min(4, 1 + rows * len(columns) // CELLS_PER_BLOCK)):
             yield first, block.columns(columns)
             first += len(block.lines)
         for what, lines in self._noted.items():
@@ -141,3 +138,14 @@ class TextTable(Table):
     def _remark(self, what: str, lines: list[int]) -> str:
         more = " and more" * (len(lines) > MOST_LINES_NAMED)
         return f"{self.path.name}: {what} on line(s) {', '.join(map(str, lines[:MOST_LINES_NAMED]))}{more}"
+
+
+def open_text(file: File, expected: Expected) -> list[TextTable]:
+    """Return a table for each file. All have the first one's layout, and spell quotes alike."""
+    paths, tables, quoting = file.files(), list[TextTable](), None
+    for path in paths:
+        layout = continue_layout(path, tables[0].layout, expected) if tables else find_layout(path, file, expected)
+        if layout:
+            quoting = quoting or Quoting(layout.delimiter, files=paths)
+            tables.append(TextTable(path, layout, not expected.id_columns, quoting))
+    return tables

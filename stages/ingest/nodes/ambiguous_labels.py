@@ -11,7 +11,7 @@ import numpy as np
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.nodes.classes import MISSING_WORDS, NUMBER
 
-# Each could mark a missing label, and is a class beside one of these.
+# Each word could mark a missing label. It is taken for a class if another label matches its pattern.
 PERHAPS_MISSING = {
     "NA": r"eu|asia|apac|emea|latam",
     "None": r"mild|moderate|severe|low|medium|high|minor|major|light|heavy|some|partial|full|weak|strong|all",
@@ -25,7 +25,7 @@ AS_TYPED = "`unlabelled: []` takes every label as it is typed."
 
 
 def _stray_numbers(lowest: float, highest: float, sentinels: Iterable[float]) -> Iterator[str]:
-    """Word the doubt about a number such as 255 or -999 that lies far outside the other labels."""
+    """Yield a message for each number such as 255 or -999 that lies far outside the other labels."""
     for value in sorted(sentinels):
         if lowest < highest and abs(value) >= FAR * max(abs(lowest), abs(highest)):
             yield (
@@ -79,8 +79,8 @@ def _joined(labels: list[str]) -> Iterator[str]:
 def _twins(labels: list[str]) -> Iterator[str]:
     first: dict[str, str] = {}
     for label in labels:
-        plain = unicodedata.normalize("NFKC", label).rstrip(". ")
-        if (other := first.setdefault(plain.casefold() if len(plain) > 2 else plain, label)) != label:
+        folded = unicodedata.normalize("NFKC", label).rstrip(". ")
+        if (other := first.setdefault(folded.casefold() if len(folded) > 2 else folded, label)) != label:
             yield f"the labels {other!a} and {label!a} look alike, and would be two classes. Spell them alike."
 
 
@@ -93,7 +93,7 @@ def doubts(classes: list[Any]) -> Iterator[str]:
 
 
 def lone_class(classes: list[Any], left_out: list[Any]) -> Iterator[str]:
-    """Word the doubt about a label such as `missing`, where it has only one opposite."""
+    """Yield a message if a word such as `missing` was left out, and only one class remains."""
     words = [text for text in map(str, left_out) if text.isalpha() and text.lower() in MISSING_WORDS]
     if len(classes) == 1 and isinstance(classes[0], str) and words:
         yield _unlabelled(words[0], f"could be the other class beside {classes[0]!r}")
