@@ -73,7 +73,7 @@ def test_row_wise_kernels(device, width, dropout, relu, count):
 @settings(max_examples=25)
 @given(WIDTHS, st.integers(1, 5), st.booleans(), st.booleans(), st.sampled_from([0, 0.5]), st.sampled_from([2, 9, 200]))
 def test_attention_and_maximum_in_pieces(device, width, heads, slopes, transposed, dropout, count):
-    checks.check_attention(device, Attention(heads, heads * width, slopes, transposed, dropout), count)
+    checks.check_attention(device, Attention(heads, heads * width, slopes, transposed), dropout, count)
     checks.check_maximum(device, width, count)
 
 
@@ -85,9 +85,9 @@ def test_codes_decode_and_aggregate(device, width, span, count, sliced):
 
 def test_a_hub_longer_than_the_queue_streams(device):
     """On a GPU it spans many chunks, each of which has a warp."""
-    checks.check_attention(device, Attention(2, 6, True, False, 0.5), 4500, spread=2)
-    checks.check_attention(device, Attention(2, 70, False, False, 0), 1200)
-    checks.check_attention(device, Attention(2, 70, True, True, 0.5), 1200)
+    checks.check_attention(device, Attention(2, 6, True, False), 0.5, 4500, spread=2)
+    checks.check_attention(device, Attention(2, 70, False, False), 0, 1200)
+    checks.check_attention(device, Attention(2, 70, True, True), 0.5, 1200)
     checks.check_maximum(device, 3, 4500)
 
 

@@ -118,7 +118,6 @@ class Attention:
     width: int  # of x, over all heads
     slopes: bool
     transposed: bool
-    dropout: float
 
     @property
     def sums_width(self) -> int:
@@ -217,15 +216,14 @@ class Device(Protocol):
         slab: Slab,
         attention: Attention,
         own: Tensor,
-        key: int,
-        names: Buffer,
+        dropout: Dropout,
         sums: Tensor,
         *,
         loops: bool,
     ) -> None:
         """Add a strip's edges to the sums, rescaling them when top rises. The slab is dense, and `own` holds b.
 
-        Loops in the tiles are left out; with `loops`, each node gets one. Masks come from `key` and both ends' `names`.
+        Loops in the tiles are left out; with `loops`, each node gets one. An edge's mask comes from both ends' names.
         """
 
     def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:
@@ -235,17 +233,9 @@ class Device(Protocol):
         """
 
     def activate(
-        self,
-        source: Tensor,
-        bias: Tensor | None,
-        relu: bool,
-        dropout: float,
-        key: int,
-        names: Buffer,
-        nodes: Buffer,
-        out: Tensor,
+        self, source: Tensor, bias: Tensor | None, relu: bool, dropout: Dropout, nodes: Buffer, out: Tensor
     ) -> None:
-        """out = dropout(relu(source + bias)), where row i draws its mask from `key` and `names[nodes[i]]` alone."""
+        """out = dropout(relu(source + bias))."""
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         """out = gradient × scale where the activation is not zero, and zero elsewhere."""

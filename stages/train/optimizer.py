@@ -1,10 +1,15 @@
 """torch's optimisers, through their functional forms: the classes import the compiler, at 80 MiB and two seconds."""
 
+from typing import Any
+
 import torch
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from outcrop.stages.runtime.program.workload import Weights
+
+SGD_DEFAULTS: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
+ADAM_DEFAULTS: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False}
 
 
 class Optimizer:
@@ -44,37 +49,11 @@ class Optimizer:
             norm = torch.nn.utils.get_total_norm(gradients)
             scale = (self._most_norm / (norm + 1e-6)).clamp(max=1)  # as in clip_grad_norm_
             torch._foreach_mul_(gradients, scale)
+        options: dict[str, Any] = {"lr": lr, "weight_decay": self._decay, "foreach": False, "fused": self._fused}
         if self._kind == "sgd":
-            sgd(
-                weights,
-                gradients,
-                [None] * len(weights),
-                foreach=False,
-                fused=self._fused,
-                lr=lr,
-                weight_decay=self._decay,
-                momentum=0,
-                dampening=0,
-                nesterov=False,
-                maximize=False,
-            )
+            sgd(weights, gradients, [None] * len(weights), **options, **SGD_DEFAULTS)
         else:
-            adam(
-                weights,
-                gradients,
-                self._moments[0],
-                self._moments[1],
-                [],
-                self._steps,
-                foreach=False,
-                fused=self._fused,
-                decoupled_weight_decay=self._kind == "adamw",
-                lr=lr,
-                weight_decay=self._decay,
-                beta1=0.9,
-                beta2=0.999,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-            )
+            first, second = self._moments
+            options["decoupled_weight_decay"] = self._kind == "adamw"
+            adam(weights, gradients, first, second, [], self._steps, **options, **ADAM_DEFAULTS)
         torch._foreach_zero_(gradients)

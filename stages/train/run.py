@@ -1,7 +1,6 @@
 """Run `train`: check the graph, start or resume, and store the weights."""
 
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -130,24 +129,15 @@ def _start(
     class_weights = None if balance is None else session.device.place(torch.from_numpy(balance))
     for program in model.setup():
         session.run(program.name, Run(state.weights))
-    score = partial(_score, session, objective, merged, tasks.scratch, room)
+
+    def score(split: str, weights: Weights) -> float | None:
+        if objective.fused_score:
+            return float(session.run(split, Run(weights)).total) / getattr(objective.graph, split)
+        scorer = Scorer(objective, tasks.scratch, room * 3 // 4 if merged else room)
+        receive: Receiver = scorer.add
+        if own := merged.get(split):
+            receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
+        session.run(split, Run(weights), {SCORED: receive})
+        return scorer.score()
+
     return Trainer(stage, model, objective, session, score, class_weights, merged.get("train"), context)
-
-
-def _score(
-    session: Session,
-    objective: Objective,
-    merged: dict[str, MergedNodes],
-    folder: Path,
-    room: int,
-    split: str,
-    weights: Weights,
-) -> float | None:
-    if objective.fused_score:
-        return float(session.run(split, Run(weights)).total) / getattr(objective.graph, split)
-    scorer = Scorer(objective, folder, room * 3 // 4 if merged else room)
-    receive: Receiver = scorer.add
-    if own := merged.get(split):
-        receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
-    session.run(split, Run(weights), {SCORED: receive})
-    return scorer.score()

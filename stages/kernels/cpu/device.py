@@ -189,8 +189,7 @@ class CpuKernels:
         slab: Slab,
         attention: Attention,
         own: Tensor,
-        key: int,
-        names: np.ndarray,
+        dropout: Dropout,
         sums: Tensor,
         *,
         loops: bool,
@@ -198,7 +197,7 @@ class CpuKernels:
         reductions.attend(
             *(*edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
             *(attention.width, attention.slopes, attention.transposed, own.numpy()),
-            *(attention.dropout, key, names, sums.numpy()),
+            *(dropout.rate, dropout.key, dropout.names, sums.numpy()),
         )
 
     def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:
@@ -208,18 +207,10 @@ class CpuKernels:
         )
 
     def activate(
-        self,
-        source: Tensor,
-        bias: Tensor | None,
-        relu: bool,
-        dropout: float,
-        key: int,
-        names: np.ndarray,
-        nodes: np.ndarray,
-        out: Tensor,
+        self, source: Tensor, bias: Tensor | None, relu: bool, dropout: Dropout, nodes: np.ndarray, out: Tensor
     ) -> None:
         shift = _NO_VALUES if bias is None else bias.numpy()
-        elementwise.activate(source.numpy(), shift, relu, dropout, key, names[nodes], out.numpy())
+        elementwise.activate(source.numpy(), shift, relu, dropout.rate, dropout.key, dropout.names[nodes], out.numpy())
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         elementwise.mask_gradient(gradient.numpy(), activation.numpy(), scale, out.numpy())

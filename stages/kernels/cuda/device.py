@@ -187,14 +187,13 @@ class Cuda(Launcher):
         slab: Slab,
         attention: Attention,
         own: Tensor,
-        key: int,
-        names: Tensor,
+        dropout: Dropout,
         sums: Tensor,
         *,
         loops: bool,
     ) -> None:
         shape = attention.heads, attention.width, attention.slopes, attention.transposed
-        masks = float(attention.dropout), key, names
+        masks = float(dropout.rate), dropout.key, dropout.names
         self._reduce("attend", strip, nodes, slab, loops, *shape, own, *masks, out=sums, across=attention.heads)
 
     def maximize(self, strip: Strip, nodes: Tensor, slab: Slab, own: Tensor | None, out: Tensor) -> None:
@@ -202,17 +201,10 @@ class Cuda(Launcher):
         self._reduce("maximize", strip, nodes, slab, width, own, out=out, across=ceil_div(width, WARP))
 
     def activate(
-        self,
-        source: Tensor,
-        bias: Tensor | None,
-        relu: bool,
-        dropout: float,
-        key: int,
-        names: Tensor,
-        nodes: Tensor,
-        out: Tensor,
+        self, source: Tensor, bias: Tensor | None, relu: bool, dropout: Dropout, nodes: Tensor, out: Tensor
     ) -> None:
-        self.launch("activate", len(out) * WARP, source, bias, relu, float(dropout), key, names, nodes, *out.shape, out)
+        masks = float(dropout.rate), dropout.key, dropout.names
+        self.launch("activate", len(out) * WARP, source, bias, relu, *masks, nodes, *out.shape, out)
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         self.launch("mask_gradient", len(out) * WARP, gradient, activation, float(scale), *out.shape, out)

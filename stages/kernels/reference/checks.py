@@ -174,7 +174,7 @@ def _in_two_parts(device: Device, x: np.ndarray) -> tuple[np.ndarray, Buffer, It
     return edges, device.list_nodes(rows_of(device, np.ones(count, bool))), calls()
 
 
-def check_attention(device: Device, attention: Attention, count: int = 150, spread: float = 40) -> None:
+def check_attention(device: Device, attention: Attention, dropout: float, count: int = 150, spread: float = 40) -> None:
     """Forward, scores are far enough apart to overflow a plain exponential."""
     rng, heads, back = np.random.default_rng(attention.width), attention.heads, attention.transposed
     x, names = rng.standard_normal((count, heads, attention.width // heads)), rng.permutation(count).astype(np.int32)
@@ -182,7 +182,8 @@ def check_attention(device: Device, attention: Attention, count: int = 150, spre
     edges, nodes, calls = _in_two_parts(device, np.hstack([x.reshape(count, -1), a, *[top, d] * back]))
     sums = _place(device, np.hstack([np.zeros((count, attention.sums_width - heads)), np.full(b.shape, -np.inf)]))
     for strip, slab, first in calls:
-        device.attend(strip, nodes, slab, attention, _place(device, b), 7, device.put(names), sums, loops=first)
+        masks = Dropout(dropout, 7, device.put(names))
+        device.attend(strip, nodes, slab, attention, _place(device, b), masks, sums, loops=first)
 
     rows, sources = np.nonzero(edges | np.eye(count, dtype=bool))
     starts, ends = np.searchsorted(rows, np.arange(count)), (names[sources], names[rows])
@@ -190,7 +191,7 @@ def check_attention(device: Device, attention: Attention, count: int = 150, spre
     scores = (a[sources] + b[rows]) * slope
     most = np.maximum.reduceat(scores, starts)
     weights = np.exp(scores - (top[sources] if back else most[rows]))
-    kept = weights * dropout_mask(attention.dropout, 7, edge_names(*ends[:: -1 if back else 1]), heads)
+    kept = weights * dropout_mask(dropout, 7, edge_names(*ends[:: -1 if back else 1]), heads)
     weights *= d[sources] if back else 1
     terms = [(each[..., None] * x[sources]).reshape(len(rows), -1) for each in (kept, kept * slope)]
     expected = np.add.reduceat(np.hstack([*terms[: 1 + attention.slopes], weights, weights * slope]), starts)
@@ -222,7 +223,7 @@ def check_activation(device: Device, width: int, dropout: float, relu: bool = Tr
     x[0, 0] = np.nan
     names, wanted = rng.integers(2**31, size=2 * count, dtype=np.int32), np.arange(2 * count) % 2 == 1
     out, nodes = _place(device, np.full(x.shape, 7)), device.list_nodes(rows_of(device, wanted))
-    device.activate(_place(device, x), _place(device, bias), relu, dropout, key, device.put(names), nodes, out)
+    device.activate(_place(device, x), _place(device, bias), relu, Dropout(dropout, key, device.put(names)), nodes, out)
     mask = dropout_mask(dropout, key, names[wanted], width)
     expected = np.where(mask, np.maximum(x + bias, 0 if relu else -np.inf) * mask, 0)
     _assert_close(out, expected, 0)
@@ -287,7 +288,7 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     "aggregation": [partial(check_aggregation, width=width, packed=False, low=4) for width in (7, 47, 16, 256)],
     "packed aggregation": [partial(check_aggregation, width=width, packed=True, column_bytes=4) for width in (21, 300)],
     "attention": [
-        partial(check_attention, attention=Attention(3, width, True, back, 0.3), count=count)
+        partial(check_attention, attention=Attention(3, width, True, back), dropout=0.3, count=count)
         for width, count in ((141, 150), (6, 900))
         for back in (False, True)
     ],

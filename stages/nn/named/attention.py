@@ -36,14 +36,15 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Attend(Reduce):
     attention: Attention
+    dropout: float
     stream: int  # of its masks
 
     def begin(self, out: Tensor) -> None:
         out.zero_()[:, -self.attention.heads :].fill_(-float("inf"))
 
     def add(self, block: Block, strip: Strip, slab: Slab, first: bool) -> None:
-        own, masks = block[self.inputs[1]], (block.random_key(self.stream), block.ingest_rows)
-        block.device.attend(strip, block.nodes, slab, self.attention, own, *masks, block[self.output], loops=first)
+        own, masks = block[self.inputs[1]], block.dropout(self.dropout, self.stream)
+        block.device.attend(strip, block.nodes, slab, self.attention, own, masks, block[self.output], loops=first)
 
 
 @dataclass(frozen=True)
@@ -134,8 +135,9 @@ class AttentionHop:
         block.add(name, products.diagonal(0, 0, 1).T[None])
 
     def _attend(self, scope: Scope, inputs: tuple[str, str], output: str, slopes: bool, transposed: bool) -> str:
-        attention = Attention(self.heads, self.width, slopes, transposed, self.dropout * scope.program.training)
-        op = Attend(inputs, output, attention, -scope.number, layer=str(scope.number), transposed=transposed)
+        attention = Attention(self.heads, self.width, slopes, transposed)
+        masks = self.dropout * scope.program.training, -scope.number
+        op = Attend(inputs, output, attention, *masks, layer=str(scope.number), transposed=transposed)
         return scope.add(op, attention.sums_width, transposed)
 
     def _projected(self, scope: Scope, source: str, output: str) -> str:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import MessagePassing
 
 from outcrop.stages.kernels.cpu.halos import name_edges
+from outcrop.stages.kernels.device import Dropout
 from outcrop.stages.nn.core import batch_norm
 from outcrop.stages.runtime.program.block import Block
 
@@ -117,7 +118,7 @@ class Rows(TorchFunctionMode):
         def drop(x: Tensor) -> Tensor:
             out = x.new_empty(x.shape)
             flat = x.detach().contiguous().view(len(x), -1)
-            device.activate(flat, None, False, p, key, names, nodes, out.view(flat.shape))
+            device.activate(flat, None, False, Dropout(p, key, names), nodes, out.view(flat.shape))
             return out
 
         return _Dropped.apply(input, drop)

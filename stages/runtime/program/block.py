@@ -79,8 +79,8 @@ class Block(dict[str | None, Tensor]):
         self._begun: dict[str, Tensor] = {}
         self._in_turn: list[Callable[[], None]] = []
 
-    def input_dropout(self, rate: float) -> Dropout:
-        return Dropout(rate, self.random_key(0) if rate else 0, self.ingest_rows)
+    def dropout(self, rate: float, layer: int) -> Dropout:
+        return Dropout(rate, self.random_key(layer) if rate else 0, self.ingest_rows)
 
     def _whole(self, name: str) -> Tensor:
         return (self._run.sums if name in self._run.sums else self._run.gradients)[name]

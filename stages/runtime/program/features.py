@@ -138,7 +138,7 @@ class SparseLinear(Op):
 
     def run(self, block: Block) -> None:
         rows, weight = block.sparse[self.inputs[0]], block.weights[self.weight].T
-        block.device.sparse_product(rows, block.nodes, block.input_dropout(self.dropout), weight, block[self.output])
+        block.device.sparse_product(rows, block.nodes, block.dropout(self.dropout, 0), weight, block[self.output])
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ class SparseGradient(Op):
         return Memory(deferred=self.inputs[:1])
 
     def run(self, block: Block) -> None:
-        rows, gradient, dropout = block.sparse[self.inputs[1]], block[self.inputs[0]], block.input_dropout(self.dropout)
+        rows, gradient, dropout = block.sparse[self.inputs[1]], block[self.inputs[0]], block.dropout(self.dropout, 0)
         add = partial(block.device.sparse_gradient, rows, block.nodes, dropout)
         block.add_in_turn(self.weight, gradient, lambda kept, whole: add(kept, whole.T))
 

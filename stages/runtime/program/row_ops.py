@@ -107,10 +107,8 @@ class Activate(Op):
 
     def run(self, block: Block) -> None:
         bias = block.weights[self.bias] if self.bias else None
-        source, key = block[self.inputs[0]], block.random_key(self.layer)
-        block.device.activate(
-            source, bias, self.relu, self.dropout, key, block.ingest_rows, block.nodes, block[self.output]
-        )
+        dropout = block.dropout(self.dropout, self.layer)
+        block.device.activate(block[self.inputs[0]], bias, self.relu, dropout, block.nodes, block[self.output])
 
 
 @dataclass(frozen=True)
