@@ -29,7 +29,7 @@ def ran(folder, *stages, force=(), **overrides):
 
 def test_a_second_run_reuses_all_and_loads_no_large_library(tmp_path, first):
     script = "import json, sys, outcrop.pipeline.cli.commands as cli\n"
-    script += "print(json.dumps([cli.running.run('recipe.yaml'), list(sys.modules)]))"
+    script += "print(json.dumps([cli.scheduler.run('recipe.yaml'), list(sys.modules)]))"
     second, modules = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path))
     for name, report in second.items():
         assert (report["status"], report["path"], report["metrics"]) == (
