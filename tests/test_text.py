@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import tracemalloc
 
 import pytest
 from graphs import TINY, arrays_of
@@ -228,7 +229,7 @@ def reference_table(text, delimiter, header):
 )
 def test_the_reader_agrees_with_the_standard_library(tmp_path, monkeypatch, text, delimiter, header, wide, block):
     monkeypatch.setattr("outcrop.stages.io.text.parser.MOST_PARSED_COLUMNS", 0 if wide else 32)
-    monkeypatch.setattr("outcrop.stages.io.text.text_table.BLOCK_BYTES", block)
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.LEAST_BLOCK", block)
     (path := tmp_path / "table").write_bytes((text := f"a{delimiter}b\n{text}\n").encode())
     table = TextTable(path, Layout(delimiter, ["a", "b"] if header else ["", ""], skip=int(header)), keep_empty=False)
 
@@ -252,7 +253,7 @@ def test_the_reader_agrees_with_the_standard_library(tmp_path, monkeypatch, text
     [(b"1,2,a,b", "4 cell"), (b'1,2,"a', "a quote opens"), (b"#\xe9,2,a", "this is not UTF-8"), (b",2,", "an id is")],
 )
 def test_an_error_gives_the_line_in_a_later_compressed_part(tmp_path, monkeypatch, end, row, cause):
-    monkeypatch.setattr("outcrop.stages.io.text.text_table.BLOCK_BYTES", 50)
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.MOST_BLOCK", 50)
     above = ("src,dst,note\n" + '1,2,"two\n# lines"\n\n# a,"b\n3,4,\n' * 60).replace("\n", end).encode()
     with pytest.raises(InputError, match=f"b.csv.gz, line 302: {cause}"):
         ingest(tmp_path, {"edges/a.csv.gz": gzip.compress(above), "edges/b.csv.gz": gzip.compress(above + row)})
@@ -270,3 +271,15 @@ def test_an_error_gives_the_line_in_a_later_compressed_part(tmp_path, monkeypatc
 def test_what_is_too_long_to_hold_is_refused(tmp_path, row, message):
     with pytest.raises(InputError, match=message):
         ingest(tmp_path, {"edges.csv": "src,dst\n" + "1,2\n" * 300 + row})
+
+
+@pytest.mark.parametrize("row", ["12,34,\n", ",\n", "\n", '1,"2\n3"\n'])
+def test_short_irregular_rows_are_read_within_the_room(tmp_path, row):
+    (path := tmp_path / "table").write_text(row * (300_000 // len(row)))
+    table = TextTable(path, Layout(",", ["", ""], skip=0), keep_empty=False)
+    tracemalloc.start()
+    try:
+        table.count_all(room := 6 << 20)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * room
+    finally:
+        tracemalloc.stop()

@@ -52,6 +52,6 @@ def is_written_as_ours(path: Path) -> bool:
 def _are_grouped_by_dst(lines: list[str]) -> bool:
     from outcrop.stages.io.text.parser import split_cells
 
-    rows = split_cells("".join(f"{line}\n" for line in lines).encode(), ",").tolist() if lines else []
+    rows = split_cells("".join(f"{line}\n" for line in lines).encode(), ",").each() if lines else []
     runs = [dst for dst, _ in groupby(row.cells[1:2] for row in rows)]
     return len(runs) == len(set(map(tuple, runs)))

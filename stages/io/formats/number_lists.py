@@ -65,10 +65,9 @@ def holds_number_lists(column: pa.Array) -> bool:
 def feature_array(source: Columns, rows: int) -> ColumnArray:
     """Return the columns side by side, with a list in a cell read as a list in Parquet is."""
     table, columns = source
-    _, sample = next(table.batches(columns, SAMPLE_ROWS), (0, []))
     separators = {
         column: separator
-        for column, cells in zip(columns, sample, strict=False)
+        for column, cells in zip(columns, table.head(columns, SAMPLE_ROWS), strict=True)
         if is_text(cells) and pc.match_substring_regex(cells.cast(pa.large_string()), r"[\[{;|, ]").true_count
         if (separator := _separator(cells))
     }

@@ -16,7 +16,7 @@ DELIMITERS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", BLANK
 
 def _cells(lines: list[str], delimiter: str) -> list[list[str]]:
     text = "\n".join(lines).replace("\t", " " if delimiter == BLANKS else "\t") + "\n"
-    return [row.cells for row in split_cells(text.encode(), delimiter).tolist()]
+    return [row.cells for row in split_cells(text.encode(), delimiter).each()]
 
 
 def find_delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:

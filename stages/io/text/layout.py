@@ -56,7 +56,7 @@ def _rows(path: Path, head: Sequence[Line], delimiter: str) -> list[Row]:
     text = "".join(text for _, text in head).encode()
     with suppress(InputError):  # the head may end inside a quote; reading will tell whether the file does
         for block, _ in read_rows(path, [(0, text)] if text else [], Quoting(delimiter, head)):
-            rows += [row._replace(line=numbers[row.line], last_line=numbers[row.last_line]) for row in block.tolist()]
+            rows += [row._replace(line=numbers[row.line], last_line=numbers[row.last_line]) for row in block.each()]
     return rows
 
 

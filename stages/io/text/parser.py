@@ -20,13 +20,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.sizes import MIB, format_bytes
+from outcrop.pipeline.base.sizes import MIB, format_bytes, ranges
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, COMMENT, CR, LF, MARKS, PADDING, Block, line_ends
 from outcrop.stages.io.text.quotes import Quoting
 
 MAX_CELL = MIB
 MOST_PARSED_COLUMNS = 32  # Arrow spends time and memory on each column of each block, so more are parsed as one
+MOST_PYTHON_CELLS = 4096  # at once
 REMARK = r'^([^"#%][^"]*?) +# [^"]*$'  # after the cells of a whitespace list
 QUOTE, SPACE = b'" '
 
@@ -66,12 +67,14 @@ class Rows(NamedTuple):
             return pa.concat_arrays([self.cells[at * self.step : (at + 1) * self.step] for at in columns])
         return self.cells.take(np.add.outer(np.multiply(columns, self.step), self.starts).reshape(-1))
 
-    def tolist(self) -> list[Row]:
-        columns = np.arange(self.widths.sum()) - (self.widths.cumsum() - self.widths).repeat(self.widths)
-        chosen = self.cells.take(self.starts.repeat(self.widths) + columns * self.step)
-        cells = iter(chosen.fill_null("").to_numpy(zero_copy_only=False))
-        rows = zip(*(each.tolist() for each in self[3:]), strict=True)
-        return [Row(line, last, marked, list(islice(cells, width))) for width, line, last, marked in rows]
+    def each(self) -> Iterator[Row]:
+        for low, high in ranges(0, len(self.lines), max(1, MOST_PYTHON_CELLS // int(self.widths.max(initial=1)))):
+            rows = self.select(slice(low, high))
+            columns = np.arange(rows.widths.sum()) - (rows.widths.cumsum() - rows.widths).repeat(rows.widths)
+            chosen = self.cells.take(rows.starts.repeat(rows.widths) + columns * self.step)
+            cells = iter(chosen.fill_null("").to_numpy(zero_copy_only=False))
+            for width, line, last, marked in zip(*(field.tolist() for field in rows[3:]), strict=True):
+                yield Row(line, last, marked, list(islice(cells, width)))
 
 
 @cache
@@ -198,7 +201,7 @@ def read_rows(
         first, text = first if unfinished else number, unfinished + block + b"\n" * (block[-1] not in (LF, CR))
         (rows, comments), unfinished = _split_block(first, text, quoting, width, comment), b""
         if len(text) > MAX_CELL and pc.greater(pc.utf8_length(rows.cells), MAX_CELL).true_count:
-            for at, row in enumerate(rows.tolist()):
+            for at, row in enumerate(rows.each()):
                 if max(map(len, row.cells)) > MAX_CELL:
                     yield rows.select(slice(at)), comments
                     raise InputError(

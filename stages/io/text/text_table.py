@@ -23,8 +23,7 @@ from outcrop.stages.io.text.lines import COMMENT, COMPRESSIONS, Block, not_utf8,
 from outcrop.stages.io.text.parser import Row, Rows, read_rows
 from outcrop.stages.io.text.quotes import Quoting
 
-BLOCK_BYTES = 128 * KIB
-CELLS_PER_BLOCK = 1 << 16  # a caller that has room for more gets larger blocks, which parse faster
+LEAST_BLOCK, MOST_BLOCK = 64 * KIB, 512 * KIB  # parsing one takes up to 50 times its size, if its lines are very short
 USUAL_COMPRESSION = 3
 MOST_LINES_NAMED = 5
 
@@ -52,7 +51,7 @@ class TextTable(Table):
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
         """Yield a block of the file at a time, though it may have more rows than `rows`."""
         first = 0
-        for block in self._rows(BLOCK_BYTES * min(4, 1 + rows * len(columns) // CELLS_PER_BLOCK)):
+        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, 2 * rows * len(columns)))):
             yield first, block.columns(columns)
             first += len(block.lines)
         for what, lines in self._noted.items():
@@ -81,7 +80,7 @@ class TextTable(Table):
             if unusual.any():
                 kept = np.ones(len(unusual), bool)
                 try:
-                    for at, row in zip(np.flatnonzero(unusual), rows.select(unusual).tolist(), strict=True):
+                    for at, row in zip(np.flatnonzero(unusual), rows.select(unusual).each(), strict=True):
                         kept[at] = self._is_row(row)
                 except InputError as error:
                     kept[at:], fault = False, error
@@ -121,7 +120,7 @@ class TextTable(Table):
             lines[:] = sorted({*lines, line})[: MOST_LINES_NAMED + 1]
 
     def _lines(self) -> Iterator[int]:
-        return (line for rows in self._rows(BLOCK_BYTES) for line in rows.lines.tolist())
+        return (line for rows in self._rows(LEAST_BLOCK) for line in rows.lines.tolist())
 
     def count(self, most: int) -> int:
         return sum(1 for _ in islice(self._lines(), most))
