@@ -98,7 +98,7 @@ def test_the_vector_loops_on_other_cpus(tmp_path, features):
         pytest.skip("this CPU has no AVX2")
     script = """
 import numpy as np
-from outcrop.stages.kernels.cpu import records, thinned
+from outcrop.stages.kernels.cpu import records, sparse_activations
 block = np.float32(np.arange(70 * 189).reshape(70, 189) % 5 // 3 * np.arange(189))
 for half in (False, True):
     buffer, out = np.zeros(1 << 16, np.uint8), np.empty_like(block)
@@ -106,7 +106,7 @@ for half in (False, True):
     records.unpack(buffer, np.arange(70), out, 0, 189, half)
     assert (out == block).all()
 dense, weight = np.float32(block[::-1] % 7), np.float32(np.arange(189**2).reshape(189, 189) % 4)
-thinned.cross(block, dense, total := 0 * weight, weight, passed := 0 * block)
+sparse_activations.cross(block, dense, total := 0 * weight, weight, passed := 0 * block)
 print((total == block.T @ dense).all() and (passed == dense @ weight.T * (block != 0)).all())
 """
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -63,10 +63,11 @@ def reversed_edges(patch):
 
 
 def degrees_within_a_partition(patch):
-    def add_degrees(spans, narrow, wide, counts, values, first, own, apart, degrees, loops, add=nodes.add_degrees):
+    def add_degrees(edges, own, apart, degrees, loops, add=nodes.add_degrees):
+        spans, narrow, wide, counts, values, first = edges
         inside = np.isin(first + (wide if len(wide) else narrow), own)
         values = np.float32(inside * (values if len(values) else 1))
-        add(spans, narrow, wide, counts, values, first, own, apart, degrees, loops)
+        add((spans, narrow, wide, counts, values, first), own, apart, degrees, loops)
 
     patch(nodes, "add_degrees", add_degrees)
 

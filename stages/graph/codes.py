@@ -6,7 +6,6 @@ float16 that they are applied to; so any range of values fits, and a constant co
 """
 
 from base64 import b64decode, b64encode
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -18,7 +17,6 @@ from zarr.abc.codec import ArrayBytesCodec
 
 from outcrop.pipeline.base.files import read_json
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 
 
@@ -54,10 +52,10 @@ class ProductCodes(Codec):
         centre, scale = np.frombuffer(data, "<f4", 2 * width).reshape(2, width)
         return np.frombuffer(data, "<f2", offset=8 * width).reshape(ENTRIES, width) * scale + centre
 
-    def for_kernels(self, put: Callable[[np.ndarray], Any]) -> Codebook:
+    def entries_by_code(self) -> np.ndarray:
         width = self.entries.shape[1]
         padded = np.pad(self.entries, ((0, 0), (0, -width % self.span))).reshape(ENTRIES, -1, self.span)
-        return Codebook(put(padded.transpose(1, 0, 2).reshape(-1, ENTRIES * self.span).copy()), self.span, width)
+        return padded.transpose(1, 0, 2).reshape(-1, ENTRIES * self.span).copy()
 
     def encode(self, buf: Any) -> np.ndarray:
         width = self.entries.shape[1]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from outcrop.pipeline.memory.transfers import Buffer, Transfers
-    from outcrop.stages.graph.codebook import Codebook
+    from outcrop.stages.graph.codes import ProductCodes
     from outcrop.stages.graph.tiles import Strip
 
     Total = float | Tensor  # a number, which a GPU keeps as a float64 scalar so that the host need not wait for it
@@ -74,6 +74,24 @@ class Record:
     @property
     def half(self) -> bool:
         return self.form.endswith("bfloat16")
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """Turns codes into `width` columns. In a block or a slab, a row's codes pass for float32 values, eight to each."""
+
+    entries: Buffer  # (codes, 16 × span) float32: for each code, its entries side by side
+    span: int
+    width: int
+
+    @classmethod
+    def of(cls, codes: ProductCodes, device: Device) -> Codebook:
+        return cls(device.put(codes.entries_by_code()), codes.span, codes.entries.shape[1])
+
+    def part(self, low: int, high: int) -> tuple[int, Codebook]:
+        """Return the first column that the values [low, high) stand for, and their own codebook."""
+        first = 8 * low * self.span
+        return first, Codebook(self.entries[8 * low :], self.span, min(self.width, 8 * high * self.span) - first)
 
 
 @dataclass(frozen=True)

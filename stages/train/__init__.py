@@ -10,7 +10,6 @@ from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, mod
 
 from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole
 from outcrop.pipeline.base.sources import Source
-from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts, Finding, Stage
 from outcrop.pipeline.stage.report_content import Entry, Section
@@ -21,15 +20,7 @@ from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
 from outcrop.stages.nn.name_matches import match_features, match_labels
-from outcrop.stages.nn.objectives.objective import (
-    DEFAULT_METRICS,
-    ERRORS,
-    LEAST_SCORING_ROOM,
-    TARGET_BYTES_PER_NODE,
-    Metric,
-    Objective,
-    Task,
-)
+from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, ERRORS, Metric, Objective, Task
 from outcrop.stages.nn.programs import scoring_program, training_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
 from outcrop.stages.runtime.program.workload import Workload
@@ -147,27 +138,14 @@ class Train(Stage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
-        objective = self.objective(graph)
-        model = self.build(graph)
+        objective, model = self.objective(graph), self.build(graph)
         workload = self.workload(model, graph)
         estimate = replace(
             estimate_session(workload, graph, buffers, resources),
             facts=model.facts() | {"task": self.task},
             store_bytes=STORED_COPIES * workload.weight_bytes,
         )
-        if objective.fused_score and objective.fused_loss:
-            return estimate
-        held = 0 if graph.guessed else objective.ranking_bytes + objective.merged_bytes
-        least = max(
-            estimate.least_buffers + LEAST_SCORING_ROOM + held,
-            (0 if graph.guessed else graph.original_nodes * TARGET_BYTES_PER_NODE + objective.merged_bytes)
-            + LEAST_ROOM,
-        )
-        return replace(
-            estimate,
-            least_buffers=least,
-            buffers=min(buffers, estimate.buffers + objective.scoring_room(buffers) + held),
-        )
+        return objective.added_to(estimate, buffers)
 
     def load(self) -> Callable[..., Any]:
         from outcrop.stages.train.run import train

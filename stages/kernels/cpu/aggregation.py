@@ -10,7 +10,7 @@ from numba import boolean, float32, int64, uint8
 
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, column_at, prefetch
-from outcrop.stages.kernels.cpu.bcsr import EDGES
+from outcrop.stages.kernels.cpu.bcsr import EDGES, Edges
 from outcrop.stages.kernels.cpu.records import add_decoded, add_packed_rows, run_end
 from outcrop.stages.kernels.cpu.simd import add_dense, add_dense_half
 
@@ -57,19 +57,14 @@ def _drain_codes(
 
 
 @kernel(
-    *EDGES,
+    EDGES,
     *(given(int64), given(float32), given(float32), given(float32), boolean),
     *(given(int64), given(float32), given(uint8), int64, boolean, boolean),
     *(given(float32, 2), int64),
     *(float32[:, ::1], int64),
 )
 def aggregate(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
+    edges: Edges,
     nodes: np.ndarray,
     source_scale: np.ndarray,
     target_scale: np.ndarray,
@@ -86,6 +81,7 @@ def aggregate(
     block: np.ndarray,
     low: int,
 ) -> None:
+    spans, narrow, wide, counts, values, first_column = edges
     places = np.zeros(QUEUE + 1 + AHEAD, np.int64)
     weights, targets = np.zeros(QUEUE + 1, np.float32), np.zeros(QUEUE + 1, np.int64)
     out, one = block.reshape(block.size), np.float32(1)

@@ -15,24 +15,17 @@ from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.scratch import ScratchFile
 from outcrop.pipeline.memory.transfers import Transfers
-from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.features import densify
 from outcrop.stages.graph.tiles import Strip
-from outcrop.stages.kernels.cpu import (
-    aggregation,
-    elementwise,
-    records,
-    reductions,
-    sparse_activations,
-    sparse_features,
-)
+from outcrop.stages.kernels.cpu import aggregation, elementwise, records, reductions, sparse_activations
 from outcrop.stages.kernels.cpu.bcsr import edges_of
-from outcrop.stages.kernels.device import Attention, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.cpu.sparse_features import multiply_features
+from outcrop.stages.kernels.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 
 # Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
 MOST_DENSITY_ALONE, MOST_DENSITY_TOGETHER = 0.3, 0.4
-LEAST_THIN_ROWS, LEAST_THIN_COLUMNS = 256, 64
+LEAST_SPARSE_ROWS, LEAST_SPARSE_COLUMNS = 256, 64
 
 _NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
@@ -41,8 +34,8 @@ _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32
 def _is_sparse(block: Tensor, other: Tensor, most: float) -> bool:
     """Tell whether skipping its zeros is quicker than a dense product with `other`."""
     return (
-        len(block) >= LEAST_THIN_ROWS
-        and other.shape[1] >= LEAST_THIN_COLUMNS
+        len(block) >= LEAST_SPARSE_ROWS
+        and other.shape[1] >= LEAST_SPARSE_COLUMNS
         and sparse_activations.density(block.numpy()) <= most
     )
 
@@ -53,7 +46,7 @@ def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
 
 def _multiply(x: SparseRows, nodes: np.ndarray, dropout: Dropout, source: Tensor, out: Tensor, back: bool) -> None:
     rows = source.view(-1).numpy(), out.view(-1).numpy(), out.shape[1]
-    sparse_features.multiply(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
+    multiply_features(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
 
 
 def start_thread() -> None:
@@ -175,7 +168,7 @@ class CpuKernels:
         if not add:
             out[:, low : low + slab.width] = 0
         aggregation.aggregate(
-            *edges_of(strip, nodes),
+            edges_of(strip, nodes),
             *(nodes, scaling.source, scaling.target, scaling.loops, loops),
             *(slab.where, slab.memory.view(np.float32), slab.memory, slab.width, slab.packed, slab.half),
             *((slab.codebook.entries, slab.codebook.span) if slab.codebook else (_NO_ROWS, 0)),
@@ -195,16 +188,14 @@ class CpuKernels:
         loops: bool,
     ) -> None:
         reductions.attend(
-            *(*edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
+            *(edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
             *(attention.width, attention.slopes, attention.transposed, own.numpy()),
             *(dropout.rate, dropout.key, dropout.names, sums.numpy()),
         )
 
     def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         rows = slab.where, slab.memory.view(np.float32), slab.columns
-        reductions.maximize(
-            *edges_of(strip, nodes), nodes, *rows, _NO_ROWS if own is None else own.numpy(), out.numpy()
-        )
+        reductions.maximize(edges_of(strip, nodes), nodes, *rows, _NO_ROWS if own is None else own.numpy(), out.numpy())
 
     def activate(
         self, source: Tensor, bias: Tensor | None, relu: bool, dropout: Dropout, nodes: np.ndarray, out: Tensor

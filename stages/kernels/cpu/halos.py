@@ -6,39 +6,22 @@ from numba import boolean, float32, int32, int64
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import column_at
 from outcrop.stages.graph.jit.rng import edge_name
-from outcrop.stages.kernels.cpu.bcsr import EDGES
+from outcrop.stages.kernels.cpu.bcsr import EDGES, Edges
 
 
-@kernel(*EDGES, int64, boolean[::1])
-def mark_blocks(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
-    block_rows: int,
-    marks: np.ndarray,
-) -> None:
+@kernel(EDGES, int64, boolean[::1])
+def mark_blocks(edges: Edges, block_rows: int, marks: np.ndarray) -> None:
     """Mark each block that sends to these rows."""
+    spans, narrow, wide, _, _, first_column = edges
     for index in range(len(spans)):
         for edge in range(spans[index, 0], spans[index, 1]):
             marks[column_at(narrow, wide, first_column, edge) // block_rows] = True
 
 
-@kernel(*EDGES, int64[::1], int32[::1], float32[::1])
-def list_sources(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
-    ends: np.ndarray,
-    sources: np.ndarray,
-    weights: np.ndarray,
-) -> None:
+@kernel(EDGES, int64[::1], int32[::1], float32[::1])
+def list_sources(edges: Edges, ends: np.ndarray, sources: np.ndarray, weights: np.ndarray) -> None:
     """Append each row's sources at `sources[ends[row]]`, and its `weights` unless that is empty. Move `ends` on."""
+    spans, narrow, wide, _, values, first_column = edges
     for index in range(len(spans)):
         for edge in range(spans[index, 0], spans[index, 1]):
             sources[ends[index]] = column_at(narrow, wide, first_column, edge)

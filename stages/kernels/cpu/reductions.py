@@ -11,7 +11,7 @@ from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, column_at, prefetch
 from outcrop.stages.graph.jit.rng import draw32, draw64, edge_name
 from outcrop.stages.kernels.cpu.aggregation import QUEUE
-from outcrop.stages.kernels.cpu.bcsr import EDGES
+from outcrop.stages.kernels.cpu.bcsr import EDGES, Edges
 from outcrop.stages.kernels.cpu.records import run_end
 from outcrop.stages.kernels.cpu.simd import add_dense
 
@@ -21,14 +21,9 @@ MOST_WEIGHTS = 4096  # of each kind in the queue, over all heads
 PLACES, ROWS, SOURCES = range(3)  # the rows of a queue
 
 
-@kernel(*EDGES, given(int64), given(int64), boolean, boolean, int64[::1], int64[:, ::1])
+@kernel(EDGES, given(int64), given(int64), boolean, boolean, int64[::1], int64[:, ::1])
 def _enqueue(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
+    edges: Edges,
     nodes: np.ndarray,
     where: np.ndarray,
     drop_loops: bool,
@@ -37,6 +32,7 @@ def _enqueue(
     queue: np.ndarray,
 ) -> int:
     """Queue the next edges whose source is present. `state` is the row to go on from, and its next edge or -1."""
+    spans, narrow, wide, _, _, first_column = edges
     index, edge, count, last_edge = state[0], state[1], 0, len(narrow) + len(wide) - 1
     size = queue.shape[1] - 1 - AHEAD
     while index < len(nodes) and count < size:
@@ -119,16 +115,11 @@ def _raise_tops(queue: np.ndarray, count: int, width: int, weights: np.ndarray, 
 
 
 @kernel(
-    *(*EDGES, given(int64), given(int64), given(float32), boolean),
+    *(EDGES, given(int64), given(int64), given(float32), boolean),
     *(int64, boolean, boolean, given(float32, 2), float64, int64, given(int32), float32[:, ::1]),
 )
 def attend(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
+    edges: Edges,
     nodes: np.ndarray,
     where: np.ndarray,
     memory: np.ndarray,
@@ -149,7 +140,7 @@ def attend(
     places, luck, weights = queue[PLACES], np.zeros(size, np.uint64), np.zeros((heads, 4, size + LINE), np.float32)
     flat = weights.reshape(weights.size)
     while state[0] < len(nodes):
-        count = _enqueue(spans, narrow, wide, counts, values, first_column, nodes, where, True, loops, state, queue)
+        count = _enqueue(edges, nodes, where, True, loops, state, queue)
         for edge in range(count):
             row, far = np.uintp(queue[ROWS, edge]), (places[edge] >> 16) + width
             prefetch(memory, (places[edge + AHEAD] >> 16) + width)
@@ -181,14 +172,9 @@ def attend(
             low = high
 
 
-@kernel(*EDGES, given(int64), given(int64), given(float32), int64, given(float32, 2), float32[:, ::1])
+@kernel(EDGES, given(int64), given(int64), given(float32), int64, given(float32, 2), float32[:, ::1])
 def maximize(
-    spans: np.ndarray,
-    narrow: np.ndarray,
-    wide: np.ndarray,
-    counts: np.ndarray,
-    values: np.ndarray,
-    first_column: int,
+    edges: Edges,
     nodes: np.ndarray,
     where: np.ndarray,
     memory: np.ndarray,
@@ -199,9 +185,7 @@ def maximize(
     """`own` is empty in the forward pass."""
     state, queue, zero = np.array([0, -1]), np.zeros((3, QUEUE + 1 + AHEAD), np.int64), np.float32(0)
     while state[0] < len(nodes):
-        for edge in range(
-            _enqueue(spans, narrow, wide, counts, values, first_column, nodes, where, False, False, state, queue)
-        ):
+        for edge in range(_enqueue(edges, nodes, where, False, False, state, queue)):
             for word in range(0, columns + LINE - 1, LINE):
                 prefetch(memory, (queue[PLACES, edge + 4] >> 16) + word)
             row, source = queue[ROWS, edge], memory[queue[PLACES, edge] >> 16 :]

@@ -29,7 +29,7 @@ def _add(out: np.ndarray, scale: float, row: np.ndarray) -> None:
     fast=True,
     slices=True,
 )
-def multiply(
+def multiply_features(
     offsets: np.ndarray,
     first: int,
     columns: np.ndarray,

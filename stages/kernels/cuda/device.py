@@ -10,12 +10,11 @@ from torch import Tensor
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.gpu import Runtime
 from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cuda.kernel_source import THREADS, kernel_names, source
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields
 from outcrop.stages.kernels.cuda.row_lists import RowLists
-from outcrop.stages.kernels.device import Attention, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes
 
 SINGLE, QUAD, PACKED, CODES, HALVES, PACKED_HALVES = range(6)  # `Form` in aggregate.cu

@@ -18,7 +18,7 @@ from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.jit.rng import draw32, draw64, edge_name
 from outcrop.stages.graph.tiles import Strip
-from outcrop.stages.kernels.device import Attention, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.device import Attention, Codebook, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes
 from outcrop.stages.kernels.reference.inputs import rows_of, strips_of
 
@@ -130,7 +130,7 @@ def check_codes(device: Device, width: int, span: int, count: int = 300, first_w
     codec = ProductCodes.of(span, rng.standard_normal((ENTRIES, width), np.float32))
     codes = rng.integers(256, size=(count, code_bytes(width, span)), dtype=np.uint8)
     codes[0] = 255  # as a float32, a NaN
-    x, codebook, words = codec.decode(codes), codec.for_kernels(device.put), codes.shape[1] // 4
+    x, codebook, words = codec.decode(codes), Codebook.of(codec, device), codes.shape[1] // 4
     block, out = device.block(device.put(codes.reshape(-1)), count, words), _place(device, np.full(x.shape, np.nan))
     device.expand(block, codebook, out)
     _assert_close(out, x, 0)

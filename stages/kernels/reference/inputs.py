@@ -10,14 +10,14 @@ from outcrop.stages.graph.tiles import Index, Strip
 from outcrop.stages.kernels.device import Device, Rows
 
 
-def bits_and_rank(members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    padded = np.pad(members, (0, -len(members) % 64))
+def bits_and_rank(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    padded = np.pad(chosen, (0, -len(chosen) % 64))
     return np.packbits(padded, bitorder="little").view(np.uint64), np.cumsum([0, *padded])[:-1:64].astype(np.uint32)
 
 
-def rows_of(device: Device, members: np.ndarray, low: int = 0) -> Rows:
-    bits, rank = map(device.put, bits_and_rank(members[: 0 if members.all() else None]))
-    return Rows(bits, rank, int(members[:low].sum()), low, len(members), int(members[low:].sum()))
+def rows_of(device: Device, chosen: np.ndarray, low: int = 0) -> Rows:
+    bits, rank = map(device.put, bits_and_rank(chosen[: 0 if chosen.all() else None]))
+    return Rows(bits, rank, int(chosen[:low].sum()), low, len(chosen), int(chosen[low:].sum()))
 
 
 def strips_of(

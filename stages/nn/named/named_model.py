@@ -15,12 +15,7 @@ from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.named.attention import AttentionHop
 from outcrop.stages.nn.named.linear import MaxHop, NoHop, SumHop
 from outcrop.stages.nn.named.norms import BatchNorm, LayerNorm
-from outcrop.stages.nn.named.parts import (
-    Back,
-    Scope,
-    Weight,
-    activate,
-)
+from outcrop.stages.nn.named.parts import Back, Scope, Weight, activate
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import ALL, Program
 from outcrop.stages.runtime.program.row_ops import Add, Linear

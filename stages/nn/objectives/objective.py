@@ -6,11 +6,13 @@ the activation TARGETS: a class number, some numbers, or a bit for each label, 1
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.stage.protocol import Estimate
 from outcrop.stages.graph.facts import GraphFacts
 
 if TYPE_CHECKING:
@@ -72,6 +74,17 @@ class Objective:
         """In a graph of groups, each original node of a split has its group and its TARGETS in memory."""
         graph = self.graph
         return 4 * (1 + self.target_width) * (graph.train + graph.val + graph.test) * bool(graph.members)
+
+    def added_to(self, estimate: Estimate, buffers: int) -> Estimate:
+        """Add the memory for ordering the labels and for scoring."""
+        if self.fused_score and self.fused_loss:
+            return estimate
+        graph = self.graph
+        held = 0 if graph.guessed else self.ranking_bytes + self.merged_bytes
+        ordering = 0 if graph.guessed else graph.original_nodes * TARGET_BYTES_PER_NODE + self.merged_bytes
+        least = max(estimate.least_buffers + LEAST_SCORING_ROOM + held, ordering + LEAST_ROOM)
+        used = min(buffers, estimate.buffers + self.scoring_room(buffers) + held)
+        return replace(estimate, least_buffers=least, buffers=used)
 
     def check(self) -> None:
         """Refuse labels that do not suit the task."""

@@ -16,12 +16,7 @@ from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes
-from outcrop.stages.runtime.planner.block_sizes import (
-    Blocking,
-    kept_packed,
-    packable,
-    row_list_bytes,
-)
+from outcrop.stages.runtime.planner.block_sizes import Blocking, kept_packed, packable, row_list_bytes
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.op import INDEX_BYTES, ChunkMemory

@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.jit.rng import stream
-from outcrop.stages.kernels.device import Device, Dropout, Rows, SparseRows
+from outcrop.stages.kernels.device import Codebook, Device, Dropout, Rows, SparseRows
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 
 

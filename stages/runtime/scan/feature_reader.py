@@ -9,11 +9,10 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, read_whole
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.codebook import Codebook
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE
-from outcrop.stages.kernels.device import Device, Record, SparseRows
+from outcrop.stages.kernels.device import Codebook, Device, Record, SparseRows
 from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.scan.storage import Staging, Stored, Streamed
 
@@ -60,4 +59,4 @@ def open_features(graph: Result, given: DiskArray | None, everyone: Subset, devi
 
 
 def open_codebook(graph: Result, device: Device) -> Codebook | None:
-    return ProductCodes.stored(graph).for_kernels(device.put) if graph.facts.get("span") else None
+    return Codebook.of(ProductCodes.stored(graph), device) if graph.facts.get("span") else None

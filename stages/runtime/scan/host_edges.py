@@ -53,7 +53,7 @@ class HostEdges:
         for block in blocks:
             nodes = self._nodes.within(split, hops, block)
             for strip in self._strips(block, transposed):
-                halos.mark_blocks(*edges_of(strip, nodes), self._nodes.block_rows, marks)
+                halos.mark_blocks(edges_of(strip, nodes), self._nodes.block_rows, marks)
         return marks
 
     def batches(self, split: str | None, hops: int, most: int, weighted: bool) -> Iterator[Neighbours]:
@@ -82,7 +82,7 @@ class HostEdges:
         for piece in pieces:
             ends, first = offsets[first : first + len(piece)].copy(), first + len(piece)
             for strip in self._strips(int(piece[0]) // self._nodes.block_rows):
-                halos.list_sources(*edges_of(strip, piece), ends, sources, weights)
+                halos.list_sources(edges_of(strip, piece), ends, sources, weights)
         return Neighbours(nodes, offsets, sources, weights if weighted else None)
 
     def groups(

@@ -183,7 +183,7 @@ class Nodes:
             loops[low:high] = 0
         # As in PyG, a mean divides by the number of edges, whatever their weights.
         for strip in strips if self.counted or (weighted and norm != "mean") else map(Strip.unweighted, strips):
-            add_degrees(*edges_of(strip, nodes), nodes, gcn, degrees, loops)
+            add_degrees(edges_of(strip, nodes), nodes, gcn, degrees, loops)
         if gcn:
             loops[low:high] += 0 if lacking is None else lacking[low:high]
             degrees += loops[low:high]
@@ -209,4 +209,4 @@ class Nodes:
         frontiers = [(hops, (hops[low:high] == hop).nonzero()[0] + low) for hops in self.hops.values()]
         for strip in strips:
             for hops, nodes in frontiers:
-                reach_sources(*edges_of(strip, nodes), hop + 1, hops)
+                reach_sources(edges_of(strip, nodes), hop + 1, hops)
