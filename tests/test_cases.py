@@ -8,7 +8,7 @@ import pytest
 from graphs import arrays_of
 
 from outcrop.pipeline import InputError, run
-from outcrop.pipeline.cli.first_recipe import write_starter
+from outcrop.pipeline.cli.commands import write_starter
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
 
 CASES = Path(__file__).parent / "cases"

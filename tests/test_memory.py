@@ -16,7 +16,7 @@ from outcrop.pipeline.base.sizes import MIB, PAGE, ceil_div
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.disk import Spool, joined_batches, spill
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import ScratchFile
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 9 * PAGE)), max_size=60))

@@ -21,7 +21,7 @@ from vast import FAR, far_in, vast, write_at
 from outcrop.pipeline import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
-from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import ScratchFile
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tile_writer

@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_ring
 from outcrop.stages.runtime.scan.runner import Ring, StreamRunner, ThreadRunner
 

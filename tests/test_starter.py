@@ -8,8 +8,7 @@ from test_datasets import graphbolt, ogb
 from typer.testing import CliRunner
 
 from outcrop.pipeline import InputError, run
-from outcrop.pipeline.cli.commands import app
-from outcrop.pipeline.cli.first_recipe import write_starter
+from outcrop.pipeline.cli.commands import app, write_starter
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 Advance = Callable[[str], None]  # counts one step as done, with a remark to show
@@ -35,10 +35,8 @@ class Progress:
     def say(self, text: str) -> None:
         print(f"{self.title}: {text}\n", end="", file=sys.stderr, flush=True)  # in one write, as threads share it
 
-    @contextmanager
-    def track(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
-        with (self._bar if self._bars and sys.stderr.isatty() else self._lines)(label, total, done) as advance:
-            yield advance
+    def track(self, label: str, total: int, done: int = 0) -> AbstractContextManager[Advance]:
+        return (self._bar if self._bars and sys.stderr.isatty() else self._lines)(label, total, done)
 
     @contextmanager
     def _bar(self, label: str, total: int, done: int) -> Iterator[Advance]:

@@ -5,27 +5,32 @@ import json
 import shlex
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from gc import freeze
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
 from outcrop.pipeline.base.errors import InputError, OutcropError, writing_to
+from outcrop.pipeline.base.parameters import local_path
 from outcrop.pipeline.base.sizes import format_bytes
-from outcrop.pipeline.cli.doctor import examine
-from outcrop.pipeline.cli.first_recipe import write_starter
 from outcrop.pipeline.cli.text_output import print_plan, print_results, print_summary
 from outcrop.pipeline.execution import scheduler
 from outcrop.pipeline.execution.sweep import sweep
+from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.plan.projection import project
 from outcrop.pipeline.plan.steps import make_plan
 from outcrop.pipeline.recipe.recipe_file import load_recipe
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
+from outcrop.pipeline.stage.protocol import Finding, attempt
+from outcrop.pipeline.stage.registry import own_types
 from outcrop.pipeline.store import garbage, verification
 from outcrop.pipeline.store.differences import find_differences
 from outcrop.pipeline.store.store import Store
@@ -75,13 +80,11 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a recipe. It takes the named stages and what they need, reusing stored results."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, print_summary if sweeps else lambda _: None) as answer:
         if sweeps:
-            return sweep(recipe, _sweeps(sweeps), stages or (), _overrides(settings), force or ())
-        return {"stages": scheduler.run(recipe, stages or (), overrides=_overrides(settings), force=force or ())}
-
-    _answer(work, as_json, print_summary if sweeps else lambda _: None)
+            answer |= sweep(recipe, _sweeps(sweeps), stages or (), _overrides(settings), force or ())
+        else:
+            answer["stages"] = scheduler.run(recipe, stages or (), overrides=_overrides(settings), force=force or ())
 
 
 @app.command()
@@ -89,16 +92,15 @@ def plan(
     recipe: RecipePath, stages: Stages = None, settings: Settings = None, force: Forced = None, as_json: AsJson = False
 ) -> None:
     """Say what a run would do and take. It gives the schedule, memory and disk, and changes nothing."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, print_plan) as answer:
         planned = make_plan(load_recipe(recipe, _overrides(settings)), stages or (), force or ())
-        answer: dict[str, dict[str, Any]] = {
+        answer["stages"] = {
             name: {"use": step.use.name, "status": "reuse" if step.result else "run", "reason": step.reason}
             for name, step in planned.steps.items()
         }
         projection = project(planned)
         for name, estimate in projection.estimates.items():
-            answer[name] |= {
+            answer["stages"][name] |= {
                 "beside": [other for each in projection.generations if name in each for other in each if other != name],
                 "schedule": estimate.schedule,
                 "memory_bytes": projection.memory(name),
@@ -107,62 +109,57 @@ def plan(
                 "scratch_bytes": estimate.scratch_bytes,
                 "device_bytes": estimate.device_bytes,
             }
-        return {"stages": answer, "memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk}
-
-    _answer(work, as_json, print_plan)
+        answer |= {"memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk}
 
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")], as_json: AsJson = False) -> None:
     """Write a first recipe for the graph files in a folder. It is DIR/recipe.yaml, and overwrites nothing."""
+    with _answering(as_json, lambda _: print(f"wrote {path}. Next: outcrop run {shlex.quote(path)}")) as answer:
+        answer["recipe"] = path = str(write_starter(folder))
 
-    def show(answer: dict[str, Any]) -> None:
-        print(f"wrote {answer['recipe']}. Next: outcrop run {shlex.quote(answer['recipe'])}")
 
-    _answer(lambda: {"recipe": str(write_starter(folder))}, as_json, show)
+def write_starter(folder: Path) -> Path:
+    path = local_path(folder, "the folder") / "recipe.yaml"
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name the one that holds the graph's files.")
+    if path.exists() or path.is_symlink():
+        raise InputError(f"{path} already exists, and is left as it is. Edit it, or move it away first.")
+    text = next(filter(None, (each.starter(folder.absolute()) for each in own_types().values())))
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text)
+    return path
 
 
 @app.command()
 def info(store: StorePath, as_json: AsJson = False) -> None:
     """List the results in a store."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, print_results) as answer:
         opened = Store.existing(store)
         names, results = opened.read_index("names"), sorted(opened.results(), key=lambda result: result.created)
         differences = find_differences({result.key: result for result in results})
-        return {
-            "results": [
-                {
-                    "names": [name for name, key in names.items() if key == result.key],
-                    "type": result.use,
-                    "bytes": result.size,
-                    "age_seconds": time.time() - result.created,
-                    "origin": result.origin,
-                    "path": str(result.path),
-                    "differences": differences[result.key],
-                }
-                for result in results
-            ]
-        }
-
-    _answer(work, as_json, print_results)
+        answer["results"] = [
+            {
+                "names": [name for name, key in names.items() if key == result.key],
+                "type": result.use,
+                "bytes": result.size,
+                "age_seconds": time.time() - result.created,
+                "origin": result.origin,
+                "path": str(result.path),
+                "differences": differences[result.key],
+            }
+            for result in results
+        ]
 
 
 @app.command()
 def verify(store: StorePath, as_json: AsJson = False) -> None:
     """Check every file of every result against its checksum. Exits with 1 on damage, naming it."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, lambda _: print(f"{results:,} result(s), {format_bytes(size)}: all whole")) as answer:
         results, size, damage = verification.verify(Store.existing(store))
         if damage:
             raise OutcropError("\n".join([f"{len(damage):,} thing(s) in {store} are damaged:", *damage]))
-        return {"results": results, "bytes": size}
-
-    _answer(
-        work,
-        as_json,
-        lambda answer: print(f"{answer['results']:,} result(s), {format_bytes(answer['bytes'])}: all whole"),
-    )
+        answer |= {"results": results, "bytes": size}
 
 
 @app.command()
@@ -181,15 +178,12 @@ def gc(
 ) -> None:
     """Remove what crashed runs left. It keeps results, and whatever a stopped run can go on from."""
     removed, freed = ("would remove", "would free") if dry_run else ("removed", "freed")
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, lambda answer: print(f"{freed} {format_bytes(answer['bytes'])}")) as answer:
         with writing_to(store):
             found = garbage.collect(Store.existing(store), unused, checkpoints, forget or (), dry_run)
         for line in (*(f"{removed} {path}" for path in found.folders), *found.remarks):
             print(line, file=sys.stderr)
-        return {"removed": list(map(str, found.folders)), "bytes": found.size}
-
-    _answer(work, as_json, lambda answer: print(f"{freed} {format_bytes(answer['bytes'])}"))
+        answer |= {"removed": list(map(str, found.folders)), "bytes": found.size}
 
 
 @app.command()
@@ -197,14 +191,11 @@ def report(
     store: StorePath, to: Annotated[Path, typer.Option(metavar="FILE.html", help="The page.")], as_json: AsJson = False
 ) -> None:
     """Write one web page about a store. It has the stages, curves, memory, times and partitions."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, lambda _: print(f"wrote {to}")) as answer:
         from outcrop.pipeline.report.page import write_report
 
         write_report(Store.existing(store), to)
-        return {"report": str(to)}
-
-    _answer(work, as_json, lambda answer: print(f"wrote {answer['report']}"))
+        answer["report"] = str(to)
 
 
 @app.command()
@@ -214,23 +205,38 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check this machine. It shows the device, the I/O path and the disk's speed, and tests each kernel."""
-
-    def work() -> dict[str, Any]:
+    with _answering(as_json, lambda _: None) as answer:
         findings = []
-        for finding in examine(device, scratch):
+        for finding in _examine(device, scratch):
             findings.append(finding)
             print(f"{finding.name}: {finding.text}", flush=True)
         answer["findings"] = {finding.name: finding.value for finding in findings}
         if failures := {finding.name: finding.text for finding in findings if not finding.ok}:
             error = f"these checks failed: {'; '.join(failures)}. Do not run what they check on this device."
             answer.update(failures=failures, error=error)
-        return answer
-
-    answer: dict[str, Any] = {}
-    _answer(work, as_json, lambda _: None)
     if "error" in answer:
         print(f"error: {answer['error']}", file=sys.stderr)
         raise typer.Exit(1)
+
+
+def _examine(device: str, scratch: Path) -> Iterator[Finding]:
+    """Ask each stage type what it finds on this machine. A failure is a finding like any other."""
+    try:
+        resources = Resources(device=device)
+    except ValidationError as error:
+        raise InputError(f"--device: {error.errors()[0]['ctx']['error']}.") from error
+    if not local_path(scratch, "--scratch").is_dir():
+        raise InputError(f"--scratch: {scratch} is not a folder. Name one on the disk to be measured.")
+    choose_device(resources)  # a device that is not there is a wrong argument, and nothing can be checked on it
+    with tempfile.TemporaryDirectory(prefix="outcrop-doctor-", dir=scratch) as folder:
+        checks = []  # held back, so that they stand together after what is said of the machine
+        for name, stage in own_types().items():
+            for finding in attempt(f"stage {name}", stage.diagnose, resources, Path(folder)):
+                if isinstance(finding.value, bool):
+                    checks.append(finding)
+                else:
+                    yield finding
+    yield from checks
 
 
 def _pair(option: str, text: str, example: str) -> tuple[str, str]:
@@ -254,10 +260,13 @@ def _sweeps(texts: list[str]) -> dict[str, list[Any]]:
     return sweeps
 
 
-def _answer(work: Callable[[], dict[str, Any]], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+@contextmanager
+def _answering(as_json: bool, show: Callable[[dict[str, Any]], None]) -> Iterator[dict[str, Any]]:
+    """Yield the answer for a command to fill in. Then print it, as JSON or by `show`, or else the command's error."""
+    answer: dict[str, Any] = {}
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):  # users' code may print
-            answer = work()
+            yield answer
     except (Exception, KeyboardInterrupt) as error:
         expected = isinstance(error, OutcropError | OSError | KeyboardInterrupt)
         message = "interrupted; finished stages are kept." if isinstance(error, KeyboardInterrupt) else str(error)

@@ -80,23 +80,23 @@ def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
         yield
 
 
-def _inputs(step: Step, taken: dict[str, Taken]) -> dict[str, Result]:
-    return {key: taken[name][0] for key, name in step.stage.references().items()}
+def _provenance(step: Step, taken: dict[str, Taken]) -> Provenance:
+    return Provenance(step.use, step.stage, {key: taken[name][0] for key, name in step.stage.references().items()})
 
 
-def _find(step: Step, plan: Plan, inputs: dict[str, Result]) -> Result | None:
+def _find(step: Step, plan: Plan, provenance: Provenance) -> Result | None:
     """Since the plan was made, this run or another may have made the result, or replaced one of its inputs."""
     if opened := plan.recipe.opened.get(step.name):
         return opened
     stored = None if step.forced else plan.store.find(step.key)
-    return stored if stored and not Provenance(step.use, step.stage, inputs).objection(stored) else None
+    return stored if stored and not provenance.objection(stored) else None
 
 
 def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
     start, reused = time.perf_counter(), dict[str, Taken]()
     for step in steps:
         with _in_stage(step, plan):
-            stored = _find(step, plan, _inputs(step, taken))
+            stored = _find(step, plan, _provenance(step, taken))
         if stored:
             reused[step.name] = _take(plan, start, 0, step, stored)
     if not (steps := [step for step in steps if step.name not in reused]):
@@ -139,12 +139,13 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
         workers = Workers(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
     stack.enter_context(workers)
     return [
-        StageRunner(plan, step, work, _inputs(step, taken), workers, progress)
+        StageRunner(plan, step, work, _provenance(step, taken), workers, progress)
         for step, work, progress in zip(steps, works, progresses, strict=True)
     ]
 
 
 def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | StageRunner) -> Taken:
+    """Reuse or build a stage's result, record it in the store, write its `to`, and tell the user."""
     recipe, peak_buffers = plan.recipe, 0
     progress, target = Progress(recipe.title(step.name)), recipe.target(step.name)
     with _in_stage(step, plan), system.PeakMemory() as memory:
@@ -152,7 +153,7 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
             result, stored = source, True
         else:
             with plan.store.work_on(step.key, partial(progress.say, WAITING), lasting=True) as folder:
-                if found := _find(step, plan, source.inputs):
+                if found := _find(step, plan, source.provenance):
                     clear(folder)
                 (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
         claims.claim(plan.store, recipe.document.path, recipe.labels, {step.name: result.key})
@@ -171,9 +172,5 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
     progress.say("; ".join(filter(None, [done, figures])))
     for path in filter(None, [*(result.path / name for name in result.user_files), target]):
         progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
-    return result, {
-        "status": "reused" if stored else "ran",
-        "path": str(result.path),
-        **cost,
-        "metrics": result.metrics,
-    }
+    status = "reused" if stored else "ran"
+    return result, {"status": status, "path": str(result.path), **cost, "metrics": result.metrics}

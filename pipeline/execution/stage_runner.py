@@ -22,21 +22,15 @@ from outcrop.pipeline.tasks.journal import Journal, code_version, package_of
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.workers import Workers
 
-Work = Callable[[Any, Context], Outcome]
-
 
 @dataclass(frozen=True)
 class StageRunner:
     plan: Plan
     step: Step
-    work: Work
-    inputs: dict[str, Result]
+    work: Callable[[Any, Context], Outcome]
+    provenance: Provenance
     workers: Workers
     progress: Progress
-
-    @property
-    def provenance(self) -> Provenance:
-        return Provenance(self.step.use, self.step.stage, self.inputs)
 
     def build(self, folder: Path) -> tuple[Result, int]:
         """Build in a folder that the caller owns. Return the result, and the most buffers that were held."""
@@ -73,16 +67,14 @@ class StageRunner:
         return None
 
     def _attempt(self, folder: Path, scratch: Path, journal: Journal) -> tuple[Result, int]:
-        plan, step, progress = self.plan, self.step, self.progress
+        plan, step, progress, inputs = self.plan, self.step, self.progress, self.provenance.inputs
         waiting = partial(progress.say, WAITING)
         with Draft(plan.store, folder, step.identity, self.provenance, step.forced, journal, waiting) as draft:
             sources = [source for _, source in find_sources(step.stage)]
-            manifests = (each.path / "zarr.json" for each in self.inputs.values())
+            manifests = (each.path / "zarr.json" for each in inputs.values())
             files = plan.fingerprints.files(step.stage) | {path: (stamp(path), checksum(path)) for path in manifests}
             tasks = Tasks(self.workers.seeing([folder, scratch], sources, files), scratch, progress, journal)
-            context = Context(
-                self.inputs, draft, plan.recipe.resources, tasks.budget, tasks, progress, plan.fingerprints
-            )
+            context = Context(inputs, draft, plan.recipe.resources, tasks.budget, tasks, progress, plan.fingerprints)
             outcome = self.work(step.stage, context)
             tasks.wait()
             if not isinstance(outcome, Outcome):

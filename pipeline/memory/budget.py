@@ -119,13 +119,14 @@ class Budget:
 
     def __init__(self, resources: Resources, overhead: int) -> None:
         self._resources = resources
+        self._usable = _usable(resources)
         self._overhead = overhead
         self.held = 0
         self.peak = 0
 
     @property
     def limit(self) -> int:
-        left = max(0, _usable(self._resources) - self._overhead)
+        left = max(0, self._usable - self._overhead)
         return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
 
     @property

@@ -105,6 +105,5 @@ def choose_device(resources: Resources) -> Choice:
         least = format_bytes(LEAST_AUTO_MEMORY)
         return Choice(None, f"`memory` is under {least}, too little to share with CUDA's libraries")
     gpu = visible_gpus()[index]
-    return Choice(
-        gpu, f"{gpu.name} with {format_bytes(gpu.memory)}, {'found by auto' if auto else 'as the recipe says'}"
-    )
+    why = "found by auto" if auto else "as the recipe says"
+    return Choice(gpu, f"{gpu.name} with {format_bytes(gpu.memory)}, {why}")

@@ -25,8 +25,7 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
 from outcrop.pipeline.memory.gpu import Mark, Runtime
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import IO_THREADS, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.transfers import IO_THREADS, ScratchFile, Transfer, Transfers, wait_all
 
 HOST = UNBOUNDED  # addresses from here on are in the host's tier
 THREADS, TASK_BYTES = 8, 4 * MIB
@@ -49,9 +48,8 @@ def _has_gpudirect() -> bool:
     if kvikio.defaults.is_compat_mode_preferred():
         return False
     try:
-        return kvikio.defaults.get("compat_mode") == kvikio.CompatMode.OFF or bool(
-            kvikio.cufile_driver.get("is_gds_available")
-        )
+        forced = kvikio.defaults.get("compat_mode") == kvikio.CompatMode.OFF
+        return forced or bool(kvikio.cufile_driver.get("is_gds_available"))
     except RuntimeError:
         return False
 

@@ -4,20 +4,24 @@ Whatever runs in the background returns a `Transfer`. There are three ways to wa
 `Transfers.before_kernels` holds back the device's kernels, and `Transfers.after` holds back other transfers.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import MIB, ranges
+from outcrop.pipeline.base.sizes import MIB, ranges, round_up
 from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.scratch import ScratchFile
 
 IO_THREADS, PIECE_BYTES = 4, 32 * MIB
+GROWTH = 32 * MIB  # of the scratch file, at a time
 
 Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
 
@@ -30,6 +34,29 @@ class Transfer(Protocol):
 def wait_all(transfers: Iterable[Transfer]) -> None:
     for transfer in transfers:
         transfer.result()
+
+
+class ScratchFile(DirectFile):
+    """One file for spills, where new ones reuse the space of dead ones. It has no name, so even a crash frees it."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder / "activations", os.O_RDWR | os.O_CREAT)
+        self.path.unlink()
+        self._extents = Extents()
+        self._allocated = 0
+
+    def take(self, count: int) -> int:
+        offset = self._extents.grow(count)
+        if offset + count > self._allocated:
+            size = round_up(offset + count, GROWTH)
+            # Writes that extend a file take its lock. If this fails, the write itself says why.
+            with suppress(OSError):
+                os.posix_fallocate(self.descriptor, self._allocated, size - self._allocated)
+            self._allocated = size
+        return offset
+
+    def give(self, offset: int, count: int) -> None:
+        self._extents.give(offset, count)
 
 
 class Transfers:

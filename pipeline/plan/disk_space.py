@@ -11,7 +11,6 @@ from outcrop.pipeline.stage.protocol import Estimate
 # A projection can be this many times too high: edges merge, and text has to be sized by its length.
 MARGIN, ROUGH_MARGIN = 1.25, 3
 
-
 Generations = Sequence[Sequence[Estimate]]  # in order, each with the stages that run side by side
 
 

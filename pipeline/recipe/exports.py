@@ -12,6 +12,7 @@ from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget, Footprint
 from outcrop.pipeline.recipe.recipe_file import Recipe
 from outcrop.pipeline.stage.protocol import Export
+from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 
@@ -59,8 +60,8 @@ def check_targets(recipe: Recipe, names: Iterable[str], store: Store) -> None:
 
 
 def _objection(recipe: Recipe, name: str, path: Path, store: Store) -> str | None:
-    use, (key, *stamp) = recipe.uses[name], store.read_index("exports").get(store.relative(path), [""])
-    untouched = key.startswith(f"{use.prefix}-") and stamp[:2] == _stamp(path)
+    use, (key, *recorded) = recipe.uses[name], store.read_index("exports").get(store.relative(path), [""])
+    untouched = key.startswith(f"{use.prefix}-") and recorded[:2] == stamp(path)[:2]  # size and time
     return None if untouched or recipe.stages[name].has_form(path) else f"is not what {use.name} writes"
 
 
@@ -86,10 +87,5 @@ def export(recipe: Recipe, name: str, result: Result, store: Store, *, again: bo
     return path
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
 def _record(path: Path, result: Result) -> list[str | float]:
-    return [result.key, *_stamp(path), *[result.edition] * result.made_after(path.stat().st_mtime)]
+    return [result.key, *stamp(path)[:2], *[result.edition] * result.made_after(path.stat().st_mtime)]

@@ -78,15 +78,11 @@ def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, An
         with document.blaming("stages", name):
             if result := stages[name].elsewhere():
                 opened[name] = result
-    _check_names(stages, document)
-    order = _running_order(stages, document)
+    ordered = _in_running_order(stages, document)
     _check_kinds(stages, uses, opened, document)
     _check_outputs(stages, document)
     store = top.store or path.absolute().with_suffix(".store")
-    labels, ordered = (
-        labels_of(path, {**overrides, **(swept or {})}, bool(swept)),
-        {name: stages[name] for name in order},
-    )
+    labels = labels_of(path, {**overrides, **(swept or {})}, bool(swept))
     return Recipe(document, store, top.resources or Resources(), ordered, uses, opened, labels)
 
 
@@ -129,17 +125,14 @@ def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
     return list({field.alias or name for each in models for name, field in each.model_fields.items()})
 
 
-def _check_names(stages: dict[str, Stage], document: Document) -> None:
+def _in_running_order(stages: dict[str, Stage], document: Document) -> dict[str, Stage]:
     for name, stage in stages.items():
         for key, other in stage.references().items():
             if other not in stages:
                 raise document.error(("stages", name, key), f"there is no stage {other!r}. {suggest(other, stages)}")
-
-
-def _running_order(stages: dict[str, Stage], document: Document) -> list[str]:
     needs = {name: stage.references().values() for name, stage in stages.items()}
     try:
-        return list(TopologicalSorter(needs).static_order())
+        return {name: stages[name] for name in TopologicalSorter(needs).static_order()}
     except CycleError as error:
         cycle = error.args[1]
         problem = f"the stages form a cycle: {' -> '.join(cycle)}. Point one of them at a stage outside it."

@@ -55,11 +55,9 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
         problem = getattr(error, "problem", None) or error
-        advice = (
-            "Save it as UTF-8"
-            if isinstance(error, ReaderError)
-            else "Check the quotes and brackets, and indent with plain spaces"
-        )
+        advice = "Check the quotes and brackets, and indent with plain spaces"
+        if isinstance(error, ReaderError):
+            advice = "Save it as UTF-8"
         raise InputError(f"{where}: not valid YAML: {problem}. {advice}.") from error
 
 

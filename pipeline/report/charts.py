@@ -46,9 +46,8 @@ def _lines(chart: Lines) -> Axes:
     axes.set(xlabel=chart.x, ylabel=chart.y)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
-    for text, label in zip(
-        axes.figure.legend(lines, ["?"] * len(lines), loc="outside right upper").texts, chart.series, strict=True
-    ):
+    legend = axes.figure.legend(lines, ["?"] * len(lines), loc="outside right upper")
+    for text, label in zip(legend.texts, chart.series, strict=True):
         text.set_text(_short(label))  # given directly, a label that starts with an underscore would be dropped
     return axes
 
@@ -79,6 +78,7 @@ def _flow(chart: Flow) -> Axes:
     axes.set(xlim=(-0.5, len(filled) - 0.5), ylim=(rows - 0.3, -0.7))
     axes.set_axis_off()
     box = {"boxstyle": "round,pad=0.5", "facecolor": "#e8f0f8", "edgecolor": "#1f77b4"}
+    arrow = {"arrowstyle": "-|>", "color": "#555"}
     texts = {
         name: axes.text(*places[name], f"{_short(name, 18)}\n{_short(line, 18)}", ha="center", va="center", bbox=box)
         for name, (line, _) in chart.boxes.items()
@@ -87,12 +87,8 @@ def _flow(chart: Flow) -> Axes:
         for other in dict.fromkeys(before):
             if (apart := places[name][0] - places[other][0]) > 0:
                 ends = {"patchA": texts[other].get_bbox_patch(), "patchB": texts[name].get_bbox_patch()}
-                arrow = {
-                    "arrowstyle": "-|>",
-                    "color": "#555",
-                    "connectionstyle": f"arc3,rad={-0.45 / apart * (apart > 1)}",
-                }
-                axes.annotate("", places[name], places[other], arrowprops=arrow | ends)
+                bend = {"connectionstyle": f"arc3,rad={-0.45 / apart * (apart > 1)}"}
+                axes.annotate("", places[name], places[other], arrowprops=arrow | bend | ends)
     return axes
 
 
@@ -100,7 +96,6 @@ def svg(chart: Lines | Bars | Flow) -> str:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # they concern its own fonts
         axes = _lines(chart) if isinstance(chart, Lines) else _bars(chart) if isinstance(chart, Bars) else _flow(chart)
-        axes.figure.canvas.print_figure(
-            text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        )
+        text, unset = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        axes.figure.canvas.print_figure(text, format="svg", metadata=unset)
     return text.getvalue()[text.getvalue().index("<svg") :]

@@ -25,7 +25,7 @@ from outcrop.pipeline.tasks.journal import Journal
 
 
 class Draft(ExitStack):
-    """`folder` is its own. With `afresh`, it takes nothing from earlier results or unfinished work."""
+    """It is built in `folder`, which the caller owns. With `afresh`, it reuses no earlier result or unfinished work."""
 
     def __init__(
         self,
@@ -129,9 +129,9 @@ class Draft(ExitStack):
 
     def _find_piece(self, name: str, key: str) -> dict[str, Any] | None:
         for earlier in self.earlier:
-            piece = earlier.pieces.get(name)
-            held = piece and piece["key"] == key and set(piece["arrays"]) <= set(earlier.arrays)
-            if piece and held and self._adopt(earlier, piece["arrays"]):
+            piece = earlier.pieces.get(name, {})
+            held = piece.get("key") == key and set(piece["arrays"]) <= set(earlier.arrays)
+            if held and self._adopt(earlier, piece["arrays"]):
                 return piece
         return None
 
@@ -163,6 +163,7 @@ class Draft(ExitStack):
             list(pool.map(self._seal, self.path.rglob("*")))
         for each in self.provenance.inputs.values():
             each.check_in_place()
+        references = {name: key for name, key in self._references.items() if not (self.path / name).exists()}
         manifest: dict[str, Any] = {
             "format": FORMAT,
             "identity": self.identity,
@@ -174,22 +175,18 @@ class Draft(ExitStack):
             "metrics": outcome.metrics,
             "user_files": outcome.files,
             "pieces": self._pieces,
-            "references": {
-                name: holder for name, holder in self._references.items() if not (self.path / name).exists()
-            },
+            "references": references,
             "files": dict(sorted(self._files.items())),
         }
         manifest["edition"] = self._edition(json.loads(to_json(manifest)))
         manifest["checksum"] = manifest_checksum(json.loads(to_json(manifest)))
-        write_json(
-            self.path / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
-        )
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {"outcrop": manifest}}
+        write_json(self.path / "zarr.json", group)
         sync(self.path)
         target = self._store.folder(self.key)
         target.parent.mkdir(exist_ok=True)
-        replaced = self.path.with_suffix(".replaced")
         if target.exists():
-            target.rename(replaced)
+            target.rename(self.path.with_suffix(".replaced"))
         self.path.rename(target)
         sync(target.parent)
         for call in self.after_commit:

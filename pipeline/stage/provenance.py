@@ -1,7 +1,6 @@
 """What can make a result stale though its key is the same: a remade input, a stage's revision, or an edited module."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from outcrop.pipeline.store.result import Result
 class Provenance:
     use: Use
     stage: Stage
-    inputs: Mapping[str, Result]  # by the key that refers to each
+    inputs: dict[str, Result]  # by the key that refers to each
 
     @property
     def editions(self) -> dict[str, str | float]:

@@ -7,10 +7,11 @@ through Zarr and a compressor.
 import math
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
@@ -102,20 +103,18 @@ class RawArray(DiskArray):
     def write(self, low: int, high: int, batches: Iterable[np.ndarray]) -> None:
         """Fill the chunks that hold rows [low, high) from batches of any size."""
         row = low
-        file: BinaryIO | None = None
-        try:
+        with ExitStack() as opened:
             for batch in batches:
                 rest = np.ascontiguousarray(batch, self.dtype)
                 while len(rest):
-                    chunk, offset = divmod(row, self.chunk_rows)
-                    if file is None or offset == 0:
-                        file = self._start_chunk(chunk, file)
+                    offset = row % self.chunk_rows
+                    if row == low or offset == 0:
+                        opened.close()
+                        file = opened.enter_context(self._new_chunk(row).open("wb"))
+                        file.truncate(self.chunk_rows * self.row_bytes)  # Zarr pads the last chunk
                     part, rest = rest[: self.chunk_rows - offset], rest[self.chunk_rows - offset :]
                     file.write(part.data)
                     row += len(part)
-        finally:
-            if file:
-                file.close()
         if row != high:
             raise StoreError(f"{self.path.name}: got rows up to {row:,} where {high:,} were due. Run again.")
         for path in self._chunk_paths[low // self.chunk_rows : ceil_div(high, self.chunk_rows)]:
@@ -123,14 +122,10 @@ class RawArray(DiskArray):
 
     def link(self, low: int, spill: DiskArray) -> bool:
         """Make a spill the chunk that starts at row `low`, if it is just that and on the same file system."""
-        if (
-            not isinstance(spill, Spill)
-            or (spill.dtype, len(spill)) != (self.dtype, self.chunk_rows)
-            or spill.nbytes % PAGE
-        ):
+        fits = (spill.dtype, len(spill)) == (self.dtype, self.chunk_rows) and spill.nbytes % PAGE == 0
+        if not (fits and isinstance(spill, Spill)):
             return False
-        path = self._chunk_paths[low // self.chunk_rows]
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path = self._new_chunk(low)
         path.unlink(missing_ok=True)
         try:
             path.hardlink_to(spill.path)
@@ -139,14 +134,10 @@ class RawArray(DiskArray):
         wrote(path, spill.checksum)
         return True
 
-    def _start_chunk(self, chunk: int, previous: BinaryIO | None) -> BinaryIO:
-        if previous:
-            previous.close()
-        path = self._chunk_paths[chunk]
+    def _new_chunk(self, row: int) -> Path:
+        path = self._chunk_paths[row // self.chunk_rows]
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("wb")
-        file.truncate(self.chunk_rows * self.row_bytes)  # Zarr pads the last chunk
-        return file
+        return path
 
 
 @dataclass(frozen=True)
@@ -190,9 +181,8 @@ class ColdArray:
             yield low, array[low:high]
 
     def item(self, row: int) -> Any:
-        return next(
-            batch[row - low : row - low + 1].tolist()[0] for low, batch in self.batches() if row < low + len(batch)
-        )
+        low, batch = next((low, batch) for low, batch in self.batches() if row < low + len(batch))
+        return batch[row - low : row - low + 1].tolist()[0]
 
     def load(self) -> np.ndarray:
         array = self._open()

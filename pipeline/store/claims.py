@@ -52,11 +52,8 @@ def current(store: Store, forgotten: Collection[Path]) -> dict[str, Any]:
         text = None
         with suppress(OSError):
             text = TEXT + checksum(store.path / name) if (store.path / name).is_file() else None
-        index[name] = {
-            label: keys
-            for label, keys in labels.items()
-            if label == text or not (name in names or label.startswith(TEXT))
-        }
+        kept = (label for label in labels if label == text or not (name in names or label.startswith(TEXT)))
+        index[name] = {label: labels[label] for label in kept}
     return index
 
 

@@ -1,6 +1,5 @@
 """The keys that tell results of one type apart."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,9 +9,10 @@ from outcrop.pipeline.store.result import Result
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        yield from (
-            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, format_value(value))]
-        )
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, format_value(value)
 
 
 def _settings(result: Result, results: Mapping[str, Result]) -> dict[str, str]:
@@ -29,14 +29,10 @@ def _settings(result: Result, results: Mapping[str, Result]) -> dict[str, str]:
 
 def find_differences(results: Mapping[str, Result]) -> dict[str, dict[str, str]]:
     """Return, for each result by its key, its values of the settings in which those of its type differ."""
-    settings = {key: _settings(each, results) for key, each in results.items()}
-    kinds = defaultdict[str, list[dict[str, str]]](list)
-    for key, each in results.items():
-        kinds[each.use].append(settings[key])
-    differing = {
-        use: [name for name in sorted(set().union(*kin)) if len({each.get(name) for each in kin}) > 1]
-        for use, kin in kinds.items()
-    }
-    return {
-        key: {name: settings[key].get(name, "default") for name in differing[each.use]} for key, each in results.items()
-    }
+    differences: dict[str, dict[str, str]] = {}
+    for use in {each.use for each in results.values()}:
+        kin = {key: _settings(each, results) for key, each in results.items() if each.use == use}
+        names = sorted(set().union(*kin.values()))
+        differing = [name for name in names if len({each.get(name) for each in kin.values()}) > 1]
+        differences |= {key: {name: each.get(name, "default") for name in differing} for key, each in kin.items()}
+    return differences

@@ -83,14 +83,6 @@ def claimed(folder: Path, when_held: Callable[[], object] = lambda: None, lastin
         os.close(descriptor)
 
 
-class _AliveError(Exception):
-    """The folder has an owner."""
-
-
-def _refuse() -> None:
-    raise _AliveError
-
-
 def work_folders(parent: Path) -> list[Path]:
     """List the folders of work that Outcrop made. One is empty if its maker died before it took the lock."""
     named = (path for path in sorted(parent.glob("*")) if WORK_NAME.fullmatch(path.name) and not path.is_symlink())
@@ -99,6 +91,10 @@ def work_folders(parent: Path) -> list[Path]:
 
 def discard(folder: Path) -> bool:
     """Remove a folder of work unless somebody owns it, and tell whether it was removed."""
-    with suppress(_AliveError, OSError), claimed(folder, _refuse):
+
+    def refuse() -> None:
+        raise BlockingIOError
+
+    with suppress(OSError), claimed(folder, refuse):
         return True
     return False

@@ -115,10 +115,10 @@ class Result:
 
     def contents(self, piece: str) -> str:
         """Hash a piece, by what it was made from and by its files, to key what is made from it in turn."""
-        arrays = {name: self._holder(name).guard.files for name in self.pieces[piece]["arrays"] if self.has(name)}
-        files = {
-            file: entry for name, held in arrays.items() for file, entry in held.items() if file.startswith(f"{name}/")
-        }
+        files: dict[str, list[Any]] = {}
+        for array in filter(self.has, self.pieces[piece]["arrays"]):
+            held = self._holder(array).guard.files
+            files |= {name: entry for name, entry in held.items() if name.startswith(f"{array}/")}
         return digest([self.pieces[piece]["key"], files])
 
     def inputs(self) -> Iterator[Result]:

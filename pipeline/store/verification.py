@@ -1,6 +1,7 @@
 """Check every byte of a store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 
 from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.threads import Threads
@@ -10,36 +11,27 @@ from outcrop.pipeline.store.store import INDEXES, Store
 READERS = 4
 
 
-def _damage_in(result: Result, pool: Threads) -> Iterator[str]:
-    def problem(name: str) -> str:
-        try:
-            result.file(name)
-        except StoreError as error:
-            return str(error)
-        return ""
-
-    yield from filter(None, pool.map(problem, result.guard.files))
-    for holder in sorted(set(result.references.values())):
-        if not (folder := locate(result.store, holder)).is_dir():
-            yield f"{result.path} uses arrays of {folder}, which is missing. Run its recipe again."
+def _problem(read: Callable[[str], object], name: str) -> str:
+    try:
+        read(name)
+    except StoreError as error:
+        return str(error)
+    return ""
 
 
 def verify(store: Store) -> tuple[int, int, list[str]]:
     """Return the results and bytes that were checked, and a message for each thing that is damaged."""
-    damage: list[str] = []
-    size = 0
     with store.in_use(), Threads(READERS, "io") as pool:
-        for index in INDEXES:
-            try:
-                store.read_index(index)
-            except StoreError as error:
-                damage.append(str(error))
-        folders = store.folders()
+        damage = [_problem(store.read_index, index) for index in INDEXES]
+        folders, size = store.folders(), 0
         for folder in folders:
             try:
                 result = Result(folder)
-                damage += _damage_in(result, pool)
+                damage += pool.map(partial(_problem, result.file), result.guard.files)
+                for key in sorted(set(result.references.values())):
+                    if not (holder := locate(result.store, key)).is_dir():
+                        damage.append(f"{folder} uses arrays of {holder}, which is missing. Run its recipe again.")
                 size += result.size
             except StoreError as error:
                 damage.append(str(error))
-    return len(folders), size, damage
+    return len(folders), size, list(filter(None, damage))

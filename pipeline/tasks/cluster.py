@@ -49,13 +49,13 @@ def connected(address: str | None) -> Iterator[Any]:
 
 
 def _pickled(call: Callable[..., Any]) -> Callable[..., Any]:
-    """A worker that cannot unpickle a task dies. This way the task fails, and the worker can be asked why."""
+    """Unpickle a call inside its task. A worker that fails to unpickle it then raises an error, and does not die."""
     data = distributed.protocol.pickle.dumps(call)
     return lambda *taken: pickle.loads(data)(*taken)
 
 
 class Cluster(Workers):
-    """`threads` counts those of all workers, and a budget is what any one of them may hold."""
+    """Here `threads` counts the threads of all workers, and each thread has a budget to itself."""
 
     def __init__(self, client: Any, modules: Sequence[str], resources: Resources) -> None:
         """Check that every worker runs this code, and can import the stages' `modules`."""
@@ -70,6 +70,7 @@ class Cluster(Workers):
         self._needed = Requirements(package, code_version(package), tuple(modules))
         sizes = self._inspect()
         super().__init__(resources, sum(size.threads for size in sizes), 0)
+        self.sharing = 1
         self._each, self._workers = min(size.buffers for size in sizes), len(sizes)
         self._needed = replace(self._needed, overhead=min(size.overhead for size in sizes))
 
@@ -89,16 +90,11 @@ class Cluster(Workers):
         return sizes
 
     def __str__(self) -> str:
-        return (
-            f"on {self._workers} worker(s) with {self.threads} thread(s), {format_bytes(self.budget().limit)} for each"
-        )
+        each = format_bytes(self.budget().limit)
+        return f"on {self._workers} worker(s) with {self.threads} thread(s), {each} for each"
 
     def budget(self) -> Budget:
         return _ThreadBudget(self._resources, self._each)
-
-    @property
-    def sharing(self) -> int:
-        return 1
 
     def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
         notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
@@ -118,7 +114,7 @@ class Cluster(Workers):
         failure: Exception | None = None
 
         def record(name: str) -> None:
-            """The client may hear of a task before it hears of those that it took."""
+            """Record a task after those whose results it took, though the client may hear of it first."""
             nonlocal failure
             for earlier in filter(pending.__contains__, jobs[name].takes):
                 record(earlier)
@@ -150,7 +146,7 @@ class Cluster(Workers):
             raise failure
 
     def _next(self, ended: SimpleQueue[Any]) -> Any:
-        """A task may take any time, as long as there are workers."""
+        """Wait for the next future to end. That may take any time, as long as there are workers."""
         last_seen = monotonic()
         while monotonic() - last_seen < WORKER_SECONDS:
             if self.stopping.is_set():
@@ -167,12 +163,7 @@ class _ThreadBudget(Budget):
 
     def __init__(self, resources: Resources, each: int) -> None:
         super().__init__(resources, 0)
-        self._each = each
-
-    @property
-    def limit(self) -> int:
-        left = max(0, self._each - self._overhead)
-        return left if self._resources.buffers is None else min(left, int(self._resources.buffers))
+        self._usable = each
 
     def require(self, count: int, remark: str = "") -> None:
         if count > self.free:

@@ -55,13 +55,6 @@ class Requirements:
         return hash((self.code, self.notes))
 
 
-def _check_code(needed: Requirements) -> None:
-    if (code := code_version(needed.package)) != needed.code:
-        raise InputError(f"has Outcrop {code}. Give it this Outcrop, {needed.code}, and restart it.")
-    for module in needed.modules:
-        import_module(module)
-
-
 def _check_files(needed: Requirements) -> None:
     """A file with the client's size and times is the client's file. Any other is read, since a true copy will do."""
     for note in needed.notes:
@@ -81,7 +74,10 @@ def _check_files(needed: Requirements) -> None:
 @lru_cache(maxsize=64)
 def _check(needed: Requirements, address: str) -> None:
     try:
-        _check_code(needed)
+        if (code := code_version(needed.package)) != needed.code:
+            raise InputError(f"has Outcrop {code}. Give it this Outcrop, {needed.code}, and restart it.")
+        for module in needed.modules:
+            import_module(module)
         _check_files(needed)
     except (InputError, OSError) as error:
         problem = error if isinstance(error, InputError) else f"fails with {error!r}. {SHARE_FILES}"

@@ -51,18 +51,14 @@ class Workers(ExitStack):
     def __init__(self, resources: Resources, threads: int, overhead: int, shared: bool = False) -> None:
         super().__init__()
         self.threads, self._resources, self._overhead, self._shared = threads, resources, overhead, shared
+        self.sharing = threads  # how many tasks can draw on one budget at once
         self.stopping = threading.Event()  # once set, no task starts
         self._pool = self.enter_context(Threads(threads, "task"))
         self._gate = _Gate(Budget(resources, overhead).limit)
 
     def budget(self) -> Budget:
-        """Return a new one, for one stage."""
+        """Return a new budget, for one stage."""
         return Budget(self._resources, self._overhead)
-
-    @property
-    def sharing(self) -> int:
-        """Return how many tasks can draw on one budget at once."""
-        return self.threads
 
     def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
         """Return the workers for one stage, whose tasks write in `folders` and read `files` as they were keyed."""

@@ -18,8 +18,7 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.store.result import Result

@@ -14,8 +14,7 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_LABEL, Compress, compressed
 from outcrop.stages.compress.agreement import LEAST_HOMOPHILY, Labels, homophily, nearest_agreement, purity
-from outcrop.stages.compress.coarse_graph import coarsen, write_pruned
-from outcrop.stages.compress.group_means import mean_features
+from outcrop.stages.compress.coarse_graph import coarsen, mean_features, write_pruned
 from outcrop.stages.compress.groups import Groups, merge_nodes
 from outcrop.stages.compress.points import Points, free_points, reduce_features, smooth
 from outcrop.stages.compress.quantiser import quantise

@@ -37,18 +37,15 @@ class SizePlan:
         """Return the bytes of dense float32 features and an int32 CSR."""
         return self.feature_bytes + self.graph.edge_bytes + 4 * (self.graph.nodes + 1)
 
-    def _vector_bytes(self, groups: int) -> int:
-        """Return the most that the node map and the groups' vectors take, with any compressor."""
-        most = self.graph.nodes * map_bytes(groups) + groups * BYTES_PER_GROUP + VECTOR_HEADERS
-        return most if groups < self.graph.nodes else 0
-
     def _edge_bytes(self, groups: int) -> int:
         return 8 if self.graph.weighted else 6 if groups < self.graph.nodes else 4
 
     def _without_edges(self, groups: int, span: int) -> int:
         width = self.graph.features
         codes = stored_bytes(groups, code_bytes(width, span), 4 * width) + codebook_bytes(width)
-        return codes + 8 * (groups + 1) + self._vector_bytes(groups)
+        # The most that the node map and the groups' vectors take, with any compressor.
+        vectors = self.graph.nodes * map_bytes(groups) + groups * BYTES_PER_GROUP + VECTOR_HEADERS
+        return codes + 8 * (groups + 1) + (vectors if groups < self.graph.nodes else 0)
 
     def _room_for_edges(self, groups: int, span: int) -> int:
         """Return how many edges fit, which is negative if the rest does not."""

@@ -9,7 +9,7 @@ from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import Gpu, starting
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import ScratchFile
 from outcrop.stages.kernels.cpu.device import Cpu
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.kernels.hardware import Hardware, blas_workspace

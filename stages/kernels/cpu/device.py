@@ -13,8 +13,7 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.stages.graph.features import densify
 from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cpu import aggregation, elementwise, records, reductions, sparse_activations

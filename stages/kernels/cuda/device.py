@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.gpu import Runtime
-from outcrop.pipeline.memory.scratch import ScratchFile
+from outcrop.pipeline.memory.transfers import ScratchFile
 from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cuda.kernel_source import THREADS, kernel_names, source
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields

@@ -15,8 +15,7 @@ from torch import Tensor
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.devices import choose_device, starting
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Transfers
+from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cuda.kernel_source import THREADS, kernel_names, source
 from outcrop.stages.kernels.hardware import Hardware

@@ -13,8 +13,7 @@ import torch
 
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.scratch import ScratchFile
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.pipeline.memory.transfers import Buffer, ScratchFile, Transfer, Transfers
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
