@@ -5,6 +5,7 @@ import runpy
 import shutil
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.csv
@@ -16,6 +17,7 @@ from ingesting import write_files
 from scipy import stats
 
 from outcrop.pipeline import InputError, open_store
+from outcrop.stages.sample import run_sample, sample_task
 
 ALGORITHMS = {
     "walk": {"length": 30},
@@ -188,3 +190,14 @@ def test_the_examples(tmp_path):
     recipe = shutil.copy(ROOT / "recipes" / "node2vec.yaml", tmp_path)
     smaller = {"stages.graph.nodes": 800, "stages.graph.edges": 8000}
     assert runpy.run_path(ROOT / "recipes" / "node2vec.py")["embed"](recipe, smaller)[1] > 0.7
+
+
+def test_a_stopped_run_keeps_the_subgraphs_that_other_threads_wrote(tmp_path, monkeypatch):
+    stages, keys = preprocessing(awkward_graph(tmp_path).ingest), {"algorithm": "neighbor", "fanout": [3, 2]}
+    table, _ = drawn(tmp_path, stages, **keys)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(run_sample, "copy_joined", Mock(side_effect=KeyboardInterrupt))
+        run_stages(tmp_path, sampling(stages, **keys), None, "other.store")
+    monkeypatch.delattr(sample_task, "SubgraphSampler")
+    run_stages(tmp_path, sampling(stages, **keys), None, "other.store")
+    assert pq.read_table(tmp_path / "drawn.parquet") == table
