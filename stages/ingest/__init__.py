@@ -9,6 +9,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Census, Estimate, Facts
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 
 BYTES_PER_NODE = 24  # for labels and splits while they are made, or later for the edges' offsets
@@ -25,7 +26,7 @@ class Ingest(IngestKeys, GraphStage):
         return doubt(self, result)
 
     def libraries(self, resources: Resources) -> set[str]:
-        return {*super().libraries(resources), "pyarrow"}
+        return {*super().libraries(resources), *kernel_libraries("io/ids"), "pyarrow"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         from outcrop.stages.ingest.inputs.opened_files import Inputs
