@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -94,7 +94,8 @@ class Train(Stage):
     def _suits_the_task(self) -> Self:
         regression = self.task == "regression"
         if self.metric and (self.metric in ERRORS) != regression:
-            fitting = " or ".join(ERRORS) if regression else "accuracy, roc_auc, f1_micro or f1_macro"
+            *others, last = (name for name in get_args(Metric) if (name in ERRORS) == regression)
+            fitting = f"{', '.join(others)} or {last}"
             raise ValueError(f"`metric: {self.metric}` does not score a {self.task} task. Use {fitting}, or set `task`")
         if regression and self.class_weight:
             raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")

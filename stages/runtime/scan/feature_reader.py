@@ -24,7 +24,7 @@ class Sparse(Stored):
         super().__init__(width, subset)
         offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
         self._offsets, self._firsts = device.put(offsets), offsets[subset.firsts]
-        self._kept: list[Buffer] = []
+        self._matrix, self._kept = matrix, list[Buffer]()
 
     def keep(self) -> None:
         self._kept = [read_whole(array, self._device.allocate, self._device.transfers) for array in self.arrays]
@@ -36,12 +36,12 @@ class Sparse(Stored):
         return 2 * (round_up(4 * int(np.diff(self._firsts).max())) + PAGE)
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
-        (low, high), reads = self._firsts[block : block + 2].tolist(), []
-        parts = [kept[4 * low : 4 * high] for kept in self._kept]
-        for array in () if parts else self.arrays:
-            buffer = staging.take(array.buffer_bytes(low, high))
-            reads.append(self._device.transfers.read_rows(array, low, high, buffer))
-            parts.append(buffer[array.place(low, high)])
+        low, high = self._firsts[block : block + 2].tolist()
+        parts, reads = [kept[4 * low : 4 * high] for kept in self._kept], []
+        if not parts:
+            buffers = [staging.take(array.buffer_bytes(low, high)) for array in self.arrays]
+            reads = self._matrix.fetch(low, high, buffers, self._device.transfers.read_rows)
+            parts = [buffer[array.place(low, high)] for array, buffer in zip(self.arrays, buffers, strict=True)]
         rows = SparseRows(self._offsets, low, *parts)
         return [Record(rows.columns, self.subset.rows(block), (0, self.width), "sparse", rows)], reads
 
