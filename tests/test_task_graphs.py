@@ -177,3 +177,18 @@ def test_scratch_stays_within_its_projection(tmp_path, monkeypatch, features):
     run_stages(tmp_path, stages, {"threads": 2})
     projected = planned["stages"]["tiles"]["scratch_bytes"]
     assert projected / 2 < max(sizes) <= projected + (64 << 10)  # spills are whole pages
+
+
+def test_what_one_stage_sets_aside_is_kept_from_the_stages_beside_it(tmp_path):
+    workers, running, peaks = Workers(Resources(memory="100MiB"), 4, 0), [], []
+    one, other = (Tasks(workers, tmp_path, Progress("test"), Journal(tmp_path, tmp_path)) for _ in range(2))
+    one.budget.set_aside(50 * MIB)
+
+    def task(room):
+        running.append(20 * MIB + room)
+        peaks.append(sum(running))
+        threading.Event().wait(0.05)
+        running.pop()
+
+    other.run("holding", [task] * 8, fixed=20 * MIB, useful=0)
+    assert max(peaks) <= one.budget.limit < other.budget.limit

@@ -37,7 +37,7 @@ SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 USABLE_SHARE = 0.98
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
 MARGIN = 16 * MIB
-# What earlier stages leave of their slack, which a later one measures as resident. Only a figure that we name has it.
+# Earlier stages leave some slack resident. This is added to the minimum that a refusal names, and to no budget.
 LEFT_BEHIND = 32 * MIB
 
 

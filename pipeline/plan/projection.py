@@ -26,7 +26,7 @@ MOST_SIDE_BY_SIDE = 8  # each holds a little outside the budget, and all of its 
 
 @dataclass(frozen=True)
 class Projection:
-    """`estimates` are of the stages that would run. The rest also covers those that would only write their `to`."""
+    """`estimates` has the stages that would run. The other fields also have those that only write their `to` file."""
 
     generations: list[list[str]]
     estimates: dict[str, Estimate]
@@ -148,7 +148,7 @@ def refusal(
     generation: Sequence[str] = (),
     shortage: ShortageError | None = None,
 ) -> BudgetError | None:
-    """Name figures that are enough for the whole recipe; or none, if the census shows that it fits after all.
+    """Return an error that names a budget for the whole recipe, or None if exact counts show that it fits after all.
 
     If a `generation` met a `shortage`, what it needs beyond its projection is added for all stages that follow.
     """

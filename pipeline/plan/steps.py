@@ -28,7 +28,7 @@ class Step:
     result: Result | None  # the stored result to reuse
     forced: bool
     reason: str
-    doubted: tuple[str, ...] = ()  # what was built on it stays if these stages come out as they did before
+    doubted: tuple[str, ...] = ()  # stages that run again; if their results are unchanged, this one's is reused
 
 
 @dataclass(frozen=True)

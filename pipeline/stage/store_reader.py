@@ -11,7 +11,7 @@ from outcrop.pipeline.store.store import Store
 
 
 def opened(result: Result) -> Any:
-    """Return a graph as a graph, and any other result as itself. What a store says is never imported."""
+    """Return a graph as a graph, and any other result as itself. No module that a manifest names is imported."""
     stage = own_types().get(result.use)
     return stage.open(result) if stage else result
 

@@ -52,7 +52,7 @@ class _Importer:
         return [name for name, each in loaded if name in self.modules or self.covers(name, _file_of(each))]
 
     def _asked_by_user(self) -> bool:
-        """Libraries import files from anywhere too, such as the code that torch generates."""
+        """Tell whether the user's code is importing, and not a library, as when torch loads code that it generated."""
         callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
         return Path(next(each for each in callers if each != __file__ and "importlib" not in each)) in self.checksums
 
@@ -70,7 +70,7 @@ class _Importer:
         return spec
 
     def renew(self, afresh: bool) -> None:
-        """A package from elsewhere runs again only if it must, since it may register things that it cannot twice."""
+        """Forget modules, so that they run again. Installed packages stay if unchanged, as some cannot run twice."""
         if changed_file(self.checksums) or (afresh and self.checksums.keys() - set(self.files.values())):
             self.modules.clear()
             self.checksums.clear()

@@ -39,7 +39,7 @@ class Decoded(NamedTuple):
 
 @dataclass(frozen=True)
 class RawArray(DiskArray):
-    """Chunks of whole rows."""
+    """An uncompressed array. Each of its chunk files holds whole rows."""
 
     chunk_rows: int
     guard: Guard | None
@@ -54,7 +54,7 @@ class RawArray(DiskArray):
         overwrite: bool = True,
         most_rows: int = 0,
     ) -> "RawArray":
-        """`most_rows` gives the chunks that length, for rows that were spilled before their number was known."""
+        """`most_rows`, if given, is the length of a chunk, so that spills of that length can be linked as chunks."""
         rows, row_bytes = shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize
         shown_bytes = decoded.width * np.dtype(decoded.dtype).itemsize if decoded else row_bytes
         chunk_rows = min(rows, most_rows) or chunking.chunk_rows(rows, row_bytes, shown_bytes)

@@ -14,5 +14,5 @@ def chunk_rows(rows: int, row_bytes: int, shown_bytes: int) -> int:
 
 
 def stored_bytes(rows: int, row_bytes: int, shown_bytes: int) -> int:
-    """Zarr pads the last chunk."""
+    """Return an array's bytes on disk, where Zarr pads the last chunk."""
     return round_up(rows, chunk_rows(rows, row_bytes, shown_bytes)) * row_bytes

@@ -38,7 +38,7 @@ def locked(path: Path, shared: bool = False, when_held: Callable[[], object] = l
 
 
 def _own(folder: Path, when_held: Callable[[], object]) -> int:
-    """The last owner removes the lock's file, so a lock counts only if its file is still in place."""
+    """Lock a folder, and return the descriptor. Its last owner may have removed the lock's file; if so, try again."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):

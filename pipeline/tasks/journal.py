@@ -41,16 +41,16 @@ def package_of(module: str) -> str:
 
 @cache
 def code_version(package: str) -> str:
-    """Two checkouts of one version can differ, so the source counts too."""
+    """Return Outcrop's version and a hash of the source, since two checkouts of one version can differ."""
     folders = [Path(import_module(name).__path__[0]) for name in ("outcrop.pipeline", package)]
     files = [checksum(path) for folder in folders for path in sorted(folder.rglob("*.py"))]
     return f"{version('outcrop')} ({digest(files)[:8]})"
 
 
 class Journal:
-    """`folder` and `scratch` are the stage's own. A line counts only under the `setting` that it was written with.
+    """The journal of the stage that owns `folder` and `scratch`.
 
-    Without a setting, nothing is written.
+    `setting` describes its code and inputs: lines written under another are ignored. Without one, nothing is written.
     """
 
     def __init__(self, folder: Path, scratch: Path, setting: Any = None) -> None:
@@ -96,15 +96,12 @@ class Journal:
         finally:
             self._scope = outer
 
-    def _claim(self, label: str) -> str:
+    def declare(self, label: str) -> str:
+        """Return the label with its scopes before it."""
         if (name := self._scope + label) in self._labels:
             raise ValueError(f"{name!r} is declared twice. Give each a label or a `tasks.scope` of its own.")
         self._labels.add(name)
         return name
-
-    def name_tasks(self, label: str, count: int) -> list[str]:
-        phase = self._claim(label)
-        return [f"{phase} #{index} of {count}" for index in range(count)]
 
     def add(self, name: str, done: Done) -> None:
         self.done[name] = done
@@ -114,7 +111,7 @@ class Journal:
                 file.write(json.dumps([digest([self._setting, name, value]), name, value]) + "\n")
 
     def settle(self, label: str, decide: Callable[[], T]) -> T:
-        """Decide something that shapes the tasks, unless an earlier run with other resources did."""
-        if (name := self._claim(f"{label}?")) not in self.done:
+        """Return a value that shapes the tasks. A resumed run gets the recorded one, though its resources differ."""
+        if (name := self.declare(f"{label}?")) not in self.done:
             self.add(name, Done(decide(), [], {}))
         return self.done[name].result

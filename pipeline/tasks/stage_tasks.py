@@ -78,8 +78,9 @@ class Tasks:
         may take all that the budget has free. The spills in `frees`, or those that its tasks return, are deleted once
         the journal has the whole phase.
         """
-        delayed = (each if isinstance(each, Delayed) else Delayed(each) for each in functions)
-        calls = dict(zip(self._journal.name_tasks(label, len(functions)), delayed, strict=True))
+        phase, calls = self._journal.declare(label), {}
+        for index, each in enumerate(functions):
+            calls[f"{phase} #{index} of {len(functions)}"] = each if isinstance(each, Delayed) else Delayed(each)
         self._declared.append(_Phase(label, calls, fixed, max(least, LEAST_ROOM), useful, alone, frees))
         return [Task(name) for name in calls]
 

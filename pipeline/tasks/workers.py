@@ -26,13 +26,13 @@ Finished = Callable[[str, Done], None]  # is told of each task after those that 
 class _Gate:
     """Lets threads in while the bytes that they hold add up to at most `limit`. One that needs more goes in alone."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: Callable[[], int]) -> None:
         self.limit, self._held, self._turn, self._freed = limit, 0, threading.Lock(), threading.Condition()
 
     @contextmanager
     def holding(self, count: int) -> Iterator[None]:
         with self._turn, self._freed:  # in turn, so that small tasks cannot starve a large one
-            self._freed.wait_for(lambda: not self._held or self._held + count <= self.limit)
+            self._freed.wait_for(lambda: not self._held or self._held + count <= self.limit())
             self._held += count
         try:
             yield
@@ -45,7 +45,7 @@ class _Gate:
 class Workers(ExitStack):
     """Each stage sizes its tasks as if it were alone. A task then waits until the bytes that it will hold are free.
 
-    It waits for its stage's bytes and then for the process's, and only once its inputs are there, so never in a circle.
+    A task waits only once its inputs exist: first for its stage's bytes, then for the process's. So none can deadlock.
     """
 
     def __init__(self, resources: Resources, threads: int, overhead: int, shared: bool = False) -> None:
@@ -54,11 +54,14 @@ class Workers(ExitStack):
         self.sharing = threads  # how many tasks can draw on one budget at once
         self.stopping = threading.Event()  # once set, no task starts
         self._pool = self.enter_context(Threads(threads, "task"))
-        self._gate = _Gate(Budget(resources, overhead).limit)
+        self._budgets = [Budget(resources, overhead)]
+        # A stage may set memory aside for a library that it imports late. The other stages must leave that free too.
+        self._gate = _Gate(lambda: min(budget.limit for budget in self._budgets))
 
     def budget(self) -> Budget:
         """Return a new budget, for one stage."""
-        return Budget(self._resources, self._overhead)
+        self._budgets.append(budget := Budget(self._resources, self._overhead))
+        return budget
 
     def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
         """Return the workers for one stage, whose tasks write in `folders` and read `files` as they were keyed."""
@@ -66,7 +69,7 @@ class Workers(ExitStack):
 
     def compute(self, label: str, jobs: Mapping[str, Job], at_once: int, limit: int, finished: Finished) -> None:
         """Run a graph on Dask's local scheduler. At most `at_once` of its tasks run together, within `limit` bytes."""
-        gate, ended, started = _Gate(limit), threading.Event(), list[Future[Any]]()
+        gate, ended, started = _Gate(lambda: limit), threading.Event(), list[Future[Any]]()
         sizes = Counter(job.label for job in jobs.values())
 
         def admitted(job: Job, taken: list[Done]) -> Done:
@@ -98,4 +101,4 @@ class Workers(ExitStack):
 
     def alone(self) -> AbstractContextManager[None]:
         """Wait for the tasks that are running, and start no other meanwhile."""
-        return self._gate.holding(self._gate.limit + 1)
+        return self._gate.holding(self._gate.limit() + 1)

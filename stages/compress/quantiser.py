@@ -67,7 +67,7 @@ def _draw_by_columns(rows: Sequence[DiskArray], count: int, folder: Path, room: 
 def _fit(
     sample: DiskArray, count: int, width: int, span: int, key: int, low: int, high: int, folder: Path, room: int
 ) -> DiskArray:
-    """Return the entries of columns [low, high), a row for each."""
+    """Train the codebook of columns [low, high). Return its entries, as (columns, ENTRIES)."""
     entries, each = np.empty((high - low, ENTRIES), np.float32), sample.shape[1]
     for first, last in ranges(low, high, span * max(1, room // (12 * count * span))):
         values = np.empty((last - first, count), np.float32)
