@@ -51,7 +51,7 @@ class TextTable(Table):
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
         """Yield a block of the file at a time, though it may have more rows than `rows`."""
         first = 0
-        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, 2 * rows * len(columns)))):
+        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, rows * len(columns)))):
             yield first, block.columns(columns)
             first += len(block.lines)
         for what, lines in self._noted.items():
