@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
@@ -20,7 +20,7 @@ from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
 from outcrop.stages.nn.name_matches import match_features, match_labels
-from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, ERRORS, Metric, Objective, Task
+from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, METRICS, Metric, Objective, Task
 from outcrop.stages.nn.programs import scoring_program, training_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
 from outcrop.stages.runtime.program.workload import Workload
@@ -92,12 +92,11 @@ class Train(Stage):
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
-        regression = self.task == "regression"
-        if self.metric and (self.metric in ERRORS) != regression:
-            *others, last = (name for name in get_args(Metric) if (name in ERRORS) == regression)
+        if self.metric and self.task not in METRICS[self.metric].tasks:
+            *others, last = (name for name, traits in METRICS.items() if self.task in traits.tasks)
             fitting = f"{', '.join(others)} or {last}"
             raise ValueError(f"`metric: {self.metric}` does not score a {self.task} task. Use {fitting}, or set `task`")
-        if regression and self.class_weight:
+        if self.task == "regression" and self.class_weight:
             raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")
         return self
 

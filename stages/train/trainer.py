@@ -12,7 +12,7 @@ from torch import Tensor
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.stage.context import Context
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.objectives.objective import ERRORS, Objective
+from outcrop.stages.nn.objectives.objective import METRICS, Objective
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 from outcrop.stages.runtime.program.workload import Weights
@@ -96,8 +96,8 @@ class Trainer:
     def _evaluate(self, state: State) -> None:
         if not self.objective.graph.val or (state.history and state.history[-1]["epoch"] == state.epoch):
             return
-        score, sign = self._score("val", state.weights, state.epoch), -1 if self.objective.metric in ERRORS else 1
-        state.history.append({"epoch": state.epoch, "score": score})
+        sign = -1 if METRICS[self.objective.metric].lower_is_better else 1
+        state.history.append({"epoch": state.epoch, "score": self._score("val", state.weights, state.epoch)})
         if state.best < 0 or sign * state.history[-1]["score"] > sign * state.history[state.best]["score"]:
             state.best = len(state.history) - 1
             state.kept = {name: weight.clone() for name, weight in state.weights.items()}

@@ -89,13 +89,13 @@ HELPER i64 column_at(const void* columns, i64 column_bytes, i64 first_column, i6
     return first_column + ((const u32*)columns)[edge];
 }
 
-// One column of a row of codes. See `outcrop.stages.graph.device.Codebook`.
+// One column of a row of codes. See `outcrop.stages.kernels.device.Codebook`.
 HELPER float decoded(const void* codes, const float* entries, int span, int column) {
     const int code = column / span, entry = ((const u32*)codes)[code >> 3] >> 4 * (code & 7) & 15;
     return entries[(16 * code + entry) * span + column % span];
 }
 
-// These three are `outcrop.stages.graph.randomness`, bit for bit.
+// These three are `outcrop.stages.graph.jit.rng`, bit for bit.
 HELPER u64 draw64(u64 key, u64 counter) {
     u64 x = key + (counter + 1) * 0x9E3779B97F4A7C15ull;
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;

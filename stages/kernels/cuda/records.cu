@@ -1,4 +1,4 @@
-// Rows between blocks and records, whose forms `outcrop.stages.graph.rows` describes.
+// Rows between blocks and records, whose forms `outcrop.stages.kernels.record_sizes` describes.
 // (bits, rank, first) say which nodes a record has rows for. One warp moves one row.
 
 // A node's row in a record, or -1. Null bits stand for every node.

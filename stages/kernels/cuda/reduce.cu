@@ -81,7 +81,7 @@ HELPER void add_weighted(const Weighted& queue, int count, const float* __restri
     __syncwarp();
 }
 
-// See `outcrop.stages.graph.device.Attention`.
+// See `outcrop.stages.kernels.device.Attention`.
 KERNEL attend(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, const void* columns, i64 column_bytes,
               i64 first_column, const i64* nodes, i64 count, const i64* where, const float* __restrict__ memory,
               i64 loops, i64 heads, i64 width, i64 slopes, i64 transposed, const float* own, double dropout, i64 key,
@@ -149,7 +149,7 @@ KERNEL attend(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, cons
     if (lane_number() == 0) scalars[0] = total, scalars[heads] = tilted, scalars[2 * heads] = top;
 }
 
-// See `outcrop.stages.graph.device.Device.maximize`. `own` is null on the way forward.
+// See `outcrop.stages.kernels.device.Device.maximize`. `own` is null on the way forward.
 KERNEL maximize(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, const void* columns, i64 column_bytes,
                 i64 first_column, const i64* nodes, i64 count, const i64* where, const float* __restrict__ memory,
                 i64 width, const float* own, float* out) {

@@ -1,4 +1,4 @@
-"""The metrics, as scikit-learn defines them, added up over blocks of rows. `objective.Metric` lists their names."""
+"""The metrics, as scikit-learn defines them, added up over blocks of rows. `objective.METRICS` lists them."""
 
 import math
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.stages.nn.objectives.objective import ERRORS, Objective
+from outcrop.stages.nn.objectives.objective import METRICS, Objective
 from outcrop.stages.nn.objectives.roc_auc import Ranking
 
 BYTES_PER_VALUE = 64
@@ -21,7 +21,7 @@ class Scorer:
         self._rows = self._right = 0
         self._finite = True
         self._sums = np.zeros((3, objective.outputs))  # errors; or the nodes that are hits, predicted and true
-        self._ranking = Ranking(objective.outputs, folder, room // 2) if objective.metric == "roc_auc" else None
+        self._ranking = Ranking(objective.outputs, folder, room // 2) if METRICS[objective.metric].ranks else None
 
     def add(self, rows: np.ndarray) -> None:
         outputs = self._objective.outputs
@@ -33,7 +33,7 @@ class Scorer:
         self._rows += len(logits)
         self._finite &= bool(np.isfinite(logits).all())
         metric, multiclass = self._objective.metric, self._objective.task == "multiclass"
-        if metric in ERRORS:
+        if self._objective.task == "regression":
             errors = np.abs(logits.astype(np.float64) - truth)
             self._sums[0] += (errors**2 if metric == "rmse" else errors).sum(0)
             return
@@ -53,7 +53,7 @@ class Scorer:
             return math.nan
         if self._ranking:
             return self._ranking.mean_area()
-        if metric in ERRORS:
+        if task == "regression":
             means = self._sums[0] / self._rows
             return float(np.mean(np.sqrt(means) if metric == "rmse" else means))
         if metric == "accuracy":

@@ -7,7 +7,7 @@ the activation TARGETS: a class number, some numbers, or a bit for each label, 1
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div
@@ -21,13 +21,28 @@ if TYPE_CHECKING:
 
 Task = Literal["multiclass", "binary", "multilabel", "regression"]
 Metric = Literal["accuracy", "roc_auc", "f1_micro", "f1_macro", "rmse", "mae"]
+
+
+class MetricTraits(NamedTuple):
+    tasks: tuple[Task, ...] = ("multiclass", "binary", "multilabel")  # that it can score
+    lower_is_better: bool = False
+    ranks: bool = False  # it needs all scores in order, and so keeps a key for each node
+
+
+METRICS: dict[Metric, MetricTraits] = {
+    "accuracy": MetricTraits(),
+    "roc_auc": MetricTraits(ranks=True),
+    "f1_micro": MetricTraits(),
+    "f1_macro": MetricTraits(),
+    "rmse": MetricTraits(("regression",), lower_is_better=True),
+    "mae": MetricTraits(("regression",), lower_is_better=True),
+}
 DEFAULT_METRICS: dict[Task, Metric] = {
     "multiclass": "accuracy",
     "binary": "roc_auc",
     "multilabel": "f1_micro",
     "regression": "rmse",
 }
-ERRORS = ("rmse", "mae")  # for regression, and lower is better
 BITS = 16
 LEAST_SCORING_ROOM = 512 * KIB
 TARGET_BYTES_PER_NODE = 24  # to put them in partition order
@@ -59,15 +74,14 @@ class Objective:
 
     def scoring_room(self, free: int) -> int:
         """Return the bytes for scoring on the host, besides `ranking_bytes`."""
-        useful = min(
-            128 * max(self.graph.val, self.graph.test) * self.outputs, (64 if self.metric == "roc_auc" else 4) * MIB
-        )
+        most = (64 if METRICS[self.metric].ranks else 4) * MIB
+        useful = min(128 * max(self.graph.val, self.graph.test) * self.outputs, most)
         return 0 if self.fused_score else max(LEAST_SCORING_ROOM, min(useful, free // 16))
 
     @property
     def ranking_bytes(self) -> int:
-        """Only `roc_auc` keeps anything of each node: one column's keys."""
-        return 8 * max(self.graph.val, self.graph.test) * (self.metric == "roc_auc")
+        """Return the bytes for the keys of one column of scores, if the metric ranks them."""
+        return 8 * max(self.graph.val, self.graph.test) * METRICS[self.metric].ranks
 
     @property
     def merged_bytes(self) -> int:
