@@ -10,7 +10,7 @@ from ingesting import edges_of, ingest, write_files
 
 from outcrop.pipeline import InputError
 from outcrop.pipeline.base.sources import Source
-from outcrop.stages.io.formats.arrow_types import normalised
+from outcrop.stages.io.formats.parquet import normalised
 from outcrop.stages.io.formats.zarr_array import ZarrArray
 
 EDGE = {"edges.csv": "0,1\n"}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def census_of(graph: Result) -> Census:
-    from outcrop.stages.io.ids.counts import count_stored
+    from outcrop.stages.io.ids.node_set import count_stored
 
     return Census({"index_bytes": count_stored(graph.cold("ids")).index_bytes})
 

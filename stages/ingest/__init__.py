@@ -33,18 +33,15 @@ class Ingest(IngestKeys, GraphStage):
         from outcrop.stages.ingest.survey import survey
 
         graph = survey(self, opened := Inputs.open(self))
-        fixed = graph.nodes * BYTES_PER_NODE
+        useful = 8 * graph.edge_bytes + graph.all_feature_bytes
+        sorting = 8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes
         return Estimate(
             graph.with_(),
             schedule=f"sort about {graph.edges:,} edges of {'about ' * graph.guessed}{graph.nodes:,} nodes on disk",
             least_buffers=graph.sure_nodes * BYTES_PER_NODE + LEAST_ROOM,
-            buffers=task_buffers(
-                buffers, resources.thread_count(), fixed, 8 * graph.edge_bytes + graph.all_feature_bytes
-            ),
+            buffers=task_buffers(buffers, resources.thread_count(), graph.nodes * BYTES_PER_NODE, useful),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
-            scratch_bytes=max(
-                8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes, 3 * graph.all_feature_bytes * graph.sparse
-            ),
+            scratch_bytes=max(sorting, 3 * graph.all_feature_bytes * graph.sparse),
             rough=graph.guessed or not opened.edges.table.counted,
         )
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.sizes import MIB, ceil_div
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage.protocol import Census
 from outcrop.stages.graph.facts import SPLITS
@@ -12,35 +12,27 @@ from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES
 from outcrop.stages.ingest.nodes.discovery import count_endpoints
-from outcrop.stages.ingest.nodes.matrices import row_bytes
 from outcrop.stages.ingest.nodes.node_keys import SplitFractions
 from outcrop.stages.ingest.nodes.node_table import NodeTable
 from outcrop.stages.ingest.survey import survey
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import as_ids, is_list
 from outcrop.stages.io.formats.table import Columns
-from outcrop.stages.io.ids import hash_table
-from outcrop.stages.io.ids.counts import NodeCount, count_ids
+from outcrop.stages.io.ids.node_set import NodeCount, count_ids
 
 ROOM = 8 * MIB
 
 
 def _count_nodes(inputs: Inputs, as_text: bool) -> NodeCount:
     if isinstance(listed := inputs.nodes, NodeTable):
-        return count_ids(
-            (as_ids(cells, listed.table, first) for first, (cells,) in listed.table.read([listed.id], ROOM)),
-            listed.table.typed,
-            as_text,
-        )
+        ids = (as_ids(cells, listed.table, first) for first, (cells,) in listed.table.read([listed.id], ROOM))
+        return count_ids(ids, listed.table.typed, as_text)
     if listed:
         return NodeCount(listed.nodes)
     for bare in (inputs.features, inputs.labels):
         if isinstance(bare, Columns):
             return NodeCount(bare.table.count_all(ROOM))
-    count, size, needed = count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
-    return NodeCount(
-        count, hash_table.table_bytes(count, size), needed + ceil_div(needed, 7)
-    )  # an eighth is for batches
+    return count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
 
 
 def _count_classes(labels: object) -> int:
@@ -53,15 +45,12 @@ def _count_classes(labels: object) -> int:
         return len(labels.columns)
     seen, longest = set[str](), 0
     for _, (cells,) in labels.table.read(labels.columns, ROOM):
-        values = cells
         if is_list(cells):  # of labels, or with a value for each
-            values, longest = (
-                cells.flatten(),
-                max(longest, pc.max(pc.list_value_length(cells)).as_py() or 0),
-            )
-        if pa.types.is_nested(values.type):
+            longest = max(longest, pc.max(pc.list_value_length(cells)).as_py() or 0)
+            cells = cells.flatten()
+        if pa.types.is_nested(cells.type):
             return 0
-        texts = pc.unique(values.cast(pa.large_string()))
+        texts = pc.unique(cells.cast(pa.large_string()))
         if pc.match_substring_regex(texts, r"^[-+]?\d*[.,]\d*[1-9]").true_count or len(seen) > MAX_CLASSES:
             return longest
         seen.update(pc.split_pattern(texts, ";").flatten().to_pylist())
@@ -74,9 +63,8 @@ def count_inputs(stage: Ingest) -> Census:
     shares = stage.split if isinstance(stage.split, SplitFractions) else None
     sizes = {name: round(nodes * (getattr(shares, name) if shares else 1)) for name in SPLITS}
     classes = _count_classes(inputs.labels) or graph.classes
-    tables = [inputs.edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
-    reading = max(table.working_bytes for table in tables)
-    reading += max(row_bytes(each) if isinstance(each, Array) else 0 for each in (inputs.features, inputs.labels))
+    reading = max(table.working_bytes for table in inputs.tables)
+    reading += max(each.row_bytes if isinstance(each, Array) else 0 for each in (inputs.features, inputs.labels))
     return Census(
         graph.with_(nodes=max(1, nodes), guessed=False, index_bytes=index_bytes, classes=classes, **sizes),
         max(finding_bytes, index_bytes + nodes * BYTES_PER_NODE) + reading + LEAST_ROOM,

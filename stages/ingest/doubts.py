@@ -65,8 +65,8 @@ def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
 
 def _headers(inputs: Inputs) -> bool:
     edges = inputs.edges
-    tables = [edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
-    if any(not table.typed and (all_numbers(table.names) or table.layout.header_could_be_a_row) for table in tables):
+    texts = [table for table in inputs.tables if not table.typed]
+    if any(all_numbers(table.names) or table.layout.header_could_be_a_row for table in texts):
         return True
     if isinstance(inputs.split, SplitFiles):
         for file in inputs.split.files().values():
@@ -78,11 +78,8 @@ def _quotes(stage: Ingest, inputs: Inputs) -> bool:
     """Tell whether a table escapes quotes with backslashes. For a table of ids alone, `_ids` sees them."""
     tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
     listed = [(stage.nodes, inputs.nodes.table)] if stage.nodes and isinstance(inputs.nodes, NodeTable) else []
-    return any(
-        Quoting(table.layout.delimiter, files=file.files()).has_escapes
-        for file, table in (*tables, *listed)
-        if not table.typed
-    )
+    texts = [(file, table) for file, table in (*tables, *listed) if not table.typed]
+    return any(Quoting(table.layout.delimiter, files=file.files()).has_escapes for file, table in texts)
 
 
 def _endpoints(inputs: Inputs, graph: GraphFacts) -> bool:

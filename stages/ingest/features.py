@@ -18,7 +18,7 @@ from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.sort.external_sort import Entries, Rules
 from outcrop.stages.ingest.inputs.opened_files import Rows
-from outcrop.stages.ingest.nodes.matrices import as_array, batch_rows, row_bytes, sparse_entries
+from outcrop.stages.ingest.nodes.matrices import as_array, sparse_entries
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.npz import SparseFile
@@ -98,21 +98,19 @@ def _store(context: Context, array: Array, nodes: NodeSet) -> Facts:
     target = context.draft.raw("features", (nodes.count, array.width), dtype)
     spans = target.chunk_ranges() if array.seekable else [(0, nodes.count)]
     writers = [partial(_write, array, target, *span) for span in spans]
-    useful = min(MOST_USEFUL, nodes.count * row_bytes(array))
-    context.tasks.add("writing features", writers, fixed=row_bytes(array), useful=useful)
+    useful = min(MOST_USEFUL, nodes.count * array.row_bytes)
+    context.tasks.add("writing features", writers, fixed=array.row_bytes, useful=useful)
     return {"features": array.width, "feature_bytes": target.dtype.itemsize}
 
 
 def _write(array: Array, target: RawArray, low: int, high: int, room: int) -> None:
     def checked() -> Iterator[np.ndarray]:
-        first = low
-        for rows in array.batches(low, high, batch_rows(array, room)):
+        for first, rows in array.read(low, high, room):
             with np.errstate(over="ignore"):
                 converted = np.ascontiguousarray(rows, target.dtype)
             if not np.isfinite(converted).all():
                 row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
                 raise _not_finite(array.place(first + row, column), rows[row, column])
             yield converted
-            first += len(rows)
 
     target.write(low, high, checked())

@@ -1,5 +1,6 @@
 """Run `ingest`: the node set, labels and splits, then features and edges, which are keyed apart."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,23 +11,23 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.protocol import Facts, Outcome
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.sort.external_sort import Rules, task_count
+from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
+from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
-from outcrop.stages.ingest.edges.entries import edge_entries
 from outcrop.stages.ingest.features import write_feature_names, write_features
-from outcrop.stages.ingest.inputs.opened_files import Inputs, SetLabels
+from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.labels import Labels, write_labels
-from outcrop.stages.ingest.nodes.matrices import as_array, row_bytes
+from outcrop.stages.ingest.nodes.matrices import as_array
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
-from outcrop.stages.ingest.nodes.node_table import NodeTable
-from outcrop.stages.ingest.nodes.splits import write_split
-from outcrop.stages.ingest.split_labels import scatter_labels
+from outcrop.stages.ingest.nodes.node_table import SetLabels
+from outcrop.stages.ingest.nodes.splits import scatter_labels, write_split
 from outcrop.stages.ingest.structure import read_structure
 from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.cells import as_weights
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
-from outcrop.stages.io.ids.node_set import NodeSet
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Part
+from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 LABELS = {
     "none": "no labels",
@@ -66,8 +67,8 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     context.tasks.wait()  # for the features, if the edges were taken from an earlier result
 
     graph = GraphFacts(nodes.count, found["edges"], rules.weighted, rules.mirror, **facts)
-    tables = [edges.table, *([inputs.nodes.table] if isinstance(inputs.nodes, NodeTable) else [])]
-    for line in (*(remark for table in tables for remark in table.remarks()), *_summary(graph, nodes, rules, found)):
+    remarks = [remark for table in inputs.tables for remark in table.remarks()]
+    for line in remarks + _summary(graph, nodes, rules, found):
         context.say(line)
     return Outcome(graph.with_(), {"nodes": graph.nodes, "features": graph.features, **found})
 
@@ -108,11 +109,9 @@ def _write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Conte
             place = partial(scatter_labels, source, nodes, tasks.scratch)
             source = tasks.run_one("placing labels", place, fixed=fixed)
             spills.callback(source.path.unlink, missing_ok=True)
-        labels: Labels | None = (
-            source if source is None or isinstance(source, Columns) else spills.enter_context(as_array(tasks, source))
-        )
+        labels = spills.enter_context(as_array(tasks, source)) if isinstance(source, Array | SparseFile) else source
         width = labels.width if isinstance(labels, Array) else len(labels.columns) if labels else 1
-        fixed += row_bytes(labels) if isinstance(labels, Array) else 0
+        fixed += labels.row_bytes if isinstance(labels, Array) else 0
         write = partial(_labels_and_split, stage, labels, inputs, nodes, context.folder)
         return tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
 
@@ -120,13 +119,25 @@ def _write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Conte
 def _labels_and_split(
     stage: Ingest, source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int
 ) -> Facts:
-    labels, facts = write_labels(source, nodes.count, stage.unlabelled, folder, room)
-    return facts | (
-        write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room) if inputs.split else {}
-    )
+    labels, facts = write_labels(source, nodes.count, stage.unlabelled, folder, room) if source else (None, {})
+    if inputs.split:
+        facts |= write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room)
+    return facts
 
 
 def _write_edges(edges: EdgeTable, nodes: NodeSet, rules: Rules, context: Context) -> Facts:
     table = edges.table
     sources = [partial(edge_entries, edges, nodes, part) for part in table.parts(task_count(context.tasks, table.rows))]
     return write_edges(context, sources, rules, table.rows, nodes.index_bytes + table.working_bytes)
+
+
+def edge_entries(edges: EdgeTable, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:
+    table, index = edges.table, Index(nodes)
+    columns = [edges.src, edges.dst] if edges.weight is None else [edges.src, edges.dst, edges.weight]
+    for first, (src, dst, *weight) in table.read(columns, room, part):
+        sources, targets = index.rows(src, table, first), index.rows(dst, table, first)
+        weights = as_weights(weight[0], table, first) if weight else NO_VALUES
+        yield targets, sources, weights
+        if edges.preamble.mirror < 0:
+            apart = sources != targets
+            yield sources[apart], targets[apart], -weights[apart] if weight else NO_VALUES

@@ -57,13 +57,9 @@ READERS: dict[Format, Reader] = {
     "raw": Reader(array=lambda file: NpyFile.raw(_only_file(file), file.dtype or "", file.shape or ())),
 }
 FOREIGN = {
-    **dict.fromkeys(
-        (".pt", ".pth", ".pkl", ".pickle", ".gpickle"), "a pickle, which could run code and is never loaded"
-    ),
-    **dict.fromkeys(
-        (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"), "not a format that is read"
-    ),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz"), "an archive that is not read"),
+    "a pickle, which could run code and is never loaded": (".pt", ".pth", ".pkl", ".pickle", ".gpickle"),
+    "not a format that is read": (".xlsx", ".xls", ".ods", ".json", ".jsonl", ".graphml", ".gml", ".gexf"),
+    "an archive that is not read": (".zip", ".tar", ".tgz", ".xz"),
 }
 
 
@@ -74,8 +70,9 @@ def reader_of(file: File) -> Reader:
     path = file.files()[0]
     known = [reader for reader in READERS.values() if path.suffix.lower() in reader.suffixes]
     known = known or [reader for reader in READERS.values() if reader.magic and reader.magic == first_bytes(path)]
-    if not known and (cause := FOREIGN.get(path.suffix.lower())):
-        raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
+    for cause, suffixes in FOREIGN.items():
+        if not known and path.suffix.lower() in suffixes:
+            raise InputError(f"{path} is {cause}. Save its contents as CSV, Parquet or .npy.")
     return known[0] if known else TEXT
 
 

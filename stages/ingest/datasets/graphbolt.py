@@ -50,7 +50,7 @@ def _contents(metadata: Path, values: dict[str, Any], task_name: str | None, fea
         types = ", ".join(str(each.get("type")) for each in (*nodes, *edges))
         raise heterogeneous(values.get("dataset_name") or metadata.parent, f"it has the types {types}")
     path = metadata.parent / edges[0]["path"]
-    as_text = {"format": "csv", "header": False, "delimiter": ","}
+    form = {"format": "csv", "header": False, "delimiter": ","} if edges[0]["format"] == "csv" else {"format": "npy"}
     arrays = {each["name"]: each for each in values.get("feature_data") or () if each["domain"] == "node"}
     labels = next((arrays.pop(name) for name in LABELS if name in arrays), None)
     features = choose(arrays, feature_name, "features", metadata, usual="feat")
@@ -60,13 +60,12 @@ def _contents(metadata: Path, values: dict[str, Any], task_name: str | None, fea
 
     def files(names: tuple[str, ...]) -> SplitFiles | None:
         found = {split: each[name] for split, each in sets.items() for name in names if name in each}
-        return SplitFiles.of({split: _array(metadata, entry) for split, entry in found.items()}) if found else None
+        arrays = {split: _array(metadata, entry) for split, entry in found.items()}
+        return SplitFiles.model_validate(arrays) if arrays else None
 
     return Contents(
         layout="GraphBolt",
-        edges=EdgeFile.model_validate(
-            {"path": path, **(as_text if edges[0]["format"] == "csv" else {"format": "npy"})}
-        ),
+        edges=EdgeFile.model_validate({"path": path, **form}),
         node_count=int(nodes[0]["num"]),
         features=_array(metadata, features) if features else None,
         labels=_array(metadata, labels) if labels and not files(LABELS) else None,

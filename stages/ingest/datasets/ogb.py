@@ -34,9 +34,7 @@ def read(raw: Path, split_name: str | None) -> Contents:
     remarks = []
     if not split and any(raw.parent.glob("split/*/*.pt")):
         remarks.append("its split is a pickle, which is never loaded; give `split`")
-    files = (
-        SplitFiles.of({key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}) if split else None
-    )
+    files = {key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()} if split else None
     if (data := raw / "data.npz").is_file():
         if not zipfile.is_zipfile(data):
             raise InputError(f"{data} is not a whole .npz file. Download it again.")
@@ -59,6 +57,6 @@ def read(raw: Path, split_name: str | None) -> Contents:
         edge_count=counts[1],
         features=features if has_features else None,
         labels=labels if labels.path.exists() else None,
-        split=files,
+        split=SplitFiles.model_validate(files) if files else None,
         remarks=remarks,
     )

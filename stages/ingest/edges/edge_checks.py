@@ -43,17 +43,14 @@ def _goes_on(edges: EdgeTable, head: np.ndarray | None) -> bool:
     """Tell whether the rows below `0,1` continue from it, as those of a sorted list or of a path do."""
     if head is None:
         return False
-    if _as_pandas_writes(edges) and len(edges.table.names) > 2 and head.shape[1] > ENOUGH_ROWS:
-        return False  # the third value too would have to be 2 by chance
-    if (
-        _as_pandas_writes(edges)
-        and head.shape[1] == HEAD_ROWS
-        and head.max() >= HEAD_ROWS
-        and not _numbered_in_order(head[:, 1:])
-    ):
-        return False
-    if _as_pandas_writes(edges) and ENOUGH_ROWS < head.shape[1] < HEAD_ROWS and _only_leaf_is_0(head):
-        return False
+    if _as_pandas_writes(edges):
+        rows = head.shape[1]
+        if len(edges.table.names) > 2 and rows > ENOUGH_ROWS:
+            return False  # the third value too would have to be 2 by chance
+        if rows == HEAD_ROWS and head.max() >= HEAD_ROWS and not _numbered_in_order(head[:, 1:]):
+            return False
+        if ENOUGH_ROWS < rows < HEAD_ROWS and _only_leaf_is_0(head):
+            return False
     return head[:, 1].min() <= NEXT_IDS or (head[:, 1:].min() < NEXT_IDS and bool((np.diff(head) >= 0).all(1).any()))
 
 
@@ -138,8 +135,7 @@ def _states_counts(edges: EdgeTable, nodes: int, count: int, room: int) -> bool:
 
 def header_may_be_an_edge(edges: EdgeTable) -> bool:
     """Tell whether a first row that was taken for a header has words that are spelt like the ids below it."""
-    table = edges.table
-    names = [table.names[edges.src], table.names[edges.dst]]
+    table, names = edges.table, edges.names
     if not table.layout.header_is_doubtful or not all(names) or are_usual(*names):
         return False
 
@@ -152,7 +148,7 @@ def header_may_be_an_edge(edges: EdgeTable) -> bool:
 
 def check_header(edges: EdgeTable, nodes: NodeSet, listed: bool, room: int) -> None:
     """Refuse a header with no known name that could be an edge. Where the nodes are `listed`, they tell."""
-    names = [edges.table.names[edges.src], edges.table.names[edges.dst]]
+    names = edges.names
     are_nodes = not all_numbers(names) and Index(nodes).find(pa.array(names, pa.large_string())).max() >= 0
     if are_nodes or (not listed and header_may_be_an_edge(edges)):
         raise InputError(
@@ -162,8 +158,7 @@ def check_header(edges: EdgeTable, nodes: NodeSet, listed: bool, room: int) -> N
 
 
 def may_number_two_kinds(edges: EdgeTable) -> bool:
-    names = edges.table.names
-    return not edges.same_nodes and name_two_kinds(names[edges.src], names[edges.dst]) is not False
+    return not edges.same_nodes and name_two_kinds(*edges.names) is not False
 
 
 def check_one_kind(edges: EdgeTable, nodes: NodeSet, room: int) -> None:
@@ -184,11 +179,10 @@ def check_one_kind(edges: EdgeTable, nodes: NodeSet, room: int) -> None:
                 example = found[0] if example is None and bits == 3 else example
         done += len(ids)
     dense = (counts >= DENSE * (highs - lows + 1))[:2]
-    names = table.names[edges.src], table.names[edges.dst]
-    if name_two_kinds(*names):
+    if name_two_kinds(*edges.names):
         two_kinds = dense.any() or counts[2] < DENSE * counts[:2].max()
     else:
-        numberings = (dense.all() and lows[0] == lows[1]) or (dense.any() and all(map(is_key, names)))
+        numberings = (dense.all() and lows[0] == lows[1]) or (dense.any() and all(map(is_key, edges.names)))
         two_kinds = numberings and highs[:2].min() + 1 <= SHORTER * (highs[:2].max() + 1)
     if two_kinds and counts[2]:
         src, dst = table.describe(edges.src), table.describe(edges.dst)

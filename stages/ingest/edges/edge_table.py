@@ -1,6 +1,6 @@
 """The edge table: which of its columns mean what."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
@@ -42,11 +42,11 @@ class EdgeTable:
     src: int
     dst: int
     weight: int | None
-    preamble: Preamble = field(default_factory=Preamble)
-    candidates: tuple[int, ...] = ()  # columns among which `choose_endpoints` has yet to pick `src` and `dst`
-    given: int | None = None  # the one endpoint that the recipe names
-    same_nodes: bool = False
-    first_row_is_settled: bool = True  # the recipe or the format says whether the first row is an edge
+    preamble: Preamble
+    candidates: tuple[int, ...]  # columns among which `choose_endpoints` has yet to pick `src` and `dst`
+    given: int | None  # the one endpoint that the recipe names
+    same_nodes: bool
+    first_row_is_settled: bool  # the recipe or the format says whether the first row is an edge
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
@@ -76,6 +76,10 @@ class EdgeTable:
 
     def between(self, src: int, dst: int) -> "EdgeTable":
         return replace(self, src=src, dst=dst, candidates=())
+
+    @property
+    def names(self) -> list[str]:
+        return [self.table.names[self.src], self.table.names[self.dst]]
 
     @property
     def unused(self) -> list[int]:

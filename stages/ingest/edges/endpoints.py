@@ -14,16 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.ingest.edges.column_names import (
-    are_twins,
-    find_endpoints,
-    is_attribute,
-    name_one_kind,
-    names_a_node,
-    words,
-)
+from outcrop.stages.ingest.edges import column_names
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
-from outcrop.stages.io.formats.cells import ID_TYPES, is_text
+from outcrop.stages.io.formats.cells import ID_TYPES, is_number, is_text
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers
 
@@ -87,10 +80,9 @@ class _Column:
 
 def _as_text(cells: pa.Array) -> pa.Array | None:
     """Spell what could be ids, so that `5` and `5.0` are alike."""
-    numbers = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)
-    if not (numbers or is_text(cells) or not len(cells)):
+    if not (is_number(cells.type) or is_text(cells) or not len(cells)):
         return None
-    cells = cells if numbers else cells.cast(ID_TYPES["text"])
+    cells = cells if is_number(cells.type) else cells.cast(ID_TYPES["text"])
     return (cells if (integers := as_integers(cells)) is None else integers).cast(ID_TYPES["text"])
 
 
@@ -109,15 +101,12 @@ class _Evidence:
         table, columns, given = edges.table, edges.candidates, edges.given
         self.table, self.given, self.rows = table, given, 0
         self.columns = dict(zip(columns, map(_Column.of, table.head(columns, HEAD_ROWS)), strict=True))
-        self.named = find_endpoints(table.names) if given is None else None
+        self.named = column_names.find_endpoints(table.names) if given is None else None
         first = [at for at in columns if at != given]
         self.first: Pair = (first[0], first[1]) if given is None else (min(given, first[0]), max(given, first[0]))
         longest = LONGER * max(self.columns[at].length for at in self.first) + 64
-        self.fit = [
-            at
-            for at, column in self.columns.items()
-            if not (self._describes_edges(at) or column.gaps or column.length > longest)
-        ]
+        filled = [at for at, column in self.columns.items() if not column.gaps and column.length <= longest]
+        self.fit = [at for at in filled if not self._describes_edges(at)]
         self.later = [at for at in self.fit if at not in self.first]
         self.has_measure = given is None and any(self.columns[at].measure for at in self.first)
         self.can_differ = bool(self.named or self.has_measure or (self.later and not self._named_as_ends()))
@@ -126,7 +115,7 @@ class _Evidence:
         return [self.table.names[at] for at in pair]
 
     def _named_as_ends(self) -> bool:
-        return name_one_kind(*self._names(self.first)) and not any(map(self._named_otherwise, self.first))
+        return column_names.name_one_kind(*self._names(self.first)) and not any(map(self._named_otherwise, self.first))
 
     def overlap(self, pair: Pair) -> _Overlap:
         one, other = (self.columns[at] for at in pair)
@@ -138,7 +127,7 @@ class _Evidence:
         return self._named_otherwise(at) or (at != self.given and self.columns[at].measure)
 
     def _named_otherwise(self, at: int) -> bool:
-        return at != self.given and (is_attribute(self.table.names[at]) or at in self.table.row_numbers())
+        return at != self.given and (column_names.is_attribute(self.table.names[at]) or at in self.table.row_numbers())
 
     def _unique(self, at: int) -> bool:
         return self.columns[at].distinct > 0.9 * self.rows
@@ -164,9 +153,9 @@ class _Evidence:
             if len(self.fit) < 2 and not self.has_measure:
                 return self.first
             return rival.pair if rival and rival.share >= WEAK else None
-        if self.later and are_twins(*self._names(twins := (self.first[1], self.later[0]))):
+        if self.later and column_names.are_twins(*self._names(twins := (self.first[1], self.later[0]))):
             return twins if self.given is None and self.overlap(twins).share >= WEAK else None
-        if all(map(names_a_node, self._names(self.first))) and not self._unique(self.first[0]):
+        if all(map(column_names.names_a_node, self._names(self.first))) and not self._unique(self.first[0]):
             return None if rival and self.first[1] in rival.pair and self._outdoes(rival, own) else self.first
         if rival and rival.shared >= (FEW_SHARED if rival.numeric else 2):
             if self._outdoes(rival, own):
@@ -177,10 +166,9 @@ class _Evidence:
 
     def _bears_out(self, named: Pair, own: _Overlap) -> bool:
         """Tell whether later columns are what their names say. `from` may be a year, and `source` a database."""
-        spans = words(self.table.names[named[0]]) == ["from"]
-        if any(
-            each.measure or (spans and (each.years or each.unix_time)) for each in map(self.columns.get, named) if each
-        ):
+        spans = column_names.words(self.table.names[named[0]]) == ["from"]
+        columns = [self.columns[at] for at in named if at in self.columns]
+        if any(each.measure or (spans and (each.years or each.unix_time)) for each in columns):
             return False
         left_out = [at for at in self.first if at not in named]
         describing = [at for at in left_out if at not in self.fit or self._unique(at) or self.columns[at].unix_time]
@@ -191,9 +179,8 @@ class _Evidence:
         return len(left_out) < 2 or (bool(describing) and self.overlap(named).share >= WEAK)
 
     def _by_chance(self, overlap: _Overlap) -> bool:
-        return overlap.numeric and all(
-            self.columns[at].highest < SPARSE * self.columns[at].distinct for at in overlap.pair
-        )
+        columns = (self.columns[at] for at in overlap.pair)
+        return overlap.numeric and all(each.highest < SPARSE * each.distinct for each in columns)
 
     def _few(self, at: int, nodes: float, rival: _Overlap) -> bool:
         """Tell whether a column holds the codes of a few kinds. Hubs are few too, but spread over the range of ids."""
@@ -231,10 +218,9 @@ class _Evidence:
         if self.given is not None or own.within >= HALF or not self.later:
             return False
         one, other, third = (self.columns[at] for at in (*self.first, self.later[0]))
-        relation = (
-            not other.numeric and one.numeric == third.numeric and other.distinct < min(one.distinct, third.distinct)
-        )
-        if relation and (other.distinct == 1 or 2 * other.distinct <= min(one.distinct, third.distinct)):
+        fewest = min(one.distinct, third.distinct)
+        relation = not other.numeric and one.numeric == third.numeric and other.distinct < fewest
+        if relation and (other.distinct == 1 or 2 * other.distinct <= fewest):
             return True
         row_id = one.counter and self._unique(self.first[0]) and (not third.numeric or third.distinct > MOST_RATINGS)
         return row_id or (one.unix_time != other.unix_time and not third.unix_time and third.distinct > MOST_RATINGS)
@@ -255,13 +241,13 @@ def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
 
 
 def _choose(evidence: _Evidence, room: int) -> Pair:
-    table, columns, due = evidence.table, list(evidence.columns), 1 << 14
+    table, sketches, due = evidence.table, evidence.columns, 1 << 14
     if not evidence.can_differ:
         return evidence.first
-    columns = [at for at in columns if at in evidence.later or (at in evidence.first and evidence.columns[at].length)]
+    columns = [at for at in sketches if at in evidence.later or (at in evidence.first and sketches[at].length)]
     for first, batch in table.read(columns, room // 2) if columns else ():
         for at, cells in zip(columns, batch, strict=True):
-            evidence.columns[at].add(cells)
+            sketches[at].add(cells)
         evidence.rows = first + len(batch[0])
         if evidence.rows >= due:
             if evidence.confirmed():
@@ -269,12 +255,7 @@ def _choose(evidence: _Evidence, room: int) -> Pair:
             due *= 2
     if pair := evidence.verdict():
         return pair
-    raise _ambiguous(evidence)
-
-
-def _ambiguous(evidence: _Evidence) -> InputError:
-    table = evidence.table
-    return InputError(
+    raise InputError(
         f"{table.path} has the columns {table.names if any(table.names) else list(range(len(table.names)))}, and "
         f"their values do not show that {table.describe(evidence.first[0])} and {table.describe(evidence.first[1])} "
         "are the endpoints. Name them in `edges.src` and `edges.dst`, or give their positions from 0."

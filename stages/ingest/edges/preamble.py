@@ -97,12 +97,8 @@ def _read_header(path: Path, file: File, first: bool) -> _Header | None:
 
 def _matrix_market(path: Path, banner: Line) -> _Header:
     words = banner[1].lower().lstrip("%").split()
-    if (
-        len(words) != 5
-        or words[:3] != ["matrixmarket", "matrix", "coordinate"]
-        or words[3] not in FIELDS
-        or words[4] not in MIRRORS
-    ):
+    is_sparse = len(words) == 5 and words[:3] == ["matrixmarket", "matrix", "coordinate"]
+    if not (is_sparse and words[3] in FIELDS and words[4] in MIRRORS):
         raise InputError(
             f"{path}, line {banner[0]}: expected `%%MatrixMarket matrix coordinate`, one of {', '.join(FIELDS)} and "
             f"one of {', '.join(MIRRORS)}. Save it so, or for a plain list of edges set `format: whitespace`."

@@ -9,17 +9,16 @@ from outcrop.stages.ingest.datasets.contents import Contents
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
-from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFiles, SplitFractions
-from outcrop.stages.ingest.nodes.node_table import NodeTable, SplitColumns
+from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
+from outcrop.stages.ingest.nodes.node_table import NodeTable, SetLabels, Split
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_ids, ids_as
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.table import Columns, Expected, Promise
+from outcrop.stages.io.formats.table import Columns, Expected, Promise, Table
 from outcrop.stages.io.readers import open_array, open_table, reader_of
 
 Rows = Array | SparseFile | Columns  # with a row for each node
-Split = SplitColumns | SplitFiles | SplitFractions
 
 
 class Numbered(NamedTuple):
@@ -36,13 +35,6 @@ class Numbered(NamedTuple):
         return cls(rows, f"{first} to {first + rows - 1}, one for each row of {path.name}", first, True)
 
 
-class SetLabels(NamedTuple):
-    """Labels that come with a split: one for each id of each of its files."""
-
-    ids: SplitFiles
-    labels: SplitFiles
-
-
 @dataclass(frozen=True)
 class Inputs:
     edge_file: EdgeFile
@@ -53,6 +45,11 @@ class Inputs:
     labels: Rows | SetLabels | None
     split: Split | None
     remarks: list[str]
+
+    @property
+    def tables(self) -> list[Table]:
+        """Return the table of the edges, and that of the nodes if there is one."""
+        return [self.edges.table, *([self.nodes.table] if isinstance(self.nodes, NodeTable) else [])]
 
     @classmethod
     def open(cls, stage: IngestKeys) -> "Inputs":
@@ -73,15 +70,13 @@ class Inputs:
         if listed:
             features = Columns(listed.table, listed.features) if listed.features else features
             labels = Columns(listed.table, listed.label) if listed.label else labels
-            split = SplitColumns(listed.table, listed.split) if listed.split else split
+            split = listed if listed.split else split
 
         arrays = [each for each in (features, labels) if isinstance(each, Array | SparseFile)]
         remarks = [f"a data set of {found.layout}", *found.remarks] if found else []
         if listed:
-            remarks += [
-                f"{each.path.name}: row i belongs to row i of {listed.table.path.name}, whatever its id"
-                for each in arrays
-            ]
+            name = listed.table.path.name
+            remarks += [f"{each.path.name}: row i belongs to row i of {name}, whatever its id" for each in arrays]
         if found and not stage.undirected:
             remarks.append("its edges are read one way, as listed; for an undirected graph, set `undirected: true`")
         return cls(

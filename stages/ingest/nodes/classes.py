@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from outcrop.stages.ingest.nodes.node_keys import Unlabelled
 from outcrop.stages.io.formats.cells import MISSING_NUMBER
 from outcrop.stages.io.formats.table import Table
 
@@ -20,8 +21,6 @@ MISSING_WORDS = {
     *("?", "n/a", "#n/a", "<na>", r"\n"),
 }
 MISSING_CLASSES = {-1, -99, -100, -999, -9999}  # where no other label is negative; -100 is torch's `ignore_index`
-
-Unlabelled = Sequence[Any] | None  # the recipe's key
 
 
 def distinct(cells: pa.Array) -> tuple[list[Any], np.ndarray]:
@@ -82,14 +81,6 @@ def meanings(values: list[Any], table: Table, unlabelled: Unlabelled = None) -> 
     return [value if value is None or isinstance(value, bool) else int(value) for value in values]
 
 
-def has_fraction(values: list[Any], table: Table, unlabelled: Unlabelled) -> bool:
-    """Tell whether any cell, taken alone, is a number that cannot be a class."""
-    suspects = (
-        value for value in values if isinstance(value, float) or (isinstance(value, str) and not value.isdigit())
-    )
-    return any(isinstance(meanings([value], table, unlabelled)[0], float) for value in suspects)
-
-
 class Classes:
     """Gives each distinct value a number when it is first seen, and renumbers them in sorted order at the end."""
 
@@ -99,6 +90,11 @@ class Classes:
 
     def add(self, values: Iterable[Any]) -> np.ndarray:
         return np.array([self.seen.setdefault(value, len(self.seen)) for value in values], np.int32)
+
+    def has_fraction(self, values: list[Any]) -> bool:
+        """Tell whether any cell, taken alone, is a number that cannot be a class."""
+        suspects = (each for each in values if isinstance(each, float | str) and not str(each).isdigit())
+        return any(isinstance(meanings([each], self._table, self._unlabelled)[0], float) for each in suspects)
 
     def finish(self) -> tuple[list[Any], np.ndarray]:
         """Return the label of each class, and the class, or -1, of each number given out."""

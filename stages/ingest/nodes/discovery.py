@@ -12,13 +12,13 @@ from numba import int64, uint64
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
-from outcrop.pipeline.base.sizes import KIB, ranges
+from outcrop.pipeline.base.sizes import KIB, ceil_div, ranges
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.ingest.nodes.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
-from outcrop.stages.io.ids.node_set import NodeSet, spill_ids
+from outcrop.stages.io.ids.node_set import NodeCount, NodeSet, spill_ids
 from outcrop.stages.io.ids.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
 
 T = TypeVar("T")
@@ -91,13 +91,14 @@ def endpoint_nodes(
     return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
 
 
-def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: int) -> tuple[int, int, int]:
-    """Return, from a sample, at least the distinct endpoints, their bytes, and the bytes that finding them takes."""
+def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: int) -> NodeCount:
+    """Return, from a sample, at least the distinct endpoints and the bytes that indexing and finding them take."""
     find = partial(_distinct, allowance=room, spare=room // 2)
     sample, needed = _in_first_kind(table, columns, as_text, room // 2, find)
     size = len(hash_table.id_bytes(sample)[1])
     scale = needed / max(1, 2 * size + BYTES_TO_FIND * len(sample))
-    return round(scale * len(sample)), round(scale * size), needed
+    count, batches = round(scale * len(sample)), ceil_div(needed, 7)  # an eighth of the whole is for batches
+    return NodeCount(count, hash_table.table_bytes(count, round(scale * size)), needed + batches)
 
 
 class _DistinctIds:

@@ -24,19 +24,10 @@ from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.ingest.nodes import ambiguous_labels
-from outcrop.stages.ingest.nodes.classes import (
-    MAX_CLASSES,
-    NUMBER,
-    Classes,
-    Unlabelled,
-    distinct,
-    has_fraction,
-    listed_numbers,
-    means_no_label,
-)
-from outcrop.stages.ingest.nodes.matrices import batch_rows
+from outcrop.stages.ingest.nodes.classes import MAX_CLASSES, NUMBER, Classes, distinct, listed_numbers, means_no_label
+from outcrop.stages.ingest.nodes.node_keys import Unlabelled
 from outcrop.stages.io.formats.array import Array, ArrayTable
-from outcrop.stages.io.formats.cells import is_list, is_text
+from outcrop.stages.io.formats.cells import is_list, is_text, item_type
 from outcrop.stages.io.formats.columns import ColumnArray, first_cells
 from outcrop.stages.io.formats.table import Columns, Table
 
@@ -45,11 +36,9 @@ LABELS_PER_LIST = 16  # allowed for in a batch
 
 
 def write_labels(
-    source: Labels | None, count: int, unlabelled: Unlabelled, folder: Path, room: int
-) -> tuple[np.ndarray | None, Facts]:
+    source: Labels, count: int, unlabelled: Unlabelled, folder: Path, room: int
+) -> tuple[np.ndarray, Facts]:
     """Return `labels` as stored, and their facts."""
-    if source is None:
-        return None, {}
     writer = _Writer(np.empty(count, np.int32), unlabelled, folder, room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
@@ -57,9 +46,8 @@ def write_labels(
         kind, classes = writer.matrix(source, list(range(source.width)))
     elif len(source.columns) > 1 or holds_vectors(source):
         array, names = ColumnArray(*source, count, "the label"), [source.table.names[at] for at in source.columns]
-        kind, classes = writer.matrix(
-            array, names if all(names) and len(names) == array.width else list(range(array.width))
-        )
+        named = all(names) and len(names) == array.width
+        kind, classes = writer.matrix(array, names if named else list(range(array.width)))
     else:
         kind, classes = writer.column(source.table, source.columns[0])
     text = any(isinstance(label, str) for label in classes)
@@ -116,7 +104,7 @@ class _Writer:
     def _cells(self, table: Table, column: int, room: int) -> Iterator[tuple[int, pa.Array]]:
         done = 0
         for first, (cells,) in table.read([column], room):
-            if pa.types.is_nested(cells.type.value_type if is_list(cells) else cells.type):
+            if pa.types.is_nested(item_type(cells)):
                 raise InputError(
                     f"{table.path}: {table.describe(column)} holds {cells.type}. Give labels, or lists of them."
                 )
@@ -136,7 +124,7 @@ class _Writer:
             fresh = [value for value in values if value not in classes.seen]
             self.labels[first : first + len(codes)] = classes.add(values)[codes]
             too_many = len(classes.seen) > MAX_CLASSES
-            if not not_numbers and (too_many or has_fraction(fresh, table, self.unlabelled)):
+            if not not_numbers and (too_many or classes.has_fraction(fresh)):
                 array = _NumberColumn(table, column, len(self.labels), self.unlabelled)
                 try:
                     stray = self._strays(array)
@@ -179,7 +167,7 @@ class _Writer:
     def _numbers(self, array: Array, doubts: Iterator[str], names: list[Any]) -> tuple[str, list[Any]]:
         if self.unlabelled is None:
             ambiguous_labels.refuse(array.path, doubts)
-        self._store(array, np.float32, array.width, lambda rows: rows)
+        self._store(array, "numbers")
         return "numbers", names
 
     def _checked(self, array: Array) -> Iterator[tuple[int, np.ndarray]]:
@@ -188,8 +176,7 @@ class _Writer:
             raise InputError(
                 f"{array.path} holds {array.dtype} in shape {array.shape}. A matrix of labels holds numbers."
             )
-        first = 0
-        for batch in array.batches(0, len(self.labels), batch_rows(array, self.room // 2)):
+        for first, batch in array.read(0, len(self.labels), self.room // 2):
             with np.errstate(over="ignore"):
                 rows = batch.astype(np.float32)
                 for value in listed_numbers(self.unlabelled):
@@ -201,17 +188,16 @@ class _Writer:
                     "fits float32, or leave all of the node's labels empty."
                 )
             yield first, rows
-            first += len(rows)
 
-    def _store(
-        self, array: Array, dtype: type, width: int, convert: Callable[[np.ndarray], np.ndarray], one_hot: bool = False
-    ) -> None:
+    def _store(self, array: Array, kind: str) -> None:
         def batches() -> Iterator[np.ndarray]:
             for first, rows in self._checked(array):
-                unlabelled = self._without_flags(rows) if dtype is np.uint8 else np.isnan(rows[:, 0])
-                self.labels[first : first + len(rows)] = np.where(unlabelled, -1, rows.argmax(1) if one_hot else 0)
-                yield convert(rows)
+                unlabelled = np.isnan(rows[:, 0]) if kind == "numbers" else self._without_flags(rows)
+                classes = rows.argmax(1) if kind == "one-hot" else 0
+                self.labels[first : first + len(rows)] = np.where(unlabelled, -1, classes)
+                yield rows if kind == "numbers" else np.packbits(rows == 1, 1, "little")
 
+        width, dtype = (array.width, np.float32) if kind == "numbers" else (ceil_div(array.width, 8), np.uint8)
         RawArray.create(self.folder / "targets", (len(self.labels), width), dtype).write(0, len(self.labels), batches())
 
     def _without_flags(self, rows: np.ndarray) -> np.ndarray:
@@ -225,10 +211,9 @@ class _Writer:
             if not ((labelled == 0) | (labelled == 1)).all():
                 return self._numbers(array, self._strays(array), names)
             one_hot, count = one_hot and bool((labelled.sum(1) == 1).all()), count + len(labelled)
-        one_hot = one_hot and count > 0
-        width = ceil_div(array.width, 8)
-        self._store(array, np.uint8, width, lambda rows: np.packbits(rows == 1, 1, "little"), one_hot)
-        return "one-hot" if one_hot else "lists", names
+        kind = "one-hot" if one_hot and count else "lists"
+        self._store(array, kind)
+        return kind, names
 
     def _list_items(
         self, table: Table, column: int, classes: Classes
@@ -260,12 +245,10 @@ class _Writer:
                 for start, stop in ranges(0, high - low, max(1, self.room // 4 // width)):
                     block = np.zeros((stop - start, width), np.uint8)
                     span = slice(*np.searchsorted(rows, [start, stop]))
-                    np.bitwise_or.at(
-                        block, (rows[span] - start, bits[span] >> 3), (1 << (bits[span] & 7)).astype(np.uint8)
-                    )
+                    masks = (1 << (bits[span] & 7)).astype(np.uint8)
+                    np.bitwise_or.at(block, (rows[span] - start, bits[span] >> 3), masks)
                     yield block
 
-        RawArray.create(self.folder / "targets", (len(self.labels), width), np.uint8).write(
-            0, len(self.labels), batches()
-        )
+        targets = RawArray.create(self.folder / "targets", (len(self.labels), width), np.uint8)
+        targets.write(0, len(targets), batches())
         return "lists", names

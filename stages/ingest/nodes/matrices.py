@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,19 +10,8 @@ from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
-from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.array import BYTES_PER_VALUE, Array
 from outcrop.stages.io.formats.npz import SparseFile
-
-BYTES_PER_VALUE = 48  # as read, converted and checked, for this batch and the last
-
-
-def row_bytes(array: Array) -> int:
-    """Return what reading one row at a time takes."""
-    return array.working_bytes + array.width * BYTES_PER_VALUE
-
-
-def batch_rows(array: Array, room: int) -> int:
-    return max(1, room // (array.width * BYTES_PER_VALUE))
 
 
 @contextmanager
@@ -48,20 +36,17 @@ def sparse_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
         yield rows, columns, values
 
 
-@dataclass
 class _Densified(Array):
     """Entries that come in row order. Repeats add, as in SciPy."""
 
-    matrix: SparseFile
-    entries: EntrySource
-
     seekable = False
 
-    def __post_init__(self) -> None:
-        self.path, self.shape, self.dtype = self.matrix.path, self.matrix.shape, self.matrix.dtype
+    def __init__(self, matrix: SparseFile, entries: EntrySource) -> None:
+        self.path, self.shape, self.dtype = matrix.path, matrix.shape, matrix.dtype
+        self._entries = entries
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
-        batches = self.entries(max(64 * KIB, rows * self.width * BYTES_PER_VALUE // 2))
+        batches = self._entries(max(64 * KIB, rows * self.width * BYTES_PER_VALUE // 2))
         batch = next(batches, None)
         for start, stop in ranges(low, high, rows):
             block = np.zeros((stop - start) * self.width, np.float32)

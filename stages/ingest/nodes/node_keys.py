@@ -23,15 +23,11 @@ class NodeFile(File):
     @field_validator("split", mode="plain")
     @classmethod
     def _column_or_masks(cls, value: Any) -> Any:
-        if isinstance(value, dict) and not any(each is not None for each in value.values()):
+        if not isinstance(value, dict):
+            return None if value is None else check_column(value)
+        if all(each is None for each in value.values()):
             raise ValueError("name the columns of one or more of `train`, `val` and `test`")
-        return (
-            MaskColumns.model_validate(value)
-            if isinstance(value, dict)
-            else value
-            if value is None
-            else check_column(value)
-        )
+        return MaskColumns.model_validate(value)
 
 
 Unlabelled = Annotated[tuple[bool | int | float | str | None, ...] | None, BeforeValidator(as_list)]
@@ -48,10 +44,6 @@ class SplitFiles(Parameters):
     val: File | None = None
     test: File | None = None
     overlap: Overlap = "refuse"  # of training nodes with the others
-
-    @classmethod
-    def of(cls, files: dict[str, File]) -> Self:
-        return cls(train=files.get("train"), val=files.get("val"), test=files.get("test"))
 
     def files(self) -> dict[str, File]:
         return {name: file for name, file in self if isinstance(file, File)}

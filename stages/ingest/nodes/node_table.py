@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile
+from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile, SplitFiles, SplitFractions
 from outcrop.stages.io.formats.cells import is_text
 from outcrop.stages.io.formats.table import Expected, Table
 from outcrop.stages.io.ids.numeric_ids import NUMBER
@@ -25,9 +25,11 @@ SAMPLE_ROWS = 4096
 LEAST_NAMES = 10  # fewer nodes than this may well have a class each
 
 
-class SplitColumns(NamedTuple):
-    table: Table
-    columns: dict[str, int]  # by the split that each marks; under "", the one column that names the splits
+class SetLabels(NamedTuple):
+    """Labels that come with a split: one for each id of each of its files."""
+
+    ids: SplitFiles
+    labels: SplitFiles
 
 
 def mask_of(name: str) -> str | None:
@@ -72,7 +74,7 @@ class NodeTable:
     table: Table
     id: int
     label: list[int]
-    split: dict[str, int]  # as in `SplitColumns`
+    split: dict[str, int]  # by the split that each column marks; under "", the one that names the splits
     features: list[int]
     display_names: int | None  # the column `label`, where it is no target
 
@@ -96,14 +98,12 @@ class NodeTable:
         taken = {column for column in (ids or 0, *splits.values(), usual_split, *masks) if column is not None}
         label, display_names = table.columns(file.label or (), "nodes.label", taken), None
         if file.label is None and usual_label is not None and labels:
-            label, display_names = (
-                ([], usual_label) if holds_names(table, usual_label, ids or 0) else ([usual_label], None)
-            )
+            are_names = holds_names(table, usual_label, ids or 0)
+            label, display_names = ([], usual_label) if are_names else ([usual_label], None)
         taken |= {*label, *([] if usual_label is None else [usual_label])}
         features = table.columns(file.features or (), "nodes.features", taken)
-        if clash := sorted(set(features) & set(label)) or (
-            ids is None and [0] * (0 in (*splits.values(), *label, *features))
-        ):
+        first_is_reused = ids is None and 0 in (*splits.values(), *label, *features)
+        if clash := sorted(set(features) & set(label)) or [0] * first_is_reused:
             raise InputError(
                 f"{table.path}: {table.describe(clash[0])} is two of `id`, `label`, `split` and `features`. "
                 "Check those keys of `nodes`; positions count from 0."
@@ -115,14 +115,16 @@ class NodeTable:
         return sorted(set(range(len(self.table.names))) - {self.id, *self.label, *self.split.values(), *self.features})
 
     def describe(self) -> list[str]:
-        table, split, unused = self.table, list(self.split.values()), self.unused
+        table, split = self.table, list(self.split.values())
         used = {"id in": [self.id], "label in": self.label, "split in": split, "features in": self.features}
-        words = [
-            f"{key} {table.describe(*columns)}" for key, columns in (used | {"not read:": unused}).items() if columns
-        ]
+        used["not read:"] = self.unused
+        words = [f"{key} {table.describe(*columns)}" for key, columns in used.items() if columns]
         if self.display_names is not None:
             column = table.describe(self.display_names)
             words.append(f"{column} gives each node its own name, so it is no target unless `nodes.label` names it")
         if table.layout.header_is_guess:
             words.append("the first row is the header")
         return [f"{table.path.name}: {'; '.join(words)}"]
+
+
+Split = NodeTable | SplitFiles | SplitFractions

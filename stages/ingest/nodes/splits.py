@@ -1,4 +1,4 @@
-"""The ways to give a split: a column of words, columns of true and false, files of ids, or fractions."""
+"""The ways to give a split: a column of words, columns of flags, fractions, or files of ids, which may bring labels."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,27 +7,25 @@ import numpy as np
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.split_bits import count_split, draw_split
 from outcrop.stages.ingest.nodes.classes import distinct
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles, SplitFractions
-from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, SplitColumns
+from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, SetLabels, Split
+from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.table import Table
-from outcrop.stages.io.ids.id_lists import mark_rows
+from outcrop.stages.io.ids.id_lists import listed_rows, mark_rows
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "na", "nan", "null")
 
 
 def write_split(
-    source: SplitColumns | SplitFiles | SplitFractions,
-    labels: np.ndarray | None,
-    nodes: NodeSet,
-    allow_overlap: bool,
-    folder: Path,
-    room: int,
+    source: Split, labels: np.ndarray | None, nodes: NodeSet, allow_overlap: bool, folder: Path, room: int
 ) -> Facts:
     known = np.full(nodes.count, -1, np.int8) if labels is None else labels
     split = np.zeros(nodes.count, np.uint8)
@@ -38,7 +36,7 @@ def write_split(
         for name, file in source.files().items():
             mark_rows(file, index, split, SPLITS[name], room)
     else:
-        for name, column in source.columns.items():
+        for name, column in source.split.items():
             words = dict.fromkeys(NO, 0) | dict.fromkeys(YES, SPLITS[name]) if name else SPLIT_WORDS
             _mark_column(source.table, column, words, split, room)
     if not allow_overlap and (leaked := leaking(known, split)).any():
@@ -79,8 +77,31 @@ def _mark_column(table: Table, column: int, bits: Mapping[str, int], split: np.n
         for code, word in enumerate(words):
             if word not in bits:
                 place = table.place(first + int(np.argmax(codes == code)))
-                wanted = (
-                    "train, val, test, or nothing" if "train" in bits else f"true or false in {table.describe(column)}"
-                )
+                flag = f"true or false in {table.describe(column)}"
+                wanted = "train, val, test, or nothing" if "train" in bits else flag
                 raise InputError(f"{place}: unknown split {values[code]!r}. Write {wanted}.")
         split[first : first + len(codes)] |= np.array([bits[word] for word in words], np.uint8)[codes]
+
+
+def scatter_labels(source: SetLabels, nodes: NodeSet, folder: Path, room: int) -> NpyFile:
+    """Return a row for each node, NaN if it is in no split. The files are read for each block of rows that fits."""
+    sets = [(getattr(source.ids, name), NpyFile.open(file.path)) for name, file in source.labels.files().items()]
+    first = sets[0][1]
+    for ids, labels in sets:
+        wanted = NpyFile.open(ids.path).shape[0], first.width
+        if (labels.shape[0], labels.width) != wanted or labels.dtype.kind in "US":
+            raise InputError(
+                f"{labels.path} holds {labels.dtype} in shape {labels.shape}. Give a row of {first.width} number(s) "
+                f"for each id in {ids.path.name}."
+            )
+    index, spool = Index(nodes), Spool(folder, np.float64, room // 8, (first.width,))
+    for low, high in ranges(0, nodes.count, max(1, (room // 2 + 16 * nodes.count) // (8 * first.width))):
+        block = np.full((high - low, first.width), np.nan)
+        for ids, labels in sets:
+            done = 0
+            for rows in listed_rows(ids, index, room // 4 // first.width):
+                inside = (rows >= low) & (rows < high)
+                block[rows[inside] - low] = next(labels.batches(done, done + len(rows), len(rows)))[inside]
+                done += len(rows)
+        spool.append(block)
+    return NpyFile(spool.close().path, (nodes.count, first.width), False, np.dtype(np.float64), 0)

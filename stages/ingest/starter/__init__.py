@@ -84,29 +84,22 @@ def starter_recipe(folder: Path) -> str:
     if found and found.zeros_are_unlabelled:
         keys["unlabelled"], remarks["unlabelled"] = [0], "the labels are one-hot, and a row of zeros has no label"
     if "nodes" in keys:
-        remarks |= {
-            key: "row i belongs to row i of `nodes`, whatever its id"
-            for key in ("features", "labels")
-            if key in guess.keys
-        }
+        by_row = guess.keys.keys() & {"features", "labels"}
+        remarks |= dict.fromkeys(by_row, "row i belongs to row i of `nodes`, whatever its id")
     keys["undirected"], remarks["undirected"] = True, "false sends messages from source to target only"
-    output = next(
-        name for name in ("predictions" + "_new" * n + ".parquet" for n in range(99)) if not (folder / name).exists()
-    )
+    outputs = (f"predictions{'_new' * n}.parquet" for n in range(99))
     training = TRAINING.format(
         task=task or "multiclass",
         model="gcn" if task == "multiclass" or inputs.edges.weight is not None else "sage",
         dropout=0.5 if task == "multiclass" else 0,
-        output=output,
+        output=next(name for name in outputs if not (folder / name).exists()),
         metric=RARE_METRIC if found and found.has_rare_class and "split" in added else "",
     )
     if not task:
-        training = "  # No labels were found. Give `labels`, `features` and `split` above, and then train:\n" + re.sub(
-            r"(?m)^  ", "  # ", training
-        )
-    ingest = "".join(
-        f"    {key}: {_flow(value)}{f'  # {remarks[key]}' if key in remarks else ''}\n" for key, value in keys.items()
-    )
+        advice = "  # No labels were found. Give `labels`, `features` and `split` above, and then train:\n"
+        training = advice + re.sub(r"(?m)^  ", "  # ", training)
+    comments = {key: f"  # {remark}" for key, remark in remarks.items()}
+    ingest = "".join(f"    {key}: {_flow(value)}{comments.get(key, '')}\n" for key, value in keys.items())
     return f"""\
 # Run it with `outcrop run recipe.yaml`; `outcrop plan recipe.yaml` says what that would take.
 version: 1

@@ -12,9 +12,9 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.ingest.edges.column_names import is_key, words
 from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, holds_names, mask_of
 from outcrop.stages.ingest.nodes.splits import NO, YES
-from outcrop.stages.io.formats.cells import MISSING_NUMBER, is_list, is_text
+from outcrop.stages.io.formats.cells import MISSING_NUMBER, is_list, is_number, is_text, item_type
 from outcrop.stages.io.formats.number_lists import holds_number_lists
-from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.formats.table import Expected, Table
 from outcrop.stages.io.text.lines import NUMBER
 
 ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
@@ -24,6 +24,7 @@ SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|
 SAMPLE_CELLS = 1 << 19
 MOST_CLASSES = 100  # in a column of whole numbers that could be a label
 MOST_SPLITS = 5
+NODE_LIKE = Expected(1, lambda cells: any(re.fullmatch(f"{ID_NAMES}|{LABEL_NAMES}", cell.lower()) for cell in cells))
 
 
 def id_texts(cells: pa.Array) -> list[str]:
@@ -60,20 +61,15 @@ class Sample:
         if cells.null_count == len(cells) or (cells.null_count and not gaps):
             return False
         if not is_text(cells):
-            inner = cells.type.value_type if is_list(cells) else cells.type
-            return any(
-                test(inner)
-                for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-            )
+            return is_number(item_type(cells)) or pa.types.is_boolean(item_type(cells))
         others = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({NUMBER.pattern})$"))).unique().to_pylist()
         others = [text for text in others if not (gaps and text in MISSING_NUMBER)]
         are_flags = not self.table.typed and all(text.lower() in ("true", "false") for text in others)
         return are_flags or holds_number_lists(cells[:100])
 
     def has_fractions(self, column: int) -> bool:
-        return any(
-            NUMBER.fullmatch(text) and not text.lstrip("-").isdigit() for text in id_texts(self.cells[column][:1000])
-        )
+        texts = id_texts(self.cells[column][:1000])
+        return any(NUMBER.fullmatch(text) and not text.lstrip("-").isdigit() for text in texts)
 
     def could_be_ids(self, column: int) -> bool:
         texts = id_texts(self.cells[column])
@@ -83,8 +79,19 @@ class Sample:
         names = self.table.names
         return names[column] if names[column] and names.count(names[column]) == 1 else column
 
+    def refuse_mixed_rows(self, role: str) -> None:
+        """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
+        table = self.table
+        others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(self, at)]
+        others += _named_as_no_features(self) if role == "features" else []
+        if others:
+            raise InputError(
+                f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does "
+                "not look like that. Add a column `id`, or move that column to a file of its own."
+            )
 
-def find_ids(sample: Sample, endpoints: set[str]) -> int | None:
+
+def _distinct_column(sample: Sample, endpoints: set[str]) -> int | None:
     """Return the column whose values are all different, and are what the edges name. A usual name counts first."""
     table = sample.table
     ending = [at for at, name in enumerate(table.names) if words(name)[-1:] in (["id"], ["name"])]
@@ -97,12 +104,38 @@ def find_ids(sample: Sample, endpoints: set[str]) -> int | None:
     return next((at for at in fitting if shares[at]), next(iter(fitting), None))
 
 
+def find_ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
+    """Return the column of ids, or None if the rows are those of the nodes in order."""
+    table = sample.table
+    if role != "nodes" and len(table.names) == 1:
+        return None
+    found = _distinct_column(sample, endpoints)
+    if role == "nodes":
+        if found is None and not sample.named(ID_NAMES) and any(table.names) and not sample.could_be_ids(0):
+            raise InputError(
+                f"{table.path} has no column of ids. Add one called `id`; or write the recipe by hand, and name it in "
+                "`nodes.id`."
+            )
+        return next(at for at in (found, *sample.named(ID_NAMES), 0) if at is not None)
+    if found is not None and (found == 0 or table.names[found].strip("0123456789")):
+        return found
+    firsts = id_texts(sample.cells[0])
+    pairs = role == "labels" and len(table.names) <= 3 and not sample.has_fractions(0) and not sample.is_flag(0)
+    are_nodes = not sample.is_whole or 2 * len(endpoints.intersection(firsts)) > len(set(firsts))
+    if sample.named(ID_NAMES) or (pairs and are_nodes):
+        raise InputError(
+            f"{table.path} lists a node several times, as rows of node and group do. Give each node one row, with its "
+            "labels joined by ';', and name that table in `nodes` and the column in `nodes.label`."
+        )
+    return None
+
+
 def _cannot_tell(table: Table, what: str, keys: str) -> InputError:
     return InputError(f"{table.path}: {what}. Write the recipe by hand, and say so in {keys}.")
 
 
 def _find_split(sample: Sample, free: list[int]) -> dict[str, int]:
-    """Return the columns as `SplitColumns` has them."""
+    """Return the columns as `NodeTable.split` has them."""
     table = sample.table
     worded = [
         at for at in free if {"train", "training"} & sample.values(at) and sample.values(at) <= SPLIT_WORDS.keys()
@@ -135,18 +168,6 @@ def _named_as_no_features(sample: Sample) -> list[int]:
     return sample.named(NO_FEATURE_NAMES if sample.named("x") else f"{NO_FEATURE_NAMES}|y")
 
 
-def refuse_mixed_rows(sample: Sample, role: str) -> None:
-    """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
-    table = sample.table
-    others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(sample, at)]
-    others += _named_as_no_features(sample) if role == "features" else []
-    if others:
-        raise InputError(
-            f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does not "
-            "look like that. Add a column `id`, or move that column to a file of its own."
-        )
-
-
 def _is_key(sample: Sample, column: int) -> bool:
     """Tell whether a column holds ids, as `group_id` and `groupid` do and `humid` does not."""
     return is_key(sample.table.names[column]) and not (sample.has_fractions(column) or sample.is_flag(column))
@@ -156,10 +177,8 @@ def _label_by_name(sample: Sample, free: list[int], ids: int) -> list[int]:
     table = sample.table
     found = [at for at in sample.named(LABEL_NAMES) if at in free and not holds_names(table, at, ids)]
     found = [at for at in found if at in sample.named("label")] or found
-    if any(
-        sample.is_numeric(at) and not (is_list(sample.cells[at]) or holds_number_lists(sample.cells[at][:100]))
-        for at in sample.named("x")
-    ):
+    numbers = (sample.cells[at] for at in sample.named("x") if sample.is_numeric(at))
+    if any(not (is_list(cells) or holds_number_lists(cells[:100])) for cells in numbers):
         if found and found == sample.named("y"):
             raise _cannot_tell(
                 table, "'y' could be the label, or a coordinate like 'x'", "`nodes.label` and `nodes.features`"
@@ -213,7 +232,8 @@ class NodeColumns:
             label = [at for at in sample.named(LABEL_NAMES) if not (sample.named("x") and at in sample.named("y"))]
         else:
             label = _label_by_name(sample, free, ids)
-            if not label and (role == "labels" or not _has_words(table)):
+            has_words = any(name and not name.isdigit() for name in table.names)
+            if not label and (role == "labels" or not has_words):
                 label = _label_by_values(sample, free, role)
             if label and label != sample.named("label"):
                 keys["label"] = spelt(label[0]) if len(label) == 1 else _runs(sample, label)
@@ -225,10 +245,6 @@ class NodeColumns:
         unsettled = [] if numeric or "features" in elsewhere else free
         with_gaps = [at for at in unsettled if sample.is_numeric(at, gaps=True)]
         return cls(keys, list(map(table.describe, with_gaps)), list(map(table.describe, split_like)))
-
-
-def _has_words(table: Table) -> bool:
-    return any(name and not name.isdigit() for name in table.names)
 
 
 def _runs(sample: Sample, columns: list[int]) -> list[str | int]:

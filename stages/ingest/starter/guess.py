@@ -1,6 +1,5 @@
 """Guess the keys of `ingest` for the files in a folder. No guess switches off one of its checks."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,15 +16,7 @@ from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.nodes.node_keys import NodeFile
 from outcrop.stages.ingest.nodes.node_table import open_node_table
-from outcrop.stages.ingest.starter.column_roles import (
-    ID_NAMES,
-    LABEL_NAMES,
-    NodeColumns,
-    Sample,
-    find_ids,
-    id_texts,
-    refuse_mixed_rows,
-)
+from outcrop.stages.ingest.starter.column_roles import NODE_LIKE, NodeColumns, Sample, find_ids, id_texts
 from outcrop.stages.ingest.starter.file_roles import Files, visible
 from outcrop.stages.io.formats.cells import as_ids
 from outcrop.stages.io.formats.file_keys import File
@@ -36,7 +27,6 @@ from outcrop.stages.io.text.headers import is_counting_row, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024
-NODE_LIKE = Expected(1, lambda cells: any(re.fullmatch(f"{ID_NAMES}|{LABEL_NAMES}", cell.lower()) for cell in cells))
 
 
 @dataclass(frozen=True)
@@ -59,9 +49,8 @@ def guess_keys(folder: Path) -> Guess:
     names = {role: "./" * path.name.startswith("~") + str(path.relative_to(folder)) for role, path in paths.items()}
     edges = EdgeTable.open(EdgeFile(path=paths["edges"]))
     weight = None if edges.preamble.origin else edges.table.find("weight")
-    weighted: dict[str, Any] = (
-        {} if weight is None or len(edges.table.names) < 3 else {"weight": edges.table.names[weight]}
-    )
+    header = edges.table.names
+    weighted: dict[str, Any] = {} if weight is None or len(header) < 3 else {"weight": header[weight]}
     edges = EdgeTable.open(EdgeFile(path=paths["edges"], **weighted))
     edges = edges.between(*choose_endpoints(edges, ROOM))
     keys: dict[str, Any] = {"edges": _with_path(names["edges"], weighted)}
@@ -69,7 +58,7 @@ def guess_keys(folder: Path) -> Guess:
     endpoints = {text for cells in edges.table.head([edges.src, edges.dst], SAMPLE_EDGES) for text in id_texts(cells)}
     roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
     samples = {role: _sample(paths[role], role) for role in roles if reader_of(File(path=paths[role])).tables}
-    ids = {role: at for role, sample in samples.items() if (at := _ids(sample, role, endpoints)) is not None}
+    ids = {role: at for role, sample in samples.items() if (at := find_ids(sample, role, endpoints)) is not None}
     if len(ids) > 1:
         raise InputError(
             f"{folder} has several tables with ids: {', '.join(names[role] for role in ids)}. Join them by id, "
@@ -81,15 +70,14 @@ def guess_keys(folder: Path) -> Guess:
     for role, column in ids.items():
         if role != "nodes" and by_row:
             _check_order(samples[role], column, names[by_row[0]])
-        columns = NodeColumns.guess(
-            Sample.of(open_node_table(NodeFile(path=paths[role]))), column, role, {*by_row, *["split"] * bool(split)}
-        )
+        sample = Sample.of(open_node_table(NodeFile(path=paths[role])))
+        columns = NodeColumns.guess(sample, column, role, {*by_row, *["split"] * bool(split)})
         keys["nodes"] = _with_path(names[role], columns.keys)
     for role in by_row:
+        keys[role] = names[role]
         if role in samples:
-            refuse_mixed_rows(samples[role], role)
-        header = {"header": _has_header(role, samples, paths, edges)} if role in samples else {}
-        keys[role] = _with_path(names[role], header)
+            samples[role].refuse_mixed_rows(role)
+            keys[role] = {"path": names[role], "header": _has_header(role, samples, paths, edges)}
     keys |= {"split": split} if split else {}
     for role in split:
         _check_list(paths[role])
@@ -116,33 +104,6 @@ def _sample(path: Path, role: str) -> Sample:
     headed = open_table(File(path=path, header=True), NODE_LIKE)
     counting = is_counting_row(headed.names) and not headed.typed
     return Sample.of(headed if counting else open_table(File(path=path), NODE_LIKE))
-
-
-def _ids(sample: Sample, role: str, endpoints: set[str]) -> int | None:
-    """Return the column of ids, or None if the rows are those of the nodes in order."""
-    table = sample.table
-    if role != "nodes" and len(table.names) == 1:
-        return None
-    found = find_ids(sample, endpoints)
-    if role == "nodes":
-        if found is None and not sample.named(ID_NAMES) and any(table.names) and not sample.could_be_ids(0):
-            raise InputError(
-                f"{table.path} has no column of ids. Add one called `id`; or write the recipe by hand, and name it in "
-                "`nodes.id`."
-            )
-        return next(at for at in (found, *sample.named(ID_NAMES), 0) if at is not None)
-    if found is not None and (found == 0 or table.names[found].strip("0123456789")):
-        return found
-    firsts = id_texts(sample.cells[0])
-    pairs = role == "labels" and len(table.names) <= 3 and not sample.has_fractions(0) and not sample.is_flag(0)
-    if sample.named(ID_NAMES) or (
-        pairs and (not sample.is_whole or 2 * len(endpoints.intersection(firsts)) > len(set(firsts)))
-    ):
-        raise InputError(
-            f"{table.path} lists a node several times, as rows of node and group do. Give each node one row, with its "
-            "labels joined by ';', and name that table in `nodes` and the column in `nodes.label`."
-        )
-    return None
 
 
 def _check_list(path: Path) -> None:
@@ -190,9 +151,8 @@ def _sure_header(sample: Sample) -> bool | None:
     table = sample.table
     if table.typed or not is_counting_row(table.names):
         return None if table.layout.header_is_doubtful else table.typed or any(table.names)
-    below = [
-        [cell or "" for cell in row] for row in zip(*(cells[:100].to_pylist() for cells in sample.cells), strict=True)
-    ]
+    rows = zip(*(cells[:100].to_pylist() for cells in sample.cells), strict=True)
+    below = [[cell or "" for cell in row] for row in rows]
     return judge_counting_row(table.names, below, 0) == "header" or None
 
 

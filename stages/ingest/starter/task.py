@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB
-from outcrop.stages.ingest.inputs.opened_files import Inputs, SetLabels
+from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.classes import distinct, meanings
 from outcrop.stages.ingest.nodes.labels import holds_vectors
+from outcrop.stages.ingest.nodes.node_table import SetLabels
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import as_numbers, is_list
 from outcrop.stages.io.formats.npz import SparseFile

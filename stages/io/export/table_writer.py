@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -81,13 +82,8 @@ def write_table(numbered: Iterator[pa.RecordBatch], names: Mapping[str, Names], 
     repeating = ["prediction", "instance", "hop", "root", "level"]
     # A Parquet writer holds each batch's statistics to the end, and those of text are as long as the text.
     counted = [field.name for field in first.schema if pa.types.is_primitive(field.type)]
-    with (
-        pyarrow.csv.CSVWriter(str(path), first.schema)
-        if text
-        else pyarrow.parquet.ParquetWriter(
-            path, first.schema, use_dictionary=repeating, write_statistics=counted
-        ) as writer
-    ):
+    parquet = partial(pyarrow.parquet.ParquetWriter, use_dictionary=repeating, write_statistics=counted)
+    with (pyarrow.csv.CSVWriter if text else parquet)(str(path), first.schema) as writer:
         for batch in filter(len, chain([first], batches)):
             writer.write_batch(batch)
 

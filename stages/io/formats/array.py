@@ -12,6 +12,7 @@ from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.stages.io.formats.table import Batch, Part, Table
 
 MOST_COLUMNS = 1 << 17  # of an array that is read as a table, each of which takes memory outside the budget
+BYTES_PER_VALUE = 48  # as read, converted and checked, for this batch and the last
 
 
 class Array:
@@ -24,6 +25,17 @@ class Array:
     @property
     def width(self) -> int:
         return math.prod(self.shape[1:])
+
+    @property
+    def row_bytes(self) -> int:
+        """Return what reading one row at a time takes."""
+        return self.working_bytes + self.width * BYTES_PER_VALUE
+
+    def read(self, low: int, high: int, room: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield batches that fit in `room`, each with the number of its first row."""
+        for batch in self.batches(low, high, max(1, room // (self.width * BYTES_PER_VALUE))):
+            yield low, batch
+            low += len(batch)
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
         """Yield rows [low, high) as matrices."""

@@ -23,6 +23,14 @@ def is_list(cells: pa.Array) -> bool:
     return pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type) or pa.types.is_fixed_size_list(cells.type)
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def item_type(cells: pa.Array) -> pa.DataType:
+    return cells.type.value_type if is_list(cells) else cells.type
+
+
 def cell_bytes(cells: pa.Array) -> np.ndarray:
     """Return the UTF-8 of a string array's cells end to end, without copying."""
     if not len(cells):
@@ -52,7 +60,7 @@ def as_ids(cells: pa.Array, table: Table, first: int) -> pa.Array:
         raise InputError(f"{table.place(row)}: an id is empty. Fill it in, or remove the row.")
     if is_text(cells):
         return cells.cast(pa.large_string())
-    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type)):
+    if not is_number(cells.type):
         raise InputError(f"{table.path}: ids must be text or integers, but they are {cells.type}. Convert the column.")
     for kind in ("int64", "uint64"):
         if (ids := ids_as(cells, kind)) is not None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.cells import as_numbers, is_list
+from outcrop.stages.io.formats.cells import as_numbers, is_list, item_type
 from outcrop.stages.io.formats.table import Table
 
 
@@ -35,15 +35,13 @@ class ColumnArray(Array):
         self._widths = [len(cell[0]) if is_list(cell) and len(cell) else 1 for cell in samples]
         self._lists = list(map(is_list, samples))
         self._ends = list(accumulate(self._widths))
-        types = {cell.type.value_type if is_list(cell) else cell.type for cell in samples}
         for column, cell in zip(columns, samples, strict=True):
-            inner = cell.type.value_type if is_list(cell) else cell.type
-            if pa.types.is_nested(inner) or pa.types.is_temporal(inner):
+            if pa.types.is_nested(item_type(cell)) or pa.types.is_temporal(item_type(cell)):
                 raise InputError(
                     f"{table.path}: {table.describe(column)} holds {cell.type}. Give numbers or lists of them."
                 )
         self.path, self.shape = table.path, (rows, self._ends[-1])
-        self.dtype = np.dtype(np.float16 if types == {pa.float16()} else np.float64)
+        self.dtype = np.dtype(np.float16 if set(map(item_type, samples)) == {pa.float16()} else np.float64)
         self.working_bytes = table.working_bytes
 
     def names(self) -> list[str]:
@@ -73,20 +71,14 @@ class ColumnArray(Array):
 
     def _parsed(self, cells: pa.Array, first: int) -> np.ndarray:
         count = len(cells) // len(self.columns)
-
-        def place(at: int) -> str:
-            return self.place(first + at % count, at // count)
-
-        return self.numbers(cells, place).reshape(-1, count).T
+        return self.numbers(cells, lambda at: self.place(first + at % count, at // count)).reshape(-1, count).T
 
     def numbers(self, cells: pa.Array, place: Callable[[int], str]) -> np.ndarray:
         return as_numbers(cells, self.table, place, self._what)
 
     def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
-        blocks = [
-            self._block(each, first, end - width, width)
-            for each, end, width in zip(cells, self._ends, self._widths, strict=True)
-        ]
+        spans = zip(cells, self._ends, self._widths, strict=True)
+        blocks = [self._block(each, first, end - width, width) for each, end, width in spans]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
 
     def _block(self, cells: pa.Array, first: int, column: int, width: int) -> np.ndarray:
@@ -99,9 +91,8 @@ class ColumnArray(Array):
                 )
             if cells.null_count:
                 block = np.full((len(cells), width), np.nan)
-                block[cells.is_valid().to_numpy(zero_copy_only=False)] = self._block(
-                    cells.drop_null(), first, column, width
-                )
+                filled = cells.is_valid().to_numpy(zero_copy_only=False)
+                block[filled] = self._block(cells.drop_null(), first, column, width)
                 return block
             cells = cells.flatten()
         if pa.types.is_floating(cells.type) and not cells.null_count:

@@ -24,8 +24,8 @@ class JoinedTable(Table):
     def __init__(self, path: Path, root: Path, tables: Sequence[Table]) -> None:
         first, self._tables = tables[0], tables
         self._values = [_folder_values(table.path, root) for table in tables]
-        self._keys = [key for key in self._values[0] if key not in first.names]
-        self.path, self.names, self.rows = path, [*first.names, *self._keys], sum(table.rows for table in tables)
+        keys = [key for key in self._values[0] if key not in first.names]
+        self.path, self.names, self.rows = path, [*first.names, *keys], sum(table.rows for table in tables)
         self.counted, self.typed = first.counted, first.typed
         self.reordered, self.layout = first.reordered, first.layout
         self.working_bytes = max(table.working_bytes for table in tables)
@@ -35,9 +35,9 @@ class JoinedTable(Table):
                     f"{table.path} has the columns {[*table.names, *values]}, and {first.path} has {self.names}. "
                     "Name files of one table only."
                 )
-        spelt = {key: [values[key] for values in self._values] for key in self._keys}
+        spelt = {key: [values[key] for values in self._values] for key in keys}
         whole = {key for key in spelt if all(text is None or _is_whole(text) for text in spelt[key])}
-        self._types = [pa.int64() if self.typed and key in whole else pa.string() for key in self._keys]
+        self._types = {key: pa.int64() if self.typed and key in whole else pa.string() for key in keys}
 
     def parts(self, count: int) -> list[Part | None]:
         if self.promised:  # one reader has to count all the rows
@@ -54,9 +54,7 @@ class JoinedTable(Table):
         low, high = part or (0, len(self._tables))
         first, stored = low << FILE_SHIFT, len(self._tables[0].names)
         for table, values in zip(self._tables[low:high], self._values[low:high], strict=True):
-            added = [
-                pa.scalar(values[key], pa.string()).cast(to) for key, to in zip(self._keys, self._types, strict=True)
-            ]
+            added = [pa.scalar(values[key], pa.string()).cast(to) for key, to in self._types.items()]
             for _, cells in table.batches(self._own(table, columns) or [0], rows):
                 count, own = len(cells[0]), iter(cells)
                 yield first, [next(own) if at < stored else pa.repeat(added[at - stored], count) for at in columns]

@@ -18,6 +18,8 @@ from outcrop.stages.io.formats.table import Batch, Part, Table
 ADVICE = "Save a CSR, CSC or COO matrix with scipy.sparse.save_npz, or a dense array with numpy.save."
 MOST_STREAMS = 8  # an array in column order is inflated once for each column
 
+Places = Iterator[tuple[np.ndarray, np.ndarray]]  # batches of the rows and the columns of entries
+
 
 class _Member:
     """One array of the archive, read from start to end."""
@@ -120,9 +122,7 @@ class SparseFile:
                     raise ValueError(f"an index lies outside its shape {self.shape}")
                 yield rows.astype(np.int64), columns.astype(np.int64), data.read(len(rows))
 
-    def _coordinates(
-        self, archive: zipfile.ZipFile, stack: ExitStack, size: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _coordinates(self, archive: zipfile.ZipFile, stack: ExitStack, size: int) -> Places:
         if "coords.npy" in archive.namelist():  # SciPy's newer form, with both in one array
             both = _Member(archive, "coords", stack)
             if both.shape != (2, self.count):
@@ -134,9 +134,7 @@ class SparseFile:
         for low, high in ranges(0, self.count, size):
             yield rows.read(high - low), columns.read(high - low)
 
-    def _expanded(
-        self, archive: zipfile.ZipFile, stack: ExitStack, size: int
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _expanded(self, archive: zipfile.ZipFile, stack: ExitStack, size: int) -> Places:
         pointers, indices = _Member(archive, "indptr", stack), _Member(archive, "indices", stack)
         offsets = pointers.read(1)
         for first, last in ranges(0, pointers.shape[0] - 1, size):

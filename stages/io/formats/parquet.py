@@ -5,17 +5,41 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, ceil_div, ranges
-from outcrop.stages.io.formats.arrow_types import normalised
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Batch, Part, Table
 
 FIRST_ROWS = 256
 TEXT_COPIES = 4  # as it is decoded, in a buffer that doubles, and then converted
+VIEWS = (pa.ListViewArray, pa.LargeListViewArray)
+LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray, *VIEWS)
+BYTES = (pa.BinaryArray, pa.LargeBinaryArray, pa.BinaryViewArray)
+
+
+def normalised(cells: pa.Array) -> pa.Array:
+    """Arrow stores one kind of value in several ways. Return the simplest: no dictionary, view or extension."""
+    if isinstance(cells, pa.DictionaryArray):
+        return normalised(cells.dictionary).take(cells.indices)
+    if isinstance(cells, pa.ExtensionArray) and cells.type.extension_name.startswith("arrow."):
+        return normalised(cells.storage)
+    if isinstance(cells, pa.StringViewArray):
+        return cells.cast(pa.large_string())
+    if type(cells) in BYTES:  # Hive and Impala do not mark their text as text
+        texts = (value if value is None else value.decode(errors="backslashreplace") for value in cells.to_pylist())
+        return pa.array(texts, pa.large_string())
+    if type(cells) in LISTS:
+        values = normalised(cells.flatten())
+        if values.type != cells.type.value_type or isinstance(cells, VIEWS):
+            lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+            offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            return pa.LargeListArray.from_arrays(offsets, values, mask=cells.is_null())
+    return cells
 
 
 def _batch_rows(file: pq.ParquetFile, groups: range, names: list[str], rows: int) -> Iterator[int]:
@@ -23,10 +47,8 @@ def _batch_rows(file: pq.ParquetFile, groups: range, names: list[str], rows: int
 
     The stored size shows how long text is, unless a dictionary holds it only once; so the first rows are measured too.
     """
-    columns = map(file.schema.column, range(file.metadata.num_columns))
-    texts = {
-        at: each.path for at, each in enumerate(columns) if each.path in names and each.physical_type == "BYTE_ARRAY"
-    }
+    columns = enumerate(map(file.schema.column, range(file.metadata.num_columns)))
+    texts = {at: each.path for at, each in columns if each.path in names and each.physical_type == "BYTE_ARRAY"}
     head = file.iter_batches(FIRST_ROWS, groups, [*texts.values()], use_threads=False) if texts and groups else ()
     seen = sum(
         normalised(cells).nbytes / len(cells) for batch in islice(filter(len, head), 1) for cells in batch.columns
@@ -46,18 +68,15 @@ class ParquetTable(Table):
             self._groups = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
         self.rows = sum(self._groups)
         # pandas puts a named index after the columns; or, if it counts evenly, in the metadata alone.
-        spans = {
-            each["name"]: range(each["start"], each["stop"], each["step"]) for each in indexes if isinstance(each, dict)
-        }
-        self._counted = {
-            str(name): span
-            for name, span in spans.items()
-            if name and len(span) == self.rows and name not in self.names
-        }
+        self._counted: dict[str, range] = {}
+        for each in indexes:
+            if isinstance(each, dict) and each["name"] and each["name"] not in self.names:
+                span = range(each["start"], each["stop"], each["step"])
+                if len(span) == self.rows:
+                    self._counted[str(each["name"])] = span
         self.names += list(self._counted)
-        self.reordered = bool(self._counted) or any(
-            not str(each).startswith(("{", "__index_level_")) for each in indexes
-        )
+        unnamed = all(str(each).startswith(("{", "__index_level_")) for each in indexes)
+        self.reordered = bool(self._counted) or not unnamed
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
@@ -80,12 +99,13 @@ class ParquetTable(Table):
         with self._opened() as file:
             for group, size in enumerate(_batch_rows(file, range(low, high), stored, rows), low):
                 for batch in file.iter_batches(size, [group], stored, use_threads=False):
-                    spans = {name: span[first : first + len(batch)] for name, span in self._counted.items()}
-                    cells = [
-                        pa.array(spans[name], pa.int64()) if name in spans else batch.column(name) for name in names
-                    ]
-                    yield first, list(map(normalised, cells))
+                    yield first, [self._column(batch, name, first) for name in names]
                     first += batch.num_rows
+
+    def _column(self, batch: pa.RecordBatch, name: str, first: int) -> pa.Array:
+        if name in self._counted:
+            return pa.array(self._counted[name][first : first + len(batch)], pa.int64())
+        return normalised(batch.column(name))
 
     def fingerprint(self, columns: Sequence[int]) -> str | None:
         """Hash the columns' stored bytes, which adding or changing another column leaves as they are."""

@@ -95,9 +95,8 @@ class Table:
         """Return the first rows of some columns. A few MiB of text end it early."""
         found: list[list[pa.Array]] = []
         size = 0
-        for first, batch in self.batches(
-            columns, min(rows, 64 if self.typed else max(16, HEAD_CELLS // len(self.names)))
-        ):
+        batch_rows = min(rows, 64 if self.typed else max(16, HEAD_CELLS // len(self.names)))
+        for first, batch in self.batches(columns, batch_rows):
             if found and [cells.type for cells in batch] != [cells.type for cells in found[0]]:
                 break
             found.append(batch)

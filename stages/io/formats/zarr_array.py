@@ -89,9 +89,8 @@ class ZarrArray(Array):
                 yield from (block[at : at + rows] for at in range(0, len(block), rows))
 
     def _read(self, stored: Any, low: int, high: int) -> np.ndarray:
-        block = np.empty(
-            (high - low, self.width), self.dtype.newbyteorder("=") if self.dtype.kind != "T" else self.dtype
-        )
+        dtype = self.dtype if self.dtype.kind == "T" else self.dtype.newbyteorder("=")
+        block = np.empty((high - low, self.width), dtype)
         # Zarr decodes all the chunks of one request at once, so a request takes as many as `block` would fill.
         step = math.prod(self.chunks[1:]) if high - low < self.chunks[0] else self.width
         with _explained(self.path):

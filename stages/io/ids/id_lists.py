@@ -69,9 +69,8 @@ def mark_listed(tasks: Tasks, ids: ColdArray, file: File) -> DiskArray:
     """Return a byte for each node of a stored graph: 1 if the file lists it, and otherwise 0."""
     nodes = stored_nodes(tasks, ids)
     find = partial(_marks, nodes, file, tasks.scratch)
-    return tasks.run_one(
-        "finding nodes", find, fixed=nodes.index_bytes + 2 * nodes.count, useful=nodes.count * BYTES_PER_CELL
-    )
+    fixed = nodes.index_bytes + 2 * nodes.count
+    return tasks.run_one("finding nodes", find, fixed=fixed, useful=nodes.count * BYTES_PER_CELL)
 
 
 def stored_nodes(tasks: Tasks, ids: ColdArray, indexed: bool = True) -> NodeSet:

@@ -1,11 +1,13 @@
-"""The node set: the user's id of each row, and the row of each id."""
+"""The node set: the user's id of each row, the row of each id, and the bytes that this index takes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from outcrop.pipeline.base.errors import InputError
@@ -13,7 +15,8 @@ from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import MAX_NODES
-from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, kind_of
+from outcrop.stages.io.formats.array import to_arrow
+from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.numeric_ids import as_integers
@@ -49,11 +52,8 @@ class NodeSet:
         """Build the hash table, and refuse an id that is listed twice."""
         if self.offsets is None or self.data is None:
             return self
-        slots, offsets, data = (
-            np.empty(hash_table.slot_count(self.count), np.int32),
-            self.offsets.read(),
-            self.data.read(),
-        )
+        slots = np.empty(hash_table.slot_count(self.count), np.int32)
+        offsets, data = self.offsets.read(), self.data.read()
         if (second := hash_table.fill(slots, offsets, data)) < self.count:
             repeated = hash_table.from_bytes(offsets, data, self.kind)[second : second + 1]
             node, first = repeated[0].as_py(), int(hash_table.look_up(slots, offsets, data, repeated)[0])
@@ -95,20 +95,14 @@ class Index:
         alike = ids_as(ids, nodes.kind)
         if alike is None:  # some id is of another kind, so no node
             at = first_refused(ids, lambda part: ids_as(part, nodes.kind))
-            return np.concatenate(
-                [
-                    self.find(ids[:at]),
-                    [-1],
-                    self.find(ids[at + 1 :]) if len(ids) < 16 else np.full(len(ids) - at - 1, -1),
-                ]
-            )
+            after = self.find(ids[at + 1 :]) if len(ids) < 16 else np.full(len(ids) - at - 1, -1)
+            return np.concatenate([self.find(ids[:at]), [-1], after])
         if not self._table:
             values = alike.to_numpy()
             if len(values) and nodes.first <= values.min() and values.max() < nodes.first + nodes.count:
                 return values - nodes.first if nodes.first else values
-            return np.where(
-                (values >= nodes.first) & (values <= nodes.first + nodes.count - 1), values - nodes.first, -1
-            )
+            inside = (values >= nodes.first) & (values <= nodes.first + nodes.count - 1)
+            return np.where(inside, values - nodes.first, -1)
         slots, offsets, data = self._table
         return hash_table.look_up(slots, offsets, data, alike)
 
@@ -164,3 +158,29 @@ def spill_ids(batches: Iterable[pa.Array], origin: str, folder: Path, room: int)
         return NodeSet(count, origin, first)
     content = "".join(running.hexdigest() for running in hashes)
     return NodeSet(count, origin, kind=kind, content=content, offsets=spills[0], data=spills[1])
+
+
+class NodeCount(NamedTuple):
+    nodes: int
+    index_bytes: int = 0
+    finding_bytes: int = 0  # where the ids have to be found among the edges
+
+
+def count_ids(batches: Iterable[pa.Array], typed: bool = True, as_text: bool = False) -> NodeCount:
+    """Count distinct ids. Consecutive integers need no index. Unless the ids are `typed`, text may spell integers."""
+    count, text_bytes, first, integers, consecutive = 0, 0, 0, not as_text, True
+    for ids in filter(len, batches):
+        numbers = as_integers(ids) if integers and not (typed and is_text(ids)) else None
+        integers = numbers is not None
+        if consecutive and numbers is not None:
+            first = first if count else numbers[0].as_py()
+            consecutive = np.array_equal(numbers.to_numpy() - first, np.arange(count, count + len(ids)))
+        if is_text(ids) or as_text:
+            text_bytes += pc.sum(pc.binary_length(ids.cast(pa.large_string()))).as_py()
+        count += len(ids)
+    index_bytes = 0 if integers and consecutive else hash_table.table_bytes(count, max(8 * count, text_bytes))
+    return NodeCount(count, index_bytes)
+
+
+def count_stored(ids: ColdArray) -> NodeCount:
+    return count_ids(to_arrow(batch) for _, batch in ids.batches())
