@@ -27,7 +27,7 @@ from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tile_writer
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.generate import Generate, generator
-from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.sort import runs
 from outcrop.stages.graph.sort.external_sort import Rules, Segment, SortedEntries, sort_entries
@@ -208,7 +208,7 @@ def test_partitioning_kernels(tmp_path, monkeypatch):
 
     def far_blocks(blocks):
         for first, offsets, columns, weights in read(blocks):
-            yield first, offsets + FAR, far_in(columns), far_in(weights) if len(weights) else weights
+            yield CsrBlock(first, offsets + FAR, far_in(columns), far_in(weights) if len(weights) else weights)
 
     monkeypatch.setattr(Blocks, "_read", far_blocks)
     found = run_stages(tmp_path, stages, stages=["parts"], force=["parts"])["parts"]

@@ -12,7 +12,7 @@ from user_functions import CLOSE, EXACT
 
 from outcrop.pipeline import InputError, OutcropError
 from outcrop.stages.runtime.sampler import functions
-from outcrop.stages.runtime.sampler.algorithms import BUILT_IN, View
+from outcrop.stages.runtime.sampler.algorithms import BUILT_IN, Keys, View
 from outcrop.stages.runtime.sampler.cuda import kernel_builder, nvrtc
 from outcrop.stages.runtime.sampler.cuda.translator import translated
 from outcrop.stages.sample import Action, Algorithm
@@ -31,7 +31,18 @@ def views():
 
 @numba.njit
 def on_the_cpu(address, view):
-    return functions.call_for_number(address, view)
+    return functions.call_for_number(address, Keys(view.p, view.q, view.probability), view[:7])
+
+
+@numba.njit
+def with_few_fields(address):
+    return functions.call_for_number(address, Keys(0.5, 2.0, 0.25), (3, np.float32(1.5), True))
+
+
+@pytest.mark.parametrize(("field", "expected"), list(enumerate([3, 1.5, 1, 0, 0, 0, 0, 0.5, 2, 0.25])))
+def test_fields_that_a_kernel_leaves_out_are_zero(field, expected):
+    addresses, _alive = functions.compiled(Algorithm("walk", edge_bias=lambda x: x[field]), "it")
+    assert with_few_fields(addresses.edge_bias) == expected
 
 
 def renamed(function, name):

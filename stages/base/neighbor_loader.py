@@ -101,7 +101,6 @@ class NeighborLoader:
         self._size = batch_size
         self._shuffle = shuffle
         self._drop_last = drop_last
-        self._seed = settings.seed
         self._passes = 0
 
     def __len__(self) -> int:
@@ -109,7 +108,7 @@ class NeighborLoader:
 
     def __iter__(self) -> Iterator[Data]:
         self._passes += 1
-        key, count = stream(self._seed, self._passes), len(self._rows)
+        key, count = stream(self._sampler.settings.seed, self._passes), len(self._rows)
         order = np.arange(count, dtype=np.int32)
         if self._shuffle:
             shuffle(order, stream(key))

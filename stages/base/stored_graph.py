@@ -61,14 +61,10 @@ class Graph:
             return None
         stored = dense_features(self._result)
         dtype = np.float32 if self._facts.span else stored.dtype
-        return dask.array.concatenate(
-            [
-                dask.array.from_delayed(
-                    dask.delayed(self._read_features)(low, high), (high - low, self._facts.features), dtype
-                )
-                for low, high in ranges(0, len(stored), max(1, CHUNK_BYTES // (4 * self._facts.features)))
-            ]
-        )
+        width, read = self._facts.features, dask.delayed(self._read_features)
+        spans = ranges(0, len(stored), max(1, CHUNK_BYTES // (4 * width)))
+        blocks = [dask.array.from_delayed(read(low, high), (high - low, width), dtype) for low, high in spans]
+        return dask.array.concatenate(blocks)
 
     def _edges(self) -> CsrBlock:
         edges = Adjacency.stored(self._result)

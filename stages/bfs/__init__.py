@@ -53,11 +53,9 @@ class Bfs(TableStage):
         roots = self.roots if isinstance(self.roots, int) else len(self.roots) if isinstance(self.roots, tuple) else 1
         needs, gpu = Needs(graph), resources.names_gpu and not resources.cluster and choose_device(resources).gpu
         shares = needs.share(buffers - LEAST_ROOM, min(roots, resources.thread_count()), resources.names_gpu)
-        how = (
-            "on a GPU"
-            if resources.names_gpu
-            else f"{'in memory' if shares.kept else 'streamed'}, {shares.threads} at a time"
-        )
+        on_cpu = f"{'in memory' if shares.kept else 'streamed'}, {shares.threads} at a time"
+        how = "on a GPU" if resources.names_gpu else on_cpu
+        gpu_memory = min(gpu.memory, resources.device_memory or gpu.memory) if gpu else 0
         finding = 0 if isinstance(self.roots, int) else graph.index_bytes
         # Searches from many roots may each reach few nodes, and must not be refused.
         return Estimate(
@@ -67,22 +65,26 @@ class Bfs(TableStage):
             buffers=shares.size + LEAST_ROOM,
             store_bytes=(size := 12 * (graph.nodes * min(roots, 64) + roots)),
             scratch_bytes=size,
-            device_bytes=min(gpu.memory, resources.device_memory or gpu.memory, needs.most_on_gpu(shares.batch))
-            if gpu
-            else 0,
+            device_bytes=min(gpu_memory, needs.most_on_gpu(shares.batch)),
             rough=True,
         )
 
     def load(self) -> Callable[..., Any]:
-        import outcrop.stages.bfs.tree_table  # noqa: F401
+        import outcrop.stages.io.export.table_writer  # noqa: F401
         from outcrop.stages.bfs.run_bfs import bfs
 
         return bfs
 
     def export(self, result: Result, to: Export) -> None:
-        from outcrop.stages.bfs.tree_table import write_trees
+        import pyarrow as pa
 
-        write_trees(result, to)
+        from outcrop.stages.io.export.table_writer import batch_bytes, in_runs, node_ids, write_table
+
+        batches = (
+            pa.record_batch([roots[:, 0], rows[:, 0], rows[:, 1].astype("int64"), rows[:, 2]], self.header.split(","))
+            for roots, rows in in_runs(result.raw("roots"), result.raw("reached"), batch_bytes(to.path) // 16)
+        )
+        write_table(batches, dict.fromkeys(("root", "id", "parent"), node_ids(result, to)), to.path)
 
     @classmethod
     def diagnose(cls, resources: Resources, folder: Path) -> Iterable[Finding]:

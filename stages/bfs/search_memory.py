@@ -31,60 +31,31 @@ class Shares:
         return not self.buffer
 
 
-@dataclass(frozen=True)
 class Needs:
-    graph: GraphFacts
+    """The bytes that searches of a graph take, on the host and on a GPU."""
 
-    def __post_init__(self) -> None:
-        if self.graph.members:
+    def __init__(self, graph: GraphFacts) -> None:
+        if graph.members:
             raise InputError("the input has merged nodes, whose edges are not real ones. Search the full graph.")
-
-    @property
-    def _sides(self) -> int:
-        return 1 if self.graph.symmetric else 2
-
-    @property
-    def tiles(self) -> int:
-        """Return the bytes of the starts and the columns."""
-        graph = self.graph
+        self.graph, self._sides = graph, 1 if graph.symmetric else 2
         starts = min(graph.edges, graph.nodes * graph.bands) + graph.parts * graph.bands
-        narrow = ceil_div(graph.nodes, graph.bands) <= 1 << 16
-        return self._sides * (4 * starts + (2 if narrow else 4) * graph.edges + 2 * PAGE)
+        column_bytes = 2 if ceil_div(graph.nodes, graph.bands) <= 1 << 16 else 4
+        self.tiles = self._sides * (4 * starts + column_bytes * graph.edges + 2 * PAGE)  # the starts and the columns
+        index = self._sides * (graph.bands * (graph.nodes * 3 // 16 + 64 * graph.parts) + 8 * PAGE)
 
-    @property
-    def _index(self) -> int:
-        graph = self.graph
-        return self._sides * (graph.bands * (graph.nodes * 3 // 16 + 64 * graph.parts) + 8 * PAGE)
+        blocks = 2 * (self.tiles // LEAST_BUFFER + 8 * graph.nodes // LEAST_BUFFER + 1)
+        self._fixed = index + 64 * blocks * graph.bands + 4 * graph.nodes  # with where each block lies, and the order
+        self._per_thread = ROW_BYTES * graph.nodes + graph.nodes // 8 + BATCH_BYTES
+        self.least = self._fixed + self._per_thread + min(self.tiles, BUFFERS * LEAST_BUFFER)
 
-    @property
-    def _fixed(self) -> int:
-        """Return the bytes of the index, of where each block lies, and of the order."""
-        blocks = 2 * (self.tiles // LEAST_BUFFER + 8 * self.graph.nodes // LEAST_BUFFER + 1)
-        return self._index + 64 * blocks * self.graph.bands + 4 * self.graph.nodes
-
-    @property
-    def _per_thread(self) -> int:
-        return ROW_BYTES * self.graph.nodes + self.graph.nodes // 8 + BATCH_BYTES
-
-    @property
-    def _on_gpu(self) -> int:
-        """Return the bytes of the index, the parents, the levels, the order, and the bitmap with its counts."""
-        return self._index + 25 * self.graph.nodes // 2 + 16 * PAGE
-
-    @property
-    def _kept_on_gpu(self) -> int:
-        return self.tiles + chunk_list_bytes(self.graph.edges)
-
-    @property
-    def least_on_gpu(self) -> int:
-        return self._on_gpu + ROW_BYTES * LEAST_BATCH + BUFFERS * LEAST_BUFFER + chunk_list_bytes(LEAST_BUFFER // 2)
+        # A GPU holds the index, the parents, the levels, the order, and the bitmap with its counts.
+        self._on_gpu = index + 25 * graph.nodes // 2 + 16 * PAGE
+        self._kept_on_gpu = self.tiles + chunk_list_bytes(graph.edges)
+        streaming = BUFFERS * LEAST_BUFFER + chunk_list_bytes(LEAST_BUFFER // 2)
+        self.least_on_gpu = self._on_gpu + ROW_BYTES * LEAST_BATCH + streaming
 
     def most_on_gpu(self, batch: int) -> int:
         return max(self.least_on_gpu, self._on_gpu + ROW_BYTES * batch + self._kept_on_gpu)
-
-    @property
-    def least(self) -> int:
-        return self._fixed + self._per_thread + min(self.tiles, BUFFERS * LEAST_BUFFER)
 
     def share(self, size: int, threads: int, on_gpu: bool) -> Shares:
         room = max(size, self.least) - self._fixed

@@ -76,14 +76,8 @@ class Chain:
 
     def product_facts(self, edges: int, same: bool) -> GraphFacts:
         """`same` says that all factors are one graph. In a power past the second, rounding breaks the symmetry."""
-        stage = self.stage
-        symmetric = (
-            same
-            and self.graphs[0].symmetric
-            and len(self.graphs) <= 2
-            and stage.normalize != "mean"
-            and not stage.prunes
-        )
+        symmetric_power = same and self.graphs[0].symmetric and len(self.graphs) <= 2
+        symmetric = symmetric_power and self.stage.normalize != "mean" and not self.stage.prunes
         return replace(self.facts[self.base], edges=edges, weighted=True, symmetric=symmetric, parts=1, bands=1)
 
     def project(self, buffers: int, resources: Resources) -> Estimate:

@@ -47,9 +47,9 @@ class Right:
         """Load the rows that left rows from `low` on need. Return the first left row that did not fit, or `high`."""
         if not self._cache:
             return high
-        wanted, used, (offsets, starts, _, _) = np.zeros(left.nodes, bool), 0, self.held
+        wanted, used = np.zeros(left.nodes, bool), 0
         for rows, columns, _ in left.unweighted().entries(16 * self._piece, left.offset(low), left.offset(high)):
-            used, stop = _want(rows, columns, offsets, wanted, starts, used, self._cache)
+            used, stop = _want(rows, columns, self.held, wanted, used)
             if stop >= 0:
                 high = stop
                 break
@@ -58,17 +58,10 @@ class Right:
         return high
 
 
-@kernel(given(int32), given(int32), given(int64), boolean[::1], int64[::1], int64, int64, slices=True)
-def _want(
-    rows: np.ndarray,
-    columns: np.ndarray,
-    offsets: np.ndarray,
-    wanted: np.ndarray,
-    starts: np.ndarray,
-    used: int,
-    room: int,
-) -> tuple[int, int]:
+@kernel(given(int32), given(int32), HELD, boolean[::1], int64, slices=True)
+def _want(rows: np.ndarray, columns: np.ndarray, held: Held, wanted: np.ndarray, used: int) -> tuple[int, int]:
     """Give each newly wanted row a place. Return the room used, and the left row at which it ran out, or -1."""
+    offsets, starts, room = held.offsets, held.starts, len(held.columns)
     for edge, other in enumerate(columns):
         if not wanted[other]:
             if used + offsets[other + 1] - offsets[other] > room:

@@ -58,7 +58,7 @@ class _Products:
 
     def __init__(self, chain: Chain, keys: list[str], made: dict[tuple[str, ...], Adjacency], context: Context) -> None:
         self._chain, self._keys, self._made, self._context = chain, keys, made, context
-        self._metrics = {"blocks": 0, "peak_device_bytes": 0}
+        self._blocks = self._peak_device_bytes = 0
 
     def _name(self, tree: Tree) -> tuple[str, ...]:
         return tuple(self._keys[index] for index in leaves(tree))
@@ -88,7 +88,7 @@ class _Products:
             for name, parts in zip(EDGES, contents, strict=True)
         ]
         copy_joined(context.tasks, "writing edges", pairs)
-        return {"edges": product.edges, **self._metrics}
+        return {"edges": product.edges, "blocks": self._blocks, "peak_device_bytes": self._peak_device_bytes}
 
     def _check_disk(self, steps: Sequence[tuple[Tree, Tree]]) -> None:
         """How much a threshold leaves is unknown, so its product is not refused."""
@@ -120,10 +120,8 @@ class _Products:
         offsets = tasks.run_one("counting rows", add_up, useful=8 * MIB)
         for spilled in (bounds, *lengths):
             spilled.delete()
-        self._metrics["blocks"] += sum(part.blocks for part in parts)
-        self._metrics["peak_device_bytes"] = max(
-            self._metrics["peak_device_bytes"], *(part.peak_device_bytes for part in parts)
-        )
+        self._blocks += sum(part.blocks for part in parts)
+        self._peak_device_bytes = max(self._peak_device_bytes, *(part.peak_device_bytes for part in parts))
         return Adjacency(offsets, columns, weights)
 
 

@@ -45,7 +45,8 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
             most = [total * 2 // 3] * 2
         tries = TRIES if left and parts <= FEW_PARTS * left else 1
         spare = columns[len(graph.columns) :], weights[len(graph.columns) :]
-        sides = _best(graph, (most[0], most[1]), tries, stream(key, low, high, count), *spare)
+        keys = (stream(key, low, high, count) + (attempt << 16) for attempt in range(tries))
+        _, sides = min((_bisect(graph, (most[0], most[1]), each, *spare) for each in keys), key=lambda found: found[0])
         listed[:] = listed[np.argsort(sides, kind="stable")]
         middle = high - int(np.count_nonzero(sides))
         if left:
@@ -53,13 +54,6 @@ def bisect_recursively(sketch: Sketch, parts: int, largest: int, key: int) -> tu
         elif low < middle < high:
             pending += [(low, middle, first, 1), (middle, high, first, 1)]
     return order, part_of
-
-
-def _best(
-    graph: Sketch, most: tuple[int, int], tries: int, key: int, columns: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    attempts = (_bisect(graph, most, key + (attempt << 16), columns, weights) for attempt in range(tries))
-    return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
 def _bisect(

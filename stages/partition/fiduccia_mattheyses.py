@@ -5,11 +5,11 @@ Each side's gains lie in a tournament tree: leaves from `width` on, and the grea
 """
 
 import numpy as np
-from numba import float32, int8, int32, int64
+from numba import float32, int8, int32, int64, types
 
-from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.decorators import inline, kernel
 from outcrop.stages.graph.jit.rng import draw64
-from outcrop.stages.partition.sketch import Sketch
+from outcrop.stages.partition.sketch import SKETCH, Sketch
 
 PASSES = 6
 PATIENCE = 60  # moves without a better state that end a pass
@@ -23,8 +23,8 @@ def exchange(graph: Sketch, sides: np.ndarray, most: tuple[int, int], key: int) 
     """
     nodes = len(sides)
     trees = np.empty((2, 2 << (nodes - 1).bit_length()), np.float32)
-    spare = np.empty(nodes, np.float32), np.empty(nodes, np.int8), np.empty(nodes, np.int32)
-    return _exchange(*graph.block[1:], graph.sizes, *most, key, sides, trees, *spare)
+    work = trees, np.empty(nodes, np.float32), np.empty(nodes, np.int8), np.empty(nodes, np.int32)
+    return _exchange(graph, sides, *most, key, work)
 
 
 @inline
@@ -37,24 +37,12 @@ def _enter(trees: np.ndarray, side: int, node: int, gain: float) -> None:
         at >>= one
 
 
-@kernel(
-    *(given(int64), given(int32), given(float32), given(int32), int64, int64, int64),
-    *(int8[::1], float32[:, ::1], float32[::1], int8[::1], int32[::1]),
-)
+@kernel(SKETCH, int8[::1], int64, int64, int64, types.Tuple((float32[:, ::1], float32[::1], int8[::1], int32[::1])))
 def _exchange(
-    offsets: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    sizes: np.ndarray,
-    most_0: int,
-    most_1: int,
-    key: int,
-    sides: np.ndarray,
-    trees: np.ndarray,
-    gains: np.ndarray,
-    locked: np.ndarray,
-    moved: np.ndarray,
+    graph: Sketch, sides: np.ndarray, most_0: int, most_1: int, key: int, work: tuple[np.ndarray, ...]
 ) -> tuple[int, float]:
+    offsets, columns, weights, sizes = graph
+    trees, gains, locked, moved = work
     nodes, width = len(sides), trees.shape[1] // 2
     best_excess, best_cut = 0, 0.0
     for turn in range(PASSES):

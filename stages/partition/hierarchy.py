@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, int32, int64, types
 
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
@@ -26,6 +26,9 @@ STALLED = 0.8  # the share of nodes that a level may keep and still be worth hav
 MOST_SLOTS = 1 << 18  # a larger table of pairs would leave the cache
 BYTES_PER_SLOT = 64  # a pair and its sum, and their copies on the way to the sort
 EXACT = 1 << 24  # float32 holds every whole number up to this
+
+Pairs = tuple[np.ndarray, np.ndarray]  # pairs of clusters as low << 32 | high, and the weight between each
+PAIRS = types.Tuple((int64[::1], float32[::1]))
 
 
 def coarsen(tasks: Tasks, finest: Level, limits: Limits, seed: int) -> tuple[list[Level], list[DiskArray]]:
@@ -73,27 +76,20 @@ def _between_clusters(source: EntrySource, stored: DiskArray, room: int) -> Iter
     pairs, sums = np.zeros(slots, np.int64), np.zeros(slots, np.float32)
     for rows, columns, weights in source(room // 2):
         out_pairs, out_sums = np.empty(len(rows), np.int64), np.empty(len(rows), np.float32)
-        count = _sum_pairs(rows, columns, weights, clusters, pairs, sums, out_pairs, out_sums)
+        count = _sum_pairs((rows, columns, weights), clusters, (pairs, sums), (out_pairs, out_sums))
         yield out_pairs[:count] >> 32, out_pairs[:count] & 0xFFFFFFFF, out_sums[:count]
     used = sums > 0
     yield pairs[used] >> 32, pairs[used] & 0xFFFFFFFF, sums[used]
 
 
-@kernel(given(int32), given(int32), given(float32), given(int32), int64[::1], float32[::1], int64[::1], float32[::1])
-def _sum_pairs(
-    rows: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    clusters: np.ndarray,
-    pairs: np.ndarray,
-    sums: np.ndarray,
-    out_pairs: np.ndarray,
-    out_sums: np.ndarray,
-) -> int:
+@kernel(types.Tuple((given(int32), given(int32), given(float32))), given(int32), PAIRS, PAIRS)
+def _sum_pairs(entries: Entries, clusters: np.ndarray, table: Pairs, out: Pairs) -> int:
     """Add edges to the table, write out what they displace, and return how much that is.
 
     Every sum is exact, so the size of the table cannot change the coarse graph.
     """
+    rows, columns, weights = entries
+    (pairs, sums), (out_pairs, out_sums) = table, out
     count, last = 0, len(columns) - 1
     for edge in range(len(rows)):
         prefetch(clusters, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, int32, int64, types
 
 from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.jit.decorators import given, kernel
@@ -24,34 +24,23 @@ def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -
     nodes = len(sizes)
     labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
     tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
+    state = labels, loads, wishes, tally, touched
     for round_ in range(ROUNDS):
-        moves = sum(_join(*block, sizes, cap, key, round_, labels, loads, wishes, tally, touched) for block in blocks)
+        moves = sum(_join(block, sizes, cap, key, round_, state) for block in blocks)
         if moves <= SETTLED * nodes:
             break
     count = _finish(sizes, cap, wishes, labels, loads, touched)
     return labels, loads[:count]
 
 
-@kernel(*BLOCK, given(int32), int64, int64, int64, int32[::1], int32[::1], int32[::1], float32[::1], int32[::1])
-def _join(
-    first: int,
-    offsets: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    sizes: np.ndarray,
-    cap: int,
-    key: int,
-    round_: int,
-    labels: np.ndarray,
-    loads: np.ndarray,
-    wishes: np.ndarray,
-    tally: np.ndarray,
-    touched: np.ndarray,
-) -> int:
+@kernel(BLOCK, given(int32), int64, int64, int64, types.Tuple([int32[::1]] * 3 + [float32[::1], int32[::1]]))
+def _join(block: CsrBlock, sizes: np.ndarray, cap: int, key: int, round_: int, state: tuple[np.ndarray, ...]) -> int:
     """Move each node of a block or note its wish, and return how many moved.
 
     Weights are whole numbers, so a random fraction added to a tally only breaks ties.
     """
+    first, offsets, columns, weights = block
+    labels, loads, wishes, tally, touched = state
     moves, last = 0, len(columns) - 1
     for row in range(len(offsets) - 1):
         node, count, total = first + row, 0, np.float32(0)

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, int32, int64, types
 
 from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
-from outcrop.stages.graph.jit.decorators import given
 
 T = TypeVar("T")
 
-BLOCK = (int64, given(int64), given(int32), given(float32))  # the fields of a `CsrBlock`
+BLOCK = types.NamedTuple([int64, int64[::1], int32[::1], float32[::1]], CsrBlock)
 
 ROUND_ROOM = 32 * MIB
 SPARE = 256 * KIB  # of a round's room, for spilling what it found

@@ -8,7 +8,7 @@ from numba import int32
 
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
@@ -31,15 +31,14 @@ def _count_by_rows(level: Level, stored: DiskArray, parts: int, room: int) -> tu
     part_of, seen = stored.read(), np.full(parts, -1, np.int32)
     cut = halos = 0
     for block in Blocks(level, room):
-        crossing, copies = _count(*block, part_of, seen)
+        crossing, copies = _count(block, part_of, seen)
         cut, halos = cut + crossing, halos + copies
     return cut, halos
 
 
-@kernel(*BLOCK, given(int32), int32[::1])
-def _count(
-    first: int, offsets: np.ndarray, columns: np.ndarray, _: np.ndarray, part_of: np.ndarray, seen: np.ndarray
-) -> tuple[int, int]:
+@kernel(BLOCK, given(int32), int32[::1])
+def _count(block: CsrBlock, part_of: np.ndarray, seen: np.ndarray) -> tuple[int, int]:
+    first, offsets, columns, _ = block
     cut, halos, last = 0, 0, len(columns) - 1
     for row in range(len(offsets) - 1):
         node = first + row

@@ -9,9 +9,12 @@ A move's score is its gain, in cut edges and on the finest level in halo rows to
 - Noise, which falls over the warm rounds, lets borders leave a local minimum.
 """
 
-import numpy as np
-from numba import float32, float64, int32, int64, uint64
+from typing import Any
 
+import numpy as np
+from numba import float32, float64, int32, int64, types, uint64
+
+from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
@@ -30,6 +33,9 @@ MOST_WEIGHED = 16  # weighing a part takes a pass over the row, so after these a
 # Tolls are in mean degrees, for a part that is a tenth of the mean size above its limit. The last empties any excess.
 WARM_TOLLS, COLD_TOLLS = (0.1, 2.0), (2.0, 6.0, 20.0, 100.0, 1e12)
 LEAST_TOLL = 0.1  # the share of that which the smallest excess pays
+
+RULES = types.Tuple((int64, int64, int64, float64, float64, int64, int64, given(float32, 2)))
+STATE = types.Tuple((int32[::1], int32[::1], uint64[:, ::1], float32[:, ::1], float32[::1], int32[::1], float64[::1]))
 
 
 def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limits, finest: bool, key: int) -> None:
@@ -51,7 +57,7 @@ def refine(blocks: Blocks, part_of: np.ndarray, sizes: np.ndarray, limits: Limit
         bounds, totals = (limits.smallest_part, limits.largest_part, ceiling), np.zeros(4)
         rules = *bounds, toll, noise, halos, stream(key, round_), surcharges
         for block in blocks:
-            _refine_block(*block, sizes, *rules, part_of, loads, masks, traffic, tally, touched, totals)
+            _refine_block(block, sizes, rules, (part_of, loads, masks, traffic, tally, touched, totals))
         _price(traffic, surcharges)
         balanced = loads.max() <= limits.largest_part or round_ + 1 >= len(tolls)
         gain, cost, _, moves = totals
@@ -97,32 +103,8 @@ def _excess(load: int, largest: int) -> float:
     return LEAST_TOLL + 11 * (load - largest) / largest if load > largest else 0.0
 
 
-@kernel(
-    *(*BLOCK, given(int32), int64, int64, int64, float64, float64, int64, int64, given(float32, 2)),
-    *(int32[::1], int32[::1], uint64[:, ::1], float32[:, ::1], float32[::1], int32[::1], float64[::1]),
-)
-def _refine_block(
-    first: int,
-    offsets: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    sizes: np.ndarray,
-    smallest: int,
-    largest: int,
-    ceiling: int,
-    toll: float,
-    noise: float,
-    halos: bool,
-    key: int,
-    surcharges: np.ndarray,
-    part_of: np.ndarray,
-    loads: np.ndarray,
-    masks: np.ndarray,
-    traffic: np.ndarray,
-    tally: np.ndarray,
-    touched: np.ndarray,
-    totals: np.ndarray,
-) -> None:
+@kernel(BLOCK, given(int32), RULES, STATE)
+def _refine_block(block: CsrBlock, sizes: np.ndarray, rules: tuple[Any, ...], state: tuple[np.ndarray, ...]) -> None:
     """Visit the nodes of a block. `totals` carries the gain, the cost, a part that has room, and the nodes moved.
 
     A node is held by every part among itself and its neighbours. So a move saves a row for each neighbour that the old
@@ -130,6 +112,9 @@ def _refine_block(
     the parts that hold each node, and those with more than one reason to; a part's bit is its number modulo 64. They
     are exact when the round passes the node, and err towards "held" afterwards.
     """
+    first, offsets, columns, weights = block
+    smallest, largest, ceiling, toll, noise, halos, key, surcharges = rules
+    part_of, loads, masks, traffic, tally, touched, totals = state
     last, price = len(columns) - 1, EDGE_COST if halos else 1.0
     for row in range(len(offsets) - 1):
         node, start, stop = first + row, offsets[row], offsets[row + 1]

@@ -1,10 +1,10 @@
 """The sketch: the coarsest level in memory, without its least important edges if they are too many."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, int32, int64, types
 
 from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.edge_ranks import RANKS, last_rank_kept, rank_edges
@@ -14,8 +14,7 @@ from outcrop.stages.partition.level import Level
 ENTRIES_PER_NODE = 96  # more would slow the cut and not improve it
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(NamedTuple):
     offsets: np.ndarray  # (nodes + 1,)
     columns: np.ndarray  # (entries,) symmetric, with no loops
     weights: np.ndarray  # (entries,)
@@ -33,8 +32,11 @@ class Sketch:
         `groups` gives each node's group, or -1 to leave it out, and `listed` lists the rest in the order of groups.
         """
         offsets, places = np.zeros(len(sizes) + 1, np.int64), np.full(len(sizes), -1, np.int64)
-        count = _merge(self.offsets, self.columns, self.weights, listed, groups, places, offsets, columns, weights)
+        count = _merge(self, listed, groups, places, Sketch(offsets, columns, weights, sizes))
         return Sketch(offsets, columns[:count], weights[:count], sizes)
+
+
+SKETCH = types.NamedTuple([int64[::1], int32[::1], float32[::1], int32[::1]], Sketch)
 
 
 def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
@@ -64,31 +66,19 @@ def _entries(level: Level, room: int) -> Iterator[tuple[np.ndarray, np.ndarray, 
         yield rows[kept], columns[kept], weights[kept] if len(weights) else np.ones(kept.sum(), np.float32)
 
 
-@kernel(
-    *(given(int64), given(int32), given(float32), given(int32), given(int32)),
-    *(int64[::1], int64[::1], int32[::1], float32[::1]),
-)
-def _merge(
-    offsets: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    listed: np.ndarray,
-    groups: np.ndarray,
-    places: np.ndarray,
-    out_offsets: np.ndarray,
-    out_columns: np.ndarray,
-    out_weights: np.ndarray,
-) -> int:
+@kernel(SKETCH, given(int32), given(int32), int64[::1], SKETCH)
+def _merge(graph: Sketch, listed: np.ndarray, groups: np.ndarray, places: np.ndarray, out: Sketch) -> int:
     """`places` holds where each group was last written, which is in the open row if not before its start."""
+    offsets, columns, weights, _ = graph
     count = 0
     for node in listed:
         group = groups[node]
         for edge in range(offsets[node], offsets[node + 1]):
             other = groups[columns[edge]]
             if other >= 0 and other != group:
-                if places[other] < out_offsets[group]:
-                    places[other], out_columns[count], out_weights[count] = count, other, 0
+                if places[other] < out.offsets[group]:
+                    places[other], out.columns[count], out.weights[count] = count, other, 0
                     count += 1
-                out_weights[places[other]] += weights[edge]
-        out_offsets[group + 1] = count
+                out.weights[places[other]] += weights[edge]
+        out.offsets[group + 1] = count
     return count

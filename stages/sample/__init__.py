@@ -134,21 +134,19 @@ class Sample(TableStage):
         shares = needs.share(size, threads)
         if on_gpu and not resources.cluster and (gpu := choose_device(resources).gpu) and not graph.guessed:
             hardware = Hardware(resources, 0, gpu, gpu.memory)
-            shares, where = gpu_shares(on_gpu.needs, hardware), str(gpu)
-            device_bytes = on_gpu.needs.fixed + shares.cache + shares.work
+            shares, where = gpu_shares(on_gpu, hardware), str(gpu)
+            device_bytes = on_gpu.fixed + shares.cache + shares.work
         held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
         if algorithm.kind == "walk":
-            output = 4 * instances * WalkShape.of(settings).width
+            output = 4 * instances * WalkShape(settings).width
             stored = output + graph.edges * needs.edge_bytes + needs.fixed
             scratch = max(16 * graph.edges, 2 * output * (not shares.resident))
         else:
             degree, drawn, frontier = graph.edges / graph.nodes, 0.0, 1.0
             for fanout in settings.fanouts:
                 each = degree if fanout < 0 else fanout if self.replace or algorithm.pooled else min(fanout, degree)
-                frontier = min(
-                    graph.edges,
-                    min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier),
-                )
+                grown = min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier)
+                frontier = min(graph.edges, grown)
                 drawn += frontier
             stored = scratch = int(6 * instances * drawn)
         return Estimate(

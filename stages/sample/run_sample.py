@@ -25,10 +25,8 @@ MOST_WALK_BYTES, MOST_SUBGRAPHS = 16 * GIB, 1 << 24  # for one task, so that a c
 
 def sample(stage: Sample, context: Context) -> Outcome:
     source, tasks = context.inputs["input"], context.tasks
-    settings, edges = (
-        stage.settings.for_graph(graph := GraphFacts(**source.facts), stage.input),
-        Adjacency.stored(source),
-    )
+    graph, edges = GraphFacts(**source.facts), Adjacency.stored(source)
+    settings = stage.settings.for_graph(graph, stage.input)
     starts = find_starts(tasks, source.cold("ids"), stage.starts, stage.repeats)
     if starts.count > MOST_INSTANCES:
         raise InputError(f"that is {starts.count:,} instances, and the limit is {MOST_INSTANCES:,}. Lower `repeats`.")
@@ -43,7 +41,8 @@ def sample(stage: Sample, context: Context) -> Outcome:
     edges, sums = store_out_edges(context, graph, settings.weighted) if kind == "walk" else (edges, [])
     tasks.budget.require(needs.least + LEAST_ROOM)
     size = max(needs.least, min(tasks.budget.free - LEAST_ROOM, needs.useful(tasks.threads_each)))
-    task = SampleTask(settings, edges, starts, needs, needs.share(size, tasks.threads_each), tasks.scratch, on_gpu)
+    shares = needs.share(size, tasks.threads_each)
+    task = SampleTask(settings, edges, starts, needs, on_gpu, shares, context.resources, tasks.scratch)
     done = _walks(task, sums, size, context) if kind == "walk" else _subgraphs(task, size, context)
     context.draft.refer(source, "ids")
     steps, read, seconds = (sum(each[key] for each in done) for key in ("steps", "bytes_read", "seconds"))
@@ -55,7 +54,7 @@ def sample(stage: Sample, context: Context) -> Outcome:
 
 def _walks(task: SampleTask, sums: list[RawArray], size: int, context: Context) -> list[Facts]:
     tasks, order = context.tasks, context.inputs["input"].cold("order")
-    target = context.draft.raw("walks", (task.starts.count, WalkShape.of(task.settings).width), np.int32)
+    target = context.draft.raw("walks", (task.starts.count, WalkShape(task.settings).width), np.int32)
     count = round_up(target.nbytes // MOST_WALK_BYTES + 1, tasks.processes)
     spans = target.chunk_ranges(ceil_div(len(target.chunk_ranges()), count))
     calls = [partial(task.walk, sums, order, target, *span) for span in spans]
@@ -68,8 +67,7 @@ def _subgraphs(task: SampleTask, size: int, context: Context) -> list[Facts]:
     calls = [partial(task.subgraphs, *span) for span in spans]
     done = tasks.run("sampling", calls, fixed=size, useful=16 * MIB, alone=True)
     runs, sources = zip(*(pair for _, spills in done for pair in spills), strict=True)
-    shapes = {"runs": (runs, (sum(map(len, runs)), 4)), "sources": (sources, (sum(map(len, sources)),))}
-    copy_joined(
-        tasks, "writing", [(parts, context.draft.raw(name, shape, np.int32)) for name, (parts, shape) in shapes.items()]
-    )
+    runs_array = context.draft.raw("runs", (sum(map(len, runs)), 4), np.int32)
+    sources_array = context.draft.raw("sources", (sum(map(len, sources)),), np.int32)
+    copy_joined(tasks, "writing", [(runs, runs_array), (sources, sources_array)])
     return [metrics for metrics, _ in done]

@@ -42,7 +42,8 @@ def _arrays(folder: Path) -> list[DiskArray]:
 def _sampled(stage: Sample, arrays: list[DiskArray], resources: Resources, folder: Path) -> list[Any]:
     graph, settings = Adjacency(arrays[0], arrays[1:2], arrays[2:3]), stage.settings
     needs, on_gpu = split_needs(settings, GraphFacts(NODES, graph.edges, weighted=True), NODES, resources)
-    task = SampleTask(settings, graph, Starts(None, NODES, 1), needs, needs.share(needs.useful(1), 1), folder, on_gpu)
+    shares = needs.share(needs.useful(1), 1)
+    task = SampleTask(settings, graph, Starts(None, NODES, 1), needs, on_gpu, shares, resources, folder)
     if settings.algorithm().kind == "walk":
         (order := ColdArray(folder / "order")).save(np.arange(NODES, dtype=np.int32)[::-1])
         target = RawArray.create(folder / "walks", (NODES, stage.length + 1), np.int32)

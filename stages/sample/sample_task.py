@@ -11,12 +11,13 @@ import numpy as np
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.io.ids.start_nodes import Starts
 from outcrop.stages.runtime.sampler.page_cache import PageCache
-from outcrop.stages.runtime.sampler.sampler_memory import Needs, OnGpu, Shares, draws_within
+from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares, draws_within
 from outcrop.stages.runtime.sampler.settings import Settings
 from outcrop.stages.runtime.sampler.subgraph_sampler import Drawn, SubgraphSampler
 from outcrop.stages.runtime.sampler.walker import Walker
@@ -30,9 +31,10 @@ class SampleTask:
     graph: Adjacency  # out-edges by position for walks, and in-edges by ingest row for subgraphs
     starts: Starts
     needs: Needs  # of the host
+    on_gpu: Needs | None  # the task divides a GPU's memory itself, since only it can see how much is free
     shares: Shares
+    resources: Resources
     folder: Path
-    on_gpu: OnGpu | None
 
     def _open_pages(self, sums: DiskArray | None) -> AbstractContextManager[PageCache]:
         graph = self.graph if self.settings.reads_weights() else self.graph.unweighted()
@@ -40,7 +42,7 @@ class SampleTask:
             return PageCache(graph, sums, self.shares)
         from outcrop.stages.runtime.sampler.cuda.gpu_page_cache import open_on_gpu
 
-        return open_on_gpu(self.settings, graph, sums, self.on_gpu, self.folder)
+        return open_on_gpu(self.settings, graph, sums, self.on_gpu, self.resources, self.folder)
 
     def walk(self, sums: Sequence[DiskArray], order: ColdArray, out: RawArray, low: int, high: int, room: int) -> Facts:
         """Store the walks in `out`, and return metrics. `sums` are as `store_out_edges` gives them."""
@@ -63,7 +65,7 @@ class SampleTask:
             if self.on_gpu:
                 from outcrop.stages.runtime.sampler.cuda.gpu_subgraph_sampler import GpuSubgraphSampler
 
-                most_threads, most_draws = draws_within(settings, edges, self.on_gpu.needs, pages.shares)
+                most_threads, most_draws = draws_within(settings, edges, self.on_gpu, pages.shares)
                 threads, draws, kind = min(threads, most_threads), min(draws, most_draws), GpuSubgraphSampler
             sampler, spans = kind(pages, settings, draws), ranges(low, high, ceil_div(high - low, threads))
             batches = [sampler.in_batches(self.starts.rows, *span) for span in spans]

@@ -57,7 +57,7 @@ class Launcher:
             grid = ceil_div(threads, THREADS), across
             self._kernels[kernel](grid, (THREADS,), tuple(map(_argument, arguments)))
 
-    def start_lane(self) -> None:
+    def start_thread(self) -> None:
         self._runtime.start_thread()
 
     def peak_bytes(self) -> int:

@@ -40,7 +40,7 @@ class Action(IntEnum):
 
 @dataclass(frozen=True)
 class Algorithm:
-    """docs/sampling.md says what each function decides, and which fields of a `View` it is view_of."""
+    """docs/sampling.md says what each function decides, and which fields of a `View` it is given."""
 
     kind: Literal["walk", "subgraph"]
     vertex_bias: Callable[[View], float] | None = None

@@ -1,27 +1,19 @@
 """The kernels that turn a hop's chosen edges into output, and into the next frontier."""
 
 import numpy as np
-from numba import boolean, int32, int64, uint64
+from numba import int32, int64, uint64
 
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.runtime.sampler.hop_kernels import NONE
+from outcrop.stages.runtime.sampler.hop_kernels import DRAWS, NONE, Draws
 
 
-@kernel(given(int32, 2), given(int32), given(int32), given(int32), given(boolean), int64, uint64[::1], int32[:, ::1])
-def add_unseen(
-    seen: np.ndarray,
-    owners: np.ndarray,
-    entries: np.ndarray,
-    sources: np.ndarray,
-    joins: np.ndarray,
-    hop: int,
-    marks: np.ndarray,
-    out: np.ndarray,
-) -> int:
+@kernel(given(int32, 2), given(int32), DRAWS, int64, uint64[::1], int32[:, ::1])
+def add_unseen(seen: np.ndarray, owners: np.ndarray, draws: Draws, hop: int, marks: np.ndarray, out: np.ndarray) -> int:
     """Write `seen`, rows of (instance, node, hop) by instance, with the new nodes among them; return how many rows.
 
     `marks` is a bit for each node, clear before and after.
     """
+    entries, sources, joins = draws
     row = draw = count = 0
     while row < len(seen):
         owner, first = seen[row, 0], count

@@ -10,7 +10,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import float64, int64, types
-from numba.core import errors
+from numba.core import cgutils, errors
 from numba.extending import intrinsic
 
 from outcrop.pipeline.base.errors import InputError, OutcropError
@@ -102,33 +102,22 @@ def raise_fault(fault: int, name: str) -> None:
 
 def _caller(returned: Any) -> Any:
     @intrinsic
-    def call(_: Any, address: Any, view: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            kind = ir.FunctionType(context.get_value_type(returned), [context.get_value_type(VIEW)])
-            return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), [arguments[1]])
+    def call(_: Any, address: Any, keys: Any, fields: Any) -> Any:
+        """Call a function with a `View` that begins with `fields`, as floats, and ends with `keys`. The rest are 0."""
 
-        return returned(int64, VIEW), generate
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            last, first = (cgutils.unpack_tuple(builder, each) for each in arguments[1:])
+            zeros = [context.get_constant(float64, 0)] * (len(VIEW) - len(first) - len(last))
+            view = context.make_tuple(builder, VIEW, first + zeros + last)
+            kind = ir.FunctionType(context.get_value_type(returned), [view.type])
+            return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), [view])
+
+        return returned(int64, KEYS, types.UniTuple(float64, len(fields))), generate
 
     return call
 
 
 call_for_number, call_for_integer = _caller(float64), _caller(int64)
-
-
-@inline
-def view_of(keys: Keys, step: int, own: int, degree: int, weight: float, back: bool, linked: bool, luck: float) -> View:
-    return View(
-        float(step),
-        float(own),
-        float(degree),
-        np.float64(weight),
-        1.0 if back else 0.0,
-        1.0 if linked else 0.0,
-        float(luck),
-        keys.p,
-        keys.q,
-        keys.probability,
-    )
 
 
 @inline

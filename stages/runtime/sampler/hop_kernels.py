@@ -5,7 +5,7 @@ from: one node's, or if the algorithm is pooled, one instance's. Draws are keyed
 node, so no batch changes them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import boolean, float64, int32, int64, types, uint64
@@ -23,7 +23,6 @@ from outcrop.stages.runtime.sampler.functions import (
     call_for_integer,
     call_for_number,
     is_bias,
-    view_of,
 )
 from outcrop.stages.runtime.sampler.page_cache import ABSENT, CSR, PagedCsr
 from outcrop.stages.runtime.sampler.sampler_memory import LEAST_DRAWS
@@ -61,6 +60,12 @@ HOP = types.NamedTuple(
     Hop,
 )
 
+# For each draw: its entry of the frontier, its source or NONE, and whether that may join the next frontier.
+Draws = tuple[np.ndarray, np.ndarray, np.ndarray]
+DRAWS = types.Tuple((int32[::1], int32[::1], boolean[::1]))
+UNIFORM_RULES = types.Tuple((int64, int64, given(int64), boolean))
+UNIFORM_WORK = types.Tuple((uint64[::1], int64[::1], int32[::1], int32[:, ::1], int32[::1]))
+
 
 @inline
 def _key_of(key: int, number: int, instance: int, node: int) -> np.uint64:
@@ -75,7 +80,7 @@ def _unit_key(hop: Hop, unit: int) -> np.uint64:
 
 @helper
 def _vertex_bias(hop: Hop, degree: int) -> float:
-    bias = call_for_number(hop.functions.vertex_bias, view_of(hop.keys, hop.number, degree, 0, 0, False, False, 0))
+    bias = call_for_number(hop.functions.vertex_bias, hop.keys, (hop.number, degree))
     hop.faults[0] = hop.faults[0] if is_bias(bias) else BAD_BIAS
     return bias
 
@@ -106,9 +111,7 @@ def count_draws(rows: PagedCsr, hop: Hop, whole: np.ndarray) -> None:
         degree, count = hop.firsts[hop.units[unit + 1]] - hop.firsts[hop.units[unit]], hop.fanout
         if hop.functions.count_edges:
             luck = uniform(_unit_key(hop, unit), FOR_COUNT)
-            count = call_for_integer(
-                hop.functions.count_edges, view_of(hop.keys, hop.number, degree, 0, 0, False, False, luck)
-            )
+            count = call_for_integer(hop.functions.count_edges, hop.keys, (hop.number, degree, 0, 0, 0, 0, luck))
             count = max(0, min(count, LEAST_DRAWS if hop.fanout < 0 else hop.fanout))
         whole[unit] = count < 0 or not degree or (count >= degree and not hop.replace)
         hop.slots[unit + 1] = hop.slots[unit] + (degree if whole[unit] else count)
@@ -141,37 +144,16 @@ def _pick_evenly(key: int, first: int, degree: int, replace: bool, ascending: bo
                 picks[len(picks) - count], count = first + index, count - 1
 
 
-@kernel(
-    CSR,
-    int64,
-    int64,
-    given(int32),
-    given(int64),
-    boolean,
-    uint64[::1],
-    int64[::1],
-    int32[::1],
-    int32[:, ::1],
-    int32[::1],
-    slices=True,
-)
+@kernel(CSR, given(int32), UNIFORM_RULES, UNIFORM_WORK, slices=True)
 def grow_uniformly(
-    rows: PagedCsr,
-    key: int,
-    first_instance: int,
-    starts: np.ndarray,
-    fanouts: np.ndarray,
-    replace: bool,
-    marks: np.ndarray,
-    picks: np.ndarray,
-    seen: np.ndarray,
-    runs: np.ndarray,
-    sources: np.ndarray,
+    rows: PagedCsr, starts: np.ndarray, rules: tuple[Any, ...], work: tuple[np.ndarray, ...]
 ) -> tuple[int, int, int]:
     """Do all that the other kernels do, an instance at a time, where all edges are in memory and equally likely.
 
     Stop before the first instance that does not fit. Return how many instances, runs and sources there are.
     """
+    key, first_instance, fanouts, replace = rules
+    marks, picks, seen, runs, sources = work
     offsets, columns, used, filled = rows.offsets, rows.columns, 0, 0
     for instance in range(len(starts)):
         prefetch_many(offsets, np.int64(starts[min(instance + 2, len(starts) - 1)]))
@@ -194,9 +176,8 @@ def grow_uniformly(
                     for index in range(count):
                         mine[index] = first + index
                 else:
-                    _pick_evenly(
-                        _key_of(key, number, first_instance + instance, node), first, degree, replace, False, mine
-                    )
+                    own_key = _key_of(key, number, first_instance + instance, node)
+                    _pick_evenly(own_key, first, degree, replace, False, mine)
                 for edge in mine:
                     prefetch_many(columns, edge)
                 runs[used, 0], runs[used, 1] = first_instance + instance, number
@@ -254,31 +235,22 @@ def _edge_bias(rows: PagedCsr, hop: Hop, degree: int, place: int) -> float:
     weight, bias = rows.weights[place] if len(rows.weights) else np.float32(1), 1.0
     if hop.functions.edge_bias:
         other = rows.columns[place]
-        view = view_of(
-            hop.keys, hop.number, degree, rows.offsets[other + 1] - rows.offsets[other], weight, False, False, 0
-        )
-        bias = call_for_number(hop.functions.edge_bias, view)
+        theirs = rows.offsets[other + 1] - rows.offsets[other]
+        bias = call_for_number(hop.functions.edge_bias, hop.keys, (hop.number, degree, theirs, weight))
         hop.faults[0] = hop.faults[0] if is_bias(bias) else BAD_BIAS
     return bias * np.float64(weight) if hop.weighted else bias
 
 
-@kernel(CSR, HOP, int64, int64, int64[:, ::1], float64[::1], int64[::1], float64[::1], int64[::1])
+@kernel(CSR, HOP, int64, int64, types.Tuple((int64[:, ::1], float64[::1], int64[::1], float64[::1])), int64[::1])
 def draw_by_bias(
-    rows: PagedCsr,
-    hop: Hop,
-    first_unit: int,
-    low: int,
-    state: np.ndarray,
-    sums: np.ndarray,
-    picks: np.ndarray,
-    keys: np.ndarray,
-    waiting: np.ndarray,
+    rows: PagedCsr, hop: Hop, first_unit: int, low: int, progress: tuple[np.ndarray, ...], waiting: np.ndarray
 ) -> None:
     """Read each unit's edges in order, as far as their pages are in. `picks` start as NONE, and `keys` as infinite.
 
     Without replacement, keep those with the least Exp(1) / bias (Efraimidis and Spirakis 2006). With it, add up the
     biases, draw sorted shares of their sum, and read them again.
     """
+    state, sums, picks, keys = progress
     for index in range(len(state)):
         if state[index, PASS] == DONE:
             continue
@@ -337,17 +309,10 @@ def find_edges(rows: PagedCsr, hop: Hop, entry: int, picks: np.ndarray, entries:
         entries[index] = entry
 
 
-@kernel(CSR, HOP, int64[::1], given(int32), int32[::1], boolean[::1], int64[::1])
-def read_edges(
-    rows: PagedCsr,
-    hop: Hop,
-    edges: np.ndarray,
-    entries: np.ndarray,
-    sources: np.ndarray,
-    joins: np.ndarray,
-    waiting: np.ndarray,
-) -> None:
+@kernel(CSR, HOP, int64[::1], DRAWS, int64[::1])
+def read_edges(rows: PagedCsr, hop: Hop, edges: np.ndarray, draws: Draws, waiting: np.ndarray) -> None:
     """Fill `sources`, which start as NONE and stay so for edges that are dropped. An edge that is read becomes NONE."""
+    entries, sources, joins = draws
     bases, unbiased = rows.bases, not (hop.weighted or hop.functions.edge_bias or hop.functions.update)
     for index in range(len(edges)):
         soon = max(0, edges[min(index + 2 * AHEAD, len(edges) - 1)])
@@ -369,8 +334,8 @@ def read_edges(
                 key = _key_of(hop.key, hop.number, hop.first_instance + hop.owners[entry], hop.nodes[entry])
                 weight = rows.weights[edge + base] if len(rows.weights) else np.float32(1)
                 luck, theirs = uniform(draw64(key, FOR_UPDATE), edge), rows.offsets[other + 1] - rows.offsets[other]
-                view = view_of(hop.keys, hop.number, degree, theirs, weight, False, False, luck)
-                action = call_for_integer(hop.functions.update, view)
+                fields = hop.number, degree, theirs, weight, 0, 0, luck
+                action = call_for_integer(hop.functions.update, hop.keys, fields)
             joins[index] = action == Action.MOVE
             if action != Action.MOVE and action != Action.STAY:
                 hop.faults[0] = hop.faults[0] if action == Action.STOP else BAD_ACTION

@@ -6,7 +6,6 @@ from outcrop.pipeline.base.sizes import KIB, MIB, PAGE
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
-from outcrop.stages.runtime.sampler.algorithms import Algorithm
 from outcrop.stages.runtime.sampler.settings import Settings
 
 LEAST_SLOTS, MOST_PAGES = 8, 1 << 14
@@ -68,51 +67,19 @@ class Needs:
         return Shares(cache, max(1, min(threads, (room - cache) // self.least_work)), room - cache, False)
 
 
-@dataclass(frozen=True)
-class OnGpu:
-    """What a task needs of a GPU. The task divides that memory itself, since only it can see how much is free."""
-
-    resources: Resources
-    needs: Needs
-
-
-@dataclass(frozen=True)
 class WalkShape:
     """The size of a walker's state and of its walk. A uniform walk has the least state."""
 
-    algorithm: Algorithm
-    weighted: bool
-    length: int
-    pool: int
-
-    @classmethod
-    def of(cls, settings: Settings) -> "WalkShape":
+    def __init__(self, settings: Settings) -> None:
         algorithm = settings.algorithm()
-        return cls(algorithm, settings.weighted, settings.length, settings.pool if algorithm.vertex_bias else 0)
-
-    @property
-    def weighs_rows(self) -> bool:
-        """Tell whether a step computes the bias of every edge of its row, for want of a bound to reject by."""
-        return bool(self.algorithm.edge_bias) and self.algorithm.most is None
-
-    @property
-    def fields(self) -> int:
-        algorithm = self.algorithm
-        return 9 if self.weighted or algorithm.edge_bias or algorithm.update or algorithm.vertex_bias else 2
-
-    @property
-    def width(self) -> int:
-        """Return the numbers of a walk: its nodes, and with a pool the node that each step left."""
-        return 1 + self.length * (2 if self.pool else 1)
-
-    @property
-    def state_bytes(self) -> int:
-        return 4 * (self.fields + self.pool) + 2 + 16 * self.weighs_rows
-
-    @property
-    def gpu_bytes(self) -> int:
-        """Return what a walker takes of a GPU: its state, start, pool and walk."""
-        return GPU_WALKER_BYTES + 4 * (1 + self.pool + self.width)
+        self.pool = settings.pool if algorithm.vertex_bias else 0
+        # For want of a bound to reject by, a step may compute the bias of every edge of its row.
+        self.weighs_rows = bool(algorithm.edge_bias) and algorithm.most is None
+        self.fields = 9 if settings.weighted or algorithm.edge_bias or algorithm.update or algorithm.vertex_bias else 2
+        # A walk lists its nodes, and with a pool the node that each step left.
+        self.width = 1 + settings.length * (2 if self.pool else 1)
+        self.state_bytes = 4 * (self.fields + self.pool) + 2 + 16 * self.weighs_rows
+        self.gpu_bytes = GPU_WALKER_BYTES + 4 * (1 + self.pool + self.width)  # a walker's state, start, pool and walk
 
 
 def most_seen(fanouts: tuple[int, ...], pooled: bool, nodes: int) -> int:
@@ -132,12 +99,12 @@ def least_draws(settings: Settings, edges: int) -> int:
 def needs_of(settings: Settings, graph: GraphFacts, instances: int) -> Needs:
     algorithm, edge_bytes = settings.algorithm(), 4 + 4 * (graph.weighted and settings.reads_weights())
     if algorithm.kind == "walk":
-        shape = WalkShape.of(settings)
+        shape = WalkShape(settings)
         one = shape.state_bytes + 8 * shape.width
         return Needs(
-            fixed=graph.nodes * (16 + 8 * shape.weighted) + 8 * PAGE,
+            fixed=graph.nodes * (16 + 8 * settings.weighted) + 8 * PAGE,
             edges=graph.edges,
-            edge_bytes=edge_bytes + 8 * shape.weighted,
+            edge_bytes=edge_bytes + 8 * settings.weighted,
             least_work=512 * KIB + 4 * one,
             useful_work=min(4 * USEFUL_WALK_BYTES, 4 * instances * one),
             paged_work=instances * shape.state_bytes * 4 // 3 + 8 * MIB,
@@ -154,17 +121,17 @@ def needs_of(settings: Settings, graph: GraphFacts, instances: int) -> Needs:
     )
 
 
-def split_needs(settings: Settings, graph: GraphFacts, count: int, resources: Resources) -> tuple[Needs, OnGpu | None]:
+def split_needs(settings: Settings, graph: GraphFacts, count: int, resources: Resources) -> tuple[Needs, Needs | None]:
     """Return what `count` instances need of the host, and of a GPU if one is named. Only that GPU then holds edges."""
     needs = needs_of(settings, graph, count)
     if not resources.names_gpu:
         return needs, None
     host = replace(needs, edges=0)
     if settings.algorithm().kind == "walk":
-        each = WalkShape.of(settings).gpu_bytes
+        each = WalkShape(settings).gpu_bytes
         useful = each * min(count, USEFUL_GPU_WALKERS) // GPU_THREADS
         needs = replace(needs, least_work=each * min(count, 256), useful_work=useful, paged_work=each * count)
-    return host, OnGpu(resources, needs)
+    return host, needs
 
 
 def gpu_shares(needs: Needs, hardware: Hardware) -> Shares:

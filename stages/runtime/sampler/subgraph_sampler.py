@@ -9,7 +9,7 @@ from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.runtime.sampler import frontiers, hop_kernels
 from outcrop.stages.runtime.sampler.functions import compiled, raise_fault
-from outcrop.stages.runtime.sampler.hop_kernels import NONE, Hop
+from outcrop.stages.runtime.sampler.hop_kernels import NONE, Draws, Hop
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_DRAWS
 from outcrop.stages.runtime.sampler.settings import Settings
@@ -35,6 +35,8 @@ class SubgraphSampler:
     def __init__(self, pages: PageCache, settings: Settings, room: int) -> None:
         self.pages, self.room, self.settings, self.algorithm = pages, room, settings, settings.algorithm()
         self.functions, self._alive = compiled(self.algorithm, settings.name)
+        by_vertex = self.functions.vertex_bias and self.algorithm.pooled
+        self.biased = bool(settings.weighted or self.functions.edge_bias or by_vertex)
 
     def in_batches(self, starts: Callable[[int, int], np.ndarray], low: int, high: int) -> Iterator[Drawn]:
         """Yield the edges of instances [low, high), in order. `starts` gives the first nodes of a range of them.
@@ -84,16 +86,11 @@ class SubgraphSampler:
             if (most := most - hop.slots[-1]) < 0:
                 raise TooManyError
             for unit, low, high in self._pieces(hop.slots, whole):
-                entries, sources, joins = self._draw(hop, whole, unit, low, high)
+                draws = self._draw(hop, whole, unit, low, high)
                 if number < len(settings.fanouts):
-                    more = np.empty((len(seen) + len(sources), 3), np.int32)
-                    seen = more[: frontiers.add_unseen(seen, owners, entries, sources, joins, number, marks, more)]
-                yield _as_runs(hop, entries, sources)
-
-    @property
-    def biased(self) -> bool:
-        functions = self.functions
-        return bool(self.settings.weighted or functions.edge_bias or (functions.vertex_bias and self.algorithm.pooled))
+                    more = np.empty((len(seen) + high - low, 3), np.int32)
+                    seen = more[: frontiers.add_unseen(seen, owners, draws, number, marks, more)]
+                yield _as_runs(hop, draws)
 
     @property
     def is_uniform(self) -> bool:
@@ -104,19 +101,9 @@ class SubgraphSampler:
         size, marks = min(self.room, USEFUL_DRAWS), np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
         runs = np.empty((size, 4), np.int32)
         sources = np.empty(size, np.int32)
-        work = (np.empty(size, np.int64), np.empty(size + 2, np.int32))
-        arguments = (
-            key,
-            first,
-            starts,
-            np.array(self.settings.fanouts),
-            self.settings.replace,
-            marks,
-            *work,
-            runs,
-            sources,
-        )
-        count, used, filled = hop_kernels.grow_uniformly(self.pages.rows, *arguments)
+        work = marks, np.empty(size, np.int64), np.empty(size + 2, np.int32), runs, sources
+        rules = key, first, np.array(self.settings.fanouts), self.settings.replace
+        count, used, filled = hop_kernels.grow_uniformly(self.pages.rows, starts, rules, work)
         return count, Drawn(runs[:used], sources[:filled])
 
     def _pieces(self, slots: np.ndarray, whole: np.ndarray) -> Iterator[tuple[int, int, int]]:
@@ -129,10 +116,7 @@ class SubgraphSampler:
             yield first, low, high
             low = high
 
-    def _draw(
-        self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return each draw's entry of the frontier, its source or NONE, and whether that may join the next frontier."""
+    def _draw(self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int) -> Draws:
         rows, picks = self.pages.rows, np.full(high - low, NONE)
         hop_kernels.draw_evenly(hop, whole, self.biased, unit, low, picks)
         if self.biased:
@@ -141,13 +125,12 @@ class SubgraphSampler:
             state[:, hop_kernels.ENTRY] = hop.units[unit:last]
             state[:, hop_kernels.CURSOR] = hop.firsts[hop.units[unit:last]]
             state[whole[unit:last] | (np.diff(hop.slots[unit : last + 1]) == 0), hop_kernels.PASS] = hop_kernels.DONE
-            self._serve(hop_kernels.draw_by_bias, hop, unit, low, state, np.zeros(len(state)), picks, lots)
+            self._serve(hop_kernels.draw_by_bias, hop, unit, low, (state, np.zeros(len(state)), picks, lots))
         entries = np.empty(len(picks), np.int32)
-        sources = np.full(len(picks), NONE, np.int32)
-        joins = np.ones(len(picks), bool)
         hop_kernels.find_edges(rows, hop, int(hop.units[unit]), picks, entries)
-        self._serve(hop_kernels.read_edges, hop, picks, entries, sources, joins)
-        return entries, sources, joins
+        draws = entries, np.full(len(picks), NONE, np.int32), np.ones(len(picks), bool)
+        self._serve(hop_kernels.read_edges, hop, picks, draws)
+        return draws
 
     def _serve(self, kernel: Any, hop: Hop, *arguments: Any) -> None:
         def advance() -> np.ndarray:
@@ -158,7 +141,8 @@ class SubgraphSampler:
         self.pages.serve(advance)
 
 
-def _as_runs(hop: Hop, entries: np.ndarray, sources: np.ndarray) -> Drawn:
+def _as_runs(hop: Hop, draws: Draws) -> Drawn:
+    entries, sources, _ = draws
     counts = np.zeros(entries[-1] - entries[0] + 1, np.int32)
     kept = frontiers.drop_and_count(entries, sources, counts)
     used = np.flatnonzero(counts)

@@ -26,7 +26,6 @@ from outcrop.stages.runtime.sampler.functions import (
     call_for_integer,
     call_for_number,
     is_bias,
-    view_of,
 )
 from outcrop.stages.runtime.sampler.page_cache import ABSENT, CSR, PagedCsr
 
@@ -116,9 +115,7 @@ def _pick_from_pool(rows: PagedCsr, rules: Rules, own: Walkers, walker: int) -> 
         for index, node in enumerate(pool):
             degree = rows.offsets[node + 1] - rows.offsets[node]
             if degree and (not len(rules.totals) or rules.totals[node] > 0):
-                bias = call_for_number(
-                    rules.functions.vertex_bias, view_of(rules.keys, step, degree, 0, 0, False, False, 0)
-                )
+                bias = call_for_number(rules.functions.vertex_bias, rules.keys, (step, degree))
                 own.counters[FAULT] = own.counters[FAULT] if is_bias(bias) else BAD_BIAS
                 total += bias
                 if turn and total > target:
@@ -199,8 +196,7 @@ def _weigh(rows: PagedCsr, rules: Rules, own: Walkers) -> None:
                 break
             other, weight = rows.columns[edge + base], rows.weights[edge + base] if len(rows.weights) else np.float32(1)
             theirs, back = offsets[other + 1] - offsets[other], other == state[walker, PREVIOUS]
-            view = view_of(rules.keys, step, degree, theirs, weight, back, False, 0)
-            bias = call_for_number(rules.functions.edge_bias, view)
+            bias = call_for_number(rules.functions.edge_bias, rules.keys, (step, degree, theirs, weight, back))
             own.counters[FAULT] = own.counters[FAULT] if is_bias(bias) else BAD_BIAS
             sums[walker, 0] += bias * weight if len(rules.totals) else bias
             if state[walker, HIGH] and sums[walker, 0] > sums[walker, 1]:
@@ -238,13 +234,9 @@ def _judge(rows: PagedCsr, rules: Rules, own: Walkers) -> None:
         weight = rows.weights[edge + rows.bases[edge >> rows.shift]] if len(rows.weights) else np.float32(1)
         mine, degree = offsets[node + np.uintp(1)] - offsets[node], offsets[other + np.uintp(1)] - first
         back = state[walker, NEIGHBOUR] == previous
-        apart = near = call_for_number(
-            rules.functions.edge_bias, view_of(rules.keys, step, mine, degree, weight, back, False, 0)
-        )
+        apart = near = call_for_number(rules.functions.edge_bias, rules.keys, (step, mine, degree, weight, back))
         if previous >= 0:
-            near = call_for_number(
-                rules.functions.edge_bias, view_of(rules.keys, step, mine, degree, weight, back, True, 0)
-            )
+            near = call_for_number(rules.functions.edge_bias, rules.keys, (step, mine, degree, weight, back, True))
         if not (0 <= apart <= rules.most and 0 <= near <= rules.most):
             own.counters[FAULT] = OVER_MOST if is_bias(apart) and is_bias(near) else BAD_BIAS
         bar = rules.most * _luck(rules.key, own.first + phases[JUDGE, slot], step, state[walker, TRY], FOR_JUDGING)
@@ -263,14 +255,8 @@ def _judge(rows: PagedCsr, rules: Rules, own: Walkers) -> None:
 @helper
 def _look_up(rows: PagedCsr, own: Walkers, phase: int) -> None:
     """Search the neighbour's row for the previous node. The walkers take turns, each halving its range once."""
-    state, phases, sizes, bases, columns, shift = (
-        own.state,
-        own.phases,
-        own.sizes,
-        rows.bases,
-        rows.columns,
-        rows.shift,
-    )
+    state, phases, sizes = own.state, own.phases, own.sizes
+    bases, columns, shift = rows.bases, rows.columns, rows.shift
     while sizes[phase]:
         count, sizes[phase] = sizes[phase], 0
         for slot in range(count):
@@ -304,7 +290,7 @@ def _destination(rows: PagedCsr, rules: Rules, own: Walkers, walker: int) -> int
     node, other, step = state[walker, NODE], state[walker, NEIGHBOUR], state[walker, STEP] + 1
     mine, theirs = offsets[node + 1] - offsets[node], offsets[other + 1] - offsets[other]
     luck, back = _luck(rules.key, instance, step, 0, FOR_UPDATE), other == state[walker, PREVIOUS]
-    action = call_for_integer(rules.functions.update, view_of(rules.keys, step, mine, theirs, 0, back, False, luck))
+    action = call_for_integer(rules.functions.update, rules.keys, (step, mine, theirs, 0, back, False, luck))
     if action == Action.MOVE or action == Action.STAY:
         return other if action == Action.MOVE else node
     if action == Action.JUMP:

@@ -22,7 +22,7 @@ from outcrop.stages.runtime.sampler.functions import compiled, raise_fault
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_WALK_BYTES, WalkShape
 from outcrop.stages.runtime.sampler.settings import Settings
-from outcrop.stages.runtime.sampler.walk_kernels import FAULT, LOGGED, STEPS, Rules, Walkers
+from outcrop.stages.runtime.sampler.walk_kernels import ACTIVE, FAULT, LOGGED, SETTLE, STEPS, Rules, Walkers
 
 MOST_LOG_BYTES = 2 * MIB
 MOST_PLACES = (1 << 31) - 1  # in one thread's walks: a log entry has 31 bits for its place
@@ -66,8 +66,8 @@ class Walker:
     def __init__(
         self, pages: PageCache, settings: Settings, totals: np.ndarray, order: np.ndarray, starts: Starts
     ) -> None:
-        self._pages, self._shape, self._name, self._starts = pages, WalkShape.of(settings), settings.name, starts
-        functions, self._alive = compiled(self._shape.algorithm, settings.name)
+        self._pages, self._shape, self._name, self._starts = pages, WalkShape(settings), settings.name, starts
+        functions, self._alive = compiled(settings.algorithm(), settings.name)
         key, most = stream(settings.seed), settings.most_bias()
         self._rules = Rules(functions, settings.keys, key, settings.length, most, totals)
         self._order, self._positions, self.steps = order, inverse(order), list[int]()
@@ -88,23 +88,11 @@ class Walker:
             state[:, walk_kernels.PREVIOUS], state[:, walk_kernels.START] = -1, state[:, walk_kernels.NODE]
         pools[:, :1] = state[:, :1]
         walk_kernels.fill_pools(self._rules.key, low, len(self._order), pools)
-        pages = np.full(count, self._pages.count if shape.length else walk_kernels.DONE, np.int16)
+        pages = np.full(count, self._pages.count if self._rules.length else walk_kernels.DONE, np.int16)
+        sums = np.empty((count * shape.weighs_rows, 2))
         output = np.full(0 if log_entries else count * shape.width, -1, np.int32), np.empty(log_entries, np.int64)
-        phases = (
-            np.empty((walk_kernels.SETTLE + 1, walk_kernels.ACTIVE), np.int32),
-            np.zeros(walk_kernels.SETTLE + 1, np.int64),
-        )
-        return Walkers(
-            low,
-            state,
-            pages,
-            pools,
-            np.empty((count * shape.weighs_rows, 2)),
-            shape.width,
-            *output,
-            *phases,
-            np.zeros(3, np.int64),
-        )
+        phases = np.empty((SETTLE + 1, ACTIVE), np.int32), np.zeros(SETTLE + 1, np.int64)
+        return Walkers(low, state, pages, pools, sums, shape.width, *output, *phases, np.zeros(3, np.int64))
 
     def _advance(self, walkers: Walkers, log: _Log | None = None) -> np.ndarray:
         waiting = np.zeros(self._pages.count, np.int64)

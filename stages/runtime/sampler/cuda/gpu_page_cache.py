@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.pipeline.stage.protocol import Facts
 from outcrop.stages.graph.adjacency import Adjacency
@@ -18,7 +19,7 @@ from outcrop.stages.kernels.cuda.launcher import Launcher, task_gpu
 from outcrop.stages.runtime.sampler.cuda import kernel_builder
 from outcrop.stages.runtime.sampler.functions import raise_fault
 from outcrop.stages.runtime.sampler.page_cache import DTYPES, PageCache
-from outcrop.stages.runtime.sampler.sampler_memory import OnGpu, Shares, gpu_shares
+from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares, gpu_shares
 from outcrop.stages.runtime.sampler.settings import Settings
 
 FAULT, STEPS, QUEUES = range(3)  # `Tally` in shared.cuh
@@ -40,7 +41,7 @@ class GpuPageCache(PageCache):
         return self.gpu.transfers.read_rows(array, low, high, buffer)
 
     def start_thread(self) -> None:
-        self.gpu.start_lane()
+        self.gpu.start_thread()
 
     def metrics(self, steps: int) -> Facts:
         return super().metrics(steps) | {"peak_device_bytes": self.gpu.peak_bytes()}
@@ -66,7 +67,7 @@ class GpuPageCache(PageCache):
 
 @contextmanager
 def open_on_gpu(
-    settings: Settings, graph: Adjacency, sums: DiskArray | None, wanted: OnGpu, folder: Path
+    settings: Settings, graph: Adjacency, sums: DiskArray | None, needs: Needs, resources: Resources, folder: Path
 ) -> Iterator[PageCache]:
     """Start this process's GPU with the kernels of an algorithm, and give the cache its share of the free memory."""
 
@@ -76,7 +77,7 @@ def open_on_gpu(
             return dict(runtime.load(Path(cubin.name), kernel_names(kernel_builder.HERE)))
 
     with (
-        task_gpu(wanted.resources, folder, load) as (gpu, hardware),
-        GpuPageCache(gpu, settings, graph, sums, gpu_shares(wanted.needs, hardware)) as pages,
+        task_gpu(resources, folder, load) as (gpu, hardware),
+        GpuPageCache(gpu, settings, graph, sums, gpu_shares(needs, hardware)) as pages,
     ):
         yield pages

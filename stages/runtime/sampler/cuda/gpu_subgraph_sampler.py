@@ -5,7 +5,7 @@ import torch
 
 from outcrop.stages.kernels.cuda.launcher import WARP
 from outcrop.stages.runtime.sampler.cuda.gpu_page_cache import GpuPageCache
-from outcrop.stages.runtime.sampler.hop_kernels import Hop
+from outcrop.stages.runtime.sampler.hop_kernels import Draws, Hop
 from outcrop.stages.runtime.sampler.subgraph_sampler import SubgraphSampler
 
 PASS_BYTES = 40  # `BiasPass` in select.cu
@@ -18,9 +18,7 @@ class GpuSubgraphSampler(SubgraphSampler):
     def is_uniform(self) -> bool:
         return False
 
-    def _draw(
-        self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _draw(self, hop: Hop, whole: np.ndarray, unit: int, low: int, high: int) -> Draws:
         pages, gpu, last, draws = self.pages, self.pages.gpu, int(np.searchsorted(hop.slots, high)), high - low
         begin, end, count = int(hop.units[unit]), int(hop.units[last]), last - unit
         owners, nodes = gpu.put(hop.owners[begin:end]), gpu.put(hop.nodes[begin:end])

@@ -114,7 +114,7 @@ class Body:
 
     def definition(self) -> str:
         for label, texts in self._blocks.items():
-            self._written = self._statements[label]
+            self._write = self._statements[label].append
             for text in texts:
                 self._instruction(Line(text))
         declared = [(each, name) for each, name in self._variables.items() if each not in self._parameters]
@@ -141,9 +141,6 @@ class Body:
             for key, each in zip(texts, operands, strict=False)
         }
         return pattern.format(**texts, **signed, n=operands[0].type.bits, **more)
-
-    def _write(self, statement: str) -> None:
-        self._written.append(statement)
 
     def _give(self, kind: Type, *expressions: str) -> None:
         for scalar, expression in zip(local(self._result, kind).scalars, expressions, strict=True):
