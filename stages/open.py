@@ -1,9 +1,6 @@
 """The `open` stage: a result of another store, read where it lies."""
 
-from outcrop.pipeline.base.errors import InputError, suggest
-from outcrop.pipeline.base.parameters import Location
-from outcrop.pipeline.stage.protocol import Census, Stage
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Census, InputError, Location, Result, Stage, suggest
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.base.graph_stage import census_of
 

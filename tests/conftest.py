@@ -16,7 +16,7 @@ from outcrop.pipeline.tasks.journal import Journal
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.kernels import hardware
-from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.planner import placement
 from outcrop.stages.runtime.scan import spills
 

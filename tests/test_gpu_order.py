@@ -24,7 +24,7 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.stages.kernels.cuda import kernel_source
 from outcrop.stages.kernels.device import Record
-from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.planner import block_sizes, placement, ring_sizes
 from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.scan.spills import Spilled, SpillSpace

@@ -1,16 +1,10 @@
 """The base class of stages whose result is a graph."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
-from outcrop.pipeline.stage.protocol import Census, Stage
+from outcrop.pipeline.stage import Census, Resources, Result, Stage
 from outcrop.stages.graph.jit.libraries import kernel_libraries
-
-if TYPE_CHECKING:
-    from outcrop.pipeline.memory.resources import Resources
-    from outcrop.pipeline.store.result import Result
 
 
 def census_of(graph: Result) -> Census:

@@ -10,12 +10,9 @@ from numba import int32, int64
 from pydantic import ValidationError
 from torch_geometric.data import Data
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.parameters import Parameters, Seed
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.budget import LEAST_ROOM, Budget, measured_overhead
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Parameters, Resources, Result, Seed
 from outcrop.stages.base.node_values import NodeValues
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import SPLITS, GraphFacts

@@ -4,7 +4,7 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.features import dense_features

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.stage import Result
 from outcrop.pipeline.store.chunks import CHUNK_BYTES
-from outcrop.pipeline.store.result import Result
 from outcrop.stages.base.node_values import NodeValues
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.codes import ProductCodes

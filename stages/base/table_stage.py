@@ -6,8 +6,7 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
-from outcrop.pipeline.base.parameters import Location
-from outcrop.pipeline.stage.protocol import Stage
+from outcrop.pipeline.stage import Location, Stage
 from outcrop.stages.io.export.signatures import column_names
 
 

@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 from numba import int64, uint32, uint64
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr

@@ -1,26 +1,19 @@
 """The `bfs` stage: each node's level and parent, from each of some roots."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import SerializeAsAny, ValidationInfo, field_validator
 
-from outcrop.pipeline.base.parameters import Seed
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
+from outcrop.pipeline.stage import Estimate, Export, Facts, Finding, Resources, Result, Seed
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.bfs.search_memory import Needs
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.io.formats.file_keys import File, ids_or_file
-
-if TYPE_CHECKING:
-    from outcrop.pipeline.store.result import Result
 
 
 class Bfs(TableStage):

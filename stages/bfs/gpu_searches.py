@@ -8,7 +8,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
 from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
 from outcrop.stages.bfs.searcher import Searcher, StripCache

@@ -11,17 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, PAGE, ceil_div, ranges, round_up
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Outcome
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Context, InputError, Outcome, Resources, Result
 from outcrop.stages.bfs import Bfs
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares

@@ -11,8 +11,7 @@ from scipy.sparse import csgraph
 
 from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Finding
+from outcrop.pipeline.stage import Finding, Resources
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree
 from outcrop.stages.kernels.cpu.device import CpuKernels

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, MIB, PAGE, ceil_div, round_up
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import GraphFacts
 
 BUFFERS = 3  # of strips, for each search: the one in use, the next, and the last

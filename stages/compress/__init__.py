@@ -6,12 +6,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from outcrop.pipeline.base.parameters import Number, Seed
 from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Facts
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Estimate, Facts, Number, Resources, Result, Seed
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.compress.size_plan import SPANS, SizePlan
 from outcrop.stages.graph.facts import GraphFacts

@@ -9,8 +9,7 @@ from numba import float32, float64, int32, int64
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Context, Facts
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress.groups import Groups

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.compress import BYTES_PER_LABEL, Compress, compressed

@@ -9,8 +9,7 @@ from numba import float32, float64, int64, uint8
 
 from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Context, Facts
 from outcrop.pipeline.store.arrays import Decoded, RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Delayed

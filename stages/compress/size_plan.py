@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.store.chunks import stored_bytes
 from outcrop.stages.graph.facts import GraphFacts, code_bytes, codebook_bytes
 

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from outcrop.pipeline.base.parameters import Count, Seed, Whole
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Facts
+from outcrop.pipeline.stage import Count, Estimate, Facts, Resources, Seed, Whole
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.graph.facts import MAX_NODES, GraphFacts
 

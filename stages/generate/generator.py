@@ -9,8 +9,7 @@ from numba import int32, int64
 
 from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
 from outcrop.stages.graph.edge_writer import write_edges

@@ -15,7 +15,7 @@ from outcrop.pipeline.base.sizes import PAGE, ranges, round_up
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, SortedEntries, task_ranges
 

@@ -16,7 +16,7 @@ from numcodecs.compat import ensure_contiguous_ndarray, ndarray_copy
 from zarr.abc.codec import ArrayBytesCodec
 
 from outcrop.pipeline.base.files import read_json
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Context, Facts
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Delayed, Task

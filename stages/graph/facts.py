@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.base.sizes import ceil_div
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts
 
 if TYPE_CHECKING:
     pass

@@ -7,7 +7,7 @@ from numba import float32, int32, int64
 
 from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.jit.decorators import given, kernel
 

@@ -19,7 +19,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 
 
 @dataclass(frozen=True)

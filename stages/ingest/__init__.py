@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Census, Estimate, Facts
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Census, Estimate, Facts, Resources, Result
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys

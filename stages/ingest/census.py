@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage.protocol import Census
+from outcrop.pipeline.stage import Census
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints

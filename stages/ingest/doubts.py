@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edges import edge_checks

@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, ranges
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.features import SPARSE, find_fullest

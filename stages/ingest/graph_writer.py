@@ -6,9 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count

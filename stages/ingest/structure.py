@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
-from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage import Context, InputError
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edges import edge_checks
 from outcrop.stages.ingest.edges.edge_table import EdgeTable

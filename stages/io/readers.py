@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.file_keys import File, Format, first_bytes
 from outcrop.stages.io.formats.joined import JoinedTable

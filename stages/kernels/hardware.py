@@ -7,7 +7,7 @@ from outcrop.pipeline.base.errors import BudgetError
 from outcrop.pipeline.base.sizes import KIB, MIB, format_bytes
 from outcrop.pipeline.memory.budget import too_small
 from outcrop.pipeline.memory.devices import Gpu
-from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage import Resources
 
 GPU_SHARE = 0.9  # of its free memory, at most
 

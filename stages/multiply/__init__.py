@@ -1,24 +1,17 @@
 """The `multiply` stage: a chain of sparse products, or features propagated along one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from outcrop.pipeline.base.parameters import Count, Number
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Export, Facts, Finding
+from outcrop.pipeline.stage import Count, Estimate, Export, Facts, Finding, Number, Resources, Result
 from outcrop.stages.base.graph_stage import GraphStage
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
 from outcrop.stages.io.export.signatures import is_written_as_ours
-
-if TYPE_CHECKING:
-    from outcrop.pipeline.store.result import Result
 
 FEATURES = ".features"
 

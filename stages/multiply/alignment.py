@@ -10,7 +10,7 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage import Context
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.multiply.chain import Chain
 

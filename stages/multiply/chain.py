@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Facts
+from outcrop.pipeline.stage import Estimate, Facts, InputError, Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.multiply import Multiply, product_memory
 

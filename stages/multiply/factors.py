@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.pipeline.store.arrays import ColdArray
-from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries

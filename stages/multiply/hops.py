@@ -5,8 +5,7 @@ from itertools import groupby
 
 from outcrop.pipeline.base.sizes import KIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate
+from outcrop.pipeline.stage import Estimate, Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.multiply.chain import Chain
 from outcrop.stages.runtime.planner.estimate import estimate_session

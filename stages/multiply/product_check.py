@@ -7,8 +7,7 @@ from scipy import sparse
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Finding
+from outcrop.pipeline.stage import Finding, Resources
 from outcrop.stages.kernels.cuda.launcher import task_gpu
 from outcrop.stages.multiply.gpu_rows import KERNELS, GpuRows
 from outcrop.stages.multiply.product_task import CpuRows, Pruning

@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.pipeline.stage.protocol import Export
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.features import dense_features
 from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, node_ids, write_table

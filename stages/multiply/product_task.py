@@ -15,11 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
+from outcrop.pipeline.stage import InputError, Resources
 from outcrop.stages.graph.adjacency import Adjacency, Span
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.multiply import row_kernels

@@ -5,10 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.features import dense_features
 from outcrop.stages.graph.permutation import inverse, permute_rows

@@ -12,8 +12,7 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 from outcrop.pipeline.plan.disk_space import check_disk
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Estimate, Facts, Outcome
+from outcrop.pipeline.stage import Context, Estimate, Facts, Outcome
 from outcrop.stages.graph.adjacency import EDGES, Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES

@@ -5,8 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys

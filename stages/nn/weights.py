@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_features
 from outcrop.stages.runtime.program.workload import Weights

@@ -5,11 +5,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from outcrop.pipeline.base.parameters import Count, Seed
 from outcrop.pipeline.base.sizes import ceil_div, format_figure
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Facts
+from outcrop.pipeline.stage import Count, Estimate, Facts, Resources, Seed
 from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Section, Table
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.graph.facts import GraphFacts

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency, longest_row

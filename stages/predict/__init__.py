@@ -1,19 +1,14 @@
 """The `predict` stage: a trained model's answers, under the user's ids and labels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.base.errors import suggest
-from outcrop.pipeline.base.parameters import recipe_folder
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate, Export, Facts
+from outcrop.pipeline.stage import Estimate, Export, Facts, Resources, Result, recipe_folder, suggest
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
@@ -24,9 +19,6 @@ from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
 from outcrop.stages.runtime.program.program import LISTED, Program
-
-if TYPE_CHECKING:
-    from outcrop.pipeline.store.result import Result
 
 BYTES_PER_NODE = 24  # sorting the rows back into ingest order
 
@@ -98,8 +90,8 @@ class Predict(TableStage):
         )
 
     def load(self) -> Callable[..., Any]:
-        import outcrop.stages.predict.table
-        from outcrop.stages.predict.run import predict
+        import outcrop.stages.predict.prediction_table
+        from outcrop.stages.predict.run_predict import predict
 
         if isinstance(self.nodes, File):
             import outcrop.stages.io.ids.id_lists  # noqa: F401
@@ -119,7 +111,7 @@ class Predict(TableStage):
         return revisions.doubt_habits(self.model(trained.facts, GraphFacts(**graph.facts)))
 
     def export(self, result: Result, to: Export) -> None:
-        from outcrop.stages.predict.table import write_predictions
+        from outcrop.stages.predict.prediction_table import write_predictions
 
         write_predictions(result, to)
 

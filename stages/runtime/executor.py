@@ -9,7 +9,7 @@ import torch
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.runtime.planner.block_sizes import kept_packed
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
 from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_density

@@ -16,11 +16,9 @@ from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Context, Resources, Result
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.executor import Executor, Receiver
 from outcrop.stages.runtime.planner.estimate import describe
 from outcrop.stages.runtime.planner.search import choose_planner

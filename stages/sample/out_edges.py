@@ -5,11 +5,9 @@ from functools import partial
 import numpy as np
 from numba import float32, float64, int32
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.edge_writer import placed_entries, write_edges

@@ -4,11 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, ranges, round_up
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined

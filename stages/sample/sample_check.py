@@ -8,8 +8,7 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, spill
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Finding, attempt
+from outcrop.pipeline.stage import Finding, Resources, attempt
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import GraphFacts

@@ -6,8 +6,7 @@ from itertools import starmap
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.stage.protocol import Export
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.table_writer import batch_bytes, in_runs, node_ids, write_table
 from outcrop.stages.runtime.sampler.subgraph_sampler import HOP, INSTANCE, NODE
 

@@ -11,8 +11,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts, Resources
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.io.ids.start_nodes import Starts

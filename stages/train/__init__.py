@@ -148,7 +148,7 @@ class Train(Stage):
         return objective.added_to(estimate, buffers)
 
     def load(self) -> Callable[..., Any]:
-        from outcrop.stages.train.run import train
+        from outcrop.stages.train.run_train import train
 
         if self.tensorboard:
             import outcrop.stages.train.tensorboard_log  # noqa: F401

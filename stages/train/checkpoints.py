@@ -15,8 +15,7 @@ from torch import Tensor
 
 from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.files import checksum, digest, sync
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Context, Result
 from outcrop.stages.nn.weights import save_tensors
 from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.train import Train

@@ -9,12 +9,11 @@ from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
-from outcrop.pipeline.stage.protocol import Finding, attempt
+from outcrop.pipeline.stage import Finding, Resources, attempt
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.kernels.reference.checks import CHECKS
-from outcrop.stages.runtime.devices import open_device
+from outcrop.stages.runtime.device_setup import open_device
 
 MEASURED_BYTES, PIECE_BYTES = 256 * MIB, 16 * MIB
 

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from outcrop.pipeline.base.parameters import Count, Number, Parameters, Whole
+from outcrop.pipeline.stage import Count, Number, Parameters, Whole
 
 
 class LrSchedule(Parameters):

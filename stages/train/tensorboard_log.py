@@ -8,8 +8,7 @@ from urllib.parse import quote
 
 from torch.utils.tensorboard import SummaryWriter
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Result
 
 FINISHED = ".finished"
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.stage.context import Context
+from outcrop.pipeline.stage import Context, InputError
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.objectives.objective import METRICS, Objective
 from outcrop.stages.runtime.program.block import Run

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sources import Source, find_sources
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets import graphbolt, ogb
 from outcrop.stages.ingest.datasets.contents import Contents
 

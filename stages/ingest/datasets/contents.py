@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from outcrop.pipeline.base.errors import InputError, suggest
-from outcrop.pipeline.base.parameters import Parameters
+from outcrop.pipeline.stage import InputError, Parameters, suggest
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
 from outcrop.stages.io.formats.file_keys import File

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.recipe.yaml_document import parse_yaml, read_yaml
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles

@@ -3,7 +3,7 @@
 import zipfile
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles

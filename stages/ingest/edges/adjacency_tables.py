@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.column_names import are_twins
 from outcrop.stages.io.formats.cells import as_numbers
 from outcrop.stages.io.formats.table import Table

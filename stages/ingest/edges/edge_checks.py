@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.column_names import are_usual, is_key, name_two_kinds
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.cells import as_ids

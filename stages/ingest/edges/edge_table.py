@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
 from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, is_attribute
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges import column_names
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.cells import ID_TYPES, is_number, is_text

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Batch, Expected, Layout, Part, Promise, Table

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import Contents
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import EdgeTable

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.base.parameters import Parameters, Whole
+from outcrop.pipeline.stage import Parameters, Whole
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile

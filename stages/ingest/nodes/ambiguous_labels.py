@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.nodes.classes import MISSING_WORDS, NUMBER
 
 # Each word could mark a missing label. It is taken for a class if another label matches its pattern.

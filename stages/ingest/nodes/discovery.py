@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numba import int64, uint64
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ceil_div, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.ingest.nodes.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 from outcrop.stages.io.ids.numeric_ids import FLOAT, NUMBER, as_integers, rounded

@@ -18,10 +18,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ceil_div, ranges
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts, InputError
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES, NUMBER, Classes, distinct, listed_numbers, means_no_label

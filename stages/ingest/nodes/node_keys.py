@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
-from outcrop.pipeline.base.parameters import Count, Number, Parameters, Seed
+from outcrop.pipeline.stage import Count, Number, Parameters, Seed
 from outcrop.stages.io.formats.file_keys import Column, Columns, File, as_list, check_column
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile, SplitFiles, SplitFractions
 from outcrop.stages.io.formats.cells import is_text

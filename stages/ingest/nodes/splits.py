@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import Spool
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts, InputError
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.split_bits import count_split, draw_split

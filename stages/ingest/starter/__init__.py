@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.column_names import is_key, words
 from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, holds_names, mask_of
 from outcrop.stages.ingest.nodes.splits import NO, YES

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected

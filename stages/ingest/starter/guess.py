@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset, is_dataset
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile

@@ -14,8 +14,7 @@ import pyarrow.parquet
 
 from outcrop.pipeline.base.sizes import KIB, MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.stage.protocol import Export
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.names import Names
 
 WORKING_BYTES = 32 * MIB  # for batches, and the copies that the writers make of them

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import Batch, Part, Table
 
 MOST_COLUMNS = 1 << 17  # of an array that is read as a table, each of which takes memory outside the budget

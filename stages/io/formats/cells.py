@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import Table
 
 ID_TYPES = {"int64": pa.int64(), "uint64": pa.uint64(), "text": pa.large_string()}

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_numbers, is_list, item_type
 from outcrop.stages.io.formats.table import Table

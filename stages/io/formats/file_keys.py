@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.parameters import Whole
-from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.stage import InputError, Source, Whole
 
 # `io/readers.py` has the reader of each.
 Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]

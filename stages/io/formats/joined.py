@@ -6,9 +6,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import digest
 from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import Batch, Part, Table
 
 FILE_SHIFT = 40  # text has no known length, so a part numbers its rows from its first file's index << 40

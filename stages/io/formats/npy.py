@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy_format
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.array import Array, check_readable
 
 

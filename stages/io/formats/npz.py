@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError, suggest
 from outcrop.pipeline.base.sizes import KIB, ranges
+from outcrop.pipeline.stage import InputError, suggest
 from outcrop.stages.io.formats.array import Array, to_arrow
 from outcrop.stages.io.formats.npy import read_header
 from outcrop.stages.io.formats.table import Batch, Part, Table

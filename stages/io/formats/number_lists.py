@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import as_numbers, is_text
 from outcrop.stages.io.formats.columns import ColumnArray
 from outcrop.stages.io.formats.table import Batch, Columns, Part, Table

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, ceil_div, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Batch, Part, Table
 
 FIRST_ROWS = 256

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError, suggest
+from outcrop.pipeline.stage import InputError, suggest
 
 BYTES_PER_CELL = 96  # a cell of a batch, and the copies made while converting it
 HEAD_CELLS, HEAD_BYTES = 1 << 14, 2 << 20

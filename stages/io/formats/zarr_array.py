@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ceil_div, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.array import Array, check_readable
 from outcrop.stages.io.formats.file_keys import zarr_files
 

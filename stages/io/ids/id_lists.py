@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.io.formats.array import to_arrow

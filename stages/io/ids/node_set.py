@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.io.formats.array import to_arrow

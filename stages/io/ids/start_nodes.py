@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.io.formats.file_keys import File

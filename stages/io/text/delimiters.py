@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.table import Expected
 from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, MARKS, MOST_TITLES, Line, all_numbers
 from outcrop.stages.io.text.parser import split_cells

@@ -12,8 +12,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected, Layout
 from outcrop.stages.io.text import headers

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, format_bytes
+from outcrop.pipeline.stage import InputError
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 PADDING = " \t\xa0\ufeff"  # around a value, and no part of it

@@ -19,8 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, format_bytes, ranges
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.text.lines import ATTRIBUTES, BLANKS, COMMENT, CR, LF, MARKS, PADDING, Block, line_ends
 from outcrop.stages.io.text.quotes import Quoting

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ranges
 from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Batch, Expected, Layout, Part, Table

@@ -70,7 +70,7 @@ def _exp(x: np.float32) -> np.float32:
 
 @kernel(float32[::1], float32[::1], float32[::1], float32[::1], given(uint64), int64, int64, float64, fast=True)
 def _weigh(
-    plain: np.ndarray,
+    dropped: np.ndarray,
     sloped: np.ndarray,
     counted: np.ndarray,
     tilted: np.ndarray,
@@ -82,11 +82,11 @@ def _weigh(
     """Turn one head's a + b, top and d, in the first three, into the four weights of each queued edge."""
     scale, threshold = np.float32(1 / (1 - dropout)), np.uint32(dropout * 2.0**32)
     for edge in range(count):
-        slope = np.float32(1) if plain[edge] > 0 else np.float32(LEAK)
-        weight = _exp(plain[edge] * slope - sloped[edge])
+        slope = np.float32(1) if dropped[edge] > 0 else np.float32(LEAK)
+        weight = _exp(dropped[edge] * slope - sloped[edge])
         kept = weight * (scale if draw32(luck[edge], head) >= threshold else np.float32(0))
         weight *= counted[edge]
-        plain[edge], sloped[edge], counted[edge], tilted[edge] = kept, kept * slope, weight, weight * slope
+        dropped[edge], sloped[edge], counted[edge], tilted[edge] = kept, kept * slope, weight, weight * slope
 
 
 @kernel(given(int64, 2), int64, int64, float32[:, :, ::1], float32[:, ::1])

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.devices import choose_device, starting
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
+from outcrop.pipeline.stage import Resources
 from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cuda.kernel_source import THREADS, kernel_names, source
 from outcrop.stages.kernels.hardware import Hardware

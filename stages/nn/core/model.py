@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.runtime.program.program import Program
 from outcrop.stages.runtime.program.workload import Workload

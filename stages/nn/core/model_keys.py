@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
 
-from outcrop.pipeline.base.parameters import Count, Number, Parameters, recipe_folder
-from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.stage import Count, Number, Parameters, Source, recipe_folder
 from outcrop.pipeline.stage.user_modules import module_files
 
 Dropout = Annotated[Number, Field(ge=0, lt=1)]

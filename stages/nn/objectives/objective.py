@@ -9,10 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage.protocol import Estimate
+from outcrop.pipeline.stage import Estimate, InputError
 from outcrop.stages.graph.facts import GraphFacts
 
 if TYPE_CHECKING:

@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.permutation import permute_rows

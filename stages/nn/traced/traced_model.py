@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.stage.user_imports import beside, import_named
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.core import batch_norm

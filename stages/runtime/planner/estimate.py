@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.stage.protocol import Estimate
+from outcrop.pipeline.stage import Estimate, Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.kernels.hardware import Hardware

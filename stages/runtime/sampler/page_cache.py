@@ -19,7 +19,7 @@ from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.runtime.sampler.sampler_memory import BYTES_PER_PAGE, LEAST_SLOTS, MOST_PAGES, Shares
 

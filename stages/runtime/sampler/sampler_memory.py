@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from outcrop.pipeline.base.sizes import KIB, MIB, PAGE
-from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.stage import Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.sampler.settings import Settings

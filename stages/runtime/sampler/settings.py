@@ -8,8 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.parameters import Whole
+from outcrop.pipeline.stage import InputError, Whole
 from outcrop.pipeline.stage.user_imports import beside, import_named
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.runtime.sampler.algorithms import BUILT_IN, Algorithm, Keys, View

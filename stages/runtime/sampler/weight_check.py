@@ -1,6 +1,6 @@
 """Refuse edge weights that cannot be probabilities."""
 
-from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.adjacency import Adjacency
 

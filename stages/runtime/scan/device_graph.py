@@ -14,7 +14,7 @@ import torch
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, ScratchFile, Transfer, Transfers
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread

@@ -7,7 +7,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, read_whole
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts

@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import InputError, Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu.bcsr import add_degrees, edges_of, reach_sources

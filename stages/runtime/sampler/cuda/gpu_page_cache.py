@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
-from outcrop.pipeline.stage.protocol import Facts
+from outcrop.pipeline.stage import Facts, Resources
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.kernels.cuda.kernel_source import kernel_names
 from outcrop.stages.kernels.cuda.launcher import Launcher, task_gpu

@@ -8,8 +8,8 @@ from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import Gpu, starting
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.transfers import ScratchFile
+from outcrop.pipeline.stage import Resources
 from outcrop.stages.kernels.cpu.device import Cpu
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.kernels.hardware import Hardware, blas_workspace

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.pipeline.stage.protocol import Export
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.names import Names
 from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, write_table
 

@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.signals import uninterrupted
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Outcome
+from outcrop.pipeline.stage import Context, InputError, Outcome
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_labels

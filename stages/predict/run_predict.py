@@ -5,12 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
-from outcrop.pipeline.stage.context import Context
-from outcrop.pipeline.stage.protocol import Facts, Outcome
-from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome, Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
