@@ -19,11 +19,11 @@ class Resources(Parameters):
     memory: ByteSize | None = None
     """Peak resident memory, libraries included. By default, 70% of what the machine, container or SLURM job allows."""
     buffers: ByteSize | None = None
-    """Graph data held at once. By default, what `memory` leaves."""
+    """The most graph data that is held in memory at once. By default, what `memory` leaves."""
     threads: Count | None = None
     """By default the cores allowed, and at most one for each 128 MiB of `memory`."""
     device: str = "auto"
-    """Or `cpu`, `cuda`, `cuda:1`. See [On a GPU](gpu.md)."""
+    """`auto` takes a GPU if one can be used. Or name `cpu`, `cuda` or `cuda:1`. See [On a GPU](gpu.md)."""
     device_memory: ByteSize | None = None
     """The most that a stage allocates on the GPU. By default, 90% of what is free."""
     scratch: Location | None = None

@@ -25,7 +25,8 @@ class Bcsr(GraphStage):
     input: str
     """A `partition` result."""
     bands: Annotated[Count, Field(le=1024)] | None = None
-    """Column bands. By default one for each 4,194,304 nodes, at most 16. One tile holds under 2³² edges."""
+    """How many ranges the source nodes are cut into. By default one for each 4,194,304 nodes, at most 16. A tile, the
+    edges from one range into one partition, must hold under 2³² edges."""
 
     def band_count(self, nodes: int) -> int:
         return self.bands or max(1, min(MOST_DEFAULT_BANDS, ceil_div(nodes, NODES_PER_BAND)))

@@ -40,7 +40,7 @@ class Compress(GraphStage):
     ratio: Annotated[Number, Field(ge=1)] = 10
     """Minimum compression ratio."""
     merge: Annotated[Number, Field(gt=0, le=1)] | None = None
-    """The share of nodes that are kept as groups. 1 quantises only. By default, chosen from `ratio`."""
+    """How many groups to merge into, as a share of the nodes. 1 merges nothing. By default, chosen from `ratio`."""
     seed: Seed = 0
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:

@@ -22,7 +22,7 @@ class Generate(GraphStage):
     """Communities of up to 1,000 nodes keep 80% of their edges inside. RMAT has Graph500's probabilities."""
     nodes: Annotated[Count, Field(le=MAX_NODES)]
     edges: Annotated[Whole, Field(ge=0)]
-    """Draws, before repeats are merged."""
+    """How many edges to draw. Repeats are then merged, so the graph may have fewer."""
     undirected: bool = False
     seed: Seed = 0
     features: Annotated[Whole, Field(ge=0, le=4096)] | None = None

@@ -24,7 +24,7 @@ class Partition(GraphStage):
     input: str
     """A graph."""
     parts: Annotated[Count, Field(le=1 << 20)] | None = None
-    """By default, one for each 16,384 nodes."""
+    """How many partitions to make. By default, one for each 16,384 nodes."""
     seed: Seed = 0
 
     def part_count(self, nodes: int) -> int:

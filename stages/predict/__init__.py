@@ -34,9 +34,9 @@ class Predict(TableStage):
     trained: str
     """A `train` result."""
     nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
-    """A split, or a file of ids."""
+    """Which nodes to predict: all, a split, or a file of ids."""
     logits: bool = True
-    """Whether to write that column."""
+    """Whether to write the model's raw outputs, as the column `logits`."""
     embeddings: bool = False
     """Whether to write the last layer's input."""
 

@@ -53,11 +53,12 @@ class Sample(TableStage):
     repeats: Count = 1
     """How many walks or subgraphs to draw from each start."""
     length: Annotated[Whole, Field(ge=0, le=1 << 24)] = 80
-    """Steps of a walk."""
+    """How many steps a walk takes."""
     p: Odds = 1
-    """For `node2vec`: the way back weighs 1/`p`."""
+    """For `node2vec`: a step back to the previous node has the weight 1/`p`."""
     q: Odds = 1
-    """For `node2vec`: a step outward weighs 1/`q`. These two and 1 may differ by a factor of 10,000."""
+    """For `node2vec`: a step away from the previous node has the weight 1/`q`. `p`, `q` and 1 may differ by a factor
+    of at most 10,000."""
     probability: Annotated[Number, Field(ge=0, lt=1)] | None = None
     """The chance of a jump or a restart, by default 0.15; in `forest_fire`, of one more edge, by default 0.7."""
     pool: Annotated[Count, Field(le=1 << 16)] = 8

@@ -51,7 +51,7 @@ class Train(Stage):
     task: Task = "multiclass"
     """See [Tasks](#tasks)."""
     metric: Metric | None = None
-    """By default, the task's."""
+    """What to score the model by. Each [task](#tasks) has a default."""
     class_weight: Literal["balanced"] | None = None
     """Weighs the loss by scikit-learn's weights for the training nodes; in `multilabel`, each label's own."""
     epochs: Annotated[Whole, Field(ge=0)] = 100
@@ -65,10 +65,10 @@ class Train(Stage):
     patience: Count | None = None
     """Stop after this many evaluations with no better score. It needs validation nodes."""
     eval_every: Annotated[Whole, Field(ge=0)] = 1
-    """The last epoch is always evaluated, and the first best weights are kept. With 0, or no validation nodes, the last
-    weights are."""
+    """The epochs between evaluations; the last epoch is always evaluated. The weights that first reach the best
+    validation score are kept. With 0, or no validation nodes, the last weights are kept."""
     seed: Seed = 0
-    """For the first weights and for dropout."""
+    """The seed for the first weights and for dropout."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """How activations are [stored and moved](memory.md#half-precision). Sums and weights are float32."""
     init: SerializeAsAny[Source | Trained | None] = None

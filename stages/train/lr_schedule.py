@@ -14,11 +14,11 @@ class LrSchedule(Parameters):
     name: Literal["constant", "cosine", "linear", "step"] = "constant"
     """`cosine` and `linear` fall to 0 over `epochs`. `lr_schedule: cosine` is short for this key alone."""
     warmup: Annotated[Whole, Field(ge=0)] = 0
-    """First climb to `lr` in so many even steps."""
+    """The number of first epochs in which the rate climbs evenly to `lr`."""
     every: Count | None = None
     """For `step`: the epochs between changes."""
     factor: Annotated[Number, Field(gt=0, le=1)] = 0.1
-    """For `step`: what each change multiplies by."""
+    """For `step`: what the rate is multiplied by at each change."""
 
     @model_validator(mode="before")
     @classmethod

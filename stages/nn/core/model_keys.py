@@ -18,22 +18,22 @@ class ModelKeys(Parameters):
     layers: Annotated[Count, Field(le=128)] = 2
     hidden: Annotated[Count, Field(le=16384)] = 64
     dropout: Dropout = 0.0
-    """After each hidden layer."""
+    """The dropout rate after each hidden layer."""
     input_dropout: Dropout = 0.0
-    """On the features."""
+    """The dropout rate on the features."""
     heads: Annotated[Count, Field(le=256)] = 1
-    """For `gat` only: a divisor of `hidden`. The last layer averages its heads."""
+    """For `gat` only: the number of attention heads, which must divide `hidden`. The last layer averages its heads."""
     aggr: Literal["mean", "sum", "max"] | None = None
-    """For `sage` only. By default, the mean."""
+    """For `sage` only: how a node's neighbours are combined. By default, the mean."""
     norm: Literal["batch", "layer"] | None = None
-    """Over all nodes of the graph, or over each node's columns, which is PyG's node mode."""
+    """`batch` normalises over all nodes of the graph, and `layer` over each node's columns, as PyG's node mode does."""
     residual: bool = False
     """Adds a middle layer's input to its output, before the norm. It has no weights."""
 
     path: str | None = Field(None, alias="class")
     """[Your own PyG model](own-models.md), as `module:Name`, in place of all the keys above."""
     args: dict[str, JsonValue] = Field(default={})
-    """What `class` is built from."""
+    """The keyword arguments that `class` is called with."""
 
     _folder: Path = PrivateAttr()
     _files: dict[str, Path] = PrivateAttr(default={})
