@@ -3,6 +3,7 @@
 import ast
 import faulthandler
 import multiprocessing
+import resource
 import sys
 from contextlib import nullcontext
 from dataclasses import replace
@@ -32,7 +33,7 @@ from outcrop.stages.runtime.scan.storage import Staging
 
 CUDA = {"device": "cuda"}
 FOLDERS = "pipeline", "stages/graph", "stages/kernels", "stages/runtime", "stages/nn", "stages/train"
-OTHERS = "device_checks", "outbox"  # whose waits are not training's
+OTHERS = {"device_checks", "outbox", "sampler"}  # modules and folders whose waits are not training's
 # For each call that orders work, what has to run early for its absence to show, in the order to try.
 HASTY = {
     "wait_all": ["kernels", "transfers"],
@@ -49,7 +50,7 @@ REGATHERING = "halo_gradients", "cache", "host_edges", "device_graph", "row_stre
 def ordering_calls():
     for path in sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
         module = ".".join(["outcrop", *path.relative_to(ROOT).with_suffix("").parts])
-        for node in ast.walk(ast.parse(path.read_text())) if path.stem not in OTHERS else ():
+        for node in ast.walk(ast.parse(path.read_text())) if OTHERS.isdisjoint(module.split(".")) else ():
             if isinstance(node, ast.Call) and (name := ast.unparse(node.func).rpartition(".")[2]) in HASTY:
                 yield pytest.param(module, node.lineno, name, id=f"{path.stem}-{node.lineno}-{name}")
 
@@ -155,6 +156,7 @@ def test_training_fails_without_any_one_wait_or_event(tmp_path, simulated, starv
 
     def train():
         faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30,) * 2)  # a size that is read too early could fill the disk
         torch.set_num_threads(1)
         remove(monkeypatch, module, line, name)
         for run in runs:
