@@ -51,7 +51,7 @@ class TextTable(Table):
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
         """Yield a block of the file at a time, though it may have more rows than `rows`."""
         first = 0
-        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, rows * len(columns)))):
+        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, 7 * rows * len(columns) // 4))):
             yield first, block.columns(columns)
             first += len(block.lines)
         for what, lines in self._noted.items():
@@ -62,7 +62,7 @@ class TextTable(Table):
     def _blocks(self, size: int) -> Iterator[Block]:
         """A compressed file is inflated by another thread, while this one parses."""
         with closing(read_blocks(self.path, self.layout.skip, size)) as blocks, Threads(1, "io") as thread:
-            ahead = thread.in_order(lambda _: next(blocks, None), repeat(None), 2)
+            ahead = thread.in_order(lambda _: next(blocks, None), repeat(None), 3)
             yield from takewhile(bool, ahead) if self.path.suffix.lower() in COMPRESSIONS else blocks
 
     def _rows(self, size: int) -> Iterator[Rows]:
