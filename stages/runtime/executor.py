@@ -118,24 +118,19 @@ class Executor:
     def _new_storage(
         self, compiled: Compiled, name: str, space: SpillSpace, receivers: Mapping[str, Receiver]
     ) -> Stored:
-        program, kept, blocks = (
-            compiled.program,
-            self._plan.layouts[compiled.program.name].kept,
-            self.graph.nodes.blocks,
-        )
+        program, blocking, blocks = compiled.program, self._plan.blocking, self.graph.nodes.blocks
+        kept = self._plan.layouts[program.name].kept
         activation, subset = program.activations[name], self.graph.subsets[program.target, compiled.hops(name)]
         if name in program.results:
             return Returned(activation.width, subset, self._device, receivers[name])
         if name in kept:
-            return self._kept(
-                activation, subset, self._shared[kept[name] :], kept_packed(compiled, name, self._plan.blocking)
-            )
+            return self._kept(activation, subset, self._shared[kept[name] :], kept_packed(compiled, name, blocking))
         measured = self._densities.get((program.name, name), activation.density)
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
-        density = packed_density(compiled, name, rows, measured, self._plan.blocking, blocks, arena)
+        density = packed_density(compiled, name, rows, measured, blocking, blocks, arena)
         hold = compiled.passes_straight_on(name)
         if name in compiled.sources:
-            columns = cut_slabs(rows, activation, density, self._plan.blocking, blocks, arena)
+            columns = cut_slabs(rows, activation, density, blocking, blocks, arena)
         elif hold:  # the cache needs the arena, unless all of its source is there
             hold = rows * activation.row_bytes + blocks * PAGE <= arena
         return Spilled(
