@@ -128,9 +128,9 @@ class Product:
             return run_on_gpu(self, low, high, room)
         right = Right(self.right, self.shares.cache, self.shares.block // 16)
         device, threads, blocks = CpuRows(right.held, self.shares.block), self.shares.threads, 0
-        with (
-            Threads(threads, "compute", device.start_thread) as pool,
+        with (  # threads end in the reverse order of their start, so the next task's get the same heaps from glibc
             Output(self.folder, [room // 4] * 3, sys.maxsize if low else CHUNK_ENTRIES) as output,
+            Threads(threads, "compute", device.start_thread) as pool,
         ):
             for spans in self.waves(device, right, low, high):
                 # A thread has room for the output of one long row only.
