@@ -19,6 +19,7 @@ from sparse_features import TRAIN, write_words
 from outcrop.pipeline.base.sizes import GIB, MIB
 
 Case = tuple[str, Path, dict[str, Any], str, dict[str, Any]]  # its name, folder, stages, the stage to force, resources
+OWN_FILES = {"M as gzipped CSV": export, "M with sparse features": write_words}  # written only if the case runs
 
 
 def cases(folder: Path, data: Path) -> Iterator[Case]:
@@ -26,8 +27,6 @@ def cases(folder: Path, data: Path) -> Iterator[Case]:
     m, s = folder / "M", folder / "S"
     whole, small = made_graph(m, "M", "gcn", 3), made_graph(s, "S", "gat", 4)
     tiles = {name: whole[name] for name in ("graph", "parts", "tiles")}
-    export(m)
-    write_words(m)
     yield "M", m, whole, "graph", {}
     for name, keys in KEYS.items():
         yield "M", m, tiles | {name: {"use": "sample", "input": "tiles", **keys}}, name, {}
@@ -80,6 +79,8 @@ def main() -> None:
         for label, folder, stages, forced, resources in cases(Path(name), arguments.data.resolve()):
             if not re.search(arguments.only, f"{label}: {forced}"):
                 continue
+            if label in OWN_FILES:
+                OWN_FILES[label](folder)
             seconds, peaks = defaultdict(lambda: defaultdict(list)), defaultdict(list)
             if forced != "graph":  # so that no timed run finds its libraries loaded by an earlier stage
                 before = dict(list(stages.items())[: list(stages).index(forced)])

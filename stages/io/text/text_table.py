@@ -16,14 +16,15 @@ from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.table import Batch, Expected, Layout, Part, Table
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Batch, Expected, Layout, Part, Table
 from outcrop.stages.io.text.delimiters import DELIMITERS
 from outcrop.stages.io.text.layout import continue_layout, find_layout
 from outcrop.stages.io.text.lines import COMMENT, COMPRESSIONS, Block, not_utf8, read_blocks, read_lines
 from outcrop.stages.io.text.parser import Row, Rows, read_rows
 from outcrop.stages.io.text.quotes import Quoting
 
-LEAST_BLOCK, MOST_BLOCK = 64 * KIB, 512 * KIB  # parsing one takes up to 50 times its size, if its lines are very short
+LEAST_BLOCK, MOST_BLOCK = 64 * KIB, 512 * KIB
+BLOCK_COPIES = 55  # parsing a block of very short lines takes 50 times its size, and more blocks are read ahead
 USUAL_COMPRESSION = 3
 MOST_LINES_NAMED = 5
 
@@ -50,8 +51,8 @@ class TextTable(Table):
 
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
         """Yield a block of the file at a time, though it may have more rows than `rows`."""
-        first = 0
-        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, 7 * rows * len(columns) // 4))):
+        first, room = 0, rows * len(columns) * BYTES_PER_CELL
+        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, room // BLOCK_COPIES))):
             yield first, block.columns(columns)
             first += len(block.lines)
         for what, lines in self._noted.items():
