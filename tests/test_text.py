@@ -226,8 +226,12 @@ def reference_table(text, delimiter, header):
     st.booleans(),
     st.booleans(),
     st.sampled_from([1, 6, 1000]),
+    st.booleans(),
 )
-def test_the_reader_agrees_with_the_standard_library(tmp_path, monkeypatch, text, delimiter, header, wide, block):
+def test_the_reader_agrees_with_the_standard_library(
+    tmp_path, monkeypatch, text, delimiter, header, wide, block, ahead
+):
+    monkeypatch.setattr("outcrop.stages.io.text.text_table.LEAST_BLOCK_AHEAD", 1 if ahead else 9999)
     monkeypatch.setattr("outcrop.stages.io.text.parser.MOST_PARSED_COLUMNS", 0 if wide else 32)
     monkeypatch.setattr("outcrop.stages.io.text.text_table.LEAST_BLOCK", block)
     (path := tmp_path / "table").write_bytes((text := f"a{delimiter}b\n{text}\n").encode())
@@ -274,12 +278,13 @@ def test_what_is_too_long_to_hold_is_refused(tmp_path, row, message):
 
 
 @pytest.mark.parametrize("row", ["12,34,\n", ",\n", "\n", '1,"2\n3"\n'])
-def test_short_irregular_rows_are_read_within_the_room(tmp_path, row):
-    (path := tmp_path / "table").write_text(row * (300_000 // len(row)))
+@pytest.mark.parametrize("room", [6 << 20, 12 << 20], ids=["one thread", "parsed ahead"])
+def test_short_irregular_rows_are_read_within_the_room(tmp_path, row, room):
+    (path := tmp_path / "table").write_text(row * (room // 20 // len(row)))
     table = TextTable(path, Layout(",", ["", ""], skip=0), keep_empty=False)
     tracemalloc.start()
     try:
-        table.count_all(room := 6 << 20)
+        table.count_all(room)
         assert tracemalloc.get_traced_memory()[1] < 1.5 * room
     finally:
         tracemalloc.stop()

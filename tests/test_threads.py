@@ -6,7 +6,7 @@ from concurrent.futures import CancelledError, wait
 import pytest
 
 from outcrop.pipeline.base.files import listing_writes, wrote
-from outcrop.pipeline.base.threads import Threads, start_daemon
+from outcrop.pipeline.base.threads import Threads, made_ahead, start_daemon
 
 
 @pytest.mark.parametrize("ahead", [1, 3, 50])
@@ -21,6 +21,35 @@ def test_results_come_in_order_and_few_are_ahead(ahead):
     with Threads(3, "compute") as pool:
         for expected, found in zip(range(20), pool.in_order(abs, items(), ahead), strict=True):
             assert found == expected and len(taken) <= expected + ahead + 1
+
+
+def test_items_made_ahead_come_before_the_error_that_follows_them():
+    def items():
+        yield from (0, "", threading.current_thread().name)
+        raise KeyError
+
+    found = []
+    with pytest.raises(KeyError):
+        found.extend(made_ahead(items(), 2))
+    assert found == [0, "", "outcrop-io_0"]
+
+
+def test_a_caller_that_stops_early_ends_the_generator_and_its_thread():
+    made, threads = [], set()
+
+    def items():
+        try:
+            for item in range(99):
+                threads.add(threading.current_thread())
+                made.append(item)
+                yield item
+        finally:
+            made.append("closed")
+
+    ahead = made_ahead(items(), 2)
+    assert next(ahead) == 0
+    ahead.close()
+    assert made in ([0, "closed"], [0, 1, "closed"]) and not threads.pop().is_alive()
 
 
 def test_threads_are_named_started_and_write_for_their_task(tmp_path):

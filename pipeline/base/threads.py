@@ -2,11 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor  # noqa: TID251
+from contextlib import closing
 from contextvars import copy_context
-from typing import Any, Literal
+from itertools import repeat, takewhile
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Role = Literal["stage", "task", "compute", "io", "monitor"]
 
 
@@ -45,6 +48,13 @@ class Threads(ThreadPoolExecutor):
 
     def __exit__(self, error: object, *_: object) -> None:
         self.close(cancel=error is not None)
+
+
+def made_ahead(items: Generator[T, None, None], ahead: int) -> Generator[T, None, None]:
+    """Run a generator that never yields None on another thread, with at most `ahead` items under way or waiting."""
+    with closing(items), Threads(1, "io") as thread:
+        made = thread.in_order(lambda _: next(items, None), repeat(None), ahead)
+        yield from takewhile(lambda item: item is not None, made)
 
 
 def start_daemon(role: Role, call: Callable[[], object]) -> Callable[[], None]:

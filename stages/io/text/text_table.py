@@ -1,9 +1,8 @@
 """A text file as a table, with every cell as text."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from itertools import islice, repeat, takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import KIB, ranges
-from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.base.threads import made_ahead
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import cell_bytes
 from outcrop.stages.io.formats.file_keys import File
@@ -23,7 +22,7 @@ from outcrop.stages.io.text.lines import COMMENT, COMPRESSIONS, Block, not_utf8,
 from outcrop.stages.io.text.parser import Row, Rows, read_rows
 from outcrop.stages.io.text.quotes import Quoting
 
-LEAST_BLOCK, MOST_BLOCK = 64 * KIB, 512 * KIB
+LEAST_BLOCK, LEAST_BLOCK_AHEAD, MOST_BLOCK = 64 * KIB, 96 * KIB, 512 * KIB
 BLOCK_COPIES = 55  # parsing a block of very short lines takes 50 times its size, and more blocks are read ahead
 USUAL_COMPRESSION = 3
 MOST_LINES_NAMED = 5
@@ -50,26 +49,28 @@ class TextTable(Table):
                 yield first + low, [cells[start + low : start + high] for start in range(0, len(cells), count)]
 
     def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
-        """Yield a block of the file at a time, though it may have more rows than `rows`."""
-        first, room = 0, rows * len(columns) * BYTES_PER_CELL
-        for block in self._rows(min(MOST_BLOCK, max(LEAST_BLOCK, room // BLOCK_COPIES))):
-            yield first, block.columns(columns)
-            first += len(block.lines)
+        """Yield a block of the file at a time, though it may have more rows than `rows`.
+
+        Another thread reads and parses while the caller works. In a small room, it only inflates a compressed file.
+        """
+        first, size = 0, max(LEAST_BLOCK, rows * len(columns) * BYTES_PER_CELL // BLOCK_COPIES)
+        parse_ahead = size >= 2 * LEAST_BLOCK_AHEAD  # the parser and the caller then each have half of the room
+        blocks = read_blocks(self.path, self.layout.skip, min(MOST_BLOCK, size // 2 if parse_ahead else size))
+        if not parse_ahead and self.path.suffix.lower() in COMPRESSIONS:
+            blocks = made_ahead(blocks, 3)
+        parsed = (block.columns(columns) for block in self._rows(blocks))
+        for cells in made_ahead(parsed, 2) if parse_ahead else parsed:
+            yield first, cells
+            first += len(cells) // len(columns)
         for what, lines in self._noted.items():
             note(self._remark(what, lines))
         if self.promised:
             self.promised.check(self.path, first)
 
-    def _blocks(self, size: int) -> Iterator[Block]:
-        """A compressed file is inflated by another thread, while this one parses."""
-        with closing(read_blocks(self.path, self.layout.skip, size)) as blocks, Threads(1, "io") as thread:
-            ahead = thread.in_order(lambda _: next(blocks, None), repeat(None), 3)
-            yield from takewhile(bool, ahead) if self.path.suffix.lower() in COMPRESSIONS else blocks
-
-    def _rows(self, size: int) -> Iterator[Rows]:
+    def _rows(self, blocks: Iterable[Block]) -> Iterator[Rows]:
         """Yield blocks of the table's rows. A faulty row is refused only once the rows above it have been taken."""
         width = len(self.names)
-        for rows, comments in read_rows(self.path, self._blocks(size), self._quoting, width, self._comment):
+        for rows, comments in read_rows(self.path, blocks, self._quoting, width, self._comment):
             for line in comments[: MOST_LINES_NAMED + 1]:
                 self._note("skipped the comment", line)
             firsts, fault = rows.columns([0]), None
@@ -121,7 +122,8 @@ class TextTable(Table):
             lines[:] = sorted({*lines, line})[: MOST_LINES_NAMED + 1]
 
     def _lines(self) -> Iterator[int]:
-        return (line for rows in self._rows(LEAST_BLOCK) for line in rows.lines.tolist())
+        blocks = read_blocks(self.path, self.layout.skip, LEAST_BLOCK)
+        return (line for rows in self._rows(blocks) for line in rows.lines.tolist())
 
     def count(self, most: int) -> int:
         return sum(1 for _ in islice(self._lines(), most))
