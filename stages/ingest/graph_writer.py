@@ -117,7 +117,8 @@ def _write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Conte
 def _labels_and_split(
     stage: Ingest, source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, room: int
 ) -> Facts:
-    labels, facts = write_labels(source, nodes.count, stage.unlabelled, folder, room) if source else (None, {})
+    keys = stage.unlabelled, stage.label_type
+    labels, facts = write_labels(source, nodes.count, *keys, folder, room) if source else (None, {})
     if inputs.split:
         facts |= write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room)
     return facts

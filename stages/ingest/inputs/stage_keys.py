@@ -9,7 +9,14 @@ from outcrop.pipeline.stage import Parameters, Whole
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
-from outcrop.stages.ingest.nodes.node_keys import NodeFile, RandomFeatures, SplitFiles, SplitFractions, Unlabelled
+from outcrop.stages.ingest.nodes.node_keys import (
+    LabelType,
+    NodeFile,
+    RandomFeatures,
+    SplitFiles,
+    SplitFractions,
+    Unlabelled,
+)
 from outcrop.stages.io.formats.file_keys import File
 
 
@@ -31,6 +38,9 @@ class IngestKeys(Parameters):
     unlabelled: Unlabelled = None
     """The label values that mean no label, in place of the usual ones such as `unknown` and −1. Every other value is
     then a label as it is typed. Empty, null and NaN always mean no label."""
+    label_type: LabelType = "auto"
+    """For one column of labels. With `index`, a label is its class's number, even if a lower one never occurs. With
+    `number`, whole numbers too are targets of a regression."""
     ids: Literal["auto", "text"] = "auto"
     """`text` keeps every id as it is typed, so `5` and `5.0` are two nodes, and `NaN` is one."""
     first_id: Annotated[Whole, Field(gt=-(1 << 62), lt=1 << 62)] | None = None

@@ -24,7 +24,7 @@ from outcrop.pipeline.stage import Facts, InputError
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES, NUMBER, Classes, distinct, listed_numbers, means_no_label
-from outcrop.stages.ingest.nodes.node_keys import Unlabelled
+from outcrop.stages.ingest.nodes.node_keys import LabelType, Unlabelled
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import is_list, is_text, item_type
 from outcrop.stages.io.formats.columns import ColumnArray, first_cells
@@ -35,10 +35,10 @@ LABELS_PER_LIST = 16  # allowed for in a batch
 
 
 def write_labels(
-    source: Labels, count: int, unlabelled: Unlabelled, folder: Path, room: int
+    source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, folder: Path, room: int
 ) -> tuple[np.ndarray, Facts]:
     """Return `labels` as stored, and their facts."""
-    writer = _Writer(np.empty(count, np.int32), unlabelled, folder, room)
+    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, folder, room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
@@ -97,6 +97,7 @@ class _Writer:
 
     labels: np.ndarray
     unlabelled: Unlabelled
+    label_type: LabelType
     folder: Path
     room: int
 
@@ -115,6 +116,9 @@ class _Writer:
             )
 
     def column(self, table: Table, column: int) -> tuple[str, list[Any]]:
+        if self.label_type == "number":
+            numbers = _NumberColumn(table, column, len(self.labels), self.unlabelled)
+            return self._numbers(numbers, self._strays(numbers), [0])
         classes, not_numbers = Classes(table, self.unlabelled), None
         for first, cells in self._cells(table, column, self.room // 2):
             if is_list(cells) or (is_text(cells) and pc.match_substring(cells.cast(pa.string()), ";").true_count):
@@ -123,7 +127,7 @@ class _Writer:
             fresh = [value for value in values if value not in classes.seen]
             self.labels[first : first + len(codes)] = classes.add(values)[codes]
             too_many = len(classes.seen) > MAX_CLASSES
-            if not not_numbers and (too_many or classes.has_fraction(fresh)):
+            if self.label_type == "auto" and not not_numbers and (too_many or classes.has_fraction(fresh)):
                 array = _NumberColumn(table, column, len(self.labels), self.unlabelled)
                 try:
                     stray = self._strays(array)
@@ -134,7 +138,7 @@ class _Writer:
             if too_many:
                 raise InputError(
                     f"{table.path}: {table.describe(column)} has over {MAX_CLASSES:,} distinct labels, the limit for "
-                    f"classes, and they are not all numbers. {not_numbers}"
+                    + (f"classes, and they are not all numbers. {not_numbers}" if not_numbers else "classes.")
                 )
         if not_numbers:
             names, _ = classes.finish()
@@ -157,7 +161,15 @@ class _Writer:
             ambiguous_labels.refuse(f"{table.path}, {table.describe(column)}", doubts)
         if left_out:
             note(f"{', '.join(map(repr, left_out))} stand(s) for no label; the key `unlabelled` lists such values")
-        return names, renumbered
+        if self.label_type == "auto" or not names:
+            return names, renumbered
+        for name in names:
+            if not (isinstance(name, int) and 0 <= name < MAX_CLASSES):
+                raise InputError(
+                    f"{table.path}, {table.describe(column)}: the label {name!r} is no class number from 0 to "
+                    f"{MAX_CLASSES - 1:,}. List it in `unlabelled`, or remove `label_type`."
+                )
+        return list(range(names[-1] + 1)), np.array([*names, -1], np.int32)[renumbered]
 
     def _strays(self, array: Array) -> Iterator[str]:
         """Check every number without storing it, and return a message for each that may stand for no label."""

@@ -31,6 +31,7 @@ class NodeFile(File):
 
 
 Unlabelled = Annotated[tuple[bool | int | float | str | None, ...] | None, BeforeValidator(as_list)]
+LabelType = Literal["auto", "index", "number"]
 Overlap = Literal["refuse", "allow"]
 
 
