@@ -8,7 +8,7 @@ import torch
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.stages.nn.objectives.objective import METRICS, Objective
-from outcrop.stages.nn.objectives.roc_auc import Ranking
+from outcrop.stages.nn.objectives.ranking import Ranking
 
 BYTES_PER_VALUE = 64
 
@@ -52,7 +52,7 @@ class Scorer:
         if not self._finite:
             return math.nan
         if self._ranking:
-            return self._ranking.mean_area()
+            return self._ranking.mean(metric)
         if task == "regression":
             means = self._sums[0] / self._rows
             return float(np.mean(np.sqrt(means) if metric == "rmse" else means))

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 Task = Literal["multiclass", "binary", "multilabel", "regression"]
-Metric = Literal["accuracy", "roc_auc", "f1_micro", "f1_macro", "rmse", "mae"]
+Metric = Literal["accuracy", "roc_auc", "average_precision", "f1_micro", "f1_macro", "rmse", "mae"]
 
 
 class MetricTraits(NamedTuple):
@@ -31,6 +31,7 @@ class MetricTraits(NamedTuple):
 METRICS: dict[Metric, MetricTraits] = {
     "accuracy": MetricTraits(),
     "roc_auc": MetricTraits(ranks=True),
+    "average_precision": MetricTraits(ranks=True),
     "f1_micro": MetricTraits(),
     "f1_macro": MetricTraits(),
     "rmse": MetricTraits(("regression",), lower_is_better=True),

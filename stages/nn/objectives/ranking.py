@@ -1,8 +1,9 @@
-"""The exact area under the ROC curve of many columns, holding a few columns of all rows at a time.
+"""The exact ROC AUC or average precision of many columns, holding a few columns of all rows at a time.
 
 A key is a score's bits, in an order that sorts as the numbers do, and then 1 for a positive.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from numba import int64
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.nn.objectives.objective import Metric
 
 
 class Ranking:
@@ -49,19 +51,19 @@ class Ranking:
             yield from group[: high - low]
         spilled.delete()
 
-    def mean_area(self) -> float | None:
+    def mean(self, metric: Metric) -> float | None:
         """Leave out the columns that have only positives or only negatives, as OGB does."""
-        areas = []
+        score, scores = {"roc_auc": _roc_auc, "average_precision": _average_precision}[metric], []
         for keys in self._columns():
             keys.sort()
-            wins, pairs = _count_wins(keys)
-            areas += [wins / pairs] if pairs else []
-        return float(np.mean(areas)) if areas else None
+            scores.append(score(keys))
+        defined = [each for each in scores if not math.isnan(each)]
+        return float(np.mean(defined)) if defined else None
 
 
 @kernel(given(int64))
-def _count_wins(keys: np.ndarray) -> tuple[float, int]:
-    """Return the pairs in which the positive scores higher, a tie counting half, and all pairs."""
+def _roc_auc(keys: np.ndarray) -> float:
+    """Return the share of pairs in which the positive scores higher, a tie counting half; NaN if there is no pair."""
     wins, last, below, tied = 0.0, -1, 0, 0  # the negatives below the last score, and at it
     for key in keys:
         if key >> 1 != last:
@@ -70,4 +72,21 @@ def _count_wins(keys: np.ndarray) -> tuple[float, int]:
             wins += below + tied / 2
         else:
             tied += 1
-    return wins, (below + tied) * (len(keys) - below - tied)
+    pairs = (below + tied) * (len(keys) - below - tied)
+    return wins / pairs if pairs else math.nan
+
+
+@kernel(given(int64))
+def _average_precision(keys: np.ndarray) -> float:
+    """Return the mean, over the positives, of the precision among the rows that score at least as high.
+
+    It is NaN unless there are both positives and negatives.
+    """
+    total, positives, tied = 0.0, 0, 0  # the positives from the top down to this row, and those with its score
+    for row in range(len(keys) - 1, -1, -1):
+        tied += keys[row] & 1
+        if row == 0 or keys[row - 1] >> 1 != keys[row] >> 1:
+            positives += tied
+            total += tied * (positives / (len(keys) - row))
+            tied = 0
+    return total / positives if 0 < positives < len(keys) else math.nan
