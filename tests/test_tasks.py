@@ -51,6 +51,8 @@ def reference(task, metric, truth, logits):
         truth = truth.reshape(scores.shape)
     if metric == "roc_auc":
         return sk.roc_auc_score(truth, scores, multi_class="ovr")
+    if metric == "average_precision":
+        return sk.average_precision_score(truth, scores)
     if metric == "accuracy":
         return sk.accuracy_score(truth, predicted)
     return sk.f1_score(truth, predicted, average=metric[3:], zero_division=0)
@@ -59,7 +61,7 @@ def reference(task, metric, truth, logits):
 CASES = [
     (task, metric)
     for task in ("multiclass", "binary", "multilabel")
-    for metric in ("accuracy", "roc_auc", "f1_micro", "f1_macro")
+    for metric in ("accuracy", "roc_auc", "average_precision", "f1_micro", "f1_macro")
 ]
 
 
@@ -84,6 +86,18 @@ def test_metrics_are_scikit_learns(tmp_path, task, metric, seed, rows):
         scorer.add(block)
     assert scorer.score() == pytest.approx(reference(task, metric, truth, logits), abs=1e-6)
     assert not list(tmp_path.iterdir())
+
+
+def test_average_precision_leaves_out_labels_that_all_or_no_nodes_have(tmp_path):
+    def score(targets):
+        graph = GraphFacts(4, 0, classes=3, labels="lists")
+        scorer = Scorer(Objective("multilabel", "average_precision", False, graph), tmp_path, 1 << 17)
+        scorer.add(np.column_stack([scores, scores, scores, targets]).astype("f4"))
+        return scorer.score()
+
+    scores = [0.0, -0.0, -1, 2]
+    assert score([3, 2, 3, 2]) == pytest.approx(sk.average_precision_score([1, 0, 1, 0], scores))
+    assert score([2, 2, 2, 2]) is None
 
 
 def relabelled(folder, task, width=1, **size):
@@ -162,6 +176,7 @@ def check_task(folder, files, keys, resources, schedule=None, **train):
         ("multilabel", "gcn", {"class_weight": "balanced", "metric": "roc_auc"}),
         ("multiclass", "sage", {"class_weight": "balanced"}),
         ("multiclass", "gcn", {"metric": "f1_macro"}),
+        ("multiclass", "sage", {"metric": "average_precision"}),
         ("regression", "gcn", {}),
         ("regression", "sage", {"metric": "mae", "width": 3}),
     ],
@@ -278,6 +293,36 @@ def test_several_predicted_labels_are_json_in_csv(tmp_path):
         predicted = [json.loads(row["prediction"]) for row in csv.DictReader(file)]
     assert predicted == pq.read_table(tmp_path / "predictions.parquet")["prediction"].to_pylist()
     assert any(predicted)
+
+
+@pytest.mark.parametrize("task", ["multiclass", "binary", "multilabel"])
+def test_probabilities_are_the_softmax_or_sigmoid_of_the_logits(tmp_path, task):
+    files = relabelled(tmp_path, task, nodes=100, edges=300)
+    np.save(tmp_path / "features.npy", files.data.x * torch.logspace(0, 4, 100)[:, None])  # which would overflow exp
+    stages = whole_pipeline(files.ingest, {"name": "mlp"}, parts=3, task=task)
+    stages["alone"] = stages["scores"] | {"probabilities": True, "logits": False, "to": "out.csv"}
+    run_stages(tmp_path, stages)
+    stages["scores"] |= {"probabilities": True, "embeddings": True}
+    stages["alone"] |= {"nodes": "test"}
+    run_stages(tmp_path, stages)  # it replaces both files
+    table = pq.read_table(tmp_path / "predictions.parquet")
+    assert table.column_names == ["id", "prediction", "logits", "probabilities", "embedding"]
+    assert table["probabilities"].type == table["logits"].type
+    logits = torch.tensor(table["logits"].to_pylist()).double()
+    expected = logits.softmax(1) if task == "multiclass" else logits.sigmoid()
+    np.testing.assert_allclose(table["probabilities"].to_pylist(), expected, rtol=1e-5, atol=1e-30)
+    alone = pd.read_csv(tmp_path / "out.csv")
+    assert list(alone) == ["id", "prediction", "probabilities"]
+    wanted = expected[np.isin(files.ids, alone["id"])]
+    np.testing.assert_allclose(alone["probabilities"].map(json.loads).tolist(), wanted, atol=1e-3)
+
+
+def test_probabilities_of_a_regression_are_refused_before_any_work(tmp_path, small):
+    stages = whole_pipeline(small.ingest, task="regression")
+    stages["scores"]["probabilities"] = True
+    with pytest.raises(InputError, match=r"'model' is a regression.*Remove `probabilities`"):
+        run_stages(tmp_path, stages)
+    assert not list(tmp_path.glob("test.store/results/*"))
 
 
 def test_predicting_listed_nodes_of_another_graph(tmp_path, small):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage import Estimate, Export, Facts, Resources, Result, recipe_folder, suggest
+from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result, recipe_folder, suggest
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
@@ -27,7 +27,7 @@ class Predict(TableStage):
     version = 2
     revision = 1
     takes: ClassVar = {"input": "tiles", "trained": "model"}
-    header = "id,prediction(,logits)?(,embedding)?"
+    header = "id,prediction(,logits)?(,probabilities)?(,embedding)?"
 
     input: str
     """A `bcsr` result: any graph with [the features](#matching-by-name) of the one trained on."""
@@ -37,6 +37,9 @@ class Predict(TableStage):
     """Which nodes to predict: all, a split, or a file of ids."""
     logits: bool = True
     """Whether to write the model's raw outputs, as the column `logits`."""
+    probabilities: bool = False
+    """Whether to write the column `probabilities`: the softmax of the logits in `multiclass`, and their sigmoid in
+    `binary` and `multilabel`. Not for `regression`."""
     embeddings: bool = False
     """Whether to write the last layer's input."""
 
@@ -70,6 +73,10 @@ class Predict(TableStage):
         return prediction_program(model, split, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        if self.probabilities and inputs["trained"]["task"] == "regression":
+            raise InputError(
+                f"{self.trained!r} is a regression, whose outputs are no probabilities. Remove `probabilities`."
+            )
         graph = GraphFacts(**inputs["input"])
         model = self.model(inputs["trained"], graph)
         program = self.program(model)
@@ -79,7 +86,7 @@ class Predict(TableStage):
         )
         sure = 0 if graph.guessed else graph.original_nodes
         finding = (graph.index_bytes + 2 * sure) * isinstance(self.nodes, File)
-        size = rows * 4 * sum(program.activations[name].width for name in program.results)
+        size = rows * 4 * (sum(map(program.width, program.results)) + model.classes * self.probabilities)
         return replace(
             estimate,
             least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE, finding)

@@ -10,7 +10,7 @@ from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.names import Names
 from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, write_table
 
-VECTORS = {"logits": "logits", "embeddings": "embedding"}  # array -> column
+VECTORS = {"logits": "logits", "probabilities": "probabilities", "embeddings": "embedding"}  # array -> column
 
 
 def write_predictions(result: Result, to: Export) -> None:

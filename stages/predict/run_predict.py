@@ -53,13 +53,18 @@ def predict(stage: Predict, context: Context) -> Outcome:
     wanted["predictions"] = tasks.run_one(
         "predicting", choose, fixed=8 * model.classes, useful=outputs["logits"].nbytes
     )
+    if stage.probabilities:
+        convert = partial(_probabilities, task, outputs["logits"], tasks.scratch)
+        wanted["probabilities"] = tasks.run_one(
+            "finding probabilities", convert, fixed=16 * model.classes, useful=outputs["logits"].nbytes
+        )
     if not stage.logits and wanted["predictions"] is not outputs["logits"]:
         outputs["logits"].delete()
     for name, rows in {**wanted, "rows": ingest_rows}.items():
         permute_rows(
             tasks, name, rows, partial(read_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
         )
-        if name == "embeddings" or (name == "logits" and task != "regression"):
+        if name in ("embeddings", "probabilities") or (name == "logits" and task != "regression"):
             rows.delete()
     draft.refer(source, "ids")
     draft.refer(trained, "classes")
@@ -118,4 +123,16 @@ def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
             spool.append(np.packbits(batch > 0, 1, "little"))
         else:
             spool.append(batch[:, 0] > 0 if task == "binary" else batch.argmax(1))
+    return spool.close()
+
+
+def _probabilities(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
+    """Return the softmax of each row for multiclass, and otherwise the sigmoid, in forms that cannot overflow."""
+    spool = Spool(folder, np.float32, room // 4, logits.shape[1:])
+    for batch in logits.batches(max(1, room // (8 * logits.row_bytes + 32))):
+        if task == "multiclass":
+            powers = np.exp(batch - batch.max(1, keepdims=True))
+            spool.append(powers / powers.sum(1, keepdims=True))
+        else:
+            spool.append(np.exp(-np.logaddexp(0, -batch)))
     return spool.close()
