@@ -33,8 +33,8 @@ from outcrop.stages.graph.sort import runs
 from outcrop.stages.graph.sort.external_sort import Rules, Segment, SortedEntries, sort_entries
 from outcrop.stages.graph.tiles import Index, Strip
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.edges.edge_rows import edge_entries
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
-from outcrop.stages.ingest.graph_writer import edge_entries
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.npz import SparseFile, open_npz
 from outcrop.stages.io.formats.parquet import ParquetTable

@@ -4,7 +4,10 @@ from typing import Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.stage import Census, Resources, Result, Stage
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
+
+SORTING_BYTES_PER_WORD = 512  # of an edge's payload: a few edges from each of two runs, and one being read
 
 
 def census_of(graph: Result) -> Census:
@@ -29,6 +32,11 @@ class GraphStage(Stage):
         from outcrop.stages.base.stored_graph import Graph
 
         return Graph(result)
+
+
+def least_sorting_room(graph: GraphFacts) -> int:
+    """Return the least in which a task can sort a graph's edges with their features."""
+    return LEAST_ROOM + SORTING_BYTES_PER_WORD * graph.edge_words
 
 
 def task_buffers(buffers: int, threads: int, fixed: int, data: int) -> int:

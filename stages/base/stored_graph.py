@@ -79,8 +79,9 @@ class Graph:
         return sparse.csc_array((values, sources, offsets), shape=(self._facts.nodes,) * 2).tocsr()
 
     def to_pyg(self) -> Any:
-        """Return a PyG `Data` with `edge_index`, and those of `edge_weight`, `x`, `y` and the masks that exist.
+        """Return a PyG `Data` with `edge_index`, and whichever of the others below exist.
 
+        They are `edge_weight`, `edge_attr` (float32), `edge_type` (int64), `x`, `y` and the masks.
         Where nodes were merged, `y` and the masks are the original nodes', and `group` has the row of each.
         """
         import torch
@@ -90,6 +91,10 @@ class Graph:
         arrays = {"edge_index": np.stack([sources, np.repeat(np.arange(self._facts.nodes), np.diff(offsets))])}
         if self._facts.weighted:
             arrays["edge_weight"] = weights
+        if self._facts.edge_features:
+            arrays["edge_attr"] = self._result.raw("edge_features").read()
+        if self._facts.relations:
+            arrays["edge_type"] = self._result.raw("edge_types").read().astype(np.int64)
         if self._facts.members:
             arrays["group"] = self.groups
         arrays |= NodeValues(self._result, math.inf).of(slice(None))

@@ -6,9 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from outcrop.pipeline.base.sizes import ceil_div
-from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Count, Estimate, Facts, Resources
-from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.base.graph_stage import GraphStage, least_sorting_room, task_buffers
 from outcrop.stages.graph.facts import GraphFacts
 
 NODES_PER_BAND = 1 << 22
@@ -33,22 +32,22 @@ class Bcsr(GraphStage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
-        bands = self.band_count(graph.nodes)
+        bands, edge_bytes = self.band_count(graph.nodes), graph.edge_bytes + graph.edge_data_bytes
         index = bands * graph.nodes * 3 // 16 + 4 * min(graph.edges, bands * graph.nodes)
         fixed = graph.parts * bands * BYTES_PER_TILE + 4 * graph.features * graph.feature_bytes * (not graph.sparse)
         return Estimate(
             graph.with_(bands=bands),
             schedule=f"sort the edges into {graph.parts:,} × {bands} tiles{'' if graph.symmetric else ', both ways'}",
-            least_buffers=graph.sure_nodes * BYTES_PER_NODE + fixed + LEAST_ROOM,
+            least_buffers=graph.sure_nodes * BYTES_PER_NODE + fixed + least_sorting_room(graph),
             buffers=task_buffers(
                 buffers,
                 resources.thread_count(),
                 graph.nodes * BYTES_PER_NODE + fixed,
-                8 * graph.edge_bytes + 2 * graph.all_feature_bytes,
+                8 * edge_bytes + 2 * graph.all_feature_bytes,
             ),
-            store_bytes=(graph.edge_bytes + index) * (1 if graph.symmetric else 2) + graph.all_feature_bytes,
+            store_bytes=(edge_bytes + index) * (1 if graph.symmetric else 2) + graph.all_feature_bytes,
             scratch_bytes=max(
-                8 * graph.edges + 2 * graph.edge_bytes + 4 * index,
+                8 * graph.edges + 2 * edge_bytes + 4 * index,
                 graph.all_feature_bytes * (3 if graph.sparse else 1) + 8 * graph.nodes,
             ),
         )

@@ -15,7 +15,8 @@ from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.pipeline.tasks.task_graph import Delayed
 from outcrop.stages.bcsr import BYTES_PER_NODE, BYTES_PER_TILE, Bcsr
 from outcrop.stages.graph.adjacency import Adjacency
-from outcrop.stages.graph.edge_writer import add_copies, placed_entries, write_edges
+from outcrop.stages.graph.edge_data import EdgeData
+from outcrop.stages.graph.edge_writer import add_copies, payload_arrays, placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
 from outcrop.stages.graph.jit.decorators import given, kernel
@@ -73,10 +74,9 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     """
     source, draft, tasks = context.inputs["input"], context.draft, context.tasks
     edges, width = Adjacency.stored(source), ceil_div(graph.nodes, graph.bands)
-    sources = [
-        partial(placed_entries, share, source.cold("order"), width, side == "out") for share in edges.shares(tasks)
-    ]
-    rules = Rules(width, graph.weighted)
+    data = EdgeData.stored(source) if graph.edge_words else None
+    shares, rules = (data or edges).shares(tasks), Rules(width, graph.weighted, payload=data.payload if data else None)
+    sources = [partial(placed_entries, share, source.cold("order"), width, side == "out") for share in shares]
     merges = add_sort(tasks, "tiles", sources, rules, expected=graph.edges, fixed=8 * graph.nodes)
     rows, counts, columns, weights = (
         [each.part(name) for each in merges.values()] for name in ("rows", "counts", "columns", "weights")
@@ -94,6 +94,11 @@ def _write_tiles(side: str, graph: GraphFacts, context: Context) -> tuple[int, i
     if graph.weighted:
         pairs.append((weights, draft.raw(f"{side}_values", (edges.edges,), np.uint16 if graph.counted else np.float32)))
     add_copies(tasks, "writing tiles", pairs, frees=columns + weights)
+    if data:
+        carried = {name: [each.part(name) for each in merges.values()] for name in ("features", "types")}
+        targets = payload_arrays(context, rules, edges.edges, f"{side}_")
+        copies = [(carried[name], target) for name, target in targets.items()]
+        add_copies(tasks, "writing edge data", copies, frees=carried["features"] + carried["types"])
     bands = tasks.wait(indexed)  # the lengths of their spills are the shapes of the index's arrays
 
     index = []

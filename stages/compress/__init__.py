@@ -46,6 +46,8 @@ class Compress(GraphStage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = replace(GraphFacts(**inputs["input"]), fullest=())  # it reads them dense
         plan = SizePlan(graph, self.ratio, self.merge)
+        if self.merge is not None and not graph.guessed:  # otherwise the true sizes decide whether nodes merge
+            plan.check_edge_data()
         groups = plan.groups()
         span, edges = plan.fit(groups, graph.edges) or (SPANS[-1], graph.edges)
         merges, by_column = groups < graph.nodes, graph.features * BYTES_PER_COLUMN

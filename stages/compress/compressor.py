@@ -32,6 +32,7 @@ def compress(stage: Compress, context: Context) -> Outcome:
     if not graph.features:
         raise InputError(f"{stage.input!r} has no features, and nodes are merged by theirs. Give it `features`.")
     plan = SizePlan(graph, stage.ratio, stage.merge)
+    plan.check_edge_data()
     plan.check()
     draft.refer(source)
     has_classes = graph.labels in ("classes", "one-hot") and graph.train

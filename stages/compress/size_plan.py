@@ -80,6 +80,15 @@ class SizePlan:
                 return span, min(room, edges)
         return None
 
+    def check_edge_data(self) -> None:
+        """Merging nodes merges their edges, whose features and types cannot be added up as weights are."""
+        if self.graph.edge_words and self.groups() < self.graph.nodes:
+            what = "features" if self.graph.edge_features else "types"
+            raise InputError(
+                f"the graph's edges have {what}, which merging its nodes would lose. Set `merge: 1`, which only "
+                f"quantises the nodes' features, or ingest the graph without the edges' {what}."
+            )
+
     def check(self) -> None:
         """Refuse a ratio that is not sure to be reached, whichever nodes come together."""
         nodes, edges, groups = self.graph.nodes, self.graph.edges, self.groups()

@@ -34,7 +34,8 @@ Copies = Sequence[tuple[Sequence[DiskArray] | list[Task[DiskArray]], RawArray]]
 def add_copies(tasks: Tasks, label: str, pairs: Copies, frees: Sequence[Any] = ()) -> None:
     """Declare the tasks that fill each stored array from spills laid end to end, a chunk to a task."""
     copies = [Delayed(_copy, parts, target, *rows) for parts, target in pairs for rows in target.chunk_ranges()]
-    tasks.add(label, copies, useful=max(2 * target.chunk_rows * target.row_bytes for _, target in pairs), frees=frees)
+    useful = max(2 * target.chunk_rows * target.row_bytes for _, target in pairs)
+    tasks.add(label, copies, least=max(4 * target.row_bytes for _, target in pairs), useful=useful, frees=frees)
 
 
 def copy_joined(tasks: Tasks, label: str, pairs: Copies) -> None:
@@ -49,6 +50,16 @@ def _copy(parts: Sequence[DiskArray], target: RawArray, low: int, high: int, roo
     target.write(low, high, joined_batches(parts, room // max(16, 4 * target.row_bytes), low, high))
 
 
+def payload_arrays(context: Context, rules: Rules, edges: int, prefix: str = "") -> dict[str, RawArray]:
+    """Create the arrays for the features and the types of edges, under the names that a `Segment` has for them."""
+    arrays = {}
+    if rules.payload and rules.payload.features:
+        arrays["features"] = context.draft.raw(f"{prefix}edge_features", (edges, rules.payload.features), np.float32)
+    if rules.payload and rules.payload.relations:
+        arrays["types"] = context.draft.raw(f"{prefix}edge_types", (edges,), np.int32)
+    return arrays
+
+
 def write_edges(
     context: Context,
     sources: Sequence[EntrySource],
@@ -60,7 +71,7 @@ def write_edges(
 ) -> Facts:
     """Store entries (row, column, weight) as the three arrays of a CSR, and return what was found in them.
 
-    `rows` is for a matrix of features, which is not square.
+    A payload is stored beside them. `rows` is for a matrix of features, which is not square.
     """
     tasks, draft, nodes, label = context.tasks, context.draft, rows or rules.width, "features" if rows else "edges"
     entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)  # only now is the length known
@@ -69,6 +80,8 @@ def write_edges(
     pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]
     if rules.weighted:
         pairs.append((entries.weights, draft.raw(names[2], (len(entries),), np.float32)))
+    for name, target in payload_arrays(context, rules, len(entries)).items():
+        pairs.append(([getattr(segment, name) for segment in entries.segments], target))
     add_copies(tasks, f"writing {label}", pairs)
     (isolated,) = tasks.wait(counted)
     entries.delete()

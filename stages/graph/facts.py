@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
+OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations")  # so that other graphs' stored facts lack them
 ENTRIES = 16  # of a codebook; see `codes`
 
 
@@ -48,9 +49,12 @@ class GraphFacts:
     fullest: Sequence[int] = ()  # of sparse features: at k, the most entries in any 2^k rows; the last is all of them
     guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
     index_bytes: int = 0  # what finding nodes by id takes; only in a census, whose `nodes` may be a little high
+    edge_features: int = 0  # columns
+    relations: int = 0  # the edges' types are below this, inverses included; 0 if they have none
 
     def with_(self, **changes: Any) -> Facts:
-        return {key: value for key, value in asdict(replace(self, **changes)).items() if value or key != "index_bytes"}
+        facts = asdict(replace(self, **changes))
+        return {key: value for key, value in facts.items() if value or key not in OMITTED_IF_ZERO}
 
     def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
         return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
@@ -67,6 +71,16 @@ class GraphFacts:
     @property
     def edge_bytes(self) -> int:
         return self.edges * (6 if self.counted else 8 if self.weighted else 4)
+
+    @property
+    def edge_words(self) -> int:
+        """Return the 32-bit values that each edge has for its features and its type."""
+        return self.edge_features + bool(self.relations)
+
+    @property
+    def edge_data_bytes(self) -> int:
+        """Return the bytes of the edges' features and types, which `edge_bytes` leaves out."""
+        return 4 * self.edges * self.edge_words
 
     @property
     def sparse(self) -> bool:

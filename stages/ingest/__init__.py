@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Census, Estimate, Facts, Resources, Result
-from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.base.graph_stage import GraphStage, least_sorting_room, task_buffers
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 
@@ -31,14 +30,15 @@ class Ingest(IngestKeys, GraphStage):
         from outcrop.stages.ingest.survey import survey
 
         graph = survey(self, opened := Inputs.open(self))
-        useful = 8 * graph.edge_bytes + graph.all_feature_bytes
-        sorting = 8 * graph.edges + 2 * graph.edge_bytes + 40 * graph.nodes
+        edge_bytes = graph.edge_bytes + graph.edge_data_bytes
+        useful = 8 * edge_bytes + graph.all_feature_bytes
+        sorting = 8 * graph.edges + 2 * edge_bytes + 40 * graph.nodes
         return Estimate(
             graph.with_(),
             schedule=f"sort about {graph.edges:,} edges of {'about ' * graph.guessed}{graph.nodes:,} nodes on disk",
-            least_buffers=graph.sure_nodes * BYTES_PER_NODE + LEAST_ROOM,
+            least_buffers=graph.sure_nodes * BYTES_PER_NODE + least_sorting_room(graph),
             buffers=task_buffers(buffers, resources.thread_count(), graph.nodes * BYTES_PER_NODE, useful),
-            store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
+            store_bytes=edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
             scratch_bytes=max(sorting, 3 * graph.all_feature_bytes * graph.sparse),
             rough=graph.guessed or not opened.edges.table.counted,
         )

@@ -4,10 +4,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.base.sizes import MIB
-from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Census
+from outcrop.stages.base.graph_stage import least_sorting_room
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
+from outcrop.stages.ingest.edges.edge_values import EdgeValues
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES
@@ -65,7 +66,8 @@ def count_inputs(stage: Ingest) -> Census:
     classes = _count_classes(inputs.labels) or graph.classes
     reading = max(table.working_bytes for table in inputs.tables)
     reading += max(each.row_bytes if isinstance(each, Array) else 0 for each in (inputs.features, inputs.labels))
+    reading += EdgeValues.open(stage, inputs.edges).working_bytes
     return Census(
         graph.with_(nodes=max(1, nodes), guessed=False, index_bytes=index_bytes, classes=classes, **sizes),
-        max(finding_bytes, index_bytes + nodes * BYTES_PER_NODE) + reading + LEAST_ROOM,
+        max(finding_bytes, index_bytes + nodes * BYTES_PER_NODE) + reading + least_sorting_room(graph),
     )

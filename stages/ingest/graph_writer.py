@@ -1,18 +1,16 @@
 """Run `ingest`: the node set, labels and splits, then features and edges, which are keyed apart."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
-from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
-from outcrop.stages.graph.sort.runs import NO_VALUES
+from outcrop.stages.graph.sort.external_sort import Rules
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.edge_rows import store_edges
+from outcrop.stages.ingest.edges.edge_values import EdgeValues
 from outcrop.stages.ingest.features import write_feature_names, write_features
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.labels import Labels, write_labels
@@ -22,10 +20,9 @@ from outcrop.stages.ingest.nodes.node_table import SetLabels
 from outcrop.stages.ingest.nodes.splits import scatter_labels, write_split
 from outcrop.stages.ingest.structure import read_structure
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.cells import as_weights
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Part
-from outcrop.stages.io.ids.node_set import Index, NodeSet
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
+from outcrop.stages.io.ids.node_set import NodeSet
 
 LABELS = {
     "none": "no labels",
@@ -38,6 +35,7 @@ LABELS = {
 
 def ingest(stage: Ingest, context: Context) -> Outcome:
     inputs, draft = Inputs.open(stage), context.draft
+    values = EdgeValues.open(stage, inputs.edges)
     edges, nodes = read_structure(stage, inputs, context)
     for key, array in (("features", inputs.features), ("labels", inputs.labels)):
         if isinstance(array, Array | SparseFile) and array.shape[0] != nodes.count:
@@ -56,15 +54,18 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     rules = Rules(
         nodes.count,
         weighted=edges.weight is not None,
-        merge=stage.duplicates == "merge",
+        merge=stage.merges,
         mirror=stage.undirected or edges.preamble.mirror > 0,
         drop_loops=stage.self_loops == "drop",
     )
-    depends_on = [context.identify(inputs.edge_file), nodes.identity, vars(rules)]
-    found = draft.piece("edges", depends_on, partial(_write_edges, edges, nodes, rules, context))
+    settings = {name: value for name, value in vars(rules).items() if name != "payload"}  # the files decide that
+    depends_on = [context.identify(inputs.edge_file), nodes.identity, settings]
+    depends_on += [[key, context.identify(file)] for key, file in values.files.items()]
+    found = draft.piece("edges", depends_on, partial(store_edges, edges, values, nodes, rules, context))
     context.tasks.wait()  # for the features, if the edges were taken from an earlier result
 
-    graph = GraphFacts(nodes.count, found["edges"], rules.weighted, rules.mirror, **facts)
+    facts |= {"edge_features": values.width, "relations": found.get("relations", 0)}
+    graph = GraphFacts(nodes.count, found["edges"], rules.weighted, rules.mirror and not values.typed, **facts)
     remarks = [remark for table in inputs.tables for remark in table.remarks()]
     for line in remarks + _summary(graph, nodes, rules, found):
         context.say(line)
@@ -80,10 +81,13 @@ def _summary(graph: GraphFacts, nodes: NodeSet, rules: Rules, found: Facts) -> l
     repeats = ("merged" + ", their weights added" * rules.weighted) if rules.merge else "kept"
     kind = "text" if nodes.kind == "text" else "integers"
     both = "; each goes both ways" + ", and a pair listed both ways counts once" * rules.merge
+    carried = [f"{graph.edge_features:,} edge feature(s)"] * bool(graph.edge_features)
+    carried += [f"{graph.relations:,} edge type(s){', half of them inverses' * rules.mirror}"] * bool(graph.relations)
     return [
         f"{graph.nodes:,} nodes, {nodes.origin}; ids are {kind}",
         f"{graph.edges:,} edges stored; {found['duplicates']:,} duplicate(s) {repeats}; "
         f"{found['self_loops']:,} self-loop(s) {'dropped' if rules.drop_loops else 'kept'}{both * rules.mirror}",
+        *["; ".join(carried)] * bool(carried),
         f"{graph.features:,} features; {LABELS[graph.labels].format(graph.classes)}; "
         f"{graph.train:,} train, {graph.val:,} val, {graph.test:,} test",
     ]
@@ -122,21 +126,3 @@ def _labels_and_split(
     if inputs.split:
         facts |= write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room)
     return facts
-
-
-def _write_edges(edges: EdgeTable, nodes: NodeSet, rules: Rules, context: Context) -> Facts:
-    table = edges.table
-    sources = [partial(edge_entries, edges, nodes, part) for part in table.parts(task_count(context.tasks, table.rows))]
-    return write_edges(context, sources, rules, table.rows, nodes.index_bytes + table.working_bytes)
-
-
-def edge_entries(edges: EdgeTable, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:
-    table, index = edges.table, Index(nodes)
-    columns = [edges.src, edges.dst] if edges.weight is None else [edges.src, edges.dst, edges.weight]
-    for first, (src, dst, *weight) in table.read(columns, room, part):
-        sources, targets = index.rows(src, table, first), index.rows(dst, table, first)
-        weights = as_weights(weight[0], table, first) if weight else NO_VALUES
-        yield targets, sources, weights
-        if edges.preamble.mirror < 0:
-            apart = sources != targets
-            yield sources[apart], targets[apart], -weights[apart] if weight else NO_VALUES

@@ -26,7 +26,7 @@ def read_structure(stage: Ingest, inputs: Inputs, context: Context) -> tuple[Edg
     for line in (*edges.describe(), *inputs.remarks):
         context.say(line)
     if edge_checks.first_row_is_doubtful(edges):
-        check = partial(edge_checks.check_first_row, edges, stage.duplicates == "merge")
+        check = partial(edge_checks.check_first_row, edges, stage.merges)
         tasks.run_one("checking the first row", check, fixed=fixed, useful=useful)
     nodes = _node_set(stage, inputs, edges, context)
     fixed += nodes.index_bytes

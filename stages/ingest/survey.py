@@ -2,6 +2,7 @@
 
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
+from outcrop.stages.ingest.edges.edge_values import EdgeValues
 from outcrop.stages.ingest.inputs.opened_files import Inputs, Numbered
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFractions
 from outcrop.stages.io.formats.array import Array
@@ -11,6 +12,7 @@ from outcrop.stages.io.formats.table import Columns
 
 USUAL_CLASSES = 16
 USUAL_DEGREE = 10
+USUAL_RELATIONS = 4
 
 
 def _node_count(inputs: Inputs) -> tuple[int, bool]:
@@ -42,13 +44,14 @@ def _even_rows(features: object) -> list[int]:
 def survey(stage: Ingest, inputs: Inputs) -> GraphFacts:
     (nodes, sure), (features, feature_bytes) = _node_count(inputs), _feature_size(inputs)
     shares = stage.split if isinstance(stage.split, SplitFractions) else SplitFractions(train=0.6, val=0.2, test=0.2)
-    mirror = inputs.edges.preamble.mirror
+    mirror, values = inputs.edges.preamble.mirror, EdgeValues.open(stage, inputs.edges)
+    both_ways = stage.undirected or mirror > 0
     width = (*inputs.labels.shape, 1)[1] if isinstance(inputs.labels, Array | SparseFile) else 1
     return GraphFacts(
         nodes=max(1, nodes),
         edges=inputs.edges.table.rows * (2 if stage.undirected or mirror else 1),
         weighted=inputs.edges.weight is not None,
-        symmetric=stage.undirected or mirror > 0,
+        symmetric=both_ways and not values.typed,
         features=features,
         feature_bytes=feature_bytes,
         classes=USUAL_CLASSES if width == 1 else width,
@@ -58,4 +61,6 @@ def survey(stage: Ingest, inputs: Inputs) -> GraphFacts:
         test=round(nodes * shares.test),
         fullest=_even_rows(inputs.features),
         guessed=not sure,
+        edge_features=values.width,
+        relations=USUAL_RELATIONS * (1 + both_ways) * values.typed,
     )

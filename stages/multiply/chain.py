@@ -76,7 +76,8 @@ class Chain:
         """`same` says that all factors are one graph. In a power past the second, rounding breaks the symmetry."""
         symmetric_power = same and self.graphs[0].symmetric and len(self.graphs) <= 2
         symmetric = symmetric_power and self.stage.normalize != "mean" and not self.stage.prunes
-        return replace(self.facts[self.base], edges=edges, weighted=True, symmetric=symmetric, parts=1, bands=1)
+        base = replace(self.facts[self.base], edge_features=0, relations=0)  # a product's edges are new ones
+        return replace(base, edges=edges, weighted=True, symmetric=symmetric, parts=1, bands=1)
 
     def project(self, buffers: int, resources: Resources) -> Estimate:
         (tree, entries), right = self.order(), self.graphs[-1]

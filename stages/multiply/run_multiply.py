@@ -30,6 +30,8 @@ def multiply(stage: Multiply, context: Context) -> Outcome:
     chain, tasks = Chain(stage, {key: each.facts for key, each in context.inputs.items()}), context.tasks
     context.draft.refer_without(context.inputs[chain.base], "edges", "order", "tiles", "ordered_features")
     keys = [context.inputs[key].key for key in stage.graph_keys]
+    if any(graph.edge_words for graph in chain.graphs):
+        context.say("a product's edges have weights only: the factors' edge features and types are left out")
 
     def build() -> Facts:
         distinct = dict(zip(keys, stage.graph_keys, strict=True))

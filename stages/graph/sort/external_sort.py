@@ -2,6 +2,9 @@
 
 An entry's key is (row × width + column) × 2, plus 1 if it is a mirrored copy. Equal entries keep the order of their
 sources, and their weights add in float64 in that order, so the outcome is the same at any budget and thread count.
+
+Entries with a payload are never merged. A mirrored copy then ties with the other entries of its row and column, so
+parallel edges lie in the order of their sources whichever way each was listed.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,19 +21,22 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Task
 from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.sort.runs import (
     END,
     NO_VALUES,
-    ROOM_PER_RUN,
     Run,
     combine,
     key_ranges,
     merge,
+    merging_bytes,
+    room_per_run,
     sorting_bytes,
     write_run,
 )
 
-Entries = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and weights, which are empty if there are none
+# Rows, columns and weights, which are empty if there are none. Where the rules have a payload, that takes their place.
+Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
 EntrySource = Callable[[int], Iterator[Entries]]  # takes the bytes that it may hold
 
 LEAST_PER_TASK = 1 << 18  # fewer entries are not worth a task of their own
@@ -44,6 +50,14 @@ class Rules:
     merge: bool = False  # repeats become one entry, and their weights add
     mirror: bool = False  # add each entry's reverse, loops excepted; when merging, a pair keeps its larger weight
     drop_loops: bool = False
+    payload: Payload | None = None
+
+    def __post_init__(self) -> None:
+        assert not (self.merge and self.payload), "payloads cannot be added up"
+
+    @property
+    def words(self) -> int:
+        return self.payload.words if self.payload else 0
 
     def first_key(self, row: int) -> int:
         return row * self.width * 2
@@ -59,6 +73,8 @@ class Segment:
     counts: DiskArray
     columns: DiskArray
     weights: DiskArray
+    features: DiskArray | None = None  # both are there if the entries had a payload, and empty if it had none of them
+    types: DiskArray | None = None
 
 
 @dataclass(frozen=True)
@@ -91,8 +107,10 @@ class SortedEntries:
         return [array for segment in self.segments for array in (segment.rows, segment.counts)]
 
     def delete(self) -> None:
-        for array in (*self.row_spills, *self.columns, *(segment.weights for segment in self.segments)):
-            array.delete()
+        values = (array for each in self.segments for array in (each.weights, each.features, each.types))
+        for array in (*self.row_spills, *self.columns, *values):
+            if array is not None:
+                array.delete()
 
 
 def task_count(tasks: Tasks, entries: int) -> int:
@@ -112,21 +130,23 @@ def add_sort(
     There are about `expected` entries, from sources that each hold `fixed` bytes besides their batches. The merges
     cannot be declared sooner: the runs' keys decide their ranges, and the number of runs decides their memory.
     """
-    useful = 4 * expected * sorting_bytes(rules.weighted) * (1 + rules.mirror)
+    useful = 4 * expected * sorting_bytes(rules.weighted, rules.words) * (1 + rules.mirror)
+    per_run = room_per_run(rules.words)
     writers = [partial(_write_runs, source, rules, tasks.scratch) for source in sources]
-    runs = list(chain.from_iterable(tasks.run(f"sorting {label}", writers, fixed=fixed, useful=useful)))
+    written = tasks.run(f"sorting {label}", writers, fixed=fixed, least=2 * per_run, useful=useful)
+    runs = list(chain.from_iterable(written))
 
     segments = task_count(tasks, sum(len(run.keys) for run in runs))
     for number in count():
         with tasks.scope(f"round {number}"):
-            if len(runs) <= (fan_in := tasks.even_room(f"combining {label}") // ROOM_PER_RUN):
+            if len(runs) <= (fan_in := max(2, tasks.even_room(f"combining {label}") // per_run)):
                 break
             groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
-            runs = tasks.run(f"combining {label}", groups, least=fan_in * ROOM_PER_RUN, frees=runs)
+            runs = tasks.run(f"combining {label}", groups, least=fan_in * per_run, frees=runs)
 
     spans = key_ranges(runs, segments)
     mergers = [partial(_write_segment, runs, *span, rules, tasks.scratch) for span in spans]
-    merges = tasks.add(f"merging {label}", mergers, least=len(runs) * ROOM_PER_RUN, useful=useful, frees=runs)
+    merges = tasks.add(f"merging {label}", mergers, least=len(runs) * per_run, useful=useful, frees=runs)
     return dict(zip(spans, merges, strict=True))
 
 
@@ -139,14 +159,16 @@ def sort_entries(
 
 
 def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> list[Run]:
-    capacity = room // 2 // sorting_bytes(rules.weighted)
-    keys, values = np.empty(capacity, np.int64), np.empty(capacity if rules.weighted else 0, np.float32)
+    capacity = room // 2 // sorting_bytes(rules.weighted, rules.words)
+    shape = (capacity, rules.words) if rules.payload else (capacity if rules.weighted else 0,)
+    keys, values = np.empty(capacity, np.int64), np.empty(shape, np.float32)
+    encode = _encode_payloads if rules.payload else _encode
     runs, filled = [], 0
     for rows, columns, weights in source(room // 4):
         rows, columns = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(columns, np.int64)
         done = 0
         while done < len(rows):
-            done, filled = _encode(rows, columns, weights, done, rules.width, rules.mirror, keys, values, filled)
+            done, filled = encode(rows, columns, weights, done, rules.width, rules.mirror, keys, values, filled)
             if done < len(rows):
                 runs.append(write_run(folder, keys[:filled], values[:filled], room // 8))
                 filled = 0
@@ -178,20 +200,57 @@ def _encode(
     return done, filled
 
 
+def _encode_payloads(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    payloads: np.ndarray,
+    done: int,
+    width: int,
+    mirror: bool,
+    keys: np.ndarray,
+    values: np.ndarray,
+    filled: int,
+) -> tuple[int, int]:
+    """Do as `_encode` does, with a row of values for each entry."""
+    last, end = _encode(rows, columns, NO_VALUES, done, width, mirror, keys, NO_VALUES, filled)
+    origins = np.cumsum(1 - (keys[filled:end] & 1)) + (done - 1)  # a mirrored copy follows its entry
+    payloads.take(origins, axis=0, out=values[filled:end], mode="clip")  # any other mode copies twice
+    return last, end
+
+
 def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: Path, room: int) -> Segment:
-    size = room // 2 // (48 + sorting_bytes(rules.weighted))
+    size = room // 2 // (48 + merging_bytes(rules.weighted, rules.words))
     dtypes = (np.int64, np.int64, np.int32, np.float32)
     rows, counts, columns, weights = (np.empty(size, dtype) for dtype in dtypes)
     spools = [Spool(folder, dtype, room // 16) for dtype in dtypes]
-    state, sums = np.array([-1, 0, 0]), np.zeros(2)
-    for keys, values in chain(merge(runs, low, high, size), [(np.array([END]), NO_VALUES)]):
+    batches, weighted = merge(runs, low, high, size), rules.weighted and not rules.payload
+    if rules.payload:
+        spools += [
+            Spool(folder, np.float32, room // 16, (rules.payload.features,)),
+            Spool(folder, np.int32, room // 16),
+        ]
+        batches = _spool_payloads(batches, rules, spools[3:])
+    state, sums = np.array([-1, 0, 0, -1]), np.zeros(2)
+    for keys, values in chain(batches, [(np.array([END]), NO_VALUES)]):
         listed, written = _collapse(
             keys, values, rules.width, rules.merge, rules.drop_loops, state, sums, rows, counts, columns, weights
         )
-        parts = rows[:listed], counts[:listed], columns[:written], weights[: written if rules.weighted else 0]
-        for spool, part in zip(spools, parts, strict=True):
+        parts = rows[:listed], counts[:listed], columns[:written], weights[: written if weighted else 0]
+        for spool, part in zip(spools, parts, strict=False):
             spool.append(part)
     return Segment(int(state[1]), int(state[2]), *(spool.close() for spool in spools))
+
+
+def _spool_payloads(
+    batches: Iterator[tuple[np.ndarray, np.ndarray]], rules: Rules, spools: list[Spool]
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Write the weights, features and types of the entries that stay, and pass all keys on without them."""
+    assert rules.payload
+    for keys, values in batches:
+        kept = np.not_equal(*np.divmod(keys >> 1, rules.width)) if rules.drop_loops else slice(None)
+        for spool, part in zip(spools, rules.payload.unpack(keys[kept], values[kept]), strict=True):
+            spool.append(part)
+        yield keys, NO_VALUES
 
 
 @kernel(
@@ -214,9 +273,10 @@ def _collapse(
     """Turn sorted keys into counted rows and their entries, and return how many of each were written.
 
     An entry is written when the next one shows that it is complete, so the last key must be END. Between calls,
-    `state` holds the last key and the repeats and loops found, and `sums` the open entry's weight in each direction.
+    `state` holds the last key, the repeats and loops found, and the last key that was no mirrored copy. `sums` holds
+    the open entry's weight in each direction.
     """
-    last, listed, written = state[0], 0, 0
+    last, unmirrored, listed, written = state[0], state[3], 0, 0
     row = max(last, 0) // 2 // width
     for index in range(len(keys)):
         key = keys[index]
@@ -237,8 +297,9 @@ def _collapse(
         if len(values):
             sums[key & 1] = values[index] + (sums[key & 1] if merging and key == last else 0.0)
         if not key & 1:
-            state[1] += key == last
+            state[1] += key == unmirrored
+            unmirrored = key
             state[2] += key >> 1 == row * width + row
         last = key
-    state[0] = last
+    state[0], state[3] = last, unmirrored
     return listed, written

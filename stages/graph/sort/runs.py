@@ -1,6 +1,7 @@
 """A stable external sort of 64-bit keys, each with an optional float32 value: sorted runs, then a streaming merge.
 
 The merge holds a fixed share of each run, so no distribution of keys, hubs and repeats included, can overfill it.
+A key may have a whole row of values, its payload. Such keys count as equal if they differ only in their lowest bit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,23 +26,38 @@ class Run:
     values: DiskArray | None
     samples: np.ndarray  # evenly spaced keys, to share the merge out fairly
 
+    @property
+    def words(self) -> int:
+        """Return the length of a key's payload, or 0."""
+        return 0 if self.values is None else sum(self.values.shape[1:])
+
     def delete(self) -> None:
         for array in (self.keys, self.values):
             if array is not None:
                 array.delete()
 
 
-def sorting_bytes(weighted: bool) -> int:
+def sorting_bytes(weighted: bool, words: int = 0) -> int:
     """Return what sorting holds for each key: with values, also a permutation and the permuted copies."""
-    return 36 if weighted else 8
+    return 36 + 8 * words if weighted or words else 8
+
+
+def merging_bytes(weighted: bool, words: int = 0) -> int:
+    """A merge also holds each payload as it was read, and as it is handed on."""
+    return sorting_bytes(weighted, words) + 16 * words
+
+
+def room_per_run(words: int) -> int:
+    """Return the least room in which a merge can hold a few entries of a run, however long their payloads are."""
+    return max(ROOM_PER_RUN, 8 * merging_bytes(True, words))
 
 
 def _sorted(keys: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if not len(values):
         keys.sort()  # equal keys cannot be told apart, so the vectorised unstable sort will do
         return keys, values
-    order = np.argsort(keys, kind="stable")
-    return keys[order], values[order]
+    order = np.argsort(keys if values.ndim == 1 else keys >> 1, kind="stable")
+    return keys[order], values.take(order, axis=0)
 
 
 def write_run(folder: Path, keys: np.ndarray, values: np.ndarray, room: int) -> Run:
@@ -87,12 +103,13 @@ class _Cursor:
 def merge(runs: Sequence[Run], low: int, high: int, size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the keys in [low, high) and their values, in order, at most `size` at a time."""
     cursors = [_Cursor(run, low, high, max(1, size // len(runs))) for run in runs]
+    ignored = int(any(run.words for run in runs))  # the bit that does not order keys
     while cursors := [cursor for cursor in cursors if cursor.refill()]:
         # Nothing unread lies below `limit`. Equal keys leave in the order of their runs, so those after `first` wait.
-        unread = ((cursor.keys[-1], index) for index, cursor in enumerate(cursors) if cursor.unread)
+        unread = ((cursor.keys[-1] | ignored, index) for index, cursor in enumerate(cursors) if cursor.unread)
         limit, first = min(unread, default=(END, 0))
         taken = [
-            cursor.take(int(np.searchsorted(cursor.keys, limit, "right" if index <= first else "left")))
+            cursor.take(int(np.searchsorted(cursor.keys, limit if index <= first else limit - ignored - 1, "right")))
             for index, cursor in enumerate(cursors)
         ]
         yield _sorted(np.concatenate([keys for keys, _ in taken]), np.concatenate([values for _, values in taken]))
@@ -100,9 +117,10 @@ def merge(runs: Sequence[Run], low: int, high: int, size: int) -> Iterator[tuple
 
 def combine(runs: Sequence[Run], folder: Path, room: int) -> Run:
     """Merge runs into one, for when there are too many to merge at once."""
-    weighted = runs[0].values is not None
-    keys, values = Spool(folder, np.int64, room // 16), Spool(folder, np.float32, room // 16)
-    for batch_keys, batch_values in merge(runs, 0, END, room // 2 // (24 + sorting_bytes(weighted))):
+    weighted, words = runs[0].values is not None, runs[0].words
+    keys = Spool(folder, np.int64, room // 16)
+    values = Spool(folder, np.float32, room // 16, (words,) if words else ())
+    for batch_keys, batch_values in merge(runs, 0, END, room // 2 // (24 + merging_bytes(weighted, words))):
         keys.append(batch_keys)
         values.append(batch_values)
     samples = np.sort(np.concatenate([run.samples for run in runs]))[:: len(runs)]

@@ -19,15 +19,21 @@ class Dataset(Source):
     split: str | None = None
     task: str | None = None
     features: str | None = None
+    edge_features: bool = False  # whether to read those of an OGB folder
 
     def contents(self) -> Contents:
         metadata = self.path if self.path.is_file() and self.path.suffix == ".yaml" else self.path / graphbolt.METADATA
         if metadata.is_file():
             self._refuse("GraphBolt", "split")
+            if self.edge_features:
+                raise InputError(
+                    f"{self.path} is laid out for GraphBolt, whose edge features are not found by themselves. Name "
+                    "their file in the stage's own `edge_features`."
+                )
             return graphbolt.read(metadata, self.task, self.features)
         if raw := ogb.raw_folder(self.path):
             self._refuse("OGB", "task", "features")
-            return ogb.read(raw, self.split)
+            return ogb.read(raw, self.split, self.edge_features)
         raise InputError(
             f"{self.path} is neither an OGB folder, with raw/edge.csv.gz or raw/data.npz, nor a GraphBolt one, with "
             f"{graphbolt.METADATA}. Check the path; paths are relative to the recipe."

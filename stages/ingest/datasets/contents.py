@@ -17,6 +17,7 @@ class Contents(Parameters):
     node_count: int | File  # or the file that holds it
     edge_count: File | None = None
     features: File | None = None
+    edge_features: File | None = None  # only if they were asked for
     labels: File | None = None
     split: SplitFiles | None = None
     split_labels: SplitFiles | None = None  # one for each id of `split`, in place of `labels`

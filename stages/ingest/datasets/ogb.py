@@ -25,7 +25,7 @@ def _text(path: Path) -> File:
     return File(path=path, header=False, delimiter=",")
 
 
-def read(raw: Path, split_name: str | None) -> Contents:
+def read(raw: Path, split_name: str | None, with_edge_features: bool) -> Contents:
     for name in TYPED:
         if (raw / name).exists():
             raise heterogeneous(raw.parent, f"it has raw/{name}")
@@ -39,23 +39,28 @@ def read(raw: Path, split_name: str | None) -> Contents:
         if not zipfile.is_zipfile(data):
             raise InputError(f"{data} is not a whole .npz file. Download it again.")
         with zipfile.ZipFile(data) as archive:
-            has_features = "node_feat.npy" in archive.namelist()
+            has_features, has_edge_features = (f"{item}_feat.npy" in archive.namelist() for item in ("node", "edge"))
         edges = EdgeFile(path=data, array="edge_index")
+        edge_features = File(path=data, array="edge_feat")
         counts = [File(path=data, array=f"num_{items}_list") for items in ("nodes", "edges")]
         features, labels = File(path=data, array="node_feat"), File(path=raw / "node-label.npz", array="node_label")
     else:
         edges = EdgeFile(path=raw / "edge.csv.gz", header=False, delimiter=",")
         counts = [_text(raw / f"num-{item}-list.csv.gz") for item in ("node", "edge")]
         features, labels = _text(raw / "node-feat.csv.gz"), _text(raw / "node-label.csv.gz")
-        has_features = features.path.exists()
-        if (raw / "edge-feat.csv.gz").exists():
-            remarks.append("its edge features are not read")
+        edge_features = _text(raw / "edge-feat.csv.gz")
+        has_features, has_edge_features = features.path.exists(), edge_features.path.exists()
+    if with_edge_features and not has_edge_features:
+        raise InputError(f"{raw.parent} has no edge features. Remove `dataset.edge_features`.")
+    if has_edge_features and not with_edge_features:
+        remarks.append("its edge features are not read; for those, set `dataset.edge_features: true`")
     return Contents(
         layout="OGB",
         edges=edges,
         node_count=counts[0],
         edge_count=counts[1],
         features=features if has_features else None,
+        edge_features=edge_features if with_edge_features else None,
         labels=labels if labels.path.exists() else None,
         split=SplitFiles.model_validate(files) if files else None,
         remarks=remarks,

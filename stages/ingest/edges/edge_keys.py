@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from outcrop.stages.io.formats.file_keys import Column, File, check_column, first_bytes
+from outcrop.stages.io.formats.file_keys import Column, Columns, File, check_column, first_bytes
 
 KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
 
@@ -17,6 +17,7 @@ class EdgeFile(File):
         bool | str | int | None,
         BeforeValidator(lambda value: value if value is None or value is False else check_column(value)),
     ] = None
+    features: Columns = None
     same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
 
     def files(self) -> list[Path]:

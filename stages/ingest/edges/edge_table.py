@@ -1,5 +1,6 @@
 """The edge table: which of its columns mean what."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from outcrop.pipeline.stage import InputError
@@ -19,9 +20,11 @@ def open_edge_table(file: EdgeFile, promised: Promise | None = None) -> tuple[Ta
     if reader_of(file).array:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
+    features = {name.lower() for name in file.features or () if isinstance(name, str)}
 
     def is_header(cells: list[str]) -> bool:
-        return bool(find_endpoints(cells) or (named and named <= set(map(str.lower, cells))))
+        spelt = set(map(str.lower, cells))
+        return bool(find_endpoints(cells) or (named and named <= spelt) or features & spelt)
 
     return open_edge_list(file, Expected(2, is_header), promised)
 
@@ -47,17 +50,19 @@ class EdgeTable:
     given: int | None  # the one endpoint that the recipe names
     same_nodes: bool
     first_row_is_settled: bool  # the recipe or the format says whether the first row is an edge
+    features: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
         table, preamble = open_edge_table(file, promised)
-        wanted = 2 if file.weight is None and preamble.weighted else file.weight
+        features = _feature_columns(table, file)
+        wanted = 2 if file.weight is None and preamble.weighted and 2 not in features else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
         src = None if file.src is None else table.column(file.src, "edges.src")
         dst = None if file.dst is None else table.column(file.dst, "edges.dst")
         given = dst if src is None else src if dst is None else None
         settled = preamble.origin or None not in (src, dst) or len(table.names) < 2 + (weight is not None)
-        columns = [] if settled else _candidates(table, weight, given)
+        columns = [] if settled else _candidates(table, weight, given, features)
         free = [at for at in columns if at != given]
         if src is None:
             src = free.pop(0) if free else table.column(0, "edges.src")
@@ -69,10 +74,15 @@ class EdgeTable:
             raise InputError(
                 f"{file.path}: {table.describe(weight)} is the weight and an endpoint. Set `edges.src` and `edges.dst`."
             )
+        if clash := [at for at in (src, dst) if at in features]:
+            raise InputError(
+                f"{file.path}: {table.describe(clash[0])} is a feature and an endpoint. Check `edges.features`, or set "
+                "`edges.src` and `edges.dst`; positions count from 0."
+            )
         heeds_skip = file.skip is not None and not table.layout.starts_counting
         stated = preamble.origin or file.header is not None or heeds_skip
         candidates = tuple(columns) if free else ()
-        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated))
+        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated), features)
 
     def between(self, src: int, dst: int) -> "EdgeTable":
         return replace(self, src=src, dst=dst, candidates=())
@@ -83,12 +93,14 @@ class EdgeTable:
 
     @property
     def unused(self) -> list[int]:
-        return [at for at in range(len(self.table.names)) if at not in (self.src, self.dst, self.weight)]
+        return sorted(set(range(len(self.table.names))) - {self.src, self.dst, self.weight, *self.features})
 
     def describe(self) -> list[str]:
         table = self.table
         words = [f"from {table.describe(self.src)} to {table.describe(self.dst)}"]
         words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
+        if self.features:
+            words.append(f"features in {table.describe(*self.features)}")
         if self.unused:
             words.append(f"not read: {table.describe(*self.unused)}")
         if not (table.typed or any(table.names) or self.preamble.origin):
@@ -101,15 +113,39 @@ class EdgeTable:
         return lines
 
 
-def _candidates(table: Table, weight: int | None, given: int | None) -> list[int]:
+def _feature_columns(table: Table, file: EdgeFile) -> tuple[int, ...]:
+    """A pattern matches neither the weight nor the endpoints, which are the first two columns if nothing else says."""
+    if not file.features:
+        return ()
+    keys = {"src": file.src, "dst": file.dst, "weight": None if file.weight is False else file.weight}
+    taken = {table.column(wanted, f"edges.{key}") for key, wanted in keys.items() if wanted is not None}
+    if None in (file.src, file.dst):
+        taken.update(find_endpoints(table.names) or ())
+    found = table.columns(file.features, "edges.features", taken)
+    others = [at for at in range(len(table.names)) if at not in table.row_numbers()]
+    if len(set(others) - set(found)) < 2 + (keys["weight"] is not None):
+        ends = (file.src, file.dst).count(None)
+        found = table.columns(
+            file.features, "edges.features", {*taken, *[at for at in others if at not in taken][:ends]}
+        )
+    return tuple(found)
+
+
+def other_names(table: Table, features: Collection[int]) -> list[str]:
+    """Return the names of the columns, with those of the features blank, so that none is taken for an endpoint's."""
+    blank = set(features)
+    return ["" if at in blank else name for at, name in enumerate(table.names)]
+
+
+def _candidates(table: Table, weight: int | None, given: int | None, features: Collection[int]) -> list[int]:
     """Return the columns that could be endpoints, the likeliest first. Only the header and the first rows are read."""
-    names = table.names
-    columns = [at for at in range(min(len(names), MOST_CANDIDATES)) if at != weight]
+    names = other_names(table, features)
+    columns = [at for at in sorted(set(range(len(names))) - set(features))[:MOST_CANDIDATES] if at != weight]
     if (named := find_endpoints(names)) and (set(named) == set(columns[:2]) or given in named):
         return list(named)
     if given is not None:
         return sorted({*columns, given})
-    if not named:
+    if not (named or features):
         refuse_matrix(table)
     if not named and table.reordered:
         raise InputError(

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges import column_names
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.edge_table import EdgeTable, other_names
 from outcrop.stages.io.formats.cells import ID_TYPES, is_number, is_text
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers
@@ -101,7 +101,7 @@ class _Evidence:
         table, columns, given = edges.table, edges.candidates, edges.given
         self.table, self.given, self.rows = table, given, 0
         self.columns = dict(zip(columns, map(_Column.of, table.head(columns, HEAD_ROWS)), strict=True))
-        self.named = column_names.find_endpoints(table.names) if given is None else None
+        self.named = column_names.find_endpoints(other_names(table, edges.features)) if given is None else None
         first = [at for at in columns if at != given]
         self.first: Pair = (first[0], first[1]) if given is None else (min(given, first[0]), max(given, first[0]))
         longest = LONGER * max(self.columns[at].length for at in self.first) + 64

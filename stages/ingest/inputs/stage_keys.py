@@ -22,7 +22,12 @@ from outcrop.stages.io.formats.file_keys import File
 
 class IngestKeys(Parameters):
     edges: EdgeFile | None = None
-    """A path, folder or glob, or `{path, src, dst, weight, same_nodes}`."""
+    """A path, folder or glob, or `{path, src, dst, weight, features, same_nodes}`."""
+    edge_features: File | None = None
+    """An array with one row for each row of the edges, in place of the columns that `edges.features` names."""
+    edge_type: File | None = None
+    """An array with a whole number from 0 for each row of the edges. With R types, `undirected` gives the reverse of
+    an edge of type r the type R + r."""
     nodes: NodeFile | None = None
     """A path, folder or glob, or `{path, id, label, split, features}`. It defines the node set and the row order.
     `split` is a column, or `{train, val, test}` for columns of true and false."""
@@ -50,7 +55,8 @@ class IngestKeys(Parameters):
     keep`, every row is mirrored."""
     self_loops: Literal["keep", "drop"] = "keep"
     duplicates: Literal["merge", "keep"] = "merge"
-    """`merge` stores a repeated edge once, with the sum of its weights. An unweighted graph stays unweighted."""
+    """`merge` stores a repeated edge once, with the sum of its weights. An unweighted graph stays unweighted. Edges
+    with features or types are always kept."""
 
     # Where a key has two forms, one is chosen here, so that an error speaks of that form alone.
     @field_validator("features", mode="plain")
@@ -80,6 +86,36 @@ class IngestKeys(Parameters):
             if self.nodes and getattr(self.nodes, column) is not None and given[key]:
                 raise ValueError(f"`nodes.{column}` and `{key}` both say where to find the {key}. Keep one")
         return self
+
+    @model_validator(mode="after")
+    def _edge_data_is_unambiguous(self) -> Self:
+        keys = self._edge_data_keys()
+        if len(features := [key for key in keys if key != "edge_type"]) > 1:
+            raise ValueError(f"`{features[0]}` and `{features[1]}` both say where to find the edge features. Keep one")
+        if keys and self.duplicates == "merge" and "duplicates" in self.model_fields_set:
+            raise ValueError(
+                f"`duplicates: merge` would lose the rows that `{keys[0]}` gives to repeated edges. Remove "
+                "`duplicates`, or merge those rows in the files"
+            )
+        return self
+
+    def _edge_data_keys(self) -> list[str]:
+        given = {
+            "edges.features": self.edges and self.edges.features,
+            "dataset.edge_features": self.dataset and self.dataset.edge_features,
+            "edge_features": self.edge_features,
+            "edge_type": self.edge_type,
+        }
+        return [key for key, value in given.items() if value]
+
+    @property
+    def has_edge_data(self) -> bool:
+        return bool(self._edge_data_keys())
+
+    @property
+    def merges(self) -> bool:
+        """Tell whether repeated edges become one."""
+        return self.duplicates == "merge" and not self.has_edge_data
 
     @property
     def own_split(self) -> SplitFiles | SplitFractions | None:
