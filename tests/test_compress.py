@@ -223,7 +223,7 @@ def coarse_logits(model, keys, graph, small):
     return x[small.groups]
 
 
-def check_merged(folder, files, ingest, keys, resources, loss, outputs=5, **train):
+def check_merged(folder, files, ingest, keys, resources, loss, /, outputs=5, **train):
     model = pyg_model(keys, files.data, outputs)
     torch.save(model.state_dict(), folder / "init.pt")
     stages = training(compressing(ingest, ratio=1, merge=0.3), keys, init="init.pt", optimizer="sgd", lr=0.02, **train)

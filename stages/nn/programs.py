@@ -1,5 +1,7 @@
 """Build the programs that train a model, score it and predict with it."""
 
+from typing import TYPE_CHECKING
+
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.objectives.losses import CountCorrect, CrossEntropy, Loss, MergedLoss
 from outcrop.stages.nn.objectives.objective import Objective
@@ -7,17 +9,23 @@ from outcrop.stages.runtime.program.op import Op
 from outcrop.stages.runtime.program.program import TARGETS, Program
 from outcrop.stages.runtime.program.row_ops import Output
 
+if TYPE_CHECKING:
+    from outcrop.stages.nn.objectives.user_loss import UserLoss
+
 SCORED = "scored"
 
 
-def training_program(model: Model, objective: Objective, runs: int, recompute: bool) -> Program:
+def training_program(
+    model: Model, objective: Objective, runs: int, recompute: bool, user_loss: "UserLoss | None" = None
+) -> Program:
     program = Program("train", "train", runs, training=True)
     forward = model.forward(program, recompute)
     loss: Op = CrossEntropy((forward.logits,), "dlogits")
     if objective.graph.members:
-        loss = MergedLoss((forward.logits,), "dlogits", objective)
-    elif not objective.fused_loss:
-        loss = Loss((forward.logits, program.constant(TARGETS, objective.target_width)), "dlogits", objective)
+        loss = MergedLoss((forward.logits,), "dlogits", objective, user_loss)
+    elif user_loss or not objective.fused_loss:
+        targets = program.constant(TARGETS, objective.target_width)
+        loss = Loss((forward.logits, targets), "dlogits", objective, user_loss)
     forward.backward(program.add(loss, 0, model.classes))
     return program
 

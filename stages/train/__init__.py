@@ -1,18 +1,22 @@
 """The `train` stage: exact full-graph training."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole, recipe_folder
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts, Finding, Stage
 from outcrop.pipeline.stage.report_content import Entry, Section
+from outcrop.pipeline.stage.user_imports import beside, import_named
+from outcrop.pipeline.stage.user_modules import module_files
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn import revisions
@@ -26,6 +30,9 @@ from outcrop.stages.runtime.planner.estimate import estimate_session, session_li
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.train import report
 from outcrop.stages.train.lr_schedule import LrSchedule
+
+if TYPE_CHECKING:
+    from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
 
 STORED_COPIES = 5  # of the weights: those that are kept, and the state to go on from
 
@@ -52,6 +59,8 @@ class Train(Stage):
     """See [Tasks](#tasks)."""
     metric: Metric | None = None
     """What to score the model by. Each [task](#tasks) has a default."""
+    loss: str | None = None
+    """[Your own loss](#your-own-loss), as `module:function`, in place of the task's."""
     class_weight: Literal["balanced"] | None = None
     """Weighs the loss by scikit-learn's weights for the training nodes; in `multilabel`, each label's own."""
     epochs: Annotated[Whole, Field(ge=0)] = 100
@@ -76,6 +85,9 @@ class Train(Stage):
     stage, whose features and labels are [matched by name](#matching-by-name)."""
     tensorboard: Location | None = None
     """A folder in which each run [logs its curves](experiments.md#tensorboard). It is no part of the key."""
+
+    _folder: Path = PrivateAttr()
+    _loss_files: dict[str, Path] = PrivateAttr(default={})
 
     @field_validator("tensorboard")
     @classmethod
@@ -106,13 +118,51 @@ class Train(Stage):
             raise ValueError("`patience` counts evaluations, and `eval_every: 0` makes none. Remove one of them")
         return self
 
+    @model_validator(mode="after")
+    def _find_loss(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        if self.loss is None:
+            return self
+        if self.class_weight:
+            raise ValueError("`class_weight` weighs only the task's own loss. Remove it, and weigh the rows in `loss`")
+        if ":" not in self.loss:
+            raise ValueError(
+                f'`loss` is {self.loss!r}. Name a function as "module:function", such as "losses:focal" for losses.py, '
+                "or remove it for the task's own loss"
+            )
+        self._loss_files = module_files(self.loss, self._folder)
+        return self
+
+    def implied_sources(self) -> Iterator[tuple[str, Source]]:
+        for module, file in self._loss_files.items():
+            yield f"module {module}", Source.model_construct(path=file)
+
+    @contextmanager
+    def imported_loss(self) -> Iterator["LossFunction | None"]:
+        """Yield the function that `loss` names. Meanwhile, an `import` inside it finds the user's modules."""
+        if self.loss is None:
+            yield None
+            return
+        with beside(self._folder, self._loss_files):
+            try:
+                function = import_named(self.loss, self._loss_files)
+            except InputError:
+                raise
+            except Exception as error:
+                raise InputError(
+                    f"importing {self.loss} failed ({type(error).__name__}: {error}). Check `loss`, and that the "
+                    "module imports by itself."
+                ) from error
+            yield function
+
     def references(self) -> dict[str, str]:
         return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
     def objective(self, graph: GraphFacts) -> Objective:
         if graph.labels == "one-hot":
             graph = replace(graph, labels="classes" if self.task in ("multiclass", "binary") else "lists")
-        return Objective(self.task, self.metric or DEFAULT_METRICS[self.task], bool(self.class_weight), graph)
+        metric = self.metric or DEFAULT_METRICS[self.task]
+        return Objective(self.task, metric, bool(self.class_weight), graph, self.loss is not None)
 
     def build(self, graph: GraphFacts) -> Model:
         return make_model(self.model, graph, self.objective(graph).outputs, self.seed, True, task=self.task)
@@ -121,7 +171,7 @@ class Train(Stage):
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
         return session_libraries(resources) | {name for name in wanted if wanted[name]}
 
-    def workload(self, model: Model, graph: GraphFacts) -> Workload:
+    def workload(self, model: Model, graph: GraphFacts, user_loss: "UserLoss | None" = None) -> Workload:
         programs, objective = model.setup(), self.objective(graph)
         if graph.val:
             programs.append(
@@ -130,7 +180,7 @@ class Train(Stage):
         if graph.test:
             programs.append(scoring_program(model, objective, "test", 1))
         ways = (False, True) if model.may_recompute else (False,)
-        trainings = [training_program(model, objective, self.epochs, recompute) for recompute in ways]
+        trainings = [training_program(model, objective, self.epochs, recompute, user_loss) for recompute in ways]
         if self.precision == "bfloat16":
             for program in (*trainings, *programs):
                 program.halve()
@@ -152,7 +202,8 @@ class Train(Stage):
 
         if self.tensorboard:
             import outcrop.stages.train.tensorboard_log  # noqa: F401
-        return train
+        with self.imported_loss():  # so that the budget counts the libraries that it loads
+            return train
 
     def doubt(self, result: Result) -> str | None:
         return revisions.doubt(result, self._examine)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 BATCH_BYTES = 128 * KIB
 
 
-def _training_labels(graph: Result) -> Iterator[np.ndarray]:
+def training_labels(graph: Result) -> Iterator[np.ndarray]:
     """Yield batches of the training nodes' class numbers, or of their rows of `targets`."""
     splits = graph.cold("split").batches()
     first, split = next(splits)
@@ -35,7 +35,7 @@ def _training_labels(graph: Result) -> Iterator[np.ndarray]:
 def _only_label(graph: Result) -> np.ndarray | None:
     """Return the label of the training nodes, if they all have the same."""
     first = None
-    for batch in filter(len, _training_labels(graph)):
+    for batch in filter(len, training_labels(graph)):
         first = batch[:1].copy() if first is None else first
         if (batch != first).any():
             return None

@@ -1,19 +1,21 @@
 """Run `train`: check the graph, start or resume, and store the weights."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from outcrop.pipeline.base.signals import uninterrupted
-from outcrop.pipeline.stage import Context, InputError, Outcome
+from outcrop.pipeline.stage import Context, InputError, Outcome, Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_labels
+from outcrop.stages.nn.objectives.loss_probe import ROWS, checked_loss
 from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
-from outcrop.stages.nn.objectives.targets import balanced_weights, load_merged_nodes, spill_targets
+from outcrop.stages.nn.objectives.targets import balanced_weights, class_values, load_merged_nodes, spill_targets
+from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
 from outcrop.stages.nn.programs import SCORED
 from outcrop.stages.nn.weights import WEIGHTS_FILE, load_weights, save_weights, trained_weights
 from outcrop.stages.runtime.executor import Receiver
@@ -24,7 +26,7 @@ from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
-from outcrop.stages.train.label_checks import check_supervision
+from outcrop.stages.train.label_checks import check_supervision, training_labels
 from outcrop.stages.train.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -32,6 +34,11 @@ if TYPE_CHECKING:
 
 
 def train(stage: Train, context: Context) -> Outcome:
+    with stage.imported_loss() as function:
+        return _train(stage, function, context)
+
+
+def _train(stage: Train, function: LossFunction | None, context: Context) -> Outcome:
     source = context.inputs["input"]
     graph = GraphFacts(**source.facts)
     objective = stage.objective(graph)
@@ -41,6 +48,7 @@ def train(stage: Train, context: Context) -> Outcome:
     check_supervision(stage, source)
     if objective.task == "multilabel" and graph.labels == "classes":
         context.say("no node has more than one label. Several in a cell are joined by ';'")
+    user_loss = None if stage.loss is None else _try_loss(function, stage.loss, objective, source)
     model = stage.build(graph)
     model.check()
     weights, names = _first_weights(stage, model, context)
@@ -53,7 +61,7 @@ def train(stage: Train, context: Context) -> Outcome:
     resumed = state.epoch
     with Session.of(context) as session:
         board = _open_board(stage, objective, session, context)
-        trainer = _start(stage, model, objective, state, session, context)
+        trainer = _start(stage, model, objective, user_loss, state, session, context)
         try:
             with uninterrupted():
                 trainer.train(state, checkpoints, board)
@@ -74,6 +82,15 @@ def train(stage: Train, context: Context) -> Outcome:
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
+
+
+def _try_loss(function: Any, name: str, objective: Objective, graph: Result) -> UserLoss:
+    examples = None
+    if objective.task == "regression" and objective.graph.labels != "lists":
+        labels = next(filter(len, training_labels(graph)))[:ROWS]
+        values = class_values(graph, objective)[labels, None] if objective.graph.labels == "classes" else labels
+        examples = torch.tensor(values)
+    return checked_loss(function, objective, name, examples)
 
 
 def _open_board(stage: Train, objective: Objective, session: Session, context: Context) -> "Board | None":
@@ -104,7 +121,13 @@ def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weight
 
 
 def _start(
-    stage: Train, model: Model, objective: Objective, state: State, session: Session, context: Context
+    stage: Train,
+    model: Model,
+    objective: Objective,
+    user_loss: UserLoss | None,
+    state: State,
+    session: Session,
+    context: Context,
 ) -> Trainer:
     source, tasks, graph = context.inputs["input"], context.tasks, objective.graph
     given, merged, balance = NodeInputs(labelled=True), dict[str, MergedNodes](), None
@@ -120,7 +143,7 @@ def _start(
         given = NodeInputs(labelled=True, targets=spill_targets(tasks, source, objective))
     room = objective.scoring_room(context.budget.free)
     session.reserve(room + objective.ranking_bytes)
-    session.prepare(stage.workload(model, graph), given)
+    session.prepare(stage.workload(model, graph, user_loss), given)
     for line in session.describe().splitlines():
         context.say(line)
     state.move(session.place_weights)

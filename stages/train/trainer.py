@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from outcrop.stages.train.tensorboard_log import Board
 
 
-def _finite(value: float, what: str, epoch: int) -> float:
+def _finite(value: float, what: str, epoch: int, advice: str = "") -> float:
     if not math.isfinite(value):
-        raise InputError(f"{what} became {value} in epoch {epoch}. Lower `lr`, or scale the features.")
+        raise InputError(f"{what} became {value} in epoch {epoch}. Lower `lr`, or scale the features.{advice}")
     return value
 
 
@@ -76,7 +76,8 @@ class Trainer:
         )
         optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
         self.model.update_statistics(state.weights, run.sums)
-        state.losses.append(_finite(float(run.total), "the loss", epoch))  # on a GPU, the epoch's one wait
+        advice = " Check too that `loss` and its gradient are finite for any output." if stage.loss else ""
+        state.losses.append(_finite(float(run.total), "the loss", epoch, advice))  # on a GPU, the epoch's one wait
         state.costs.append({name: after - before[name] for name, after in self._meters().items()})
 
     def _score(self, split: str, weights: Weights, epoch: int) -> float | None:

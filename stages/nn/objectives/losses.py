@@ -11,7 +11,11 @@ from outcrop.stages.runtime.program.op import Memory, Op, Widths
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from outcrop.stages.nn.objectives.user_loss import UserLoss
     from outcrop.stages.runtime.program.block import Block
+
+# Temporaries for each output. A plan does not import a user's loss, so it allows this many. A focal loss takes less.
+USUAL_USER_TEMPORARIES = 24
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,20 @@ class CountCorrect(Op):
 
 @dataclass(frozen=True)
 class Loss(Op):
-    """From (logits, TARGETS), total the mean loss over the target nodes; the output is its gradient."""
+    """From (logits, TARGETS), total the mean loss over the target nodes; the output is its gradient.
+
+    The loss is the task's own, or else `user_loss`, which holds any callable.
+    """
 
     objective: Objective
+    user_loss: UserLoss | None = None
 
     exact = True
 
     def memory(self, width: Widths) -> Memory:
-        return Memory(5 * self.objective.outputs + 3 * BITS)
+        usual = USUAL_USER_TEMPORARIES * self.objective.outputs * self.objective.has_user_loss
+        measured = self.user_loss.temporaries if self.user_loss else 0
+        return Memory(5 * self.objective.outputs + 3 * BITS + max(usual, measured))
 
     def run(self, block: Block) -> None:
         self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block[self.output])
@@ -52,7 +62,24 @@ class Loss(Op):
     def _add_terms(self, block: Block, logits: Tensor, targets: Tensor, gradient: Tensor) -> None:
         import torch
 
-        truth, task, weights = self.objective.expand(targets), self.objective.task, block.class_weights
+        truth, nodes = self.objective.expand(targets), len(block.merged.groups) if block.merged else block.target_count
+        if self.user_loss:
+            labels = truth[:, 0] if self.objective.task == "multiclass" else truth
+            losses, found = self.user_loss.differentiate(logits, labels)
+            scale = 1 / nodes
+            gradient.copy_(found)
+        else:
+            assert not self.objective.has_user_loss, "only a plan goes without the function"
+            losses = self._task_losses(logits, truth, block.class_weights, gradient)
+            scale = 1 / (nodes * losses.shape[1])
+        gradient.mul_(scale)
+        block.totals.append(losses.sum(dtype=torch.float64).mul_(scale))
+
+    def _task_losses(self, logits: Tensor, truth: Tensor, weights: Tensor | None, gradient: Tensor) -> Tensor:
+        """Return the terms, of shape (rows, 1) or (rows, outputs), and write the gradient of their sum."""
+        import torch
+
+        task = self.objective.task
         if task == "multiclass":
             losses = -torch.log_softmax(logits, 1, out=gradient).gather(1, truth)
             gradient.exp_().scatter_add_(1, truth, torch.full_like(losses, -1))
@@ -66,9 +93,7 @@ class Loss(Op):
             weights = weights[truth] if task == "multiclass" else torch.where(truth > 0, weights[1], weights[0])
             losses.mul_(weights)
             gradient.mul_(weights)
-        scale = 1 / (self.objective.graph.train * losses.shape[1])
-        gradient.mul_(scale)
-        block.totals.append(losses.sum(dtype=torch.float64).mul_(scale))
+        return losses
 
 
 @dataclass(frozen=True)

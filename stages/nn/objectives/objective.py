@@ -54,6 +54,7 @@ class Objective:
     metric: Metric
     balanced: bool
     graph: GraphFacts
+    has_user_loss: bool = False  # a user's function takes the place of the task's loss
 
     @property
     def outputs(self) -> int:
@@ -66,7 +67,7 @@ class Objective:
 
     @property
     def fused_loss(self) -> bool:
-        return self.task == "multiclass" and not self.balanced and not self.graph.members
+        return self.task == "multiclass" and not (self.balanced or self.has_user_loss or self.graph.members)
 
     @property
     def fused_score(self) -> bool:

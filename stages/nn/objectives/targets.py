@@ -46,7 +46,7 @@ def load_merged_nodes(
 
 def _targets_of(rows: np.ndarray, graph: Result, objective: Objective, room: int) -> np.ndarray:
     if objective.graph.labels == "classes":
-        return _class_values(graph, objective)[graph.cold("labels").load()[rows], None]
+        return class_values(graph, objective)[graph.cold("labels").load()[rows], None]
     stored, targets = graph.raw("targets"), np.empty((len(rows), objective.target_width), np.float32)
     places = np.full(len(stored), -1, np.int32)
     places[rows] = np.arange(len(rows), dtype=np.int32)
@@ -56,7 +56,7 @@ def _targets_of(rows: np.ndarray, graph: Result, objective: Objective, room: int
     return targets
 
 
-def _class_values(graph: Result, objective: Objective) -> np.ndarray:
+def class_values(graph: Result, objective: Objective) -> np.ndarray:
     values = graph.cold("classes").load()
     if objective.task != "regression":
         values = np.arange(len(values))
@@ -68,7 +68,7 @@ def _class_values(graph: Result, objective: Objective) -> np.ndarray:
 
 def _classes(graph: Result, objective: Objective, folder: Path, room: int) -> DiskArray:
     by_position = graph.cold("labels").load()[graph.cold("order").load()]
-    return spill(folder, _class_values(graph, objective)[by_position, None], room // 2)
+    return spill(folder, class_values(graph, objective)[by_position, None], room // 2)
 
 
 def _as_words(bits: np.ndarray) -> np.ndarray:
