@@ -33,12 +33,12 @@ docs: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p outcrop.pipeline -p outcrop.stages
+	$(BIN)/mypy -p outcrop
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 
 # Once, so that the test workers do not each compile them.
 kernels: setup
-	$(BIN)/python -m compileall -q pipeline stages
+	$(BIN)/python -m compileall -q api pipeline stages
 	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
 
 oldest:
@@ -69,6 +69,6 @@ $(BIN)/pip:
 	touch $@ .venv/.base
 
 # mypy and editors cannot follow setuptools' package-dir mapping, so they get the installed names as links.
-build/typing/outcrop:
+build/typing/outcrop: $(wildcard api/*.py)
 	mkdir -p $@
-	ln -s ../../../pipeline ../../../stages $@
+	ln -sf $(addprefix ../../../,$^ pipeline stages) $@

@@ -59,8 +59,8 @@ def cases(folder: Path, data: Path) -> Iterator[Case]:
 def importable(checkout: Path, folder: Path) -> str:
     """Return a PYTHONPATH under which `outcrop` is that checkout."""
     (folder / "outcrop").mkdir(parents=True)
-    for name in ("pipeline", "stages"):
-        (folder / "outcrop" / name).symlink_to(checkout.resolve() / name)
+    for path in (*checkout.glob("api/*.py"), checkout / "pipeline", checkout / "stages"):
+        (folder / "outcrop" / path.name).symlink_to(path.resolve())
     return str(folder)
 
 

@@ -21,6 +21,7 @@ def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
     modules = {path.relative_to(ROOT) for folder in ("pipeline", "stages") for path in sources(ROOT / folder)}
+    assert {path.name for path in ROOT.glob("api/*.*")} == {path.name for path in site.glob("outcrop/*.*")}
     assert modules <= {path.relative_to(site / "outcrop") for path in sources(site / "outcrop")}
     for compiled in ROOT.glob("stages/**/*.nb[ic]"):  # spare it the minute of compiling
         (target := site / "outcrop" / compiled.relative_to(ROOT)).parent.mkdir(exist_ok=True)
@@ -28,7 +29,8 @@ def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
     for module in modules:
         shutil.copystat(ROOT / module, site / "outcrop" / module)
 
-    script = "import sys, outcrop.pipeline.cli.commands as cli; assert cli.__file__.startswith(sys.path[1]); cli.main()"
+    script = "import sys, outcrop, outcrop.pipeline.cli.commands as cli\n"
+    script += "assert outcrop.run and all(each.__file__.startswith(sys.path[1]) for each in (outcrop, cli)); cli.main()"
     command = [sys.executable, "-c", script, "run", site / "outcrop/recipes/demo.yaml", "--json"]
     command += ["--set", "stages.graph.nodes=20000", "--set", "stages.graph.edges=200000"]
     answer = json.loads(subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}))

@@ -7,7 +7,6 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.base.errors import placed, writing_to
@@ -19,6 +18,7 @@ from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
 from outcrop.pipeline.plan.projection import project, refusal
 from outcrop.pipeline.plan.steps import Plan, Step, make_plan
 from outcrop.pipeline.recipe.exports import export
+from outcrop.pipeline.recipe.python_objects import PythonObjects
 from outcrop.pipeline.recipe.recipe_file import load_recipe
 from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.stage.user_imports import keeping_aside
@@ -33,7 +33,7 @@ Taken = tuple[Result, dict[str, Any]]  # a stage's result, and its report
 
 
 def run(
-    recipe: str | os.PathLike[str],
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
     stages: Sequence[str] = (),
     *,
     overrides: Mapping[str, Any] | None = None,
@@ -41,9 +41,15 @@ def run(
 ) -> dict[str, dict[str, Any]]:
     """Run the named stages of a recipe and what they need; all by default.
 
+    The recipe is a file's path, or a dict. A dict and `overrides` may hold tables, arrays, classes and functions.
     Return, for each stage by name, what `outcrop run --json` prints of it.
     """
-    return carry_out(make_plan(load_recipe(Path(recipe), overrides or {}), stages, force))
+    with PythonObjects() as objects:
+        loaded = load_recipe(recipe, overrides or {}, objects=objects)
+        objects.write(
+            loaded.store, [loaded.stages[name] for name in loaded.select([*stages, *force] if stages else [])]
+        )
+        return carry_out(make_plan(loaded, stages, force))
 
 
 @keeping_aside()

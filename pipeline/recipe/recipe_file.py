@@ -1,5 +1,6 @@
 """A checked recipe: its store, its resources and its graph of stages."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -12,6 +13,7 @@ from outcrop.pipeline.base.errors import InputError, suggest
 from outcrop.pipeline.base.parameters import Location, Parameters, local_path
 from outcrop.pipeline.base.sources import find_sources
 from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.recipe.python_objects import NO_DATA_HERE, PythonObjects
 from outcrop.pipeline.recipe.yaml_document import Document, Place
 from outcrop.pipeline.stage.protocol import Stage
 from outcrop.pipeline.stage.registry import Use, find_use, own_types, stage_types
@@ -26,7 +28,7 @@ class _Top(Parameters):
     version: Literal[1] = 1
     """The version of the recipe format."""
     store: Location | None = None
-    """The folder for results. By default, the recipe's name ending in `.store`."""
+    """The folder for results. By default, the recipe's name ending in `.store`; for a dict, `outcrop.store`."""
     resources: Resources | None = None
     """See [Resources](#resources)."""
     stages: dict[str, dict[str, Any]] = Field(min_length=1)
@@ -53,9 +55,10 @@ class Recipe:
 
     def select(self, names: Sequence[str]) -> list[str]:
         """Return the named stages and what they need, in running order; all if none is named."""
+        whole = self.document.path if self.document.has_file else "the recipe"
         for name in names:
             if name not in self.stages:
-                raise InputError(f"{self.document.path} has no stage {name!r}. {suggest(name, self.stages)}")
+                raise InputError(f"{whole} has no stage {name!r}. {suggest(name, self.stages)}")
         wanted = set(names or self.stages)
         for name, stage in reversed(self.stages.items()):
             if name in wanted:
@@ -64,26 +67,38 @@ class Recipe:
 
 
 @keeping_aside()
-def load_recipe(path: Path, overrides: Mapping[str, Any], swept: Mapping[str, Any] | None = None) -> Recipe:
-    document = Document(local_path(path, "the recipe"))
+def load_recipe(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    swept: Mapping[str, Any] | None = None,
+    objects: PythonObjects | None = None,
+) -> Recipe:
+    """`objects` takes in the tables, arrays, classes and functions among the values."""
+    if not isinstance(recipe, str | os.PathLike | Mapping):
+        raise InputError(f"a recipe is a path or a dict, got a {type(recipe).__name__}.")
+    document = Document(recipe if isinstance(recipe, Mapping) else local_path(recipe, "the recipe"))
+    objects = objects or PythonObjects()
     for option, values in (("--set", overrides), ("--sweep", swept or {})):
         for dotted, value in values.items():
             document.override(dotted, value, option)
-    top = _validate(_Top, document.values, (), document)
+    top = _validate(_Top, document.values, (), document, objects)
+    path, resources = document.path if document.has_file else None, top.resources or Resources()
+    store = top.store or (path or Path("outcrop")).absolute().with_suffix(".store")
     uses, stages, opened = {}, {}, {}
-    for name, values in top.stages.items():
+    for name, values in objects.stand_ins(top.stages, resources.scratch or store / "scratch").items():
         uses[name] = _use(name, values, document)
         keys = {key: value for key, value in values.items() if key != "use"}
-        stages[name] = _validate(uses[name].type, keys, ("stages", name), document)
+        stages[name] = _validate(uses[name].type, keys, ("stages", name), document, objects)
         with document.blaming("stages", name):
             if result := stages[name].elsewhere():
                 opened[name] = result
+    if place := objects.misplaced(stages.values()):
+        raise document.error(place, NO_DATA_HERE)
     ordered = _in_running_order(stages, document)
     _check_kinds(stages, uses, opened, document)
     _check_outputs(stages, document)
-    store = top.store or path.absolute().with_suffix(".store")
     labels = labels_of(path, {**overrides, **(swept or {})}, bool(swept))
-    return Recipe(document, store, top.resources or Resources(), ordered, uses, opened, labels)
+    return Recipe(document, store, resources, ordered, uses, opened, labels)
 
 
 def _use(name: str, values: dict[str, Any], document: Document) -> Use:
@@ -93,7 +108,7 @@ def _use(name: str, values: dict[str, Any], document: Document) -> Use:
         return find_use(str(values["use"]), document.path.absolute().parent)
 
 
-def _validate(model: type[P], values: Any, place: Place, document: Document) -> P:
+def _validate(model: type[P], values: Any, place: Place, document: Document, objects: PythonObjects) -> P:
     try:
         return model.model_validate(values, context={"folder": document.path.absolute().parent})
     except ValidationError as failure:
@@ -105,6 +120,8 @@ def _validate(model: type[P], values: Any, place: Place, document: Document) -> 
                 problem = f"unknown key {inner[-1]!r}. {suggest(inner[-1], _keys_at(model, inner[:-1]))}"
             case "missing":
                 problem = "this key is required. Add it."
+            case _ if objects.holds(error["input"]):
+                problem = NO_DATA_HERE
             case "value_error":
                 problem = f"{error['ctx']['error']}."
             case "model_type" | "dict_type":

@@ -1,6 +1,6 @@
 """A recipe's text as plain values, with the place that each key was written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from outcrop.pipeline.base.sizes import KIB, format_bytes
 MAX_BYTES = 256 * KIB
 MAX_DEPTH = 16
 MAX_VALUES = 20_000  # a long text counts as several
+
+DICT = "<dict>"  # the name of a recipe that has no file
 
 Place = tuple[str, ...]
 
@@ -68,17 +70,24 @@ def read_yaml(path: Path) -> bytes:
 
 
 def _unshared(value: Any) -> Any:
-    """Copy out aliases, so that an override changes one place only."""
-    if isinstance(value, dict):
+    """Copy out aliases, so that an override changes one place only, and never a program's own dict."""
+    if isinstance(value, Mapping):
         return {str(key): _unshared(item) for key, item in value.items()}
-    return [_unshared(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list | tuple):
+        return [_unshared(item) for item in value]
+    return value.item() if getattr(value, "ndim", None) == 0 else value  # a number of NumPy's or torch's
 
 
 class Document:
-    """The values of a recipe file, and of the overrides laid over them."""
+    """The values of a recipe, and of the overrides laid over them. A dict counts as a file in the working directory."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, recipe: Path | Mapping[str, Any]) -> None:
+        self._origins: dict[Place, str] = {}
+        self.has_file = isinstance(recipe, Path)
+        if not isinstance(recipe, Path):
+            self.path, self.values = Path.cwd() / DICT, _unshared(recipe)
+            return
+        self.path = path = recipe
         if not path.is_file():
             raise InputError(f"{path}: there is no such recipe file. Check the path.")
         text = read_yaml(path)
@@ -108,7 +117,8 @@ class Document:
     def error(self, place: Sequence[str], problem: str) -> InputError:
         """Return an error that points at `place`, or at the nearest key above it that was written."""
         prefixes = (tuple(place[:length]) for length in range(len(place), 0, -1))
-        origin = next((self._origins[prefix] for prefix in prefixes if prefix in self._origins), str(self.path))
+        whole = str(self.path) if self.has_file else ""
+        origin = next((self._origins[prefix] for prefix in prefixes if prefix in self._origins), whole)
         return InputError(": ".join(filter(None, [origin, ".".join(place), problem])))
 
     @contextmanager

@@ -19,9 +19,8 @@ from typing import Any
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import changed_file
-from outcrop.pipeline.stage.user_modules import FromSource, added_paths, is_beside, is_own
-
-GENERATED = ("_propagate", "_edge_updater")  # how the modules end that PyG generates for each class of layers
+from outcrop.pipeline.stage.given_code import find_given
+from outcrop.pipeline.stage.user_modules import GENERATED, FromSource, added_paths, is_beside, is_given, is_own
 
 
 def _file_of(module: ModuleType | None) -> Path | None:
@@ -103,6 +102,12 @@ def _withdraw() -> None:
     _placed.clear()
 
 
+def _put_back() -> None:
+    _withdraw()
+    sys.modules.update(_set_aside)
+    _set_aside.clear()
+
+
 @contextmanager
 def keeping_aside() -> Iterator[None]:
     """Put the program's modules back only at the end, so that an import inside a layer does not get them either."""
@@ -115,15 +120,20 @@ def keeping_aside() -> Iterator[None]:
         with _lock:
             _holders -= 1
             if _set_aside and not _holders:
-                _withdraw()
-                sys.modules.update(_set_aside)
-                _set_aside.clear()
+                _put_back()
 
 
 @contextmanager
 def beside(folder: Path, files: Mapping[str, Path], afresh: bool = True) -> Iterator[None]:
-    """Let imports find modules in `folder`, and read the user's from source. `afresh`, those in `folder` run again."""
+    """Let imports find modules in `folder`, and read the user's from source. `afresh`, those in `folder` run again.
+
+    With no `files`, the code is the program's own, and so are the modules that it finds.
+    """
     with _lock, keeping_aside():
+        if not files:
+            _put_back()
+            yield
+            return
         importer = _importers.setdefault((folder, frozenset(files.items())), _Importer(folder, files))
         for each in list(_importers.values()) if afresh else [importer]:
             each.renew(afresh and each is importer)
@@ -150,6 +160,8 @@ def beside(folder: Path, files: Mapping[str, Path], afresh: bool = True) -> Iter
 
 def import_named(path: str, files: Mapping[str, Path]) -> Any:
     """Return what "module:Name" names, given its `module_files`."""
+    if is_given(path):
+        return find_given(path)
     module, _, name = path.partition(":")
     imported = importlib.import_module(module)
     if module in files and (not (file := _file_of(imported)) or file.absolute() != files[module]):

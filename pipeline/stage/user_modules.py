@@ -3,6 +3,7 @@
 import ast
 import importlib
 import linecache
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import xxhash
 
 # Outcrop runs on these, and a process cannot hold two copies of them, even if they are installed as editable.
 SHARED = {"outcrop", "torch", "torch_geometric", "numpy", "scipy", "numba", "pyarrow", "zarr", "dask", "pydantic"}
+
+GENERATED = ("_propagate", "_edge_updater")  # how the modules end that PyG generates for each class of layers
 
 added_paths: set[str] = set()  # what users' modules put on `sys.path`, which a new process would not have there
 
@@ -93,8 +96,18 @@ def _imports(file: Path, package: str) -> Iterator[str]:
             yield from (f"{base}.{alias.name}" for alias in node.names)
 
 
+def is_given(path: str) -> bool:
+    """Tell whether a "module:Name" stands for a class or a function that a program put in a recipe."""
+    return bool(re.search(r"@[0-9a-f]{24}$", path))
+
+
 def module_files(path: str, folder: Path) -> dict[str, Path]:
-    """Return, by name, the files of the module in "module:Name" and of all the user's modules that it imports."""
+    """Return, by name, the files of the module in "module:Name" and of all the user's modules that it imports.
+
+    Code that a program gave has none: its name holds its hash.
+    """
+    if is_given(path):
+        return {}
     name, _, inner = path.partition(":")
     if not all(part.isidentifier() for part in (*name.split("."), *inner.split("."))):
         raise ValueError(f'got {path!r}. Write it as "module:Name", such as "nets:Net" for nets.py')

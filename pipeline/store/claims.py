@@ -20,9 +20,10 @@ POINT = "point "  # and a hash of its values: a point of a sweep
 BEGUN = "begun"  # what the last run set out to build, and a later one can go on with
 
 
-def labels_of(recipe: Path, settings: Mapping[str, Any], swept: bool) -> tuple[str, ...]:
+def labels_of(recipe: Path | None, settings: Mapping[str, Any], swept: bool) -> tuple[str, ...]:
+    """`recipe` is None for a dict, which has no text."""
     changed = sorted((key, repr(value)) for key, value in settings.items() if key.split(".")[0] == "stages")
-    if not changed:
+    if recipe and not changed:
         return LATEST, WRITTEN, TEXT + checksum(recipe)
     return (LATEST, POINT + digest(changed)) if swept else (LATEST,)
 

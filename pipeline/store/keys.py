@@ -11,7 +11,8 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import checksum, digest
 from outcrop.pipeline.base.parameters import Parameters
 from outcrop.pipeline.base.sources import Source, find_sources
-from outcrop.pipeline.store.store import Store
+from outcrop.pipeline.store.locks import WORK_NAME
+from outcrop.pipeline.store.store import OBJECTS, Store
 
 # A file system's clock ticks coarsely, so a file this fresh could change again and keep its times.
 SETTLED_NANOSECONDS = 100_000_000
@@ -23,6 +24,10 @@ def stamp(path: Path) -> list[int]:
     # The change time catches an edit that puts the modification time back, as `cp -p` and rsync do.
     status = path.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _is_temporary(path: Path) -> bool:
+    return path.parent.name.startswith(f"{OBJECTS}-") and bool(WORK_NAME.fullmatch(path.parent.name))
 
 
 class Fingerprints:
@@ -68,7 +73,7 @@ class Fingerprints:
                     value = checksum(path)
                 except OSError as error:
                     raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from error
-                if settled:
+                if settled and not _is_temporary(path):
                     self._remembered[name] = [*now, value]
             self._seen[path] = now, value
         return self._seen[path][1]

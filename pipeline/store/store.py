@@ -16,6 +16,7 @@ MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock to
 INDEX_LOCK = ".index-lock"
 RECIPES = "recipes"  # the index of what each recipe leads to
 INDEXES = ("names", "sources", "exports", "costs", LINKS, RECIPES)
+OBJECTS = "objects"  # how the folder begins that holds a program's tables and arrays during one run
 WORK = ("unfinished", "scratch", "checkpoints")
 
 

@@ -89,6 +89,14 @@ def open_table(file: File, expected: Expected, promised: Promise | None = None) 
     return ArrayTable(array) if isinstance(array, Array) else SparseTable(array)
 
 
+def open_bare_table(file: File) -> Table | None:
+    """Open a table that stands for an array: the recipe says so by `header`, or it is one typed column with no name."""
+    if file.header is None and reader_of(file) is TEXT:
+        return None
+    table = open_table(file, Expected(0))
+    return table if file.header is not None or table.names == [""] else None
+
+
 def join_tables(file: File, tables: Sequence[Table], promised: Promise | None = None) -> Table:
     if not tables:
         raise InputError(f"{file.path} is empty. Check the path and the export.")

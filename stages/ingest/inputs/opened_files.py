@@ -16,7 +16,7 @@ from outcrop.stages.io.formats.cells import as_ids, ids_as
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.table import Columns, Expected, Promise, Table
-from outcrop.stages.io.readers import open_array, open_table, reader_of
+from outcrop.stages.io.readers import open_array, open_bare_table, open_table, reader_of
 
 Rows = Array | SparseFile | Columns  # with a row for each node
 
@@ -94,11 +94,11 @@ class Inputs:
 def _open_rows(file: File, key: str) -> Rows:
     if reader_of(file).array:
         return open_array(file)
-    table = None if file.header is None else open_table(file, Expected(0))
+    table = open_bare_table(file)
     if not table or table.row_numbers() or table.find("id") is not None:
         raise InputError(
             f"{file.path} is not an array. Name a table with ids in `nodes`, and its columns in `nodes.features` or "
-            f"`nodes.label`. For text with one row for each node and no ids, write `{key}: {{path: ..., header: "
+            f"`nodes.label`. For a table with one row for each node and no ids, write `{key}: {{path: ..., header: "
             "false}`, or true if it has a header."
         )
     return Columns(table, list(range(len(table.names))))

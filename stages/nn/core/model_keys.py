@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.stage import Count, Number, Parameters, Source, recipe_folder
 from outcrop.pipeline.stage.user_modules import module_files
@@ -31,12 +31,20 @@ class ModelKeys(Parameters):
     """Adds a middle layer's input to its output, before the norm. It has no weights."""
 
     path: str | None = Field(None, alias="class")
-    """[Your own PyG model](own-models.md), as `module:Name`, in place of all the keys above."""
+    """[Your own PyG model](own-models.md), as `module:Name` or [a class](python.md#classes-and-functions), in
+    place of all the keys above."""
     args: dict[str, JsonValue] = Field(default={})
     """The keyword arguments that `class` is called with."""
 
     _folder: Path = PrivateAttr()
     _files: dict[str, Path] = PrivateAttr(default={})
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _not_built(cls, value: Any) -> Any:
+        if hasattr(value, "state_dict"):
+            raise ValueError(f"got a model that is already built. Give its class, {type(value).__name__}, and `args`")
+        return value
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
