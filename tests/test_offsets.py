@@ -28,12 +28,15 @@ from outcrop.stages.bcsr import tile_writer
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.generate import Generate, generator
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
+from outcrop.stages.graph.edge_data import EdgeData
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.sort import runs
 from outcrop.stages.graph.sort.external_sort import Rules, Segment, SortedEntries, sort_entries
+from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.tiles import Index, Strip
+from outcrop.stages.ingest.edge_rows import edge_entries
+from outcrop.stages.ingest.edge_values import RowCursor, finite_features
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
-from outcrop.stages.ingest.edges.edge_rows import edge_entries
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.npz import SparseFile, open_npz
@@ -151,6 +154,17 @@ def test_spills_and_runs(tmp_path):
     merged = map(np.concatenate, zip(*runs.merge([run, run], 4, runs.END, 500), strict=True))
     assert_array_equal(list(merged), np.repeat([keys[1:], values[1:]], 2, axis=1))
     assert len(runs.key_ranges([run, run], 4)) == 4
+
+
+def test_edge_features_and_types(tmp_path):
+    values, count = np.arange(20, dtype=np.int32), FAR + 20
+    numbers, floats = far_spill(tmp_path / "types", values), far_spill(tmp_path / "features", np.float32(values))
+    given = NpyFile(floats.path, (count,), False, floats.dtype, 0)
+    assert_array_equal(RowCursor(given, finite_features, FAR, count, 400).take(20)[:, 0], values)
+    graph = Adjacency(spill(tmp_path, np.array([0, FAR, count]), MIB), [numbers], [])
+    data = EdgeData(graph, DiskArray(floats.path, floats.dtype, (count, 1)), numbers, Payload(1, 20, False))
+    found = joined(payloads for _, _, payloads in data.entries(FAR, count, 1000))
+    assert_array_equal([found[:, 0], found[:, 1].view(np.int32)], [values, values])
 
 
 def test_sorting_the_most_nodes_and_counting_rows(tmp_path, make_tasks):

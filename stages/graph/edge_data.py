@@ -32,9 +32,10 @@ class EdgeData:
 
     def shares(self, tasks: Tasks) -> list[EntrySource]:
         """Cut the edges, in order, into one source for each task."""
-        return [partial(self._entries, *span) for span in task_ranges(tasks, self.edges.edges, self.edges.edges)]
+        return [partial(self.entries, *span) for span in task_ranges(tasks, self.edges.edges, self.edges.edges)]
 
-    def _entries(self, low: int, high: int, room: int) -> Iterator[Entries]:
+    def entries(self, low: int, high: int, room: int) -> Iterator[Entries]:
+        """Yield edges [low, high) with their payloads."""
         share = room * BYTES_PER_ENTRY // (BYTES_PER_ENTRY + BYTES_PER_WORD * self.payload.words)
         for rows, columns, weights in self.edges.entries(share, low, high):
             stop = low + len(rows)

@@ -8,7 +8,7 @@ from outcrop.pipeline.stage import Census
 from outcrop.stages.base.graph_stage import least_sorting_room
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.edges.edge_values import EdgeValues
+from outcrop.stages.ingest.edge_values import EdgeValues
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES

@@ -9,8 +9,8 @@ from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sort.external_sort import Rules
 from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.edges.edge_rows import store_edges
-from outcrop.stages.ingest.edges.edge_values import EdgeValues
+from outcrop.stages.ingest.edge_rows import store_edges
+from outcrop.stages.ingest.edge_values import EdgeValues
 from outcrop.stages.ingest.features import write_feature_names, write_features
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.labels import Labels, write_labels

@@ -2,7 +2,7 @@
 
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
-from outcrop.stages.ingest.edges.edge_values import EdgeValues
+from outcrop.stages.ingest.edge_values import EdgeValues
 from outcrop.stages.ingest.inputs.opened_files import Inputs, Numbered
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFractions
 from outcrop.stages.io.formats.array import Array

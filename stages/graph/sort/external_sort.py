@@ -225,10 +225,8 @@ def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: P
     spools = [Spool(folder, dtype, room // 16) for dtype in dtypes]
     batches, weighted = merge(runs, low, high, size), rules.weighted and not rules.payload
     if rules.payload:
-        spools += [
-            Spool(folder, np.float32, room // 16, (rules.payload.features,)),
-            Spool(folder, np.int32, room // 16),
-        ]
+        spools.append(Spool(folder, np.float32, room // 16, (rules.payload.features,)))
+        spools.append(Spool(folder, np.int32, room // 16))
         batches = _spool_payloads(batches, rules, spools[3:])
     state, sums = np.array([-1, 0, 0, -1]), np.zeros(2)
     for keys, values in chain(batches, [(np.array([END]), NO_VALUES)]):

@@ -124,10 +124,8 @@ def _feature_columns(table: Table, file: EdgeFile) -> tuple[int, ...]:
     found = table.columns(file.features, "edges.features", taken)
     others = [at for at in range(len(table.names)) if at not in table.row_numbers()]
     if len(set(others) - set(found)) < 2 + (keys["weight"] is not None):
-        ends = (file.src, file.dst).count(None)
-        found = table.columns(
-            file.features, "edges.features", {*taken, *[at for at in others if at not in taken][:ends]}
-        )
+        taken.update([at for at in others if at not in taken][: (file.src, file.dst).count(None)])
+        found = table.columns(file.features, "edges.features", taken)
     return tuple(found)
 
 

@@ -15,8 +15,7 @@ from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
 from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.sort.runs import NO_VALUES
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
-from outcrop.stages.ingest.edges.edge_values import (
+from outcrop.stages.ingest.edge_values import (
     EdgeValues,
     FeatureColumns,
     RowCursor,
@@ -25,6 +24,7 @@ from outcrop.stages.ingest.edges.edge_values import (
     finite_features,
     whole_types,
 )
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.nodes.matrices import as_array
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_weights

@@ -14,8 +14,8 @@ from outcrop.stages.io.formats.columns import ColumnArray
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.number_lists import feature_array
-from outcrop.stages.io.formats.table import Columns, Expected
-from outcrop.stages.io.readers import open_array, open_table, reader_of
+from outcrop.stages.io.formats.table import Columns
+from outcrop.stages.io.readers import open_array, open_bare_table, reader_of
 
 MOST_TYPES = 1 << 30  # so that twice as many, with their inverses, fit int32
 
@@ -83,7 +83,7 @@ def _open_rows(file: File, key: str) -> Rows:
         if rows.dtype.kind not in "biuf" or not _width(rows):
             raise InputError(f"{file.path} holds {rows.dtype} in shape {rows.shape}. Give `{key}` numbers.")
     else:
-        table = None if file.header is None else open_table(file, Expected(0))
+        table = open_bare_table(file)
         if not table or table.row_numbers():
             columns = "Name columns of the edges' own table in `edges.features`. " * (key == "edge_features")
             raise InputError(
