@@ -111,6 +111,7 @@ def test_objects_are_keyed_by_contents_and_leave_nothing_behind(tmp_path):
         sparse.csc_array,
         sparse.lil_matrix,
         lambda x: pd.Series(list(x)),
+        lambda x: pa.chunked_array([list(x[:5]), list(x[5:])]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
@@ -131,6 +132,12 @@ def test_frames_with_an_index_categories_gaps_and_numbers_as_names():
     assert data.train_mask.tolist() == [True, False, False]
     words = pd.Series(["y", None, "x"], dtype="category")
     assert ingest(edges=edges, nodes=nodes[[]], labels=words)[1].to_pyg().y.tolist() == [1, -1, 0]
+
+
+def test_an_unnamed_index_of_text_holds_ids_and_mixed_columns_are_text():
+    nodes = pd.DataFrame({"label": pd.cut([1, 9, np.nan], [0, 5, 10]), "notes": [1, pd.NA, {}]}, ["b", "1", "a"])
+    graph = ingest(edges=pd.DataFrame({"src": [1, "a"], "dst": "b"}), nodes=nodes)[1]
+    assert graph.ids.tolist() == ["b", "1", "a"] and graph.to_pyg().y.tolist() == [0, 1, -1]
 
 
 def test_a_tables_bytes_do_not_depend_on_its_chunks_or_its_library(tmp_path):
@@ -161,7 +168,7 @@ def test_a_large_array_is_not_copied_whole(tmp_path):
         ({"features": np.where(X == 4, np.nan, X)}, r"graph: stages\.graph\.features, row 1, column 1 "),
         ({"features": sparse.eye_array(5)}, r"one for each row of stages\.graph\.features\)"),
         ({"features": X[..., None]}, r"^stages\.graph\.features: it holds float32 in shape \(12, 3, 1\)"),
-        ({"edges": pd.DataFrame({"src": [1, "a"], "dst": 2})}, r"^stages\.graph\.edges: the column 'src' has no one"),
+        ({"edges": pd.DataFrame({"src": [1j], "dst": 2})}, r"^stages\.graph\.edges: cannot read this DataFrame"),
         ({"edges": {"path": pa.table({"a": [1], "b": [2]}), "src": "c"}}, r": stages\.graph\.edges has no column 'c'"),
         ({"undirected": X}, r"^stages\.graph\.undirected: this key takes no table or array"),
         ({"edge": RING}, r"^stages\.graph\.edge: unknown key"),
@@ -241,11 +248,14 @@ def test_a_loss_may_be_a_closure():
         ("class f:\n @property\n def p(self): return K\nK = 1", "K = 2"),
         ("import torch\n@torch.no_grad()\ndef f(): return W\nW = torch.ones(3)[::2]", "W[1] = 2"),
         ("import numpy\ndef f(): return W\nW = numpy.ones((3, 3))[:, 1]", "W[1] = 2"),
+        ("import pandas\ndef f(): return T\nT = pandas.DataFrame({'a': ['x'], 'b': [1]})", "T.loc[0, 'a'] = 'y'"),
         ("import argparse\ndef f(): return args.k\nargs = argparse.Namespace(k=1)", "args.k = 2"),
         ("import functools\n@functools.cache\ndef g(): return K\nf = functools.partial(g)\nK = 1", "K = 2"),
         ("import torch\ndef f(x): return act(x)\nact = torch.relu", "act = torch.tanh"),
         ("import torch\nf = torch.nn.CrossEntropyLoss(torch.ones(2))", "f.weight[0] = 2"),
         ("def f(): return globals()['K']\nK = 1", "K = 2"),
+        ("import helper\ndef f(): return g(helper)\ndef g(module): return module.K", "helper.K = 2"),
+        ("import dataclasses as d\ndef f(): return C()\nC = d.make_dataclass('C', [('k', int, 1)])", "C.k = 2"),
         ("import helper\ndef f(): return helper.K", "helper.K = 2"),
         ("def f():\n from helper import K\n return K", "import helper; helper.K = 2"),
     ],

@@ -21,6 +21,7 @@ BATCH_BYTES = 4 * MIB
 GROUP_BYTES = 8 * MIB  # of a row group, roughly
 FEWEST_ROWS, MOST_ROWS = 256, 1 << 16  # in a row group
 CELL_BYTES = 8
+TEXT = pa.large_string()
 
 
 def write_object(value: Any, path: Path) -> None:
@@ -70,7 +71,7 @@ def _write_array(array: Any, path: Path) -> None:
         return _write_vector(array, path)
     elif isinstance(array, np.matrix) or not (hasattr(array, "shape") and hasattr(array, "__getitem__")):
         array = np.asarray(array)
-    if isinstance(array, np.ndarray) and array.dtype.kind in "OT":
+    if _holds_objects(array):
         return _write_vector(array, path)
     with path.open("wb") as file:
         _write_npy(array, file)
@@ -99,7 +100,7 @@ def _write_vector(vector: Any, path: Path) -> None:
     if getattr(vector, "ndim", 1) != 1:
         raise InputError(f"it holds objects in shape {vector.shape}. Convert it with astype, or give a data frame.")
     rows = getattr(vector, "iloc", vector)
-    kind = _arrow_type(rows, len(vector), "it")
+    kind = _arrow_type(rows, len(vector))
     schema = pa.schema({"": kind})
     spans = ranges(0, len(vector), _batch_rows(schema))
     _write_table(path, schema, (pa.record_batch([_cells(rows[low:high], kind)], schema) for low, high in spans))
@@ -129,53 +130,77 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_dictionary(kind):
         return _plain(kind.value_type)
     if pa.types.is_string(kind) or pa.types.is_string_view(kind):
-        return pa.large_string()
+        return TEXT
     return kind
 
 
 def _cells(values: Any, kind: pa.DataType | None = None) -> pa.Array:
+    """Convert some rows of a column, to `kind` if it is known."""
     if isinstance(values, np.ndarray) and values.dtype.kind == "T":
         values = values.astype(object)
     elif hasattr(values, "sparse"):  # pandas has this accessor only for a sparse column
         values = values.sparse.to_dense()
     elif _is_a(column := getattr(values, "array", values), "pandas", "Categorical"):
         values = column.remove_unused_categories()  # or each batch would convert them all
-    cells = values if isinstance(values, pa.Array) else pa.array(values, from_pandas=True)
+        values = np.asarray(values.astype(object)) if kind == TEXT else values
+    if kind == TEXT and _holds_objects(values):
+        return pa.array(map(_text, values), TEXT)
+    cells = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     if isinstance(cells, pa.DictionaryArray):
         cells = _cells(cells.dictionary).take(cells.indices)
     return cells.cast(kind or _plain(cells.type))
 
 
-def _arrow_type(rows: Any, count: int, name: str) -> pa.DataType:
-    """Find the type of a column. One of Python objects has to be read, as its first rows may all be empty."""
+def _holds_objects(values: Any) -> bool:
+    return isinstance(dtype := getattr(values, "dtype", None), np.dtype) and dtype.kind in "OT"
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, str):
+        return value
+    missing = sys.modules["pandas"].isna(value) if "pandas" in sys.modules else value != value
+    return None if value is None or missing is True else str(value)
+
+
+def _arrow_type(rows: Any, count: int) -> pa.DataType:
+    """Find the type of a column. One that has several, or one that Arrow lacks, is text, as in a CSV file."""
+    if (categories := getattr(getattr(rows[:0], "dtype", None), "categories", None)) is not None:
+        return TEXT if isinstance(kind := _arrow_type(categories, len(categories)), pa.ExtensionType) else kind
     try:
-        if str(getattr(head := rows[:0], "dtype", "")) != "object" and not isinstance(head, np.ndarray):
-            return _cells(head).type
-        kinds = {_cells(rows[low:high]).type for low, high in ranges(0, count, 4 * FEWEST_ROWS)} or {pa.large_string()}
+        if not _holds_objects(rows[:0]):
+            return _cells(rows[:0]).type
+        kinds = {_cells(rows[low:high]).type for low, high in ranges(0, count, 4 * FEWEST_ROWS)} or {TEXT}
         return pa.unify_schemas([pa.schema({"": each}) for each in kinds], promote_options="permissive").field(0).type
-    except (pa.ArrowException, OverflowError) as error:
-        raise InputError(f"{name} has no one type ({error}). Convert it, as with `astype(str)`.") from error
+    except (pa.ArrowException, OverflowError, TypeError):
+        if _holds_objects(rows[:0]):
+            return TEXT
+        raise
 
 
 def _pandas_batches(frame: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """The columns keep their positions, and the index follows them, as in the file that pandas would write."""
     columns = [(_column_name(name), frame.iloc[:, at].iloc) for at, name in enumerate(frame.columns)]
-    indexes, taken = [], {name for name, _ in columns}
-    for level, name in enumerate(frame.index.names):
-        if name is None and frame.index.equals(sys.modules["pandas"].RangeIndex(len(frame))):
-            continue
-        if name is None or _column_name(name) not in taken:
-            indexes.append(f"__index_level_{level}__" if name is None else _column_name(name))
-            columns.append((indexes[-1], frame.index.get_level_values(level)))
-    kinds = [_arrow_type(rows, len(frame), f"the column {name!r}") for name, rows in columns]
-    metadata = {"pandas": json.dumps({"index_columns": indexes})} if indexes else None
+    indexes = _index_columns(frame.index, {name for name, _ in columns})
+    columns += indexes.items()
+    kinds = [_arrow_type(rows, len(frame)) for _, rows in columns]
+    metadata = {"pandas": json.dumps({"index_columns": list(indexes)})} if indexes else None
     schema = pa.schema([(name, kind) for (name, _), kind in zip(columns, kinds, strict=True)], metadata)
     batches = (
         pa.record_batch([_cells(rows[low:high], kind) for (_, rows), kind in zip(columns, kinds, strict=True)], schema)
         for low, high in ranges(0, len(frame), _batch_rows(schema))
     )
     return schema, batches
+
+
+def _index_columns(index: Any, taken: set[str]) -> dict[str, Any]:
+    """An unnamed index of text holds ids. One of numbers may be no more than what a filter left of the row numbers."""
+    if index.names == [None] and index.inferred_type == "string" and "id" not in map(str.lower, taken):
+        return {"id": index}
+    if index.names == [None] and index.equals(sys.modules["pandas"].RangeIndex(len(index))):
+        return {}
+    names = (f"__index_level_{at}__" if name is None else _column_name(name) for at, name in enumerate(index.names))
+    return {name: index.get_level_values(at) for at, name in enumerate(names) if name not in taken}
 
 
 def _column_name(name: Any) -> str:
@@ -200,7 +225,7 @@ def _rows_within(size: int, row_bytes: int) -> int:
 
 def _batch_rows(schema: pa.Schema) -> int:
     """Allow for long lists and texts, whose lengths are not known yet."""
-    cells = sum(512 if each.num_fields else 32 if each == pa.large_string() else 1 for each in schema.types)
+    cells = sum(512 if each.num_fields else 32 if each == TEXT else 1 for each in schema.types)
     return _rows_within(GROUP_BYTES, CELL_BYTES * cells)
 
 

@@ -27,7 +27,7 @@ NO_DATA_HERE = "this key takes no table or array. Give plain values, as `tolist(
 def _is_code(value: Any, place: Place) -> bool:
     if place[2:] == ("model", "class"):  # a model that is already built can be called too
         return inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, partial)
-    return place[2:] in (("use",), ("loss",)) and callable(value)
+    return place[2:] == ("loss",) and callable(value)
 
 
 def _paths(stages: Iterable[Stage]) -> set[Path]:

@@ -2,26 +2,25 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import reduce
+from contextlib import contextmanager
 from typing import Any
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.progress import Progress
-from outcrop.pipeline.stage.code_digest import code_digest, is_library
+from outcrop.pipeline.stage.code_digest import code_digest, is_library, loaded
 
 _given: dict[int, Mapping[str, Any]] = {}  # for each run under way
 
 
 def name_of(code: Any) -> str:
     """A library's own class or function gets its plain "module:Name", by which any later run can import it."""
-    named = code if hasattr(code, "__qualname__") else type(code)
+    named = code if hasattr(code, "__qualname__") and getattr(code, "__module__", None) else type(code)
     path = f"{named.__module__}:{named.__qualname__}"
-    if _loaded(path) is code and is_library(named.__module__) and hasattr(sys.modules[named.__module__], "__file__"):
+    if loaded(path) is code and is_library(named.__module__) and hasattr(sys.modules[named.__module__], "__file__"):
         return path
     digest, unreadable = code_digest(code)
     if unreadable:
-        Progress(named.__qualname__).say(f"it uses a {unreadable[0]}, which cannot be hashed, so no result is reused")
+        Progress(named.__qualname__).say(f"cannot be hashed ({unreadable}), so its results are not reused")
     return f"{named.__module__}:{named.__name__}@{digest}"
 
 
@@ -35,20 +34,13 @@ def giving(codes: Mapping[str, Any]) -> Iterator[None]:
         del _given[id(codes)]
 
 
-def _loaded(path: str) -> Any:
-    module, _, name = path.partition(":")
-    with suppress(KeyError, AttributeError):
-        return reduce(getattr, name.split("."), sys.modules[module])
-    return None
-
-
 def find_given(path: str) -> Any:
     """Look among what the recipe holds, and then for an equal definition in the module that it came from."""
     for codes in list(_given.values()):
         if path in codes:
             return codes[path]
     place, _, digest = path.rpartition("@")
-    if (found := _loaded(place)) is not None and code_digest(found)[0] == digest:
+    if (found := loaded(place)) is not None and code_digest(found)[0] == digest:
         return found
     module, _, name = place.partition(":")
     state = "is not defined here" if found is None else "has changed since, or something that it uses has"
