@@ -29,6 +29,7 @@ benchmarks: kernels
 
 docs: setup
 	$(BIN)/python docs/reference.py
+	$(BIN)/python tests/layer_table.py > docs/layers.md
 
 lint: setup
 	$(BIN)/ruff check .

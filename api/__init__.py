@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from outcrop.pipeline import Context, InputError, Outcome, OutcropError, Source, Stage, open_store, run
     from outcrop.pyg_data import from_pyg
-
-    Session: Any
+    from outcrop.stages.loop.user_session import Session
 
 __all__ = [
     "Context",

@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 from graphs import awkward_graph
 from hypothesis import HealthCheck, Phase, settings
+from looping import hub_graph
 from simulated_gpu import SimulatedGpu
 
+from outcrop import from_pyg
 from outcrop.pipeline.base.progress import Progress
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import choose_device
@@ -42,6 +44,12 @@ def no_waiting_for_the_disk(monkeypatch):
 @pytest.fixture
 def small(tmp_path):
     return awkward_graph(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def hubs(tmp_path_factory):
+    """A stored graph, and the same for PyG."""
+    return from_pyg(data := hub_graph(), tmp_path_factory.mktemp("hubs") / "store", parts=3), data
 
 
 @pytest.fixture
@@ -104,5 +112,5 @@ def starved(monkeypatch):
     monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
     monkeypatch.setattr(spills.Spilled, "resident_parts", watched)
     for name in ("CPU", "GPU"):
-        monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64))
+        monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64, most_chunk=1 << 17))
     return seen, settings

@@ -192,9 +192,15 @@ def with_sparse_features(files, folder, width=300, layout="csr"):
     return Files(files.ingest | {"features": folder / "sparse.npz"}, data, files.ids)
 
 
+def in_pyg(model, data):
+    """Give the model what it names, or else x and edge_index."""
+    given = {"data": data.clone(), "adj_t": data.edge_index, **data.clone().to_dict()}
+    named = {name: given[name] for name in signature(model.forward).parameters if name in given}
+    return model(**named) if named else model(given["x"], data.edge_index)
+
+
 def pyg_logits(model, data):
-    weights = {"edge_weight": data.edge_weight} if "edge_weight" in signature(model.forward).parameters else {}
-    return model(data.x.clone(), data.edge_index, **weights)
+    return result[0] if isinstance(result := in_pyg(model, data), tuple) else result
 
 
 def weights_of(report):

@@ -19,7 +19,7 @@ from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.op import Aggregate, Memory, Op
 from outcrop.stages.runtime.program.program import ALL, Program
-from outcrop.stages.runtime.program.row_ops import Output
+from outcrop.stages.runtime.program.row_ops import Add, Output
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
@@ -46,9 +46,10 @@ def tiles(tmp_path_factory):
 def there_and_back(facts, split=None, temporaries=0):
     """Aᵀ · tanh(A · X), where the second product is the first one's backward."""
     program, width = Program("test", split), facts.features
-    forward = Aggregate((), "sums", "sum", layer="1", weighted=True)
-    bent = Tanh((feature_source(facts).aggregate(program, forward),), "bent", temporaries)
-    back = program.add(forward.backward(program.add(bent, ALL, width), "back"), ALL, width)
+    staged = program.add(Add((feature_source(facts).stored(program),), "staged"), ALL, width)
+    forward = Aggregate((staged,), "sums", "sum", layer="1", weighted=True)
+    bent = program.add(Tanh((program.add(forward, ALL, width),), "bent", temporaries), ALL, width)
+    back = program.add(replace(forward, inputs=(bent,), output="back", transposed=True), ALL, width)
     program.results = (program.add(Output((back,), "out"), 0, width),)
     return Workload([[program]])
 

@@ -7,9 +7,8 @@ import pytest
 from graphs import awkward_graph
 from matching import check_matches_pyg, check_user_model
 
-from outcrop.stages.nn.core import batch_norm
-from outcrop.stages.nn.named import attention, norms
-from outcrop.stages.nn.traced import traced_model, whole_graph
+from outcrop.stages.nn.lowering import attention, batch_norm, norms
+from outcrop.stages.nn.traced import segment_steps
 from outcrop.stages.runtime.scan import device_graph, nodes
 from outcrop.stages.runtime.schedules import cache, regather
 
@@ -33,8 +32,9 @@ def stale_after_an_eviction(patch):
 
 
 def another_mask_for_halo_copies(patch):
-    def subgraph(own, names, *edges, make=regather.Subgraph):
-        return make(own, np.concatenate([names[:own], names[own:] + 1]), *edges)
+    def subgraph(own, edges, arrays, places, names, *rows, make=regather.Subgraph):
+        names = (names + 1).index_copy(0, places[:own], names[places[:own]])
+        return make(own, edges, arrays, places, names, *rows)
 
     patch(regather, "Subgraph", subgraph)
 
@@ -54,12 +54,12 @@ def reversed_edges(patch):
     def tiles(result, side, *rest, make=device_graph.Tiles):
         return make(result, "in" if side == "out" else "out", *rest)
 
-    def out_degrees(self):
+    def out_degrees(self, transposed):
         sources = self._result.raw("edge_sources").read()
         return self._reordered(np.bincount(sources, minlength=self.count).astype(np.uint32))
 
     patch(device_graph, "Tiles", tiles)
-    patch(nodes.Nodes, "in_degrees", out_degrees)
+    patch(nodes.Nodes, "degrees", out_degrees)
 
 
 def degrees_within_a_partition(patch):
@@ -75,16 +75,14 @@ def degrees_within_a_partition(patch):
 def statistics_within_a_partition(patch):
     def named(self, block, x, out, standardize=norms.BatchNorm._standardize):
         if block.sums:
-            block.sums = block.sums | {f"{self.prefix}moments": batch_norm.moments_of(x)}
+            block.sums = block.sums | {self._moments: batch_norm.moments_of(x)}
         return standardize(self, block, x, out)
 
-    def traced(self, norm, x, normalize=whole_graph.Rows.batch_norm):
-        self.block.sums = self.block.sums | {f"moments {self.norms}": batch_norm.moments_of(x.detach())}
-        return normalize(self, norm, x)
+    def traced(self, block, result):
+        block.sums[self.output].copy_(result.reshape(1, -1))
 
     patch(norms.BatchNorm, "_standardize", named)
-    patch(whole_graph.Rows, "batch_norm", traced)
-    patch(traced_model, "compare", lambda *_: None)  # the probe would refuse it first
+    patch(segment_steps.Job, "_add_up", traced)
 
 
 @pytest.fixture

@@ -14,9 +14,10 @@ from outcrop.pipeline import InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
-from outcrop.stages.nn.traced.probe import Probe
-from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.nn.recording.probe import Probe
+from outcrop.stages.nn.traced.attempts import trace
+from outcrop.stages.nn.traced.outputs import find_logits
+from outcrop.stages.nn.traced.whole import Whole
 
 
 def keys_of(kind, classes=5, **args):
@@ -42,6 +43,14 @@ def test_edge_weights_reach_the_layers_that_are_given_them(tmp_path, request, wh
     files, keys = awkward_graph(tmp_path, nodes=100, edges=250, duplicates="keep"), keys_of("Weighted")
     resources = {"device": "cpu" if where == "cpu" else "cuda"}
     check_matches_pyg(tmp_path, files, keys, resources, model=twin(keys), parts=2, bands=2)
+
+
+@pytest.mark.parametrize(
+    "step", ["computed weights", "changed weights", "scaled weights", "weights on nodes", "changed argument"]
+)
+def test_what_is_computed_from_weights_or_changed_in_a_layer(tmp_path, step):
+    files, keys = awkward_graph(tmp_path, nodes=100, edges=250), keys_of("Headed", step=step)
+    check_matches_pyg(tmp_path, files, keys, {}, model=twin(keys), parts=2, lr=0.01)
 
 
 def test_operations_in_place(tmp_path):
@@ -86,14 +95,15 @@ def test_a_final_sigmoid_gives_the_loss_and_score_of_probabilities_and_the_head_
         ("regression", "sigmoid", "sigmoid"),
     ],
 )
-def test_what_the_loss_is_taken_of(tmp_path, task, step, taken):
-    classes, probe = 1 if task == "binary" else 3, Probe(12, 7)
-    model = build(tmp_path, keys_of("Headed", classes, step=step), task)
-    expected = twin(keys_of("Headed", classes, step=taken))(*probe.arguments()).detach()
+def test_what_the_loss_is_taken_of(task, step, taken):
+    classes, probe = 1 if task == "binary" else 3, Probe(GraphFacts(1, 1, features=12))
+    expected = twin(keys_of("Headed", classes, step=taken))
+    expected = expected(probe.arrays["x"], probe.arrays["edge_index"]).detach()
     for training in (False, True):
-        logits = model.forward(program := Program("test", None, training=training)).logits
-        model._module.train(training)
-        torch.testing.assert_close(probe.run_program(program, Run({}), {}, lambda *_: None)[logits], expected)
+        model = twin(keys_of("Headed", classes, step=step)).train(training)
+        found = trace(model, probe.graph, lambda shapes: [0], training)
+        (logits,) = Whole(probe, model.state_dict()).of(find_logits(found, found.outputs[0], task))
+        torch.testing.assert_close(logits.view(expected.shape), expected)
 
 
 @pytest.mark.parametrize(
@@ -105,17 +115,11 @@ def test_what_the_loss_is_taken_of(tmp_path, task, step, taken):
             ("Headed", step, "multilabel", r"user_habits.py, line \d+ returns probabilities")
             for step in ("log_softmax", "logsigmoid", "clamped sigmoid", "dropped sigmoid")
         ),
-        ("Squashing", "", "multilabel", "sigmoid outside the message-passing layers"),
-        ("Headed", "softmax over nodes", "multiclass", "another result on a partition"),
+        ("Headed", "softmax over nodes", "multiclass", "returns probabilities"),
         ("Headed", "weights as size", "multiclass", "each layer which is given `edge_weight` takes it"),
         ("Headed", "ignored weights", "multiclass", r"layer gat \(GATConv\).*ignores them"),
-        ("Headed", "computed weights", "multiclass", r"layer gcn \(GCNConv\).*is given others"),
-        ("Headed", "changed weights", "multiclass", r"layer gcn \(GCNConv\).*is given others"),
-        ("Headed", "scaled weights", "multiclass", r"layer graph \(GraphConv\).*on a partition"),
-        ("Headed", "weights on nodes", "multiclass", "combines `edge_weight` with `x`"),
         ("Misnamed", "none", "multiclass", "takes `weights`.*Call it `edge_weight`"),
-        ("Headed", "clamped weight", "multiclass", "weight head.weight changes"),
-        ("Headed", "changed argument", "multiclass", "layer dropping.*an argument that is used again"),
+        ("Headed", "clamped weight", "multiclass", "changes the weight head.weight"),
         ("Headed", "changed under a gradient", "multiclass", "fails so in PyG too"),
         ("Headed", "without gradient", "multiclass", "hidden from its gradient"),
         ("Headed", "assigning data", "multiclass", r"user_habits.py, line \d+ assigns to"),

@@ -163,4 +163,4 @@ def test_the_op_declares_what_the_function_allocates():
 
     objective = objective_of("multilabel", 10)
     assert checked_loss(user_losses.binary_focal, objective).temporaries <= USUAL_USER_TEMPORARIES * 10
-    assert 2000 < Loss((), None, objective, checked_loss(wide, objective)).memory(len).temporaries < 8000
+    assert 2000 < Loss(("logits",), None, objective, checked_loss(wide, objective)).memory(len).temporaries < 8000

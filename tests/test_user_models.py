@@ -40,6 +40,7 @@ def test_on_an_undirected_public_graph(tmp_path, resources):
     [
         {"layers": ["sage max", "gcn without loops", "gcn"], "jump": "lstm"},
         {"layers": ["edge mlp", "gatv2"], "dropout": 0.5},
+        {"layers": ["gcn", "two hops", "reversed", "own degrees"], "dropout": 0.2},
         {"kind": "Branches"},
     ],
 )
@@ -65,12 +66,9 @@ def line_of(mark):
 @pytest.mark.parametrize(
     ("kind", "args", "named"),
     [
-        ("Net", {"layers": ["gcn", "two hops"]}, r"layer convs.1 \(TAGConv\).*on a partition"),
-        ("Net", {"layers": ["reversed"]}, r"layer convs.0 \(Gated\).*on a partition"),
-        ("Net", {"layers": ["own degrees"]}, r"layer convs.0 \(OwnDegrees\).*on a partition"),
-        *(("Faulty", {"fault": fault}, line_of(fault)) for fault in ("mean", "branch", "noise", "count", "flipped")),
-        ("Faulty", {"fault": "state"}, "buffer calls changes"),
-        ("Faulty", {"fault": "no gradient"}, "weight conv.* gets another gradient"),
+        ("Faulty", {"fault": "branch"}, line_of("branch")),
+        ("Faulty", {"fault": "counted"}, "buffer calls changes"),
+        ("Faulty", {"fault": "remembered"}, "gives another result each time"),
         ("Faulty", {"fault": "pooled"}, r"returns shape \(1, 5\)"),
         ("Faulty", {"fault": "", "features": 3}, "with 12 features"),
         ("Faulty", {"fault": "", "classes": 3}, "returns 3 logits.*5 classes"),

@@ -118,11 +118,3 @@ class Headed(nn.Module):
 class Misnamed(Headed):
     def forward(self, x, edge_index, weights=None):
         return super().forward(x, edge_index, weights)
-
-
-class Squashing(gnn.SAGEConv):
-    def __init__(self, features, classes, step):
-        super().__init__(features, classes)
-
-    def forward(self, x, edge_index):
-        return super().forward(x, edge_index).sigmoid()

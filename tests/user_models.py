@@ -54,7 +54,7 @@ LAYERS = {
     "graph": lambda a, b: gnn.GraphConv(a, b, aggr="mean"),
     "gated": Gated,
     "edge mlp": EdgeMlp,
-    "two hops": lambda a, b: gnn.TAGConv(a, b, K=2, normalize=False),
+    "two hops": lambda a, b: gnn.TAGConv(a, b, K=2),
     "reversed": lambda a, b: Gated(a, b, flow="target_to_source"),
     "own degrees": OwnDegrees,
 }
@@ -80,9 +80,11 @@ class Net(nn.Module):
 
 
 class Plain(nn.Module):
+    """Its slope keeps it from the fused kernel."""
+
     def __init__(self, widths):
         super().__init__()
-        self.convs = nn.ModuleList(gnn.GATConv(a, b) for a, b in pairwise(widths))
+        self.convs = nn.ModuleList(gnn.GATConv(a, b, negative_slope=0.1) for a, b in pairwise(widths))
 
     def forward(self, x, edge_index):
         for conv in self.convs[:-1]:
@@ -111,25 +113,17 @@ class Branches(nn.Module):
 class Faulty(nn.Module):
     def __init__(self, features, classes, fault):
         super().__init__()
-        self.conv, self.fault, self.gate = gnn.GCNConv(features, classes), fault, nn.Parameter(torch.zeros(classes))
+        self.conv, self.fault = gnn.GCNConv(features, classes), fault
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, x, edge_index):
-        h = self.conv(x, edge_index.flip(0) if self.fault == "flipped" else edge_index)  # flipped
-        if self.fault == "mean":
-            h = h + self.gate * h.mean(0)  # mean
+        h = self.conv(x, edge_index)
         if self.fault == "branch" and h.sum() > 0:  # branch
             h = -h
-        if self.fault == "noise" and self.training:
-            h = h + torch.randn_like(h)  # noise
-        if self.fault == "count":
-            h = h / x.size(0)  # count
-        if self.fault == "state":
+        if self.fault == "counted":
             self.calls.add_(1)
-        if self.fault == "no gradient":
-            with torch.no_grad():
-                scale = h.abs().sum(1, keepdim=True)
-            h = h * scale
+        if self.fault == "remembered":
+            h, self.last = h + getattr(self, "last", 0), h.detach()
         return h.mean(0, keepdim=True) if self.fault == "pooled" else h
 
 

@@ -27,18 +27,21 @@ def _read_rows(array: DiskArray, rows: np.ndarray) -> np.ndarray:
 class NodeValues:
     """Holds the labels and the split. It holds targets and features too if they fit `room`, or reads them by row."""
 
-    def __init__(self, graph: Result, room: float) -> None:
+    def __init__(self, graph: Result, room: float, features: bool = True) -> None:
         self._facts = facts = GraphFacts(**graph.facts)
         self._codes = ProductCodes.stored(graph) if facts.span else None
         self._vectors = {name: graph.cold(name).load() for name in ("labels", "split") if graph.has(name)}
         self._arrays: dict[str, DiskArray | np.ndarray] = {}
-        for name in ["targets"] * graph.has("targets") + ["features"] * bool(facts.features):
+        for name in ["targets"] * graph.has("targets") + ["features"] * bool(features and facts.features):
             array = dense_features(graph) if name == "features" else graph.raw(name)
             self._arrays[name], room = (array.read(), room - array.nbytes) if array.nbytes <= room else (array, room)
 
     def _rows(self, name: str, rows: Index) -> np.ndarray:
         array = self._arrays[name]
         return array[rows] if isinstance(array, np.ndarray) else _read_rows(array, np.asarray(rows))
+
+    def labelled(self) -> np.ndarray:
+        return self._vectors["labels"] >= 0
 
     def of(self, rows: Index) -> dict[str, np.ndarray]:
         """Return the values of some rows. A slice of rows is allowed only if every array is held."""

@@ -23,7 +23,7 @@ class Graph:
     """
 
     def __init__(self, result: Result) -> None:
-        self._result = result
+        self.result = result
         self._facts = GraphFacts(**result.facts)
 
     def __repr__(self) -> str:
@@ -32,24 +32,24 @@ class Graph:
     @property
     def ids(self) -> np.ndarray:
         """The user's id of each row; for a group, that of its first node."""
-        ids = self._result.cold("ids").load()
+        ids = self.result.cold("ids").load()
         return ids[np.unique(self.groups, return_index=True)[1]] if self._facts.members else ids
 
     @property
     def groups(self) -> np.ndarray:
         """The row of each node that was ingested."""
         if self._facts.members:
-            return self._result.cold("groups").load().astype(np.int64)
+            return self.result.cold("groups").load().astype(np.int64)
         return np.arange(self._facts.nodes)
 
     @property
     def feature_names(self) -> list[str] | None:
         """The name of each column of `features`, if they came from named columns of a table."""
-        return self._result.cold("feature_names").load().tolist() if self._result.has("feature_names") else None
+        return self.result.cold("feature_names").load().tolist() if self.result.has("feature_names") else None
 
     def _read_features(self, low: int, high: int) -> np.ndarray:
-        rows = dense_features(self._result).read(low, high)
-        return ProductCodes.stored(self._result).decode(rows) if self._facts.span else rows
+        rows = dense_features(self.result).read(low, high)
+        return ProductCodes.stored(self.result).decode(rows) if self._facts.span else rows
 
     @property
     def features(self) -> Any:
@@ -59,7 +59,7 @@ class Graph:
 
         if not self._facts.features:
             return None
-        stored = dense_features(self._result)
+        stored = dense_features(self.result)
         dtype = np.float32 if self._facts.span else stored.dtype
         width, read = self._facts.features, dask.delayed(self._read_features)
         spans = ranges(0, len(stored), max(1, CHUNK_BYTES // (4 * width)))
@@ -67,7 +67,7 @@ class Graph:
         return dask.array.concatenate(blocks)
 
     def _edges(self) -> CsrBlock:
-        edges = Adjacency.stored(self._result)
+        edges = Adjacency.stored(self.result)
         return edges.read(edges.span(0, edges.nodes))
 
     def to_scipy(self) -> Any:
@@ -92,12 +92,12 @@ class Graph:
         if self._facts.weighted:
             arrays["edge_weight"] = weights
         if self._facts.edge_features:
-            arrays["edge_attr"] = self._result.raw("edge_features").read()
+            arrays["edge_attr"] = self.result.raw("edge_features").read()
         if self._facts.relations:
-            arrays["edge_type"] = self._result.raw("edge_types").read().astype(np.int64)
+            arrays["edge_type"] = self.result.raw("edge_types").read().astype(np.int64)
         if self._facts.members:
             arrays["group"] = self.groups
-        arrays |= NodeValues(self._result, math.inf).of(slice(None))
+        arrays |= NodeValues(self.result, math.inf).of(slice(None))
         return Data(num_nodes=self._facts.nodes, **{name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def neighbor_loader(
@@ -117,4 +117,4 @@ class Graph:
         from outcrop.stages.base.neighbor_loader import NeighborLoader
 
         keys = {"replace": replace, "weighted": weighted, "seed": seed}
-        return NeighborLoader(self._result, num_neighbors, input_nodes, batch_size, shuffle, drop_last, buffers, **keys)
+        return NeighborLoader(self.result, num_neighbors, input_nodes, batch_size, shuffle, drop_last, buffers, **keys)

@@ -66,6 +66,7 @@ class Tiles:
     """One direction of a graph. The bits and ranks are in memory; the rest streams unless it is kept."""
 
     def __init__(self, result: Result, side: str, weighted: bool, block_rows: int) -> None:
+        self._result, self._side = result, side
         bounds = result.cold("bounds").load()
         self.nodes, parts = int(bounds[-1]), len(bounds) - 1
         directory, bits, rank = (result.raw(f"{side}_{name}").read() for name in ("tiles", "bits", "rank"))
@@ -78,6 +79,10 @@ class Tiles:
         self.index = Index(bounds, directories, bits, rank, ceil_div(self.nodes, self.bands), *widths)
         self._kept: list[Buffer] | None = None
         self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
+
+    def edge_array(self, name: str) -> DiskArray:
+        """Return `edge_features` or `edge_types`, whose rows lie as the edges do in `columns`."""
+        return self._result.raw(f"{self._side}_{name}")
 
     def keep(self, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
         self._kept = [read_whole(array, allocate, transfers) for array in self.arrays]

@@ -163,6 +163,9 @@ class Device(Protocol):
     def place(self, tensor: Tensor) -> Tensor:
         """Return a tensor as the device's products take it. The two may be the same memory."""
 
+    def buffer(self, tensor: Tensor) -> Buffer:
+        """Return a tensor of the device's as its kernels take it, in the same memory."""
+
     def block(self, buffer: Buffer, rows: int, width: int) -> Tensor:
         """Return a float32 block that lives in `buffer`."""
 
@@ -183,6 +186,12 @@ class Device(Protocol):
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         """out is or gains source · weight."""
+
+    def take_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        """Return source[places]. The source may be some columns of a block."""
+
+    def add_rows(self, out: Tensor, places: Tensor, rows: Tensor) -> None:
+        """out[places[i]] += rows[i], where places may repeat."""
 
     def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
         """For each column of out, multiply and sum the next `channels` of two blocks; of `left` from column `first` on.

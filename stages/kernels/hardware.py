@@ -20,6 +20,7 @@ class Traits:
     parallel_rows: int  # smaller blocks are mostly Python, which threads cannot share
     most_strip: int
     most_heap: int  # for a user's layer to allocate from
+    most_chunk: int  # of that, for one call of it
     disk_byte_seconds: float
     transfer_seconds: float
     block_seconds: float  # Python's work on a block, and the launches for it
@@ -31,12 +32,13 @@ class Traits:
     density_growth: float = 1.0  # plans leave room for this many times the non-zeros that a new model has
 
 
-CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
+CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 32 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
 GPU = Traits(
     most_rows=1 << 18,
     parallel_rows=512,
     most_strip=128 * MIB,
     most_heap=4096 * MIB,
+    most_chunk=4096 * MIB,
     disk_byte_seconds=5e-10,
     transfer_seconds=3e-5,
     block_seconds=2.5e-4,

@@ -12,7 +12,7 @@ from outcrop.stages.runtime.planner.estimate import estimate_session
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.op import Aggregate, Norm
 from outcrop.stages.runtime.program.program import ALL, Program
-from outcrop.stages.runtime.program.row_ops import Output
+from outcrop.stages.runtime.program.row_ops import Add, Output
 from outcrop.stages.runtime.program.workload import Workload
 
 SPOOL_BYTES = 256 * KIB
@@ -23,7 +23,7 @@ def _program(normalize: str, count: int, base: GraphFacts) -> Program:
     """Return some hops along one graph."""
     program, features, width = Program("propagate", None), FeatureSource(base), base.features
     norm: Norm = "gcn" if normalize == "gcn" else "mean" if normalize == "mean" else "sum"
-    name = features.staged(program, features.stored(program), ALL)
+    name = program.add(Add((features.stored(program),), "staged"), ALL, width)  # an aggregation needs slabs
     for hop in range(1, count + 1):
         name = program.add(Aggregate((name,), f"hop {hop}", norm, layer=str(hop), weighted=norm != "mean"), ALL, width)
     program.results = (program.add(Output((name,), "propagated"), ALL, width),)

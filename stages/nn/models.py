@@ -9,6 +9,7 @@ from outcrop.pipeline.stage import Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.named import NamedModel
 from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.runtime.program.features import feature_source
 
@@ -18,36 +19,32 @@ def make_model(
     graph: GraphFacts,
     classes: int,
     seed: int,
-    repeated: bool,
+    training: bool,
     *,
     task: Task = "multiclass",
     embeddings: bool = False,
+    own_loss: bool = False,
 ) -> Model:
-    """`repeated` says that it runs many times, so that work on the features alone is worth keeping.
+    """`training` says that it runs many times, and in both modes.
 
     With `embeddings`, the last layer's input is wanted too.
+    With `own_loss`, training takes the model's output as it is.
     """
     source = feature_source(graph)
-    if not (features := source.dense() if keys.path or keys.aggr == "max" else source):
+    if source.coded and (keys.path or keys.aggr == "max"):
         raise InputError(
             f"{keys.path or 'sage with `aggr: max`'} cannot run on a compressed graph, since it would need all the "
             "features decoded. Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
         )
     if keys.path:
-        if not graph.features:
-            raise InputError("the graph has no features. Give `features` to the stage that makes it.")
         if not find_spec("torch_geometric"):
             raise InputError("a model's `class` needs PyG, which is not installed. Run `pip install torch_geometric`.")
         # A layer's large temporaries are mapped afresh each time. torch reads this once, when it loads.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.nn.traced.traced_model import TracedModel
 
-        return TracedModel(keys, graph.features, classes, seed, task, graph.weighted, embeddings)
-    from outcrop.stages.nn.named.named_model import NamedModel
-
-    if embeddings and keys.layers == 1:  # the features themselves are handed out, as rows
-        features = features.dense() or features
-    return NamedModel(keys, features, classes, seed, repeated)
+        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss)
+    return NamedModel(keys, source, classes, seed, training, embeddings)
 
 
 def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:

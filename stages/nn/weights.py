@@ -49,6 +49,7 @@ def load_weights(model: Model, path: Path) -> Weights:
             )
         if not state[name].isfinite().all():
             raise InputError(f"{path}: {name!r} holds a NaN or an infinity. Start from other weights.")
+    model.check_state(state, str(path))
     return {name: state[name].detach().to(like[name].dtype, copy=True).contiguous() for name in like}
 
 

@@ -1,6 +1,6 @@
 """Run the programs of a plan: give each activation its storage, and each scan to the schedule that its op names."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 
 import numpy as np
@@ -53,16 +53,18 @@ class Executor:
     def _open_constants(self, pool: Pool, result: Result, inputs: NodeInputs) -> None:
         device, plan, everyone = self._device, self._plan, self.graph.subsets[None, ALL]
         transfers, sides = device.transfers, set(self.graph.tiles.values())
-        features = open_features(result, inputs.features, everyone, device)
+        activations = {name: each for own in plan.programs.values() for name, each in own.program.activations.items()}
+        self._constants: dict[str, Stored] = {}
+        arrays = {TILES: [array for tiles in sides for array in tiles.arrays]}
+        if FEATURES in activations:
+            self._constants[FEATURES] = features = open_features(result, inputs.features, everyone, device)
+            arrays[FEATURES] = features.arrays
         for tiles in sides if TILES in plan.constants else ():
             tiles.keep(device.allocate, transfers)
-        arrays = {TILES: [array for tiles in sides for array in tiles.arrays], FEATURES: features.arrays}
         cached = [array for name in arrays if name in plan.cached for array in arrays[name]]
         transfers.use_host(pool, cached, plan.cached[SPILLS])
-        self._constants: dict[str, Stored] = {FEATURES: features}
         if inputs.targets is not None:
             self._constants[TARGETS] = Streamed(inputs.targets, everyone, transfers)
-        activations = {name: each for own in plan.programs.values() for name, each in own.program.activations.items()}
         for name, each in ((name, each) for name, each in activations.items() if each.constant):
             if name in plan.constants and not each.width:
                 self._constants[name].keep()
@@ -87,7 +89,8 @@ class Executor:
         workspace = {"source": 0}, round_up(4 * source.subset.most_rows * source.width)
         graph.scan(Pass(graph.vectors, program, Run({}), source.subset, 0, workspace, None, [op], loads, stores))
 
-    def run(self, name: str, run: Run, receivers: Mapping[str, Receiver]) -> None:
+    def run(self, name: str, run: Run, receivers: Mapping[str, Receiver]) -> Generator[None]:
+        """Yield at the program's pause, if it has one. Closing the generator there frees what it has stored."""
         graph, compiled, layout = self.graph, self._plan.programs[name], self._plan.layouts[name]
         space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
         program, stored = compiled.program, dict(self._constants)
@@ -95,10 +98,16 @@ class Executor:
         if program.runs > 1 and self._row_lists:
             self._device.keep_row_lists(self._row_lists)
             self._row_lists = 0
-        for op, _ in program.ops:
-            for total, shape in op.sums().items():
-                run.sums[total] = next(iter(run.weights.values())).new_zeros(shape, dtype=torch.float64)
+        for total, shape in {total: shape for op, _ in program.ops for total, shape in op.sums().items()}.items():
+            run.sums[total] = self._device.block(self._shared, 0, 1).new_zeros(shape, dtype=torch.float64)
         for scan, workspace in zip(compiled.scans, self._workspaces[name], strict=True):
+            if scan.after_pause:
+                try:
+                    yield
+                except GeneratorExit:
+                    for output in stored.keys() - self._constants.keys():
+                        stored[output].release()
+                    raise
             for output in scan.stores:
                 if output not in stored:
                     stored[output] = self._new_storage(compiled, output, space, receivers)

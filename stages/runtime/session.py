@@ -5,7 +5,7 @@ with Session.of(context) as session:
     session.run(program.name, Run(weights), receivers)
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -25,7 +25,7 @@ from outcrop.stages.runtime.planner.search import choose_planner
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.workload import Weights, Workload
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.nodes import NodeInputs, in_degrees
+from outcrop.stages.runtime.scan.nodes import NodeInputs, degrees
 
 
 class Session(Pool):
@@ -61,19 +61,24 @@ class Session(Pool):
         self._plan = replace(planner, row_count=graph.nodes.row_count).place()
         self.reserve(self._plan.heap_on_host)
         self._workload, self._executor = workload, Executor(self, self._graph, graph, self._plan, inputs)
+        self._fixed = self.place_weights(workload.fixed)
         self.on_gpu, self.meters = blocking.on_gpu, graph.meters
 
     def _room_for_hub(self, workload: Workload) -> tuple[int, str]:
-        """A chunk has all of a node's in-edges at once. That may pass `buffers`, so it counts against `memory`.
+        """A chunk has all of a node's edges at once. That may pass `buffers`, so it counts against `memory`.
 
         Return the bytes, and what a refusal adds about them.
         """
         ops = [(op, op.memory(each.width).chunk) for each in workload.choices[-1] for op in each.edge_ops]
-        if not (costs := [(chunk.hub_edge, op.layer) for op, chunk in ops if chunk]):
+        costs = [(op.transposed, chunk.hub_edge, op.layer) for op, chunk in ops if chunk]
+        most = {side: int(degrees(self._graph, side).max()) for side in {side for side, *_ in costs}}
+        size, side, layer = max(
+            (((most[side] + 1) * each, side, name) for side, each, name in costs), default=(0, 0, "")
+        )
+        if not size:
             return 0, ""
-        degree, (each_edge, layer) = int(in_degrees(self._graph).max()), max(costs)
-        size = (degree + 1) * each_edge
-        return size, f" Layer {layer} takes {format_bytes(size)} of that for one node with {degree:,} in-edges."
+        edges = f"{most[bool(side)]:,} {'out' if side else 'in'}-edges"
+        return size, f" Layer {layer} takes {format_bytes(size)} of that for one node with {edges}."
 
     def describe(self) -> str:
         return describe(self._plan)
@@ -91,10 +96,19 @@ class Session(Pool):
 
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver] | None = None) -> Run:
         """Run a program once. Each of its results goes to its receiver, block by block, and its sums into `run`."""
-        if self._workload.bind:
-            self._workload.bind(run.weights, self._plan.programs[name].program.training, self.device)
-        self._executor.run(name, run, receivers or {})
+        for _ in self.start(name, run, receivers):
+            pass
         return run
+
+    def start(self, name: str, run: Run, receivers: Mapping[str, Receiver] | None = None) -> Generator[None]:
+        """Return a generator that runs a program, and yields at its pause. Finish or close it before another run."""
+        run.weights = run.weights | self._fixed
+        return self._executor.run(name, run, receivers or {})
+
+    def update(self, name: str, weights: Weights, run: Run) -> None:
+        """Change the weights that follow a program's sums, such as a batch norm's running statistics."""
+        for update in self._plan.programs[name].program.updates:
+            update(weights, run.sums)
 
     def result_rows(self, name: str) -> Iterator[np.ndarray]:
         """Yield the ingest row of each row of a program's results, in the order in which its receivers get them."""

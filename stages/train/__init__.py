@@ -165,7 +165,8 @@ class Train(Stage):
         return Objective(self.task, metric, bool(self.class_weight), graph, self.loss is not None)
 
     def build(self, graph: GraphFacts) -> Model:
-        return make_model(self.model, graph, self.objective(graph).outputs, self.seed, True, task=self.task)
+        classes = self.objective(graph).outputs
+        return make_model(self.model, graph, classes, self.seed, True, task=self.task, own_loss=bool(self.loss))
 
     def libraries(self, resources: Resources) -> set[str]:
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}

@@ -42,7 +42,7 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     source = context.inputs["input"]
     graph = GraphFacts(**source.facts)
     objective = stage.objective(graph)
-    if not graph.features:
+    if not (graph.features or stage.model.path):
         raise InputError("the graph has no features. Give `features` to ingest; `{random: 64}` will do.")
     objective.check()
     check_supervision(stage, source)

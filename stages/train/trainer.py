@@ -75,7 +75,7 @@ class Trainer:
             "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.merged)
         )
         optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
-        self.model.update_statistics(state.weights, run.sums)
+        self.session.update("train", state.weights, run)
         advice = " Check too that `loss` and its gradient are finite for any output." if stage.loss else ""
         state.losses.append(_finite(float(run.total), "the loss", epoch, advice))  # on a GPU, the epoch's one wait
         state.costs.append({name: after - before[name] for name, after in self._meters().items()})

@@ -48,6 +48,12 @@ def _multiply(x: SparseRows, nodes: np.ndarray, dropout: Dropout, source: Tensor
     multiply_features(*_entries(x), nodes, dropout.rate, dropout.key, dropout.names, *rows, back)
 
 
+def _from_first_row(columns: Tensor) -> np.ndarray:
+    """Return the values of a block, from the first that some columns of it have to the last."""
+    assert columns.stride(1) == 1 or columns.shape[1] == 1
+    return columns.as_strided([(len(columns) - 1) * columns.stride(0) + columns.shape[1]], [1]).numpy()
+
+
 def start_thread() -> None:
     """Prepare the calling thread to compute."""
     torch.set_num_threads(1)
@@ -70,6 +76,9 @@ class CpuKernels:
 
     def place(self, tensor: Tensor) -> Tensor:
         return tensor
+
+    def buffer(self, tensor: Tensor) -> np.ndarray:
+        return tensor.numpy()
 
     def keep_row_lists(self, room: int) -> None:
         """A CPU finds them in less time than it would take to fetch them."""
@@ -113,6 +122,18 @@ class CpuKernels:
             )
         else:
             out.addmm_(source, weight, beta=int(add))
+
+    def take_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        if source.is_contiguous():  # torch then copies whole rows, on all its threads
+            return source.index_select(0, places)
+        out = source.new_empty(len(places), source.shape[1])
+        elementwise.take_rows(_from_first_row(source), source.stride(0), places.contiguous().numpy(), out.numpy())
+        return out
+
+    def add_rows(self, out: Tensor, places: Tensor, rows: Tensor) -> None:
+        if len(places):
+            given = places.contiguous().numpy(), rows.contiguous().numpy()
+            elementwise.add_rows(_from_first_row(out), out.stride(0), *given)
 
     def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
         elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())

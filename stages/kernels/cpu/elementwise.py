@@ -1,4 +1,4 @@
-"""Row-wise kernels: bias, ReLU and dropout in one vectorised pass, their gradient, and dot products by head."""
+"""Row-wise kernels: bias, ReLU and dropout in one vectorised pass, their gradient, dot products, and moving rows."""
 
 import numpy as np
 from numba import boolean, float32, float64, int32, int64
@@ -43,3 +43,19 @@ def dot_by_head(left: np.ndarray, first: int, right: np.ndarray, channels: int, 
             for column in range(head * channels, (head + 1) * channels):
                 total += left[row, np.uintp(first + column)] * right[other, np.uintp(column)]
             out[row, head] = total
+
+
+@kernel(given(float32), int64, given(int64), float32[:, ::1])
+def take_rows(source: np.ndarray, stride: int, places: np.ndarray, out: np.ndarray) -> None:
+    for row in range(len(places)):
+        first = places[row] * stride
+        for column in range(out.shape[1]):
+            out[row, column] = source[np.uintp(first + column)]
+
+
+@kernel(float32[::1], int64, given(int64), given(float32, 2))
+def add_rows(out: np.ndarray, stride: int, places: np.ndarray, rows: np.ndarray) -> None:
+    for row in range(len(places)):
+        first = places[row] * stride
+        for column in range(rows.shape[1]):
+            out[np.uintp(first + column)] += rows[row, column]

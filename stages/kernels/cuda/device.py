@@ -89,6 +89,12 @@ class Cuda(Launcher):
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         out.addmm_(source, weight, beta=int(add))
 
+    def take_rows(self, source: Tensor, places: Tensor) -> Tensor:
+        return source.index_select(0, places)
+
+    def add_rows(self, out: Tensor, places: Tensor, rows: Tensor) -> None:
+        out.index_add_(0, places, rows)
+
     def dot_by_head(self, left: Tensor, first: int, right: Tensor, channels: int, out: Tensor) -> None:
         arguments = left.data_ptr() + 4 * first, left.shape[1], right, right.shape[1] * (len(right) > 1), channels
         self.launch("dot_by_head", len(out) * WARP, *arguments, *out.shape, out.data_ptr(), out.stride(0))

@@ -75,6 +75,9 @@ class Launcher:
     def get(self, buffer: Tensor) -> np.ndarray:
         return buffer.cpu().numpy()
 
+    def buffer(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def place(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.dtype, *tensor.shape).copy_(tensor)
 

@@ -1,21 +1,28 @@
-"""What the trainer asks of a model, named or a user's own."""
+"""A model, named or a user's own: its steps in each mode, and the programs' passes that are built from them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import TYPE_CHECKING
 
-from outcrop.pipeline.stage import Facts
-from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.lowering import batch_norm
+from outcrop.stages.nn.lowering.attention import Attended
+from outcrop.stages.nn.lowering.builder import Builder
+from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Flow, Ways
+from outcrop.stages.nn.lowering.row_steps import Table
+from outcrop.stages.nn.lowering.step import name_of
+from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import Program
-from outcrop.stages.runtime.program.workload import Workload
+from outcrop.stages.runtime.program.workload import Weights, Workload
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from outcrop.pipeline.stage import Facts
+    from outcrop.stages.nn.core.model_keys import ModelKeys
 
-    from outcrop.stages.kernels.device import Device
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,65 @@ class Forward:
     backward: Callable[[str], object]  # adds the backward pass, given the gradient of the logits
 
 
+def add_forward(flow: Flow, program: Program, trained: Set[str], recompute: bool = False) -> Forward:
+    flow = flow.ways[-1 if recompute else 0]
+    program.updates.append(partial(_update_buffers, flow))
+    builder = Builder(program, flow.features, flow.kept, trained if program.training else frozenset(), recompute)
+    builder.forward(flow.outputs.values())
+    names = {name: builder.rows(step) for name, step in flow.outputs.items()}
+    return Forward(
+        names.get(EMBEDDING, ""), names[LOGITS], lambda gradient: builder.backward({flow.outputs[LOGITS]: gradient})
+    )
+
+
+def _all(flows: Iterable[Flow]) -> list[Flow]:
+    return [way for flow in flows for way in flow.ways]
+
+
+def setup_programs(flows: Sequence[Flow]) -> list[Program]:
+    """Return the program that computes what every run would otherwise compute again, if there is such."""
+    if not (kept := dict.fromkeys(step for flow in _all(flows) for step in flow.kept)):
+        return []
+    Builder(program := Program("setup", None), flows[0].features, kept, setting_up=True).forward(kept)
+    return [program]
+
+
+def lower(modes: Sequence[Ways], features: FeatureSource, repeated: bool) -> list[Flow]:
+    """Return a flow for each mode. Sparse features stay so if only products read them.
+
+    Nothing is kept unless the first mode, which runs most, keeps something.
+    """
+    flows = [first := Flow.of(modes[0], features, repeated)]
+    flows += [Flow.of(each, features, repeated and bool(first.kept)) for each in modes[1:]]
+    weights = {flow.feature_weights for flow in _all(flows)}
+    if features.by_column and (None in weights or len(weights) > 1):
+        return lower(modes, features.dense(), repeated)
+    return flows
+
+
+def workload_of(
+    flows: Sequence[Flow], choices: Sequence[Sequence[Program]], shapes: Shapes, fixed: Weights
+) -> Workload:
+    steps = [step for flow in _all(flows) for step in flow.steps]
+    by_column = frozenset(name for flow in flows if flow.features.by_column for name in flow.feature_weights or ())
+    dense = {name for step in steps if not isinstance(step, Table) for name in step.weights} - by_column
+    by_autograd = {name for step in steps if step.by_autograd for name in step.weights}
+    return Workload(choices, shapes, by_column, frozenset(shapes.keys() - dense), frozenset(by_autograd), fixed)
+
+
+def may_recompute(flows: Iterable[Flow]) -> bool:
+    return any(flow.lean or isinstance(step, Attended) for flow in flows for step in flow.steps)
+
+
+def _update_buffers(flow: Flow, weights: Weights, sums: Weights) -> None:
+    """Move the batch norms' running statistics, and any other buffer that the model changes, after a run."""
+    for step in flow.steps:
+        if step.updates:
+            weights[step.updates].copy_(sums[name_of(step)][-1].view(weights[step.updates].shape))
+    for each in flow.statistics:
+        batch_norm.update_running(weights, each.prefix, sums[each.moments], each.momentum)
+
+
 class Habit(Enum):
     """A feature of a user's model that revision 0 of `train` did not follow. See `nn.revisions`."""
 
@@ -36,55 +102,60 @@ class Habit(Enum):
 
 
 class Model:
-    shapes: dict[str, tuple[int, ...]]  # of the weights that are trained
-    by_column: frozenset[str] = frozenset()  # the weights that meet sparse features
-    autograd = False  # torch finds its gradients
-    may_recompute = False  # `forward` heeds `recompute`
+    """The model of a recipe."""
+
     habits: frozenset[Habit] = frozenset()
     knows_its_weights = False  # it can tell which of them belong to a feature or an output
 
     def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int) -> None:
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
+        self.fixed: Weights = {}  # tensors that it reads, and that are no part of its state
+
+    def _lower(self, modes: Mapping[bool, Ways], source: FeatureSource, repeated: bool, shapes: Shapes) -> None:
+        """`modes` has the steps for training or not, and `shapes` the weights that may be trained."""
+        self.flows = dict(zip(modes, lower(list(modes.values()), source, repeated), strict=True))
+        used = self.flows[max(modes)].trained_weights(shapes.keys())
+        self.shapes = {name: shape for name, shape in shapes.items() if name in used}
 
     def facts(self) -> Facts:
         return {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
 
     def workload(self, *choices: Sequence[Program]) -> Workload:
-        return Workload(choices, self.shapes, self.by_column, self.autograd, self.bind)
+        return workload_of(list(self.flows.values()), choices, self.shapes, self.fixed)
+
+    @property
+    def may_recompute(self) -> bool:
+        """Tell whether `forward` heeds `recompute`."""
+        return may_recompute(self.flows.values())
+
+    def setup(self) -> list[Program]:
+        return setup_programs(list(self.flows.values()))
+
+    def forward(self, program: Program, recompute: bool = False) -> Forward:
+        """With `recompute`, backward recomputes what it can in place of storing it."""
+        return add_forward(self.flows[program.training], program, self.shapes.keys(), recompute)
 
     def check(self) -> None:
         """Refuse a model that does not fit the task's outputs, which a plan may not know yet."""
 
-    def initial(self) -> dict[str, Tensor]:
+    def initial(self) -> Weights:
         """Return the weights, trained or not, as drawn from the seed."""
         raise NotImplementedError
+
+    def check_state(self, weights: Weights, source: str) -> None:
+        """Refuse weights that the model cannot run with."""
 
     def aliases(self) -> dict[str, str]:
         """Map each key of the state dict that repeats a weight to that weight's name."""
         return {}
 
-    def reorder_features(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+    def reorder_features(self, weights: Weights, order: Sequence[int]) -> None:
         """Prepare for a graph whose column j is the one that the weights have at `order[j]`.
 
         A model that `knows_its_weights` changes them. Any other reorders the features as it reads them.
         """
         raise NotImplementedError
 
-    def reorder_outputs(self, weights: dict[str, Tensor], order: Sequence[int]) -> None:
+    def reorder_outputs(self, weights: Weights, order: Sequence[int]) -> None:
         """Make output j the one that was at `order[j]`, in a model that `knows_its_weights`."""
-        raise NotImplementedError
-
-    def bind(self, weights: dict[str, Tensor], training: bool, device: Device) -> None:
-        """Prepare to run a program with these weights."""
-
-    def setup(self) -> list[Program]:
-        """Return the programs that compute what every run would otherwise compute again."""
-        return []
-
-    def forward(self, program: Program, recompute: bool = False) -> Forward:
-        """With `recompute`, backward recomputes what it can in place of storing it."""
-        raise NotImplementedError
-
-    def update_statistics(self, weights: dict[str, Tensor], sums: dict[str, Tensor]) -> None:
-        """Move the batch norms' running statistics, after a training run."""
         raise NotImplementedError

@@ -43,7 +43,7 @@ class CountCorrect(Op):
 class Loss(Op):
     """From (logits, TARGETS), total the mean loss over the target nodes; the output is its gradient.
 
-    The loss is the task's own, or else `user_loss`, which holds any callable.
+    The loss is the task's own, or else `user_loss`, which holds any callable. That alone may go without an output.
     """
 
     objective: Objective
@@ -52,27 +52,26 @@ class Loss(Op):
     exact = True
 
     def memory(self, width: Widths) -> Memory:
-        usual = USUAL_USER_TEMPORARIES * self.objective.outputs * self.objective.has_user_loss
-        measured = self.user_loss.temporaries if self.user_loss else 0
-        return Memory(5 * self.objective.outputs + 3 * BITS + max(usual, measured))
+        outputs = max(width(self.inputs[0]), self.objective.outputs)
+        usual = USUAL_USER_TEMPORARIES * outputs * self.objective.has_user_loss
+        return Memory(5 * outputs + 3 * BITS + max(usual, self.user_loss.temporaries if self.user_loss else 0))
 
     def run(self, block: Block) -> None:
-        self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block[self.output])
+        self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block.get(self.output))
 
-    def _add_terms(self, block: Block, logits: Tensor, targets: Tensor, gradient: Tensor) -> None:
+    def _add_terms(self, block: Block, logits: Tensor, targets: Tensor, gradient: Tensor | None) -> None:
         import torch
 
         truth, nodes = self.objective.expand(targets), len(block.merged.groups) if block.merged else block.target_count
         if self.user_loss:
-            labels = truth[:, 0] if self.objective.task == "multiclass" else truth
-            losses, found = self.user_loss.differentiate(logits, labels)
-            scale = 1 / nodes
-            gradient.copy_(found)
+            labels, scale = truth[:, 0] if self.objective.task == "multiclass" else truth, 1 / nodes
+            losses, *found = self.user_loss.evaluate(logits, labels, gradient is not None)
+            if gradient is not None:
+                gradient.copy_(found[0]).mul_(scale)
         else:
-            assert not self.objective.has_user_loss, "only a plan goes without the function"
+            assert gradient is not None and not self.objective.has_user_loss, "only a plan goes without the function"
             losses = self._task_losses(logits, truth, block.class_weights, gradient)
-            scale = 1 / (nodes * losses.shape[1])
-        gradient.mul_(scale)
+            gradient.mul_(scale := 1 / (nodes * losses.shape[1]))
         block.totals.append(losses.sum(dtype=torch.float64).mul_(scale))
 
     def _task_losses(self, logits: Tensor, truth: Tensor, weights: Tensor | None, gradient: Tensor) -> Tensor:

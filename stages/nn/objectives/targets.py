@@ -68,7 +68,8 @@ def class_values(graph: Result, objective: Objective) -> np.ndarray:
 
 def _classes(graph: Result, objective: Objective, folder: Path, room: int) -> DiskArray:
     by_position = graph.cold("labels").load()[graph.cold("order").load()]
-    return spill(folder, class_values(graph, objective)[by_position, None], room // 2)
+    values = np.append(class_values(graph, objective), np.float32(-1))  # which a node with no label gets
+    return spill(folder, values[by_position, None], room // 2)
 
 
 def _as_words(bits: np.ndarray) -> np.ndarray:

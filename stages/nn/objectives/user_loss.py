@@ -1,18 +1,16 @@
 """Call a user's loss function on a block of rows, and get its gradient from autograd."""
 
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from outcrop.pipeline.base.errors import InputError, OutcropError
+from outcrop.stages.nn.core.refusal import failing_line
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]  # (outputs, labels) -> one value for each row
-_NOT_THE_USERS = Path(torch.__file__).parent, Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -21,13 +19,16 @@ class UserLoss:
 
     function: LossFunction
     name: str  # in messages
-    temporaries: int = 0  # float32 values that `differentiate` allocates for each row
+    temporaries: int = 0  # float32 values that `evaluate` allocates for each row
 
     def refusal(self, cause: str, advice: str) -> InputError:
         return InputError(f"the loss {self.name} {cause}. {advice}")
 
-    def differentiate(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return v = function(outputs, labels), of shape (rows,), and ∂ Σv / ∂ outputs, of shape (rows, outputs)."""
+    def evaluate(self, outputs: Tensor, labels: Tensor, differentiated: bool = True) -> tuple[Tensor, ...]:
+        """Return v = function(outputs, labels), of shape (rows,), and if asked ∂ Σv / ∂ outputs."""
+        if not differentiated:
+            with self._blaming(outputs, labels), torch.no_grad():
+                return (self._by_row(self.function(outputs.clone(), labels.clone()), len(outputs)),)
         # On a GPU, autograd would otherwise work on a thread of its own, and so off the run's stream.
         with self._blaming(outputs, labels), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             leaf = outputs.detach().requires_grad_()
@@ -83,23 +84,15 @@ class UserLoss:
             raise
         except Exception as error:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}".rstrip(".")
+            at = f" at {line}" if (line := failing_line(error)) else ""
             advice = (
                 f"It is called as `fn(outputs, labels)`, here with {_described(outputs)} and {_described(labels)}. "
                 "Make it work on any number of rows."
             )
             if "device" in cause:
                 advice = "It runs on the CPU as well as the GPU. Move its constants by `.to(outputs.device)`."
-            raise self.refusal(f"failed{_line_of(error)} ({cause})", advice) from error
+            raise self.refusal(f"failed{at} ({cause})", advice) from error
 
 
 def _described(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(tensor.shape)}"
-
-
-def _line_of(error: Exception) -> str:
-    """Name the innermost line of the user's that led to an error, if there is one."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        file = Path(frame.filename)
-        if file.name != "contextlib.py" and not any(map(file.is_relative_to, _NOT_THE_USERS)):
-            return f" at {file.name}, line {frame.lineno}"
-    return ""

@@ -1,1 +1,1 @@
-"""A user's own PyG model: traced, cut at its layers, and checked against the whole."""
+"""A user's own PyG model: traced, checked against the whole, and cut into steps."""

@@ -24,6 +24,7 @@ from outcrop.stages.runtime.program.program import ALL, FEATURES
 from outcrop.stages.runtime.program.scans import Compiled
 
 SPILLS = "spills"
+MOST_COMBINED = 4  # of the largest constants, every set is tried; the others are kept smallest first
 
 
 Rank = tuple[bool, float]  # whether halos' gradients are written, and the time of all runs
@@ -114,11 +115,13 @@ class Planner:
         blocking, graph, hardware = self.blocking, self.graph, self.hardware
         if not self._chunks:
             return 0, 0
-        useful = max(2 * (graph.nodes * (chunk.node + 192) + graph.edges * chunk.edge) for chunk in self._chunks)
+        useful = max(
+            2 * (graph.nodes * (each.node + 192 + 64 * each.padded) + graph.edges * each.edge) for each in self._chunks
+        )
         heap = min(useful, hardware.traits.most_heap, self._room // 3, self._room - blocking.least_arena)
         if not hardware.gpu:
             return (max(blocking.least_heap, heap),) * 2
-        share = 1 / 4 + max(INDEX_BYTES / min(chunk.node, chunk.edge) for chunk in self._chunks) * 3 / 4
+        share = 1 / 4 + max(max(INDEX_BYTES / each.node, each.host_edge / each.edge) for each in self._chunks) * 3 / 4
         heap = max(blocking.least_heap, min(heap, int((hardware.buffers - blocking.host) / 2 / share)))
         return heap, int(heap * share)
 
@@ -128,14 +131,16 @@ class Planner:
         return plan if plan and not any(each.moves for each in plan.layouts.values()) else None
 
     def place(self) -> Plan:
-        """Keep everything if it fits. Otherwise try every set of constants, and for each program its `_keepable` sets.
+        """Keep everything if it fits. Otherwise try sets of constants, and for each program its `_keepable` sets.
 
         What is tried does not depend on the room, so more room never leads to a slower plan.
         """
         if everything := self.everything():
             return everything
-        names = list(self._constants)
-        sets = (frozenset(some) for count in range(len(names) + 1) for some in combinations(names, count))
+        names = sorted(self._constants, key=self._constants.__getitem__)
+        small, large = names[:-MOST_COMBINED], names[-MOST_COMBINED:]
+        sets = [frozenset([*small, *some]) for count in range(len(large) + 1) for some in combinations(large, count)]
+        sets += [frozenset(small[:count]) for count in range(len(small))]
         trials = [trial for constants in sets if (trial := self._try(constants, self._keepable))]
         assert trials, "the budget was checked against the least arena"
         return min(trials, key=self._rank)
@@ -220,7 +225,7 @@ class Planner:
                 scratch,
             ),
         ):
-            if name not in kept and size + spared <= room:
+            if name in self._constants and name not in kept and size + spared <= room:
                 cached[name] = size
                 room -= size
         return cached | {SPILLS: min(round_up(2 * scratch), room // PAGE * PAGE)}

@@ -3,20 +3,20 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.planner.block_sizes import blockings, leanest_blocking
 from outcrop.stages.runtime.planner.placement import WORST, Planner, Rank
-from outcrop.stages.runtime.program.program import LISTED
 from outcrop.stages.runtime.program.scans import Compiled, compile_program
 from outcrop.stages.runtime.program.workload import Workload
 
 MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
 
 
-def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
+def guess_row_count(programs: Sequence[Compiled], graph: GraphFacts, split: str | None, hops: int) -> int:
     """Suppose that no two neighbourhoods overlap, which counts too many."""
-    count = getattr(graph, split) if split and split != LISTED else graph.nodes
+    known = (each.program.target_count for each in programs if each.program.target == split)
+    count: float = max(known, default=0) or (getattr(graph, split) if split in SPLITS else graph.nodes)
     for _ in range(hops):
         count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
     return int(count)
@@ -24,7 +24,7 @@ def guess_row_count(graph: GraphFacts, split: str | None, hops: int) -> int:
 
 def _planners(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:
     """Yield one for each blocking that fits, the most generous first."""
-    row_count = cache(partial(guess_row_count, graph))
+    row_count = cache(partial(guess_row_count, programs, graph))
     for option in blockings(programs, graph, hardware):
         if option.fits(hardware):
             yield Planner(programs, graph, hardware, option, row_count)
@@ -53,5 +53,5 @@ def choose_planner(workload: Workload, graph: GraphFacts, hardware: Hardware) ->
         if held and held_rank <= rank:
             return _quickest(_planners(programs, graph, hardware))[1] or held
     return best or Planner(
-        last, graph, hardware, leanest_blocking(last, graph, hardware), partial(guess_row_count, graph)
+        last, graph, hardware, leanest_blocking(last, graph, hardware), partial(guess_row_count, last, graph)
     )

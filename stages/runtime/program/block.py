@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from outcrop.pipeline.memory.transfers import Buffer
@@ -22,6 +21,7 @@ class NodeVectors:
     ingest_rows: Buffer
     labels: Buffer
     codebook: Codebook | None  # where the features are codes
+    edge_count: int
 
 
 @dataclass
@@ -46,12 +46,18 @@ class Run:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Some nodes with all of their in-edges, and then their halo. The arrays are on the host."""
+    """Some nodes with all of their in-edges, or all of their out-edges. The tensors are on the device.
+
+    Its own nodes have the numbers from 0 on. The other ends of their edges have higher ones, with gaps.
+    """
 
     own: int
-    names: np.ndarray  # (nodes,) int32: each one's ingest row
-    edges: np.ndarray  # (2, edges) int64: source and target, as places in `names`
-    weights: np.ndarray | None  # (edges,) float32, for an op that reads them
+    edges: Tensor  # (2, edges) int64: the numbers of the source and the target
+    arrays: dict[str, Tensor]  # a row for each edge: those of `edge_weights` and `Regather.edge_arrays` that are read
+    places: Tensor  # int64: for each number, the node's row in the next three
+    ingest_rows: Tensor  # int32
+    source: Tensor
+    gradients: Tensor  # of `source`, to add to; empty unless the op scatters
 
 
 class Block(dict[str | None, Tensor]):
@@ -70,16 +76,19 @@ class Block(dict[str | None, Tensor]):
         self.device, self.ingest_rows, self.labels = vectors.device, vectors.ingest_rows, vectors.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
         self.codebook, self.merged = vectors.codebook, run.merged
+        self.edge_count = vectors.edge_count
         self.rows: Rows | None = None
-        self.watch: Callable[[Any, Any], None] | None = None  # is shown each value of a traced model, in a probe
         self.sparse: dict[str, SparseRows] = {}
         self.totals: list[float | Tensor] = []  # its terms of `Run.total`
         self._run, self._shares = run, shares
         self._begun: dict[str, Tensor] = {}
-        self._in_turn: list[Callable[[], None]] = []
+        self._in_turn: list[Callable[[], object]] = []
 
     def dropout(self, rate: float, layer: int) -> Dropout:
         return Dropout(rate, self.random_key(layer) if rate else 0, self.ingest_rows)
+
+    def own_ingest_rows(self) -> Tensor:
+        return torch.as_tensor(self.ingest_rows[self.nodes])
 
     def _whole(self, name: str) -> Tensor:
         return (self._run.sums if name in self._run.sums else self._run.gradients)[name]
@@ -102,6 +111,13 @@ class Block(dict[str | None, Tensor]):
         else:
             kept = self.device.block(self.take(4 * rows.numel()), *rows.shape).copy_(rows)
             self._in_turn.append(partial(add, kept, self._whole(name)))
+
+    def in_turn(self, call: Callable[[], object]) -> None:
+        """Make a call after earlier blocks have made theirs. It must not read the block's activations."""
+        if self._shares is None:
+            call()
+        else:
+            self._in_turn.append(call)
 
     def commit(self) -> None:
         for total in self.totals:

@@ -5,15 +5,15 @@ Models and the planner ask a `FeatureSource`, and never which form it is. `scan.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.stages.graph.facts import GraphFacts, code_bytes
-from outcrop.stages.runtime.program.op import Aggregate, Memory, Op, Widths
-from outcrop.stages.runtime.program.program import ALL, FEATURES, Program
-from outcrop.stages.runtime.program.row_ops import Activate, Add, Linear, WeightGradient
+from outcrop.stages.runtime.program.op import Memory, Op, Widths
+from outcrop.stages.runtime.program.program import FEATURES, Program
+from outcrop.stages.runtime.program.row_ops import Linear, WeightGradient
 
 if TYPE_CHECKING:
     from outcrop.stages.runtime.program.block import Block
@@ -27,6 +27,7 @@ class FeatureSource:
 
     compact: ClassVar[bool] = False  # dense rows of all nodes would be far larger, so no program stores such
     by_column: ClassVar[bool] = False  # only products read them, and the weights of those lie by columns
+    coded: ClassVar[bool] = False  # an aggregation decodes each neighbour as it adds it
     arrays: ClassVar[int] = 1  # that hold them in the store
 
     @property
@@ -42,8 +43,8 @@ class FeatureSource:
         """Return the most that reading a block takes, if that can be more than the block itself."""
         return 0
 
-    def dense(self) -> FeatureSource | None:
-        """Return a source for a model that needs every row dense, or None if there can be none."""
+    def dense(self) -> FeatureSource:
+        """Return a source for a model that needs rows, and cannot take a sparse matrix."""
         return self
 
     def stored(self, program: Program) -> str:
@@ -54,16 +55,7 @@ class FeatureSource:
         """Return an activation that a row-wise op can read."""
         return self.stored(program)
 
-    def staged(self, program: Program, rows: str, hops: int, dropout: float = 0.0) -> str:
-        """Pass `rows` through dropout. That also lays them out in slabs, as an aggregation needs them."""
-        return program.add(Activate((rows,), "h0", None, False, dropout, 0), hops, self.width, 1 - dropout)
-
-    def aggregate(self, program: Program, op: Aggregate, constant: bool = False) -> str:
-        """Add `op` for all nodes, with the features as its input."""
-        staged = self.staged(program, self.stored(program), ALL)
-        return program.add(replace(op, inputs=(staged,)), ALL, self.width, constant=constant)
-
-    def adapt(self, op: Op, dropout: float) -> Op:
+    def adapt(self, op: Op, dropout: float, stream: int) -> Op:
         """Return `op`, or what computes the same from this form of the features, after `dropout` on them."""
         return op
 
@@ -88,15 +80,12 @@ class SparseFeatures(FeatureSource):
     def stored(self, program: Program) -> str:
         return program.constant(FEATURES, 0)
 
-    def staged(self, program: Program, rows: str, hops: int, dropout: float = 0.0) -> str:
-        return rows
-
-    def adapt(self, op: Op, dropout: float) -> Op:
+    def adapt(self, op: Op, dropout: float, stream: int) -> Op:
         match op:
             case Linear(inputs=(source, *_), weights=(weight, *_)) if source == FEATURES:
-                return SparseLinear(op.inputs, op.output, weight, dropout)
+                return SparseLinear(op.inputs, op.output, weight, dropout, stream)
             case WeightGradient(inputs=(*_, source)) if source == FEATURES:
-                return SparseGradient(op.inputs, None, op.weight, dropout)
+                return SparseGradient(op.inputs, None, op.weight, dropout, stream)
         return op
 
 
@@ -104,25 +93,17 @@ class SparseFeatures(FeatureSource):
 class CodedFeatures(FeatureSource):
     """Product codes, which pass for float32 values until a block of them is decoded."""
 
-    compact = True
+    compact = coded = True
 
     @property
     def index_bytes(self) -> int:
         return 192 * self.graph.features  # the codebook, as read and as laid out
-
-    def dense(self) -> None:
-        return None
 
     def stored(self, program: Program) -> str:
         return program.constant(FEATURES, code_bytes(self.width, self.graph.span) // 4)
 
     def rows(self, program: Program, hops: int) -> str:
         return program.add(Decode((self.stored(program),), "decoded features"), hops, self.width)
-
-    def aggregate(self, program: Program, op: Aggregate, constant: bool = False) -> str:
-        """The kernel decodes each neighbour as it adds it."""
-        staged = program.add(Add((self.stored(program),), "staged codes"), ALL, program.width(FEATURES))
-        return program.add(replace(op, inputs=(staged,), coded=True), ALL, self.width, constant=constant)
 
 
 def feature_source(graph: GraphFacts) -> FeatureSource:
@@ -135,10 +116,12 @@ class SparseLinear(Op):
 
     weight: str
     dropout: float
+    stream: int  # of its masks
 
     def run(self, block: Block) -> None:
         rows, weight = block.sparse[self.inputs[0]], block.weights[self.weight].T
-        block.device.sparse_product(rows, block.nodes, block.dropout(self.dropout, 0), weight, block[self.output])
+        dropout = block.dropout(self.dropout, self.stream)
+        block.device.sparse_product(rows, block.nodes, dropout, weight, block[self.output])
 
 
 @dataclass(frozen=True)
@@ -147,13 +130,14 @@ class SparseGradient(Op):
 
     weight: str
     dropout: float
+    stream: int  # of its masks
 
     def memory(self, width: Widths) -> Memory:
         return Memory(deferred=self.inputs[:1])
 
     def run(self, block: Block) -> None:
-        rows, gradient, dropout = block.sparse[self.inputs[1]], block[self.inputs[0]], block.dropout(self.dropout, 0)
-        add = partial(block.device.sparse_gradient, rows, block.nodes, dropout)
+        rows, gradient = block.sparse[self.inputs[1]], block[self.inputs[0]]
+        add = partial(block.device.sparse_gradient, rows, block.nodes, block.dropout(self.dropout, self.stream))
         block.add_in_turn(self.weight, gradient, lambda kept, whole: add(kept, whole.T))
 
 

@@ -7,7 +7,7 @@ each node's neighbours, and names the schedule that brings it those.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class ChunkMemory:
 
     node: int
     edge: int
+    padded: int  # for each node, times the most edges that any node has
+    host_edge: int  # of `edge`, what stays on the host beside a GPU
     hub_edge: int  # for each in-edge of a node that is too large for any wave, and so is gathered on the heap too
 
 
@@ -83,10 +85,6 @@ class Op:
         """Name the inputs that must never be rounded to bfloat16."""
         return ()
 
-    def backward(self, gradient: str, output: str | None) -> Op:
-        """Return the op that takes the `gradient` of this one's output, and writes that of its inputs to `output`."""
-        raise NotImplementedError
-
     def run(self, block: Block) -> None:
         raise NotImplementedError
 
@@ -119,9 +117,6 @@ class Aggregate(EdgeOp):
     def precise_inputs(self) -> tuple[str, ...]:
         return self.inputs * self.coded
 
-    def backward(self, gradient: str, output: str | None) -> Aggregate:
-        return replace(self, inputs=(gradient,), output=output, transposed=not self.transposed)
-
 
 @dataclass(frozen=True)
 class Reduce(EdgeOp):
@@ -146,32 +141,39 @@ class Reduce(EdgeOp):
 
 @dataclass(frozen=True)
 class Regather(EdgeOp):
-    """Any one-hop function. It is shown some rows at a time, each with all of its in-edges and their sources."""
+    """Any one-hop function. It is shown some rows at a time, each with all of its in-edges and their sources.
+
+    If it is `transposed`, those are its out-edges and their targets, forward and backward alike.
+    """
 
     hops: int  # of those rows
     node_bytes: int  # that `apply` allocates for each node and each edge that it is shown
     edge_bytes: int
+    padded_bytes: int = 0  # see `ChunkMemory`
+    edge_arrays: tuple[str, ...] = ()  # those that it reads, of `edge_features` and `edge_types`
+    edge_words: int = 0  # their columns together
+    backward: bool = False  # any second input is its output's gradient, and any output is its source's gradient
 
     schedule = "regather"
     blockwise = False
 
     @property
     def scatters(self) -> bool:
-        """Tell whether it takes the rows' gradient as a second input, and gives the gradient of its source."""
-        return len(self.inputs) > 1 and self.output is not None
+        return self.backward and self.output is not None
 
     def memory(self, width: Widths) -> Memory:
-        row, node, edge = 4 * width(self.inputs[0]), self.node_bytes + INDEX_BYTES, self.edge_bytes + INDEX_BYTES
+        row, on_host = 4 * width(self.inputs[0]), INDEX_BYTES + 8 * self.edge_words
+        node, edge = self.node_bytes + INDEX_BYTES, self.edge_bytes + on_host
         return Memory(
             temporaries=row // 4,
             staged=self.inputs[:1],
             outbound=2,
             halo_row=row * (1 + self.scatters),
             gradient_row=row * self.scatters,
-            chunk=ChunkMemory(node, edge, node + edge + 2 * row),
+            chunk=ChunkMemory(node, edge, self.padded_bytes, on_host, edge + self.padded_bytes + 2 * row + INDEX_BYTES),
             wave_hops=self.hops,
         )
 
-    def apply(self, block: Block, subgraph: Subgraph, source: Tensor, gradient: Tensor | None) -> Tensor | None:
-        """Return the output for the subgraph's own nodes, or if it scatters, for all of them."""
+    def apply(self, block: Block, subgraph: Subgraph, gradient: Tensor | None) -> Tensor | None:
+        """Return the output for the subgraph's own nodes; or if it scatters, add to the subgraph's `gradients`."""
         raise NotImplementedError

@@ -1,6 +1,8 @@
 """A computation as a graph of ops over named activations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 from outcrop.stages.runtime.program.op import EdgeOp, Op
@@ -34,11 +36,14 @@ class Program:
     target: str | None  # the split whose nodes it is for; None for all nodes
     runs: int = 1  # how often it will run, which tells the planner how much its time counts
     training: bool = False
+    target_count: int = 0  # of a target that is none of the graph's splits, if it is known
     activations: dict[str, Activation] = field(default_factory=dict)
     ops: list[tuple[Op, int]] = field(default_factory=list)  # in running order, each with its `hops`
     results: tuple[str, ...] = ()  # activations handed to the caller, block by block
     precise: set[str] = field(default_factory=set)  # activations that must never be rounded
     barriers: set[int] = field(default_factory=set)  # the places in `ops` at which a new scan must start
+    updates: list[Callable[[Any, Any], None]] = field(default_factory=list)  # of weights, from the sums of a run
+    pause: int | None = None  # one of those, at which the caller may wait, as for the gradient of the results
 
     @property
     def edge_ops(self) -> list[EdgeOp]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outcrop.stages.runtime.program.op import Memory, Op, Widths
@@ -70,10 +70,6 @@ class Linear(Op):
     weights: tuple[str, ...]
     transposed: bool = False
 
-    def backward(self, gradient: str, output: str | None) -> Op:
-        """For a single product. Its weight's gradient is a `WeightGradient`."""
-        return replace(self, inputs=(gradient,), output=output, transposed=not self.transposed)
-
     def run(self, block: Block) -> None:
         for index, (name, key) in enumerate(zip(self.inputs, self.weights, strict=True)):
             weight = block.weights[key]
@@ -82,12 +78,17 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Add(Op):
-    """output = Σ inputs."""
+    """output = Σ scales[k] · inputs[k]. With no scales, each is 1."""
+
+    scales: tuple[float, ...] = ()
 
     def run(self, block: Block) -> None:
+        first, *others = self.scales or [1] * len(self.inputs)
         total = block[self.output].copy_(block[self.inputs[0]])
-        for name in self.inputs[1:]:
-            total.add_(block[name])
+        if first != 1:
+            total.mul_(first)
+        for name, scale in zip(self.inputs[1:], others, strict=True):
+            total.add_(block[name], alpha=scale)
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,6 @@ class Activate(Op):
     layer: int
 
     cheap = True
-
-    def backward(self, gradient: str, output: str | None) -> Op:
-        """With `relu`. Its bias's gradient is a `WeightGradient`."""
-        return MaskGradient((gradient, self.output or ""), output, 1 / (1 - self.dropout))
 
     def run(self, block: Block) -> None:
         bias = block.weights[self.bias] if self.bias else None

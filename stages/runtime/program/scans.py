@@ -17,6 +17,7 @@ from outcrop.stages.runtime.program.program import Program
 class Scan:
     edge_op: EdgeOp | None
     hops: int = 0
+    after_pause: bool = False
     ops: list[Op] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)  # stored activations that the ops read
     stores: list[str] = field(default_factory=list)
@@ -130,7 +131,7 @@ def compile_program(program: Program) -> Compiled:
             scans.append(Scan(op, hops))
             continue
         if not scans or place in program.barriers or not scans[-1].takes(op, hops):
-            scans.append(Scan(None, hops))
+            scans.append(Scan(None, hops, place == program.pause))
         scans[-1].add(op, repeatable)
         if op.output and op.cheap and all(activations[name].constant or name in repeatable for name in op.inputs):
             repeatable[op.output] = op

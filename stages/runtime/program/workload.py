@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,6 @@ from outcrop.stages.runtime.program.program import Program
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from outcrop.stages.kernels.device import Device
 
 Weights = dict[str, "Tensor"]
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
@@ -25,8 +23,9 @@ class Workload:
     choices: Sequence[Sequence[Program]]
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of the weights that are trained
     by_column: frozenset[str] = frozenset()  # those that meet sparse features, where an entry needs one column
-    autograd: bool = False  # torch finds the gradients
-    bind: Callable[[Weights, bool, Device], None] | None = None  # is told each run's weights, and whether it trains
+    in_turn: frozenset[str] = frozenset()  # those whose gradient a block adds straight to, as it touches little of it
+    by_autograd: frozenset[str] = frozenset()  # those whose gradient torch finds
+    fixed: Weights = field(default_factory=dict)  # tensors that every run has among its weights
 
     @property
     def weight_bytes(self) -> int:
@@ -35,14 +34,13 @@ class Workload:
     def model_bytes(self, hardware: Hardware) -> int:
         """Return what the weights take beside the graph data. Each slot of a CPU has gradients of the dense ones."""
         slots = 0 if hardware.gpu else hardware.threads + CPU_SLOTS_AHEAD
-        one_copy = self.weight_bytes + 512 * len(self.shapes)
-        if self.autograd:
-            # Each thread makes gradients before it adds them, and on a GPU autograd's own thread multiplies too.
-            blas = blas_workspace(hardware.gpu_limit) if hardware.gpu else 0
-            return one_copy * (WEIGHT_COPIES + slots + 2 * hardware.threads) + blas
-        shared = 4 * sum(math.prod(self.shapes[name]) for name in self.by_column)
-        largest = max(
-            (math.prod(shape) for name, shape in self.shapes.items() if name not in self.by_column), default=0
-        )
-        # A thread also transposes one weight and its gradient.
-        return one_copy * (WEIGHT_COPIES + slots) - shared * slots + 8 * hardware.threads * largest
+
+        def sizes(names: Iterable[str]) -> list[int]:
+            return [4 * math.prod(self.shapes[name]) + 512 for name in names if name in self.shapes]
+
+        dense = sizes(self.shapes.keys() - self.in_turn)
+        # A thread transposes one weight and its gradient, and autograd makes gradients before they are added.
+        thread = 2 * max(dense, default=0) + 2 * sum(sizes(self.by_autograd))
+        blas = blas_workspace(hardware.gpu_limit) if hardware.gpu and self.by_autograd else 0
+        fixed = 2 * sum(each.nbytes for each in self.fixed.values())
+        return WEIGHT_COPIES * sum(sizes(self.shapes)) + slots * sum(dense) + hardware.threads * thread + blas + fixed

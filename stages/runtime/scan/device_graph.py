@@ -61,6 +61,7 @@ class DeviceGraph:
         if any(each.regathered for each in programs):
             self._open_edges(pool)
         self._move_in(pool, graph, programs, workload.shapes)
+        self.most_chunk = planner.hardware.traits.most_chunk
         self.threads = planner.hardware.resources.thread_count()
         self.counts, self._waited = Counter[str](), 0.0
 
@@ -100,7 +101,8 @@ class DeviceGraph:
         for tiles in set(self.tiles.values()):
             tiles.index = tiles.index.moved(device.put)
         codebook = open_codebook(graph, device)
-        self.vectors = NodeVectors(device, device.put(nodes.ingest_rows), device.put(nodes.labels), codebook)
+        vectors = device.put(nodes.ingest_rows), device.put(nodes.labels)
+        self.vectors = NodeVectors(device, *vectors, codebook, graph.facts["edges"])
         self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)

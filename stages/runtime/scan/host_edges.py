@@ -1,11 +1,13 @@
 """Read the edges on the host, whatever the device, to find the halos of waves and chunks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import PAGE
+from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import Transfers, wait_all
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu import halos
@@ -14,31 +16,51 @@ from outcrop.stages.runtime.scan.nodes import Nodes
 
 
 @dataclass(frozen=True)
+class EdgeColumns:
+    """Which edges to list, and what beside their other ends."""
+
+    transposed: bool
+    weights: bool
+    slots: bool
+
+    @property
+    def bytes(self) -> int:
+        return 4 + 4 * self.weights + 8 * self.slots
+
+
+@dataclass(frozen=True)
 class Neighbours:
-    """Node `nodes[i]` has the in-neighbours `sources[offsets[i] : offsets[i + 1]]`."""
+    """Node `nodes[i]` has the neighbours `sources[offsets[i] : offsets[i + 1]]`."""
 
     nodes: np.ndarray
     offsets: np.ndarray
     sources: np.ndarray
-    weights: np.ndarray | None  # beside `sources`
+    weights: np.ndarray  # beside `sources`, or empty
+    slots: np.ndarray  # likewise: each edge's place among all those of the tiles
 
     def rows(self, low: int, high: int) -> "Neighbours":
-        return Neighbours(self.nodes[low:high], self.offsets[low : high + 1], self.sources, self.weights)
+        return replace(self, nodes=self.nodes[low:high], offsets=self.offsets[low : high + 1])
 
     @property
-    def own_weights(self) -> np.ndarray | None:
-        return None if self.weights is None else self.weights[self.offsets[0] : self.offsets[-1]]
+    def span(self) -> slice:
+        """Return where the edges of its nodes are."""
+        return slice(self.offsets[0], self.offsets[-1])
 
 
 class HostEdges:
     def __init__(self, nodes: Nodes, tiles: dict[bool, Tiles], transfers: Transfers, buffer: np.ndarray) -> None:
         self._nodes, self._tiles, self._transfers, self._buffer = nodes, tiles, transfers, buffer
+        self._degrees: dict[bool, np.ndarray] = {}
 
     @cached_property
-    def _vectors(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the in-degrees, and working space for `take_rows`."""
-        count = self._nodes.count
-        return self._nodes.in_degrees(), np.zeros(count, bool), np.empty(count + 1, np.int32)
+    def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return working space for `take_rows`. Between its calls, the second numbers the nodes of a wave."""
+        return np.zeros(self._nodes.count, bool), np.empty(self._nodes.count + 1, np.int32)
+
+    def degrees(self, transposed: bool) -> np.ndarray:
+        if transposed not in self._degrees:
+            self._degrees[transposed] = self._nodes.degrees(transposed)
+        return self._degrees[transposed]
 
     def _strips(self, block: int, transposed: bool = False) -> Iterator[Strip]:
         tiles = self._tiles[transposed]
@@ -56,12 +78,12 @@ class HostEdges:
                 halos.mark_blocks(edges_of(strip, nodes), self._nodes.block_rows, marks)
         return marks
 
-    def batches(self, split: str | None, hops: int, most: int, weighted: bool) -> Iterator[Neighbours]:
-        """Yield the nodes within `hops` of a split, with their in-edges.
+    def batches(self, split: str | None, hops: int, most: int, wanted: EdgeColumns) -> Iterator[Neighbours]:
+        """Yield the nodes within `hops` of a split, with their edges.
 
         A batch has at most `most` edges, where a node counts as 8, or else it is a single node.
         """
-        degrees, pieces, left = self._vectors[0], list[np.ndarray](), most
+        degrees, pieces, left = self.degrees(wanted.transposed), list[np.ndarray](), most
         for block in range(self._nodes.blocks):
             nodes = self._nodes.within(split, hops, block)
             while len(nodes):
@@ -70,36 +92,52 @@ class HostEdges:
                     pieces.append(nodes[:count])
                     nodes, left = nodes[count:], left - costs[count - 1]
                 if len(nodes):
-                    yield self._read(pieces, weighted)
+                    yield self._read(pieces, wanted)
                     pieces, left = [], most
         if pieces:
-            yield self._read(pieces, weighted)
+            yield self._read(pieces, wanted)
 
-    def _read(self, pieces: list[np.ndarray], weighted: bool) -> Neighbours:
-        nodes = np.concatenate(pieces)
-        offsets = np.concatenate([[0], np.cumsum(self._vectors[0][nodes], dtype=np.int64)])
-        sources, weights, first = np.empty(offsets[-1], np.int32), np.empty(offsets[-1] * weighted, np.float32), 0
+    def _read(self, pieces: list[np.ndarray], wanted: EdgeColumns) -> Neighbours:
+        nodes, first = np.concatenate(pieces), 0
+        offsets = np.concatenate([[0], np.cumsum(self.degrees(wanted.transposed)[nodes], dtype=np.int64)])
+        kinds = (True, np.int32), (wanted.weights, np.float32), (wanted.slots, np.int64)
+        columns = [np.empty(offsets[-1] * present, dtype) for present, dtype in kinds]
         for piece in pieces:
             ends, first = offsets[first : first + len(piece)].copy(), first + len(piece)
-            for strip in self._strips(int(piece[0]) // self._nodes.block_rows):
-                halos.list_sources(edges_of(strip, piece), ends, sources, weights)
-        return Neighbours(nodes, offsets, sources, weights if weighted else None)
+            for strip in self._strips(int(piece[0]) // self._nodes.block_rows, wanted.transposed):
+                halos.list_sources(edges_of(strip, piece), strip.first_edge, ends, *columns)
+        return Neighbours(nodes, offsets, *columns)
 
-    def groups(
-        self, rows: Neighbours, node_cost: int, edge_cost: int, limit: int
-    ) -> Iterator[tuple[Neighbours, np.ndarray]]:
-        """Cut rows into groups that cost at most `limit`, or one row. Yield each, and its nodes and halo, ascending."""
-        _, seen, found = self._vectors
+    def waves(self, rows: Neighbours, most: int) -> Iterator[tuple[Neighbours, np.ndarray]]:
+        """Cut rows into waves that reach at most `most` nodes, or are one row. Yield each, and those, ascending."""
+        seen, found = self._vectors
         while len(rows.nodes):
-            arrays = rows.nodes, rows.offsets, rows.sources
-            taken, count = halos.take_rows(*arrays, node_cost, edge_cost, limit, seen, found)
+            taken, count = halos.take_rows(rows.nodes, rows.offsets, rows.sources, most, seen, found)
             yield rows.rows(0, taken), np.sort(found[:count]).astype(np.int64)
             rows = rows.rows(taken, len(rows.nodes))
 
-    def renumber(self, rows: Neighbours, reached: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows' nodes followed by their halo, and their edges as places in that list."""
-        nodes = np.concatenate([rows.nodes, np.delete(reached, np.searchsorted(reached, rows.nodes))])
-        places = self._vectors[2]
-        places[nodes] = np.arange(len(nodes))
-        targets = np.repeat(np.arange(len(rows.nodes)), np.diff(rows.offsets))
-        return nodes, np.stack([places[rows.sources[rows.offsets[0] : rows.offsets[-1]]], targets])
+    def number_wave(self, reached: np.ndarray, first: int) -> None:
+        """Number the nodes that a wave reaches, from `first` on."""
+        self._vectors[1][reached] = np.arange(first, first + len(reached))
+
+    def number_chunk(self, rows: Neighbours, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the numbers that some rows have in their wave; and their edges, in which they count from 0."""
+        numbers, own = self._vectors[1], np.arange(len(rows.nodes))
+        in_wave, numbers[rows.nodes] = numbers[rows.nodes], own
+        ends = numbers[rows.sources[rows.span]], np.repeat(own, np.diff(rows.offsets))
+        numbers[rows.nodes] = in_wave
+        return in_wave, np.stack(ends[::-1] if transposed else ends)
+
+    def edge_rows(self, name: str, transposed: bool, slots: np.ndarray) -> np.ndarray:
+        """Read some edges' features or types, through a window that is about as large as the result."""
+        array = self._tiles[transposed].edge_array(name)
+        out, most = np.empty((len(slots), *array.shape[1:]), array.dtype), len(slots) + 8 * PAGE // array.row_bytes
+        order = np.argsort(slots, kind="stable") if self._tiles[transposed].bands > 1 else None
+        wanted, window, done = slots if order is None else slots[order], aligned_bytes(most * array.row_bytes + PAGE), 0
+        while done < len(wanted):
+            low, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
+            rows = array.read_into(low, int(wanted[stop - 1]) + 1, window)
+            self._transfers.moved["read"] += rows.nbytes
+            picked = rows if len(rows) == stop - done else rows.take(wanted[done:stop] - low, axis=0)
+            out[slice(done, stop) if order is None else order[done:stop]], done = picked, stop
+        return out

@@ -1,7 +1,7 @@
 """The vectors that a model needs for each node, by position: its ingest row, label, scales and distance to a split."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -28,8 +28,9 @@ class NodeInputs:
 
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
     targets: DiskArray | None = None  # TARGETS, by position
-    marks: DiskArray | None = None  # by ingest row, in place of the stored `split`; any bit stands for LISTED
+    marks: DiskArray | None = None  # by ingest row, in place of the stored `split`
     features: DiskArray | None = None  # by position, in place of the stored ones
+    bits: Mapping[str, int] = field(default_factory=lambda: {**SPLITS, LISTED: 0xFF})  # of each target, in the marks
 
 
 @dataclass
@@ -55,13 +56,18 @@ class TileScan:
         return []
 
 
-def in_degrees(graph: Result) -> np.ndarray:
-    """Return them by ingest row."""
+def degrees(graph: Result, transposed: bool = False) -> np.ndarray:
+    """Return the in-degrees, or the out-degrees, by ingest row."""
+    if transposed and not graph.facts["symmetric"]:
+        counts = np.zeros(graph.facts["nodes"], np.uint32)
+        for sources in graph.raw("edge_sources").batches(16384):
+            np.add.at(counts, sources, np.uint32(1))
+        return counts
     offsets = graph.raw("edge_offsets")
-    degrees = np.empty(len(offsets) - 1, np.uint32)
-    for low, high in ranges(0, len(degrees), 16384):
-        degrees[low:high] = np.diff(offsets.read(low, high + 1))
-    return degrees
+    counts = np.empty(len(offsets) - 1, np.uint32)
+    for low, high in ranges(0, len(counts), 16384):
+        counts[low:high] = np.diff(offsets.read(low, high + 1))
+    return counts
 
 
 class Subset:
@@ -103,14 +109,14 @@ class Nodes:
             split = self._by_position("split") if given.marks is None else self._reordered(given.marks.read())
             if labelled:
                 split[self.labels < 0] = 0
-            bits = {**SPLITS, LISTED: 0xFF}
-            self.hops = {name: np.where(split & np.uint8(bits[name]), np.uint8(0), np.uint8(ALL)) for name in splits}
+            bits = {name: np.uint8(given.bits[name]) for name in splits}
+            self.hops = {name: np.where(split & bit, np.uint8(0), np.uint8(ALL)) for name, bit in bits.items()}
 
     def _by_position(self, array: str) -> np.ndarray:
         return self._reordered(self._result.cold(array).load())
 
-    def in_degrees(self) -> np.ndarray:
-        return self._reordered(in_degrees(self._result))
+    def degrees(self, transposed: bool) -> np.ndarray:
+        return self._reordered(degrees(self._result, transposed))
 
     def _reordered(self, by_row: np.ndarray) -> np.ndarray:
         values = np.empty_like(by_row)

@@ -18,7 +18,7 @@ from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.program.block import Block, Subgraph
 from outcrop.stages.runtime.program.op import ChunkMemory, Regather
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.host_edges import Neighbours
+from outcrop.stages.runtime.scan.host_edges import EdgeColumns, Neighbours
 from outcrop.stages.runtime.scan.passes import Pass
 from outcrop.stages.runtime.scan.spills import SpillSpace
 from outcrop.stages.runtime.scan.storage import Stored
@@ -28,7 +28,7 @@ from outcrop.stages.runtime.schedules.row_streams import RowReader, RowWriter
 
 READS_TOGETHER = 8
 BYTES_PER_THREAD = 16 * MIB  # of `heap`; on less, threads mostly wait for each other
-WAVE_INDEX_BYTES = 24  # for each row that a wave gathers
+WAVE_INDEX_BYTES = 40  # for each row that a wave gathers
 
 
 class RegatherSchedule:
@@ -39,13 +39,13 @@ class RegatherSchedule:
         self._needs: dict[tuple[object, ...], BlockUses] = {}
 
     def _waves(
-        self, split: str | None, hops: int, most_rows: int, weighted: bool
+        self, split: str | None, hops: int, most_rows: int, wanted: EdgeColumns
     ) -> Iterator[tuple[Neighbours, np.ndarray]]:
-        for batch in self._graph.edges.batches(split, hops, self._heap // 8 // (8 if weighted else 4), weighted):
-            yield from self._graph.edges.groups(batch, 1, 0, most_rows)
+        for batch in self._graph.edges.batches(split, hops, self._heap // 8 // wanted.bytes, wanted):
+            yield from self._graph.edges.waves(batch, most_rows)
 
-    def _find_needs(self, split: str | None, hops: int, most_rows: int, weighted: bool) -> BlockUses:
-        nodes, key = self._graph.nodes, (split, hops, most_rows, weighted)
+    def _find_needs(self, split: str | None, hops: int, most_rows: int, wanted: EdgeColumns) -> BlockUses:
+        nodes, key = self._graph.nodes, (split, hops, most_rows, wanted)
         if key not in self._needs:
             starts = np.arange(nodes.blocks + 1) * nodes.block_rows
             marks = (np.diff(np.searchsorted(halo, starts)) > 0 for _, halo in self._waves(*key))
@@ -60,7 +60,7 @@ class RegatherSchedule:
         memory = arena[shares.gradient :]
         most_rows = min(shares.wave // declared.halo_row, self._heap // 8 // WAVE_INDEX_BYTES)
         assert declared.chunk
-        waves = split, op.hops, most_rows, op.weighted
+        waves = split, op.hops, most_rows, EdgeColumns(op.transposed, op.weighted, bool(op.edge_arrays))
         cache = Cache(graph, source, memory[: shares.cache], self._find_needs(*waves), READS_TOGETHER)
 
         (workspace, inbound, outbound), offsets = graph.own_buffers(work, declared.outbound), work.workspace[0]
@@ -85,19 +85,16 @@ class RegatherSchedule:
                     rows = graph.device.block(memory, 0, width).new_empty(count, width)
                 gathered, gradients = rows[: len(halo)], rows[len(halo) :].zero_()
                 self._gather(cache, number, halo, gathered)
-                for subgraph, places in self._chunks(declared.chunk, wave, halo):
+                for subgraph in self._chunks(op, declared.chunk, wave, halo, gathered, gradients):
                     heed_signals()
-                    given = reader.take(subgraph.own) if reader else None
-                    result = op.apply(block, subgraph, gathered.index_select(0, places), given)
-                    if result is not None and sums:
-                        gradients.index_add_(0, places, result)
-                    elif result is not None and writer:
+                    result = op.apply(block, subgraph, reader.take(subgraph.own) if reader else None)
+                    if result is not None and writer:
                         writer.append(result)
-                    del result, given
+                    del result, subgraph
                 if sums:
                     sums.add(halo, gradients)
             if sums and writer:
-                sums.drain(writer, split, work.program.reach(op.hops + 1))
+                sums.drain(writer, split, work.program.activations[op.output or ""].hops)
         if writer:
             writer.close()
 
@@ -109,10 +106,24 @@ class RegatherSchedule:
                 for record in records:
                     device.decode(record, placed[cuts[block] : cuts[block + 1]], out[cuts[block] : cuts[block + 1]])
 
-    def _chunks(self, cost: ChunkMemory, wave: Neighbours, halo: np.ndarray) -> Iterator[tuple[Subgraph, Tensor]]:
-        """Yield each chunk, and the places of its nodes among the wave's."""
-        graph = self._graph
-        for rows, reached in graph.edges.groups(wave, cost.node, cost.edge, self._heap * 3 // 4):
-            nodes, edges = graph.edges.renumber(rows, reached)
-            places = graph.device.place(torch.from_numpy(np.searchsorted(halo, nodes)))
-            yield Subgraph(len(rows.nodes), graph.nodes.ingest_rows[nodes], edges, rows.own_weights), places
+    def _chunks(
+        self, op: Regather, cost: ChunkMemory, wave: Neighbours, halo: np.ndarray, source: Tensor, gradients: Tensor
+    ) -> Iterator[Subgraph]:
+        graph, edges, count = self._graph, self._graph.edges, len(wave.nodes)
+
+        def placed(array: np.ndarray) -> Tensor:
+            return graph.device.place(torch.from_numpy(array))
+
+        node = cost.node + (cost.padded and cost.padded * (int(edges.degrees(op.transposed).max()) + 1))
+        costs = wave.offsets * cost.edge + np.arange(count + 1) * node
+        places, ingest_rows = placed(np.arange(-count, len(halo))), placed(graph.nodes.ingest_rows[halo])
+        edges.number_wave(halo, count)
+        low, limit = 0, min(self._heap * 3 // 4, graph.most_chunk)
+        while low < count:
+            rows = wave.rows(low, low := max(low + 1, int(np.searchsorted(costs, costs[low] + limit, "right")) - 1))
+            in_wave, ends = edges.number_chunk(rows, op.transposed)
+            places[: len(in_wave)].copy_(placed(in_wave - count))
+            arrays = {name: edges.edge_rows(name, op.transposed, rows.slots[rows.span]) for name in op.edge_arrays}
+            arrays |= {"edge_weights": rows.weights[rows.span]} if op.weighted else {}
+            by_edge = {name: placed(array) for name, array in arrays.items()}
+            yield Subgraph(len(in_wave), placed(ends), by_edge, places, ingest_rows, source, gradients)

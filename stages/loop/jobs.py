@@ -1,0 +1,77 @@
+"""A job is one kind of call in a user's loop: a model's results, or their mean loss, for some nodes."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outcrop.stages.loop.node_sets import NodeSet
+from outcrop.stages.loop.variants import Variant
+from outcrop.stages.nn.core.model import add_forward
+from outcrop.stages.nn.lowering.flow import Flow
+from outcrop.stages.nn.objectives.losses import Loss
+from outcrop.stages.nn.objectives.objective import Objective
+from outcrop.stages.nn.objectives.user_loss import UserLoss
+from outcrop.stages.runtime.program.block import Block
+from outcrop.stages.runtime.program.program import TARGETS, Program
+from outcrop.stages.runtime.program.row_ops import Apply, Output
+
+RESULT = "result"
+RUNS = {True: 100, False: 10}  # expected of a job that is differentiated, and of one that is not
+# Of a result: itself, and the last one, which the caller may still hold. Then its gradient, and a loss's temporaries.
+COPIES = {False: 2, True: 4}
+INDEX_BYTES = 40  # for each of its nodes: their rows and order, and labels
+
+
+@dataclass
+class Exchange:
+    """What the ops of the running job take from the caller. Programs outlive calls, so they look here."""
+
+    order: np.ndarray = field(default_factory=lambda: np.empty(0))  # for each row in the program's order, the caller's
+    gradient: Tensor = field(default_factory=lambda: torch.empty(0))
+    loss: Any = None
+
+    def give_gradient(self, block: Block, out: Tensor) -> None:
+        assert block.rows
+        out.copy_(self.gradient[self.order[block.rows.first :][: len(out)]])
+
+    def take_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        values: Tensor = self.loss(outputs, labels)
+        return values
+
+
+@dataclass(frozen=True)
+class Job:
+    variant: Variant
+    target: str | None
+    differentiated: bool
+    objective: Objective | None = field(compare=False)
+    temporaries: int | None  # of its loss, for each row; None if it has none
+    nodes: NodeSet = field(compare=False)
+
+    @property
+    def host_bytes(self) -> int:
+        """Return what the caller's side of it takes."""
+        results = 0 if self.objective else 4 * self.variant.width * COPIES[self.differentiated]
+        return self.nodes.count * (results + INDEX_BYTES)
+
+    def program(self, name: str, flow: Flow, exchange: Exchange, recompute: bool) -> Program:
+        program = Program(name, self.target, RUNS[self.differentiated], self.differentiated, self.nodes.count)
+        width = self.variant.width
+        forward, gradient = add_forward(flow, program, set(self.variant.trained), recompute), "gradient"
+        if self.objective:
+            inputs = forward.logits, program.constant(TARGETS, self.objective.target_width)
+            loss = UserLoss(exchange.take_loss, "given to `mean_loss`", self.temporaries or 0)
+            program.add(Loss(inputs, gradient if self.differentiated else None, self.objective, loss), 0, width)
+        else:
+            program.results = (program.add(Output((forward.logits,), RESULT), 0, width),)
+        if self.differentiated and not self.objective:
+            program.barrier()
+            program.pause = len(program.ops)
+            program.add(Apply((), gradient, partial(Exchange.give_gradient, exchange), width), 0, width)
+        if self.differentiated:
+            forward.backward(gradient)
+        return program

@@ -1,0 +1,117 @@
+"""`outcrop.Session`: a stored graph, a budget and a device, for a training loop of the user's own."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from outcrop.pipeline.base.progress import Progress
+from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.stage import InputError, Resources
+from outcrop.pipeline.store.locks import claimed
+from outcrop.pipeline.store.store import Store
+from outcrop.stages.base.stored_graph import Graph
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.loop.bound_model import BoundModel
+from outcrop.stages.loop.labels import Labels
+from outcrop.stages.loop.node_sets import NodeSets
+from outcrop.stages.loop.planned import Planned
+from outcrop.stages.nn.recording.stand_ins import has_lazy_tensors
+
+
+def _resources(keys: dict[str, Any]) -> Resources:
+    try:
+        return Resources.model_validate(keys)
+    except ValidationError as error:
+        first = error.errors()[0]
+        known = f" The keys are {', '.join(Resources.model_fields)}." * (first["type"] == "extra_forbidden")
+        raise InputError(f"Session: {'.'.join(map(str, first['loc']))}: {first['msg']}.{known}") from None
+
+
+def _wait_for_gpu() -> None:
+    """The caller's stream and the session's are not ordered otherwise."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+class Session:
+    """The keywords are keys of a recipe's `resources`. Use it in a `with` block, or call `close`.
+
+    Its work runs on a thread of its own, so that the caller's streams, modes and number of threads stay as they are.
+    """
+
+    def __init__(self, graph: Graph, **resources: Any) -> None:
+        if not isinstance(graph, Graph) or "tiles" not in graph.result.kinds:
+            found = f"the result of {graph.result.use}" if isinstance(graph, Graph) else f"a {type(graph).__name__}"
+            raise InputError(
+                f"Session takes a tiled graph, and got {found}. Give it that of `from_pyg`, or of a `bcsr` stage."
+            )
+        result, limits = graph.result, _resources(resources)
+        self._facts, self._sets, self._labels = GraphFacts(**result.facts), NodeSets(result), Labels(result)
+        if self._facts.span:
+            raise InputError("a model of your own cannot run on a compressed graph. Give the graph before `compress`.")
+        self._bound: BoundModel | None = None
+        torch.get_num_threads()  # torch settles a thread's count at its first use, from the last that any has set
+        self._stack, self._closed = ExitStack(), False
+        folder = Store(result.store).scratch_for(secrets.token_hex(), limits.scratch)
+        scratch = self._stack.enter_context(claimed(folder))
+        self._thread = self._stack.enter_context(Threads(1, "stage"))
+        self._planned = Planned(result, limits, scratch, cache(Progress("session").say))
+
+    def _on_thread(self, work: Callable[[Planned], Any]) -> Any:
+        def run() -> Any:
+            found = work(self._planned)
+            _wait_for_gpu()
+            return found
+
+        if self._closed:
+            raise InputError("the session is closed. Call the model, and `backward`, inside its `with` block.")
+        _wait_for_gpu()
+        return self._thread.submit(run).result()
+
+    def bind(self, model: nn.Module) -> BoundModel:
+        """Return the model as a function of nodes. Lazy parameters get their shapes now."""
+        if not isinstance(model, nn.Module):
+            raise InputError(
+                f"`bind` takes a torch.nn.Module, and got a {type(model).__name__}. Build the model first."
+            )
+        self._bound = BoundModel(model, self._facts, self._sets, self._labels, self._on_thread)
+        if has_lazy_tensors(model):
+            self._bound.variant()
+        return self._bound
+
+    def labels(self, nodes: Any = None) -> Tensor:
+        """Return the labels of some nodes, in the order of `net(nodes)`, on the device of the model last bound."""
+        return self._labels.of(self._sets.find(nodes).in_order()).to(self._bound.device if self._bound else "cpu")
+
+    def ids(self, nodes: Any = None) -> np.ndarray:
+        """Return the ids of some nodes, in the order of `net(nodes)`."""
+        return self._sets.ids(self._sets.find(nodes))
+
+    def describe(self) -> str:
+        """Say how the calls so far run: the schedule of each layer, and what stays in memory."""
+        text: str = self._on_thread(lambda planned: planned.session.describe() if planned.names else "nothing has run")
+        return text
+
+    @property
+    def peak_buffer_bytes(self) -> int:
+        return self._planned.peak_buffer_bytes
+
+    def close(self) -> None:
+        """Free the buffers, and remove the spills."""
+        with self._stack:
+            if not self._closed:
+                self._closed = True
+                self._thread.submit(self._planned.close).result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Rules that turn the recorded operations into values, and the translator that applies them."""

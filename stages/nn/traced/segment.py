@@ -1,0 +1,195 @@
+"""A segment is the values between some stored ones and the next. It is computed on one part of the graph at a time.
+
+Nothing on the edges is ever stored. Backward computes the segment again, and asks autograd.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from outcrop.stages.nn.tracing.applied import Applied
+from outcrop.stages.nn.tracing.edge_values import Reduced
+from outcrop.stages.nn.tracing.part import Part
+from outcrop.stages.nn.tracing.sources import Given, Weight
+from outcrop.stages.nn.tracing.value import NODES, Form, Side, Value, ancestors
+from outcrop.stages.runtime.program.block import Block, Subgraph
+
+LIMB = 24  # the bits of a whole number that a float32 holds
+
+
+def _has_limbs(form: Form) -> bool:
+    return bool(form.domain) and form.dtype in (torch.int32, torch.int64)
+
+
+def columns_of(form: Form) -> int:
+    """Return how many float32 columns store it."""
+    return form.width * (1 + _has_limbs(form))
+
+
+def packed(form: Form, tensor: Tensor) -> Tensor:
+    rows = form.as_rows(tensor)
+    return (torch.cat([rows >> LIMB, rows & (1 << LIMB) - 1], 1) if _has_limbs(form) else rows).float()
+
+
+def unpacked(form: Form, rows: Tensor) -> Tensor:
+    if not form.domain:
+        return rows.to(form.dtype).reshape(form.shape)
+    if _has_limbs(form):
+        high, low = rows.long().chunk(2, 1)
+        rows = (high << LIMB) + low
+    return form.from_rows(rows.to(form.dtype))
+
+
+class SegmentPart(Part):
+    """It reads the stored values from `sources`, and notes each read of those that are `wanted` a gradient.
+
+    Values that are `repeated` are computed for all the nodes that its edges touch, as a part of their own.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        subgraph: Subgraph | None,
+        sources: Mapping[Value, Tensor],
+        wanted: Set[Value],
+        repeated: Set[Value] = frozenset(),
+    ) -> None:
+        super().__init__(block, subgraph)
+        self.reads: list[tuple[Value, Tensor | None, Tensor]] = []  # with the places of their rows in the source
+        self._sources, self._wanted, self._repeated = sources, wanted, repeated
+
+    @cached_property
+    def _halo(self) -> tuple[Tensor, Part]:
+        """Return those nodes' numbers, its own first, and their part."""
+        assert self.subgraph
+        edges, places = self.subgraph.edges, self.subgraph.places
+        numbers = torch.cat([self.numbers(NODES, "target"), edges.flatten()]).unique()
+        nodes = replace(self.subgraph, own=len(numbers), edges=edges[:, :0], places=places.index_select(0, numbers))
+        part = SegmentPart(self.block, nodes, self._sources, self._wanted)
+        part.reads, part.weights = self.reads, self.weights
+        return numbers, part
+
+    def _read(self, value: Value, places: Tensor | None, rows: Tensor) -> Tensor:
+        if value in self._wanted:
+            self.reads.append((value, places, rows := rows.detach().requires_grad_()))
+        return unpacked(value.form, rows)
+
+    def _compute(self, value: Value) -> Tensor:
+        if value in self._repeated:
+            return self._halo[1][value].narrow(value.form.axis, 0, value.form.sized(self.count(NODES))[value.form.axis])
+        if value not in self._sources:
+            return super()._compute(value)
+        if self.subgraph and value.form.domain:
+            return self.gather(value, self.numbers(NODES, "target"))
+        return self._read(value, None, self._sources[value])
+
+    def gather(self, value: Value, numbers: Tensor) -> Tensor:
+        if value in self._repeated:
+            return self._halo[1].gather(value, torch.searchsorted(self._halo[0], numbers.contiguous()))
+        if not self.subgraph or value not in self._sources:
+            return super().gather(value, numbers)
+        places = self.subgraph.places.index_select(0, numbers)
+        return self._read(value, places, self.block.device.take_rows(self._sources[value], places))
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bytes for each node, for each edge, and for each node times the most edges of any."""
+
+    node: int = 0
+    edge: int = 0
+    padded: int = 0
+
+
+@dataclass(frozen=True)
+class Segment:
+    root: Value
+    stored: tuple[tuple[Value, int], ...]  # each with the step's input that holds it
+    side: Side | None  # the end of their edges that its own nodes are; None if it reads no edge
+    opaque: Mapping[Value, Cost] = field(repr=False)  # as measured
+
+    @cached_property
+    def members(self) -> list[Value]:
+        stored = dict(self.stored)
+        return [each for each in ancestors([self.root], stored.__contains__) if each not in stored]
+
+    @cached_property
+    def repeated(self) -> set[Value]:
+        """Return the members that it computes for its halo as well."""
+        found = {each for value in self.members for each in value.far_inputs(self.side)}
+        for value in reversed(self.members):
+            found.update(need for need in value.needs if value in found)
+        return {each for each in self.members if each in found and each.form.domain == NODES}
+
+    @cached_property
+    def _dying(self) -> dict[Value, list[Value]]:
+        last = {need: value for value in self.members for need in value.needs}
+        return {value: [need for need in set(value.needs) if last[need] == value] for value in self.members}
+
+    @cached_property
+    def reached(self) -> set[Value]:
+        """Return the values, stored ones too, that the root's gradient reaches."""
+        found = {self.root} if self.root.learns else set()
+        for value in reversed(self.members):
+            found.update(each for each in value.inputs if each.learns and value in found)
+        return found
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.members if isinstance(each, Weight) and each in self.reached)
+
+    @property
+    def arrays(self) -> dict[str, int]:
+        """Return the width of each of the edges' arrays that it reads."""
+        return {each.name: each.form.width for each in self.members if isinstance(each, Given)}
+
+    @cached_property
+    def cost(self) -> Cost:
+        """All its values and their gradients are counted as if they were there at once."""
+        stored = 8 * sum(columns_of(each.form) for each, _ in self.stored if each.form.domain)
+        sizes = {False: stored, True: 0}
+        for value in self.members:
+            if domain := value.over if isinstance(value, Applied) else value.form.domain:
+                sizes[domain.on_edges] += value.row_bytes
+            sizes[True] += value.row_bytes * (2 * isinstance(value, Reduced) + (value in self.repeated))
+        sizes[True] += stored * bool(self.repeated)  # each edge may bring a node with it
+        opaque = [self.opaque[each] for each in self.members if each in self.opaque]
+        node, edge = sizes[False] + sum(each.node for each in opaque), sizes[True] + sum(each.edge for each in opaque)
+        return Cost(node, edge, sum(each.padded for each in opaque))
+
+    def _up_to_root(self, part: Part) -> None:
+        for value in self.members[:-1]:
+            part[value]
+            for dead in self._dying[value]:
+                part.values.pop(dead, None)
+
+    def forward(self, part: Part) -> Tensor:
+        with torch.no_grad():
+            self._up_to_root(part)
+            return part[self.root]
+
+    def backward(
+        self, part: SegmentPart, gradient: Tensor, weights: Sequence[str]
+    ) -> list[tuple[Value, Tensor | None, Tensor]]:
+        """Add to the weights' gradients, and return the part's reads with a gradient in place of each."""
+        part.weights = part.weights | {name: part.weights[name].detach().requires_grad_() for name in weights}
+        # On a GPU, autograd would otherwise work on a thread of its own.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            self._up_to_root(part)
+            starts = [
+                pair
+                for pair in self.root.backward_from(part, unpacked(self.root.form, gradient))
+                if pair[0].requires_grad
+            ]
+            part.values.clear()
+            leaves = [*(part.weights[name] for name in weights), *(rows for *_, rows in part.reads)]
+            outputs, gradients = [pair[0] for pair in starts], [pair[1] for pair in starts]
+            found = torch.autograd.grad(outputs, leaves, gradients, allow_unused=True) if starts else ()
+        for name, share in zip(weights, found, strict=False):
+            if share is not None:
+                part.block.add(name, share)
+        pairs = zip(part.reads, found[len(weights) :], strict=False)
+        return [(value, places, share) for (value, places, _), share in pairs if share is not None]

@@ -1,0 +1,205 @@
+"""A segment as a step, and as the ops of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from outcrop.stages.nn.lowering.step import Back, Scope, Step
+from outcrop.stages.nn.traced.segment import Segment, SegmentPart, packed
+from outcrop.stages.nn.tracing.applied import Top
+from outcrop.stages.runtime.program.block import Block, Subgraph
+from outcrop.stages.runtime.program.op import Memory, Op, Regather, Widths
+from outcrop.stages.runtime.program.program import ALL
+from outcrop.stages.runtime.program.row_ops import Apply, Columns, Join
+
+
+def _keep_greatest(whole: Tensor, found: Tensor) -> None:
+    """The first row says whether any block has come before."""
+    whole[1].copy_(torch.where(whole[0] > 0, torch.maximum(whole[1], found), found))
+    whole[0].fill_(1)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a step, forward or backward."""
+
+    step: Computed
+    names: tuple[str, ...]  # of its inputs
+    output: str
+    wanted: tuple[int, ...] = ()  # the inputs that get a gradient
+    weights: tuple[str, ...] = ()
+    backward: bool = False
+
+    def sums(self) -> dict[str, tuple[int, ...]]:
+        """A total's last row has its values."""
+        inputs = self.step.inputs
+        if self.backward:
+            return {
+                f"d{self.names[index]}": (1, inputs[index].width) for index in self.wanted if inputs[index].is_total
+            }
+        return (
+            {self.output: (1 + isinstance(self.step.segment.root, Top), self.step.width)} if self.step.is_total else {}
+        )
+
+    def _add_up(self, block: Block, result: Tensor) -> None:
+        whole, found = block.sums[self.output], result.reshape(-1).double()
+        if isinstance(self.step.segment.root, Top):
+            block.in_turn(partial(_keep_greatest, whole, found))
+        elif self.step.updates:
+            block.in_turn(lambda: whole[0].copy_(found))
+        else:
+            block.add(self.output, found[None])
+
+    def run(
+        self,
+        block: Block,
+        subgraph: Subgraph | None,
+        rows: Sequence[Tensor],
+        gradient: Tensor | None,
+        shares: dict[int, Tensor],
+    ) -> Tensor | None:
+        """`rows` are the inputs that are no totals. Return the output; or add their gradients to `shares`."""
+        segment, tensors = self.step.segment, [*rows, *(block.sums[name][-1:] for name in self.names[len(rows) :])]
+        sources, places = {value: tensors[index] for value, index in segment.stored}, dict(segment.stored)
+        wanted = {value for value, index in segment.stored if index in self.wanted and value in segment.reached}
+        part = SegmentPart(block, subgraph, sources, wanted, segment.repeated)
+        if not self.backward:
+            if not self.step.is_total:
+                return packed(segment.root.form, segment.forward(part))
+            self._add_up(block, segment.forward(part))
+            return None
+        gradient = block.sums[f"d{self.output}"] if gradient is None else gradient
+        for value, where, share in segment.backward(part, gradient, self.weights):
+            if (index := places[value]) not in shares:
+                block.add(f"d{self.names[index]}", share)
+            elif where is None:
+                shares[index].add_(share)
+            else:
+                block.device.add_rows(shares[index], where, share)
+        return None
+
+
+@dataclass(frozen=True)
+class SegmentOp(Op):
+    job: Job = field(kw_only=True)
+
+    def sums(self) -> dict[str, tuple[int, ...]]:
+        return self.job.sums()
+
+    def gradients(self) -> tuple[str, ...]:
+        return self.job.weights
+
+
+@dataclass(frozen=True)
+class RowWise(SegmentOp):
+    """Backward, any last input is the output's gradient, and the output is the wanted inputs' side by side."""
+
+    exact = True  # on rows that have no input it might make NaNs, which a zero gradient would not stop
+
+    def memory(self, width: Widths) -> Memory:
+        return Memory(self.job.step.segment.cost.node // 4)
+
+    def run(self, block: Block) -> None:
+        job, rows = self.job, [block[name] for name in self.inputs]
+        gradient = rows.pop() if job.backward and not job.step.is_total else None
+        wanted = [index for index in job.wanted if index < len(rows)]
+        shares = block[self.output].zero_().split([rows[index].shape[1] for index in wanted], 1) if wanted else ()
+        if (result := job.run(block, None, rows, gradient, dict(zip(wanted, shares, strict=True)))) is not None:
+            block[self.output].copy_(result)
+
+
+@dataclass(frozen=True)
+class OnEdges(SegmentOp, Regather):
+    """Its source is the step's inputs, side by side."""
+
+    def apply(self, block: Block, subgraph: Subgraph, gradient: Tensor | None) -> Tensor | None:
+        widths = self.job.step.widths
+        shares = dict(enumerate(subgraph.gradients.split(widths, 1))) if self.scatters else {}
+        return self.job.run(block, subgraph, subgraph.source.split(widths, 1) if widths else (), gradient, shares)
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(Step):
+    """Its inputs that are totals come last."""
+
+    segment: Segment
+    buffer: str | None = None  # that it `updates`
+
+    by_autograd = True
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return self.segment.weights
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.buffer) or any(each.varies for each in self.segment.members)
+
+    @property
+    def reach(self) -> int:
+        return {None: 0, "target": 1, "source": ALL}[self.segment.side]
+
+    @property
+    def is_total(self) -> bool:
+        return not self.segment.root.form.domain
+
+    @property
+    def updates(self) -> str | None:
+        return self.buffer
+
+    @property
+    def widths(self) -> list[int]:
+        """Return those of the inputs that have rows."""
+        return [each.width for each in self.inputs if not each.is_total]
+
+    def passes_gradient(self, index: int) -> bool:
+        return any(at == index and value in self.segment.reached for value, at in self.segment.stored)
+
+    def _source(self, scope: Scope, rows: tuple[str, ...]) -> str:
+        if len(rows) == 1:
+            return rows[0]
+        name = scope.name("source")
+        scope.program.precise.update([name] * bool(scope.program.precise.intersection(rows)))
+        op = Join(rows, name) if rows else Apply((), name, lambda block, out: out.zero_())
+        return scope.add(op, sum(self.widths) or 1, beyond=True)
+
+    def _op(self, scope: Scope, job: Job, inputs: tuple[str, ...], output: str | None) -> SegmentOp:
+        if not self.segment.side:
+            return RowWise(inputs, output, job=job)
+        cost, arrays = self.segment.cost, self.segment.arrays
+        weighted, transposed = bool(arrays.pop("edge_weights", 0)), self.segment.side == "source"
+        sizes = scope.program.reach(scope.hops), cost.node, cost.edge, cost.padded, tuple(arrays), sum(arrays.values())
+        op = partial(OnEdges, job=job, layer=self.layer, weighted=weighted, transposed=transposed)
+        return op(inputs, output, *sizes, job.backward)
+
+    def forward(self, scope: Scope) -> Back:
+        job, root = Job(self, tuple(map(scope.rows, range(len(self.inputs)))), scope.output), self.segment.root
+        rows = job.names[: len(self.widths)]
+        # A maximum is compared with what it was taken of, and whole numbers are stored in limbs.
+        scope.program.precise.update(rows * isinstance(root, Top), [scope.output] * (root.form.dtype != torch.float32))
+        inputs = (self._source(scope, rows),) if self.segment.side else rows
+        scope.add(self._op(scope, job, inputs, None if self.is_total else scope.output), self.width)
+        return partial(self._backward, scope, job, inputs)
+
+    def _backward(self, scope: Scope, job: Job, inputs: tuple[str, ...], gradient: str) -> None:
+        wanted, widths = tuple(filter(scope.needs_gradient, range(len(self.inputs)))), self.widths
+        job = replace(job, wanted=wanted, weights=scope.trained(*self.weights), backward=True)
+        given = [index for index in wanted if index < len(widths)]
+        given = list(range(len(widths))) if given and self.segment.side else given
+        lows, output = [0, *accumulate(widths[index] for index in given)], scope.name("back") if given else None
+        op = self._op(scope, job, inputs + (gradient,) * (not self.is_total), output)
+        scope.add(op, lows[-1], beyond=bool(given))
+        for index in wanted:
+            if index not in given:
+                scope.pass_back(index, f"d{job.names[index]}")
+            elif output and given[1:]:
+                columns = Columns((output,), f"{output}.{index}", lows[given.index(index)])
+                scope.pass_back(index, scope.add(columns, widths[index], beyond=True))
+            elif output:
+                scope.pass_back(index, output)
