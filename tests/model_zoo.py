@@ -177,6 +177,15 @@ class Rated(nn.Module):
         return self.last(x)
 
 
+class Switched(nn.Linear):
+    def __init__(self, features, classes):
+        super().__init__(features, classes)
+        self.register_buffer("sign", torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x if self.sign > 0 else -x)
+
+
 class Halved(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -239,6 +248,7 @@ STEPS = {
     ),
     "maximum and softmax": lambda m, h, g: h * h.softmax(0) * 9 + h.max(0).values - h.amin() + h.std(0) + h / h.norm(),
     "sizes": lambda m, h, g: h / math.sqrt(g.num_nodes) * (g.num_edges / g.num_nodes),
+    "bounds beyond the graph": lambda m, h, g: h[:NODES] * (2 if len(h) < 999 else 3),
     "reversed edges": lambda m, h, g: m.conv(h, g.edge_index.flip(0), g.edge_weight.log1p()),
     "both ways": lambda m, h, g: m.conv(h, torch.cat([g.edge_index, g.edge_index.flip(0)], 1)),
     "scaled weights": lambda m, h, g: m.conv(

@@ -158,6 +158,45 @@ def test_a_hidden_width_that_happens_to_be_the_number_of_nodes(hubs):
     check_loop(Stepped(lambda m, h, g: m.other(h)[:, :8], other=nn.Linear(8, NODES)), *hubs)
 
 
+def test_a_sparse_embedding_gets_its_gradient_dense(hubs):
+    model = Stepped(lambda m, h, g: h + m.other((g.x[:, :2] > 0).sum(1)), other=nn.Embedding(3, 8, sparse=True))
+    with outcrop.Session(hubs[0], device="cpu") as session:
+        session.bind(model)().sum().backward()
+    (expected,) = torch.autograd.grad(model(hubs[1]).sum(), model.other.weight)
+    torch.testing.assert_close(model.other.weight.grad, expected.to_dense(), rtol=1e-4, atol=1e-4)
+
+
+def test_reversed_flow_over_the_types_of_mirrored_edges(tmp_path, hubs):
+    """The tiles of an undirected graph serve both directions, but a mirrored edge has another type."""
+    arrays = {
+        "features": "x",
+        "labels": "y",
+        "edges": "edge_index",
+        "edge_type": "edge_type",
+        "edge_features": "edge_attr",
+    }
+    stages = whole_pipeline(
+        {key: hubs[1][name] for key, name in arrays.items()} | {"undirected": True}, {"name": "gcn"}
+    )
+    outcrop.run({"store": tmp_path / "store", "stages": {name: stages[name] for name in ("graph", "parts", "tiles")}})
+    graph, model = outcrop.open_store(tmp_path / "store")["tiles"], Stepped(_by_type_at_sources)
+    with outcrop.Session(graph, device="cpu") as session:
+        found = session.bind(model)()
+    torch.testing.assert_close(found, model(graph.to_pyg()), rtol=1e-4, atol=1e-4)
+
+
+def _by_type_at_sources(model, h, g):
+    messages = (h[g.edge_index[1]] * g.edge_type[:, None] + g.edge_attr[:, :1]).sin()
+    return utils.scatter(messages, g.edge_index[0], 0, len(h), "mean")
+
+
+def test_weights_cannot_change_a_buffer_that_python_reads(tmp_path, small):
+    keys = {"class": "model_zoo:Switched", "args": {"features": small.data.num_features, "classes": 5}}
+    torch.save(model_zoo.Switched(**keys["args"]).state_dict() | {"sign": torch.zeros(())}, tmp_path / "init.pt")
+    with pytest.raises(outcrop.InputError, match="other values for 'sign'"):
+        run_stages(tmp_path, whole_pipeline(small.ingest, keys, init="init.pt"))
+
+
 def test_a_graph_with_no_edges(tmp_path, hubs):
     data = hubs[1].edge_subgraph(torch.zeros(hubs[1].num_edges, dtype=torch.bool))
     check_loop(Two(gnn.GATv2Conv), outcrop.from_pyg(data, tmp_path / "store"), data)
@@ -197,6 +236,21 @@ FAULTS = {
     ),
     "running sum": (lambda m, h, g: h.cumsum(0), "`cumsum`.*depends on the other rows", None),
     "first rows": (lambda m, h, g: h + h[:3].sum(0), "`slice`", None),
+    "more rows than a probe has": (
+        lambda m, h, g: h + h[:120, :1].mean(),
+        "150 nodes.*torch.arange",
+        lambda m, h, g: h + torch.where(torch.arange(h.size(0)) < 120, h[:, 0], 0).sum() / 120,
+    ),
+    "later rows": (lambda m, h, g: [h := h + 1, h[120:].zero_()][0], "150 nodes", None),
+    "first edges": (lambda m, h, g: m.conv(h, g.edge_index[:, g.edge_weight > 0.2][:, :300]), "150 nodes", None),
+    "batches": (
+        lambda m, h, g: torch.cat([each - each.mean(0) for each in h.split(120)]),
+        "all rows at once",
+        lambda m, h, g: h - h.mean(0),
+    ),
+    "large graphs": (lambda m, h, g: -h if len(h) > 120 else h, "Keep only the path", lambda m, h, g: -h),
+    "capped size": (lambda m, h, g: h / min(g.num_nodes, 120), "150 nodes", None),
+    "rounded size": (lambda m, h, g: h + g.edge_index.shape[1] // 300, "150 nodes", None),
     "shuffle": (lambda m, h, g: h[torch.randperm(len(h))], "`randperm`", None),
     "median": (lambda m, h, g: h - h.median(0).values, "`median`", None),
     "ranks": (lambda m, h, g: h * (h[:, :1] > 99).cumsum(0), "`cumsum`", None),

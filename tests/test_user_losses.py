@@ -77,6 +77,19 @@ def test_a_loss_object_with_a_users_model(tmp_path):
     assert reports["own"]["metrics"]["loss"] == pytest.approx(reports["model"]["metrics"]["loss"])
 
 
+def test_a_loss_gets_the_probabilities_that_a_model_returns(tmp_path):
+    (tmp_path / "sure.py").write_text(
+        "import torch\ncrossed = torch.nn.BCELoss(reduction='none')\n"
+        "class Net(torch.nn.Linear):\n    def forward(self, x):\n        return super().forward(x).sigmoid()"
+    )
+    keys = {"class": "sure:Net", "args": {"in_features": 12, "out_features": 1}}
+    stages = whole_pipeline(relabelled(tmp_path, "binary", **SMALL).ingest, keys, task="binary")
+    stages["own"] = stages["model"] | {"loss": "sure:crossed"}
+    usual, own = (run_stages(tmp_path, stages, stages=[name])[name]["metrics"] for name in ("model", "own"))
+    assert own["loss"] == pytest.approx(usual["loss"], rel=1e-5)
+    assert own["test"] == pytest.approx(usual["test"])
+
+
 def test_a_loss_matches_pyg_on_a_gpu(tmp_path, gpu):
     check_loss(tmp_path, relabelled(tmp_path, "multiclass", **SMALL), "focal", "multiclass", {"device": "cuda"})
 

@@ -34,9 +34,15 @@ PLUMBING = "outcrop.", "torch._", "torch.utils", "torch.overrides"
 MASKING = {"index", "index_put", "masked_select", "nonzero"}
 
 
-def on_the_cpu(arguments: Any) -> Any:
-    """A model may name its GPU, and a probe is on the CPU."""
+def _on_the_cpu(arguments: Any) -> Any:
     return mapped(lambda leaf: torch.device("cpu") if isinstance(leaf, torch.device) else leaf, arguments)
+
+
+class OnTheCpu(Watching):
+    """A model may name its GPU, and a probe is on the CPU."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return operation(*_on_the_cpu(tuple(arguments)), **_on_the_cpu(keywords or {}))
 
 
 def named(schema: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -138,7 +144,7 @@ class Recorder(Watching):
             return [torch.ops.aten.slice(whole, dim, *ends[at : at + 2]) for at in range(len(parts))]
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        arguments, keywords = on_the_cpu((tuple(arguments), keywords or {}))
+        arguments, keywords = _on_the_cpu((tuple(arguments), keywords or {}))
         name = plain_name(operation)
         if self.paused:
             return operation(*arguments, **keywords)

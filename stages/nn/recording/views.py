@@ -52,7 +52,7 @@ def _undone(view: Call, base: Use, new: Use) -> Call:
         return replace(view, name=name, function=function, arguments=arguments, schema=function._schema)
 
     rest = view.arguments[1:]
-    if not view.differentiated or view.name == "detach":
+    if view.name == "detach":
         return replace(
             view, name="hidden", arguments=(base, new, view.name), keywords={}, schema=None, differentiated=True
         )

@@ -20,6 +20,7 @@ from outcrop.stages.nn.core.refusal import Refusal
 from outcrop.stages.nn.recording.probe import Probe, probes_for
 from outcrop.stages.nn.recording.stand_ins import Reach, StandIns, has_lazy_tensors, in_modes, swapped, tensors_of
 from outcrop.stages.nn.traced.equivalence import check
+from outcrop.stages.nn.traced.real_size import check_at_real_size
 from outcrop.stages.nn.traced.trace import Choice, Trace, make_trace
 
 
@@ -97,7 +98,11 @@ def trace(model: nn.Module, graph: GraphFacts, choose: Choice, differentiated: b
     with torch.inference_mode(False):
         for stand_ins in _stand_ins(model, graph):
             try:
-                return _on_any_probe(stand_ins, graph, choose, differentiated)
+                found = _on_any_probe(stand_ins, graph, choose, differentiated)
             except InputError as error:
                 errors.append(error)
+                continue
+            if not graph.guessed:
+                check_at_real_size(found.stand_ins, found.probe)
+            return found
     raise _most_telling(errors)

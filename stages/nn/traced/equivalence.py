@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.stages.nn.core.peak import Watching
 from outcrop.stages.nn.core.refusal import Refusal, blaming, refusal
 from outcrop.stages.nn.recording.calls import DRAWING, plain_name
-from outcrop.stages.nn.recording.recorder import on_the_cpu
+from outcrop.stages.nn.recording.recorder import OnTheCpu
 from outcrop.stages.nn.recording.stand_ins import tensors_of
 from outcrop.stages.nn.traced.trace import Trace
 from outcrop.stages.nn.traced.whole import Whole
@@ -27,7 +26,7 @@ class NotFinite(InputError):
     """The probe does not suit the model, so nothing can be compared on it."""
 
 
-class _OurDraws(Watching):
+class _OurDraws(OnTheCpu):
     """Gives the model the random numbers that its values drew, in turn."""
 
     def __init__(self, draws: Sequence[Tensor | None]) -> None:
@@ -35,8 +34,7 @@ class _OurDraws(Watching):
         self._draws = iter(draws)
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        arguments, keywords = on_the_cpu((tuple(arguments), keywords or {}))
-        result = operation(*arguments, **keywords)
+        result: Tensor = super().__torch_dispatch__(operation, types, arguments, keywords)
         ours = next(self._draws, None) if plain_name(operation) in DRAWING else None
         return result if ours is None or ours.shape != result.shape else result.copy_(ours.detach())
 
@@ -57,7 +55,9 @@ def _gradients(outputs: Sequence[Tensor], weights: Mapping[str, Tensor]) -> dict
     total = sum((each * torch.randn(each.shape, generator=generator)).sum() for each in outputs)
     if isinstance(total, Tensor) and total.requires_grad:
         total.backward()
-    return {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trained.items()}
+    return {
+        name: torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for name, each in trained.items()
+    }
 
 
 def _compare_gradients(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> None:
