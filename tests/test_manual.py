@@ -72,6 +72,16 @@ def test_the_readmes_recipe_and_the_python_interface(tmp_path, small, monkeypatc
     assert names["data"].num_nodes == len(pq.read_table("predictions.parquet")) == 600
 
 
+def test_the_pages_on_python(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "script"}
+    for page in ("docs/pyg-tutorial.md", "README.md", "docs/python.md"):
+        for _, text in blocks(page, "python"):
+            exec(text.replace('"2GiB"', '"8GiB"'), names)
+    in_memory, out_of_core, *_ = capsys.readouterr().out.splitlines()
+    assert in_memory == out_of_core
+
+
 def test_the_model_and_the_algorithm_of_ones_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (_, net), (_, model) = blocks("docs/own-models.md", "python", "yaml")
