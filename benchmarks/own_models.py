@@ -91,7 +91,10 @@ def gine(bench: Bench) -> Iterator[Row]:
     yield from beside("GINE", ours, "PyG", theirs, 1)
 
 
-CASES = {"M": {"gcn": gcn, "appnp": appnp}, "S": {"sage": partial(other, "sage"), "gat": partial(other, "gat"), "gine": gine}}
+CASES = {
+    "M": {"gcn": gcn, "appnp": appnp},
+    "S": {"sage": partial(other, "sage"), "gat": partial(other, "gat"), "gine": gine},
+}
 
 
 def main() -> None:

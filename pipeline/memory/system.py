@@ -18,6 +18,7 @@ from outcrop.pipeline.base.threads import start_daemon
 
 SAMPLE_SECONDS = 0.05
 HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
+MOST_HEAP_LIMITS = {-1: 1024 * MIB, -3: 32 * MIB}
 
 
 def allowed_memory() -> int:
@@ -70,6 +71,19 @@ def release_freed_memory() -> None:
         for setting, limit in HEAP_LIMITS.items():
             libc.mallopt(setting, limit)
         libc.malloc_trim(0)
+
+
+@contextmanager
+def reusing_heap(count: int) -> Iterator[None]:
+    """Let glibc keep this many freed bytes for later allocations, which would otherwise fault in every page again."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        for setting, limit in HEAP_LIMITS.items():
+            libc.mallopt(setting, max(limit, min(count, MOST_HEAP_LIMITS[setting])))
+    try:
+        yield
+    finally:
+        if count > min(HEAP_LIMITS.values()):
+            release_freed_memory()
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Traits:
     density_growth: float = 1.0  # plans leave room for this many times the non-zeros that a new model has
 
 
-CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 32 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
+CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 64 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
 GPU = Traits(
     most_rows=1 << 18,
     parallel_rows=512,

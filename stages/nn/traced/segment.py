@@ -3,6 +3,7 @@
 Nothing on the edges is ever stored. Backward computes the segment again, and asks autograd.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from outcrop.stages.nn.tracing.applied import Applied
+from outcrop.stages.nn.tracing.applied import Applied, is_applied
 from outcrop.stages.nn.tracing.edge_values import Reduced
 from outcrop.stages.nn.tracing.part import Part
 from outcrop.stages.nn.tracing.sources import Given, Weight
@@ -130,6 +131,17 @@ class Segment:
         return {value: [need for need in set(value.needs) if last[need] == value] for value in self.members}
 
     @cached_property
+    def _overwritten(self) -> dict[Value, Value]:
+        """A sum or a ReLU on the edges takes the place of an input that nothing else reads, and so stays in cache."""
+        uses, found = Counter(need for value in self.members for need in value.needs), dict[Value, Value]()
+        for value in self.members:
+            simple = isinstance(value, Applied) and value.arguments == value.inputs and not value.template.keywords
+            if simple and is_applied(value, "add", "relu") and value.form.domain and value.domain.on_edges:
+                fresh = (each for each in value.inputs if is_applied(each, "add", "linear") and each.form == value.form)
+                found.update((value, each) for each in fresh if uses[each] == 1)
+        return found
+
+    @cached_property
     def reached(self) -> set[Value]:
         """Return the values, stored ones too, that the root's gradient reaches."""
         found = {self.root} if self.root.learns else set()
@@ -162,6 +174,9 @@ class Segment:
 
     def _up_to_root(self, part: Part) -> None:
         for value in self.members[:-1]:
+            if spent := self._overwritten.get(value):
+                other = [part[each] for each in value.inputs if each != spent]
+                part.values[value] = part[spent].add_(*other) if other else part[spent].relu_()
             part[value]
             for dead in self._dying[value]:
                 part.values.pop(dead, None)

@@ -35,13 +35,9 @@ class Template:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, Slot):
                 return tensors[leaf.number]
-            return (
-                leaf.times * rows
-                if isinstance(leaf, Count)
-                else leaf(nodes, edges)
-                if isinstance(leaf, Number)
-                else leaf
-            )
+            if isinstance(leaf, Count):
+                return leaf.times * rows
+            return leaf(nodes, edges) if isinstance(leaf, Number) else leaf
 
         arguments = list(mapped(filled, self.arguments))
         arguments[:1] = [each.clone() if self.writes else each for each in arguments[:1]]

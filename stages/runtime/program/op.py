@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Norm = Literal["gcn", "improved", "symmetric", "mean", "sum"]
 ADDED_LOOPS: dict[Norm, float] = {"gcn": 1, "improved": 2}
 INDEX_BYTES = 64  # on the host, for each node and each edge of a chunk
+EDGE_ARRAY_COPIES = 4  # of a chunk's edge features: in use, read ahead, being read, and the window for that
 
 Widths = Callable[[str], int]  # the columns of an activation
 
@@ -162,7 +163,7 @@ class Regather(EdgeOp):
         return self.backward and self.output is not None
 
     def memory(self, width: Widths) -> Memory:
-        row, on_host = 4 * width(self.inputs[0]), INDEX_BYTES + 8 * self.edge_words
+        row, on_host = 4 * width(self.inputs[0]), INDEX_BYTES + EDGE_ARRAY_COPIES * 4 * self.edge_words
         node, edge = self.node_bytes + INDEX_BYTES, self.edge_bytes + on_host
         return Memory(
             temporaries=row // 4,

@@ -1,12 +1,13 @@
 """Read the edges on the host, whatever the device, to find the halos of waves and chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE
+from outcrop.pipeline.base.threads import made_ahead
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import Transfers, wait_all
 from outcrop.stages.graph.tiles import Strip, Tiles
@@ -128,8 +129,18 @@ class HostEdges:
         numbers[rows.nodes] = in_wave
         return in_wave, np.stack(ends[::-1] if transposed else ends)
 
-    def edge_rows(self, name: str, transposed: bool, slots: np.ndarray) -> np.ndarray:
-        """Read some edges' features or types, through a window that is about as large as the result."""
+    def edge_arrays(
+        self, names: Sequence[str], transposed: bool, chunks: Sequence[Neighbours]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """Yield each chunk's edge features or types. The next chunk's are read while the caller computes."""
+        reads = ({name: self._edge_rows(name, transposed, each.slots[each.span]) for name in names} for each in chunks)
+        for found in made_ahead(reads, 2) if names and chunks[1:] else reads:
+            self._transfers.moved["read"] += sum(size for _, size in found.values())
+            yield {name: rows for name, (rows, _) in found.items()}
+
+    def _edge_rows(self, name: str, transposed: bool, slots: np.ndarray) -> tuple[np.ndarray, int]:
+        """Read through a window that is about as large as the result. Return the rows, and the bytes that were read."""
+        read = 0
         array = self._tiles[transposed].edge_array(name)
         out, most = np.empty((len(slots), *array.shape[1:]), array.dtype), len(slots) + 8 * PAGE // array.row_bytes
         order = np.argsort(slots, kind="stable") if self._tiles[transposed].bands > 1 else None
@@ -137,7 +148,7 @@ class HostEdges:
         while done < len(wanted):
             low, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
             rows = array.read_into(low, int(wanted[stop - 1]) + 1, window)
-            self._transfers.moved["read"] += rows.nbytes
+            read += rows.nbytes
             picked = rows if len(rows) == stop - done else rows.take(wanted[done:stop] - low, axis=0)
             out[slice(done, stop) if order is None else order[done:stop]], done = picked, stop
-        return out
+        return out, read

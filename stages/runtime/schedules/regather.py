@@ -7,6 +7,7 @@ copy is ever stored. All of this runs on the calling thread, and torch spreads e
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from outcrop.pipeline.base.signals import heed_signals
 from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.memory.system import reusing_heap
 from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.program.block import Block, Subgraph
 from outcrop.stages.runtime.program.op import ChunkMemory, Regather
@@ -35,7 +37,7 @@ class RegatherSchedule:
     """A wave's list of edges takes an eighth of the `heap` bytes, its list of nodes another, and a chunk the rest."""
 
     def __init__(self, graph: DeviceGraph, heap: int) -> None:
-        self._graph, self._heap = graph, heap
+        self._graph, self._heap, self._most_chunk = graph, heap, min(heap * 3 // 4, graph.most_chunk)
         self._needs: dict[tuple[object, ...], BlockUses] = {}
 
     def _waves(
@@ -77,6 +79,7 @@ class RegatherSchedule:
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, min(graph.threads, self._heap // BYTES_PER_THREAD)))
+            stack.enter_context(reusing_heap(0 if graph.blocking.on_gpu else self._most_chunk))
             for number, (wave, halo) in enumerate(self._waves(*waves)):
                 count = len(halo) * (1 + op.scatters)
                 if len(halo) <= most_rows:
@@ -118,12 +121,13 @@ class RegatherSchedule:
         costs = wave.offsets * cost.edge + np.arange(count + 1) * node
         places, ingest_rows = placed(np.arange(-count, len(halo))), placed(graph.nodes.ingest_rows[halo])
         edges.number_wave(halo, count)
-        low, limit = 0, min(self._heap * 3 // 4, graph.most_chunk)
-        while low < count:
-            rows = wave.rows(low, low := max(low + 1, int(np.searchsorted(costs, costs[low] + limit, "right")) - 1))
+        cuts, limit = [0], self._most_chunk
+        while (low := cuts[-1]) < count:
+            cuts.append(max(low + 1, int(np.searchsorted(costs, costs[low] + limit, "right")) - 1))
+        chunks = list(starmap(wave.rows, pairwise(cuts)))
+        for rows, arrays in zip(chunks, edges.edge_arrays(op.edge_arrays, op.transposed, chunks), strict=True):
             in_wave, ends = edges.number_chunk(rows, op.transposed)
             places[: len(in_wave)].copy_(placed(in_wave - count))
-            arrays = {name: edges.edge_rows(name, op.transposed, rows.slots[rows.span]) for name in op.edge_arrays}
             arrays |= {"edge_weights": rows.weights[rows.span]} if op.weighted else {}
             by_edge = {name: placed(array) for name, array in arrays.items()}
             yield Subgraph(len(in_wave), placed(ends), by_edge, places, ingest_rows, source, gradients)
