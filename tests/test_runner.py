@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
-from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_ring
+from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_cpu_ring, fill_gpu_ring
 from outcrop.stages.runtime.scan.runner import Ring, StreamRunner, ThreadRunner
 
 
@@ -65,11 +65,20 @@ def test_one_thread_keeps_every_slot_reading_and_commits_a_block_late(tmp_path, 
         assert calls.index(("compute", block)) < calls.index(("commit", block - 1))
 
 
+@given(st.lists(st.integers(0, 50), min_size=4, max_size=4), st.integers(0, 600), st.integers(1, 4))
+def test_a_cpus_scan_takes_all_the_slots_that_fit(sizes, spare, threads):
+    block = BlockBytes(*sizes)
+    ring = RingCounts(threads).bytes(block) + spare
+    counts = fill_cpu_ring(ring, block, threads, 7)
+    assert counts.bytes(block) <= ring
+    assert counts.slots == 7 or RingCounts(threads, counts.slots + 1, counts.slots + 1).bytes(block) > ring
+
+
 @given(st.lists(st.integers(0, 50), min_size=5, max_size=5), st.integers(0, 600), st.integers(1, 4))
 def test_a_scan_stays_within_the_ring_and_reads_ahead_first(sizes, spare, most_group):
     block = BlockBytes(*sizes)
     ring = RingCounts().bytes(block) + spare
-    counts = fill_ring(ring, block, most_group)
+    counts = fill_gpu_ring(ring, block, most_group)
     assert counts.bytes(block) <= ring
     assert counts.group <= (most_group if block.aggregated else 1)
     assert (counts.slots > 1) == (spare >= block.inbound + block.strip)

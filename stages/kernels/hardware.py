@@ -29,7 +29,9 @@ class Traits:
     model_byte_seconds: float = 0.0  # for each block whose gradients are found and added up, however few its rows
     aggregation_seconds: float = 0.0  # that each one leaves most of the device idle, while its longest rows end
     packing_seconds: float = 0.0  # to launch the packing and unpacking of a record, and to read its size
-    density_growth: float = 1.0  # plans leave room for this many times the non-zeros that a new model has
+    # Activations grow denser as a model trains. Plans are ranked by their mean time at these multiples of a new one's.
+    density_growths: tuple[float, ...] = (1.0, 1.5, 1.5)
+    shallow_delay: float = 0.1  # the share by which transfers take longer in a ring that has one slot for each thread
 
 
 CPU = Traits(4096, 512, 8 * MIB, 256 * MIB, 64 * MIB, 1e-9, 1e-4, 2e-4, 5e-9, model_byte_seconds=3e-10)
@@ -46,7 +48,8 @@ GPU = Traits(
     host_byte_seconds=1 / 46.5e9,
     aggregation_seconds=1.4e-4,
     packing_seconds=1.2e-4,
-    density_growth=1.3,
+    density_growths=(1.3,),
+    shallow_delay=0.0,
 )
 CPU_SLOTS_AHEAD = 3  # of the threads
 

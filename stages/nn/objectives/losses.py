@@ -53,8 +53,10 @@ class Loss(Op):
 
     def memory(self, width: Widths) -> Memory:
         outputs = max(width(self.inputs[0]), self.objective.outputs)
-        usual = USUAL_USER_TEMPORARIES * outputs * self.objective.has_user_loss
-        return Memory(5 * outputs + 3 * BITS + max(usual, self.user_loss.temporaries if self.user_loss else 0))
+        if not self.objective.has_user_loss:
+            return Memory(5 * outputs + 3 * BITS)
+        own = self.user_loss.temporaries if self.user_loss else USUAL_USER_TEMPORARIES * outputs
+        return Memory(2 * outputs + 3 * BITS + own)
 
     def run(self, block: Block) -> None:
         self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block.get(self.output))

@@ -126,16 +126,14 @@ def _usual_inbound(compiled: Compiled, scan: Scan, rows: int, growth: float) -> 
     return round_up(int(rows * (sum(packed) + sum(dense)))) + len(loads) * PAGE
 
 
-def _gpu_ring(scan: Scan, block: BlockBytes, sums: int, usual_inbound: int, counts: RingCounts) -> int:
-    """Return room for `counts.slots` of the largest blocks, or for two of the usual size if that is more."""
+def _ring(scan: Scan, block: BlockBytes, sums: int, usual_inbound: int, worst: RingCounts, usual: RingCounts) -> int:
+    """Return room for so many of the largest blocks, or for so many of the usual size if that is more."""
     if scan.memory.outbound:
         return RingCounts(outbound=scan.memory.outbound).bytes(block)
-    worst = replace(counts, group=1)
-    usual = replace(block, inbound=usual_inbound, aggregated=sums)
     return max(
         worst.bytes(replace(block, inbound=block.inbound + sums)),
         worst.bytes(replace(block, inbound=sums, outbound=sums)),  # a pass that only adds to the sums
-        replace(counts, slots=2, group=counts.group if sums else 1).bytes(usual),
+        replace(usual, group=usual.group if sums else 1).bytes(replace(block, inbound=usual_inbound, aggregated=sums)),
     )
 
 
@@ -163,10 +161,10 @@ def _least_saving(programs: Sequence[Compiled], graph: GraphFacts, hardware: Har
 
 
 def _sized(
-    programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware, rows: int, counts: RingCounts
+    programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware, rows: int, worst: RingCounts, usual: RingCounts
 ) -> Blocking:
     scans = [(compiled, scan) for compiled in programs for scan in compiled.scans]
-    traits, threads, slots = hardware.traits, counts.workspaces, counts.slots
+    traits, threads, slots = hardware.traits, worst.workspaces, worst.slots
     blocks, sides, vectors = ceil_div(graph.nodes, rows), 2 - graph.symmetric, _vector_bytes(programs, graph)
     edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, traits.most_strip)
     strip = round_up(edges + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4))
@@ -174,27 +172,28 @@ def _sized(
     heap = LEAST_HEAP * any(scan.memory.chunk for _, scan in scans)
     records = max(len(compiled.stored) + 3 + 2 * bool(caches) for compiled in programs) * BYTES_PER_RECORD
     records += len(caches) * MOST_WAVES // 8
-    host = vectors + blocks * (records + 32 * sides * graph.bands) + slots * rows * BYTES_PER_BLOCK_ROW
+    host = vectors + blocks * (records + 32 * sides * graph.bands)
+    host += (slots if hardware.gpu else threads + CPU_SLOTS_AHEAD) * rows * BYTES_PER_BLOCK_ROW
     host += (host_strip := strip * bool(caches)) + graph.nodes * HALO_BYTES_PER_NODE * bool(heap)
     temporaries = threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans)
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max([round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), *caches])
     sizes = [_block_bytes(compiled, scan, graph, rows, strip) for compiled, scan in scans]
-    workspace, outbound = max(block.workspace for block, _ in sizes), max(max(b.outbound, sums) for b, sums in sizes)
-    ring = counts.bytes(BlockBytes(workspace, max(block.inbound + sums for block, sums in sizes), strip, outbound))
+    inbound = (_usual_inbound(compiled, scan, rows, traits.density_growths[0]) for compiled, scan in scans)
+    ring = max(
+        _ring(scan, *size, each, worst, usual) for (_, scan), size, each in zip(scans, sizes, inbound, strict=True)
+    )
     on_cpu = Blocking(rows, threads, slots, ring, strip, host + temporaries, arena, 0, host_strip, heap, threads)
     if not hardware.gpu:
         return on_cpu
-    usual = (_usual_inbound(compiled, scan, rows, traits.density_growth) for compiled, scan in scans)
-    rings = (_gpu_ring(scan, *size, each, counts) for (_, scan), size, each in zip(scans, sizes, usual, strict=True))
+    outbound = max(max(block.outbound, sums) for block, sums in sizes)
     most_group = max(1, min(MOST_GROUP, blocks, traits.most_rows // rows))
     return replace(
         on_cpu,
-        ring=max(rings),
         resident=vectors + most_group * rows * GPU_BYTES_PER_AGGREGATED_ROW + temporaries,
         host=host + outbound * any(compiled.program.results for compiled in programs),
         scan_threads=min(GPU_SCAN_THREADS if rows >= traits.parallel_rows else 1, hardware.resources.thread_count()),
-        group=min(counts.group, most_group),
+        group=min(usual.group, most_group),
         most_group=most_group,
         least_saving=_least_saving(programs, graph, hardware),
     )
@@ -222,10 +221,12 @@ def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardwar
             if hardware.gpu:
                 for group in sorted({max(1, min(MOST_GROUP, most // rows)), 1}, reverse=True):
                     for slots in (2, 1):
-                        yield _sized(programs, graph, hardware, rows, RingCounts(1, slots, slots, group))
+                        worst, usual = RingCounts(1, slots, slots), RingCounts(1, 2, slots, group)
+                        yield _sized(programs, graph, hardware, rows, worst, usual)
             elif rows >= traits.parallel_rows or threads == 1 or rows == most:
-                slots = threads + (CPU_SLOTS_AHEAD if rows >= 2 * traits.parallel_rows else 1)
-                yield _sized(programs, graph, hardware, rows, RingCounts(threads, slots, slots))
+                for ahead in (CPU_SLOTS_AHEAD, 1) if rows >= 2 * traits.parallel_rows else (1,):
+                    worst, usual = (RingCounts(threads, *[threads + each] * 2) for each in (ahead // 2, ahead))
+                    yield _sized(programs, graph, hardware, rows, worst, usual)
 
 
 def leanest_blocking(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Blocking:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import combinations
+from statistics import fmean
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
@@ -258,9 +259,11 @@ class Planner:
     def _project(self, compiled: Compiled, kept: set[str], arena: int) -> tuple[list[Cost], float]:
         """Return what each scan of a run costs, and the time of them all."""
         rows, blocks = partial(self._rows, compiled), ceil_div(self.graph.nodes, self.blocking.rows)
-        growth = self.hardware.traits.density_growth if compiled.program.runs > 1 else 1
-        costs = Traffic(compiled, self.graph, self.blocking, rows, kept, arena, growth).costs()
-        seconds = self._time(costs, kept)
+        grows = compiled.program.runs > 1 and any(map(packable, compiled.program.activations.values()))
+        growths = self.hardware.traits.density_growths if grows else (1,)
+        traffic = partial(Traffic, compiled, self.graph, self.blocking, rows, kept, arena)
+        by_growth = {each: traffic(each).costs() for each in set(growths)}
+        costs, seconds = by_growth[growths[0]], fmean(self._time(by_growth[each], kept) for each in growths)
         if any(op.gradients() for scan in compiled.scans for op in scan.ops):
             seconds += blocks * self.hardware.model_bytes * self.hardware.traits.model_byte_seconds
         return costs, seconds
@@ -270,6 +273,7 @@ class Planner:
         spilled = scratch + sum(size for name, size in self._constants.items() if name in {TILES, FEATURES} - kept)
         on_host = min(1, sum(self._cache(frozenset(kept), scratch).values()) / max(1, spilled))
         byte_seconds = on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds
+        byte_seconds *= 1 + traits.shallow_delay * (self.blocking.slots == self.blocking.threads)
         # With one slot, a pass that reads partial sums cannot read while it computes.
         return sum(
             (cost.read + cost.written) * byte_seconds * (1 + (cost.passes > 1 and self.blocking.slots == 1))

@@ -1,7 +1,7 @@
 """Divide the ring's bytes for one scan.
 
-The planner sizes the ring for the scan that needs most. On a GPU, every other scan uses its spare bytes to aggregate
-several blocks in one launch, and to read further ahead.
+The planner sizes the ring for the scan that needs most. Every other scan uses its spare bytes to read further ahead,
+and on a GPU to aggregate several blocks in one launch.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +35,13 @@ class RingCounts:
         return self.workspaces * block.workspace + slots + self.outbound * block.outbound + self.group_bytes(block)
 
 
-def fill_ring(ring: int, block: BlockBytes, most_group: int) -> RingCounts:
+def fill_cpu_ring(ring: int, block: BlockBytes, threads: int, most_slots: int) -> RingCounts:
+    """Return the counts for a CPU's scan, in which each slot has an outbound buffer."""
+    choices = (RingCounts(threads, slots, slots) for slots in range(most_slots, 0, -1))
+    return next(each for each in choices if each.bytes(block) <= ring)
+
+
+def fill_gpu_ring(ring: int, block: BlockBytes, most_group: int) -> RingCounts:
     """Return the counts for a GPU's scan, raising each in the order of its worth while the ring has room."""
     counts = RingCounts()
     assert counts.bytes(block) <= ring, "the ring is sized for the largest records"

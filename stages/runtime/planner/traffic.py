@@ -113,6 +113,7 @@ class Traffic:
             passes, streamed = cost.passes, bool(source) and TILES not in kept
             loads = [name for name in scan.loads if name not in kept and (name != source or passes > 1)]
             cost.read += sum(map(self._size, loads)) + streamed * passes * tile_bytes(graph)
+            cost.read += scan.memory.edge_row * graph.edges
             cost.written += sum(self._size(name) for name in scan.stores if name not in kept)
             alive |= set(scan.stores) - kept
             cost.scratch += sum(map(self._size, alive))
@@ -131,7 +132,7 @@ class Traffic:
         compiled, size, arena = self.compiled, self._size(source), self.arena
         rows, activations = self.rows(compiled.hops(source)), compiled.program.activations
         slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
-        passes = slabs * ceil_div(size // slabs * 9 // 8, arena)  # with a margin, as a slab that overflows costs a pass
+        passes = slabs * ceil_div(size // slabs * 17 // 16, arena)  # with a margin, as an overflow costs a pass
         held = min(size // slabs, arena - self._occupied) if compiled.passes_straight_on(source) else 0
         output = activations[scan.outputs[0]]
         sums = self.rows(scan.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Norm = Literal["gcn", "improved", "symmetric", "mean", "sum"]
 ADDED_LOOPS: dict[Norm, float] = {"gcn": 1, "improved": 2}
 INDEX_BYTES = 64  # on the host, for each node and each edge of a chunk
-EDGE_ARRAY_COPIES = 4  # of a chunk's edge features: in use, read ahead, being read, and the window for that
+EDGE_ARRAY_COPIES = 4  # of a chunk's edge features: in use, read ahead, being read, and their window
 
 Widths = Callable[[str], int]  # the columns of an activation
 
@@ -54,6 +54,7 @@ class Memory:
     result_row: int = 0  # bytes of the arena for each row of a wave: its running results
     halo_row: int = 0  # bytes of the arena for each row of a wave and of its halo: the gathered copy
     gradient_row: int = 0  # bytes of the arena for each node of the graph, as far as they fit: the source's gradient
+    edge_row: int = 0  # bytes that it reads for each edge, beside the tiles
     chunk: ChunkMemory | None = None
     wave_hops: int | None = None  # the rows that waves are cut from, if they are not those of its output
 
@@ -171,6 +172,7 @@ class Regather(EdgeOp):
             outbound=2,
             halo_row=row * (1 + self.scatters),
             gradient_row=row * self.scatters,
+            edge_row=4 * self.edge_words,
             chunk=ChunkMemory(node, edge, self.padded_bytes, on_host, edge + self.padded_bytes + 2 * row + INDEX_BYTES),
             wave_hops=self.hops,
         )

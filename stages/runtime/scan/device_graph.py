@@ -19,8 +19,9 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.kernels.device import Device, Slab
+from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD
 from outcrop.stages.runtime.planner.placement import Planner
-from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_ring
+from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_cpu_ring, fill_gpu_ring
 from outcrop.stages.runtime.program.block import NodeVectors
 from outcrop.stages.runtime.program.program import ALL
 from outcrop.stages.runtime.program.scans import Compiled, scalings_of
@@ -111,7 +112,7 @@ class DeviceGraph:
             ops = [op for each in programs for scan in each.scans for op in scan.ops]
             shapes = {name: (weights[name], torch.float32) for op in ops for name in op.gradients()}
             shapes |= {name: (shape, torch.float64) for op in ops for name, shape in op.sums().items()}
-            for _ in range(blocking.slots):
+            for _ in range(blocking.threads + CPU_SLOTS_AHEAD):
                 self._shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
 
     def _cut_ring(self, block: BlockBytes, counts: RingCounts) -> tuple[Ring, Buffer]:
@@ -126,9 +127,10 @@ class DeviceGraph:
 
     def scan(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
         blocking, block = self.blocking, work.block_bytes(self.blocking.strip)
-        counts = RingCounts(blocking.threads, blocking.slots, blocking.slots)
         if blocking.on_gpu:
-            counts = fill_ring(blocking.ring, block, blocking.most_group)
+            counts = fill_gpu_ring(blocking.ring, block, blocking.most_group)
+        else:
+            counts = fill_cpu_ring(blocking.ring, block, blocking.threads, len(self._shares))
         ring, rest = self._cut_ring(block, counts)
         if counts.group > 1:
             work = replace(work, group=Group(counts.group, rest, work.subset))

@@ -9,11 +9,14 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE
 from outcrop.pipeline.base.threads import made_ahead
 from outcrop.pipeline.memory.direct import aligned_bytes
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Transfers, wait_all
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu import halos
 from outcrop.stages.kernels.cpu.bcsr import edges_of
 from outcrop.stages.runtime.scan.nodes import Nodes
+
+SPARE_PAGES = 8  # in a window, so that a few edges that lie apart take one read
 
 
 @dataclass(frozen=True)
@@ -133,22 +136,27 @@ class HostEdges:
         self, names: Sequence[str], transposed: bool, chunks: Sequence[Neighbours]
     ) -> Iterator[dict[str, np.ndarray]]:
         """Yield each chunk's edge features or types. The next chunk's are read while the caller computes."""
-        reads = ({name: self._edge_rows(name, transposed, each.slots[each.span]) for name in names} for each in chunks)
+        tiles, slots = self._tiles[transposed], [each.slots[each.span] for each in chunks]
+        arrays = {name: tiles.edge_array(name) for name in names}
+        widest = max((each.row_bytes for each in arrays.values()), default=0)
+        window = aligned_bytes(max(map(len, slots)) * widest + (SPARE_PAGES + 2) * PAGE)
+        reads = (
+            {name: _edge_rows(array, each, tiles.bands == 1, window) for name, array in arrays.items()}
+            for each in slots
+        )
         for found in made_ahead(reads, 2) if names and chunks[1:] else reads:
             self._transfers.moved["read"] += sum(size for _, size in found.values())
             yield {name: rows for name, (rows, _) in found.items()}
 
-    def _edge_rows(self, name: str, transposed: bool, slots: np.ndarray) -> tuple[np.ndarray, int]:
-        """Read through a window that is about as large as the result. Return the rows, and the bytes that were read."""
-        read = 0
-        array = self._tiles[transposed].edge_array(name)
-        out, most = np.empty((len(slots), *array.shape[1:]), array.dtype), len(slots) + 8 * PAGE // array.row_bytes
-        order = np.argsort(slots, kind="stable") if self._tiles[transposed].bands > 1 else None
-        wanted, window, done = slots if order is None else slots[order], aligned_bytes(most * array.row_bytes + PAGE), 0
-        while done < len(wanted):
-            low, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
-            rows = array.read_into(low, int(wanted[stop - 1]) + 1, window)
-            read += rows.nbytes
-            picked = rows if len(rows) == stop - done else rows.take(wanted[done:stop] - low, axis=0)
-            out[slice(done, stop) if order is None else order[done:stop]], done = picked, stop
-        return out, read
+
+def _edge_rows(array: DiskArray, slots: np.ndarray, ascending: bool, window: np.ndarray) -> tuple[np.ndarray, int]:
+    """Return these rows, and the bytes that were read for them."""
+    out, most = np.empty((len(slots), *array.shape[1:]), array.dtype), (len(window) - 2 * PAGE) // array.row_bytes
+    order = None if ascending else np.argsort(slots, kind="stable")
+    wanted, done, read = slots if order is None else slots[order], 0, 0
+    while done < len(wanted):
+        low, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
+        rows = array.read_into(low, int(wanted[stop - 1]) + 1, window)
+        picked = rows if len(rows) == stop - done else rows.take(wanted[done:stop] - low, axis=0)
+        out[slice(done, stop) if order is None else order[done:stop]], done, read = picked, stop, read + rows.nbytes
+    return out, read

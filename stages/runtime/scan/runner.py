@@ -67,11 +67,20 @@ class ThreadRunner:
         free: deque[tuple[int, list[Transfer]]] = deque((place, []) for place in range(len(ring.slots)))
         busy: deque[tuple[int, int, Future[Any]]] = deque()
 
-        def compute(block: int, place: int, transfers: list[Transfer]) -> Any:
-            start, thread = time.perf_counter(), self._own.number
+        def wait(transfers: list[Transfer]) -> None:
+            start = time.perf_counter()
             wait_all(transfers)
-            self._waits[thread] += time.perf_counter() - start
-            return work.compute(block, ring.slots[place], ring.workspaces[thread], lambda: ring.outbound[place])
+            self._waits[self._own.number] += time.perf_counter() - start
+
+        def compute(block: int, place: int, reads: list[Transfer], writes: list[Transfer]) -> Any:
+            def outbound() -> Buffer:
+                wait(writes)
+                return ring.outbound[place]
+
+            wait(reads)
+            result = work.compute(block, ring.slots[place], ring.workspaces[self._own.number], outbound)
+            wait(writes)
+            return result
 
         def commit() -> None:
             block, place, computed = busy.popleft()
@@ -83,7 +92,7 @@ class ThreadRunner:
                 commit()
             place, writes = free.popleft()
             reads = work.fetch(block, ring.slots[place])
-            busy.append((block, place, self._pool.submit(compute, block, place, writes + reads)))
+            busy.append((block, place, self._pool.submit(compute, block, place, reads, writes)))
         while busy:
             commit()
         wait_all(write for _, writes in free for write in writes)
