@@ -75,7 +75,7 @@ def gcn(bench: Bench) -> Iterator[Row]:
 
 def other(kind: str, bench: Bench) -> Iterator[Row]:
     named, by_hand = bench.by_turns(partial(bench.named, kind), partial(bench.by_hand, kind))
-    yield from beside(f"{kind} by hand", by_hand, "the named model", named, MOST_SLOWER)
+    yield from beside(f"{kind} by hand on S", by_hand, "the named model", named, MOST_SLOWER)
 
 
 def appnp(bench: Bench) -> Iterator[Row]:
@@ -93,13 +93,18 @@ def gine(bench: Bench) -> Iterator[Row]:
 
 CASES = {
     "M": {"gcn": gcn, "appnp": appnp},
-    "S": {"sage": partial(other, "sage"), "gat": partial(other, "gat"), "gine": gine},
+    "S": {
+        "small-gcn": partial(other, "gcn"),
+        "sage": partial(other, "sage"),
+        "gat": partial(other, "gat"),
+        "gine": gine,
+    },
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="some of gcn, appnp, sage, gat and gine; by default all")
+    parser.add_argument("names", nargs="*", help="some of gcn, appnp, small-gcn, sage, gat and gine; by default all")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")

@@ -56,7 +56,7 @@ def counting(counts: Counter[str]) -> Any:
     now: dict[str, bool] = {}
 
     def swept(self: Any, work: Any, step: Any, *rest: Any) -> None:
-        now.update(training=work.program.training, backward=len(step.inputs) > 1)
+        now.update(training=work.program.training, backward=step.backward)
         scan(self, work, step, *rest)
 
     def gathered(self: Any, cache: Cache, wave: int, halo: np.ndarray, out: Any) -> None:

@@ -247,6 +247,7 @@ STEPS = {
         h @ (h.T @ h.sin()) / h.size(0) + torch.einsum("na,nb->ab", h, h).diag() / len(h)
     ),
     "maximum and softmax": lambda m, h, g: h * h.softmax(0) * 9 + h.max(0).values - h.amin() + h.std(0) + h / h.norm(),
+    "virtual node": lambda m, h, g: h + gnn.global_mean_pool(h, one := torch.zeros(len(h), dtype=torch.long))[one],
     "sizes": lambda m, h, g: h / math.sqrt(g.num_nodes) * (g.num_edges / g.num_nodes),
     "bounds beyond the graph": lambda m, h, g: h[:NODES] * (2 if len(h) < 999 else 3),
     "reversed edges": lambda m, h, g: m.conv(h, g.edge_index.flip(0), g.edge_weight.log1p()),

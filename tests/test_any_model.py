@@ -234,6 +234,16 @@ FAULTS = {
         "each pair of nodes.*`a @ \\(b.T @ c\\)`",
         lambda m, h, g: h @ (h.T @ h) / 99,
     ),
+    "pooling": (
+        lambda m, h, g: h + gnn.global_max_pool(h, h.new_zeros(len(h), dtype=torch.long)),
+        "`None` for `batch`",
+        lambda m, h, g: h + gnn.global_max_pool(h, None),
+    ),
+    "a batch of one": (
+        lambda m, h, g: h * utils.to_dense_batch(h, h.new_zeros(len(h), dtype=torch.long))[0].softmax(1)[0],
+        r"use `x\[None\]`",
+        lambda m, h, g: h * h[None].softmax(1)[0],
+    ),
     "running sum": (lambda m, h, g: h.cumsum(0), "`cumsum`.*depends on the other rows", None),
     "first rows": (lambda m, h, g: h + h[:3].sum(0), "`slice`", None),
     "more rows than a probe has": (

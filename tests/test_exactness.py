@@ -20,7 +20,7 @@ def stores(tmp_path_factory):
     return tmp_path_factory.mktemp("stores")
 
 
-@pytest.mark.parametrize("resources", [TINY, {}], ids=["4MiB", "default"])
+@pytest.mark.parametrize("resources", [TINY | {"buffers": "3MiB"}, {}], ids=["3MiB", "default"])
 @pytest.mark.parametrize("name", ["gcn", "sage"])
 @pytest.mark.parametrize(("graph", "undirected"), [("cora", True), ("citeseer", True), ("amazon-photo", False)])
 def test_public_graphs(tmp_path, stores, graph, undirected, name, resources):

@@ -283,10 +283,11 @@ def test_product_and_sparse_feature_kernels():
 def test_halo_kernels():
     spans, columns, sources = np.array([[0, 2], [2, 3]]), np.uint32([4, 2, 4]), vast(FAR + 3, np.int32)
     edges, weights = (spans, np.empty(0, "u2"), columns, np.empty(0, "u2"), np.float32([7, 8, 9])), vast(FAR + 3, "f4")
-    halos.list_sources((*edges, 0), FAR + spans[:, 0], sources, weights)
+    halos.list_sources((*edges, 0), FAR, FAR + spans[:, 0], sources, weights, slots := vast(FAR + 3, np.int64))
     assert weights[FAR:].tolist() == [7, 8, 9]
+    assert slots[FAR:].tolist() == [FAR, FAR + 1, FAR + 2]
     seen, found = np.zeros(5, bool), np.empty(6, np.int32)
-    assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, 1, 1, 99, seen, found) == (2, 4)
+    assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, 99, seen, found) == (2, 4)
     assert found[:4].tolist() == [0, 4, 2, 1]
 
 

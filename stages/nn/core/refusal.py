@@ -22,6 +22,8 @@ HELPERS = {
     "to_undirected": "Ingest the graph with `undirected: true`, or apply it before `from_pyg`, and remove it here.",
     "coalesce": "Ingest merges repeated edges by default. Remove it here, or apply it before `from_pyg`.",
     "dropout_path": "Use `dropout_edge` or `dropout_node`.",
+    "global_max_pool": "There is one graph, so give it `None` for `batch`.",
+    "to_dense_batch": "If `batch` only stands for the one graph, use `x[None]` in its place, with no mask or sorting.",
     "to_dense_adj": "Multiply by `torch.sparse_coo_tensor(edge_index, ...)`, or use `propagate`.",
 }
 _NOT_THE_MODEL = (
