@@ -29,8 +29,8 @@ class Traits:
     model_byte_seconds: float = 0.0  # for each block whose gradients are found and added up, however few its rows
     aggregation_seconds: float = 0.0  # that each one leaves most of the device idle, while its longest rows end
     packing_seconds: float = 0.0  # to launch the packing and unpacking of a record, and to read its size
-    # Activations grow denser as a model trains. Plans are ranked by their mean time at these multiples of a new one's.
-    density_growths: tuple[float, ...] = (1.0, 1.5, 1.5)
+    density_growth: float = 1.0  # plans leave room for this many times the non-zeros that a new model has
+    late_growth: float = 1.5  # and keep nothing in memory at the cost of room for this many, which training may bring
     shallow_delay: float = 0.1  # the share by which transfers take longer in a ring that has one slot for each thread
 
 
@@ -48,7 +48,8 @@ GPU = Traits(
     host_byte_seconds=1 / 46.5e9,
     aggregation_seconds=1.4e-4,
     packing_seconds=1.2e-4,
-    density_growths=(1.3,),
+    density_growth=1.3,
+    late_growth=1.3,
     shallow_delay=0.0,
 )
 CPU_SLOTS_AHEAD = 3  # of the threads

@@ -179,7 +179,7 @@ def _sized(
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max([round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), *caches])
     sizes = [_block_bytes(compiled, scan, graph, rows, strip) for compiled, scan in scans]
-    inbound = (_usual_inbound(compiled, scan, rows, traits.density_growths[0]) for compiled, scan in scans)
+    inbound = (_usual_inbound(compiled, scan, rows, traits.density_growth) for compiled, scan in scans)
     ring = max(
         _ring(scan, *size, each, worst, usual) for (_, scan), size, each in zip(scans, sizes, inbound, strict=True)
     )

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import combinations
-from statistics import fmean
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
@@ -94,6 +93,7 @@ class Planner:
     hardware: Hardware
     blocking: Blocking
     row_count: RowCount
+    looks_ahead: bool = True  # most epochs are timed with denser activations
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -259,11 +259,11 @@ class Planner:
     def _project(self, compiled: Compiled, kept: set[str], arena: int) -> tuple[list[Cost], float]:
         """Return what each scan of a run costs, and the time of them all."""
         rows, blocks = partial(self._rows, compiled), ceil_div(self.graph.nodes, self.blocking.rows)
-        grows = compiled.program.runs > 1 and any(map(packable, compiled.program.activations.values()))
-        growths = self.hardware.traits.density_growths if grows else (1,)
+        traits, repeated = self.hardware.traits, compiled.program.runs > 1
         traffic = partial(Traffic, compiled, self.graph, self.blocking, rows, kept, arena)
-        by_growth = {each: traffic(each).costs() for each in set(growths)}
-        costs, seconds = by_growth[growths[0]], fmean(self._time(by_growth[each], kept) for each in growths)
+        seconds = self._time(costs := traffic(traits.density_growth if repeated else 1).costs(), kept)
+        if self.looks_ahead and repeated and traits.late_growth > traits.density_growth:
+            seconds = (seconds + 2 * self._time(traffic(traits.late_growth).costs(), kept)) / 3
         if any(op.gradients() for scan in compiled.scans for op in scan.ops):
             seconds += blocks * self.hardware.model_bytes * self.hardware.traits.model_byte_seconds
         return costs, seconds

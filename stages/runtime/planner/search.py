@@ -1,6 +1,7 @@
 """Search the sizes of block, and a workload's choices of programs, for the quickest plan."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
@@ -27,7 +28,7 @@ def _planners(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardwar
     row_count = cache(partial(guess_row_count, programs, graph))
     for option in blockings(programs, graph, hardware):
         if option.fits(hardware):
-            yield Planner(programs, graph, hardware, option, row_count)
+            yield Planner(programs, graph, hardware, option, row_count, looks_ahead=False)
 
 
 def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Planner | None]:
@@ -38,7 +39,7 @@ def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Planner | None]:
             continue
         if (False, planner.least_seconds()) < best and ((rank := planner.rank()) < best or not chosen):
             best, chosen = rank, planner
-    return best, chosen
+    return best, chosen and replace(chosen, looks_ahead=True)
 
 
 def choose_planner(workload: Workload, graph: GraphFacts, hardware: Hardware) -> Planner:

@@ -132,7 +132,7 @@ class Traffic:
         compiled, size, arena = self.compiled, self._size(source), self.arena
         rows, activations = self.rows(compiled.hops(source)), compiled.program.activations
         slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
-        passes = slabs * ceil_div(size // slabs * 17 // 16, arena)  # with a margin, as an overflow costs a pass
+        passes = slabs * ceil_div(size // slabs * 10 // 9, arena)  # with a margin, as an overflow costs a pass
         held = min(size // slabs, arena - self._occupied) if compiled.passes_straight_on(source) else 0
         output = activations[scan.outputs[0]]
         sums = self.rows(scan.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
