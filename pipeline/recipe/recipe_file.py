@@ -160,8 +160,8 @@ def _check_kinds(stages: dict[str, Stage], uses: dict[str, Use], opened: dict[st
     for name, stage in stages.items():
         for key, other in stage.references().items():
             kind, result = stage.takes[key], opened.get(other)
-            if kind not in (result.kinds if result else stages[other].gives):
-                fitting = " or ".join(sorted(use for use, each in own_types().items() if kind in each.gives))
+            if (kinds := set(kind.split("|"))).isdisjoint(result.kinds if result else stages[other].gives):
+                fitting = " or ".join(sorted(use for use, each in own_types().items() if kinds & each.gives))
                 found = f"opens a result of {result.use}" if result else f"uses {uses[other].name}"
                 wanted = f"uses {fitting}" if fitting else f"gives {kind!r}"
                 raise document.error(("stages", name, key), f"{other!r} {found}. Name a stage that {wanted}.")

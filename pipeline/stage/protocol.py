@@ -105,7 +105,7 @@ class Stage(Parameters):
 
     version: ClassVar[int] = 1  # raise it when the same keys and inputs would give another result
     revision: ClassVar[int] = 0  # raise it when a fault is mended that only some results had; see `doubt`
-    takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name
+    takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name, or `one|other`
     gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
     spreads: ClassVar[bool] = False  # its tasks can run on a cluster
     unkeyed: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result

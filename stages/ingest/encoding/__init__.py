@@ -1,0 +1,1 @@
+"""`encode`: columns of any type to features, with statistics of the training rows."""
