@@ -1,22 +1,21 @@
-"""The `open` stage: a result of another store, read where it lies."""
+"""The `open` stage: a result of another store, read where it lies, or from a cache if that is at a URL."""
 
-from outcrop.pipeline.stage import Census, InputError, Location, Result, Stage, suggest
-from outcrop.pipeline.store.store import Store
+from pathlib import Path
+
+from outcrop.pipeline.base.urls import Url
+from outcrop.pipeline.stage import Address, Census, Result, Stage
 from outcrop.stages.base.graph_stage import census_of
 
 
 class Open(Stage):
-    store: Location
-    """The other store's folder."""
+    store: Address
+    """The other store's folder or [URL](object-storage.md#open)."""
     name: str
     """A stage name in it, as `outcrop info` lists them."""
 
     def census(self, result: Result | None) -> Census:
-        return census_of(result) if result and "graph" in result.kinds else Census()
+        """`plan` does not download a remote result."""
+        return census_of(result) if result and "graph" in result.kinds and result.path.is_dir() else Census()
 
-    def elsewhere(self) -> Result:
-        store = Store.existing(self.store)
-        if result := store.named(self.name):
-            result.check_current()
-            return result
-        raise InputError(f"{self.store} has no result named {self.name!r}. {suggest(self.name, store.names())}")
+    def elsewhere(self) -> tuple[Path | Url, str]:
+        return self.store, self.name

@@ -1,4 +1,4 @@
-"""What a run writes: `to` and reports replace only their own kind, paths are local, and files follow the umask."""
+"""What a run writes: `to` and reports replace only their own kind, some paths are local, and files follow the umask."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import zarr
 from graphs import ROOT, awkward_graph, run_stages, whole_pipeline, write_recipe
 from typer.testing import CliRunner
 
-from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline import InputError
 from outcrop.pipeline.base.compile_cache import provide_cache
 from outcrop.pipeline.cli.commands import app
 from outcrop.pipeline.memory.disk import spill
@@ -124,17 +124,15 @@ def test_a_report_replaces_only_a_report(tmp_path, written):
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/out", "simplecache::gs://bucket/out", "file:///out"])
-def test_a_url_is_refused_as_any_path(tmp_path, written, monkeypatch, url):
+def test_a_url_is_refused_where_only_a_path_will_do(tmp_path, written, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
     recipe, store = write_recipe(tmp_path, whole_pipeline(written[1])), written[0] / "test.store"
-    keys = ["store", "resources.scratch", "stages.scores.to", "stages.graph.edges", "stages.model.tensorboard"]
+    keys = ["store", "resources.scratch", "stages.model.tensorboard"]
     commands = [["run", recipe, "--set", f"{key}={url}.csv"] for key in keys]
-    commands += [[command, url] for command in ("run", "init", "info", "verify", "gc")]
+    commands += [[command, url] for command in ("run", "init", "verify", "gc")]
     for command in (*commands, ["report", store, "--to", f"{url}.html"], ["doctor", "--scratch", url]):
         answer = outcrop(*command)
-        assert (answer.exit_code, "is a URL" in answer.stderr) == (2, True), command
-    with pytest.raises(InputError, match="is a URL"):
-        open_store(url)
+        assert (answer.exit_code, "`outcrop copy`" in answer.stderr) == (2, True), command
     assert os.listdir(tmp_path) == ["recipe.yaml"]
 
 

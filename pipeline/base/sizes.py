@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from outcrop.pipeline.base.urls import redacted
+
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PAGE = 4096  # direct I/O moves whole pages, from and to page boundaries
 
@@ -29,8 +31,8 @@ def format_bytes(count: float) -> str:
 
 
 def format_value(value: Any) -> str:
-    """Spell a key's value as it is typed after `--set`."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    """Spell a key's value as it is typed after `--set`, but for the credentials in a URL."""
+    return redacted(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
 
 
 def format_figure(name: str, value: float, digits: int = 4) -> str:

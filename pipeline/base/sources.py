@@ -1,20 +1,41 @@
-"""The inputs that a recipe names: a file, a folder or a glob."""
+"""The inputs that a recipe names: a file, a folder or a glob, on a disk or at a URL."""
 
+import operator
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from heapq import heappop, heappush
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from pydantic import model_validator
+from pydantic import PrivateAttr, ValidationInfo, model_validator
 
 from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.parameters import Location, Parameters
+from outcrop.pipeline.base.parameters import Location, Parameters, recipe_folder
+from outcrop.pipeline.base.urls import Url, parse_url
+
+T = TypeVar("T")
 
 HIDDEN = (".", "_")  # as Spark and Hadoop mark what is not data: `_SUCCESS`, `_temporary`, `.part-0.crc`
+WILDCARD = re.compile(r"[*?[]")
+
+
+def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Tell whether `_find_files` would take a file, from its path below the root alone."""
+    if not (parts and pattern):
+        return not pattern and not any(part.startswith(HIDDEN) for part in parts)
+    if parts[0].startswith(HIDDEN):
+        return False
+    if pattern[0] == "**":
+        return matches(parts, pattern[1:]) or matches(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
+
+
+def check_glob(path: Path | Url, pattern: Sequence[str]) -> None:
+    if any("**" in part and part != "**" for part in pattern):
+        raise InputError(f"{path} is not a valid glob: `**` stands for folders, as in `**/*.csv`. Mend it.")
 
 
 def _find_files(root: Path, pattern: tuple[str, ...]) -> list[Path]:
@@ -57,14 +78,47 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 class Source(Parameters):
-    """An input, written as a path or as a mapping with `path`. Its contents, not its name, key a result."""
+    """An input, written as a path or as a mapping with `path`. Its contents, not its name, key a result.
+
+    If it has a `url`, its `path` only tells its name. A stage that estimates or runs is given a local copy instead.
+    """
 
     path: Location
 
-    @model_validator(mode="before")
+    _url: Url | None = PrivateAttr(default=None)
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Source) else {"path": value}
+    def _from_path(cls, value: Any, validate: Callable[[Any], Self], info: ValidationInfo) -> Self:
+        if isinstance(value, Source):
+            return validate(value)
+        keys = value if isinstance(value, dict) else {"path": value}
+        if not isinstance(path := parse_url(keys.get("path"), recipe_folder(info)), Url):
+            return validate(keys | {"path": path} if "path" in keys else keys)
+        source = validate(keys | {"path": Path(os.devnull, path.name)})  # where no file can be
+        source._url = path
+        return source
+
+    @property
+    def url(self) -> Url | None:
+        return self._url
+
+    def copied_to(self, path: Path) -> Self:
+        copy = self.model_copy(update={"path": path})
+        copy._url = None
+        return copy
+
+    def reaches_above(self) -> bool:
+        """Tell whether it also reads files that lie beside its path."""
+        return False
+
+    def choose(self, names: Collection[str], pattern: Sequence[str]) -> list[str]:
+        """Do for the listing of a remote folder what `files` does on a disk. These files are keyed and downloaded."""
+        return [name for name in names if matches(name.split("/"), pattern)]
+
+    def with_headers(self, names: Collection[str]) -> Collection[str]:
+        """Return those of the chosen files that an estimate looks into."""
+        return names
 
     @property
     def root(self) -> Path:
@@ -77,17 +131,26 @@ class Source(Parameters):
             return [self.path]
         root = self.root
         pattern = self.path.relative_to(root).parts
-        if pattern and not re.search(r"[*?[]", "".join(pattern)):
+        if pattern and not WILDCARD.search("".join(pattern)):
             raise InputError(f"{self.path} does not exist. Check the path; paths are relative to the recipe.")
-        if any("**" in part and part != "**" for part in pattern):
-            raise InputError(f"{self.path} is not a valid glob: `**` stands for folders, as in `**/*.csv`. Mend it.")
+        check_glob(self.path, pattern)
         files = _find_files(root, pattern)
         if not files:
             raise InputError(f"{self.path} has no files. Check the path; paths are relative to the recipe.")
         return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)), file))
 
+    def takes_in_url(self, url: Url) -> bool:
+        """Tell whether a remote file would be among its files once written."""
+        if not self.url or (self.url.protocol, self.url.inside) != (url.protocol, url.inside):
+            return False
+        own = self.url.parts[: -1 if self.reaches_above() else None]
+        fixed = next((at for at, part in enumerate(own) if WILDCARD.search(part)), len(own))
+        return url.parts == own or (url.parts[:fixed] == own[:fixed] and matches(url.parts[fixed:], own[fixed:]))
+
     def takes_in(self, file: Path) -> bool:
         """Tell whether a file is among its files, or would be once written."""
+        if self.url:
+            return False
         with suppress(InputError):
             if file.resolve() in map(Path.resolve, self.files()):
                 return True
@@ -104,3 +167,15 @@ def find_sources(parameters: Parameters) -> Iterator[tuple[tuple[str, ...], Sour
         elif isinstance(value, list | tuple):
             inner = (each for each in enumerate(value) if isinstance(each[1], Parameters))
             yield from (((key, str(at), *place), source) for at, item in inner for place, source in find_sources(item))
+
+
+def with_sources(value: T, replace: Callable[[Source], Source]) -> T:
+    """Return parameters in which each input is replaced. What has no replaced input in it stays the same object."""
+    if isinstance(value, list | tuple):
+        items = [with_sources(item, replace) for item in value]
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    if not isinstance(value, Parameters):
+        return value
+    changed = {key: new for key, old in value if (new := with_sources(old, replace)) is not old}
+    copy = value.model_copy(update=changed) if changed else value
+    return replace(copy) if isinstance(copy, Source) else copy  # type: ignore[return-value]

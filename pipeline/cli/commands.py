@@ -18,21 +18,23 @@ import typer
 from pydantic import ValidationError
 
 from outcrop.pipeline.base.errors import InputError, OutcropError, writing_to
-from outcrop.pipeline.base.parameters import local_path
+from outcrop.pipeline.base.parameters import local_path, path_or_url
 from outcrop.pipeline.base.sizes import format_bytes
-from outcrop.pipeline.cli.text_output import print_plan, print_results, print_summary
+from outcrop.pipeline.base.urls import Url, redacted
+from outcrop.pipeline.cli.text_output import print_copied, print_plan, print_results, print_summary
 from outcrop.pipeline.execution import scheduler
 from outcrop.pipeline.execution.sweep import sweep
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.pipeline.plan.projection import project
+from outcrop.pipeline.plan.downloads import download_bytes, project_from_headers
 from outcrop.pipeline.plan.steps import make_plan
 from outcrop.pipeline.recipe.recipe_file import load_recipe
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
 from outcrop.pipeline.stage.protocol import Finding, attempt
 from outcrop.pipeline.stage.registry import own_types
-from outcrop.pipeline.store import garbage, verification
+from outcrop.pipeline.store import copying, garbage, verification
 from outcrop.pipeline.store.differences import find_differences
+from outcrop.pipeline.store.origins import RemoteStore
 from outcrop.pipeline.store.store import Store
 
 app = typer.Typer(
@@ -83,6 +85,8 @@ def run(
     with _answering(as_json, print_summary if sweeps else lambda _: None) as answer:
         if sweeps:
             answer |= sweep(recipe, _sweeps(sweeps), stages or (), _overrides(settings), force or ())
+            for each in (*answer["points"], *answer["summary"]):
+                each["values"] = json.loads(redacted(json.dumps(each["values"])))
         else:
             answer["stages"] = scheduler.run(recipe, stages or (), overrides=_overrides(settings), force=force or ())
 
@@ -98,7 +102,7 @@ def plan(
             name: {"use": step.use.name, "status": "reuse" if step.result else "run", "reason": step.reason}
             for name, step in planned.steps.items()
         }
-        projection = project(planned)
+        projection, downloads = project_from_headers(planned), download_bytes(planned)
         for name, estimate in projection.estimates.items():
             answer["stages"][name] |= {
                 "beside": [other for each in projection.generations if name in each for other in each if other != name],
@@ -109,7 +113,9 @@ def plan(
                 "scratch_bytes": estimate.scratch_bytes,
                 "device_bytes": estimate.device_bytes,
             }
-        answer |= {"memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk}
+        for name, size in downloads.items():
+            answer["stages"][name]["download_bytes"] = size
+        answer |= {"memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk + sum(downloads.values())}
 
 
 @app.command()
@@ -132,10 +138,11 @@ def write_starter(folder: Path) -> Path:
 
 
 @app.command()
-def info(store: StorePath, as_json: AsJson = False) -> None:
-    """List the results in a store."""
+def info(store: Annotated[str, typer.Argument(metavar="STORE")], as_json: AsJson = False) -> None:
+    """List the results in a store, which may be at a URL."""
     with _answering(as_json, print_results) as answer:
-        opened = Store.existing(store)
+        place = path_or_url(store)
+        opened = RemoteStore.existing(place) if isinstance(place, Url) else Store.existing(place)
         names, results = opened.read_index("names"), sorted(opened.results(), key=lambda result: result.created)
         differences = find_differences({result.key: result for result in results})
         answer["results"] = [
@@ -145,11 +152,23 @@ def info(store: StorePath, as_json: AsJson = False) -> None:
                 "bytes": result.size,
                 "age_seconds": time.time() - result.created,
                 "origin": result.origin,
-                "path": str(result.path),
+                "path": str(place / "results" / result.key if isinstance(place, Url) else result.path),
                 "differences": differences[result.key],
             }
             for result in results
         ]
+
+
+@app.command()
+def copy(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A store's folder or URL.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="The folder or URL of a store, or of a new one.")],
+    names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", help="Results; all by default.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Copy results to another store, with all that they need. The same command goes on with a stopped copy."""
+    with _answering(as_json, print_copied) as answer:
+        answer |= copying.copy(path_or_url(source), path_or_url(target), names or ())
 
 
 @app.command()
@@ -241,8 +260,8 @@ def _examine(device: str, scratch: Path) -> Iterator[Finding]:
 
 def _pair(option: str, text: str, example: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"{option} {text}: expected KEY=VALUE, as in stages.model.lr={example}.")
+    if not equals or ":/" in key:
+        raise InputError(f"{option} {redacted(text)}: expected KEY=VALUE, as in stages.model.lr={example}.")
     return key.strip(), value
 
 
@@ -255,7 +274,7 @@ def _sweeps(texts: list[str]) -> dict[str, list[Any]]:
     sweeps: dict[str, list[Any]] = {}
     for key, values in (_pair("--sweep", text, "0.01,0.003") for text in texts):
         if not isinstance(listed := parse_yaml(f"[{values}]", f"--sweep {key}"), list):
-            raise InputError(f"--sweep {key}: the brackets in {values!r} do not pair up. Mend them.")
+            raise InputError(f"--sweep {key}: the brackets in {redacted(values)!r} do not pair up. Mend them.")
         sweeps.setdefault(key, []).extend(listed)
     return sweeps
 

@@ -16,6 +16,8 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 def print_plan(answer: dict[str, Any]) -> None:
     for name, step in answer["stages"].items():
         print(f"{name} ({step['use']}): {step['status']}, {step['reason']}")
+        if "download_bytes" in step:
+            print(f"    download {format_bytes(step['download_bytes'])}")
         if step["status"] == "run":
             sizes = {key.removesuffix("_bytes"): format_bytes(step[key]) for key in step if key.endswith("_bytes")}
             gpu = f"; GPU {sizes['device']}" if step["device_bytes"] else ""
@@ -26,6 +28,11 @@ def print_plan(answer: dict[str, Any]) -> None:
             print("".join(f"    {line}\n" for line in (*step["schedule"].splitlines(), *beside)), end="")
     if answer["memory_bytes"]:
         print(f"in all: memory {format_bytes(answer['memory_bytes'])}, disk {format_bytes(answer['disk_bytes'])}")
+
+
+def print_copied(answer: dict[str, Any]) -> None:
+    sent = f"copied {answer['files']:,} file(s), {format_bytes(answer['bytes'])}" if answer["files"] else "up to date"
+    print(f"{', '.join(answer['names']) or 'no names'} ({answer['results']:,} result(s)): {sent}")
 
 
 def print_results(answer: dict[str, Any]) -> None:

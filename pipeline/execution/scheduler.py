@@ -9,15 +9,18 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from outcrop.pipeline.base.errors import placed, writing_to
+from outcrop.pipeline.base.errors import StoreError, placed, writing_to
 from outcrop.pipeline.base.progress import WAITING, Progress
 from outcrop.pipeline.base.sizes import format_bytes, format_figures
+from outcrop.pipeline.base.sources import find_sources
 from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
+from outcrop.pipeline.plan.downloads import Downloads, due_inputs
 from outcrop.pipeline.plan.projection import project, refusal
 from outcrop.pipeline.plan.steps import Plan, Step, make_plan
-from outcrop.pipeline.recipe.exports import export
+from outcrop.pipeline.recipe.exports import check_targets, export
 from outcrop.pipeline.recipe.python_objects import PythonObjects
 from outcrop.pipeline.recipe.recipe_file import load_recipe
 from outcrop.pipeline.stage.provenance import Provenance
@@ -54,26 +57,44 @@ def run(
 
 @keeping_aside()
 def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
-    with system.importing():
-        projection = project(plan)
-    with writing_to(plan.store.path):
-        plan.store.create()
     taken: dict[str, Taken] = {}
-    with plan.store.in_use():
-        plan.fingerprints.save()
-        _remove_abandoned(plan)
+    with ExitStack() as stack:
+        # A projection reads the files. Where all are local, a refusal leaves no store behind.
+        if remote := due_inputs(plan) or plan.recipe.remote.keys() & plan.steps.keys():
+            check_targets(plan.recipe, plan.steps, plan.store)
+            stack.enter_context(_using_store(plan))
+        downloads = stack.enter_context(Downloads(plan))
+        plan = downloads.fetch()
+        with system.importing():
+            projection = project(plan)
+        if not remote:
+            stack.enter_context(_using_store(plan))
         for generation in projection.generations:
             try:
                 taken |= _take_generation([plan.steps[name] for name in generation], taken, plan)
             except ShortageError as shortage:
                 made = {name: result for name, (result, _) in taken.items()}
                 raise refusal(plan, projection.footprint, made, generation, shortage) or shortage from None
+            downloads.release(*generation)
     return {name: taken[name][1] for name in plan.steps}
+
+
+@contextmanager
+def _using_store(plan: Plan) -> Iterator[None]:
+    with writing_to(plan.store.path):
+        plan.store.create()
+    with plan.store.in_use():
+        plan.fingerprints.save()
+        _remove_abandoned(plan)
+        yield
 
 
 def _remove_abandoned(plan: Plan) -> None:
     """Remove what dead runs left, unless this run or another recipe can go on from it."""
     keys = {name: None if step.result or step.forced else step.key for name, step in plan.steps.items()}
+    due, stages = due_inputs(plan), ((name, step.stage) for name, step in plan.steps.items())
+    for place in ((name, *place) for name, stage in stages for place, source in find_sources(stage) if source.url):
+        keys[".".join(place)] = due[place].key if place in due else None
     with suppress(OSError):  # on a full disk, the removal may be what makes room
         claims.claim(plan.store, plan.recipe.document.path, [claims.BEGUN], keys)
     wanted = {*filter(None, keys.values()), *claims.begun(plan.store)}
@@ -86,8 +107,9 @@ def _in_stage(step: Step, plan: Plan) -> Iterator[None]:
         yield
 
 
-def _provenance(step: Step, taken: dict[str, Taken]) -> Provenance:
-    return Provenance(step.use, step.stage, {key: taken[name][0] for key, name in step.stage.references().items()})
+def _provenance(step: Step, plan: Plan, taken: dict[str, Taken]) -> Provenance:
+    inputs = {key: taken[name][0] for key, name in step.stage.references().items()}
+    return Provenance(step.use, plan.recipe.stages[step.name], inputs)
 
 
 def _find(step: Step, plan: Plan, provenance: Provenance) -> Result | None:
@@ -102,7 +124,7 @@ def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> 
     start, reused = time.perf_counter(), dict[str, Taken]()
     for step in steps:
         with _in_stage(step, plan):
-            stored = _find(step, plan, _provenance(step, taken))
+            stored = _find(step, plan, _provenance(step, plan, taken))
         if stored:
             reused[step.name] = _take(plan, start, 0, step, stored)
     if not (steps := [step for step in steps if step.name not in reused]):
@@ -125,6 +147,8 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
     resources, several = plan.recipe.resources, len(steps) > 1
     progresses = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
     for step, progress in zip(steps, progresses, strict=True):
+        if any(source.url for _, source in find_sources(step.stage)):  # it was to be reused, so it has no copies
+            raise StoreError("another run has replaced a result that it was built on. Run again.")
         reason = "its input came out differently" if step.doubted not in ((), (step.name,)) else step.reason
         progress.say(f"running {step.use.name} ({reason}){', beside others' * several}")
         stack.enter_context(step.use.importable())
@@ -145,7 +169,7 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
         workers = Workers(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
     stack.enter_context(workers)
     return [
-        StageRunner(plan, step, work, _provenance(step, taken), workers, progress)
+        StageRunner(plan, step, work, _provenance(step, plan, taken), workers, progress)
         for step, work, progress in zip(steps, works, progresses, strict=True)
     ]
 
@@ -177,6 +201,7 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
     figures = format_figures(step.stage.headline(result.metrics) or result.metrics)
     progress.say("; ".join(filter(None, [done, figures])))
     for path in filter(None, [*(result.path / name for name in result.user_files), target]):
-        progress.say(f"{'kept' if stored and path != exported else 'wrote'} {os.path.relpath(path)}")
+        shown = path if isinstance(path, Url) else os.path.relpath(path)
+        progress.say(f"{'kept' if stored and path != exported else 'wrote'} {shown}")
     status = "reused" if stored else "ran"
     return result, {"status": status, "path": str(result.path), **cost, "metrics": result.metrics}

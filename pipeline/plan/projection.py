@@ -136,7 +136,7 @@ def _count(plan: Plan, made: Mapping[str, Result]) -> dict[str, Census]:
     for name in {*due, *(other for step in due.values() for other in step.stage.references().values())}:
         result = made.get(name, plan.steps[name].result)
         with placed(f"stage {name}"):
-            census = plan.steps[name].stage.census(result)
+            census = Census() if plan.steps[name].previewed else plan.steps[name].stage.census(result)
         counted[name] = replace(census, facts=result.facts | census.facts) if result else census
     return counted
 

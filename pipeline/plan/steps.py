@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from outcrop.pipeline.base.errors import StoreError, placed
 from outcrop.pipeline.base.files import digest
 from outcrop.pipeline.base.sources import Source, find_sources
+from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.recipe.recipe_file import Recipe
+from outcrop.pipeline.remote.files import Remote
 from outcrop.pipeline.stage.protocol import Stage
 from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.stage.registry import Use
@@ -29,6 +31,7 @@ class Step:
     forced: bool
     reason: str
     doubted: tuple[str, ...] = ()  # stages that run again; if their results are unchanged, this one's is reused
+    previewed: bool = False  # its stage has been given only the headers of its remote inputs
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Plan:
     recipe: Recipe
     store: Store
     fingerprints: Fingerprints
+    identified: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)  # keys, and what they hash
+    forced: set[str] = field(default_factory=set)  # keys
     steps: dict[str, Step] = field(default_factory=dict)
 
 
@@ -47,14 +52,22 @@ def make_plan(recipe: Recipe, names: Sequence[str] = (), force: Collection[str] 
     for name in selected:
         for place, source in find_sources(recipe.stages[name]):
             with recipe.document.blaming("stages", name, *place):
-                source.files()
-    identified: dict[str, tuple[str, dict[str, Any]]] = {}
+                plan.fingerprints.remote(source) if source.url else source.files()
+        if isinstance(target := recipe.target(name), Url):
+            with recipe.document.blaming("stages", name, "to"):
+                Remote(target).stat()  # which loads its library before memory is projected
     for name in selected:
-        identified[name] = _identify(name, plan, {other: key for other, (key, _) in identified.items()})
-    forced = {identified[name][0] for name in force}
-    for name, (key, identity) in identified.items():
+        plan.identified[name] = _identify(name, plan, {other: key for other, (key, _) in plan.identified.items()})
+    plan.forced.update(plan.identified[name][0] for name in force)
+    return decide(plan)
+
+
+def decide(plan: Plan) -> Plan:
+    """Return the plan with its steps, for the store as it is now."""
+    plan = replace(plan, steps={})
+    for name, (key, identity) in plan.identified.items():
         with placed(f"stage {name}"):
-            plan.steps[name] = _step(name, key, identity, plan, key in forced)
+            plan.steps[name] = _step(name, key, identity, plan, key in plan.forced)
     return plan
 
 
@@ -80,7 +93,8 @@ def _step(name: str, key: str, identity: dict[str, Any], plan: Plan, forced: boo
     stage = plan.recipe.stages[name]
     step = partial(Step, name, plan.recipe.uses[name], key, stage, identity)
     if result := plan.recipe.opened.get(name):
-        return step(result, False, f"{result.store.name} holds it")
+        remote = plan.recipe.remote.get(name)
+        return step(result, False, f"{remote.store.place if remote else result.store.name} holds it")
     if forced:  # of two stages with one key, the first makes the result for both
         return step(None, not any(each.forced and each.key == key for each in plan.steps.values()), "forced")
     if not (stored := plan.store.find(key)):

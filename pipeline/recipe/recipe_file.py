@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 from outcrop.pipeline.base.errors import InputError, suggest
 from outcrop.pipeline.base.parameters import Location, Parameters, local_path
 from outcrop.pipeline.base.sources import find_sources
+from outcrop.pipeline.base.urls import Url, redacted
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.recipe.python_objects import NO_DATA_HERE, PythonObjects
 from outcrop.pipeline.recipe.yaml_document import Document, Place
@@ -19,7 +20,10 @@ from outcrop.pipeline.stage.protocol import Stage
 from outcrop.pipeline.stage.registry import Use, find_use, own_types, stage_types
 from outcrop.pipeline.stage.user_imports import keeping_aside
 from outcrop.pipeline.store.claims import labels_of
+from outcrop.pipeline.store.copying import RemoteResult
+from outcrop.pipeline.store.origins import RemoteStore
 from outcrop.pipeline.store.result import Result
+from outcrop.pipeline.store.store import Store, cache_folder
 
 P = TypeVar("P", bound=Parameters)
 
@@ -43,13 +47,14 @@ class Recipe:
     stages: dict[str, Stage]  # each after those that it refers to
     uses: dict[str, Use]
     opened: dict[str, Result]  # those that other stores hold
+    remote: dict[str, RemoteResult]  # those of them that have to be cached before their files are read
     labels: tuple[str, ...]  # under which the store records what this run leads to
     points: dict[str, str] = field(default_factory=dict)  # in a sweep, what sets each stage apart from its other runs
 
     def title(self, name: str) -> str:
         return f"{name} {self.points[name]}" if name in self.points else name
 
-    def target(self, name: str) -> Path | None:
+    def target(self, name: str) -> Path | Url | None:
         path = self.stages[name].target()
         return path.with_stem(f"{path.stem}.{self.points[name]}") if path and name in self.points else path
 
@@ -84,21 +89,33 @@ def load_recipe(
     top = _validate(_Top, document.values, (), document, objects)
     path, resources = document.path if document.has_file else None, top.resources or Resources()
     store = top.store or (path or Path("outcrop")).absolute().with_suffix(".store")
-    uses, stages, opened = {}, {}, {}
+    uses, stages, opened, remote = {}, {}, {}, {}
     for name, values in objects.stand_ins(top.stages, resources.scratch or store / "scratch").items():
         uses[name] = _use(name, values, document)
         keys = {key: value for key, value in values.items() if key != "use"}
         stages[name] = _validate(uses[name].type, keys, ("stages", name), document, objects)
         with document.blaming("stages", name):
-            if result := stages[name].elsewhere():
-                opened[name] = result
+            match stages[name].elsewhere():
+                case Url() as url, wanted:
+                    remote[name] = RemoteResult(RemoteStore.existing(url, cache_folder(store, url)), wanted)
+                    opened[name] = remote[name].result
+                case Path() as folder, wanted:
+                    opened[name] = _open(folder, wanted)
     if place := objects.misplaced(stages.values()):
         raise document.error(place, NO_DATA_HERE)
     ordered = _in_running_order(stages, document)
     _check_kinds(stages, uses, opened, document)
     _check_outputs(stages, document)
     labels = labels_of(path, {**overrides, **(swept or {})}, bool(swept))
-    return Recipe(document, store, resources, ordered, uses, opened, labels)
+    return Recipe(document, store, resources, ordered, uses, opened, remote, labels)
+
+
+def _open(folder: Path, name: str) -> Result:
+    store = Store.existing(folder)
+    if result := store.named(name):
+        result.check_current()
+        return result
+    raise InputError(f"{folder} has no result named {name!r}. {suggest(name, store.names())}")
 
 
 def _use(name: str, values: dict[str, Any], document: Document) -> Use:
@@ -130,7 +147,7 @@ def _validate(model: type[P], values: Any, place: Place, document: Document, obj
                 problem = f"expected a path, got {error['input']!r}."
             case _:
                 problem = f"{error['msg']}, got {error['input']!r}."
-        raise document.error((*place, *inner), problem) from None
+        raise document.error((*place, *inner), redacted(problem)) from None
 
 
 def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
@@ -169,10 +186,15 @@ def _check_kinds(stages: dict[str, Stage], uses: dict[str, Use], opened: dict[st
 
 def _check_outputs(stages: dict[str, Stage], document: Document) -> None:
     sources = [(name, source) for name, stage in stages.items() for _, source in find_sources(stage)]
-    taken: dict[Path, str] = {}
+    taken: dict[str, str] = {}
     for name, stage in stages.items():
-        if target := stage.target():
-            inputs = (f"an input of {reader!r}" for reader, source in sources if source.takes_in(target))
-            if clash := "a folder" if target.is_dir() else next(inputs, taken.get(target.resolve())):
-                raise document.error(("stages", name, "to"), f"{target} is {clash}. Choose another file.")
-            taken[target.resolve()] = f"written by {name!r} too"
+        if not (target := stage.target()):
+            continue
+        if isinstance(target, Url):
+            place, readers = str(target), (reader for reader, source in sources if source.takes_in_url(target))
+        else:
+            place, readers = str(target.resolve()), (reader for reader, source in sources if source.takes_in(target))
+        inputs = (f"an input of {reader!r}" for reader in readers)
+        if clash := "a folder" if isinstance(target, Path) and target.is_dir() else next(inputs, taken.get(place)):
+            raise document.error(("stages", name, "to"), f"{target} is {clash}. Choose another file.")
+        taken[place] = f"written by {name!r} too"

@@ -12,6 +12,7 @@ from ruamel.yaml.reader import ReaderError
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import KIB, format_bytes
+from outcrop.pipeline.base.urls import redacted
 
 MAX_BYTES = 256 * KIB
 MAX_DEPTH = 16
@@ -60,7 +61,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         advice = "Check the quotes and brackets, and indent with plain spaces"
         if isinstance(error, ReaderError):
             advice = "Save it as UTF-8"
-        raise InputError(f"{where}: not valid YAML: {problem}. {advice}.") from error
+        raise InputError(f"{where}: not valid YAML: {redacted(str(problem))}. {advice}.") from error
 
 
 def read_yaml(path: Path) -> bytes:

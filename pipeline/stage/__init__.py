@@ -5,7 +5,7 @@ The names that nearly every stage needs are gathered here. All are quick to impo
 
 # ruff: noqa: F401
 from outcrop.pipeline.base.errors import InputError, suggest
-from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole, recipe_folder
+from outcrop.pipeline.base.parameters import Address, Count, Location, Number, Parameters, Seed, Whole, recipe_folder
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.context import Context

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from outcrop.pipeline.base.errors import InputError, OutcropError
 from outcrop.pipeline.base.files import to_json
 from outcrop.pipeline.base.parameters import Parameters
+from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.memory.resources import Resources
 
 if TYPE_CHECKING:
@@ -138,11 +139,11 @@ class Stage(Parameters):
         """
         return "a fault of this stage has been mended since"
 
-    def elsewhere(self) -> Result | None:
-        """Return the result, if it is one that another store holds. The stage then never runs."""
+    def elsewhere(self) -> tuple[Path | Url, str] | None:
+        """Return another store and a name in it, if that is this stage's result. The stage then never runs."""
         return None
 
-    def target(self) -> Path | None:
+    def target(self) -> Path | Url | None:
         """Return the file that `export` writes, outside the store."""
         return None
 

@@ -55,4 +55,7 @@ class Provenance:
         others = (result.other_modules or {}).items()
         if file := changed_file({Path(os.path.normpath(self.use.folder / name)): value for name, value in others}):
             return f"{file} changed"
-        return self.stage.doubt(result) if result.revision < self.stage.revision else None
+        if result.revision >= self.stage.revision:
+            return None
+        remote = any(source.url for _, source in find_sources(self.stage))  # there are no files to look into
+        return Stage.doubt(self.stage, result) if remote else self.stage.doubt(result)

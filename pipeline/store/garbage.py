@@ -9,6 +9,7 @@ from pathlib import Path
 from outcrop.pipeline.base.errors import InputError, OutcropError, StoreError, suggest
 from outcrop.pipeline.base.files import digest, read_json
 from outcrop.pipeline.base.sizes import format_bytes
+from outcrop.pipeline.remote.inputs import DOWNLOAD
 from outcrop.pipeline.store import claims
 from outcrop.pipeline.store.locks import JOURNAL, PROVENANCE, claimed, contents, discard, locked, work_folders
 from outcrop.pipeline.store.result import Result
@@ -30,9 +31,10 @@ def _freed_bytes(folders: Iterable[Path]) -> int:
 
 
 def _resumable(store: Store, work: Sequence[Path]) -> list[Path]:
-    """Return the checkpoints, and the unfinished results that have finished tasks, with their spills."""
+    """Return the checkpoints, and the unfinished results that have finished tasks, with their spills; and downloads."""
     journals = (path for path in store.path.glob(f"unfinished/*/{JOURNAL}") if path.stat().st_size)
-    names = store.work_names([path.parent.name for path in journals])
+    downloads = (key for key in claims.begun(store) if key.startswith(f"{DOWNLOAD}-"))
+    names = store.work_names([*(path.parent.name for path in journals), *downloads])
     return [each for each in work if (contents(each) if each.parent.name == "checkpoints" else each.name in names)]
 
 
@@ -52,7 +54,8 @@ def _foreign_file(result: Result) -> Path | None:
 
 
 def _unused(store: Store, resumable: Sequence[Path], forgotten: Collection[Path], remarks: list[str]) -> list[Result]:
-    results = {folder.name: Result(folder) for folder in store.folders()}
+    every = [Result(folder) for each in (*store.caches(), store) for folder in each.folders()]
+    results = {result.key: result for result in every}
     index, origins = claims.current(store, forgotten), {each.origin["recipe"] for each in results.values()}
     for recipe in forgotten:
         if store.relative(recipe) not in index and recipe.name not in origins:
@@ -78,7 +81,7 @@ def _unused(store: Store, resumable: Sequence[Path], forgotten: Collection[Path]
     ]
     kept = _with_sources(kept, results)
     # A result goes before those whose arrays it uses, so that a crash leaves every other one whole.
-    return sorted((each for key, each in results.items() if key not in kept), key=lambda each: -len(each.references))
+    return sorted((each for each in every if each.key not in kept), key=lambda each: -len(each.references))
 
 
 def collect(
@@ -90,7 +93,7 @@ def collect(
         raise OutcropError(f"{store.path} is in use by a run, and nothing was removed. Try again once that has ended.")
 
     with locked(store.path / MARKER, when_held=refuse):
-        work = [folder for name in WORK for folder in work_folders(store.path / name)]
+        work = [each for root in (store, *store.caches()) for name in WORK for each in work_folders(root.path / name)]
         resumable = [] if checkpoints else _resumable(store, work)
         remarks = [
             f"kept {folder} ({format_bytes(_freed_bytes([folder]))}), for a stopped run to go on from. "

@@ -11,6 +11,7 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import checksum, digest
 from outcrop.pipeline.base.parameters import Parameters
 from outcrop.pipeline.base.sources import Source, find_sources
+from outcrop.pipeline.remote.inputs import RemoteInput
 from outcrop.pipeline.store.locks import WORK_NAME
 from outcrop.pipeline.store.store import OBJECTS, Store
 
@@ -38,6 +39,13 @@ class Fingerprints:
         self._remembered = store.read_index("sources")
         self._seen: Keyed = {}
         self._listed: dict[str, list[Path]] = {}
+        self._remote: dict[object, RemoteInput] = {}
+
+    def remote(self, source: Source) -> RemoteInput:
+        """List a remote input. It is listed once, and that is the version which the run keys and reads."""
+        if (key := (repr(source), source.url)) not in self._remote:
+            self._remote[key] = RemoteInput.listed(source)
+        return self._remote[key]
 
     def identify(self, parameters: Parameters, exclude: Set[str] = frozenset()) -> dict[str, Any]:
         """Return parameters as JSON, with each file's contents in the place of its path.
@@ -54,6 +62,8 @@ class Fingerprints:
 
     def contents(self, source: Source) -> str:
         """Hash an input. Inside a folder, names count too: they can say what a file is."""
+        if source.url:
+            return self.remote(source).contents
         files = source.files()
         self._listed.setdefault(repr(source), files)
         if files == [source.path]:

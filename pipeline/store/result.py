@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,9 +20,11 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 LINKS = "links"  # the index of results that other stores hold
+MANIFEST = "zarr.json"
+CACHES = "cache"  # a store's folder of the stores that mirror remote ones
 
 
-def check_format(found: int, path: Path) -> None:
+def check_format(found: int, path: object) -> None:
     if found > FORMAT:
         raise InputError(f"{path} has store format {found}, and this Outcrop reads up to {FORMAT}. Upgrade Outcrop.")
 
@@ -53,19 +56,32 @@ class Guard:
             return
         size, expected = self.files[path.relative_to(self.folder).as_posix()]
         if not path.is_file() or path.stat().st_size != size or checksum(path) != expected:
-            raise StoreError(f"{path} is missing or damaged. Make it again with `--force {self.stage}`.")
+            raise self.damaged(path)
         self.checked.add(path)
+
+    def damaged(self, path: Path) -> StoreError:
+        if self.folder.parents[1].match(f"{CACHES}/store-*"):
+            return StoreError(f"{path} is missing or damaged. Delete it, and the next run downloads it again.")
+        return StoreError(f"{path} is missing or damaged. Make it again with `--force {self.stage}`.")
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(to_json({key: manifest[key] for key in manifest if key != "checksum"}).encode())
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    with suppress(StoreError, KeyError, TypeError, ValueError):
-        manifest: dict[str, Any] = read_json(folder / "zarr.json")["attributes"]["outcrop"]
-        check_format(manifest["format"], folder)
+def parse_manifest(group: bytes, place: object) -> dict[str, Any] | None:
+    """Take the manifest out of the text of a result's group, unless it is damaged."""
+    with suppress(KeyError, TypeError, ValueError):
+        manifest: dict[str, Any] = json.loads(group)["attributes"]["outcrop"]
+        check_format(manifest["format"], place)
         if manifest["checksum"] == manifest_checksum(manifest):
+            return manifest
+    return None
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        if manifest := parse_manifest((folder / MANIFEST).read_bytes(), folder):
             return manifest
     raise StoreError(f"{folder / 'zarr.json'} is missing or damaged. Restore it, or delete its folder and run again.")
 
@@ -76,9 +92,9 @@ class Result:
     Outcrop 0.1 recorded no editions. The time at which it made a result stands in for one.
     """
 
-    def __init__(self, path: Path) -> None:
-        manifest = _read_manifest(path)
-        self._written = (path / "zarr.json").stat().st_mtime_ns
+    def __init__(self, path: Path, remote_manifest: dict[str, Any] | None = None) -> None:
+        manifest = remote_manifest or _read_manifest(path)
+        self._written = None if remote_manifest else (path / MANIFEST).stat().st_mtime_ns
         self.path = path
         self.key = path.name
         self.identity: dict[str, Any] = manifest["identity"]
@@ -149,11 +165,11 @@ class Result:
 
     def check_current(self) -> None:
         if source := self.replaced_source():
-            raise self._outdated_by(source)
+            raise StoreError(self.outdated_by(source, self.store))
 
-    def _outdated_by(self, source: Result) -> StoreError:
-        return StoreError(
-            f"{self.origin['stage']!r} in {self.store} is out of date: it was built on {source.origin['stage']!r}, "
+    def outdated_by(self, source: Result, store: object) -> str:
+        return (
+            f"{self.origin['stage']!r} in {store} is out of date: it was built on {source.origin['stage']!r}, "
             f"which has been made again since. Run {self.origin['recipe']} again."
         )
 
@@ -185,7 +201,7 @@ class Result:
             return self
         holder = Result(locate(self.store, self.references[array]))
         if self.predates(holder, by_time=False):
-            raise self._outdated_by(holder)
+            raise StoreError(self.outdated_by(holder, self.store))
         return holder
 
     def _locate(self, array: str) -> tuple[Path, Guard]:

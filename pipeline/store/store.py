@@ -9,8 +9,9 @@ from typing import Any
 from outcrop.pipeline.base.errors import InputError, StoreError
 from outcrop.pipeline.base.files import digest, read_json, write_json
 from outcrop.pipeline.base.parameters import local_path
+from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.store.locks import WORK_NAME, claimed, discard, locked, work_folders
-from outcrop.pipeline.store.result import FORMAT, LINKS, Result, check_format, locate
+from outcrop.pipeline.store.result import CACHES, FORMAT, LINKS, Result, check_format, locate
 
 MARKER = "outcrop.json"  # which is never replaced, so it is the store's lock too
 INDEX_LOCK = ".index-lock"
@@ -18,6 +19,11 @@ RECIPES = "recipes"  # the index of what each recipe leads to
 INDEXES = ("names", "sources", "exports", "costs", LINKS, RECIPES)
 OBJECTS = "objects"  # how the folder begins that holds a program's tables and arrays during one run
 WORK = ("unfinished", "scratch", "checkpoints")
+
+
+def cache_folder(parent: Path, url: Url) -> Path:
+    """Return the folder of the local store that mirrors a remote one."""
+    return parent.resolve() / CACHES / f"store-{digest(str(url.at(*url.parts)))}"
 
 
 class Store:
@@ -70,6 +76,9 @@ class Store:
         found = sorted(self.path.glob(f"results/{use}-*"))
         return [path for path in found if WORK_NAME.fullmatch(path.name) and path.is_dir() and not path.is_symlink()]
 
+    def caches(self) -> list["Store"]:
+        return [Store(marker.parent) for marker in sorted(self.path.glob(f"{CACHES}/store-*/{MARKER}"))]
+
     def results(self, use: str = "*") -> Iterator[Result]:
         """Yield those whose manifests are whole."""
         for folder in self.folders(use):
@@ -97,9 +106,9 @@ class Store:
             with locked(self.path / INDEX_LOCK):
                 write_json(self.path / f"{index}.json", revise(self.read_index(index)))
 
-    def relative(self, path: Path) -> str:
+    def relative(self, path: Path | Url) -> str:
         """Name an outside file as the indexes do, so that a store moves together with its recipe."""
-        return os.path.relpath(path.resolve(), self.path)
+        return str(path) if isinstance(path, Url) else os.path.relpath(path.resolve(), self.path)
 
     def work_on(self, key: str, when_held: Callable[[], object], lasting: bool = False) -> AbstractContextManager[Path]:
         """Own the folder in which something is built, so that two runs do not both build it."""
@@ -112,14 +121,18 @@ class Store:
         """Several stores may spill to one folder."""
         return f"outcrop-{digest([str(self.path), key])}"
 
+    def scratch_of(self, key: str, parent: Path | None) -> Path:
+        """Return the folder for the spills of the stage that builds a result, or for a download."""
+        return (parent or self.path / "scratch") / self._scratch_name(key)
+
     def scratch_for(self, key: str, parent: Path | None) -> Path:
-        """Return the folder for the spills of the stage that builds a result."""
-        parent = parent or self.path / "scratch"
+        """Like `scratch_of`, and make its parent."""
+        parent = (folder := self.scratch_of(key, parent)).parent
         try:
             parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot spill to {parent}: {error.strerror}. Set `resources.scratch`.") from error
-        return parent / self._scratch_name(key)
+        return folder
 
     def work_names(self, keys: Collection[str]) -> set[str]:
         """Name the folders in which some results are built, and those of their spills."""

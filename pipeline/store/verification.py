@@ -23,7 +23,7 @@ def verify(store: Store) -> tuple[int, int, list[str]]:
     """Return the results and bytes that were checked, and a message for each thing that is damaged."""
     with store.in_use(), Threads(READERS, "io") as pool:
         damage = [_problem(store.read_index, index) for index in INDEXES]
-        folders, size = store.folders(), 0
+        folders, size = [folder for each in (store, *store.caches()) for folder in each.folders()], 0
         for folder in folders:
             try:
                 result = Result(folder)

@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from pydantic import field_validator
 
-from outcrop.pipeline.stage import Location, Stage
+from outcrop.pipeline.base.urls import Url
+from outcrop.pipeline.stage import Address, Stage
 from outcrop.stages.io.export.signatures import column_names
 
 
@@ -15,17 +16,17 @@ class TableStage(Stage):
     unkeyed = frozenset({"to"})
     header: ClassVar[str]  # matches the column names, joined by commas, of any table that this type of stage writes
 
-    to: Location | None = None
-    """A `.parquet` or `.csv` file."""
+    to: Address | None = None
+    """A `.parquet` or `.csv` file, or its [URL](object-storage.md#to)."""
 
     @field_validator("to")
     @classmethod
-    def _known_format(cls, path: Path | None) -> Path | None:
+    def _known_format(cls, path: Path | Url | None) -> Path | Url | None:
         if path and path.suffix.lower() not in (".parquet", ".csv"):
             raise ValueError(f"cannot tell a format from {path.name!r}. End the name in .parquet or .csv")
         return path
 
-    def target(self) -> Path | None:
+    def target(self) -> Path | Url | None:
         return self.to
 
     def has_form(self, path: Path) -> bool:

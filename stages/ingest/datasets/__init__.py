@@ -1,5 +1,6 @@
 """Data sets with a known layout, as the files that other keys of `ingest` would name."""
 
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,9 +35,12 @@ class Dataset(Source):
         if raw := ogb.raw_folder(self.path):
             self._refuse("OGB", "task", "features")
             return ogb.read(raw, self.split, self.edge_features)
-        raise InputError(
-            f"{self.path} is neither an OGB folder, with raw/edge.csv.gz or raw/data.npz, nor a GraphBolt one, with "
-            f"{graphbolt.METADATA}. Check the path; paths are relative to the recipe."
+        raise self._unknown_layout()
+
+    def _unknown_layout(self) -> InputError:
+        return InputError(
+            f"{self.url or self.path} is neither an OGB folder, with raw/edge.csv.gz or raw/data.npz, nor a GraphBolt "
+            f"one, with {graphbolt.METADATA}. Check the path; paths are relative to the recipe."
         )
 
     def _refuse(self, layout: str, *keys: str) -> None:
@@ -48,6 +52,18 @@ class Dataset(Source):
 
     def files(self) -> list[Path]:
         return sorted({file for _, source in find_sources(self.contents()) for file in source.files()})
+
+    def reaches_above(self) -> bool:
+        return self.path.name == "raw" or self.path.suffix == ".yaml"
+
+    def choose(self, names: Collection[str], pattern: Sequence[str]) -> list[str]:
+        """Which files count is written in the files, so take all but what the libraries derive from them."""
+        visible = super().choose(names, pattern)
+        if graphbolt.METADATA in names or self.path.suffix == ".yaml":
+            return [name for name in visible if not name.startswith("preprocessed/")]
+        if not (files := [name for name in visible if name.startswith(("raw/", "split/"))]):
+            raise self._unknown_layout()
+        return files
 
     def takes_in(self, file: Path) -> bool:
         with suppress(InputError):

@@ -1,9 +1,9 @@
 """How a recipe names an input file, and a column in it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from glob import iglob
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
@@ -13,6 +13,7 @@ from outcrop.pipeline.stage import InputError, Source, Whole
 # `io/readers.py` has the reader of each.
 Format = Literal["csv", "tsv", "whitespace", "mtx", "parquet", "npy", "npz", "zarr", "raw"]
 ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+DELTA = "is a Delta table, whose files may hold deleted rows. Export it as Parquet."
 
 
 def zarr_files(folder: Path) -> Iterator[Path]:
@@ -53,8 +54,21 @@ class File(Source):
         if self.is_zarr():
             return sorted(zarr_files(self.path / (self.array or "")))
         if (self.path / "_delta_log").is_dir():
-            raise InputError(f"{self.path} is a Delta table, whose files may hold deleted rows. Export it as Parquet.")
+            raise InputError(f"{self.path} {DELTA}")
         return super().files()
+
+    def choose(self, names: Collection[str], pattern: Sequence[str]) -> list[str]:
+        if not pattern and any(marker in names for marker in ZARR_MARKERS):
+            array = PurePosixPath((self.array or "").strip("/"))
+            return [name for name in names if name in ZARR_MARKERS or PurePosixPath(name).is_relative_to(array)]
+        if not pattern and any(name.startswith("_delta_log/") for name in names):
+            raise InputError(f"{self.url} {DELTA}")
+        return super().choose(names, pattern)
+
+    def with_headers(self, names: Collection[str]) -> Collection[str]:
+        if any(marker in names for marker in ZARR_MARKERS):
+            return [name for name in names if name.rpartition("/")[2].startswith((".z", *ZARR_MARKERS))]
+        return names
 
 
 def check_column(value: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Files at URLs, through fsspec. A run with only local paths never imports fsspec."""
