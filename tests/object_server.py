@@ -34,6 +34,11 @@ def serving(application):
         thread.join()
 
 
+def cut_off(body, environ):
+    yield body[: len(body) // 2]
+    environ["werkzeug.socket"].shutdown(2)
+
+
 class S3:
     """A listing has `page` keys a page. `before(method, key)` sees each request, and returns "drop" to cut it off."""
 
@@ -66,13 +71,8 @@ class S3:
             self.requests.append((method, key))
             self.sent += len(response.data) * (method == "GET")
         if fault == "drop":
-            response.response = self._half(response.data, environ["werkzeug.socket"])
+            response.response = cut_off(response.data, environ)
         return response(environ, start_response)
-
-    @staticmethod
-    def _half(body, connection):
-        yield body[: len(body) // 2]
-        connection.shutdown(2)
 
     def put(self, key, data):
         self.backend.put_object(self.bucket, key, data)

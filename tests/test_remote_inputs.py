@@ -19,12 +19,12 @@ import scipy.sparse as sp
 import torch
 import zarr
 from graphs import ROOT, awkward_graph, pyg_model, run_stages, whole_pipeline, write_recipe
-from object_server import KEY, SECRET, outcrop, s3, s3_server, serving  # noqa: F401
+from object_server import KEY, SECRET, cut_off, outcrop, s3, s3_server, serving  # noqa: F401
 
 from outcrop.pipeline import InputError, Source, open_store
 from outcrop.pipeline.base.sources import matches
 from outcrop.pipeline.base.urls import parse_url, redacted
-from outcrop.pipeline.remote import files, transfers
+from outcrop.pipeline.remote import files, previews, transfers
 from outcrop.pipeline.store.result import Result
 
 EDGES = b"src,dst\n1,2\n2,3\n3,1\n"
@@ -145,7 +145,7 @@ def test_plan_reads_only_headers_and_projects_as_for_local_files(tmp_path, s3, m
     pq.write_table(edges, data / "edges.parquet", row_group_size=2000)
     sp.save_npz(data / "x.npz", sp.random_array((nodes, 500), density=0.01, rng=rng).tocsr(), compressed=False)
     np.save(data / "y.npy", rng.integers(3, size=nodes))
-    monkeypatch.setattr(transfers, "END_BYTES", 8192)  # less than the Parquet footer
+    monkeypatch.setattr(previews, "END_BYTES", 8192)  # less than the Parquet footer
 
     def plan(root):
         keys = {"edges": f"{root}/edges.parquet", "features": f"{root}/x.npz", "labels": f"{root}/y.npy"}
@@ -157,12 +157,19 @@ def test_plan_reads_only_headers_and_projects_as_for_local_files(tmp_path, s3, m
     assert found["download_bytes"] == size > 20 * s3.sent and not (tmp_path / "test.store").exists()
 
 
-def test_plan_takes_the_whole_file_where_its_start_is_not_enough(tmp_path, s3, monkeypatch):
-    monkeypatch.setattr(transfers, "END_BYTES", 4)
-    np.save(tmp_path / "edges.npy", np.arange(200).reshape(2, 100))
-    s3.put("edges.npy", (tmp_path / "edges.npy").read_bytes())
-    answer = outcrop("plan", write_recipe(tmp_path, {"graph": {"use": "ingest", "edges": f"{s3.url}/edges.npy"}}))
-    assert answer.exit_code == 0 and "about 100 edges" in answer.stdout
+def test_plan_reads_first_rows_where_headers_are_not_enough(tmp_path, s3, monkeypatch):
+    for name, value in {"END_BYTES": 4096, "SAMPLE_BYTES": 8192, "SAMPLE_ROWS": 10_000}.items():
+        monkeypatch.setattr(previews, name, value)
+    ids = np.arange(100_000)
+    nodes = pa.table({"id": ids, "label": ids % 3, "x": np.random.default_rng(0).random(len(ids))})
+    pq.write_table(nodes, tmp_path / "nodes.parquet", row_group_size=10_000)
+    s3.put("nodes.parquet", (tmp_path / "nodes.parquet").read_bytes())
+    (tmp_path / "edges.csv").write_bytes(EDGES)
+    stages = {"graph": {"use": "ingest", "edges": "edges.csv", "nodes": {"path": f"{s3.url}/nodes.parquet"}}}
+    answer = outcrop("plan", recipe := write_recipe(tmp_path, stages))
+    assert "of 100,000 nodes" in answer.stdout and 5 * s3.sent < len(s3.get("nodes.parquet"))
+    answer = outcrop("plan", recipe, "--set", "stages.graph.nodes.label=lable")
+    assert (answer.exit_code, f"{s3.url}/nodes.parquet has no column" in answer.stderr) == (2, True)
 
 
 def test_a_changed_object_is_a_new_key(tmp_path, s3):
@@ -312,6 +319,20 @@ def web_server(folder, requests, etag, environ, start_response):
         response.add_etag()
         response.make_conditional(request, True, response.content_length)
     return response(environ, start_response)
+
+
+@pytest.mark.parametrize("etag", [True, False])
+def test_a_web_server_may_drop_connections_whether_or_not_it_serves_ranges(tmp_path, s3, etag):
+    (tmp_path / "edges.csv").write_bytes(MANY_EDGES)
+    requests = []
+
+    def dropping(environ, start_response):
+        body = b"".join(web_server(tmp_path, requests, etag, environ, start_response))
+        return cut_off(body, environ) if body and requests.count("GET") == 1 else [body]
+
+    with serving(dropping) as host:
+        found = ingest(tmp_path, edges=f"http://{host}/edges.csv?signature=hunter2hunter2")
+    assert contents(found) == on_disk(tmp_path, MANY_EDGES) and requests.count("GET") > 2
 
 
 @pytest.mark.parametrize("etag", [True, False])

@@ -33,6 +33,10 @@ def matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatchcase(parts[0], pattern[0]) and matches(parts[1:], pattern[1:])
 
 
+def natural_order(file: Path | str) -> tuple[str, Path]:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)), Path(file)
+
+
 def check_glob(path: Path | Url, pattern: Sequence[str]) -> None:
     if any("**" in part and part != "**" for part in pattern):
         raise InputError(f"{path} is not a valid glob: `**` stands for folders, as in `**/*.csv`. Mend it.")
@@ -137,7 +141,7 @@ class Source(Parameters):
         files = _find_files(root, pattern)
         if not files:
             raise InputError(f"{self.path} has no files. Check the path; paths are relative to the recipe.")
-        return sorted(files, key=lambda file: (re.sub(r"\d+", lambda digits: digits[0].zfill(24), str(file)), file))
+        return sorted(files, key=natural_order)
 
     def takes_in_url(self, url: Url) -> bool:
         """Tell whether a remote file would be among its files once written."""

@@ -32,9 +32,8 @@ from outcrop.pipeline.recipe.recipe_file import load_recipe
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
 from outcrop.pipeline.stage.protocol import Finding, attempt
 from outcrop.pipeline.stage.registry import own_types
-from outcrop.pipeline.store import copying, garbage, verification
+from outcrop.pipeline.store import garbage, verification
 from outcrop.pipeline.store.differences import find_differences
-from outcrop.pipeline.store.origins import RemoteStore
 from outcrop.pipeline.store.store import Store
 
 app = typer.Typer(
@@ -141,6 +140,8 @@ def write_starter(folder: Path) -> Path:
 def info(store: Annotated[str, typer.Argument(metavar="STORE")], as_json: AsJson = False) -> None:
     """List the results in a store, which may be at a URL."""
     with _answering(as_json, print_results) as answer:
+        from outcrop.pipeline.store.origins import RemoteStore
+
         place = path_or_url(store)
         opened = RemoteStore.existing(place) if isinstance(place, Url) else Store.existing(place)
         names, results = opened.read_index("names"), sorted(opened.results(), key=lambda result: result.created)
@@ -168,6 +169,8 @@ def copy(
 ) -> None:
     """Copy results to another store, with all that they need. The same command goes on with a stopped copy."""
     with _answering(as_json, print_copied) as answer:
+        from outcrop.pipeline.store import copying
+
         answer |= copying.copy(path_or_url(source), path_or_url(target), names or ())
 
 

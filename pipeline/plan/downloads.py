@@ -1,6 +1,7 @@
 """Give a plan local copies of the remote files that it needs: the inputs of the stages that run, and opened results."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -11,6 +12,7 @@ from outcrop.pipeline.base.errors import BudgetError, InputError, OutcropError, 
 from outcrop.pipeline.base.progress import WAITING, Progress
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source, find_sources, with_sources
+from outcrop.pipeline.memory import system
 from outcrop.pipeline.plan.projection import Projection, project
 from outcrop.pipeline.plan.steps import Plan, decide
 from outcrop.pipeline.remote.failures import ChangedError
@@ -27,16 +29,24 @@ def due_inputs(plan: Plan) -> dict[tuple[str, ...], RemoteInput]:
     return {(name, *place): plan.fingerprints.remote(source) for name, place, source in sources if source.url}
 
 
+def _distinct(inputs: dict[tuple[str, ...], RemoteInput]) -> dict[str, tuple[str, RemoteInput]]:
+    """Return each local copy by its key, with the first stage that reads it."""
+    found: dict[str, tuple[str, RemoteInput]] = {}
+    for place, remote in inputs.items():
+        found.setdefault(remote.key, (place[0], remote))
+    return found
+
+
 def download_bytes(plan: Plan) -> dict[str, int]:
-    """Return, for each stage that needs any, the bytes that are still to be downloaded."""
-    sizes = {name: each.absent_bytes() for name, each in plan.recipe.remote.items() if name in plan.steps}
-    for key, (name, remote) in {
-        each.key: (place[0], each) for place, each in reversed(due_inputs(plan).items())
-    }.items():
-        sizes[name] = sizes.get(name, 0) + remote.missing_bytes(
-            plan.store.scratch_of(key, plan.recipe.resources.scratch)
-        )
-    return {name: size for name, size in sizes.items() if size}
+    """Return the bytes that are still to be downloaded, each under the first stage that needs it."""
+    sizes, counted = Counter[str](), set[Path]()
+    for name in (name for name in plan.steps if name in plan.recipe.remote):
+        absent = plan.recipe.remote[name].absent_bytes()
+        sizes[name] = sum(absent[path] for path in absent.keys() - counted)
+        counted.update(absent)
+    for key, (name, remote) in _distinct(due_inputs(plan)).items():
+        sizes[name] += remote.missing_bytes(plan.store.scratch_of(key, plan.recipe.resources.scratch))
+    return dict(+sizes)
 
 
 class Downloads(ExitStack):
@@ -54,10 +64,10 @@ class Downloads(ExitStack):
         for name in (name for name in plan.steps if name in plan.recipe.remote):
             with placed(f"stage {name}"):
                 opened[name] = plan.recipe.remote[name].cached(thorough=plan.steps[name].key in plan.forced)
-        readers = {each.key: place[0] for place, each in self._due.items()}
+        readers = _distinct(self._due)
         for key in sorted(readers):  # all runs lock in one order, and before they build anything
             folder, claim = plan.store.scratch_for(key, plan.recipe.resources.scratch), self.enter_context(ExitStack())
-            waiting = partial(Progress(readers[key]).say, WAITING)
+            waiting = partial(Progress(readers[key][0]).say, WAITING)
             self._folders[key], self._claims[key] = claim.enter_context(claimed(folder, waiting, lasting=True)), claim
         if readers or plan.recipe.remote:  # another run may have built a result meanwhile
             self.plan = decide(replace(plan, recipe=replace(plan.recipe, opened=opened)))
@@ -65,14 +75,14 @@ class Downloads(ExitStack):
             self.release()
             self._download()
             self._use_copies()
-            for source in (
-                source for place in self._due for _, source in find_sources(self.plan.steps[place[0]].stage)
-            ):
-                self.plan.fingerprints.contents(source)
+            system.release_freed_memory()
+            for name in {place[0] for place in self._due}:  # workers and the journal go by the copies' checksums
+                for _, source in find_sources(self.plan.steps[name].stage):
+                    self.plan.fingerprints.contents(source)
         return self.plan
 
     def _download(self) -> None:
-        inputs = {each.key: (place[0], each) for place, each in self._due.items()}
+        inputs = _distinct(self._due)
         sizes = {key: each.missing_bytes(self._folders[key]) for key, (_, each) in inputs.items()}
         if sizes:
             check_free(self._folders[min(sizes)].parent, sum(sizes.values()), "the remote inputs")
@@ -117,29 +127,24 @@ class Downloads(ExitStack):
             clear(self._folders[key])
             self._claims.pop(key).close()
 
-    def preview(self, whole: bool = False) -> None:
-        """Put temporary files into `plan`, which hold only the headers unless they are to be `whole`."""
-        inputs = {each.key: (place[0], each) for place, each in self._due.items()}
-        for key in inputs:
+    def preview(self, sample: bool) -> Plan:
+        """Return the plan with temporary files in it, which hold only headers, or a `sample` too."""
+        for key, (name, remote) in _distinct(self._due).items():
             self._folders[key] = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="outcrop-")))
-        if whole:
-            self._download()
-        for key, (name, remote) in () if whole else inputs.items():
             with placed(f"stage {name}"):
-                remote.preview(self._folders[key], Progress(name))
-        self._use_copies(previewed=not whole)
+                remote.preview(self._folders[key], Progress(name), sample)
+        self._use_copies(previewed=True)
+        return self.plan
 
 
 def project_from_headers(plan: Plan) -> Projection:
-    """Project a plan, and leave its store as it is. If a stage refuses the headers alone, the whole files decide."""
+    """Project a plan, and leave its store as it is. Most stages need only the headers of their remote inputs."""
     try:
         with Downloads(plan) as downloads:
-            downloads.preview()
-            return project(downloads.plan)
+            return project(downloads.preview(sample=False))
     except InputError as error:
         readers = tuple(f"stage {place[0]}:" for place in due_inputs(plan))
         if isinstance(error, BudgetError) or not str(error).startswith(readers):
             raise
     with Downloads(plan) as downloads:
-        downloads.preview(whole=True)
-        return project(downloads.plan)
+        return project(downloads.preview(sample=True))

@@ -15,7 +15,7 @@ from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import Budget, Footprint
 from outcrop.pipeline.recipe.recipe_file import Recipe
 from outcrop.pipeline.remote.files import Remote
-from outcrop.pipeline.remote.transfers import download_ends, make_sparse
+from outcrop.pipeline.remote.previews import download_headers, make_sparse
 from outcrop.pipeline.stage.protocol import Export, Stage
 from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.result import Result
@@ -88,7 +88,7 @@ def _has_form(stage: Stage, path: Path | Url) -> bool:
     with tempfile.TemporaryDirectory(prefix="outcrop-") as folder:
         if entry := (remote := Remote(path)).stat():
             make_sparse(copy := Path(folder, path.name), entry.size or 0)
-            download_ends(remote, "", entry, copy)
+            download_headers(remote, "", entry, copy)
         return not entry or stage.has_form(copy)
 
 

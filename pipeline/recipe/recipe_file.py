@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -20,10 +20,11 @@ from outcrop.pipeline.stage.protocol import Stage
 from outcrop.pipeline.stage.registry import Use, find_use, own_types, stage_types
 from outcrop.pipeline.stage.user_imports import keeping_aside
 from outcrop.pipeline.store.claims import labels_of
-from outcrop.pipeline.store.copying import RemoteResult
-from outcrop.pipeline.store.origins import RemoteStore
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store, cache_folder
+
+if TYPE_CHECKING:
+    from outcrop.pipeline.store.copying import RemoteResult
 
 P = TypeVar("P", bound=Parameters)
 
@@ -47,7 +48,7 @@ class Recipe:
     stages: dict[str, Stage]  # each after those that it refers to
     uses: dict[str, Use]
     opened: dict[str, Result]  # those that other stores hold
-    remote: dict[str, RemoteResult]  # those of them that have to be cached before their files are read
+    remote: dict[str, "RemoteResult"]  # those of them that have to be cached before their files are read
     labels: tuple[str, ...]  # under which the store records what this run leads to
     points: dict[str, str] = field(default_factory=dict)  # in a sweep, what sets each stage apart from its other runs
 
@@ -97,6 +98,9 @@ def load_recipe(
         with document.blaming("stages", name):
             match stages[name].elsewhere():
                 case Url() as url, wanted:
+                    from outcrop.pipeline.store.copying import RemoteResult
+                    from outcrop.pipeline.store.origins import RemoteStore
+
                     remote[name] = RemoteResult(RemoteStore.existing(url, cache_folder(store, url)), wanted)
                     opened[name] = remote[name].result
                 case Path() as folder, wanted:

@@ -74,7 +74,8 @@ def _explain(error: Exception, url: Url, verb: str) -> OutcropError:
     if "NoSuchBucket" in statuses:
         return InputError(f"{start}: there is no bucket {server.parts[0]!r}. Check the URL, or create the bucket.")
     if statuses & {404, 410} or (isinstance(error, FileNotFoundError) and not hidden):
-        return MissingError(f"{url} does not exist. Check the URL.")
+        what = f"{start}: its bucket or folder" if verb == "write" else url
+        return MissingError(f"{what} does not exist. Check the URL.")
     if kinds & MALFORMED or (isinstance(error, ValueError | TypeError) and "ClientError" not in kinds):
         return InputError(f"{start}: {said.splitlines()[0].rstrip(':')}. Check the URL.")
     endpoint = " and AWS_ENDPOINT_URL" * (server.protocol == "s3")

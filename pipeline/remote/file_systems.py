@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.base.urls import Url
 
 BUCKETS = ("s3", "gs")  # they have no folders, and an upload appears whole
+BLOCK = 8 * MIB
 CONNECT_SECONDS, SILENT_SECONDS = 10, 30
 CREDENTIALS = {
     "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; for a public bucket, FSSPEC_S3_ANON=true",
@@ -26,7 +28,7 @@ def _buckets(protocol: str, _environment: frozenset[tuple[str, str]]) -> Any:
     # s3fs repeats botocore's tries. With the defaults of both, a silent server takes six minutes to give up on.
     tries = {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS", 3))}
     configured = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    system = fsspec.filesystem(protocol, config_kwargs={"retries": tries} | configured, max_concurrency=2, **options)
+    system = fsspec.filesystem(protocol, config_kwargs={"retries": tries} | configured, max_concurrency=1, **options)
     system.retries = 2
     return system
 
@@ -58,7 +60,9 @@ def connect(url: Url) -> tuple[Any, str]:
         fsspec.get_filesystem_class("http")  # which says what to install
         return fsspec.filesystem("http", **_http_options()), url.text
     if url.inside:  # an archive's index is read once for each file system
-        return fsspec.core.url_to_fs(url.text, skip_instance_cache=True)
+        in_s3 = isinstance(url.inside, Url) and url.inside.protocol == "s3"
+        options = {"s3": {"default_block_size": BLOCK, "use_listings_cache": False}} if in_s3 else {}
+        return fsspec.core.url_to_fs(url.text, skip_instance_cache=True, **options)
     system, path = fsspec.core.url_to_fs(url.text)
     system.invalidate_cache()
     return system, path

@@ -14,9 +14,8 @@ from outcrop.pipeline.base.files import digest
 from outcrop.pipeline.base.sizes import MIB, ceil_div, round_up
 from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.remote.failures import ChangedError, MissingError, TransferError, explained
-from outcrop.pipeline.remote.file_systems import BUCKETS, connect
+from outcrop.pipeline.remote.file_systems import BLOCK, BUCKETS, connect
 
-BLOCK = 8 * MIB
 MOST_PARTS = 10_000  # of an upload to S3
 AT_ONCE = 4
 TRIES = 3  # in a row that bring no byte

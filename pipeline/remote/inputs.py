@@ -3,19 +3,22 @@
 import os
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import checksum, digest
 from outcrop.pipeline.base.progress import Progress
-from outcrop.pipeline.base.sources import WILDCARD, Source, check_glob
+from outcrop.pipeline.base.sources import WILDCARD, Source, check_glob, natural_order
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.remote.failures import ChangedError, MissingError
 from outcrop.pipeline.remote.files import Entry, Remote
-from outcrop.pipeline.remote.transfers import check_name, download, download_ends, for_each_file, make_sparse
+from outcrop.pipeline.remote.previews import download_headers, make_sparse
+from outcrop.pipeline.remote.transfers import check_name, download, for_each_file
 
 DOWNLOAD = "download"  # how the key of a local copy begins
+FEW_FILES = 16  # as in a data set, where each is a table of its own
 FINISHED = 1_000_000_000  # the modification time of a whole download, which any edit moves
 
 
@@ -67,15 +70,18 @@ class RemoteInput:
         assert source.url, "it is remote"
         remote, entries, rest = _list(source, source.url)
         with Threads(remote.at_once, "io") as pool:
-            identities = dict(zip(entries, pool.map(remote.identify, entries, entries.values()), strict=True))
+            found = pool.in_order(lambda name: remote.identify(name, entries[name]), entries, 2 * remote.at_once)
+            identities = dict(zip(entries, found, strict=True))
         return cls(source, source.url, remote, entries, rest, identities)
 
     @property
     def contents(self) -> str:
         """Stand for its contents in a key. As on a disk, only the names inside a folder and a file's suffix count."""
-        return digest(self.identities) + self.url.suffix.lower() * ("" in self.entries or self.source.reaches_above())
+        if self.source.reaches_above():  # its own name says which of the files to start from
+            return digest([self.identities, self.rest])
+        return digest(self.identities) + self.url.suffix.lower() * ("" in self.entries)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Name its local copy, which inputs with the same files share."""
         return f"{DOWNLOAD}-{digest([self.identities, str(self.remote.url)])}"
@@ -100,7 +106,7 @@ class RemoteInput:
 
         def fetch(name: str) -> None:
             entry, partial, path = self.entries[name], folder / "partial" / digest(name), self.root(folder) / name
-            download(self.remote, name, entry, partial)
+            download(self.remote, name, entry, partial, progress)
             if not (entry.version and entry.size is not None) and checksum(partial) != self.identities[name][1]:
                 raise ChangedError.of(self.remote.url_of(name))
             os.utime(partial, (FINISHED, FINISHED))
@@ -114,13 +120,15 @@ class RemoteInput:
         except MissingError:
             raise ChangedError.of(self.url) from None
 
-    def preview(self, folder: Path, progress: Progress) -> None:
-        """Make files of the right names and sizes that hold only their headers, which is enough for an estimate."""
+    def preview(self, folder: Path, progress: Progress, sample: bool) -> None:
+        """Make files of the right names and sizes that hold only their headers; with `sample`, the first rows too."""
+        first = min(self.entries, key=natural_order)
         for name, (size, _) in self.identities.items():
             make_sparse(self.root(folder) / name, size)
 
         def fetch(name: str) -> None:
-            download_ends(self.remote, name, self.entries[name], self.root(folder) / name)
+            deep = sample and (name == first or len(self.entries) <= FEW_FILES)
+            download_headers(self.remote, name, self.entries[name], self.root(folder) / name, deep)
 
         for_each_file(fetch, dict.fromkeys(self.source.with_headers(self.entries), 0), self.remote.at_once, progress)
 

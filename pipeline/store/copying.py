@@ -88,8 +88,10 @@ class RemoteResult:
         self.store, self.result = store, store.named(name)
         self._needed = store.with_needs(self.result)
 
-    def absent_bytes(self) -> int:
-        return LocalDestination(self.store.cache).absent_bytes(self._needed)
+    def absent_bytes(self) -> dict[Path, int]:
+        """Return what is still to be downloaded, by each result's folder."""
+        cache = LocalDestination(self.store.cache)
+        return {each.path: cache.absent_bytes(each) for each in self._needed}
 
     def cached(self, thorough: bool = False) -> Result:
         """Download what the cache lacks, or has in another edition or damaged."""

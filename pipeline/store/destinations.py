@@ -69,13 +69,14 @@ class LocalDestination:
             return self.store.find(key)
         return None
 
-    def absent_bytes(self, results: Sequence[Result]) -> int:
-        absent = [each for each in results if not _serves_for(self.held(each.key), each)]
-        begun = (path for each in absent for path in self.store.path.glob(f"unfinished/{each.key}/copy-*/**/*"))
-        return max(0, sum(each.size for each in absent) - sum(path.stat().st_size for path in begun if path.is_file()))
+    def absent_bytes(self, result: Result) -> int:
+        if _serves_for(self.held(result.key), result):
+            return 0
+        begun = filter(Path.is_file, self.store.path.glob(f"unfinished/{result.key}/copy-*/**/*"))
+        return max(0, result.size - sum(path.stat().st_size for path in begun))
 
     def check_room(self, results: Sequence[Result]) -> None:
-        check_free(self.store.path, self.absent_bytes(results), "the copy")
+        check_free(self.store.path, sum(map(self.absent_bytes, results)), "the copy")
 
     def _due(self, result: Result) -> tuple[bool, Sizes]:
         """Tell whether the store has this result, and which of its files it lacks."""
