@@ -23,6 +23,7 @@ FURTHER = {
     "sparse": "sparse_features.py DATA",
     "accuracy": "accuracy.py DATA",
     "ingest": "ingesting.py",
+    "tables": "tables.py",
     "regather": "traffic.py",
     "cluster": "on_cluster.py",
     "compress": "compressing.py --data DATA",

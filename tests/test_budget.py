@@ -22,6 +22,7 @@ from graphs import (
     write_recipe,
 )
 from ingesting import write_files
+from warehouse import joined_tables
 
 from outcrop.pipeline import InputError
 from outcrop.pipeline.execution.stage_runner import StageRunner
@@ -61,7 +62,7 @@ def traced(monkeypatch):
     return peaks
 
 
-@pytest.mark.parametrize("source", ["files", "arrays", "generated", "compressed", "sparse"])
+@pytest.mark.parametrize("source", ["files", "arrays", "generated", "compressed", "sparse", "tables"])
 def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
     model = {"name": "gcn", "hidden": 48, "dropout": 0.5}
     stages = whole_pipeline(awkward_graph(tmp_path).ingest, model, parts=5, epochs=1, eval_every=0)
@@ -82,6 +83,8 @@ def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
         stages["square"] = {"use": "multiply", "factors": ["tiles"] * 2, "normalize": "gcn", "top_k": 9}
         stages["smooth"] = {"use": "multiply", "factors": ["tiles", "tiles.features"]}
         stages["trees"] = {"use": "bfs", "input": "tiles", "roots": 3}
+    if source == "tables":
+        stages = {"graph": joined_tables(tmp_path, 300)}
     run_stages(tmp_path, stages)  # so that lazy imports are behind us
     if source == "files":
         awkward_graph(tmp_path, nodes=100_000, edges=400_000, features=24)
@@ -93,6 +96,8 @@ def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
         sp.save_npz(tmp_path / "x.npz", sp.random_array((150_000, 40), density=0.2, format="csr", rng=rng), False)
         stages["graph"] = {"use": "ingest", "edges": "edges.npy", "labels": "labels.npy", "features": "x.npz"}
         stages["graph"]["split"] = {"train": 0.2}
+    elif source == "tables":
+        joined_tables(tmp_path, 120_000)
     elif source == "arrays":
         rng = np.random.default_rng(0)
         write_files(

@@ -28,6 +28,7 @@ READ = {
     "one-hot-multiclass": {"task": "multiclass"},
     "dgl-csv-init": {"features": 3, "row": [0.13, -0.13, 0.64], "split": [1] * 6 + [2] * 3 + [4] * 3},
     "dgl-csv-feat": {"features": 3},
+    "elliptic-as-shipped": {"task": "binary", "classes": [1, 2], "row": [1, 0.13, -0.13, 0.64, 0.5]},
     "embedding-count-line": {"nodes": 12, "features": 3},
 }
 REFUSED = {
@@ -39,7 +40,6 @@ REFUSED = {
     "total-row-node": "line 8: .*'Total' looks like.*`ids: text`",
     "one-based": "`first_id: 1`",
     "labels-id-pairs": "rows of node and group.*`nodes.label`",
-    "elliptic-as-shipped": "several tables with ids.*`nodes.label`",
 }
 
 

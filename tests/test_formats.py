@@ -232,7 +232,7 @@ LISTS = {"nodes": {"path": "nodes.parquet", "features": "x"}}
         (EDGE | {"features.npz": {"a": np.eye(2), "b": np.eye(2)}}, {}, "Name one of them in `array`"),
         (EDGE | {"features.npz": {"a": np.array([{}, {}])}}, {}, "holds object"),
         (EDGE, {"features": {"random": 4, "sed": 1}}, "Did you mean 'seed'"),
-        (EDGE | {"labels.npy": [0, 1, 0, 1], "t.npy": [0, 0, 1, 1]}, {"split": {"train": "t.npy"}}, "is a mask"),
+        (EDGE | {"labels.npy": [0, 1, 0, 1], "t.npy": [True, False]}, {"split": {"train": "t.npy"}}, "mask of 2"),
         ({"edges.txt": "0.0e+00 1.5e+00\n", "labels.npy": [0, 1]}, {}, "Write ids as whole numbers"),
         (EDGE, {"edges": {"path": "edges.csv", "weight": 0}}, "the weight and an endpoint"),
         ({}, {}, "Give `edges`, or `dataset`"),

@@ -140,11 +140,43 @@ def written(folder, files):
         ({"labels.npy": np.eye(4)[np.arange(12) % 4, 1:]}, {"task": "multiclass", "unlabelled": [0]}),
         ({"labels.npy": np.tri(12, 3)}, {"task": "multilabel"}),
         ({"edges.csv": rows(",u,v\n", "{n},{n},{k}")}, {"edges": "edges.csv"}),
+        ({"nodes.csv": rows("id,label,age\n0,0,\n", "{n},{k},{f}", range(1, 12))}, {"encode": "auto"}),
+        ({"nodes.csv": rows("id,label,income\n", "{n},{k},{n}000")}, {"encode": "auto"}),
+        ({"nodes.csv": rows("id,label,a\n", "{n},{k},{f}")}, {"encode": None, "unknown_ids": None}),
+        (
+            {"nodes.csv": rows("id,label,born\n", "{n},{k},2{k}/1{b}/1990")},
+            {"encode": {"columns": {"born": "%d/%m/%Y"}}},
+        ),
+        ({"labels.csv": rows("id,label\n", "{n},{k}", range(9))}, {"nodes": "labels.csv", "unknown_ids": "add"}),
+        (
+            {
+                "users.csv": rows("user_id,city,is_fraud\n", "{n},c{k},{b}"),
+                "shops.csv": rows("shop_id,size\n", "{n},{f}"),
+                "scores.csv": rows("id,prediction\n", "{n},{b}"),
+                "labels.csv": rows("user_id,is_fraud,reviewer,reviewed\n", "{n},{b},r{k},20{n:02}-01-01"),
+            },
+            {
+                "nodes": [
+                    {"path": "users.csv", "id": "user_id", "features": ["city"]},
+                    {"path": "labels.csv", "id": "user_id", "label": "is_fraud"},
+                ],
+                "split": {"time": "reviewed", "val": 0.2, "test": 0.2},
+            },
+        ),
+        (
+            {"nodes.csv": rows("id,label\n", "{n},{k}"), "splits.csv": rows("id,split\n", "{n},train", range(9))},
+            {
+                "nodes": [
+                    {"path": "nodes.csv", "id": "id", "label": "label"},
+                    {"path": "splits.csv", "id": "id", "split": "split"},
+                ]
+            },
+        ),
     ],
 )
 def test_what_it_writes(tmp_path, files, expected):
     keys, _ = written(tmp_path, files)
-    assert {key: keys[key] for key in expected} == expected
+    assert {key: keys.get(key) for key in expected} == expected
     assert run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]["nodes"] == 12
 
 
@@ -157,7 +189,6 @@ def test_what_it_writes(tmp_path, files, expected):
         ({"nodes.txt": rows("", "{n} {f} {f} {b}")}, "column 3 could be the label.*`nodes.label`"),
         ({"nodes.csv": rows("id,label,train_mask_0,train_mask_1\n", "{n},{k},{b},{c}")}, "`nodes.split.train`"),
         ({"nodes.csv": rows("id,label,fold\n", "{n},{k},{k}")}, "'fold' could hold it.*`split`"),
-        ({"nodes.csv": rows("id,label,age\n0,0,\n", "{n},{k},{f}", range(1, 12))}, "'age' could hold them.*`features`"),
         ({"nodes.csv": rows("id,label,test\n", "{n},{k},{b}")}, "'test' could hold it"),
         ({"nodes.csv": rows("id,label,holdout\n", "{n},{k},{b}")}, "'holdout' could hold it"),
         ({"nodes.csv": rows("id,label,usage\n0,0,eval\n", "{n},{k},Training", range(1, 12))}, "'usage' could hold it"),
@@ -166,8 +197,11 @@ def test_what_it_writes(tmp_path, files, expected):
         ({"features.csv": rows("a,train_mask\n", "{f},{b}"), **LABELS}, "'train_mask' does not look like that"),
         ({"train.csv": rows("id,label\n", "{n},{k}")}, "holds 'label' beside the ids"),
         ({"role.json": "{}", "x.npy": np.eye(12), **LABELS}, "role.json could hold it"),
+        ({"nodes.csv": rows("id,label,born\n", "{n},{k},01/1{b}/1990")}, "'born' could hold them"),
         ({"users.feather": b"", **LABELS}, "users.feather could hold them"),
-        ({"users.csv": rows("user,age\n", "{n},{f}"), **LABELS}, "users.csv could hold them"),
+        ({"users.csv": rows("user,age\n", "{k},{f}"), **LABELS}, "users.csv could hold them"),
+        ({"nodes.csv": rows("id,a\n", "{n},{f}"), "nodes_2.csv": rows("id,a\n", "{n},{f}")}, "have the same columns"),
+        ({"nodes.csv": rows("id,a\n", "{n},{f}"), "node_events.csv": rows("id,b\n", "{k},{b}")}, "several files"),
         ({"features.pt": b"", **LABELS}, "features.pt could hold them"),
         ({"bow.npy": np.eye(12), **LABELS}, "bow.npy could hold them"),
         ({"splits.npz": {"train": [0]}, **LABELS}, "splits.npz could hold it"),

@@ -3,6 +3,7 @@
 import json
 import statistics
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from graphs import run_stages, whole_pipeline, write_recipe
@@ -116,3 +117,20 @@ def test_tensorboard_shows_a_continued_run_whole_and_a_forced_one_once(tmp_path,
 def test_a_log_folder_that_cannot_be_made(outcrop):
     done = outcrop("--set=stages.model.tensorboard=edges.csv")
     assert done.exit_code == 2 and "cannot log to" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("sweep", "runs"),
+    [
+        ("split.fold=0,1,2", [3]),
+        ("split={train: train.npy, test: test.npy, fold: 0},{train: test.npy, test: train.npy, fold: 0}", [2]),
+        ("split={train: 0.2, test: 0.2},{train: 0.6, test: 0.2}", [1, 1]),
+    ],
+)
+def test_splits_share_a_row_unless_their_sizes_differ(outcrop, tmp_path, sweep, runs):
+    masks = np.random.default_rng(0).random((3, 600)) < 0.5
+    np.save(tmp_path / "train.npy", masks)
+    np.save(tmp_path / "test.npy", ~masks)
+    given = ["--set=stages.graph.split={train: train.npy, test: test.npy}"] * sweep.startswith("split.")
+    answer = json.loads(outcrop("model", *given, f"--sweep=stages.graph.{sweep}", "--json").stdout)
+    assert [row["runs"] for row in answer["summary"] if row["stage"] == "model"] == runs

@@ -1,4 +1,4 @@
-"""Run a recipe at every combination of some values, and sum up over the seeds."""
+"""Run a recipe at every combination of some values, and sum up over the seeds and the splits."""
 
 import math
 import re
@@ -30,6 +30,13 @@ class Choice:
     key: str
     value: Any
     word: str  # for a file's name
+
+    @property
+    def repeats(self) -> bool:
+        """Tell whether it only chooses a seed or a split. Other shares of a split make another experiment."""
+        *_, parent, last = self.key.split(".")
+        sized = isinstance(self.value, dict) and any(isinstance(each, float) for each in self.value.values())
+        return last == "seed" or (parent, last) == ("split", "fold") or (last == "split" and not sized)
 
     def affects(self, recipe: Recipe, name: str) -> bool:
         return any(f"{self.key}.".startswith(f"stages.{each}.") for each in recipe.select([name]))
@@ -92,7 +99,7 @@ def sweep(
 
 
 class _Summary:
-    """A stage's results that differ in a `seed` alone make one row."""
+    """A stage's results that differ only in seeds and splits make one row."""
 
     def __init__(self) -> None:
         self._values: dict[tuple[str, str], dict[str, Any]] = {}
@@ -100,7 +107,7 @@ class _Summary:
 
     def add(self, stage: str, point: Sequence[Choice], figures: Mapping[str, float]) -> None:
         if point and figures:
-            others = [each for each in point if not each.key.endswith(".seed")]
+            others = [each for each in point if not each.repeats]
             self._values[stage, _worded(others)] = {each.key: each.value for each in others}
             self._runs[stage, _worded(others)][_worded(point)] = figures
 

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
-OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations")  # so that other graphs' stored facts lack them
+# So that other graphs' stored facts lack them.
+OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations", "guessed_width")
 ENTRIES = 16  # of a codebook; see `codes`
 
 
@@ -48,6 +49,7 @@ class GraphFacts:
     counted: bool = False  # the weights are 16-bit counts of an unweighted graph's edges
     fullest: Sequence[int] = ()  # of sparse features: at k, the most entries in any 2^k rows; the last is all of them
     guessed: bool = False  # in a plan only: `nodes` is a guess from a file's size
+    guessed_width: bool = False  # in a plan only: `features` and `edge_features` are those of an unfitted encoding
     index_bytes: int = 0  # what finding nodes by id takes; only in a census, whose `nodes` may be a little high
     edge_features: int = 0  # columns
     relations: int = 0  # the edges' types are below this, inverses included; 0 if they have none

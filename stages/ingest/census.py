@@ -7,15 +7,17 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.stage import Census
 from outcrop.stages.base.graph_stage import least_sorting_room
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
+from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edge_values import EdgeValues
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints
+from outcrop.stages.ingest.encoding.statistics import COUNTS_BYTES
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES
 from outcrop.stages.ingest.nodes.discovery import count_endpoints
 from outcrop.stages.ingest.nodes.node_keys import SplitFractions
 from outcrop.stages.ingest.nodes.node_table import NodeTable
 from outcrop.stages.ingest.survey import survey
+from outcrop.stages.ingest.targets import targets_bytes_per_node
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import as_ids, is_list
 from outcrop.stages.io.formats.table import Columns
@@ -30,9 +32,8 @@ def _count_nodes(inputs: Inputs, as_text: bool) -> NodeCount:
         return count_ids(ids, listed.table.typed, as_text)
     if listed:
         return NodeCount(listed.nodes)
-    for bare in (inputs.features, inputs.labels):
-        if isinstance(bare, Columns):
-            return NodeCount(bare.table.count_all(ROOM))
+    if inputs.bare_table:
+        return NodeCount(inputs.bare_table.count_all(ROOM))
     return count_endpoints(inputs.edges.table, choose_endpoints(inputs.edges, ROOM), as_text, ROOM)
 
 
@@ -60,14 +61,15 @@ def _count_classes(labels: object) -> int:
 
 def count_inputs(stage: Ingest) -> Census:
     inputs = Inputs.open(stage)
+    per_node = targets_bytes_per_node(inputs)
     graph, (nodes, index_bytes, finding_bytes) = survey(stage, inputs), _count_nodes(inputs, stage.ids == "text")
     shares = stage.split if isinstance(stage.split, SplitFractions) else None
     sizes = {name: round(nodes * (getattr(shares, name) if shares else 1)) for name in SPLITS}
     classes = _count_classes(inputs.labels) or graph.classes
     reading = max(table.working_bytes for table in inputs.tables)
     reading += max(each.row_bytes if isinstance(each, Array) else 0 for each in (inputs.features, inputs.labels))
-    reading += EdgeValues.open(stage, inputs.edges).working_bytes
+    reading += COUNTS_BYTES * bool(stage.encode) + EdgeValues.open(stage, inputs.edges).working_bytes
     return Census(
         graph.with_(nodes=max(1, nodes), guessed=False, index_bytes=index_bytes, classes=classes, **sizes),
-        max(finding_bytes, index_bytes + nodes * BYTES_PER_NODE) + reading + least_sorting_room(graph),
+        max(finding_bytes, index_bytes + nodes * per_node) + reading + least_sorting_room(graph),
     )

@@ -58,7 +58,7 @@ def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
     """Features are matched by name. The stored result has no names, unless `nodes.features` spells them all out."""
     if not (isinstance(inputs.features, Columns) and any(inputs.features.table.names)):
         return False
-    typed = stage.nodes.features if stage.nodes else None
+    typed = stage.node_files[0].features if stage.nodes else None
     return feature_array(inputs.features, 0).names() != list(typed or ())
 
 
@@ -76,7 +76,7 @@ def _headers(inputs: Inputs) -> bool:
 def _quotes(stage: Ingest, inputs: Inputs) -> bool:
     """Tell whether a table escapes quotes with backslashes. For a table of ids alone, `_ids` sees them."""
     tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
-    listed = [(stage.nodes, inputs.nodes.table)] if stage.nodes and isinstance(inputs.nodes, NodeTable) else []
+    listed = zip(stage.node_files, (each.table for each in inputs.listed), strict=True)
     texts = [(file, table) for file, table in (*tables, *listed) if not table.typed]
     return any(Quoting(table.layout.delimiter, files=file.files()).has_escapes for file, table in texts)
 

@@ -17,6 +17,7 @@ from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.ingest.edge_values import (
     EdgeValues,
+    EncodedColumns,
     FeatureColumns,
     RowCursor,
     Rows,
@@ -24,7 +25,8 @@ from outcrop.stages.ingest.edge_values import (
     finite_features,
     whole_types,
 )
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.edge_table import UNKNOWN, EdgeTable
+from outcrop.stages.ingest.edges.unknown_ids import count_dropped
 from outcrop.stages.ingest.nodes.matrices import as_array
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_weights
@@ -34,12 +36,22 @@ from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Part, Table
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 
-def store_edges(edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rules, context: Context) -> Facts:
-    """Return what was found in the edges, and the facts of their features and types if they have any."""
+def store_edges(
+    edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rules, drops: bool, context: Context
+) -> Facts:
+    """Return what was found in the edges, and the facts of their features and types if they have any.
+
+    With `drops`, an edge that names no node is left out.
+    """
+    found = {"dropped_edges": count_dropped(edges, nodes, context)} if drops else {}
+    return _store(edges, values, nodes, rules, bool(found.get("dropped_edges")), context) | found
+
+
+def _store(edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rules, drops: bool, context: Context) -> Facts:
     table, tasks = edges.table, context.tasks
     parts, fixed = table.parts(task_count(tasks, table.rows)), nodes.index_bytes + table.working_bytes
     if not (values.width or values.typed):
-        sources = [partial(edge_entries, edges, nodes, part) for part in parts]
+        sources = [partial(edge_entries, edges, nodes, drops, part) for part in parts]
         return write_edges(context, sources, rules, table.rows, fixed)
 
     with ExitStack() as spills:
@@ -50,7 +62,7 @@ def store_edges(edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rul
         if types := arrays.get("edge_type"):
             relations = tasks.run_one("counting types", partial(count_types, types), fixed=types.row_bytes, useful=0)
         payload = Payload(values.width, relations, rules.weighted)
-        reader = _Reader(edges, nodes, payload, values.columns, arrays.get("edge_features"), types)
+        reader = _Reader(edges, nodes, drops, payload, values.columns, arrays.get("edge_features"), types)
         sources = [partial(reader.entries, part, span) for part, span in zip(parts, spans, strict=True)]
         fixed += values.working_bytes + BYTES_PER_CELL * payload.words
         found = write_edges(context, sources, replace(rules, payload=payload), table.rows, fixed)
@@ -91,16 +103,23 @@ def _columns(edges: EdgeTable) -> list[int]:
     return [edges.src, edges.dst] if edges.weight is None else [edges.src, edges.dst, edges.weight]
 
 
-def _entries(table: Table, index: Index, first: int, cells: list[pa.Array]) -> Entries:
+def _entries(table: Table, index: Index, drops: bool, first: int, cells: list[pa.Array]) -> Entries:
     src, dst, *weight = cells
-    sources, targets = index.rows(src, table, first), index.rows(dst, table, first)
+    find = index.rows_if_known if drops else partial(index.rows, advice=UNKNOWN)
+    sources, targets = find(src, table, first), find(dst, table, first)
     return targets, sources, as_weights(weight[0], table, first) if weight else NO_VALUES
 
 
-def edge_entries(edges: EdgeTable, nodes: NodeSet, part: Part | None, room: int) -> Iterator[Entries]:
+def _between_nodes(targets: np.ndarray, sources: np.ndarray, values: np.ndarray) -> Entries:
+    kept = (targets >= 0) & (sources >= 0)
+    return targets[kept], sources[kept], values[kept] if len(values) else values
+
+
+def edge_entries(edges: EdgeTable, nodes: NodeSet, drops: bool, part: Part | None, room: int) -> Iterator[Entries]:
     index = Index(nodes)
     for first, cells in edges.table.read(_columns(edges), room, part):
-        targets, sources, weights = _entries(edges.table, index, first, cells)
+        entries = _entries(edges.table, index, drops, first, cells)
+        targets, sources, weights = _between_nodes(*entries) if drops else entries
         yield targets, sources, weights
         if edges.preamble.mirror < 0:
             apart = sources != targets
@@ -113,8 +132,9 @@ class _Reader:
 
     edges: EdgeTable
     nodes: NodeSet
+    drops: bool
     payload: Payload
-    columns: FeatureColumns | None
+    columns: FeatureColumns | EncodedColumns | None
     features: Array | None
     types: Array | None
 
@@ -126,7 +146,8 @@ class _Reader:
         table, columns = (listed.table, own + listed.columns) if listed else (self.edges.table, own)
         rows = max(1, room // 2 // (BYTES_PER_CELL * (2 + self.payload.words)))
         for first, cells in table.batches(columns, rows, part):
-            targets, sources, weights = _entries(self.edges.table, index, first, cells[: len(own)])
+            targets, sources, weights = _entries(self.edges.table, index, self.drops, first, cells[: len(own)])
             found: np.ndarray | None = listed.rows(cells[len(own) :], first) if listed else None
             found = features.take(len(targets)) if features else found
-            yield targets, sources, self.payload.pack(found, types.take(len(targets)) if types else None, weights)
+            payload = self.payload.pack(found, types.take(len(targets)) if types else None, weights)
+            yield _between_nodes(targets, sources, payload) if self.drops else (targets, sources, payload)

@@ -8,13 +8,17 @@ import pyarrow as pa
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.encoding.column_values import ColumnValues
+from outcrop.stages.ingest.encoding.encoding import feature_names, find_columns
+from outcrop.stages.ingest.encoding.expansion import Expansion, WordWriter
+from outcrop.stages.ingest.encoding.treatments import Treatment
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.columns import ColumnArray
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.number_lists import feature_array
-from outcrop.stages.io.formats.table import Columns
+from outcrop.stages.io.formats.table import Columns, Table
 from outcrop.stages.io.readers import open_array, open_bare_table, reader_of
 
 MOST_TYPES = 1 << 30  # so that twice as many, with their inverses, fit int32
@@ -32,11 +36,26 @@ class FeatureColumns(ColumnArray):
         return finite_features(self, first, self._typed(list(cells), first))
 
 
+class EncodedColumns:
+    """Like `FeatureColumns`, for columns of any type."""
+
+    def __init__(self, table: Table, features: Sequence[int], treatments: Sequence[Treatment]) -> None:
+        (found,) = find_columns(treatments, [Columns(table, list(features))])
+        self.table, self.columns, self.width = table, found.source.columns, len(feature_names(treatments))
+        self._treatments, self._expansion = found.treatments, Expansion.of(found.treatments, found.starts)
+
+    def rows(self, cells: Sequence[pa.Array], first: int) -> np.ndarray:
+        batch = [ColumnValues(each, self.table, at, first) for each, at in zip(cells, self.columns, strict=True)]
+        out = np.zeros((len(cells[0]), self.width), np.float32)
+        self._expansion.fill(WordWriter(self._treatments).words(batch), out)
+        return out
+
+
 @dataclass(frozen=True)
 class EdgeValues:
-    """Only headers are read when it is opened."""
+    """Only headers are read when it is opened. Columns that are encoded are added once that is fitted."""
 
-    columns: FeatureColumns | None
+    columns: FeatureColumns | EncodedColumns | None
     files: dict[str, File]  # under the keys `edge_features` and `edge_type`, as far as they are given
     arrays: dict[str, Rows]  # likewise
 
@@ -49,7 +68,9 @@ class EdgeValues:
                 f"{edges.table.path} is skew-symmetric, which does not say what features or type an entry's reverse "
                 "has. List both directions, in a `general` file."
             )
-        columns = FeatureColumns(Columns(edges.table, list(edges.features))) if edges.features else None
+        columns = (
+            FeatureColumns(Columns(edges.table, list(edges.features))) if edges.features and not stage.encode else None
+        )
         if columns and not columns.width:
             raise InputError(f"{columns.path}: the lists in `edges.features` are empty. Fill them, or remove the key.")
         return cls(columns, files, {key: _open_rows(file, key) for key, file in files.items()})

@@ -1,11 +1,13 @@
 """Features to a stored matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import DTypeLike
 
 from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.stage import Context, Facts, InputError
@@ -43,24 +45,40 @@ class _Random(Array):
             yield block
 
 
+class _Padded(Array):
+    """The rows of the nodes that were listed, and zeros for those that the edges added."""
+
+    def __init__(self, array: Array, count: int) -> None:
+        self.path, self.shape, self.dtype, self._array = array.path, (count, array.width), array.dtype, array
+        self.seekable, self.working_bytes = array.seekable, array.working_bytes
+
+    def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
+        if low < (listed := self._array.shape[0]):
+            yield from self._array.batches(low, min(high, listed), rows)
+        for start, stop in ranges(max(low, listed), high, rows):
+            yield np.zeros((stop - start, self.width), self.dtype)
+
+    def place(self, row: int, column: int) -> str:
+        return self._array.place(row, column)
+
+
 def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet) -> Facts:
     """Dense rows spill nothing, so their tasks are only declared, and run beside the sort of the edges."""
     if isinstance(source, RandomFeatures):
-        return _store(context, _Random(source, nodes), nodes)
+        return store_features(context, _Random(source, nodes))
     if isinstance(source, Columns):
-        return _store(context, feature_array(source, nodes.count), nodes)
+        return store_features(context, _Padded(feature_array(source, nodes.count - nodes.added), nodes.count))
     if isinstance(source, SparseFile) and source.stays_sparse:
-        return _store_sparse(context, source)
+        return _store_sparse(context, source, nodes.count)
     with as_array(context.tasks, source) as array:
-        facts = _store(context, array, nodes)
+        facts = store_features(context, _Padded(array, nodes.count))
         if isinstance(source, SparseFile):
             context.tasks.wait()  # its sorted entries are freed next
         return facts
 
 
-def write_feature_names(context: Context, source: Columns) -> None:
+def write_feature_names(context: Context, names: list[str]) -> None:
     """They are a piece of their own, so that stages which replace the features keep the names."""
-    names = feature_array(source, 0).names()
 
     def write() -> Facts:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
@@ -69,9 +87,9 @@ def write_feature_names(context: Context, source: Columns) -> None:
     context.draft.piece("feature_names", names, write, slow=False)
 
 
-def _store_sparse(context: Context, matrix: SparseFile) -> Facts:
+def _store_sparse(context: Context, matrix: SparseFile, rows: int) -> Facts:
     """Repeats add, as in SciPy."""
-    (rows, width), sources = matrix.shape, [partial(_finite_entries, matrix)]
+    width, sources = matrix.shape[1], [partial(_finite_entries, matrix)]
     write_edges(context, sources, Rules(width, weighted=True, merge=True), matrix.count, names=SPARSE, rows=rows)
     count = partial(find_fullest, context.draft.made(SPARSE[0]))
     return {"features": width, "fullest": context.tasks.run_one("counting features", count, fixed=16 * rows, useful=0)}
@@ -84,31 +102,33 @@ def _finite_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
         yield rows, columns, values
 
 
-def _not_finite(place: str, value: float) -> InputError:
+def _not_finite(place: str, value: float, advice: str = "") -> InputError:
     found = "empty or NaN" if np.isnan(value) else value
-    return InputError(f"{place}: the feature is {found}. Replace it with a finite number that fits float32.")
+    return InputError(f"{place}: the feature is {found}. Replace it with a finite number that fits float32{advice}.")
 
 
-def _store(context: Context, array: Array, nodes: NodeSet) -> Facts:
+def store_features(context: Context, array: Array, frees: Sequence[Any] = ()) -> Facts:
     if array.dtype.kind not in "biuf" or array.width == 0:
         raise InputError(f"{array.path} holds {array.dtype} in shape {array.shape}. Features must be numbers.")
+    count = array.shape[0]
     dtype = np.float16 if array.dtype.name == "float16" else np.float32
-    target = context.draft.raw("features", (nodes.count, array.width), dtype)
-    spans = target.chunk_ranges() if array.seekable else [(0, nodes.count)]
+    target = context.draft.raw("features", (count, array.width), dtype)
+    spans = target.chunk_ranges() if array.seekable else [(0, count)]
     writers = [partial(_write, array, target, *span) for span in spans]
-    useful = min(MOST_USEFUL, nodes.count * array.row_bytes)
-    context.tasks.add("writing features", writers, fixed=array.row_bytes, useful=useful)
+    useful = min(MOST_USEFUL, count * array.row_bytes)
+    context.tasks.add("writing features", writers, fixed=array.row_bytes, useful=useful, frees=frees)
     return {"features": array.width, "feature_bytes": target.dtype.itemsize}
 
 
 def _write(array: Array, target: RawArray, low: int, high: int, room: int) -> None:
-    def checked() -> Iterator[np.ndarray]:
-        for first, rows in array.read(low, high, room):
-            with np.errstate(over="ignore"):
-                converted = np.ascontiguousarray(rows, target.dtype)
-            if not np.isfinite(converted).all():
-                row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
-                raise _not_finite(array.place(first + row, column), rows[row, column])
-            yield converted
+    target.write(low, high, (finite_rows(array, *batch, target.dtype) for batch in array.read(low, high, room)))
 
-    target.write(low, high, checked())
+
+def finite_rows(array: Array, first: int, rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        converted = np.ascontiguousarray(rows, dtype)
+    if not np.isfinite(converted).all():
+        row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
+        advice = "; for the columns of a table, `encode: auto` fills gaps"
+        raise _not_finite(array.place(first + row, column), rows[row, column], advice)
+    return converted

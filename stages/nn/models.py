@@ -1,11 +1,12 @@
 """Build a model from its keys: one of the named models, or a user's class."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from outcrop.pipeline.stage import Facts, InputError
+from outcrop.pipeline.stage import Estimate, Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
@@ -47,8 +48,25 @@ def make_model(
     return NamedModel(keys, source, classes, seed, training, embeddings)
 
 
+def estimate_if_it_fits(estimate: Callable[[], Estimate], keys: ModelKeys | None, graph: GraphFacts) -> Estimate:
+    """A user's model may state the width of its features, which a plan only guesses until they are encoded.
+
+    Such a model is then checked and planned when its stage runs. `keys` is None for one that was put off so.
+    """
+    try:
+        if keys:
+            return estimate()
+    except InputError:
+        if not (keys and keys.path and graph.guessed_width):
+            raise
+    return Estimate({}, "the model is planned once the width of the encoded features is known", 0, 0, 0, rough=True)
+
+
+def trained_keys(facts: Facts, folder: Path) -> ModelKeys:
+    return ModelKeys.model_validate(facts["model"], context={"folder": folder})
+
+
 def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
     """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
-    keys = ModelKeys.model_validate(facts["model"], context={"folder": folder})
-    graph = replace(graph, features=facts["features"])
+    keys, graph = trained_keys(facts, folder), replace(graph, features=facts["features"])
     return make_model(keys, graph, facts["classes"], facts["seed"], False, task=facts["task"], embeddings=embeddings)

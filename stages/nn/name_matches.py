@@ -2,9 +2,11 @@
 
 from collections import Counter
 from contextlib import suppress
+from typing import Any
 
 from outcrop.pipeline.base.errors import InputError, StoreError
 from outcrop.pipeline.store.result import Result, locate
+from outcrop.stages.graph.encodings import stored_encoding
 
 SHOWN = 3  # names in a message
 
@@ -42,8 +44,35 @@ def _match(known: list[str], found: list[str], what: str, advice: str) -> list[i
     return [places[name] for name in found]
 
 
+def _treatments(result: Result, part: str) -> dict[str, Any]:
+    listed = (stored_encoding(result) or {}).get(part, ())
+    return {each["column"]: each for each in listed if each["kind"] != "left out"}
+
+
+def _check_encoding(trained: Result, graph: Result) -> None:
+    """Features of equal names are other numbers if their means or their categories were fitted apart."""
+    model = trained.origin["stage"]
+    for part in ("nodes", "edges") if graph.facts.get("edge_features") else ("nodes",):
+        known, found = _treatments(trained, part), _treatments(graph, part)
+        if known == found and (part == "nodes" or list(known) == list(found)):  # features of edges go by position
+            continue
+        if not known:
+            raise InputError(
+                f"the columns of the graph's {part} are encoded, and {model!r} was trained on features that were not. "
+                "Remove `encode`, or train again."
+            )
+        differing = Counter(name for name in known | found if known.get(name) != found.get(name))
+        cause = f"they differ in {_listed(differing)}" if differing else "they come in another order"
+        raise InputError(
+            f"the columns of the graph's {part} are not encoded as they were when {model!r} was trained: "
+            f"{cause if found else 'it has no encoding'}. Give its `ingest` the key `encode: {{like: STAGE}}`, where "
+            "STAGE is that model or its graph."
+        )
+
+
 def match_features(trained: Result, graph: Result) -> list[int] | None:
     """Return the model's column for each of the graph's; or None if their orders agree, or either has no names."""
+    _check_encoding(trained, graph)
     known, found = feature_names(trained), feature_names(graph)
     advice = "List the same columns in `nodes.features`, in any order, and rename any that were renamed."
     return _match(known, found, f"features that {trained.origin['stage']!r}", advice) if known and found else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -14,7 +15,7 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.models import trained_model
+from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys, trained_model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
@@ -73,12 +74,16 @@ class Predict(TableStage):
         return prediction_program(model, split, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        if self.probabilities and inputs["trained"]["task"] == "regression":
+        graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
+        keys = trained_keys(trained, self._folder) if trained else None
+        return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
+
+    def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
+        if self.probabilities and trained["task"] == "regression":
             raise InputError(
                 f"{self.trained!r} is a regression, whose outputs are no probabilities. Remove `probabilities`."
             )
-        graph = GraphFacts(**inputs["input"])
-        model = self.model(inputs["trained"], graph)
+        model = self.model(trained, graph)
         program = self.program(model)
         estimate = estimate_session(model.workload([program]), graph, buffers, resources)
         rows = (

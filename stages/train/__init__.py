@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -22,7 +23,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.models import make_model
+from outcrop.stages.nn.models import estimate_if_it_fits, make_model
 from outcrop.stages.nn.name_matches import match_features, match_labels
 from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, METRICS, Metric, Objective, Task
 from outcrop.stages.nn.programs import scoring_program, training_program
@@ -189,6 +190,9 @@ class Train(Stage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
+        return estimate_if_it_fits(partial(self._estimate, graph, buffers, resources), self.model, graph)
+
+    def _estimate(self, graph: GraphFacts, buffers: int, resources: Resources) -> Estimate:
         objective, model = self.objective(graph), self.build(graph)
         workload = self.workload(model, graph)
         estimate = replace(

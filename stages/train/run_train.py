@@ -8,6 +8,7 @@ import torch
 
 from outcrop.pipeline.base.signals import uninterrupted
 from outcrop.pipeline.stage import Context, InputError, Outcome, Result
+from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_labels
@@ -79,6 +80,8 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     context.draft.cold("classes").save(source.cold("classes").load())
     if names:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
+    if encoding := stored_encoding(source):
+        context.draft.piece(ENCODING, encoding, lambda: encoding, slow=False)
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])

@@ -13,6 +13,7 @@ from outcrop.stages.io.formats.npz import SparseFile, SparseTable
 from outcrop.stages.io.formats.table import Expected, Promise, Table
 from outcrop.stages.io.readers import open_array, reader_of
 
+UNKNOWN = "To do either for all such edges, set `unknown_ids` to `add` or `drop`."
 MOST_CANDIDATES = 16  # the endpoints are looked for among so many of the first columns
 
 
@@ -51,18 +52,20 @@ class EdgeTable:
     same_nodes: bool
     first_row_is_settled: bool  # the recipe or the format says whether the first row is an edge
     features: tuple[int, ...] = ()
+    split: int | None = None
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
         table, preamble = open_edge_table(file, promised)
         features = _feature_columns(table, file)
+        split = None if file.split is None else table.column(file.split, "edges.split")
         wanted = 2 if file.weight is None and preamble.weighted and 2 not in features else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
         src = None if file.src is None else table.column(file.src, "edges.src")
         dst = None if file.dst is None else table.column(file.dst, "edges.dst")
         given = dst if src is None else src if dst is None else None
         settled = preamble.origin or None not in (src, dst) or len(table.names) < 2 + (weight is not None)
-        columns = [] if settled else _candidates(table, weight, given, features)
+        columns = [] if settled else _candidates(table, weight, given, [*features, *([] if split is None else [split])])
         free = [at for at in columns if at != given]
         if src is None:
             src = free.pop(0) if free else table.column(0, "edges.src")
@@ -82,7 +85,7 @@ class EdgeTable:
         heeds_skip = file.skip is not None and not table.layout.starts_counting
         stated = preamble.origin or file.header is not None or heeds_skip
         candidates = tuple(columns) if free else ()
-        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated), features)
+        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated), features, split)
 
     def between(self, src: int, dst: int) -> "EdgeTable":
         return replace(self, src=src, dst=dst, candidates=())
@@ -93,7 +96,7 @@ class EdgeTable:
 
     @property
     def unused(self) -> list[int]:
-        return sorted(set(range(len(self.table.names))) - {self.src, self.dst, self.weight, *self.features})
+        return sorted(set(range(len(self.table.names))) - {self.src, self.dst, self.weight, self.split, *self.features})
 
     def describe(self) -> list[str]:
         table = self.table
@@ -101,6 +104,8 @@ class EdgeTable:
         words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
         if self.features:
             words.append(f"features in {table.describe(*self.features)}")
+        if self.split is not None:
+            words.append(f"split in {table.describe(self.split)}")
         if self.unused:
             words.append(f"not read: {table.describe(*self.unused)}")
         if not (table.typed or any(table.names) or self.preamble.origin):
@@ -118,6 +123,7 @@ def _feature_columns(table: Table, file: EdgeFile) -> tuple[int, ...]:
     if not file.features:
         return ()
     keys = {"src": file.src, "dst": file.dst, "weight": None if file.weight is False else file.weight}
+    keys["split"] = file.split
     taken = {table.column(wanted, f"edges.{key}") for key, wanted in keys.items() if wanted is not None}
     if None in (file.src, file.dst):
         taken.update(find_endpoints(table.names) or ())

@@ -50,7 +50,7 @@ class _Column:
 
     @classmethod
     def of(cls, cells: pa.Array) -> "_Column":
-        texts, none = _as_text(cells.drop_null()), np.empty(0, np.uint64)
+        texts, none = spelt_ids(cells.drop_null()), np.empty(0, np.uint64)
         if texts is None or not len(texts):
             return cls(False, False, texts is None, False, False, True, 0, none)
 
@@ -63,7 +63,7 @@ class _Column:
         return cls(*traits, bool(cells.null_count), texts.nbytes / len(texts), none)
 
     def add(self, cells: pa.Array) -> None:
-        if (texts := _as_text(cells.drop_null())) is not None and len(texts):
+        if (texts := spelt_ids(cells.drop_null())) is not None and len(texts):
             hashes = hash_table.hash_all(texts)
             self.hashes = np.union1d(self.hashes, hashes[hashes <= self.limit])[:SKETCH]
             if self.numeric and (integers := as_integers(texts)) is not None:
@@ -78,7 +78,7 @@ class _Column:
         return len(self.hashes) * 2.0**64 / float(self.limit)
 
 
-def _as_text(cells: pa.Array) -> pa.Array | None:
+def spelt_ids(cells: pa.Array) -> pa.Array | None:
     """Spell what could be ids, so that `5` and `5.0` are alike."""
     if not (is_number(cells.type) or is_text(cells) or not len(cells)):
         return None

@@ -3,16 +3,18 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, TypeAdapter, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.stage import Parameters, Whole
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.datasets import Dataset
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.encoding.encode_keys import Encode
 from outcrop.stages.ingest.nodes.node_keys import (
     LabelType,
     NodeFile,
     RandomFeatures,
+    SplitByTime,
     SplitFiles,
     SplitFractions,
     Unlabelled,
@@ -22,24 +24,31 @@ from outcrop.stages.io.formats.file_keys import File
 
 class IngestKeys(Parameters):
     edges: EdgeFile | None = None
-    """A path, folder or glob, or `{path, src, dst, weight, features, same_nodes}`."""
+    """A path, folder or glob, or `{path, src, dst, weight, features, split, same_nodes}`."""
     edge_features: File | None = None
     """An array with one row for each row of the edges, in place of the columns that `edges.features` names."""
     edge_type: File | None = None
     """An array with a whole number from 0 for each row of the edges. With R types, `undirected` gives the reverse of
     an edge of type r the type R + r."""
-    nodes: NodeFile | None = None
+    nodes: SerializeAsAny[NodeFile | tuple[NodeFile, ...] | None] = None
     """A path, folder or glob, or `{path, id, label, split, features}`. It defines the node set and the row order.
-    `split` is a column, or `{train, val, test}` for columns of true and false."""
+    `split` is a column, or `{train, val, test}` for columns of true and false. In a list of such tables, the others
+    are [joined](tables.md#several-tables) to the first by id."""
+    unknown_ids: Literal["error", "drop", "add"] = "error"
+    """What to do with an edge that [names no node](tables.md#edges-to-unknown-nodes)."""
+    encode: Encode | None = None
+    """`auto` turns [columns of any type](tables.md#encode) into features, and `{columns, max_categories}` also steers
+    that. `{like: STAGE}` applies the encoding of that graph or model."""
     dataset: Dataset | None = None
     """An OGB or GraphBolt folder, in place of `edges` and `nodes`."""
     features: SerializeAsAny[File | RandomFeatures | None] = None
     """An array with one row for each node, or `{random: 64}`."""
     labels: File | None = None
     """An array with one row for each node."""
-    split: SerializeAsAny[SplitFiles | SplitFractions | None] = None
-    """`{train, val, test}`: files of ids, or fractions of the labelled nodes with a `seed`. By default, the column
-    `split` of `nodes`. `overlap: allow` lets a training node be a validation or test node too."""
+    split: SerializeAsAny[SplitFiles | SplitFractions | SplitByTime | None] = None
+    """`{train, val, test}`: files of ids or of masks, fractions of the labelled nodes with a `seed`, or shares or
+    dates of a column `time`. By default, the column `split` of `nodes`.
+    `overlap: allow` lets a training node be a validation or test node too."""
     unlabelled: Unlabelled = None
     """The label values that mean no label, in place of the usual ones such as `unknown` and −1. Every other value is
     then a label as it is typed. Empty, null and NaN always mean no label."""
@@ -59,6 +68,15 @@ class IngestKeys(Parameters):
     with features or types are always kept."""
 
     # Where a key has two forms, one is chosen here, so that an error speaks of that form alone.
+    @field_validator("nodes", mode="plain")
+    @classmethod
+    def _one_or_several(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, list | tuple):
+            return None if value is None else NodeFile.model_validate(value, context=info.context)
+        if not value:
+            raise ValueError("the list is empty. Name a table, or remove the key")
+        return TypeAdapter(tuple[NodeFile, ...]).validate_python(value, context=info.context)
+
     @field_validator("features", mode="plain")
     @classmethod
     def _file_or_random(cls, value: Any, info: ValidationInfo) -> Any:
@@ -70,6 +88,8 @@ class IngestKeys(Parameters):
     def _files_or_fractions(cls, value: Any, info: ValidationInfo) -> Any:
         if value is None:
             return None
+        if isinstance(value, dict) and "time" in value:
+            return SplitByTime.model_validate(value)
         files = isinstance(value, dict) and any(isinstance(value.get(name), str | dict | Path) for name in SPLITS)
         if files or (isinstance(value, dict) and value.keys() == {"overlap"}):  # a seed has nothing to draw
             return SplitFiles.model_validate({k: v for k, v in value.items() if k != "seed"}, context=info.context)
@@ -83,8 +103,15 @@ class IngestKeys(Parameters):
             raise ValueError(f"`dataset` has its own nodes and edges. Remove `{'edges' if self.edges else 'nodes'}`")
         given = {"labels": self.labels, "split": self.own_split, "features": self.features}
         for column, key in (("label", "labels"), ("split", "split"), ("features", "features")):
-            if self.nodes and getattr(self.nodes, column) is not None and given[key]:
+            naming = [file for file in self.node_files if getattr(file, column) is not None]
+            if len(naming) > 1 and column != "features":
+                raise ValueError(f"{len(naming)} tables of `nodes` have `{column}`. Keep it in one")
+            if naming and given[key]:
                 raise ValueError(f"`nodes.{column}` and `{key}` both say where to find the {key}. Keep one")
+        if isinstance(self.split, SplitByTime) and not self.nodes:
+            raise ValueError("`split.time` is a column of `nodes`. Give that table")
+        if self.edges and self.edges.split is not None and not self.encode:
+            raise ValueError("`edges.split` says which edges `encode` is fitted on. Add `encode: auto`, or remove it")
         return self
 
     @model_validator(mode="after")
@@ -109,6 +136,10 @@ class IngestKeys(Parameters):
         return [key for key, value in given.items() if value]
 
     @property
+    def node_files(self) -> tuple[NodeFile, ...]:
+        return (self.nodes,) if isinstance(self.nodes, NodeFile) else self.nodes or ()
+
+    @property
     def has_edge_data(self) -> bool:
         return bool(self._edge_data_keys())
 
@@ -118,7 +149,7 @@ class IngestKeys(Parameters):
         return self.duplicates == "merge" and not self.has_edge_data
 
     @property
-    def own_split(self) -> SplitFiles | SplitFractions | None:
+    def own_split(self) -> SplitFiles | SplitFractions | SplitByTime | None:
         """Return `split`, unless it holds only `overlap`, which then concerns the split of `nodes` or `dataset`."""
         return None if isinstance(self.split, SplitFiles) and not self.split.files() else self.split
 

@@ -1,7 +1,9 @@
 """Find the node set: in a node table, or among the endpoints of the edges."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +20,7 @@ from outcrop.stages.ingest.nodes.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
-from outcrop.stages.io.ids.node_set import NodeCount, NodeSet, spill_ids
+from outcrop.stages.io.ids.node_set import Index, NodeCount, NodeSet, spill_ids
 from outcrop.stages.io.ids.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
 
 T = TypeVar("T")
@@ -85,10 +87,39 @@ def endpoint_nodes(
     ids, needed = _in_first_kind(table, columns, as_text, room // 2, find)
     if needed > allowance:
         return None, needed
+    return spill_ids(_sorted(ids, room), f"the ids in {table.path.name}", folder, room // 8), needed
+
+
+def _sorted(ids: pa.Array, room: int) -> Iterator[pa.Array]:
     order = pc.sort_indices(ids)
     each = max(256, 4 * ids.nbytes // max(1, len(ids)))
-    batches = (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // each)))
-    return spill_ids(batches, f"the ids in {table.path.name}", folder, room // 8), needed
+    return (ids.take(order[low:high]) for low, high in ranges(0, len(ids), max(1, room // each)))
+
+
+def with_endpoints(
+    nodes: NodeSet, table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
+) -> tuple[NodeSet | None, int]:
+    """Like `endpoint_nodes`, but the `nodes` come first, in their order."""
+    index = Index(nodes)
+    ids, needed = _distinct(_unknown_ids(index, table, columns, room // 2), allowance, room // 2)
+    if needed > allowance or not len(ids):
+        return None if needed > allowance else nodes, needed
+    batches = chain(index.batches(max(1, room // 1024)), _sorted(ids, room // 2))
+    found = spill_ids(batches, f"{nodes.origin}, and {len(ids):,} more from {table.path.name}", folder, room // 8)
+    return replace(found, added=len(ids)), needed
+
+
+def _unknown_ids(index: Index, table: Table, columns: Sequence[int], room: int) -> Iterator[pa.Array]:
+    for first, batch in table.read(columns, room):
+        for cells in batch:
+            ids, rows = as_ids(cells, table, first), np.flatnonzero(index.rows_if_known(cells, table, first) < 0)
+            if (alike := index.alike(unknown := ids.take(rows))) is None:
+                at = first_refused(unknown, index.alike)
+                raise InputError(
+                    f"{table.place(first + int(rows[at]))}: {unknown[at].as_py()!r} cannot be added to nodes that are "
+                    f"whole numbers. Mend or remove the row. {AS_TYPED}"
+                )
+            yield alike
 
 
 def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: int) -> NodeCount:

@@ -24,6 +24,7 @@ from outcrop.pipeline.stage import Facts, InputError
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import MAX_CLASSES, NUMBER, Classes, distinct, listed_numbers, means_no_label
+from outcrop.stages.ingest.nodes.joins import by_node
 from outcrop.stages.ingest.nodes.node_keys import LabelType, Unlabelled
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.cells import is_list, is_text, item_type
@@ -35,10 +36,10 @@ LABELS_PER_LIST = 16  # allowed for in a batch
 
 
 def write_labels(
-    source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, folder: Path, room: int
+    source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, folder: Path, targets: Path, room: int
 ) -> tuple[np.ndarray, Facts]:
-    """Return `labels` as stored, and their facts."""
-    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, folder, room)
+    """Return `labels` as stored, and their facts. The array `targets` is in the order of the source's rows."""
+    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, targets, room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
@@ -50,13 +51,14 @@ def write_labels(
     else:
         kind, classes = writer.column(source.table, source.columns[0])
     text = any(isinstance(label, str) for label in classes)
-    ColdArray(folder / "labels").save(writer.labels)
+    labels = by_node(writer.labels, source.table) if isinstance(source, Columns) else writer.labels
+    ColdArray(folder / "labels").save(labels)
     ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
     if classes and kind != "numbers":
         note(f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}")
-    if without := np.count_nonzero(writer.labels < 0):
+    if without := np.count_nonzero(labels < 0):
         note(f"{without:,} node(s) are unlabelled")
-    return writer.labels, {"classes": len(classes), "labels": kind if classes else "none"}
+    return labels, {"classes": len(classes), "labels": kind if classes else "none"}
 
 
 def holds_vectors(source: Columns) -> bool:
@@ -98,7 +100,7 @@ class _Writer:
     labels: np.ndarray
     unlabelled: Unlabelled
     label_type: LabelType
-    folder: Path
+    targets: Path
     room: int
 
     def _cells(self, table: Table, column: int, room: int) -> Iterator[tuple[int, pa.Array]]:
@@ -209,7 +211,7 @@ class _Writer:
                 yield rows if kind == "numbers" else np.packbits(rows == 1, 1, "little")
 
         width, dtype = (array.width, np.float32) if kind == "numbers" else (ceil_div(array.width, 8), np.uint8)
-        RawArray.create(self.folder / "targets", (len(self.labels), width), dtype).write(0, len(self.labels), batches())
+        RawArray.create(self.targets, (len(self.labels), width), dtype).write(0, len(self.labels), batches())
 
     def _without_flags(self, rows: np.ndarray) -> np.ndarray:
         usual = (rows == -1).all(1) | (rows == -100).all(1)
@@ -260,6 +262,6 @@ class _Writer:
                     np.bitwise_or.at(block, (rows[span] - start, bits[span] >> 3), masks)
                     yield block
 
-        targets = RawArray.create(self.folder / "targets", (len(self.labels), width), np.uint8)
+        targets = RawArray.create(self.targets, (len(self.labels), width), np.uint8)
         targets.write(0, len(targets), batches())
         return "lists", names

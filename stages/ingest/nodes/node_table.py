@@ -1,14 +1,15 @@
 """The node table: which of its columns mean what."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from outcrop.pipeline.stage import InputError
+from outcrop.pipeline.stage import InputError, suggest
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile, SplitFiles, SplitFractions
+from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile, SplitByTime, SplitFiles, SplitFractions
 from outcrop.stages.io.formats.cells import is_text
 from outcrop.stages.io.formats.table import Expected, Table
 from outcrop.stages.io.ids.numeric_ids import NUMBER
@@ -21,6 +22,8 @@ SPLIT_WORDS = {
     **dict.fromkeys(["test", "testing"], SPLITS["test"]),
     **dict.fromkeys(["", "none", "na", "nan", "null"], 0),
 }
+NO_FEATURE_NAMES = r".*_mask|.*label.*|class|(.*_)?target(_.*)?|y_(true|pred|train|val|test)|ground_?truth"
+SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|cv)s?(_.*|\d+)?"
 SAMPLE_ROWS = 4096
 LEAST_NAMES = 10  # fewer nodes than this may well have a class each
 
@@ -58,8 +61,8 @@ def _split_keys(file: NodeFile) -> dict[str, str | int]:
     return {} if file.split is None else {"": file.split}
 
 
-def open_node_table(file: NodeFile) -> Table:
-    given = (file.id, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
+def open_node_table(file: NodeFile, id_name: str = "") -> Table:
+    given = (file.id, id_name or None, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
     known = {*USUAL_NAMES, *(name.lower() for name in given if isinstance(name, str))}
     table = open_table(file, Expected(1, lambda cells: not known.isdisjoint(map(str.lower, cells))))
     if table.layout.header_is_doubtful:
@@ -79,11 +82,16 @@ class NodeTable:
     display_names: int | None  # the column `label`, where it is no target
 
     @classmethod
-    def open(cls, file: NodeFile, *, labels: bool, split: bool) -> "NodeTable":
-        """`labels` and `split` say whether to look for those columns by their usual names."""
-        table = open_node_table(file)
+    def open(cls, file: NodeFile, *, labels: bool, split: bool, id_name: str = "") -> "NodeTable":
+        """`labels` and `split` say whether to look for those columns by their usual names.
 
-        ids = table.find("id") if file.id is None else table.column(file.id, "nodes.id")
+        `id_name` is what the first table calls its ids.
+        """
+        table = open_node_table(file, id_name)
+
+        ids = table.find(id_name.lower()) if id_name and file.id is None else None
+        if ids is None:
+            ids = table.find("id") if file.id is None else table.column(file.id, "nodes.id")
         splits = {name: table.column(at, f"nodes.split.{name}".rstrip(".")) for name, at in _split_keys(file).items()}
         usual_label, usual_split = table.find("label"), table.find("split")
         if split and not splits and usual_split is not None:
@@ -114,6 +122,17 @@ class NodeTable:
     def unused(self) -> list[int]:
         return sorted(set(range(len(self.table.names))) - {self.id, *self.label, *self.split.values(), *self.features})
 
+    def other_columns(self, reserved: set[str]) -> list[int]:
+        """Return the columns that are features unless the recipe names those: all that could not leak the labels."""
+        table, leaking = (
+            self.table,
+            re.compile(f"{NO_FEATURE_NAMES}|{SPLIT_NAMES}|(is_?)?(train|val|test)", re.IGNORECASE),
+        )
+        if self.label and re.search("(?i)label|target|outcome", table.path.name):
+            return []  # its other columns are about the label, such as when it was given
+        named = ((at, table.names[at]) for at in self.unused if at not in table.row_numbers())
+        return [at for at, name in named if not (name.lower() in reserved or mask_of(name) or leaking.fullmatch(name))]
+
     def describe(self) -> list[str]:
         table, split = self.table, list(self.split.values())
         used = {"id in": [self.id], "label in": self.label, "split in": split, "features in": self.features}
@@ -127,4 +146,21 @@ class NodeTable:
         return [f"{table.path.name}: {'; '.join(words)}"]
 
 
-Split = NodeTable | SplitFiles | SplitFractions
+class TimeSplit(NamedTuple):
+    table: Table
+    column: int
+    keys: SplitByTime
+
+    @classmethod
+    def find(cls, keys: SplitByTime, listed: Sequence[NodeTable]) -> "TimeSplit":
+        """Where several tables have the column, that of the labels counts, or else the first."""
+        for table in (each.table for each in sorted(listed, key=lambda each: not each.label)):
+            if isinstance(keys.time, int) or keys.time.lower() in map(str.lower, table.names):
+                return cls(table, table.column(keys.time, "split.time"), keys)
+        names = {name for each in listed for name in each.table.names[:200] if name}
+        raise InputError(
+            f"no table of `nodes` has a column {keys.time!r} for `split.time`. {suggest(str(keys.time), names)}"
+        )
+
+
+Split = NodeTable | TimeSplit | SplitFiles | SplitFractions

@@ -1,9 +1,10 @@
-"""The ways to give a split: a column of words, columns of flags, fractions, or files of ids, which may bring labels."""
+"""The ways to give a split: a column of words, of flags or of times; fractions; or files of ids or of masks."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ranges
@@ -13,14 +14,17 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.split_bits import count_split, draw_split
 from outcrop.stages.ingest.nodes.classes import distinct
+from outcrop.stages.ingest.nodes.joins import by_node
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles, SplitFractions
-from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, SetLabels, Split
+from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, SetLabels, Split, TimeSplit
+from outcrop.stages.ingest.nodes.time_split import split_by_time
+from outcrop.stages.io.formats.cells import NO, YES
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids.id_lists import listed_rows, mark_rows
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 
-YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "na", "nan", "null")
+NOT_MARKED = (*NO, "", "na", "nan", "null")
 
 
 def write_split(
@@ -33,11 +37,15 @@ def write_split(
     elif isinstance(source, SplitFiles):
         index = Index(nodes)
         for name, file in source.files().items():
-            mark_rows(file, index, split, SPLITS[name], room)
+            mark_rows(file, index, split, SPLITS[name], room, source.fold)
+    elif isinstance(source, TimeSplit):
+        split = split_by_time(source, labels, nodes.count, room)
     else:
         for name, column in source.split.items():
-            words = dict.fromkeys(NO, 0) | dict.fromkeys(YES, SPLITS[name]) if name else SPLIT_WORDS
-            _mark_column(source.table, column, words, split, room)
+            words = dict.fromkeys(NOT_MARKED, 0) | dict.fromkeys(YES, SPLITS[name]) if name else SPLIT_WORDS
+            for first, (cells,) in source.table.read([column], room):
+                split[first : first + len(cells)] |= split_bits(cells, source.table, column, first, words)
+        split = by_node(split, source.table)
     if not allow_overlap and (leaked := leaking(known, split)).any():
         raise _overlap(source, nodes, split, leaked)
     ColdArray(folder / "split").save(split)
@@ -67,19 +75,20 @@ def _overlap(source: object, nodes: NodeSet, split: np.ndarray, leaked: np.ndarr
     )
 
 
-def _mark_column(table: Table, column: int, bits: Mapping[str, int], split: np.ndarray, room: int) -> None:
-    for first, (cells,) in table.read([column], room):
-        if cells.type.num_fields:
-            raise InputError(f"{table.path}: {table.describe(column)} holds {cells.type}. Give one split a node.")
-        values, codes = distinct(cells)
-        words = ["" if value is None else str(value).strip().lower() for value in values]
-        for code, word in enumerate(words):
-            if word not in bits:
-                place = table.place(first + int(np.argmax(codes == code)))
-                flag = f"true or false in {table.describe(column)}"
-                wanted = "train, val, test, or nothing" if "train" in bits else flag
-                raise InputError(f"{place}: unknown split {values[code]!r}. Write {wanted}.")
-        split[first : first + len(codes)] |= np.array([bits[word] for word in words], np.uint8)[codes]
+def split_bits(
+    cells: pa.Array, table: Table, column: int, first: int, bits: Mapping[str, int] = SPLIT_WORDS
+) -> np.ndarray:
+    if cells.type.num_fields:
+        raise InputError(f"{table.path}: {table.describe(column)} holds {cells.type}. Give one split a row.")
+    values, codes = distinct(cells)
+    words = ["" if value is None else str(value).strip().lower() for value in values]
+    for code, word in enumerate(words):
+        if word not in bits:
+            place = table.place(first + int(np.argmax(codes == code)))
+            flag = f"true or false in {table.describe(column)}"
+            wanted = "train, val, test, or nothing" if "train" in bits else flag
+            raise InputError(f"{place}: unknown split {values[code]!r}. Write {wanted}.")
+    return np.array([bits[word] for word in words], np.uint8)[codes]
 
 
 def scatter_labels(source: SetLabels, nodes: NodeSet, folder: Path, room: int) -> NpyFile:

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.opened_files import Inputs
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
-from outcrop.stages.ingest.nodes.node_table import NodeTable
 from outcrop.stages.ingest.starter.guess import Guess, guess_keys
 from outcrop.stages.ingest.starter.task import guess_task
+from outcrop.stages.ingest.starter.unknown_ends import unknown_ends
 
 TRAINING = """\
   model:
@@ -23,15 +22,20 @@ TRAINING = """\
     epochs: 100
     lr: 0.01
     # patience: 20  # stop after this many evaluations with no better validation score
-  scores: {{use: predict, input: tiles, trained: model, to: {output}}}
+  scores: {{use: predict, input: tiles, trained: model, {probabilities}to: {output}}}
 """
+REMARKS = {
+    "nodes": "joined by id; the first table lists the nodes",
+    "encode": "scales numbers, fills gaps, and expands categories and times; the log says what each column became",
+    "unknown_ids": "some edges name an id that `nodes` lacks: drop those edges, add those nodes, or error",
+}
 RARE_METRIC = "    metric: f1_macro  # roc_auc needs both classes in each split, and one has very few nodes\n"
 
 
 def _flow(value: Any) -> str:
     """Spell a value as YAML on one line. Text is quoted unless it could be nothing else."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{_flow(key)}: {_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_flow, value))}]"
     is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w./-]*", value, re.ASCII)
@@ -49,7 +53,7 @@ def _fill_gaps(folder: Path, guess: Guess, inputs: Inputs) -> tuple[dict[str, An
         if guess.could_hold_features:
             raise InputError(
                 f"{folder}: no features were found, but {', '.join(guess.could_hold_features[:8])} could hold them. "
-                "Save them as features.npy, or as columns of numbers with no gaps; or write the recipe by hand, with "
+                "Save them as features.npy, or as columns beside the nodes' ids; or write the recipe by hand, with "
                 "`features`, which may be `{random: 64}`."
             )
         keys["features"], remarks["features"] = {"random": 64}, "no features were found, so each node gets random ones"
@@ -60,17 +64,32 @@ def _fill_gaps(folder: Path, guess: Guess, inputs: Inputs) -> tuple[dict[str, An
                 "ids as train.csv, val.csv and test.csv, or as a column `split`; or write the recipe by hand, with "
                 "`split`, which may be `{train: 0.6, val: 0.2, test: 0.2}`."
             )
-        keys["split"] = {"train": 0.6, "val": 0.2, "test": 0.2, "seed": 0}
-        remarks["split"] = "no split was found, so these are random shares"
+        keys["split"] = guess.time_split or {"train": 0.6, "val": 0.2, "test": 0.2, "seed": 0}
+        remarks["split"] = "no split was found, so these are " + (
+            "the latest labels" if guess.time_split else "random shares"
+        )
     return keys, remarks
+
+
+def _unknown_ids(guess: Guess, inputs: Inputs) -> str | None:
+    """Where most ends of edges are no nodes, a column is likelier wrong, and `ingest` is left to say so."""
+    found = unknown_ends(guess.edges, inputs.listed[0]) if guess.edges and inputs.listed else "none"
+    return "add" if found != "none" and guess.only_labels else "drop" if found == "some" else None
+
+
+def _entry(key: str, value: Any, remark: str | None) -> str:
+    comment = f"  # {remark}" if remark else ""
+    if key == "nodes" and isinstance(value, list):
+        return f"    {key}:{comment}\n" + "".join(f"      - {_flow(each)}\n" for each in value)
+    return f"    {key}: {_flow(value)}{comment}\n"
 
 
 def _unused(folder: Path, guess: Guess, inputs: Inputs) -> str:
     """Name every file and column that the recipe does not read."""
     lines = [f"Not used: {_flow(str(path.relative_to(folder)))}" for path in guess.unused]
-    for each in (guess.edges, inputs.nodes):
-        if isinstance(each, EdgeTable | NodeTable) and each.unused:
-            columns = [each.table.names[at] or at for at in each.unused]
+    for each in filter(None, (guess.edges, *inputs.listed)):
+        used = guess.time_split and not inputs.split and each is not guess.edges and guess.time_split["time"]
+        if columns := [each.table.names[at] or at for at in each.unused if each.table.names[at] != used]:
             lines.append(f"Not used, of the columns of {_flow(each.table.path.name)}: {_flow(columns)}")
     return "".join(f"  # {line}\n" for line in lines)
 
@@ -86,20 +105,24 @@ def starter_recipe(folder: Path) -> str:
     if "nodes" in keys:
         by_row = guess.keys.keys() & {"features", "labels"}
         remarks |= dict.fromkeys(by_row, "row i belongs to row i of `nodes`, whatever its id")
+    if unknown := _unknown_ids(guess, inputs):
+        keys["unknown_ids"] = unknown
+    remarks |= {key: REMARKS[key] for key in ("encode", "unknown_ids") if key in keys}
+    remarks |= {"nodes": REMARKS["nodes"]} if len(inputs.listed) > 1 else {}
     keys["undirected"], remarks["undirected"] = True, "false sends messages from source to target only"
     outputs = (f"predictions{'_new' * n}.parquet" for n in range(99))
     training = TRAINING.format(
         task=task or "multiclass",
-        model="gcn" if task == "multiclass" or inputs.edges.weight is not None else "sage",
+        model="gcn" if (task == "multiclass" and "encode" not in keys) or inputs.edges.weight is not None else "sage",
         dropout=0.5 if task == "multiclass" else 0,
         output=next(name for name in outputs if not (folder / name).exists()),
+        probabilities="probabilities: true, " * (task == "binary"),
         metric=RARE_METRIC if found and found.has_rare_class and "split" in added else "",
     )
     if not task:
         advice = "  # No labels were found. Give `labels`, `features` and `split` above, and then train:\n"
         training = advice + re.sub(r"(?m)^  ", "  # ", training)
-    comments = {key: f"  # {remark}" for key, remark in remarks.items()}
-    ingest = "".join(f"    {key}: {_flow(value)}{comments.get(key, '')}\n" for key, value in keys.items())
+    ingest = "".join(_entry(key, value, remarks.get(key)) for key, value in keys.items())
     return f"""\
 # Run it with `outcrop run recipe.yaml`; `outcrop plan recipe.yaml` says what that would take.
 version: 1

@@ -5,90 +5,34 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.column_names import is_key, words
-from outcrop.stages.ingest.nodes.node_table import SPLIT_WORDS, holds_names, mask_of
-from outcrop.stages.ingest.nodes.splits import NO, YES
-from outcrop.stages.io.formats.cells import MISSING_NUMBER, is_list, is_number, is_text, item_type
+from outcrop.stages.ingest.nodes.node_table import NO_FEATURE_NAMES, SPLIT_NAMES, SPLIT_WORDS, holds_names, mask_of
+from outcrop.stages.ingest.starter.samples import Sample, id_texts
+from outcrop.stages.io.formats.cells import is_list, is_text
 from outcrop.stages.io.formats.number_lists import holds_number_lists
 from outcrop.stages.io.formats.table import Expected, Table
-from outcrop.stages.io.text.lines import NUMBER
 
 ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
 LABEL_NAMES = r"(node_|class_)?labels?|class|target|y"
-NO_FEATURE_NAMES = r".*_mask|.*label.*|class|(.*_)?target(_.*)?|y_(true|pred|train|val|test)|ground_?truth"
-SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|cv)s?(_.*|\d+)?"
-SAMPLE_CELLS = 1 << 19
 MOST_CLASSES = 100  # in a column of whole numbers that could be a label
 MOST_SPLITS = 5
-NODE_LIKE = Expected(1, lambda cells: any(re.fullmatch(f"{ID_NAMES}|{LABEL_NAMES}", cell.lower()) for cell in cells))
+KEY_NAMES = r"[a-z]+[_ ]id"
+NODE_LIKE = Expected(
+    1, lambda cells: any(re.fullmatch(f"{ID_NAMES}|{LABEL_NAMES}|{KEY_NAMES}", cell.lower()) for cell in cells)
+)
 
 
-def id_texts(cells: pa.Array) -> list[str]:
-    """Spell ids so that `5` and `5.0` are alike."""
-    return [re.sub(r"\.0*$", "", str(cell)) for cell in cells.to_pylist()] if not cells.type.num_fields else []
-
-
-@dataclass(frozen=True)
-class Sample:
-    table: Table
-    cells: list[pa.Array]
-    is_whole: bool
-
-    @classmethod
-    def of(cls, table: Table) -> "Sample":
-        rows = min(1 << 16, max(100, SAMPLE_CELLS // len(table.names)))
-        cells = table.head(range(len(table.names)), rows)
-        return cls(table, cells, table.count(len(cells[0]) + 1) == len(cells[0]))
-
-    def named(self, pattern: str) -> list[int]:
-        return [at for at, name in enumerate(self.table.names) if re.fullmatch(pattern, name, re.IGNORECASE)]
-
-    def values(self, column: int) -> set[str]:
-        cells = self.cells[column]
-        return (
-            {"[]"} if cells.type.num_fields else {str(each).lower() for each in cells.drop_null().unique().to_pylist()}
+def refuse_mixed_rows(sample: Sample, role: str) -> None:
+    """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
+    table = sample.table
+    others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(sample, at)]
+    others += _named_as_no_features(sample) if role == "features" else []
+    if others:
+        raise InputError(
+            f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does "
+            "not look like that. Add a column `id`, or move that column to a file of its own."
         )
-
-    def is_flag(self, column: int) -> bool:
-        return self.values(column) <= {*YES, *NO}
-
-    def is_numeric(self, column: int, gaps: bool = False) -> bool:
-        cells = self.cells[column]
-        if cells.null_count == len(cells) or (cells.null_count and not gaps):
-            return False
-        if not is_text(cells):
-            return is_number(item_type(cells)) or pa.types.is_boolean(item_type(cells))
-        others = cells.filter(pc.invert(pc.match_substring_regex(cells, f"^({NUMBER.pattern})$"))).unique().to_pylist()
-        others = [text for text in others if not (gaps and text in MISSING_NUMBER)]
-        are_flags = not self.table.typed and all(text.lower() in ("true", "false") for text in others)
-        return are_flags or holds_number_lists(cells[:100])
-
-    def has_fractions(self, column: int) -> bool:
-        texts = id_texts(self.cells[column][:1000])
-        return any(NUMBER.fullmatch(text) and not text.lstrip("-").isdigit() for text in texts)
-
-    def could_be_ids(self, column: int) -> bool:
-        texts = id_texts(self.cells[column])
-        return len(set(texts)) == len(self.cells[column]) and not self.has_fractions(column)
-
-    def spelt(self, column: int) -> str | int:
-        names = self.table.names
-        return names[column] if names[column] and names.count(names[column]) == 1 else column
-
-    def refuse_mixed_rows(self, role: str) -> None:
-        """A file with no ids is read whole, as features or as labels, so none of its columns may be anything else."""
-        table = self.table
-        others = [at for at in range(len(table.names)) if table.names[at] and _could_be_split(self, at)]
-        others += _named_as_no_features(self) if role == "features" else []
-        if others:
-            raise InputError(
-                f"{table.path} has no ids, so all its columns would be {role}, and {table.describe(others[0])} does "
-                "not look like that. Add a column `id`, or move that column to a file of its own."
-            )
 
 
 def _distinct_column(sample: Sample, endpoints: set[str]) -> int | None:
@@ -201,6 +145,8 @@ def _label_by_values(sample: Sample, free: list[int], role: str) -> list[int]:
         return free
     if role == "labels" and all(map(sample.is_flag, free)):
         return free
+    if role == "labels" and any(table.names) and len(flags := list(filter(sample.is_flag, free))) == 1:
+        return flags  # the others tell who gave the label, or why
     if len(classes := [at for at in texts if len(sample.values(at)) < max(4, 0.95 * len(sample.cells[at]))]) == 1:
         return classes
     if ".content" in table.path.suffixes:  # the layout of Cora and its kin
@@ -215,17 +161,24 @@ def _label_by_values(sample: Sample, free: list[int], role: str) -> list[int]:
 @dataclass(frozen=True)
 class NodeColumns:
     keys: dict[str, Any]
-    with_gaps: list[str]  # columns of numbers that cannot be features as they are
-    split_like: list[str]  # columns that could hold a split in some other form
+    label: list[int]
+    split: dict[str, int]
+    free: list[int]  # those that may be features
+    split_like: list[int]  # those that could hold a split in some other form
 
     @classmethod
-    def guess(cls, sample: Sample, ids: int, role: str, elsewhere: set[str]) -> "NodeColumns":
-        """`elsewhere` has those of "features", "labels" and "split" that other files hold."""
+    def guess(
+        cls, sample: Sample, ids: int, role: str, elsewhere: set[str], times: list[int], spell_all: bool
+    ) -> "NodeColumns":
+        """`elsewhere` has those of "features", "labels" and "split" that other files hold, and `times` are no labels.
+
+        With `spell_all`, the keys name even the columns that `ingest` would find by itself.
+        """
         table, spelt = sample.table, sample.spelt
-        keys: dict[str, Any] = {} if sample.named("id") == [ids] else {"id": spelt(ids)}
-        free = [at for at in range(len(table.names)) if at not in (ids, *table.row_numbers())]
+        keys: dict[str, Any] = {} if sample.named("id") == [ids] and not spell_all else {"id": spelt(ids)}
+        free = [at for at in range(len(table.names)) if at not in (ids, *table.row_numbers(), *times)]
         split = _find_split(sample, free)
-        if split and "split" not in elsewhere and not sample.named("split"):
+        if split and "split" not in elsewhere and (spell_all or not sample.named("split")):
             keys["split"] = spelt(split[""]) if "" in split else {name: spelt(at) for name, at in split.items()}
         free = [at for at in free if at not in split.values()]
         if "labels" in elsewhere:
@@ -235,19 +188,15 @@ class NodeColumns:
             has_words = any(name and not name.isdigit() for name in table.names)
             if not label and (role == "labels" or not has_words):
                 label = _label_by_values(sample, free, role)
-            if label and label != sample.named("label"):
-                keys["label"] = spelt(label[0]) if len(label) == 1 else _runs(sample, label)
+            if label and (spell_all or label != sample.named("label")):
+                keys["label"] = spelt(label[0]) if len(label) == 1 else in_runs(sample, label)
         split_like = [at for at in free if at not in label and _could_be_split(sample, at)]
         no_features = {*label, *split_like, *_named_as_no_features(sample)}
         free = [at for at in free if at not in no_features and not _is_key(sample, at)]
-        numeric = [] if "features" in elsewhere or role == "labels" else list(filter(sample.is_numeric, free))
-        keys |= {"features": _runs(sample, numeric)} if numeric else {}
-        unsettled = [] if numeric or "features" in elsewhere else free
-        with_gaps = [at for at in unsettled if sample.is_numeric(at, gaps=True)]
-        return cls(keys, list(map(table.describe, with_gaps)), list(map(table.describe, split_like)))
+        return cls(keys, label, split, [] if "features" in elsewhere or role == "labels" else free, split_like)
 
 
-def _runs(sample: Sample, columns: list[int]) -> list[str | int]:
+def in_runs(sample: Sample, columns: list[int]) -> list[str | int]:
     runs = [[at for _, at in run] for _, run in groupby(enumerate(columns), lambda pair: pair[1] - pair[0])]
     spelt = [list(map(sample.spelt, run)) for run in runs]
     return [item for run in spelt for item in ([f"{run[0]}..{run[-1]}"] if len(run) > 6 else run)]

@@ -1,7 +1,7 @@
-"""Guess the keys of `ingest` for the files in a folder. No guess switches off one of its checks."""
+"""Guess the keys of `ingest` for the files in a folder."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.nodes.node_keys import NodeFile
 from outcrop.stages.ingest.nodes.node_table import open_node_table
-from outcrop.stages.ingest.starter.column_roles import NODE_LIKE, NodeColumns, Sample, find_ids, id_texts
+from outcrop.stages.ingest.starter.column_roles import NODE_LIKE, find_ids, refuse_mixed_rows
 from outcrop.stages.ingest.starter.file_roles import Files, visible
+from outcrop.stages.ingest.starter.node_tables import IdTable, NodeKeys, find_tables
+from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.io.formats.cells import as_ids
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected
@@ -37,6 +39,8 @@ class Guess:
     # Files and columns that are not used, and stand in the way of random features or of a random split.
     could_hold_features: list[str] = field(default_factory=list)
     could_hold_split: list[str] = field(default_factory=list)
+    time_split: dict[str, Any] | None = None  # to use if there is no other
+    only_labels: bool = False  # the table of nodes is that of the labels, which need not list them all
 
 
 def guess_keys(folder: Path) -> Guess:
@@ -46,7 +50,7 @@ def guess_keys(folder: Path) -> Guess:
         return Guess({"dataset": "."}, unused, could_hold_split=splits)
     files = Files.find(folder)
     paths = files.by_role
-    names = {role: "./" * path.name.startswith("~") + str(path.relative_to(folder)) for role, path in paths.items()}
+    names = {role: _name(path, folder) for role, path in paths.items()}
     edges = EdgeTable.open(EdgeFile(path=paths["edges"]))
     weight = None if edges.preamble.origin else edges.table.find("weight")
     header = edges.table.names
@@ -59,30 +63,34 @@ def guess_keys(folder: Path) -> Guess:
     roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
     samples = {role: _sample(paths[role], role) for role in roles if reader_of(File(path=paths[role])).tables}
     ids = {role: at for role, sample in samples.items() if (at := find_ids(sample, role, endpoints)) is not None}
-    if len(ids) > 1:
-        raise InputError(
-            f"{folder} has several tables with ids: {', '.join(names[role] for role in ids)}. Join them by id, "
-            "and name that table in `nodes`, with its columns in `nodes.label` and `nodes.features`."
-        )
+    named = [IdTable(role, paths[role], samples[role], at) for role, at in ids.items()]
     by_row = [role for role in roles if role not in ids]
+    tables = find_tables(named, {} if "features" in by_row else files.other_tables(), endpoints)
+    unused = [path for path in files.unused if path not in [each.path for each in tables]]
+    files = replace(files, unused=unused)
+    files.refuse_rivals(folder)
     split = {role: names[role] for role in SPLITS if role in paths}
-    columns = NodeColumns({}, [], [])
-    for role, column in ids.items():
-        if role != "nodes" and by_row:
-            _check_order(samples[role], column, names[by_row[0]])
-        sample = Sample.of(open_node_table(NodeFile(path=paths[role])))
-        columns = NodeColumns.guess(sample, column, role, {*by_row, *["split"] * bool(split)})
-        keys["nodes"] = _with_path(names[role], columns.keys)
+    if tables and by_row and not (tables[0] in named and tables[0].role == "nodes"):
+        _check_order(tables[0].sample, tables[0].ids, names[by_row[0]])
+    found = NodeKeys.guess(tables, {*by_row, *["split"] * bool(split)})
+    listed = [_with_path(_name(each.path, folder), own) for each, own in zip(tables, found.tables, strict=True)]
+    keys |= {"nodes": listed if len(listed) > 1 else listed[0]} if listed else {}
+    keys |= {"encode": found.encode} if found.encode else {}
     for role in by_row:
         keys[role] = names[role]
         if role in samples:
-            samples[role].refuse_mixed_rows(role)
+            refuse_mixed_rows(samples[role], role)
             keys[role] = {"path": names[role], "header": _has_header(role, samples, paths, edges)}
     keys |= {"split": split} if split else {}
     for role in split:
         _check_list(paths[role])
-    features, splits = files.could_hold_features() + columns.with_gaps, files.could_hold_split() + columns.split_like
-    return Guess(keys, files.unused, edges, features, splits)
+    features, splits = files.could_hold_features() + found.not_features, files.could_hold_split() + found.split_like
+    only_labels = bool(tables) and tables[0].role in ("labels", "splits") and not by_row
+    return Guess(keys, files.unused, edges, features, splits, found.time_split, only_labels)
+
+
+def _name(path: Path, folder: Path) -> str:
+    return "./" * path.name.startswith("~") + str(path.relative_to(folder))
 
 
 def _besides(folder: Path, used: set[Path]) -> Iterator[Path]:

@@ -11,6 +11,7 @@ from outcrop.stages.io.formats.table import Table
 
 ID_TYPES = {"int64": pa.int64(), "uint64": pa.uint64(), "text": pa.large_string()}
 MISSING_NUMBER = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None", r"\N")
+YES, NO = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
 THOUSANDS = r"^[-+]?[1-9]\d{0,2}\.\d{3}$"
 CAST_ERRORS = (pa.ArrowInvalid, pa.ArrowNotImplementedError)
 

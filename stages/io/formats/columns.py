@@ -46,7 +46,7 @@ class ColumnArray(Array):
 
     def names(self) -> list[str]:
         """Name each column of the array; a list `feat` gives `feat[0]`, `feat[1]` and so on."""
-        names = [self.table.names[column] or f"column {column}" for column in self.columns]
+        names = map(self.table.name_of, self.columns)
         return [
             f"{name}[{at}]" if listed else name
             for name, width, listed in zip(names, self._widths, self._lists, strict=True)

@@ -1,7 +1,8 @@
 """Features that are written as a list in one cell of text: `0.1,0.2`, `[0.1, 0.2]`, `[0.1 0.2]` or `0.1;0.2`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +41,7 @@ def _all_numbers(values: pa.Array) -> bool:
     return bool(pc.match_substring_regex(values, VALUE).false_count == 0)
 
 
-def _separator(sample: pa.Array) -> str | None:
+def find_separator(sample: pa.Array) -> str | None:
     """Return the separator of the values, if any cell is a list of numbers and could not be one number."""
     if not is_text(sample):
         return None
@@ -56,10 +57,27 @@ def _separator(sample: pa.Array) -> str | None:
 
 def holds_number_lists(column: pa.Array) -> bool:
     """Tell whether some cells of a column are text, and each that is not empty spells equally many numbers."""
-    if not (separator := _separator(column)):
+    if not (separator := find_separator(column)):
         return False
     values, offsets = _split(_bare(column.cast(pa.large_string()).drop_null()), separator)
     return _all_numbers(values) and len(set(np.diff(offsets))) == 1
+
+
+def parse_lists(cells: pa.Array, separator: str, table: Table, place: Callable[[int], str]) -> pa.Array:
+    """Return lists of float64. `place(index)` says where a cell is, for an error."""
+    values, offsets = _split(_bare(cells.cast(pa.large_string())), separator)
+
+    def place_of_value(at: int) -> str:
+        return place(int(np.searchsorted(offsets, at, "right")) - 1)
+
+    if (cut := pc.index(values, "...").as_py()) >= 0:
+        raise InputError(
+            f"{place_of_value(cut)}: the list was printed with `...` in place of most of its values. Export it again, "
+            "as Parquet or after `tolist()`."
+        )
+    # Where commas part the values, a point is a decimal point, whatever the rest of the table has.
+    numbers = as_numbers(values, Table() if separator == "," else table, place_of_value, "the feature")
+    return pa.ListArray.from_arrays(pa.array(offsets), pa.array(numbers), mask=cells.is_null())
 
 
 def feature_array(source: Columns, rows: int) -> ColumnArray:
@@ -69,7 +87,7 @@ def feature_array(source: Columns, rows: int) -> ColumnArray:
         column: separator
         for column, cells in zip(columns, table.head(columns, SAMPLE_ROWS), strict=True)
         if is_text(cells) and pc.match_substring_regex(cells.cast(pa.large_string()), r"[\[{;|, ]").true_count
-        if (separator := _separator(cells))
+        if (separator := find_separator(cells))
     }
     return ColumnArray(_ListTable(table, separators) if separators else table, columns, rows, "the feature")
 
@@ -90,17 +108,4 @@ class _ListTable(Table):
             yield first, [self._lists(cells, first, at) if at in self._separators else cells for at, cells in pairs]
 
     def _lists(self, cells: pa.Array, first: int, column: int) -> pa.Array:
-        separator = self._separators[column]
-        values, offsets = _split(_bare(cells.cast(pa.large_string())), separator)
-
-        def place(at: int) -> str:
-            return f"{self.place(first + int(np.searchsorted(offsets, at, 'right')) - 1)}, {self.describe(column)}"
-
-        if (cut := pc.index(values, "...").as_py()) >= 0:
-            raise InputError(
-                f"{place(cut)}: the list was printed with `...` in place of most of its values. Export it again, as "
-                "Parquet or after `tolist()`."
-            )
-        # Where commas part the values, a point is a decimal point, whatever the rest of the table has.
-        numbers = as_numbers(values, Table() if separator == "," else self, place, "the feature")
-        return pa.ListArray.from_arrays(pa.array(offsets), pa.array(numbers), mask=cells.is_null())
+        return parse_lists(cells, self._separators[column], self, partial(self.cell_place, column, first))

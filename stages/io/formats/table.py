@@ -117,6 +117,10 @@ class Table:
         """Say where a row is, for an error."""
         return f"{self.path}, row {row} (from 0)"
 
+    def cell_place(self, column: int, first: int, at: int) -> str:
+        """Say where a cell of the batch that begins at row `first` is."""
+        return f"{self.place(first + at)}, {self.describe(column)}"
+
     def remarks(self) -> list[str]:
         """Say what was left out above the table. Reading notes what it leaves out further down."""
         return []
@@ -175,10 +179,34 @@ class Table:
             found += matches
         return found
 
+    def name_of(self, column: int) -> str:
+        """Return the name that a column has as a feature."""
+        return self.names[column] or f"column {column}"
+
     def describe(self, *columns: int) -> str:
         if len(columns) > 3:
             return f"{len(columns):,} columns, {self.describe(columns[0])} to {self.describe(columns[-1])}"
         return ", ".join(repr(self.names[at]) if self.names[at] else f"column {at}" for at in columns)
+
+
+def gathered(batches: Iterable[Batch], rows: int, size: int) -> Iterator[Batch]:
+    """Join short batches, such as the blocks of a text, while they stay within `rows` and `size` bytes."""
+    start, held, count, taken = 0, list[list[pa.Array]](), 0, 0
+
+    def joined() -> Batch:
+        return start, held[0] if len(held) == 1 else [pa.concat_arrays(parts) for parts in zip(*held, strict=True)]
+
+    for first, batch in batches:
+        more = sum(cells.nbytes for cells in batch)
+        alike = held and all(one.type == other.type for one, other in zip(held[0], batch, strict=True))
+        if held and not (alike and count + len(batch[0]) <= rows and taken + more <= size):
+            yield joined()
+            held.clear()
+        start, count, taken = (start, count, taken) if held else (first, 0, 0)
+        held.append(batch)
+        count, taken = count + len(batch[0]), taken + more
+    if held:
+        yield joined()
 
 
 class Columns(NamedTuple):

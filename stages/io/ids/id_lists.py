@@ -1,4 +1,4 @@
-"""Files that list some of a graph's nodes by id."""
+"""Files that list some of a graph's nodes by id, or mark them in a mask."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.memory.disk import DiskArray, spill
@@ -17,6 +16,7 @@ from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.formats.cells import ID_TYPES, is_text
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Expected, Table
+from outcrop.stages.io.ids.masks import mask_rows, open_mask
 from outcrop.stages.io.ids.node_set import Index, NodeSet, spill_ids
 from outcrop.stages.io.readers import open_table
 
@@ -36,29 +36,24 @@ def _open(file: File, index: Index) -> tuple[Table, int]:
     return table, next(column for column in range(len(table.names)) if column not in numbers)
 
 
-def listed_rows(file: File, index: Index, room: int) -> Iterator[np.ndarray]:
-    """Yield the ingest rows of a file's ids, in its order."""
+def listed_rows(file: File, index: Index, room: int, fold: int | None = None) -> Iterator[np.ndarray]:
+    """Yield the ingest rows of a file's ids, in its order. `fold` chooses among several masks."""
+    if mask := open_mask(file, index.nodes, fold):
+        yield from mask_rows(mask, index.nodes, room)
+        return
     table, column = _open(file, index)
     if table.layout.header_is_guess:
         note(f"{table.path.name}: {table.describe(column)} is no node, and was taken for a header")
-    mask = InputError(f"{table.path} is a mask, and not a list of ids. Save numpy.flatnonzero(mask).")
-    count, only_flags = 0, True
     for first, (cells,) in table.read([column], room):
-        if pa.types.is_boolean(cells.type):
-            raise mask
         yield index.rows(cells, table, first)
-        only_flags = only_flags and set(map(str, pc.unique(cells)[:3].to_pylist())) <= {"0", "1", "0.0", "1.0"}
-        count += len(cells)
-    if only_flags and count == index.nodes.count > 2:
-        raise mask
     for remark in table.remarks():
         note(remark)
 
 
-def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int) -> None:
+def mark_rows(file: File, index: Index, marks: np.ndarray, bit: int, room: int, fold: int | None = None) -> None:
     """Set a bit, which must be clear, in the mark of each node that a file lists."""
     listed = 0
-    for rows in listed_rows(file, index, room):
+    for rows in listed_rows(file, index, room, fold):
         marks[rows] |= bit
         listed += len(rows)
     if repeats := listed - np.count_nonzero(marks & bit):

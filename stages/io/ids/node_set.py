@@ -19,7 +19,7 @@ from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
-from outcrop.stages.io.ids.numeric_ids import as_integers
+from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class NodeSet:
     offsets: DiskArray | None = None
     data: DiskArray | None = None
     slots: DiskArray | None = None
+    added: int = 0  # the last ones, which occur only in the edges
 
     def __post_init__(self) -> None:
         if not 0 < self.count <= MAX_NODES:
@@ -106,19 +107,38 @@ class Index:
         slots, offsets, data = self._table
         return hash_table.look_up(slots, offsets, data, alike)
 
-    def rows(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
-        """Return the row of each id in a column, all of which must be nodes."""
+    def rows_if_known(self, cells: pa.Array, table: Table, first: int) -> np.ndarray:
+        """Return the row of each id in a column, or -1 if it is empty or no node. A garbled number is refused."""
+        if cells.null_count == len(cells):
+            return np.full(len(cells), -1)
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
+        given = cells.is_valid().to_numpy(zero_copy_only=False)
+        ids = as_ids(cells.fill_null(pa.scalar(0).cast(cells.type)) if cells.null_count else cells, table, first)
+        if (alike := self.alike(ids)) is None:
+            if is_text(ids):
+                given = given & (numeric := pc.match_substring_regex(ids, NUMBER)).to_numpy(zero_copy_only=False)
+                ids = pc.if_else(numeric, ids, pa.scalar("0", ids.type))
+            if (alike := self.alike(ids)) is None:
+                raise self._unknown(ids, first_refused(ids, self.alike), table, first)
+        return np.where(given, self.find(alike), -1)
+
+    def alike(self, ids: pa.Array) -> pa.Array | None:
+        return as_integers(ids) if self.nodes.kind == "int64" else ids_as(ids, self.nodes.kind)
+
+    def rows(self, cells: pa.Array, table: Table, first: int, advice: str = "") -> np.ndarray:
+        """Return the row of each id in a column, all of which must be nodes. `advice` ends the error if one is not."""
         nodes, ids = self.nodes, as_ids(cells, table, first)
         if nodes.kind == "int64" and (integers := as_integers(ids)) is None:
             raise self._unknown(ids, first_refused(ids, as_integers), table, first)
         rows = self.find(integers if nodes.kind == "int64" else ids)
         if len(rows) and rows.min() < 0:
-            raise self._unknown(ids, int(rows.argmin()), table, first)
+            raise self._unknown(ids, int(rows.argmin()), table, first, advice)
         return rows
 
-    def _unknown(self, ids: pa.Array, at: int, table: Table, first: int) -> InputError:
+    def _unknown(self, ids: pa.Array, at: int, table: Table, first: int, more: str = "") -> InputError:
         nodes, node = self.nodes, ids[at].as_py()
-        advice = "Add the node, or remove the row."
+        advice = f"Add the node, or remove the row. {more}".rstrip()
         if (integer := as_integers(ids[at : at + 1])) is None and nodes.kind != "text":
             advice = "Write ids as whole numbers with all their digits, or remove the row."
         elif nodes.by_rows and integer is not None:
