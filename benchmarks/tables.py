@@ -18,14 +18,15 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from outcrop.pipeline.base.sizes import GIB, MIB
 
 GROUP_ROWS = 1 << 20
-CATEGORIES = (3, 8, 20, 1000)  # the values of each table's four; the last is capped
+# Whether the ids are text, and the values of each table's four categories. One of 1,000 is capped.
+CASES = {"integer ids": (False, (3, 5, 8, 12)), "text ids": (True, (3, 8, 20, 1000))}
 
 
-def _columns(rng: np.random.Generator, count: int, prefix: str) -> dict[str, pa.Array]:
+def _columns(rng: np.random.Generator, count: int, prefix: str, sizes: tuple[int, ...]) -> dict[str, pa.Array]:
     """Return 15 columns: 8 of numbers, 4 of categories, 2 of true and false, and a time. Half have gaps."""
     values = [rng.normal(10.0**at, 10.0**at, count) for at in range(3)] + [rng.lognormal(5, 2, count) for _ in range(2)]
     values += [rng.integers(10**at, size=count) for at in (1, 2, 4)]
-    for size in CATEGORIES:
+    for size in sizes:
         values.append(pa.array([f"kind-{at}" for at in range(size)]).take((size * rng.random(count) ** 3).astype(int)))
     values += [rng.random(count) < 0.3, rng.random(count) < 0.7]
     values.append(rng.integers(1.6e9, 1.7e9, count).astype("datetime64[s]"))
@@ -34,7 +35,7 @@ def _columns(rng: np.random.Generator, count: int, prefix: str) -> dict[str, pa.
     return {f"{prefix}{at}": pc.if_else(gap, None, pa.array(each)) for at, (gap, each) in pairs}
 
 
-def export(folder: Path, count: int, text_ids: bool) -> None:
+def export(folder: Path, count: int, text_ids: bool, sizes: tuple[int, ...]) -> None:
     """The tables list the nodes in two random orders."""
     rng = np.random.default_rng(0)
     ids = pa.array(rng.permutation(count) * 7 + 10**9)
@@ -43,7 +44,7 @@ def export(folder: Path, count: int, text_ids: bool) -> None:
         pa.table({end: ids.take(rng.integers(count, size=1000)) for end in ("src", "dst")}), folder / "edges"
     )
     for name, own in (("a", ids), ("b", ids.take(rng.permutation(count)))):
-        columns = {"id": own, **_columns(rng, count, name)}
+        columns = {"id": own, **_columns(rng, count, name, sizes)}
         if name == "a":
             columns["split"] = pa.array(["train", "val", "test"]).take(rng.choice(3, count, p=[0.6, 0.2, 0.2]))
             columns["label"] = rng.integers(2, size=count)
@@ -99,18 +100,18 @@ def main() -> None:
         return watch("-c", f"import sys; sys.path[0] = {str(Path(__file__).parent)!r}; from tables import *; {code}")
 
     stages = {"graph": {"use": "ingest", "edges": "edges", "nodes": ["a.parquet", "b.parquet"], "encode": "auto"}}
-    for kind in ("integer", "text"):
+    for kind, case in CASES.items():
         with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-            call(f"export(Path({name!r}), {arguments.rows}, {kind == 'text'}); print(0)")
+            call(f"export(Path({name!r}), {arguments.rows}, *{case}); print(0)")
             ours = run_recipe(Path(name), stages, {"memory": GIB}, quiet=True)
             shutil.rmtree(Path(name) / "recipe.store")
             theirs = call(f"peer(Path({name!r}))")
         width, seconds = ours.answer["stages"]["graph"]["metrics"]["features"], theirs.answer["seconds"]
         assert width == theirs.answer["features"]
         figure = f"{ours.seconds:.1f} s against {seconds:.1f} s, {ours.seconds / seconds:.2f}"
-        rows.append((f"{kind} ids, {width} features: time", figure, "at most 2", ours.seconds <= 2 * seconds))
+        rows.append((f"{kind}, {width} features: time", figure, "at most 2", ours.seconds <= 2 * seconds))
         figure = f"{ours.peak_memory / MIB:.0f}MiB against {theirs.peak_memory / GIB:.1f}GiB"
-        rows.append((f"{kind} ids: peak memory", figure, "1GiB", ours.peak_memory <= GIB))
+        rows.append((f"{kind}: peak memory", figure, "1GiB", ours.peak_memory <= GIB))
     report(rows)
 
 

@@ -27,6 +27,7 @@ from outcrop.pipeline.store.result import Guard
 
 COLD_CHUNK_BYTES = 256 * KIB
 TEXT_CHUNK_ROWS, TEXT_CHUNK_BYTES = 2048, 1024 * KIB
+COPIES, TEXT_OBJECT_BYTES = 6, 64  # of a value on its way through Zarr; and what Python adds to a text
 
 
 class Decoded(NamedTuple):
@@ -147,8 +148,11 @@ class ColdArray:
     path: Path
     guard: Guard | None = None
 
-    def write(self, length: int, dtype: Any, read: Any, text_bytes: int = 0) -> None:
-        """Create the array from `read(low, high)`, a chunk at a time. Chunks of text are sized by `text_bytes`."""
+    def write(self, length: int, dtype: Any, read: Any, text_bytes: int = 0, room: int = 0) -> None:
+        """Create the array from `read(low, high)`, as many chunks at a time as fit in `room`, and at least one.
+
+        Chunks of text are sized by `text_bytes`.
+        """
         text = dtype is str or np.dtype(dtype).kind == "T"
         text_rows = min(TEXT_CHUNK_ROWS, TEXT_CHUNK_BYTES * length // max(1, text_bytes))
         rows = max(1, min(length, text_rows if text else COLD_CHUNK_BYTES // np.dtype(dtype).itemsize))
@@ -161,7 +165,10 @@ class ColdArray:
             overwrite=True,  # a task may be run again
             config={"write_empty_chunks": True},
         )
-        for low, high in ranges(0, length, rows):
+        copies = (
+            COPIES * rows * (text_bytes // max(1, length) + TEXT_OBJECT_BYTES if text else np.dtype(dtype).itemsize)
+        )
+        for low, high in ranges(0, length, rows * max(1, room // copies)):
             array[low:high] = read(low, high)
         for path in filter(Path.is_file, self.path.rglob("*")):
             wrote(path)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.sort.external_sort import Rules
@@ -47,10 +48,10 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
             )
     inputs = _with_a_row_for_each_node(inputs, nodes, context)
 
-    draft.piece("ids", nodes.identity, partial(_write_ids, nodes, context), slow=False)
     facts = write_targets(stage, inputs, nodes, context) if inputs.labels or inputs.split else {}
     encoding = find_encoding(stage, inputs, edges, nodes, context) if stage.encode else Encoding([], [])
     facts |= _write_features(stage, inputs, encoding, nodes, context)
+    draft.piece("ids", nodes.identity, partial(_write_ids, nodes, context), slow=False)
     if encoding.edges:
         values = replace(values, columns=EncodedColumns(edges.table, edges.features, encoding.edges))
     rules = Rules(
@@ -66,7 +67,7 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     drops = stage.unknown_ids == "drop"
     depends_on += [["unknown_ids", "drop"]] * drops + encoding.to_json()["edges"]
     found = draft.piece("edges", depends_on, partial(store_edges, edges, values, nodes, rules, drops, context))
-    context.tasks.wait()  # for the features, if the edges were taken from an earlier result
+    context.tasks.wait()  # for the ids and the features, if the edges were taken from an earlier result
 
     facts |= {"edge_features": values.width, "relations": found.get("relations", 0)}
     graph = GraphFacts(nodes.count, found["edges"], rules.weighted, rules.mirror and not values.typed, **facts)
@@ -116,7 +117,8 @@ def _write_features(stage: Ingest, inputs: Inputs, encoding: Encoding, nodes: No
 
 
 def _write_ids(nodes: NodeSet, context: Context) -> Facts:
-    context.tasks.run_one("writing ids", partial(nodes.store, context.draft.cold("ids")), useful=0)
+    write = partial(nodes.store, context.draft.cold("ids"))
+    context.tasks.add("writing ids", [write], useful=min(16 * MIB, 8 * nodes.index_bytes))
     return {}
 
 

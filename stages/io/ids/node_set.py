@@ -74,7 +74,7 @@ class NodeSet:
 
     def store(self, target: ColdArray, room: int) -> None:
         size = 0 if self.data is None else self.data.nbytes
-        target.write(self.count, str if self.kind == "text" else self.kind, self.read, size)
+        target.write(self.count, str if self.kind == "text" else self.kind, self.read, size, room)
 
 
 class Index:
