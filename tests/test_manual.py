@@ -13,12 +13,14 @@ import pyarrow.parquet as pq
 import pytest
 from graphs import ROOT, preprocessing, run_stages, weights_of
 from ingesting import write_files
+from sklearn.metrics import roc_auc_score
 from test_datasets import ogb
 from typer.testing import CliRunner
 
 from outcrop.pipeline import open_store, run
 from outcrop.pipeline.cli.commands import app
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
+from outcrop.recipes.make_tables import make_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -30,7 +32,11 @@ def blocks(page, *kinds):
 
 def follow(page, monkeypatch):
     """The test process holds far more than a command would, so it gets a larger budget."""
-    for kind, text in blocks(page, "sh", "python"):
+    for kind, text in blocks(page, "sh", "python", "yaml"):
+        if kind == "yaml":
+            for name in re.findall(r"\A# (\S+)\n", text):
+                Path(name).write_text(text)
+            continue
         if kind == "python":
             exec(text, {})
             continue
@@ -53,6 +59,17 @@ def test_the_tutorial_and_the_experiments(tmp_path, monkeypatch, capsys):
     follow("docs/experiments.md", monkeypatch)
     assert len(pq.read_table("predictions.lr=0.01,seed=0.parquet")) == 3000
     assert "model #7" in Path("report.html").read_text() and os.listdir("logs")
+
+
+def test_the_tutorial_on_tables(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow("docs/tables-tutorial.md", monkeypatch)
+    (_, shown), _ = blocks("docs/tables-tutorial.md", "yaml")
+    assert parse_yaml(Path("recipe.yaml").read_text(), "")["stages"]["graph"] == parse_yaml(shown, "")["graph"]
+    assert "'id': 'acct-000000', 'probabilities'" in capsys.readouterr().out
+    scores, labels = pq.read_table("tomorrow.parquet").to_pandas(), make_tables(10_500, seed=1)["labels"].to_pandas()
+    both = labels.merge(scores, left_on="account_id", right_on="id")
+    assert roc_auc_score(both.is_fraud, both.probabilities.str[0]) > 0.86
 
 
 @pytest.mark.parametrize("page", ["docs/products.md", "docs/sampling.md", "docs/compression.md"])
