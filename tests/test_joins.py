@@ -63,6 +63,7 @@ def test_plain_numbers_are_joined_without_an_encoding(tmp_path):
         ("key,y\n0,1\n2,1\n", r"b.csv, which has no row for node 1, 'y': the feature is empty.*`encode: auto`"),
         ("key,y\n9,1\n0,1\n1,oops\n2,1\n", r"b.csv, line 4, 'y': the feature is 'oops'"),
         ("key,y\nk0,1\nk1,1\n", "no value of 'key', such as 'k0', is a node"),
+        ("key,y\n", "b.csv has no rows"),
         ("key,x\n0,1\n1,1\n2,1\n", "'x' is two features"),
     ],
 )

@@ -1,5 +1,6 @@
 """A batch of one column, read as each treatment needs it. A value reads alike from text and from any type."""
 
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ def spelt(values: pa.Array) -> pa.Array:
             [f"{each:.0f}" if each and each % 1 == 0 else None for each in numbers], pa.string()
         ).fill_null(values.cast(pa.string()))
     texts = pc.utf8_trim_whitespace(values.cast(pa.large_string()))
+    if pc.string_is_ascii(texts).false_count:  # macOS writes an accent apart from its letter
+        texts = pa.array([text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()], texts.type)
     if pc.match_substring_regex(texts, r"^(-?\d+(\.0+|,0)|True|TRUE|False|FALSE)$").true_count:
         texts = pc.replace_substring_regex(texts, r"^(-?\d+)(\.0+|,0)$", r"\1")
         texts = pc.if_else(pc.match_substring_regex(texts, "(?i)^(true|false)$"), pc.ascii_lower(texts), texts)

@@ -1,10 +1,12 @@
 """Fit one column's treatment to batches of its values. Some columns need a second pass."""
 
 import math
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
 
+from outcrop.pipeline.base.progress import note
 from outcrop.stages.ingest.encoding import treatments
 from outcrop.stages.ingest.encoding.column_kinds import Kind
 from outcrop.stages.ingest.encoding.column_values import ColumnValues
@@ -95,6 +97,15 @@ class _Times(Fitter):
         return treatments.Time(self.column, self._moments.has_gaps, self.kind.detail, mean, deviation, cycles)
 
 
+def _note_twins(column: str, values: list[str]) -> None:
+    """They stay apart, since the case of a code may matter."""
+    firsts: dict[str, str] = {}
+    for value in values:
+        if (first := firsts.setdefault(unicodedata.normalize("NFKC", value).casefold().rstrip("."), value)) != value:
+            note(f"{column!r} has both {first!r} and {value!r}, which are taken as two values")
+            return
+
+
 class _Values(Fitter):
     """For categories and for tags."""
 
@@ -128,6 +139,7 @@ class _Values(Fitter):
             return LeftOut(self.column, False, "it is empty where it would be fitted")
         if not common or (mostly_distinct and not kind.chosen):
             return LeftOut(self.column, False, "its values hardly repeat, like ids or free text")
+        _note_twins(self.column, [value for value, _ in common])
         fields = self._has_gaps, sorted(value for value, _ in common), sum(count for _, count in common) < counts.total
         if kind.name == "tags":
             return treatments.Tags(self.column, *fields, kind.detail)

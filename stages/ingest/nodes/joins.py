@@ -100,6 +100,8 @@ def _match(table: Table, ids: int, nodes: NodeSet, folder: Path, room: int) -> M
         seen[rows], matched = True, matched + len(rows)
     if np.count_nonzero(seen) < matched:
         _refuse_repeat(table, ids, index, seen, room // 2)
+    if not (matched or strays):
+        raise InputError(f"{table.path} has no rows. Check the export, or remove the table from `nodes`.")
     if not matched:
         raise InputError(
             f"{table.path}: no value of {table.describe(ids)}, such as {stray!r}, is a node; the nodes are "

@@ -2,9 +2,12 @@
 
 import inspect
 import re
+import sys
+import traceback
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import product, takewhile
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -145,3 +148,9 @@ def _check_unused(name: str, parameter: inspect.Parameter, weights_are_left: boo
     if needed:
         advice = f"Give it a default, or take it from one of {', '.join(f'`{each}`' for each in KNOWN)}."
         raise refusal(f"needs `{name}`, which no graph has", advice)
+
+
+def model_frames() -> list[tuple[FrameType, int]]:
+    """Return the frames from the caller's up to the call of the model, each with its line."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return list(takewhile(lambda each: each[0].f_code is not Probe.call.__code__, frames))

@@ -4,12 +4,10 @@ In inference mode they arrive as they were written, such as `linear`, `dropout` 
 """
 
 import linecache
-import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, islice
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.peak import Watching
 from outcrop.stages.nn.core.refusal import HELPERS, NOWHERE, Origin, model_line
 from outcrop.stages.nn.recording.calls import Call, Made, Use, plain_name
-from outcrop.stages.nn.recording.probe import Probe
+from outcrop.stages.nn.recording.probe import model_frames
 from outcrop.stages.nn.recording.views import Tracked
 
 TAKEN_APART = {
@@ -73,16 +71,11 @@ class Recorder(Watching):
         finally:
             self.paused = before
 
-    def _frames(self) -> list[Any]:
-        return list(
-            takewhile(lambda each: each[0].f_code is not Probe.call.__code__, traceback.walk_stack(sys._getframe(1)))
-        )
-
     def call(self, name: str, function: Any, arguments: Sequence[Any], keywords: dict[str, Any], **traits: Any) -> Call:
         """Return a call that has no results yet."""
         with self.pausing():
             arguments, keywords = mapped(self.use, (tuple(arguments), keywords))
-        frames = self._frames()
+        frames = model_frames()
         helper = next((frame.f_code.co_name for frame, _ in reversed(frames) if frame.f_code.co_name in HELPERS), "")
         self._at_each(origin := Origin(model_line(frames) or NOWHERE.line, tuple(self.modules), helper))
         return Call(name, function, arguments, keywords, (), origin, differentiated=torch.is_grad_enabled(), **traits)
@@ -119,7 +112,7 @@ class Recorder(Watching):
 
     def escape(self, *tensors: Tensor) -> None:
         """A check that raises an error changes no result, so it is left out."""
-        callers = (each for each in self._frames() if not each[0].f_globals.get("__name__", "").startswith(PLUMBING))
+        callers = (each for each in model_frames() if not each[0].f_globals.get("__name__", "").startswith(PLUMBING))
         for frame, line in islice(callers, 1):
             text, following = (linecache.getline(frame.f_code.co_filename, at).lstrip() for at in (line, line + 1))
             if text.startswith("assert ") or (text.startswith("if ") and following.startswith("raise ")):

@@ -4,12 +4,9 @@ Its Python runs once more. Torch computes nothing: each function gives what it g
 """
 
 import math
-import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -19,12 +16,12 @@ from torch.overrides import TorchFunctionMode
 from outcrop.pipeline.base.errors import OutcropError
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.refusal import Refusal, model_line, refusal
-from outcrop.stages.nn.recording.probe import CHECKED, SECOND, Probe
+from outcrop.stages.nn.recording.probe import CHECKED, SECOND, Probe, model_frames
 from outcrop.stages.nn.recording.recorder import OnTheCpu
 from outcrop.stages.nn.recording.stand_ins import StandIns
 from outcrop.stages.nn.tracing.sizes import Pair, Sizes
 
-READERS = Tensor.item, Tensor.__int__, Tensor.__index__
+SCALAR_READERS = Tensor.item, Tensor.__int__, Tensor.__index__
 ADVICE = (
     "Keep only the path that this graph takes, and treat all rows at once, since they are streamed in blocks anyway. "
     "To single out the first nodes, use `torch.where` with `torch.arange(x.size(0)) < k`."
@@ -115,12 +112,9 @@ class _Replay(TorchFunctionMode):
             fixed = None not in expected and one.taken == two.taken
             alike = not fixed or _taken(function, shape, arguments, keywords) == two.taken
             if alike and _agree(_numbers((arguments, keywords)), expected):
-                return self._real(one.result, two.result, function not in READERS)
-        frames = takewhile(
-            lambda each: each[0].f_code is not Probe.call.__code__, traceback.walk_stack(sys._getframe())
-        )
+                return self._real(one.result, two.result, function not in SCALAR_READERS)
         cause = "does something else on a graph of {:,} nodes and {:,} edges than on a small one".format(*self._size)
-        raise refusal(cause, ADVICE, model_line(frames) or None)
+        raise refusal(cause, ADVICE, model_line(model_frames()) or None)
 
 
 def _agree(found: Sequence[float], expected: Sequence[float | None]) -> bool:
