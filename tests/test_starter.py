@@ -197,7 +197,6 @@ def test_what_it_writes(tmp_path, files, expected):
         ({"features.csv": rows("a,train_mask\n", "{f},{b}"), **LABELS}, "'train_mask' does not look like that"),
         ({"train.csv": rows("id,label\n", "{n},{k}")}, "holds 'label' beside the ids"),
         ({"role.json": "{}", "x.npy": np.eye(12), **LABELS}, "role.json could hold it"),
-        ({"nodes.csv": rows("id,label,born\n", "{n},{k},01/1{b}/1990")}, "'born' could hold them"),
         ({"users.feather": b"", **LABELS}, "users.feather could hold them"),
         ({"users.csv": rows("user,age\n", "{k},{f}"), **LABELS}, "users.csv could hold them"),
         ({"nodes.csv": rows("id,a\n", "{n},{f}"), "nodes_2.csv": rows("id,a\n", "{n},{f}")}, "have the same columns"),

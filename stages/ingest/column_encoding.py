@@ -1,5 +1,6 @@
 """Get a graph's encoding: fit it to the training nodes and edges, take another result's, or guess it for a plan."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -33,9 +34,12 @@ def _sources(inputs: Inputs, edges: EdgeTable) -> tuple[list[Columns], list[Colu
 
 
 def _choices(keys: Encode, sources: Sequence[Columns]) -> list[dict[int, str]]:
-    """Return for each source what `encode.columns` says of its columns. Of two entries for one, the later holds."""
+    """Return for each source what `encode.columns` says of its columns. A name outranks patterns, the longest first."""
     choices = [dict[int, str]() for _ in sources]
-    for name, kind in keys.columns.items():
+    # The order in which they are written is no part of the key, so it must not count.
+    for name, kind in sorted(
+        keys.columns.items(), key=lambda pair: (not re.search(r"\*|\.\.", pair[0]), len(pair[0]), pair)
+    ):
         count = 0
         for (table, columns), chosen in zip(sources, choices, strict=True):
             named = [at for at in columns if table.name_of(at) == name]

@@ -12,7 +12,7 @@ from outcrop.stages.ingest.encoding.column_values import BRACKETED, ColumnValues
 from outcrop.stages.io.formats.cells import is_list, is_number, is_text
 from outcrop.stages.io.formats.number_lists import find_separator, holds_number_lists, parse_lists
 from outcrop.stages.io.formats.table import Table
-from outcrop.stages.io.formats.times import YEAR_FIRST, YEAR_LAST, is_time, unix_seconds
+from outcrop.stages.io.formats.times import YEAR_FIRST, YEAR_LAST, is_time, unix_seconds, with_dates
 
 SAMPLE_CELLS, SAMPLE_BYTES = 256, 8192  # of each column; a cell counts its bytes of text, or 8 for each item of a list
 FEW_NUMBERS = 16  # so few distinct numbers beside words, such as 1, 2 and `3+`, are categories
@@ -21,9 +21,26 @@ NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)$"
 FORMATTED = r"^[-+(]?[$€£¥]? ?-?(\d+|\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+)([.,]\d+)? ?[$€£¥%]?\)?$"
 FLAGS = ({"true", "false"}, {"t", "f"}, {"yes", "no"}, {"y", "n"})
 # The last word in the name of a column of whole numbers.
-CODES = {"id", "key", "code", "zip", "zipcode", "postcode"}
+CODES = {
+    "id",
+    "key",
+    "code",
+    "zip",
+    "zipcode",
+    "postcode",
+    "mcc",
+    "type",
+    "kind",
+    "category",
+    "status",
+    "segment",
+    "region",
+    "country",
+    "channel",
+    "plan",
+}
 PERHAPS_IDS = re.compile(
-    r"(user|customer|account|client|order|product|item|device|txn?|node|row|[ug]?u)id|number|no|nr|num|phone|ssn|idx|rownum|hash"
+    r"(user|customer|cust|account|acct|client|order|product|item|device|txn?|node|row|[ug]?u)id|number|no|nr|num|phone|ssn|msisdn|imei|pan|sk|pk|ref|index|idx|rownum|hash"
 )
 TIMES = re.compile(r"at|on|ts|epoch|\w*time|\w*timestamp|\w*date|created|updated|signup|ms|unix")
 UNIX_TIMES = 3e8, 4.2e9  # from 1979 to 2103
@@ -82,7 +99,8 @@ def _share(texts: pa.Array, pattern: str) -> float:
 def _of_numbers(name: str, numbers: np.ndarray) -> Kind:
     last = ["", *re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())][-1]
     seconds, whole = unix_seconds(numbers), bool((numbers == np.floor(numbers)).all())
-    if TIMES.fullmatch(last) and ((seconds > UNIX_TIMES[0]) & (seconds < UNIX_TIMES[1])).all():
+    are_times = ((seconds > UNIX_TIMES[0]) & (seconds < UNIX_TIMES[1])) | (with_dates(seconds) != seconds)
+    if TIMES.fullmatch(last) and are_times.all():
         return Kind("time")
     if whole and last in CODES:
         return Kind("category")
@@ -97,7 +115,7 @@ def _of_lists(lists: pa.Array) -> Kind:
         return Kind("number", listed=lengths[0].as_py())
     if pa.types.is_floating(items):
         return Kind("drop", detail="its lists of numbers differ in length")
-    return Kind("tags", detail=";")
+    return Kind("tags")
 
 
 def _separator(texts: pa.Array) -> str:
@@ -126,7 +144,7 @@ def _of_text(name: str, texts: pa.Array, table: Table) -> Kind:
     if _share(texts, r'^\{\s*"[^"]*"\s*:') > 0.5:
         return Kind("drop", detail="it holds JSON objects")
     if _separator(texts) or _share(texts, BRACKETED) > 0.5:
-        return Kind("tags", detail=";" if _share(texts, BRACKETED) > 0.5 else _separator(texts))
+        return Kind("tags", detail="" if _share(texts, BRACKETED) > 0.5 else _separator(texts))
     return Kind("category")
 
 
@@ -156,5 +174,5 @@ def choose_kind(name: str, cells: pa.Array, table: Table, wanted: str | None) ->
         return Kind("time", True, detail=wanted)
     if wanted == "tags":
         marks = (each for each in ";|," if is_text(cells) and pc.match_substring(cells, each).true_count)
-        return replace(guess, chosen=True) if guess.name == "tags" else Kind("tags", True, detail=next(marks, ";"))
+        return replace(guess, chosen=True) if guess.name == "tags" else Kind("tags", True, detail=next(marks, ""))
     return Kind(wanted, True, guess.listed if wanted in ("number", "raw") else 0)

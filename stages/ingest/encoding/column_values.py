@@ -1,5 +1,6 @@
 """A batch of one column, read as each treatment needs it. A value reads alike from text and from any type."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +14,31 @@ from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import MISSING_NUMBER, NO, YES, as_numbers, is_list, is_number, is_text
 from outcrop.stages.io.formats.number_lists import find_separator, parse_lists
 from outcrop.stages.io.formats.table import Table
-from outcrop.stages.io.formats.times import as_seconds, typed_seconds
+from outcrop.stages.io.formats.times import as_seconds, typed_seconds, with_dates
 
+END = "\x1f"  # of a tag
 LARGEST = 1e90  # beyond it, a number's cube would overflow in a sum; so it counts as missing, as infinity does
 MISSING_TEXT = ("", "nan", "NaN", "null", "NULL", r"\N", "<NA>")  # `NA` is a country, and `None` may be an answer
 # Among numbers, times, and true and false, these mark a gap too.
-GAP_WORDS = [*MISSING_TEXT, *MISSING_NUMBER, "NaT", "-", "--", "?"]
+GAP_WORDS = [
+    *MISSING_TEXT,
+    *MISSING_NUMBER,
+    "NaT",
+    "-",
+    "--",
+    "?",
+    "infinity",
+    "-infinity",
+    "0000-00-00",
+    "0000-00-00 00:00:00",
+]
 GAP_WORDS += [
     each for word in ("na", "n.a.", "none", "unknown", "missing") for each in (word, word.title(), word.upper())
 ]
+# Databases write these for no time: the starts of 1900 and 1970, and the ends of their ranges, such as the year 9999.
+NO_TIMES, REAL_TIMES = (-2_208_988_800, 0), (-6.8e9, 9.2e9)
 BRACKETED = r"(?s)^(\[.*\]|\{.*\})$"
+ITEM = r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))\s*,?"""  # between brackets: quoted in either way, or bare
 
 
 def is_gap(texts: pa.Array) -> pa.Array:
@@ -75,7 +91,9 @@ class ColumnValues:
         try:
             yield
         except InputError as error:
-            raise InputError(f"{error} Or treat the column otherwise, in `encode.columns`: {choices}.") from None
+            raise InputError(
+                f"{error} Or treat the column otherwise, in `encode.columns` where it is fitted: {choices}."
+            ) from None
 
     def _refuse_lists(self, wanted: str) -> None:
         if pa.types.is_nested(self.cells.type):
@@ -122,7 +140,11 @@ class ColumnValues:
         self._refuse_lists("a time")
         with self._advising('its form, such as "%d/%m/%Y %H:%M", or `drop`'):
             seconds = as_seconds(self._with_nulls(), self.table, self.place, spelling)
-        return np.where(np.abs(seconds) > LARGEST, np.nan, seconds)
+        seconds = with_dates(seconds)
+        real = (
+            (seconds > REAL_TIMES[0]) & (seconds < REAL_TIMES[1]) & (seconds != NO_TIMES[0]) & (seconds != NO_TIMES[1])
+        )
+        return seconds if real.all() else np.where(real, seconds, np.nan)
 
     def flags(self) -> np.ndarray:
         """Return 1, 0 or NaN."""
@@ -154,13 +176,13 @@ class ColumnValues:
 
 
 def _split_tags(texts: pa.Array, separator: str) -> pa.Array:
-    """Read `a;b`, and lists as JSON, Python, NumPy and PostgreSQL print them."""
+    """Read `a;b`, and lists as JSON, NumPy and PostgreSQL print them. An empty `separator` is any usual one."""
     texts = pc.if_else(pc.is_in(texts, pa.array(MISSING_TEXT, texts.type)), None, texts)
+    marked = pc.replace_substring_regex(texts, re.escape(separator) or "[;|,]", END)
     if (bracketed := pc.match_substring_regex(texts, BRACKETED)).true_count:
         inside = pc.utf8_slice_codeunits(texts, 1, -1)
-        # Each item, quoted or bare, gets the unit separator behind it.
-        items = pc.replace_substring_regex(
-            inside, r"""\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^,]+))\s*,?""", "\\1\\2\\3\x1f"
-        )
-        texts, separator = pc.if_else(bracketed, items, pc.replace_substring(texts, separator, "\x1f")), "\x1f"
-    return pc.split_pattern(texts, separator)
+        spaced = pc.match_substring_regex(inside, r"^[-\d\s]+$")
+        inside = pc.if_else(spaced, pc.replace_substring_regex(pc.utf8_trim_whitespace(inside), r"\s+", ","), inside)
+        items = pc.replace_substring_regex(inside, ITEM, rf"\1\2\3{END}")
+        marked = pc.if_else(bracketed, items, marked)
+    return pc.split_pattern(marked, END)

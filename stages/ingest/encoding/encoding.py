@@ -49,23 +49,36 @@ class Encoded:
     starts: list[int]
 
 
+def _find(name: str, sources: Sequence[Columns], names: Sequence[dict[str, int]]) -> tuple[int, int]:
+    """Return the source and the column. A listed column comes first, and then one of a source that lists none."""
+    places = [(number, each.get(name, each.get(name.lower(), -1))) for number, each in enumerate(names)]
+    places = [(number, at) for number, at in places if at >= 0]
+    listed = [(number, at) for number, at in places if at in sources[number].columns]
+    places = listed or [(number, at) for number, at in places if not sources[number].columns] or places
+    if len(places) > 1:
+        tables = " and ".join(str(sources[number].table.path) for number, _ in places)
+        raise InputError(f"{tables} each have the encoding's column {name!r}. Name it in the `features` of one.")
+    if not places:
+        tables = " or ".join(str(source.table.path) for source in sources)
+        raise InputError(
+            f"the encoding has a column {name!r}, which is not in {tables}. Add it, if need be empty. "
+            + suggest(name, {each for source in sources for each in source.table.names[:200]})
+        )
+    return places[0]
+
+
 def find_columns(treatments: Sequence[Treatment], sources: Sequence[Columns]) -> list[Encoded]:
-    """Find each treatment's column by name, in any case: among the `sources`, or else anywhere in their tables."""
-    listed = [(number, at) for number, source in enumerate(sources) for at in source.columns]
-    others = [(number, at) for number, source in enumerate(sources) for at in range(len(source.table.names))]
-    names = {place: sources[place[0]].table.name_of(place[1]) for place in (*listed, *others)}
-    places = {spell(name): place for spell in (str.lower, str) for place, name in reversed(names.items())}
+    """Find each treatment's column by name, in any case, anywhere in the tables of the `sources`."""
+    names = [
+        {spell(table.name_of(at)): at for spell in (str.lower, str) for at in (*range(len(table.names)), *columns)}
+        for table, columns in sources
+    ]
     found = [Encoded(Columns(source.table, []), [], []) for source in sources]
     for each, start in zip(treatments, accumulate((len(each.names) for each in treatments), initial=0), strict=False):
         if isinstance(each, LeftOut):
             continue
-        if not (place := places.get(each.column) or places.get(each.column.lower())):
-            tables = " or ".join(str(source.table.path) for source in sources)
-            raise InputError(
-                f"the encoding has a column {each.column!r}, which is not in {tables}. Add it, if need be empty. "
-                + suggest(each.column, list(names.values())[:200])
-            )
-        found[place[0]].source.columns.append(place[1])
-        found[place[0]].treatments.append(each)
-        found[place[0]].starts.append(start)
+        number, column = _find(each.column, sources, names)
+        found[number].source.columns.append(column)
+        found[number].treatments.append(each)
+        found[number].starts.append(start)
     return [each for each in found if each.treatments]

@@ -10,7 +10,7 @@ from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.ingest.encoding.column_values import ColumnValues
-from outcrop.stages.ingest.encoding.treatments import UNSEEN, Raw, Treatment
+from outcrop.stages.ingest.encoding.treatments import Raw, Treatment
 
 
 class WordWriter:
@@ -23,12 +23,12 @@ class WordWriter:
     def words(self, batch: Sequence[ColumnValues]) -> np.ndarray:
         rows, start = np.empty((len(batch[0]), self.width), np.float32), 0
         for at, (treatment, values) in enumerate(zip(self._treatments, batch, strict=True)):
-            words = treatment.words(values)
+            words, unseen = treatment.coded(values)
             if isinstance(treatment, Raw) and (huge := (np.abs(words) > np.finfo(np.float32).max).any(1)).any():
                 raise InputError(f"{values.place(int(huge.argmax()))}: it does not fit float32. Remove its `raw`.")
             rows[:, start : (start := start + words.shape[1])] = words
             self._gaps[at] += 0 if treatment.flagged else int(np.isnan(words[:, 0]).sum())
-            self._unseen[at] += int((words == UNSEEN).sum()) if treatment.one_hot else 0
+            self._unseen[at] += unseen
         return rows
 
     def note_novelties(self) -> None:

@@ -15,6 +15,7 @@ from outcrop.stages.ingest.encoding.treatments import CYCLES, DAY, LeftOut, Trea
 
 SKEWED = 2  # an exponential distribution has this skewness; amounts, counts and durations mostly have more
 LIKE_IDS = (16, 0.8), (8, 1)  # so many distinct values, if they are this share of the rows, are ids or free text
+NINES = {-999, *(sign * (10**digits - 1) for sign in (-1, 1) for digits in range(4, 13))}
 LEAST_ROWS = 5  # for a value to get a feature, where not all values can
 
 
@@ -31,13 +32,22 @@ class Fitter:
 
 
 class _Numbers(Fitter):
-    def __init__(self, column: str, kind: Kind, most_values: int) -> None:
+    """If the least or the greatest value is all nines, a second pass leaves it out, to see whether it is a `gap`."""
+
+    def __init__(
+        self, column: str, kind: Kind, most_values: int, gap: float | None = None, first: "_Numbers | None" = None
+    ) -> None:
         super().__init__(column, kind, most_values)
+        self._gap, self._with_gap, self._range = gap, first, (math.inf, -math.inf)
         self._moments, self._may_log = Moments(kind.listed or 1), kind.name == "log" or not (kind.listed or kind.chosen)
         self._exponents, self._nonzero, self._sizes, self._whole = 0, 0, (math.inf, 0.0), True
 
     def add(self, values: ColumnValues) -> None:
-        self._moments.add(numbers := values.numbers(self.kind.listed))
+        self._moments.add(numbers := treatments.without(values.numbers(self.kind.listed), self._gap))
+        self._range = (
+            np.fmin.reduce(numbers, None, initial=self._range[0]),
+            np.fmax.reduce(numbers, None, initial=self._range[1]),
+        )
         if self._may_log and len(sizes := (sizes := np.abs(numbers[:, 0]))[sizes > 0]):
             self._exponents += int(np.frexp(sizes)[1].sum(dtype=np.int64))
             self._nonzero += len(sizes)
@@ -45,10 +55,19 @@ class _Numbers(Fitter):
             self._whole = self._whole and bool((sizes == np.floor(sizes)).all())
 
     def finish(self) -> Treatment | Fitter:
+        low, high = map(float, self._range)
+        if self._gap and self._with_gap:
+            apart = low < high and (low > self._gap / 10 if self._gap < 0 else high < self._gap / 10)
+            return self._scaled() if apart else self._with_gap._scaled()
+        if not (self.kind.listed or self.kind.chosen) and (nines := [each for each in (low, high) if each in NINES]):
+            return _Numbers(self.column, self.kind, self.most_values, nines[0], self)
+        return self._scaled()
+
+    def _scaled(self) -> Treatment | Fitter:
         moments, kind = self._moments, self.kind
         if kind.name == "raw":
             return treatments.Raw(self.column, moments.has_gaps, kind.listed, [], [], [])
-        plain = treatments.Number(self.column, moments.has_gaps, kind.listed, *moments.scaling(), [])
+        plain = treatments.Number(self.column, moments.has_gaps, kind.listed, *moments.scaling(), [], self._gap)
         if not (kind.name == "log" or (self._sizes[0] < self._sizes[1] and abs(moments.skewness) > SKEWED)):
             return plain
         # log(1 + x / unit) has to bend well below the usual value, or it would be a straight line for small amounts.
@@ -61,7 +80,7 @@ class _Logarithms(Fitter):
         self._plain, self._unit, self._moments = plain, unit, Moments()
 
     def add(self, values: ColumnValues) -> None:
-        self._moments.add(treatments.signed_log(values.numbers(), self._unit))
+        self._moments.add(treatments.signed_log(treatments.without(values.numbers(), self._plain.gap), self._unit))
 
     def finish(self) -> Treatment:
         (mean,), (deviation,) = self._moments.scaling()

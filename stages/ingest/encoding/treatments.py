@@ -26,6 +26,10 @@ def standardised(values: np.ndarray, mean: Any, deviation: Any) -> np.ndarray:
     return np.clip((values - mean) * scale, -MOST_DEVIATIONS, MOST_DEVIATIONS)
 
 
+def without(values: np.ndarray, gap: float | None) -> np.ndarray:
+    return values if gap is None else np.where(values == gap, np.nan, values)
+
+
 def signed_log(values: np.ndarray, unit: float) -> np.ndarray:
     return np.copysign(np.log1p(np.abs(values) / unit), values)
 
@@ -44,6 +48,10 @@ class Treatment:
     def words(self, values: ColumnValues) -> np.ndarray:
         """Return shape (rows, `word_count`)."""
         raise NotImplementedError
+
+    def coded(self, values: ColumnValues) -> tuple[np.ndarray, int]:
+        """Return the words, and how many values had no feature to go to."""
+        return self.words(values), 0
 
     def summary(self) -> str:
         raise NotImplementedError
@@ -84,6 +92,7 @@ class Number(Treatment):
     means: list[float]
     deviations: list[float]
     log: list[float]  # the unit, the mean and the deviation; or empty
+    gap: float | None = None  # a value such as -9999 that stands for none
 
     def own_names(self) -> list[str]:
         if self.listed:
@@ -91,7 +100,7 @@ class Number(Treatment):
         return [self.column, *[f"log({self.column})"] * bool(self.log)]
 
     def words(self, values: ColumnValues) -> np.ndarray:
-        numbers = values.numbers(self.listed)
+        numbers = without(values.numbers(self.listed), self.gap)
         scaled = standardised(numbers, self.means, self.deviations)
         return (
             np.hstack([scaled, standardised(signed_log(numbers, self.log[0]), *self.log[1:])]) if self.log else scaled
@@ -101,7 +110,11 @@ class Number(Treatment):
         if not any(self.deviations):
             return "always 0, as it has one value where it was fitted"
         what = f"lists of {self.listed:,} numbers" if self.listed else "a number"
-        return f"{what}, standardised" + ", and so is its logarithm" * bool(self.log)
+        return (
+            f"{what}, standardised"
+            + ", and so is its logarithm" * bool(self.log)
+            + (f"; {self.gap:.0f} counts as a gap" if self.gap else "")
+        )
 
 
 @dataclass(frozen=True)
@@ -178,9 +191,10 @@ class Category(_Listed):
     kind = "category"
     one_hot = True
 
-    def words(self, values: ColumnValues) -> np.ndarray:
+    def coded(self, values: ColumnValues) -> tuple[np.ndarray, int]:
         found, codes = values.categories()
-        return self._numbers(found)[codes, None]
+        words = self._numbers(found)[codes, None]
+        return words, int((words == UNSEEN).sum())
 
     def summary(self) -> str:
         return self._summary("a category")
@@ -191,12 +205,12 @@ class Tags(_Listed):
     kind = "tags"
     separator: str
 
-    def words(self, values: ColumnValues) -> np.ndarray:
+    def coded(self, values: ColumnValues) -> tuple[np.ndarray, int]:
         found, codes, rows, missing = values.tags(self.separator)
         numbers, words = self._numbers(found)[codes], np.zeros((len(values), self.word_count), np.float32)
         words[rows[numbers >= 0], numbers[numbers >= 0].astype(np.intp)] = 1
         words[missing] = np.nan
-        return words
+        return words, int((numbers == UNSEEN).sum())
 
     def summary(self) -> str:
         return self._summary("tags")

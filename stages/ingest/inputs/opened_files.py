@@ -121,7 +121,7 @@ class Inputs:
             features,
             labels,
             split,
-            [*remarks, *(line for each in listed for line in each.describe())],
+            [*remarks, *(line for each in listed for line in each.describe(stage.encode))],
             listed,
         )
 
@@ -131,15 +131,23 @@ def _open_node_tables(stage: IngestKeys) -> list[NodeTable]:
     labels = not stage.labels and all(file.label is None for file in files)
     split = not stage.own_split and all(file.split is None for file in files)
     for file in files:
-        id_name = listed[0].table.names[listed[0].id] if listed else ""
-        listed.append(NodeTable.open(file, labels=labels, split=split, id_name=id_name))
+        listed.append(NodeTable.open(file, labels=labels, split=split, first=listed[0] if listed else None))
     for key in ("label", "split"):
         if len(having := [each.table.path.name for each in listed if getattr(each, key)]) > 1:
             raise InputError(f"{' and '.join(having)} each have a column {key!r}. Give one of them `{key}: {key}`.")
     targets = {each.table.names[at].lower() for each in listed for at in each.label} - {""}
-    if stage.encode and not stage.features and all(file.features is None for file in files):
+    if (
+        stage.encode
+        and stage.encode.like is None
+        and not stage.features
+        and all(file.features is None for file in files)
+    ):
         reserved = targets | ({str(stage.split.time).lower()} if isinstance(stage.split, SplitByTime) else set())
-        listed = [replace(each, features=each.other_columns(reserved)) for each in listed]
+        # Beside a label in a table of its own stand facts about that label, such as why it was given.
+        listed = [
+            each if at and each.label else replace(each, features=each.other_columns(reserved))
+            for at, each in enumerate(listed)
+        ]
     if len(listed) > 1 or stage.encode:
         _check_names(listed, targets)
     return listed

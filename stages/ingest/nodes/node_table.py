@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.stage import InputError, suggest
 from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.ingest.encoding.encode_keys import Encode
 from outcrop.stages.ingest.nodes.node_keys import MaskColumns, NodeFile, SplitByTime, SplitFiles, SplitFractions
 from outcrop.stages.io.formats.cells import is_text
 from outcrop.stages.io.formats.table import Expected, Table
@@ -23,7 +24,11 @@ SPLIT_WORDS = {
     **dict.fromkeys(["", "none", "na", "nan", "null"], 0),
 }
 NO_FEATURE_NAMES = r".*_mask|.*label.*|class|(.*_)?target(_.*)?|y_(true|pred|train|val|test)|ground_?truth"
-SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|cv)s?(_.*|\d+)?"
+OUTCOME_NAMES = (
+    r"(is|has|was)?_?(fraud(ulent|ster)?|churn(ed)?|default(ed)?|spam(mer)?|bot|illicit|launder(ing|er)|chargeback|anomaly"
+    r"|converted|verdict|outcome)(_flag)?"
+)
+LEAKING_NAMES = rf"{NO_FEATURE_NAMES}|{OUTCOME_NAMES}|(.*_)?(split|k?fold|holdout)s?(_?\d+)?|train|val|test"
 SAMPLE_ROWS = 4096
 LEAST_NAMES = 10  # fewer nodes than this may well have a class each
 
@@ -61,6 +66,13 @@ def _split_keys(file: NodeFile) -> dict[str, str | int]:
     return {} if file.split is None else {"": file.split}
 
 
+def foreign_key(table: Table, other: Table) -> int | None:
+    """Return the column that is named for another table's ids, as `user_id` is for `users.csv`."""
+    stem = re.split(r"[\W_]+", other.path.name.lower().partition(".")[0])[-1]
+    names = {f"{name}{mark}id" for name in (stem, stem.removesuffix("s")) for mark in ("_", "", " ")}
+    return next((at for at, name in enumerate(table.names) if stem and name.lower() in names), None)
+
+
 def open_node_table(file: NodeFile, id_name: str = "") -> Table:
     given = (file.id, id_name or None, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
     known = {*USUAL_NAMES, *(name.lower() for name in given if isinstance(name, str))}
@@ -82,16 +94,21 @@ class NodeTable:
     display_names: int | None  # the column `label`, where it is no target
 
     @classmethod
-    def open(cls, file: NodeFile, *, labels: bool, split: bool, id_name: str = "") -> "NodeTable":
+    def open(cls, file: NodeFile, *, labels: bool, split: bool, first: "NodeTable | None" = None) -> "NodeTable":
         """`labels` and `split` say whether to look for those columns by their usual names.
 
-        `id_name` is what the first table calls its ids.
+        `first` is the table that this one is joined to.
         """
-        table = open_node_table(file, id_name)
+        table = open_node_table(file, id_name := first.table.names[first.id] if first else "")
 
         ids = table.find(id_name.lower()) if id_name and file.id is None else None
         if ids is None:
             ids = table.find("id") if file.id is None else table.column(file.id, "nodes.id")
+        key = foreign_key(table, first.table) if first and file.id is None else None
+        if key is not None and ids not in (key, None) and table.names[ids or 0].lower() == "id":
+            raise InputError(
+                f"{table.path}: 'id' and {table.describe(key)} could each name the node. Set this table's `id` to one."
+            )
         splits = {name: table.column(at, f"nodes.split.{name}".rstrip(".")) for name, at in _split_keys(file).items()}
         usual_label, usual_split = table.find("label"), table.find("split")
         if split and not splits and usual_split is not None:
@@ -124,20 +141,18 @@ class NodeTable:
 
     def other_columns(self, reserved: set[str]) -> list[int]:
         """Return the columns that are features unless the recipe names those: all that could not leak the labels."""
-        table, leaking = (
-            self.table,
-            re.compile(f"{NO_FEATURE_NAMES}|{SPLIT_NAMES}|(is_?)?(train|val|test)", re.IGNORECASE),
-        )
-        if self.label and re.search("(?i)label|target|outcome", table.path.name):
-            return []  # its other columns are about the label, such as when it was given
+        table, leaking = self.table, re.compile(LEAKING_NAMES, re.IGNORECASE)
         named = ((at, table.names[at]) for at in self.unused if at not in table.row_numbers())
         return [at for at, name in named if not (name.lower() in reserved or mask_of(name) or leaking.fullmatch(name))]
 
-    def describe(self) -> list[str]:
+    def describe(self, encode: Encode | None) -> list[str]:
+        """An encoding that is taken from elsewhere says itself which columns it reads."""
         table, split = self.table, list(self.split.values())
         used = {"id in": [self.id], "label in": self.label, "split in": split, "features in": self.features}
-        used["not read:"] = self.unused
+        used["not read:"] = [] if encode else self.unused
         words = [f"{key} {table.describe(*columns)}" for key, columns in used.items() if columns]
+        if encode and encode.like is None and self.unused:
+            words.append(f"not read: {', '.join(map(table.describe, self.unused))}")
         if self.display_names is not None:
             column = table.describe(self.display_names)
             words.append(f"{column} gives each node its own name, so it is no target unless `nodes.label` names it")

@@ -37,7 +37,7 @@ def _shown(seconds: float) -> str:
     return (
         f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
         if FIRST_DATE < seconds < LAST_DATE
-        else f"{seconds:g}"
+        else f"{seconds:.15g}"
     )
 
 

@@ -113,14 +113,14 @@ def starter_recipe(folder: Path) -> str:
     outputs = (f"predictions{'_new' * n}.parquet" for n in range(99))
     training = TRAINING.format(
         task=task or "multiclass",
-        model="gcn" if (task == "multiclass" and "encode" not in keys) or inputs.edges.weight is not None else "sage",
+        model="gcn" if "encode" not in keys and (task == "multiclass" or inputs.edges.weight is not None) else "sage",
         dropout=0.5 if task == "multiclass" else 0,
         output=next(name for name in outputs if not (folder / name).exists()),
         probabilities="probabilities: true, " * (task == "binary"),
         metric=RARE_METRIC if found and found.has_rare_class and "split" in added else "",
     )
     if not task:
-        advice = "  # No labels were found. Give `labels`, `features` and `split` above, and then train:\n"
+        advice = "  # No labels were found. Give `nodes.label` or `labels`, features and a `split`, and then train:\n"
         training = advice + re.sub(r"(?m)^  ", "  # ", training)
     ingest = "".join(_entry(key, value, remarks.get(key)) for key, value in keys.items())
     return f"""\

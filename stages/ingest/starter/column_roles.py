@@ -7,7 +7,7 @@ from typing import Any
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.column_names import is_key, words
-from outcrop.stages.ingest.nodes.node_table import NO_FEATURE_NAMES, SPLIT_NAMES, SPLIT_WORDS, holds_names, mask_of
+from outcrop.stages.ingest.nodes.node_table import NO_FEATURE_NAMES, OUTCOME_NAMES, SPLIT_WORDS, holds_names, mask_of
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.io.formats.cells import is_list, is_text
 from outcrop.stages.io.formats.number_lists import holds_number_lists
@@ -15,6 +15,8 @@ from outcrop.stages.io.formats.table import Expected, Table
 
 ID_NAMES = r"(node|vertex)?[_ ]?(id|idx|index)|.*:id(\(.*\))?|node|vertex"
 LABEL_NAMES = r"(node_|class_)?labels?|class|target|y"
+SPLIT_NAMES = r"(.*_)?(split|set|subset|k?fold|mask|holdout|held_?out|partition|cv)s?(_.*|\d+)?"
+MOST_FOLDS = 20
 MOST_CLASSES = 100  # in a column of whole numbers that could be a label
 MOST_SPLITS = 5
 KEY_NAMES = r"[a-z]+[_ ]id"
@@ -99,7 +101,7 @@ def _find_split(sample: Sample, free: list[int]) -> dict[str, int]:
 
 def _could_be_split(sample: Sample, column: int) -> bool:
     name = sample.table.names[column]
-    if re.fullmatch(SPLIT_NAMES, name, re.IGNORECASE):
+    if re.fullmatch(SPLIT_NAMES, name, re.IGNORECASE) and len(sample.values(column)) <= MOST_FOLDS:
         return True
     if sample.is_flag(column):  # a bare `valid` is an ordinary word
         return name.lower() != "valid" and bool(mask_of(name) or mask_of(f"{name}_mask"))
@@ -114,10 +116,12 @@ def _named_as_no_features(sample: Sample) -> list[int]:
 
 def _is_key(sample: Sample, column: int) -> bool:
     """Tell whether a column holds ids, as `group_id` and `groupid` do and `humid` does not."""
-    return is_key(sample.table.names[column]) and not (sample.has_fractions(column) or sample.is_flag(column))
+    if not is_key(sample.table.names[column]) or sample.has_fractions(column) or sample.is_flag(column):
+        return False
+    return len(sample.values(column)) > min(MOST_CLASSES, len(sample.cells[column]) // 10)  # fewer are categories
 
 
-def _label_by_name(sample: Sample, free: list[int], ids: int) -> list[int]:
+def _label_by_name(sample: Sample, free: list[int], ids: int, alone: bool) -> list[int]:
     table = sample.table
     found = [at for at in sample.named(LABEL_NAMES) if at in free and not holds_names(table, at, ids)]
     found = [at for at in found if at in sample.named("label")] or found
@@ -128,8 +132,9 @@ def _label_by_name(sample: Sample, free: list[int], ids: int) -> list[int]:
                 table, "'y' could be the label, or a coordinate like 'x'", "`nodes.label` and `nodes.features`"
             )
         found = [at for at in found if at not in sample.named("y")]
-    if not found and (found := sample.named("category")):
+    if not found and alone and (found := sample.named("category")):
         found += [at for at in sample.named(r"is_.*|.*(label|class|target).*") if at in free]
+    found = found or [at for at in sample.named(OUTCOME_NAMES) if at in free and len(sample.values(at)) <= MOST_SPLITS]
     if len(found) > 1:
         raise _cannot_tell(table, f"each of {table.describe(*found)} could be the label", "`nodes.label`")
     return found
@@ -145,8 +150,8 @@ def _label_by_values(sample: Sample, free: list[int], role: str) -> list[int]:
         return free
     if role == "labels" and all(map(sample.is_flag, free)):
         return free
-    if role == "labels" and any(table.names) and len(flags := list(filter(sample.is_flag, free))) == 1:
-        return flags  # the others tell who gave the label, or why
+    if role == "labels" and any(name and not name.isdigit() for name in table.names):
+        raise _cannot_tell(table, f"each of {table.describe(*free)} could be the label", "`nodes.label`")
     if len(classes := [at for at in texts if len(sample.values(at)) < max(4, 0.95 * len(sample.cells[at]))]) == 1:
         return classes
     if ".content" in table.path.suffixes:  # the layout of Cora and its kin
@@ -184,14 +189,23 @@ class NodeColumns:
         if "labels" in elsewhere:
             label = [at for at in sample.named(LABEL_NAMES) if not (sample.named("x") and at in sample.named("y"))]
         else:
-            label = _label_by_name(sample, free, ids)
+            label = _label_by_name(sample, free, ids, alone=not spell_all)
+            if (
+                role == "labels"
+                and len(free) > 2
+                and all(map(sample.is_flag, free))
+                and label == sample.named(OUTCOME_NAMES)
+            ):
+                label = []  # such as `spam`, among several labels
             has_words = any(name and not name.isdigit() for name in table.names)
             if not label and (role == "labels" or not has_words):
-                label = _label_by_values(sample, free, role)
+                label = _label_by_values(
+                    sample, [at for at in free if not (_could_be_split(sample, at) or _is_key(sample, at))], role
+                )
             if label and (spell_all or label != sample.named("label")):
                 keys["label"] = spelt(label[0]) if len(label) == 1 else in_runs(sample, label)
         split_like = [at for at in free if at not in label and _could_be_split(sample, at)]
-        no_features = {*label, *split_like, *_named_as_no_features(sample)}
+        no_features = {*label, *split_like, *_named_as_no_features(sample), *sample.named(OUTCOME_NAMES)}
         free = [at for at in free if at not in no_features and not _is_key(sample, at)]
         return cls(keys, label, split, [] if "features" in elsewhere or role == "labels" else free, split_like)
 

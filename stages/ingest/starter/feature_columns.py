@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.stage import InputError
+from outcrop.stages.ingest.edges.column_names import is_key
 from outcrop.stages.ingest.encoding.column_kinds import guess_kind
 from outcrop.stages.ingest.encoding.encode_keys import Encode
 from outcrop.stages.ingest.encoding.fitting import fit_first_rows
@@ -22,12 +23,16 @@ from outcrop.stages.io.formats.table import Columns
 ROOM = 16 * MIB
 USUAL_SIZES = 0.01, 16  # of a column's largest value, within which a model trains well on it as it is
 DATES = [mark.join(parts) for mark in "/-." for parts in (("%d", "%m", "%Y"), ("%m", "%d", "%Y"))]
-CLOCKS = "", " %H:%M", " %H:%M:%S"
+DATES += "%d %b %Y", "%d-%b-%Y"
+CLOCKS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+
+
+def _kind(sample: Sample, column: int) -> str:
+    return guess_kind(sample.table.name_of(column), sample.cells[column].drop_null()[:256], sample.table).name
 
 
 def is_time(sample: Sample, column: int) -> bool:
-    cells = sample.cells[column].drop_null()[:256]
-    return guess_kind(sample.table.name_of(column), cells, sample.table).name == "time"
+    return _kind(sample, column) == "time"
 
 
 def form_of_times(sample: Sample, column: int) -> str | None:
@@ -42,15 +47,14 @@ def form_of_times(sample: Sample, column: int) -> str | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _is_usable(sample: Sample, column: int, form: str | None) -> bool | None:
-    """Return None if its values cannot be read as what they seem to be."""
+def _is_usable(sample: Sample, column: int, form: str | None) -> bool:
     cells = sample.cells[column]
     if cells.null_count == len(cells) or (not pa.types.is_nested(cells.type) and len(cells.unique()) == 1):
         return not sample.is_whole  # later rows may differ
     with suppress(InputError):
         (treatment,) = fit_first_rows(sample.table, [column], {column: form} if form else {}, Encode().max_categories)
         return not isinstance(treatment, LeftOut) or cells.null_count > len(cells) // 2
-    return None
+    return True  # `run` names the cell that cannot be read, which is better than to train without the column
 
 
 def _are_plain(sample: Sample, columns: list[int]) -> bool:
@@ -71,13 +75,12 @@ class FeatureChoice:
     columns: list[int]
     needs_encoding: bool
     forms: dict[str, str]  # of times, by column
-    unreadable: list[int]
 
     @classmethod
     def among(cls, sample: Sample, free: list[int]) -> "FeatureChoice":
         forms = {at: form_of_times(sample, at) for at in free if not sample.is_numeric(at)}
-        usable = {at: _is_usable(sample, at, form) for at, form in forms.items()}
-        others, unreadable = {at for at in usable if usable[at]}, [at for at in usable if usable[at] is None]
+        others = {at for at, form in forms.items() if _is_usable(sample, at, form)}
         columns = [at for at in free if at in others or at not in forms]
+        others |= {at for at in columns if is_key(sample.table.names[at]) and _kind(sample, at) == "category"}
         named = {sample.table.name_of(at): form for at, form in forms.items() if form and at in others}
-        return cls(columns, bool(others or (columns and not _are_plain(sample, columns))), named, unreadable)
+        return cls(columns, bool(others or (columns and not _are_plain(sample, columns))), named)

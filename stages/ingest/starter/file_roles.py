@@ -26,7 +26,7 @@ ROLES = {
     "test": r"test(set|ids?|idx)?",
     "splits": r"splits?|masks?|folds?",
     "features": r"feat|feats|features?|x|emb|embeddings?|attributes",
-    "labels": r"labels?|y|targets?",
+    "labels": r"labels?|y|targets?|outcomes?|ground_truth",
     "nodes": r"nodes?|vertices|content",
     "classes": r"class(es)?|groups?",  # labels, if it has ids and nothing else has labels
 }
@@ -81,12 +81,12 @@ def _signs_of_edges(path: Path) -> int:
         values = [set(id_texts(sample.cells[at])) for at in range(len(names)) if not sample.has_fractions(at)]
         many = [each for each in values if len(each) ** 2 >= max(16, len(sample.cells[0]))]
         shared = any(4 * len(one & other) > max(len(one), len(other)) for one, other in combinations(many, 2))
-        named = find_endpoints(names) or any(map(_named_as_ends, pairwise(names)))
+        named = find_endpoints(names) or any(map(named_as_ends, pairwise(names)))
         return 2 * _has_word(path, EDGE_TABLES) + 2 * bool(named) + shared + (not sample.could_be_ids(0))
     return 0
 
 
-def _named_as_ends(names: tuple[str, str]) -> bool:
+def named_as_ends(names: tuple[str, str]) -> bool:
     """Such as `sender` and `receiver`, or `from_account` and `to_account`."""
     one, other = map(words, names)
     return name_one_kind(*names) or bool(one and other and one[1:] == other[1:] and find_endpoints([one[0], other[0]]))
@@ -154,7 +154,8 @@ class Files:
 def _several(folder: Path, role: str, paths: list[Path]) -> InputError:
     return InputError(
         f"{folder} has several files that could hold the {role}: {', '.join(path.name for path in paths)}. Move the "
-        f"others away, or write the recipe by hand and name one in `{'split.' * (role in SPLITS)}{role}`."
+        "parts of each table into a folder of their own, and other files away; or write the recipe by hand and name "
+        f"one in `{'split.' * (role in SPLITS)}{role}`."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from outcrop.stages.ingest.edges.endpoints import choose_endpoints
 from outcrop.stages.ingest.nodes.node_keys import NodeFile
 from outcrop.stages.ingest.nodes.node_table import open_node_table
 from outcrop.stages.ingest.starter.column_roles import NODE_LIKE, find_ids, refuse_mixed_rows
-from outcrop.stages.ingest.starter.file_roles import Files, visible
+from outcrop.stages.ingest.starter.file_roles import Files, named_as_ends, visible
 from outcrop.stages.ingest.starter.node_tables import IdTable, NodeKeys, find_tables
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.io.formats.cells import as_ids
@@ -54,10 +55,15 @@ def guess_keys(folder: Path) -> Guess:
     edges = EdgeTable.open(EdgeFile(path=paths["edges"]))
     weight = None if edges.preamble.origin else edges.table.find("weight")
     header = edges.table.names
-    weighted: dict[str, Any] = {} if weight is None or len(header) < 3 else {"weight": header[weight]}
-    edges = EdgeTable.open(EdgeFile(path=paths["edges"], **weighted))
-    edges = edges.between(*choose_endpoints(edges, ROOM))
-    keys: dict[str, Any] = {"edges": _with_path(names["edges"], weighted)}
+    given: dict[str, Any] = {} if weight is None or len(header) < 3 else {"weight": header[weight]}
+    try:
+        edges = _with_endpoints(paths["edges"], given)
+    except InputError:  # the values leave a doubt, as beside a serial `id`, which the names may settle
+        if len(pairs := list(filter(named_as_ends, pairwise(header)))) != 1:
+            raise
+        given = dict(zip(("src", "dst"), pairs[0], strict=True)) | given
+        edges = _with_endpoints(paths["edges"], given)
+    keys: dict[str, Any] = {"edges": _with_path(names["edges"], given)}
 
     endpoints = {text for cells in edges.table.head([edges.src, edges.dst], SAMPLE_EDGES) for text in id_texts(cells)}
     roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
@@ -70,7 +76,7 @@ def guess_keys(folder: Path) -> Guess:
     files = replace(files, unused=unused)
     files.refuse_rivals(folder)
     split = {role: names[role] for role in SPLITS if role in paths}
-    if tables and by_row and not (tables[0] in named and tables[0].role == "nodes"):
+    if tables and by_row and tables[0].path != paths.get("nodes"):
         _check_order(tables[0].sample, tables[0].ids, names[by_row[0]])
     found = NodeKeys.guess(tables, {*by_row, *["split"] * bool(split)})
     listed = [_with_path(_name(each.path, folder), own) for each, own in zip(tables, found.tables, strict=True)]
@@ -84,9 +90,14 @@ def guess_keys(folder: Path) -> Guess:
     keys |= {"split": split} if split else {}
     for role in split:
         _check_list(paths[role])
-    features, splits = files.could_hold_features() + found.not_features, files.could_hold_split() + found.split_like
+    features, splits = files.could_hold_features(), files.could_hold_split() + found.split_like
     only_labels = bool(tables) and tables[0].role in ("labels", "splits") and not by_row
     return Guess(keys, files.unused, edges, features, splits, found.time_split, only_labels)
+
+
+def _with_endpoints(path: Path, keys: dict[str, Any]) -> EdgeTable:
+    edges = EdgeTable.open(EdgeFile(path=path, **keys))
+    return edges.between(*choose_endpoints(edges, ROOM))
 
 
 def _name(path: Path, folder: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.nodes.node_keys import NodeFile
-from outcrop.stages.ingest.nodes.node_table import open_node_table
+from outcrop.stages.ingest.nodes.node_table import foreign_key, open_node_table
 from outcrop.stages.ingest.starter.column_roles import ID_NAMES, NODE_LIKE, NodeColumns, find_ids, in_runs
 from outcrop.stages.ingest.starter.feature_columns import FeatureChoice, form_of_times, is_time
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
@@ -16,6 +16,7 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.readers import open_table
 
 OUTPUT_NAMES = r"predictions?|logits|probabilities"  # an earlier model's answers would leak the labels
+ALIKE, SPARSE = 0.7, 10  # a share of rows; and a mean gap between numbers that do not meet by chance
 LEAST_TIMES = 10  # distinct ones, for a split by time
 
 
@@ -37,13 +38,41 @@ class IdTable(NamedTuple):
     def other_names(self) -> set[str]:
         return {name.lower() for name in self.sample.table.names} - {self.id_name}
 
+    @property
+    def id_set(self) -> set[str]:
+        return set(id_texts(self.sample.cells[self.ids]))
+
+    def key_to(self, other: "IdTable") -> int | None:
+        """Return the column that is named as the other table's ids are, unless those are just called `id`."""
+        table = self.sample.table
+        alike = table.find(other.id_name) if other.id_name and not re.fullmatch(ID_NAMES, other.id_name) else None
+        return foreign_key(table, other.sample.table) if alike is None else alike
+
+    def joined_to(self, first: "IdTable") -> "IdTable":
+        """A table of a database often has an `id` of its own, beside the one that names the node."""
+        return self if self is first or (key := self.key_to(first)) is None else self._replace(ids=key)
+
     def has_ids_of(self, other: "IdTable") -> bool:
-        """Any two tables may number their rows alike, so for numbers the columns must be named alike too."""
-        own, others = (set(id_texts(each.sample.cells[each.ids])) for each in (self, other))
-        if self.sample.is_whole and other.sample.is_whole and 2 * len(own & others) <= min(len(own), len(others)):
+        """Tell whether it has one row for most of the other's ids. Any two tables may count their rows from 1."""
+        own, others, whole = self.id_set, other.id_set, self.sample.is_whole and other.sample.is_whole
+        common = own & others
+        if not self.sample.could_be_ids(self.ids) or (whole and 2 * len(common) <= min(len(own), len(others))):
             return False
+        numbers = sorted(int(text) for text in common if text.isdecimal())
+        if self.key_to(other) is not None or other.key_to(self) is not None or len(numbers) < len(common):
+            return True
+        if numbers and numbers[-1] - numbers[0] > SPARSE * len(numbers):
+            return True
         usual = any(re.fullmatch(ID_NAMES, each.id_name) for each in (self, other))
-        return self.id_name == other.id_name or usual or not all(text.isdigit() for text in own & others)
+        return usual and (other.role == "labels" or min(self.rows, other.rows) > ALIKE * max(self.rows, other.rows))
+
+
+def _likeliest_nodes(found: list[IdTable], endpoints: set[str]) -> IdTable:
+    """Return a table that has most ends of edges, and no key to another such table."""
+    shares = [len(endpoints & each.id_set) if each.sample.is_whole else len(endpoints) for each in found]
+    covering = [each for each, share in zip(found, shares, strict=True) if share >= ALIKE * max(shares)]
+    own = [each for each in covering if all(each.joined_to(other).ids == each.ids for other in covering)]
+    return max(own or covering, key=lambda each: each.rows)
 
 
 def find_tables(named: list[IdTable], paths: dict[Path, str], endpoints: set[str]) -> list[IdTable]:
@@ -60,12 +89,23 @@ def find_tables(named: list[IdTable], paths: dict[Path, str], endpoints: set[str
             if ids is not None and (not sample.is_whole or endpoints.intersection(id_texts(sample.cells[ids]))):
                 found.append(IdTable(role or "features", path, sample, ids))
 
-    def rank(each: IdTable) -> tuple[bool, bool, int]:
-        return each in named and each.role == "nodes", each.role not in ("labels", "splits"), each.rows
-
-    anchor = max(named or found, key=rank, default=None)
-    found = [each for each in found if anchor and (each is anchor or each.has_ids_of(anchor))]
-    tables = sorted([*named, *found], key=rank, reverse=True)
+    if not (named or found):
+        return []
+    listing = [each for each in named if each.role != "labels"]
+    first = listing[0] if listing else _likeliest_nodes(found, endpoints) if found else named[0]
+    if first not in named and not all(first.has_ids_of(each.joined_to(first)) for each in named):
+        first = next((each for each in found if each.has_ids_of(named[0].joined_to(each))), named[0])
+    tables = [first, *(each.joined_to(first) for each in found if each is not first)]
+    # A table with few of the nodes may list the known cases, so that its having a row would give the label away.
+    tables = [
+        first,
+        *(
+            each
+            for each in tables[1:]
+            if each.has_ids_of(first) and (each.role != "features" or 2 * each.rows >= first.rows)
+        ),
+    ]
+    tables += [each.joined_to(first) for each in named if each is not first]
     for at, each in enumerate(tables):
         for other in (other for other in tables[:at] if other.other_names == each.other_names - {""} != set()):
             raise InputError(
@@ -80,7 +120,6 @@ class NodeKeys:
     tables: list[dict[str, Any]] = field(default_factory=list)  # without `path`
     encode: Any = None
     time_split: dict[str, Any] | None = None
-    not_features: list[str] = field(default_factory=list)  # columns of numbers or times that cannot be read
     split_like: list[str] = field(default_factory=list)  # columns that could hold a split in some other form
 
     @classmethod
@@ -103,7 +142,6 @@ class NodeKeys:
             )
             forms |= features.forms
             encodes |= features.needs_encoding or bool(at and features.columns)  # a joined table may lack rows
-            found.not_features += map(sample.table.describe, features.unreadable)
             found.split_like += map(sample.table.describe, columns.split_like)
             if len(times := [column for column in times if column != each.ids]) == 1:
                 found.time_split = _time_split(sample, times[0])

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from outcrop.stages.ingest.edges.column_names import is_key
 from outcrop.stages.ingest.nodes.splits import NOT_MARKED
 from outcrop.stages.io.formats.cells import MISSING_NUMBER, YES, is_number, is_text, item_type
 from outcrop.stages.io.formats.number_lists import holds_number_lists
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.text.lines import NUMBER
 
+NEARLY_ALL = 0.95
 SAMPLE_CELLS = 1 << 19
 
 
@@ -61,7 +63,9 @@ class Sample:
 
     def could_be_ids(self, column: int) -> bool:
         texts = id_texts(self.cells[column])
-        return len(set(texts)) == len(self.cells[column]) and not self.has_fractions(column)
+        # Where a key is repeated a few times, it is still the id, and `ingest` names the row.
+        share = NEARLY_ALL if is_key(self.table.names[column]) else 1
+        return len(set(texts)) >= share * len(self.cells[column]) and not self.has_fractions(column)
 
     def spelt(self, column: int) -> str | int:
         names = self.table.names

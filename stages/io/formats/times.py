@@ -36,6 +36,17 @@ def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     return numbers / np.array([1, 1e3, 1e6, 1e9])[np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers), "right")]
 
 
+def with_dates(seconds: np.ndarray) -> np.ndarray:
+    """Take a number such as 20240301 for that date, and not for a second in August 1970."""
+    if not (spelt := (seconds > 19_000_000) & (seconds < 21_000_000)).any():
+        return seconds
+    (year, rest), seconds = np.divmod(seconds[spelt].astype(np.int64), 10_000), seconds.copy()
+    (month, day), start = np.divmod(rest, 100), np.datetime64("0000-01")
+    dates = (start + 12 * year + month - 1).astype("datetime64[s]").astype(np.int64) + 86_400 * (day - 1)
+    seconds[spelt] = np.where((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31), dates, seconds[spelt])
+    return seconds
+
+
 def _iso_seconds(texts: pa.Array) -> np.ndarray | None:
     try:
         head = texts[:64].cast(pa.timestamp("us"))  # first, since Arrow takes long over many cells that it refuses
