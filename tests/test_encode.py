@@ -98,6 +98,12 @@ DAYS = [datetime(2024, 3, day, tzinfo=UTC) for day in (1, 2, 3)]
         ("v", ["1.5", " 2.5", "3.5"], None, {"v": Z}),
         ("v", [1.0, np.inf, 3.0], None, {"v": [-1, 0, 1], "v (missing)": [0, 1, 0]}),
         ("v", ["1.5", "Unknown", "3.5"], None, {"v": [-1, 0, 1], "v (missing)": [0, 1, 0]}),
+        ("v", [1, -9999, 3], None, {"v": [-1, 0, 1], "v (missing)": [0, 1, 0]}),
+        ("v", [9997, 9998, 9999], None, {"v": Z}),
+        ("v", ["2024-03-01", "9999-12-31", "2024-03-03"], None, {"v": [-1, 0, 1], "v (missing)": [0, 1, 0]}),
+        ("signup_date", [20240228, 20240229, 20240301], None, {"signup_date": Z}),
+        ("mcc", [5411, 742, 5411], None, {"mcc=5411": [1, 0, 1], "mcc=742": [0, 1, 0]}),
+        ("v", ["[ 1 22]", "[22]", "[]"], None, {"v=1": [1, 0, 0], "v=22": [1, 1, 0]}),
         ("v", [7, 7, 7], None, {"v": [0, 0, 0]}),
         ("v", [timedelta(days) for days in (1, 2, 3)], None, {"v": Z}),
         ("v", [time(hour) for hour in (1, 2, 3)], None, {"v": Z}),
@@ -124,6 +130,12 @@ def test_what_a_column_becomes(tmp_path, name, values, wanted, expected):
     found = one_column(tmp_path, values, name, columns={name: wanted} if wanted else {})
     assert list(found) == list(expected)
     assert_has(found, expected)
+
+
+def test_a_name_outranks_a_pattern_in_either_order(tmp_path):
+    for folder, columns in (("a", {"*": "raw", "v": "number"}), ("b", {"v": "number", "*": "raw"})):
+        (tmp_path / folder).mkdir()
+        assert_has(one_column(tmp_path / folder, [1, 2, 3], columns=columns), {"v": Z})
 
 
 def test_the_logarithm_of_an_amount_does_not_depend_on_its_unit(tmp_path):
@@ -175,6 +187,23 @@ def test_edge_columns_are_fitted_on_the_training_edges_that_are_kept(tmp_path):
         tmp_path, {"graph": today, "later": {"use": "ingest", "edges": "later.csv", "encode": {"like": "graph"}}}
     )
     assert open_store(tmp_path / "test.store")["later"].to_pyg().edge_attr.tolist() == [[0, 1, 0]]
+
+
+def test_like_finds_a_column_in_the_table_that_is_meant(tmp_path, capsys):
+    first = {"id": [0, 1], "score": [9, 9], "loaded": [1, 1]}
+    write_files(tmp_path, EDGES | {"a.parquet": first, "b.parquet": first | {"score": [1, 3], "tags": [["x"], ["y"]]}})
+    write_files(tmp_path, {"c.csv": 'id,loaded,tags,score\n0,2,x|y,3\n1,2,"z,x",1\n'})
+    keys = {"use": "ingest", "edges": "edges.csv"}
+    today = keys | {"nodes": ["a.parquet", {"path": "b.parquet", "features": ["score", "tags"]}], "encode": "auto"}
+
+    def later(nodes):
+        run_stages(tmp_path, {"graph": today, "later": keys | {"nodes": nodes, "encode": {"like": "graph"}}})
+        return open_store(tmp_path / "test.store")["later"].to_pyg().x.tolist()
+
+    assert later([{"path": "a.parquet", "features": "loaded"}, "c.csv"]) == [[1, 1, 1], [-1, 1, 0]]
+    assert "'tags' has 1 new value(s)" in capsys.readouterr().err
+    with pytest.raises(InputError, match="each have the encoding's column 'score'"):
+        later(["a.parquet", "c.csv"])
 
 
 def scoring(nodes, encode):

@@ -83,6 +83,14 @@ def test_a_copy_of_the_label_is_no_feature(tmp_path):
         ingest(tmp_path, files, nodes=[{"path": "a.csv", "features": "*"}, labels], labels=None)
 
 
+def test_a_table_with_a_serial_id_and_a_key_must_say_which_names_the_node(tmp_path):
+    files = EDGES | {"users.csv": "id\n0\n1\n", "marks.csv": "id,user_id,label\n0,1,a\n1,0,b\n"}
+    with pytest.raises(InputError, match="'id' and 'user_id' could each name the node"):
+        ingest(tmp_path, files, nodes=["users.csv", "marks.csv"])
+    graph, _ = ingest(tmp_path, files, nodes=["users.csv", {"path": "marks.csv", "id": "user_id"}])
+    assert graph.to_pyg().y.tolist() == [1, 0]
+
+
 def test_new_labels_in_their_own_table_reuse_the_edges(tmp_path):
     files = FIRST | {"b.csv": "key,y\n0,1\n1,1\n2,1\n", "c.csv": "key,label\n0,0\n1,1\n"}
     reports = [

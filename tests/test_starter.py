@@ -147,6 +147,26 @@ def written(folder, files):
             {"nodes.csv": rows("id,label,born\n", "{n},{k},2{k}/1{b}/1990")},
             {"encode": {"columns": {"born": "%d/%m/%Y"}}},
         ),
+        (
+            {
+                "users.csv": rows("id,city,churned\n", "{n},c{k},{b}"),
+                "orders.csv": rows("id,user_id,total\n", "{n},{k},{f}", range(30)),
+                "branches.csv": rows("id,size\n", "{n},{f}", range(7)),
+                "cases.csv": rows("user_id,kind\n", "{n},x{b}", range(3)),
+                "labels.csv": "id,user_id,verdict,reviewed\n"
+                + "".join(f"{n},{11 - n},v{n % 3},{n % 2}\n" for n in range(12)),
+            },
+            {
+                "nodes": [
+                    {"path": "users.csv", "id": "id", "features": ["city"]},
+                    {"path": "labels.csv", "id": "user_id", "label": "verdict"},
+                ]
+            },
+        ),
+        (
+            {"users.csv": rows("id,score,is_fraud\n", "{n},{f},{b}")},
+            {"nodes": {"path": "users.csv", "label": "is_fraud", "features": ["score"]}},
+        ),
         ({"labels.csv": rows("id,label\n", "{n},{k}", range(9))}, {"nodes": "labels.csv", "unknown_ids": "add"}),
         (
             {
@@ -197,6 +217,7 @@ def test_what_it_writes(tmp_path, files, expected):
         ({"features.csv": rows("a,train_mask\n", "{f},{b}"), **LABELS}, "'train_mask' does not look like that"),
         ({"train.csv": rows("id,label\n", "{n},{k}")}, "holds 'label' beside the ids"),
         ({"role.json": "{}", "x.npy": np.eye(12), **LABELS}, "role.json could hold it"),
+        ({"labels.csv": rows("id,value,is_estimate\n", "{n},{f},{b}")}, "could be the label.*`nodes.label`"),
         ({"users.feather": b"", **LABELS}, "users.feather could hold them"),
         ({"users.csv": rows("user,age\n", "{k},{f}"), **LABELS}, "users.csv could hold them"),
         ({"nodes.csv": rows("id,a\n", "{n},{f}"), "nodes_2.csv": rows("id,a\n", "{n},{f}")}, "have the same columns"),
@@ -213,6 +234,26 @@ def test_where_it_cannot_tell_it_stops(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         written(tmp_path, files)
     assert not (tmp_path / "recipe.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"users.csv": rows("id,label,born\n", "{n},{k},01/1{b}/1990")}, "line 2, 'born'.*its form"),
+        ({"users.csv": rows("user_id,label,a\n", "{n},{k},{f}", [*range(30), 5])}, "line 32: id 5 is already"),
+    ],
+)
+def test_what_cannot_be_read_is_named_by_the_run_and_not_left_out(tmp_path, files, message):
+    written(tmp_path, files)
+    with pytest.raises(InputError, match=message):
+        run(tmp_path / "recipe.yaml", ["graph"])
+
+
+def test_names_settle_the_endpoints_beside_a_serial_id(tmp_path):
+    ends = np.random.default_rng(0).integers(1, 300, (900, 2))
+    edges = "id,sender_id,receiver_id\n" + "".join(f"{at},{one},{other}\n" for at, (one, other) in enumerate(ends, 1))
+    written(tmp_path, {"edges.csv": edges})
+    assert run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]["nodes"] == len(np.unique(ends))
 
 
 def test_every_file_and_column_is_used_or_named(tmp_path):

@@ -21,6 +21,7 @@ TRAINING = """\
 {metric}\
     epochs: 100
     lr: 0.01
+{decay}\
     # patience: 20  # stop after this many evaluations with no better validation score
   scores: {{use: predict, input: tiles, trained: model, {probabilities}to: {output}}}
 """
@@ -29,6 +30,7 @@ REMARKS = {
     "encode": "scales numbers, fills gaps, and expands categories and times; the log says what each column became",
     "unknown_ids": "some edges name an id that `nodes` lacks: drop those edges, add those nodes, or error",
 }
+DECAY = "    weight_decay: 0.005  # so that the model does not learn from the many features that say nothing\n"
 RARE_METRIC = "    metric: f1_macro  # roc_auc needs both classes in each split, and one has very few nodes\n"
 
 
@@ -117,6 +119,7 @@ def starter_recipe(folder: Path) -> str:
         dropout=0.5 if task == "multiclass" else 0,
         output=next(name for name in outputs if not (folder / name).exists()),
         probabilities="probabilities: true, " * (task == "binary"),
+        decay=DECAY * ("encode" in keys),
         metric=RARE_METRIC if found and found.has_rare_class and "split" in added else "",
     )
     if not task:

@@ -16,7 +16,7 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.readers import open_table
 
 OUTPUT_NAMES = r"predictions?|logits|probabilities"  # an earlier model's answers would leak the labels
-ALIKE, SPARSE = 0.7, 10  # a share of rows; and a mean gap between numbers that do not meet by chance
+ALIKE = 0.7  # a share of rows
 LEAST_TIMES = 10  # distinct ones, for a split by time
 
 
@@ -58,13 +58,18 @@ class IdTable(NamedTuple):
         common = own & others
         if not self.sample.could_be_ids(self.ids) or (whole and 2 * len(common) <= min(len(own), len(others))):
             return False
-        numbers = sorted(int(text) for text in common if text.isdecimal())
-        if self.key_to(other) is not None or other.key_to(self) is not None or len(numbers) < len(common):
+        if self.key_to(other) is not None or other.key_to(self) is not None or not all(map(str.isdecimal, common)):
             return True
-        if numbers and numbers[-1] - numbers[0] > SPARSE * len(numbers):
+        if whole and _have_gaps(own) and _have_gaps(others):
             return True
         usual = any(re.fullmatch(ID_NAMES, each.id_name) for each in (self, other))
         return usual and (other.role == "labels" or min(self.rows, other.rows) > ALIKE * max(self.rows, other.rows))
+
+
+def _have_gaps(ids: set[str]) -> bool:
+    """Tell whether some numbers fill so little of their range that most of them would not meet others by chance."""
+    numbers = [int(text) for text in ids if text.isdecimal()]
+    return len(numbers) > 16 and max(numbers) - min(numbers) > 3 * len(numbers)
 
 
 def _likeliest_nodes(found: list[IdTable], endpoints: set[str]) -> IdTable:
