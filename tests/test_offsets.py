@@ -85,7 +85,7 @@ def test_edge_files(tmp_path, layout):
             write_at(path, start + 8 * at, values)
     table = EdgeTable.open(EdgeFile.model_validate({"path": path, **keys}, context={"folder": tmp_path}))
     assert table.table.parts(3)[-1][1] == count
-    [(dst, src, _)] = edge_entries(table, NodeSet(41, "these"), (FAR, count), MIB)
+    [(dst, src, _)] = edge_entries(table, NodeSet(41, "these"), False, (FAR, count), MIB)
     assert_array_equal(np.stack([src, dst], 1), TAIL)
     with pytest.raises(InputError, match=f"row {count - 1} .*unknown node 40"):
         list(edge_entries(table, NodeSet(40, "these"), (FAR, count), MIB))

@@ -49,7 +49,7 @@ def test_the_graphs_of_preprocessing_have_their_edges(tmp_path, handed, monkeypa
     keys = awkward_graph(tmp_path, nodes=2000, edges=20_000, features=4).ingest
     run_stages(tmp_path, preprocessing(keys, parts=3, bands=4), {"threads": 2})
     shapes = list(map(by_prefix, handed))
-    assert {"writing_features": set(), "sorting_edges": set()} in shapes
+    assert {"writing_features": set(), "writing_ids": set(), "sorting_edges": set()} in shapes
     assert {"counting_rows": set(), "writing_edges": set()} in shapes
     assert {"writing_the_index": set(), "listing_tiles": set(), "sorting_tiles": set()} in shapes
     assert {

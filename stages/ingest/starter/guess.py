@@ -19,7 +19,8 @@ from outcrop.stages.ingest.nodes.node_keys import NodeFile
 from outcrop.stages.ingest.nodes.node_table import open_node_table
 from outcrop.stages.ingest.starter.column_roles import NODE_LIKE, find_ids, refuse_mixed_rows
 from outcrop.stages.ingest.starter.file_roles import Files, named_as_ends, visible
-from outcrop.stages.ingest.starter.node_tables import IdTable, NodeKeys, find_tables
+from outcrop.stages.ingest.starter.id_tables import IdTable, find_tables
+from outcrop.stages.ingest.starter.node_tables import NodeKeys
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.io.formats.cells import as_ids
 from outcrop.stages.io.formats.file_keys import File
