@@ -76,7 +76,7 @@ def test_a_name_brings_what_it_needs_also_from_other_stores(tmp_path, store):
 
 @pytest.mark.parametrize("upwards", [True, False], ids=["upload", "download"])
 def test_a_killed_copy_shows_no_name_and_goes_on(tmp_path, store, s3, upwards):
-    url, method, seen = f"{s3.url}/s", "PUT" if upwards else "GET", []
+    url, method, seen, served = f"{s3.url}/s", "PUT" if upwards else "GET", [], set()
     hop = (store, url) if upwards else (url, tmp_path / "target")
     if not upwards:
         s3.put_folder("s", store)
@@ -84,16 +84,17 @@ def test_a_killed_copy_shows_no_name_and_goes_on(tmp_path, store, s3, upwards):
 
     def kill(asked, key):
         seen.extend([key] * (asked == method and "/bcsr-" in key and key.count("/") > 3))
-        if len(seen) == 9:
+        if len(seen) == 9 and not served:  # a request that comes after this may have been cut off
+            served.update(key for key in s3.taken(method) if key.count("/") > 3)
             process.kill()
 
     s3.before = kill
     assert process.wait() == -9
     s3.before = lambda method, key: None
     assert not open_store(hop[1]) and len(json.loads(outcrop("info", hop[1], "--json").stdout)["results"]) == 2
-    finished = {key for key in s3.taken(method) if key.count("/") > 3} - set(seen[-5:])  # 4 are under way at a time
     copied(*hop)
-    assert len(finished) > 20 and not finished & set(s3.taken(method))
+    unwritten = 0 if upwards else 4  # so many downloads are under way at a time
+    assert len(served) > 20 and len(served & set(s3.taken(method))) <= unwritten
     if upwards:
         copied(url, tmp_path / "target")
     assert results(tmp_path / "target") == results(store) and not list(tmp_path.glob("target/unfinished/*"))

@@ -88,7 +88,7 @@ def test_edge_files(tmp_path, layout):
     [(dst, src, _)] = edge_entries(table, NodeSet(41, "these"), False, (FAR, count), MIB)
     assert_array_equal(np.stack([src, dst], 1), TAIL)
     with pytest.raises(InputError, match=f"row {count - 1} .*unknown node 40"):
-        list(edge_entries(table, NodeSet(40, "these"), (FAR, count), MIB))
+        list(edge_entries(table, NodeSet(40, "these"), False, (FAR, count), MIB))
 
 
 def test_feature_files(tmp_path):
