@@ -1,5 +1,6 @@
 """A result being built. It appears in the store whole, by one rename, or not at all."""
 
+import copy
 import json
 import os
 import shutil
@@ -49,6 +50,17 @@ class Draft(ExitStack):
         self.path = folder / "result"
         self.path.mkdir(exist_ok=True)
         self.earlier = self._list_earlier()
+        self._suffix = ""
+
+    def member(self, name: str) -> "Draft":
+        """Return this draft for making the arrays and pieces that `Result.member` gives under this name."""
+        view = copy.copy(self)
+        view._suffix = f"/{name}"
+        return view
+
+    def _new_array(self, name: str) -> Path:
+        self._named.append(name := name + self._suffix)
+        return self.path / name
 
     def _list_earlier(self) -> list[Result]:
         """List the results of this type, the latest first, but for the one that is being replaced."""
@@ -78,22 +90,20 @@ class Draft(ExitStack):
     def raw(
         self, name: str, shape: tuple[int, ...], dtype: DTypeLike, decoded: Decoded | None = None, most_rows: int = 0
     ) -> RawArray:
-        self._named.append(name)
-        return RawArray.create(self.path / name, shape, dtype, decoded, False, most_rows)  # it may have chunks already
+        return RawArray.create(self._new_array(name), shape, dtype, decoded, False, most_rows)  # it may have chunks
 
     def made(self, name: str) -> RawArray:
         """Open an array of a finished piece. What was taken from an earlier result is checked as it is read."""
-        holder = self._holders.get(name)
+        holder = self._holders.get(name := name + self._suffix)
         return holder.raw(name) if holder else RawArray.open(self.path / name, None)
 
     def cold(self, name: str) -> ColdArray:
-        self._named.append(name)
-        return ColdArray(self.path / name)
+        return ColdArray(self._new_array(name))
 
     def refer(self, result: Result, *arrays: str) -> None:
         """Take over the named arrays of an input, or all of them and its pieces, without copying."""
         held = result.references | dict.fromkeys(result.arrays, result.key)
-        self._references |= {name: held[name] for name in arrays or held}
+        self._references |= {name: held[name] for name in [each + result.suffix for each in arrays] or held}
         if not arrays:
             self._pieces |= result.pieces
 
@@ -112,6 +122,7 @@ class Draft(ExitStack):
         For what is read from an input, `depends_on` has that input's `contents`, which change if it is replaced.
         Tasks that `build` only declares run at the stage's next `tasks.wait`, and at the latest before the commit.
         """
+        name += self._suffix
         revised = [revision] if (revision := self.provenance.stage.revision) else []
         key = digest([self.identity["use"], self.identity["version"], name, depends_on, *revised])
         with self._journal.scope(name) as begun:
@@ -140,7 +151,8 @@ class Draft(ExitStack):
 
         They are not read: their checksums come along, and are checked at their first use.
         """
-        files = {name: entry for name, entry in earlier.guard.files.items() if name.split("/")[0] in arrays}
+        folders = tuple(f"{array}/" for array in arrays)
+        files = {name: entry for name, entry in earlier.guard.files.items() if name.startswith(folders)}
         try:
             for name, (size, _) in files.items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -159,6 +171,8 @@ class Draft(ExitStack):
         for path, entry in self._journal.written().items():
             if path.is_relative_to(self.path) and path.exists():
                 self._files[path.relative_to(self.path).as_posix()] = entry
+        for folder in {each.parents[1] for each in self.path.glob("*/*/zarr.json")}:  # of members' arrays
+            write_json(folder / "zarr.json", {"zarr_format": 3, "node_type": "group"})
         with Threads(4, "io") as pool:
             list(pool.map(self._seal, self.path.rglob("*")))
         for each in self.provenance.inputs.values():

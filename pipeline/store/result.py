@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -112,27 +114,40 @@ class Result:
         self.pieces: dict[str, dict[str, Any]] = manifest["pieces"]  # name -> its key, arrays and facts
         self.references: dict[str, str] = manifest["references"]  # array -> key of the result that holds it
         self.guard = Guard(path, manifest["files"], self.origin["stage"])
+        self.suffix = ""  # see `member`
+
+    def member(self, name: str, facts: dict[str, Any]) -> Result:
+        """Return the arrays and pieces that are called `ANY/name` as a result of their own, which calls them `ANY`."""
+        view = copy.copy(self)
+        view.suffix, view.facts = (suffix := f"/{name}"), facts
+        view.pieces = {key.removesuffix(suffix): piece for key, piece in self.pieces.items() if key.endswith(suffix)}
+        return view
 
     @property
     def size(self) -> int:
         return sum(size for size, _ in self.guard.files.values())
 
-    @property
+    @cached_property
     def arrays(self) -> list[str]:
         """Name the arrays that this result holds itself."""
-        return [name.removesuffix("/zarr.json") for name in self.guard.files if name.endswith("/zarr.json")]
+        named = [name.removesuffix("/zarr.json") for name in self.guard.files if name.endswith("/zarr.json")]
+        groups = {name.rpartition("/")[0] for name in named}
+        return [name for name in named if name not in groups]
 
     @property
     def store(self) -> Path:
         return self.path.parents[1]
 
     def has(self, array: str) -> bool:
-        return array in self.references or f"{array}/zarr.json" in self.guard.files
+        return self._has(array + self.suffix)
+
+    def _has(self, array: str) -> bool:
+        return array in self.references or array in self.arrays
 
     def contents(self, piece: str) -> str:
         """Hash a piece, by what it was made from and by its files, to key what is made from it in turn."""
         files: dict[str, list[Any]] = {}
-        for array in filter(self.has, self.pieces[piece]["arrays"]):
+        for array in filter(self._has, self.pieces[piece]["arrays"]):
             held = self._holder(array).guard.files
             files |= {name: entry for name, entry in held.items() if name.startswith(f"{array}/")}
         return digest([self.pieces[piece]["key"], files])
@@ -205,5 +220,5 @@ class Result:
         return holder
 
     def _locate(self, array: str) -> tuple[Path, Guard]:
-        holder = self._holder(array)
+        holder = self._holder(array := array + self.suffix)
         return holder.file(f"{array}/zarr.json").parent, holder.guard

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.stage import Facts
 
-if TYPE_CHECKING:
-    pass
-
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
 # So that other graphs' stored facts lack them.
-OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations", "guessed_width")
+OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations", "guessed_width", "name", "node_types", "edge_types")
 ENTRIES = 16  # of a codebook; see `codes`
 
 
@@ -30,7 +29,23 @@ def codebook_bytes(columns: int) -> int:
 
 
 @dataclass(frozen=True)
+class EdgeType:
+    source: int  # the numbers of its node types
+    name: str
+    target: int
+    edges: int
+    weighted: bool = False
+    features: int = 0  # the leading columns of the graph's `edge_features` that are its own
+    reverse: int = -1  # the edge type that has exactly its edges turned round, which may be itself; or -1
+
+
+@dataclass(frozen=True)
 class GraphFacts:
+    """In a graph with node types, `nodes` and `edges` are totals, and each type has its own features and labels.
+
+    Its nodes are numbered type after type, and its edges are one matrix whose `relations` are the `edge_types`.
+    """
+
     nodes: int
     edges: int
     weighted: bool = False
@@ -54,9 +69,43 @@ class GraphFacts:
     edge_features: int = 0  # columns
     relations: int = 0  # the edges' types are below this, inverses included; 0 if they have none
 
+    name: str = ""  # of a node type
+    node_types: Sequence[GraphFacts] = ()  # each as a graph with no edges
+    edge_types: Sequence[EdgeType] = ()
+
+    def __post_init__(self) -> None:
+        for name, kind in (("node_types", GraphFacts), ("edge_types", EdgeType)):
+            given = (kind(**each) if isinstance(each, dict) else each for each in getattr(self, name))
+            object.__setattr__(self, name, tuple(given))
+
     def with_(self, **changes: Any) -> Facts:
-        facts = asdict(replace(self, **changes))
+        new = replace(self, **changes)
+        facts = {each.name: getattr(new, each.name) for each in fields(new)}
+        facts["node_types"] = [each.with_() for each in new.node_types]
+        facts["edge_types"] = list(map(asdict, new.edge_types))
         return {key: value for key, value in facts.items() if value or key not in OMITTED_IF_ZERO}
+
+    @property
+    def types(self) -> Sequence[GraphFacts]:
+        """Return the node types. A graph that names none is its own one type."""
+        return self.node_types or (self,)
+
+    @cached_property
+    def links(self) -> Sequence[EdgeType]:
+        """Return the edge types, likewise."""
+        if self.node_types:
+            return self.edge_types
+        return (EdgeType(0, "", 0, self.edges, self.weighted, self.edge_features, 0 if self.symmetric else -1),)
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Return the ingest row at which each node type begins, and then the number of nodes."""
+        return list(accumulate((each.nodes for each in self.types), initial=0))
+
+    def triple(self, link: int) -> tuple[str, str, str]:
+        """Name an edge type as PyG does."""
+        each = self.links[link]
+        return self.types[each.source].name, each.name, self.types[each.target].name
 
     def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
         return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
