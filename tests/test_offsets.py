@@ -34,10 +34,11 @@ from outcrop.stages.graph.sort import runs
 from outcrop.stages.graph.sort.external_sort import Rules, Segment, SortedEntries, sort_entries
 from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.tiles import Index, Strip
-from outcrop.stages.ingest.edge_rows import edge_entries
-from outcrop.stages.ingest.edge_values import RowCursor, finite_features
+from outcrop.stages.ingest.edge_rows import EdgeReader
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.shares import Ends, Indexes
+from outcrop.stages.ingest.inputs.edge_values import RowCursor, finite_features
 from outcrop.stages.io.formats.npy import NpyFile
 from outcrop.stages.io.formats.npz import SparseFile, open_npz
 from outcrop.stages.io.formats.parquet import ParquetTable
@@ -85,10 +86,15 @@ def test_edge_files(tmp_path, layout):
             write_at(path, start + 8 * at, values)
     table = EdgeTable.open(EdgeFile.model_validate({"path": path, **keys}, context={"folder": tmp_path}))
     assert table.table.parts(3)[-1][1] == count
-    [(dst, src, _)] = edge_entries(table, NodeSet(41, "these"), False, (FAR, count), MIB)
+
+    def entries(nodes):
+        ends = Ends(*[NodeSet(nodes, "these")] * 2)
+        return list(EdgeReader(table, ends, [(FAR, count)]).entries(0, Indexes().of(ends), Rules(nodes, False), MIB))
+
+    [(dst, src, _)] = entries(41)
     assert_array_equal(np.stack([src, dst], 1), TAIL)
     with pytest.raises(InputError, match=f"row {count - 1} .*unknown node 40"):
-        list(edge_entries(table, NodeSet(40, "these"), False, (FAR, count), MIB))
+        entries(40)
 
 
 def test_feature_files(tmp_path):
@@ -174,7 +180,7 @@ def test_sorting_the_most_nodes_and_counting_rows(tmp_path, make_tasks):
     assert joined(joined_batches(found.columns, 9)).tolist() == [last, last, 5, 7]
     assert found.offsets(last - 1, last + 1, MIB).tolist() == [0, 0, 2]
     rows, counts = (spill(tmp_path, np.array(each), MIB) for each in ([0, 0, 2], [2**31, 2**31, 3]))
-    offsets = SortedEntries([Segment(0, 0, rows, counts, rows, rows)]).offsets(0, 3, MIB)
+    offsets = SortedEntries([Segment(0, 0, [], rows, counts, rows, rows)]).offsets(0, 3, MIB)
     assert offsets.tolist() == [0, 2**32, 2**32, 2**32 + 3]
 
 

@@ -349,7 +349,7 @@ def test_from_pyg_names_the_attribute_at_fault(keys, message):
 
 
 def test_from_pyg_refuses_other_things():
-    with pytest.raises(InputError, match="HeteroData"):
+    with pytest.raises(InputError, match="no edge types"):
         outcrop.from_pyg(HeteroData(), "g.store")
     with pytest.raises(InputError, match=r"unknown key 'memroy'\. Did you mean 'memory'"):
         outcrop.from_pyg(Data(num_nodes=1), "g.store", memroy="1GiB")

@@ -168,8 +168,9 @@ def find_sources(parameters: Parameters) -> Iterator[tuple[tuple[str, ...], Sour
     for key, value in (*parameters, *parameters.implied_sources()):
         if isinstance(value, Parameters):
             yield from (((key, *place), source) for place, source in find_sources(value))
-        elif isinstance(value, list | tuple):
-            inner = (each for each in enumerate(value) if isinstance(each[1], Parameters))
+        elif isinstance(value, list | tuple | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            inner = (each for each in items if isinstance(each[1], Parameters))
             yield from (((key, str(at), *place), source) for at, item in inner for place, source in find_sources(item))
 
 
@@ -178,6 +179,9 @@ def with_sources(value: T, replace: Callable[[Source], Source]) -> T:
     if isinstance(value, list | tuple):
         items = [with_sources(item, replace) for item in value]
         return value if all(map(operator.is_, items, value)) else type(value)(items)
+    if isinstance(value, dict):
+        old = list(value.values())
+        return value if (new := with_sources(old, replace)) is old else type(value)(zip(value, new, strict=True))
     if not isinstance(value, Parameters):
         return value
     changed = {key: new for key, old in value if (new := with_sources(old, replace)) is not old}

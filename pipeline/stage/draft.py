@@ -58,9 +58,12 @@ class Draft(ExitStack):
         view._suffix = f"/{name}"
         return view
 
+    def path_of(self, array: str) -> Path:
+        return self.path / (array + self._suffix)
+
     def _new_array(self, name: str) -> Path:
-        self._named.append(name := name + self._suffix)
-        return self.path / name
+        self._named.append(name + self._suffix)
+        return self.path_of(name)
 
     def _list_earlier(self) -> list[Result]:
         """List the results of this type, the latest first, but for the one that is being replaced."""

@@ -14,24 +14,35 @@ from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import dense_features
+from outcrop.stages.graph.node_types import node_types
 
 
 class Graph:
     """Rows come in ingest order. All but `features` load into memory, outside any budget.
 
     Where nodes were merged, a row is a group, and the groups come in the order of their first nodes.
+    With node types, `ids`, `features` and `feature_names` are mappings by type.
     """
 
     def __init__(self, result: Result) -> None:
         self.result = result
         self._facts = GraphFacts(**result.facts)
+        self._types = {each.facts["name"]: Graph(each) for each in node_types(result) if each is not result}
 
     def __repr__(self) -> str:
+        if self._types:
+            return f"Graph(nodes={self._facts.nodes}, edges={self._facts.edges}, node_types={list(self._types)})"
         return f"Graph(nodes={self._facts.nodes}, edges={self._facts.edges}, features={self._facts.features})"
 
+    def _by_type(self, name: str) -> dict[str, Any]:
+        """Return an attribute of each node type that has it."""
+        return {key: value for key, each in self._types.items() if (value := getattr(each, name)) is not None}
+
     @property
-    def ids(self) -> np.ndarray:
+    def ids(self) -> Any:
         """The user's id of each row; for a group, that of its first node."""
+        if self._types:
+            return self._by_type("ids")
         ids = self.result.cold("ids").load()
         return ids[np.unique(self.groups, return_index=True)[1]] if self._facts.members else ids
 
@@ -43,9 +54,16 @@ class Graph:
         return np.arange(self._facts.nodes)
 
     @property
-    def feature_names(self) -> list[str] | None:
+    def feature_names(self) -> Any:
         """The name of each column of `features`, if they came from named columns of a table."""
+        if self._types:
+            return self._by_type("feature_names")
         return self.result.cold("feature_names").load().tolist() if self.result.has("feature_names") else None
+
+    @property
+    def relation_names(self) -> list[Any] | None:
+        """What `edges.relation` called each relation. The inverses that `undirected` adds are not listed."""
+        return self.result.cold("relation_names").load().tolist() if self.result.has("relation_names") else None
 
     def _read_features(self, low: int, high: int) -> np.ndarray:
         rows = dense_features(self.result).read(low, high)
@@ -57,6 +75,8 @@ class Graph:
         import dask
         import dask.array
 
+        if self._types:
+            return self._by_type("features")
         if not self._facts.features:
             return None
         stored = dense_features(self.result)
@@ -71,7 +91,7 @@ class Graph:
         return edges.read(edges.span(0, edges.nodes))
 
     def to_scipy(self) -> Any:
-        """Return the adjacency as a CSR array indexed [src, dst]."""
+        """Return the adjacency as a CSR array indexed [src, dst]. Node types follow each other in its rows."""
         from scipy import sparse
 
         _, offsets, sources, weights = self._edges()
@@ -83,6 +103,7 @@ class Graph:
 
         They are `edge_weight`, `edge_attr` (float32), `edge_type` (int64), `x`, `y` and the masks.
         Where nodes were merged, `y` and the masks are the original nodes', and `group` has the row of each.
+        With node types, it is a `HeteroData` that has them for each type.
         """
         import torch
         from torch_geometric.data import Data
@@ -97,8 +118,29 @@ class Graph:
             arrays["edge_type"] = self.result.raw("edge_types").read().astype(np.int64)
         if self._facts.members:
             arrays["group"] = self.groups
+        if self._types:
+            return self._hetero_data(arrays)
         arrays |= NodeValues(self.result, math.inf).of(slice(None))
         return Data(num_nodes=self._facts.nodes, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+    def _hetero_data(self, edges: dict[str, np.ndarray]) -> Any:
+        import torch
+        from torch_geometric.data import HeteroData
+
+        data, facts = HeteroData(), self._facts
+        for (name, one), own in zip(self._types.items(), facts.types, strict=True):
+            values = NodeValues(one.result, math.inf).of(slice(None))
+            data[name].update({"num_nodes": own.nodes, **{key: torch.from_numpy(each) for key, each in values.items()}})
+        order = np.argsort(edges["edge_type"], kind="stable")
+        for number, rows in enumerate(np.split(order, np.cumsum([each.edges for each in facts.links[:-1]], dtype=int))):
+            link, store = facts.links[number], data[facts.triple(number)]
+            firsts = np.array([[facts.firsts[link.source]], [facts.firsts[link.target]]])
+            store.edge_index = torch.from_numpy(edges["edge_index"].take(rows, axis=1) - firsts)
+            if link.weighted:
+                store.edge_weight = torch.from_numpy(edges["edge_weight"][rows])
+            if link.features:
+                store.edge_attr = torch.from_numpy(edges["edge_attr"][rows, : link.features])
+        return data
 
     def neighbor_loader(
         self,

@@ -55,7 +55,7 @@ def payload_arrays(context: Context, rules: Rules, edges: int, prefix: str = "")
     arrays = {}
     if rules.payload and rules.payload.features:
         arrays["features"] = context.draft.raw(f"{prefix}edge_features", (edges, rules.payload.features), np.float32)
-    if rules.payload and rules.payload.relations:
+    if rules.kinds or (rules.payload and rules.payload.relations):
         arrays["types"] = context.draft.raw(f"{prefix}edge_types", (edges,), np.int32)
     return arrays
 
@@ -85,7 +85,9 @@ def write_edges(
     add_copies(tasks, f"writing {label}", pairs)
     (isolated,) = tasks.wait(counted)
     entries.delete()
+    sizes = np.sum([segment.sizes for segment in entries.segments], axis=0)
     return {
+        **({"sizes": sizes.tolist()} if rules.kinds else {}),
         "edges": len(entries),
         "isolated": isolated,
         "self_loops": sum(segment.loops for segment in entries.segments),

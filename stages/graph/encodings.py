@@ -2,7 +2,9 @@
 
 from outcrop.pipeline.stage import Facts, Result
 
-ENCODING = "encoding"  # a piece with no arrays, whose facts list the treatments under `nodes` and `edges`
+# A piece with no arrays, whose facts list the treatments under `nodes` and `edges`. In a typed graph those are empty,
+# and `types` has such facts for each node type and each `source__name__target` that was encoded.
+ENCODING = "encoding"
 
 
 def stored_encoding(result: Result) -> Facts | None:

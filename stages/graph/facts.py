@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -107,13 +108,21 @@ class GraphFacts:
         each = self.links[link]
         return self.types[each.source].name, each.name, self.types[each.target].name
 
+    @cached_property
+    def link_names(self) -> list[str]:
+        """Return what users call each edge type: its name, or where several share that, `source__name__target`."""
+        counts = Counter(each.name for each in self.links)
+        return [
+            each.name if counts[each.name] == 1 else "__".join(self.triple(at)) for at, each in enumerate(self.links)
+        ]
+
     def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
         return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
 
     @property
     def sure_nodes(self) -> int:
         """Return the node count that a refusal may rest on."""
-        return 0 if self.guessed else self.nodes
+        return sum(0 if each.guessed else each.nodes for each in self.types)
 
     @property
     def original_nodes(self) -> int:
@@ -142,6 +151,8 @@ class GraphFacts:
 
     @property
     def all_feature_bytes(self) -> int:
+        if self.node_types:
+            return sum(each.all_feature_bytes for each in self.node_types)
         if self.sparse:
             return 8 * (self.fullest[-1] + self.nodes)
         return self.nodes * (code_bytes(self.features, self.span) if self.span else self.features * self.feature_bytes)

@@ -10,7 +10,8 @@ from outcrop.stages.base.graph_stage import GraphStage, least_sorting_room, task
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 
-BYTES_PER_NODE = 24  # for labels and splits while they are made, or later for the edges' offsets
+BYTES_PER_NODE = 24  # of one type, for labels and splits while they are made
+OFFSET_BYTES = 12  # for each node of any type, while the edges' offsets are made
 
 
 class Ingest(IngestKeys, GraphStage):
@@ -20,7 +21,7 @@ class Ingest(IngestKeys, GraphStage):
     takes: ClassVar = {"encode": "graph|model"}
 
     def references(self) -> dict[str, str]:
-        return {"encode": self.encode.like} if self.encode and self.encode.like is not None else {}
+        return {} if self.like is None else {"encode": self.like}
 
     def doubt(self, result: Result) -> str | None:
         from outcrop.stages.ingest.doubts import doubt
@@ -31,23 +32,25 @@ class Ingest(IngestKeys, GraphStage):
         return {*super().libraries(resources), *kernel_libraries("io/ids"), "pyarrow"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        from outcrop.stages.ingest.inputs.opened_files import Inputs
+        from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs
         from outcrop.stages.ingest.survey import survey
 
-        graph = survey(self, opened := Inputs.open(self), inputs.get("encode"))
+        graph = survey(opened := GraphInputs.open(self), inputs.get("encode"))
         edge_bytes = graph.edge_bytes + graph.edge_data_bytes
         useful = 8 * edge_bytes + graph.all_feature_bytes
         sorting = 8 * graph.edges + 2 * edge_bytes + 40 * graph.nodes
         # Columns that are joined or encoded are spilled first, a category as one number.
-        words = graph.all_feature_bytes * isinstance(opened.features, list)
+        pairs = zip(graph.types, opened.types, strict=True)
+        words = sum(each.all_feature_bytes for each, own in pairs if isinstance(own.features, list))
+        least = max(OFFSET_BYTES * graph.sure_nodes, *(BYTES_PER_NODE * each.sure_nodes for each in graph.types))
         return Estimate(
             graph.with_(),
             schedule=f"sort about {graph.edges:,} edges of {'about ' * graph.guessed}{graph.nodes:,} nodes on disk",
-            least_buffers=graph.sure_nodes * BYTES_PER_NODE + least_sorting_room(graph),
+            least_buffers=least + least_sorting_room(graph),
             buffers=task_buffers(buffers, resources.thread_count(), graph.nodes * BYTES_PER_NODE, useful),
             store_bytes=edge_bytes + graph.all_feature_bytes + 21 * graph.nodes,
             scratch_bytes=max(sorting, 3 * graph.all_feature_bytes * graph.sparse) + words,
-            rough=graph.guessed or graph.guessed_width or not opened.edges.table.counted,
+            rough=graph.guessed or graph.guessed_width or not all(link.edges.table.counted for link in opened.links),
         )
 
     def census(self, result: Result | None) -> Census:

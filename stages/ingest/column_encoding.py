@@ -1,10 +1,12 @@
 """Get a graph's encoding: fit it to the training nodes and edges, take another result's, or guess it for a plan."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,23 +16,39 @@ from outcrop.pipeline.stage import Context, Facts, InputError, suggest
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
+from outcrop.stages.ingest.edges.shares import Ends
 from outcrop.stages.ingest.edges.unknown_ids import mark_training_edges
 from outcrop.stages.ingest.encoding.encode_keys import Encode
 from outcrop.stages.ingest.encoding.encoding import Encoding, feature_names
 from outcrop.stages.ingest.encoding.fitting import ColumnReader, fit, fit_first_rows
 from outcrop.stages.ingest.encoding.treatments import Treatment
-from outcrop.stages.ingest.inputs.opened_files import Inputs
-from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.inputs.graph_inputs import Link
+from outcrop.stages.ingest.inputs.opened_files import NodeInputs
 from outcrop.stages.ingest.nodes.joins import order_of
 from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
-from outcrop.stages.io.ids.node_set import NodeSet
 
 
-def _sources(inputs: Inputs, edges: EdgeTable) -> tuple[list[Columns], list[Columns]]:
-    """Return the columns to encode, of the nodes and of the edges."""
-    listed = [each for each in inputs.features if each.columns] if isinstance(inputs.features, list) else []
-    return listed, [Columns(edges.table, list(edges.features))] * bool(edges.features)
+@dataclass(frozen=True)
+class Encodable:
+    """What one `encode` works on: a node type, an edge type, or both in a graph without types."""
+
+    nodes: NodeInputs | None
+    link: Link | None
+
+    @property
+    def keys(self) -> Encode | None:
+        return self.nodes.keys.encode if self.nodes else self.link.keys.encode if self.link else None
+
+    @property
+    def name(self) -> str:
+        return self.nodes.name if self.nodes else self.link.key if self.link else ""
+
+    @property
+    def sources(self) -> tuple[list[Columns], list[Columns]]:
+        """Return the columns to encode, of the nodes and of the edges."""
+        features, edges = self.nodes and self.nodes.features, self.link and self.link.edges
+        listed = [each for each in features if each.columns] if isinstance(features, list) else []
+        return listed, [Columns(edges.table, list(edges.features))] if edges and edges.features else []
 
 
 def _choices(keys: Encode, sources: Sequence[Columns]) -> list[dict[int, str]]:
@@ -55,11 +73,9 @@ def _choices(keys: Encode, sources: Sequence[Columns]) -> list[dict[int, str]]:
     return choices
 
 
-def guess_widths(keys: Encode, inputs: Inputs) -> tuple[int, int]:
+def guess_widths(keys: Encode, inputs: Encodable) -> tuple[int, int]:
     """Return the features of the nodes and of the edges, going by the first rows."""
-    listed, of_edges = _sources(inputs, inputs.edges)
-    if not (listed or of_edges):
-        raise InputError("`encode` has no columns to work on. Name them in `nodes.features` or `edges.features`.")
+    listed, of_edges = inputs.sources
     widths = []
     for source, wanted in zip([*listed, *of_edges], _choices(keys, [*listed, *of_edges]), strict=True):
         widths.append(len(source.columns))
@@ -68,14 +84,15 @@ def guess_widths(keys: Encode, inputs: Inputs) -> tuple[int, int]:
     return sum(widths[: len(listed)]), sum(widths[len(listed) :])
 
 
-def find_encoding(stage: IngestKeys, inputs: Inputs, edges: EdgeTable, nodes: NodeSet, context: Context) -> Encoding:
-    """The split must have been written."""
-    assert stage.encode
-    if stage.encode.like is None:
-        keys = context.fingerprints.identify(stage, exclude={"undirected", "self_loops", "duplicates"})
-        fitted = context.draft.piece(ENCODING, keys, partial(_fit_all, stage, inputs, edges, nodes, context))
+def find_encoding(inputs: Encodable, ends: Ends, identity: Callable[[], Any], context: Context) -> Encoding:
+    """The split must have been written. `ends` are the nodes, and `identity` gives all that a fit may depend on."""
+    if not (keys := inputs.keys):
+        return Encoding([], [])
+    if keys.like is None:
+        fit_all = partial(_fit_all, keys, inputs, ends, context)
+        fitted = context.draft.piece(ENCODING, identity(), fit_all, slow=inputs.nodes is not None)
     else:
-        taken = _taken(stage, context)
+        taken = _taken(keys.like, inputs, context)
         fitted = context.draft.piece(ENCODING, taken, lambda: taken, slow=False)
     encoding = Encoding.from_json(fitted)
     for line in encoding.describe():
@@ -89,39 +106,48 @@ def find_encoding(stage: IngestKeys, inputs: Inputs, edges: EdgeTable, nodes: No
     return encoding
 
 
-def _taken(stage: IngestKeys, context: Context) -> Facts:
-    like = stage.encode and stage.encode.like
+def _taken(like: str, inputs: Encodable, context: Context) -> Facts:
     if not (facts := stored_encoding(context.inputs["encode"])):
         raise InputError(f"{like!r} has no encoding to take. Give its graph `encode: auto`, or remove `encode` here.")
-    named = {"nodes": any(file.features for file in stage.node_files), "edges": stage.edges and stage.edges.features}
+    if ("types" in facts) != bool(inputs.name):
+        raise InputError(
+            f"only one of this graph and {like!r} has `node_types`. Take the encoding of a graph like this."
+        )
+    facts = facts["types"].get(inputs.name, Encoding([], []).to_json()) if inputs.name else facts
+    files, stage = inputs.nodes.keys.node_files if inputs.nodes else (), inputs.link and inputs.link.keys
+    named = {"nodes": any(file.features for file in files), "edges": inputs.sources[1]}
     for key in (key for key in named if named[key] and not facts[key]):
         raise InputError(f"{like!r} encoded no columns of the {key}. Remove `{key}.features`.")
-    if facts["edges"] and (
-        stage.edge_features or ("duplicates" in stage.model_fields_set and stage.duplicates == "merge")
+    if (
+        stage
+        and facts["edges"]
+        and (stage.edge_features or ("duplicates" in stage.model_fields_set and stage.duplicates == "merge"))
     ):
         raise InputError(f"{like!r} encoded columns of the edges. Remove `edge_features` and `duplicates: merge`.")
     return facts
 
 
-def _fit_all(stage: IngestKeys, inputs: Inputs, edges: EdgeTable, nodes: NodeSet, context: Context) -> Facts:
-    assert stage.encode
-    (listed, of_edges), tasks, most = _sources(inputs, edges), context.tasks, stage.encode.max_categories
-    choices, for_nodes, for_edges = _choices(stage.encode, [*listed, *of_edges]), list[Treatment](), list[Treatment]()
+def _fit_all(keys: Encode, inputs: Encodable, ends: Ends, context: Context) -> Facts:
+    (listed, of_edges), tasks, most = inputs.sources, context.tasks, keys.max_categories
+    choices, for_nodes, for_edges = _choices(keys, [*listed, *of_edges]), list[Treatment](), list[Treatment]()
     for number, (source, wanted) in enumerate(zip(listed, choices, strict=False)):
         with tasks.scope(f"table {number}"):
             marks, rows = None, "all nodes"
-            if inputs.split:
-                mark = partial(_mark_nodes, ColdArray(context.folder / "split"), order_of(source.table), tasks.scratch)
-                marks, rows = tasks.run_one("marking training rows", mark, fixed=3 * nodes.count, useful=0)
+            if inputs.nodes and inputs.nodes.split:
+                split = ColdArray(context.draft.path_of("split"))
+                mark = partial(_mark_nodes, split, order_of(source.table), tasks.scratch)
+                marks, rows = tasks.run_one("marking training rows", mark, fixed=3 * ends.source.count, useful=0)
             for_nodes += fit(tasks, ColumnReader(*source, marks), wanted, most)
     if listed:
         context.say(f"the nodes' columns are fitted on {rows}")
     for source in of_edges:
+        assert inputs.link
+        edges = inputs.link.edges
         with tasks.scope("edges"):
-            marks, drops = None, stage.unknown_ids == "drop"
+            marks, drops = None, inputs.link.keys.unknown_ids == "drop"
             if drops or edges.split is not None:
-                select = partial(mark_training_edges, edges, nodes if drops else None, tasks.scratch)
-                fixed = nodes.index_bytes * drops + edges.table.working_bytes
+                select = partial(mark_training_edges, edges, ends if drops else None, tasks.scratch)
+                fixed = ends.index_bytes * drops + edges.table.working_bytes
                 marks = tasks.run_one("marking training rows", select, fixed=fixed, useful=BYTES_PER_CELL << 18)
             for_edges = fit(tasks, ColumnReader(*source, marks), choices[-1], most)
         context.say(f"the edges' columns are fitted on {'all' if edges.split is None else 'the training'} edges")

@@ -12,7 +12,8 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.edges import edge_checks
 from outcrop.stages.ingest.edges.endpoints import has_rivals
-from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link
+from outcrop.stages.ingest.inputs.opened_files import NodeInputs
 from outcrop.stages.ingest.nodes import ambiguous_labels
 from outcrop.stages.ingest.nodes.classes import meanings
 from outcrop.stages.ingest.nodes.id_checks import needs_no_check
@@ -38,13 +39,15 @@ BATCH_VALUES = 1 << 16
 def doubt(stage: Ingest, result: Result) -> str | None:
     graph = GraphFacts(**result.facts)
     try:
-        inputs = Inputs.open(stage)
+        opened = GraphInputs.open(stage)
+        inputs, link = opened.types[0], opened.links[0]
         parts = {
-            "headers": lambda: _headers(inputs),
-            "quotes": lambda: _quotes(stage, inputs),
-            "endpoints": lambda: _endpoints(inputs, graph),
+            "types": lambda: opened.typed,
+            "headers": lambda: _headers(opened),
+            "quotes": lambda: _quotes(inputs, link),
+            "endpoints": lambda: _endpoints(inputs, link, graph),
             "ids": lambda: _ids(result, graph),
-            "features": lambda: survey(stage, inputs).features != graph.features or _lacks_names(stage, inputs),
+            "features": lambda: survey(opened).features != graph.features or _lacks_names(stage, inputs),
             "labels": lambda: _labels(inputs, result, graph),
             "splits": lambda: _splits(result),
         }
@@ -54,7 +57,7 @@ def doubt(stage: Ingest, result: Result) -> str | None:
     return part and f"its {part} may have been misread by an earlier version"
 
 
-def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
+def _lacks_names(stage: Ingest, inputs: NodeInputs) -> bool:
     """Features are matched by name. The stored result has no names, unless `nodes.features` spells them all out."""
     if not (isinstance(inputs.features, Columns) and any(inputs.features.table.names)):
         return False
@@ -62,9 +65,9 @@ def _lacks_names(stage: Ingest, inputs: Inputs) -> bool:
     return feature_array(inputs.features, 0).names() != list(typed or ())
 
 
-def _headers(inputs: Inputs) -> bool:
-    edges = inputs.edges
-    texts = [table for table in inputs.tables if not table.typed]
+def _headers(opened: GraphInputs) -> bool:
+    inputs, edges = opened.types[0], opened.links[0].edges
+    texts = [table for table in opened.tables if not table.typed]
     if any(all_numbers(table.names) or table.layout.header_could_be_a_row for table in texts):
         return True
     if isinstance(inputs.split, SplitFiles):
@@ -73,23 +76,23 @@ def _headers(inputs: Inputs) -> bool:
     return edge_checks.first_row_is_doubtful(edges) or (not inputs.nodes and edge_checks.header_may_be_an_edge(edges))
 
 
-def _quotes(stage: Ingest, inputs: Inputs) -> bool:
+def _quotes(inputs: NodeInputs, link: Link) -> bool:
     """Tell whether a table escapes quotes with backslashes. For a table of ids alone, `_ids` sees them."""
-    tables = [(inputs.edge_file, inputs.edges.table)] * (len(inputs.edges.table.names) > 2)
-    listed = zip(stage.node_files, (each.table for each in inputs.listed), strict=True)
+    tables = [(link.file, link.edges.table)] * (len(link.edges.table.names) > 2)
+    listed = zip(inputs.keys.node_files, (each.table for each in inputs.listed), strict=True)
     texts = [(file, table) for file, table in (*tables, *listed) if not table.typed]
     return any(Quoting(table.layout.delimiter, files=file.files()).has_escapes for file, table in texts)
 
 
-def _endpoints(inputs: Inputs, graph: GraphFacts) -> bool:
-    edges, file = inputs.edges, inputs.edge_file
+def _endpoints(inputs: NodeInputs, link: Link, graph: GraphFacts) -> bool:
+    edges, file = link.edges, link.file
     moved = (file.src is None and edges.src != 0) or (file.dst is None and edges.dst != 1)
     # A header of KONECT's was heeded only in a file that was named itself, and its count of edges never.
     konect = "KONECT" in edges.preamble.origin and (
         edges.table.promised or edges.table.path != file.path or isinstance(edges.table, JoinedTable)
     )
     weights = graph.weighted != (edges.weight is not None) or (edges.preamble.mirror > 0 and not graph.symmetric)
-    resized = not isinstance(inputs.nodes, NodeTable) and edges.preamble.nodes not in (None, graph.nodes)
+    resized = not isinstance(inputs.nodes, NodeTable) and edges.preamble.shape[:1] not in ((), (graph.nodes,))
     return bool(moved or resized or konect or weights or has_rivals(edges) or edge_checks.may_number_two_kinds(edges))
 
 
@@ -103,7 +106,7 @@ def _ids(result: Result, graph: GraphFacts) -> bool:
     return False
 
 
-def _labels(inputs: Inputs, result: Result, graph: GraphFacts) -> bool:
+def _labels(inputs: NodeInputs, result: Result, graph: GraphFacts) -> bool:
     if graph.labels == "none":
         return False
     if inputs.labels is None:

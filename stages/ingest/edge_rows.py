@@ -1,21 +1,24 @@
-"""The rows of the edge table as entries for the sort, with their weights, features and types."""
+"""The rows of the edge tables as entries for the sort, with their weights, features and types."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
-import pyarrow as pa
 
 from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.edge_writer import write_edges
-from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
+from outcrop.stages.graph.sort.external_sort import MOST_PLACES, Entries, Kind, Rules
 from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.sort.runs import NO_VALUES
-from outcrop.stages.ingest.edge_values import (
+from outcrop.stages.ingest.edges.edge_table import UNKNOWN, EdgeTable
+from outcrop.stages.ingest.edges.relations import MOST_BYTES, Relations, find_relations, names_bytes
+from outcrop.stages.ingest.edges.shares import Ends, Indexes, bundle, cut
+from outcrop.stages.ingest.edges.unknown_ids import count_dropped
+from outcrop.stages.ingest.inputs.edge_values import (
     EdgeValues,
     EncodedColumns,
     FeatureColumns,
@@ -25,9 +28,9 @@ from outcrop.stages.ingest.edge_values import (
     finite_features,
     whole_types,
 )
-from outcrop.stages.ingest.edges.edge_table import UNKNOWN, EdgeTable
-from outcrop.stages.ingest.edges.unknown_ids import count_dropped
+from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link
 from outcrop.stages.ingest.nodes.matrices import as_array
+from outcrop.stages.ingest.type_scopes import within
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_weights
 from outcrop.stages.io.formats.columns import ColumnArray
@@ -36,38 +39,71 @@ from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Part, Table
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 
 
-def store_edges(
-    edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rules, drops: bool, context: Context
-) -> Facts:
-    """Return what was found in the edges, and the facts of their features and types if they have any.
-
-    With `drops`, an edge that names no node is left out.
-    """
-    found = {"dropped_edges": count_dropped(edges, nodes, context)} if drops else {}
-    return _store(edges, values, nodes, rules, bool(found.get("dropped_edges")), context) | found
+def link_rules(link: Link, nodes: int) -> Rules:
+    """Return the rules by which an edge type would be sorted alone."""
+    weighted, merge = link.edges.weight is not None, link.keys.merges and not link.values.width
+    return Rules(nodes, weighted, merge, link.mirrored, drop_loops=link.keys.self_loops == "drop")
 
 
-def _store(edges: EdgeTable, values: EdgeValues, nodes: NodeSet, rules: Rules, drops: bool, context: Context) -> Facts:
-    table, tasks = edges.table, context.tasks
-    parts, fixed = table.parts(task_count(tasks, table.rows)), nodes.index_bytes + table.working_bytes
-    if not (values.width or values.typed):
-        sources = [partial(edge_entries, edges, nodes, drops, part) for part in parts]
-        return write_edges(context, sources, rules, table.rows, fixed)
+def _joint_rules(inputs: GraphInputs, nodes: int) -> Rules:
+    own = [link_rules(link, nodes) for link in inputs.links]
+    if not inputs.typed:
+        return own[0]
+    kinds = []
+    for number, each in enumerate(inputs.edge_types([0] * len(own))):
+        rules, mirror = (own[number], each.reverse) if number < len(own) else (own[each.reverse], -1)
+        kinds.append(Kind(rules.weighted, rules.merge, mirror, rules.drop_loops))
+    if nodes * nodes * len(kinds) >= MOST_PLACES:
+        raise InputError(
+            f"a graph of {nodes:,} nodes can have {(MOST_PLACES - 1) // nodes**2:,} edge type(s), and this one has "
+            f"{len(kinds):,}. Join some, or leave some out."
+        )
+    return Rules(nodes, any(each.weighted for each in own), kinds=tuple(kinds))
 
+
+def store_edges(inputs: GraphInputs, sets: Sequence[NodeSet], context: Context) -> Facts:
+    """Store all edges as one matrix. Return what was found in them, and the facts of their features and types."""
+    tasks, links, firsts = context.tasks, inputs.links, list(accumulate((each.count for each in sets), initial=0))
+    rules, ends = _joint_rules(inputs, firsts[-1]), [Ends(sets[link.source], sets[link.target]) for link in links]
+    tables, dropped = [link.edges.table for link in links], {}
+    if dropping := [at for at, link in enumerate(links) if link.keys.unknown_ids == "drop"]:
+        counts = count_dropped([links[at].edges for at in dropping], [ends[at] for at in dropping], context)
+        dropped = dict(zip(dropping, counts, strict=True))
     with ExitStack() as spills:
-        arrays = {key: _as_array(tasks, key, rows, spills) for key, rows in values.arrays.items()}
-        parts = parts if all(array.seekable for array in arrays.values()) else [None]
-        spans = _row_spans(tasks, table, parts, arrays) if arrays else [(0, 0)] * len(parts)
-        relations = 0
-        if types := arrays.get("edge_type"):
-            relations = tasks.run_one("counting types", partial(count_types, types), fixed=types.row_bytes, useful=0)
-        payload = Payload(values.width, relations, rules.weighted)
-        reader = _Reader(edges, nodes, drops, payload, values.columns, arrays.get("edge_features"), types)
-        sources = [partial(reader.entries, part, span) for part, span in zip(parts, spans, strict=True)]
-        fixed += values.working_bytes + BYTES_PER_CELL * payload.words
-        found = write_edges(context, sources, replace(rules, payload=payload), table.rows, fixed)
-    facts = {"edge_features": values.width, "relations": relations * (1 + rules.mirror)}
-    return found | {name: count for name, count in facts.items() if count}
+        readers = []
+        for number, (link, parts) in enumerate(zip(links, cut(tasks, tables), strict=True)):
+            with within(context, link) as own:
+                reader = EdgeReader(link.edges, ends[number], parts, bool(dropped.get(number)))
+                reader = replace(reader, firsts=(firsts[link.source], firsts[link.target]), kind=number)
+                readers.append(_with_values(reader, link.values, spills, own))
+        width, relations = max(link.values.width for link in links), readers[0].type_count
+        if width or relations:
+            rules = replace(rules, payload=Payload(width, relations, rules.weighted))
+        shares = bundle(tasks, tables, [reader.parts for reader in readers], ends)
+        sources = [partial(_share_entries, [(readers[one], at) for one, at in each], rules) for each in shares]
+        fixed = max(each.working_bytes + link.values.working_bytes for each, link in zip(readers, links, strict=True))
+        expected = sum(table.rows for table in tables)
+        found = write_edges(context, sources, rules, expected, fixed + BYTES_PER_CELL * rules.words)
+    facts = {"edge_features": width, "relations": relations * (1 + rules.mirror)}
+    found |= {name: count for name, count in facts.items() if count}
+    return found | ({"dropped_edges": sum(dropped.values())} if dropping else {})
+
+
+def _with_values(reader: "EdgeReader", values: EdgeValues, spills: ExitStack, context: Context) -> "EdgeReader":
+    """Give a reader the features and the types of its edges."""
+    tasks, table, column = context.tasks, reader.edges.table, reader.edges.relation
+    if arrays := {key: _as_array(tasks, key, rows, spills) for key, rows in values.arrays.items()}:
+        parts: list[Part | None] = reader.parts if all(array.seekable for array in arrays.values()) else [None]
+        spans = _row_spans(tasks, table, parts, arrays)
+        reader = replace(reader, parts=parts, spans=spans, features=arrays.get("edge_features"))
+    if types := arrays.get("edge_type"):
+        count = tasks.run_one("counting types", partial(count_types, types), fixed=types.row_bytes, useful=0)
+        reader = replace(reader, types=types, type_count=count)
+    if column is not None:
+        find = partial(find_relations, table, column, context.draft.cold("relation_names").path)
+        relations = tasks.run_one("finding the relations", find, fixed=table.working_bytes, useful=2 * MOST_BYTES)
+        reader = replace(reader, relations=relations, type_count=relations.count)
+    return replace(reader, columns=values.columns)
 
 
 def _as_array(tasks: Tasks, key: str, rows: Rows, spills: ExitStack) -> Array:
@@ -99,55 +135,77 @@ def _count_rows(table: Table, part: Part | None, room: int) -> int:
     return sum(len(cells) for _, (cells,) in table.read([0], room, part))
 
 
-def _columns(edges: EdgeTable) -> list[int]:
-    return [edges.src, edges.dst] if edges.weight is None else [edges.src, edges.dst, edges.weight]
-
-
-def _entries(table: Table, index: Index, drops: bool, first: int, cells: list[pa.Array]) -> Entries:
-    src, dst, *weight = cells
-    find = index.rows_if_known if drops else partial(index.rows, advice=UNKNOWN)
-    sources, targets = find(src, table, first), find(dst, table, first)
-    return targets, sources, as_weights(weight[0], table, first) if weight else NO_VALUES
-
-
-def _between_nodes(targets: np.ndarray, sources: np.ndarray, values: np.ndarray) -> Entries:
-    kept = (targets >= 0) & (sources >= 0)
-    return targets[kept], sources[kept], values[kept] if len(values) else values
-
-
-def edge_entries(edges: EdgeTable, nodes: NodeSet, drops: bool, part: Part | None, room: int) -> Iterator[Entries]:
-    index = Index(nodes)
-    for first, cells in edges.table.read(_columns(edges), room, part):
-        entries = _entries(edges.table, index, drops, first, cells)
-        targets, sources, weights = _between_nodes(*entries) if drops else entries
-        yield targets, sources, weights
-        if edges.preamble.mirror < 0:
-            apart = sources != targets
-            yield sources[apart], targets[apart], NO_VALUES if edges.weight is None else -weights[apart]
+def _share_entries(share: Sequence[tuple["EdgeReader", int]], rules: Rules, room: int) -> Iterator[Entries]:
+    indexes = Indexes()
+    for reader, at in share:
+        yield from reader.entries(at, indexes.of(reader.ends), rules, room)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    """Reads edges that have a payload."""
+class EdgeReader:
+    """Reads one edge type."""
 
     edges: EdgeTable
-    nodes: NodeSet
-    drops: bool
-    payload: Payload
-    columns: FeatureColumns | EncodedColumns | None
-    features: Array | None
-    types: Array | None
+    ends: Ends
+    parts: list[Part | None]
+    drops: bool = False  # an edge that names no node is left out
+    firsts: tuple[int, int] = (0, 0)  # the rows at which the types of its source and its target begin
+    kind: int = 0
+    spans: Sequence[tuple[int, int]] = ()  # the arrays' rows that belong to each part
+    columns: FeatureColumns | EncodedColumns | None = None
+    features: Array | None = None
+    types: Array | None = None
+    relations: Relations | None = None
+    type_count: int = 0
 
-    def entries(self, part: Part | None, span: tuple[int, int], room: int) -> Iterator[Entries]:
-        """`span` is the arrays' rows that belong to this part of the table."""
-        index, own, listed = Index(self.nodes), _columns(self.edges), self.columns
-        features = self.features and RowCursor(self.features, finite_features, *span, room // 3)
-        types = self.types and RowCursor(self.types, whole_types, *span, room // 6)
-        table, columns = (listed.table, own + listed.columns) if listed else (self.edges.table, own)
-        rows = max(1, room // 2 // (BYTES_PER_CELL * (2 + self.payload.words)))
-        for first, cells in table.batches(columns, rows, part):
-            targets, sources, weights = _entries(self.edges.table, index, self.drops, first, cells[: len(own)])
-            found: np.ndarray | None = listed.rows(cells[len(own) :], first) if listed else None
-            found = features.take(len(targets)) if features else found
-            payload = self.payload.pack(found, types.take(len(targets)) if types else None, weights)
-            yield _between_nodes(targets, sources, payload) if self.drops else (targets, sources, payload)
+    @property
+    def working_bytes(self) -> int:
+        names = names_bytes(self.relations.spellings) if self.relations else 0
+        return self.ends.index_bytes + self.edges.table.working_bytes + names
+
+    def entries(self, part: int, ends: Sequence[Index], rules: Rules, room: int) -> Iterator[Entries]:
+        for targets, sources, values in self._listed(part, ends, rules, room):
+            if self.drops:
+                kept = (targets >= 0) & (sources >= 0)
+                targets, sources, values = targets[kept], sources[kept], values[kept] if len(values) else values
+            yield self._placed(targets, sources, values, rules)
+            if self.edges.preamble.mirror < 0:
+                apart = sources != targets
+                yield self._placed(sources[apart], targets[apart], -values[apart] if len(values) else values, rules)
+
+    def _placed(self, targets: np.ndarray, sources: np.ndarray, values: np.ndarray, rules: Rules) -> Entries:
+        if not rules.kinds:
+            return targets, sources, values
+        columns = (sources + np.int64(self.firsts[0])) * len(rules.kinds) + self.kind
+        return targets + np.int64(self.firsts[1]), columns, values
+
+    def _listed(self, part: int, ends: Sequence[Index], rules: Rules, room: int) -> Iterator[Entries]:
+        """Yield the table's rows, with nodes numbered within their types."""
+        edges, listed, payload = self.edges, self.columns, rules.payload
+        own = [at for at in (edges.src, edges.dst, edges.weight, edges.relation) if at is not None]
+        features = self.features and RowCursor(self.features, finite_features, *self.spans[part], room // 3)
+        types = self.types and RowCursor(self.types, whole_types, *self.spans[part], room // 6)
+        table, columns = (listed.table, own + listed.columns) if listed else (edges.table, own)
+        rows = max(1, room // (BYTES_PER_CELL * (2 * (2 + payload.words) if payload else len(own))))
+        finders = [index.rows_if_known if self.drops else partial(index.rows, advice=UNKNOWN) for index in ends]
+        for first, cells in table.batches(columns, rows, self.parts[part]):
+            sources, targets = (find(ids, edges.table, first) for find, ids in zip(finders, cells, strict=False))
+            if edges.weight is not None:
+                values = as_weights(cells[2], edges.table, first)
+            else:
+                values = np.ones(len(targets), np.float32) if rules.weighted else NO_VALUES
+            if payload:
+                found: np.ndarray | None = listed.rows(cells[len(own) :], first) if listed else None
+                found = features.take(len(targets)) if features else found
+                numbers = types.take(len(targets)) if types else None
+                if self.relations:
+                    numbers = self.relations.of(cells[len(own) - 1], edges.table, first)
+                values = payload.pack(_widened(found, len(targets), payload.features), numbers, values)
+            yield targets, sources, values
+
+
+def _widened(features: np.ndarray | None, rows: int, width: int) -> np.ndarray | None:
+    """Fill an edge type's features up with zeros, to those of the widest type."""
+    if features is None:
+        return np.zeros((rows, width), np.float32) if width else None
+    return features if features.shape[1] == width else np.pad(features, ((0, 0), (0, width - features.shape[1])))

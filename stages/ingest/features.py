@@ -62,13 +62,13 @@ class _Padded(Array):
         return self._array.place(row, column)
 
 
-def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet) -> Facts:
+def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet, dense: bool) -> Facts:
     """Dense rows spill nothing, so their tasks are only declared, and run beside the sort of the edges."""
     if isinstance(source, RandomFeatures):
         return store_features(context, _Random(source, nodes))
     if isinstance(source, Columns):
         return store_features(context, _Padded(feature_array(source, nodes.count - nodes.added), nodes.count))
-    if isinstance(source, SparseFile) and source.stays_sparse:
+    if isinstance(source, SparseFile) and source.stays_sparse and not dense:
         return _store_sparse(context, source, nodes.count)
     with as_array(context.tasks, source) as array:
         facts = store_features(context, _Padded(array, nodes.count))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from outcrop.pipeline.stage import Context, Facts
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.stages.ingest import BYTES_PER_NODE, Ingest
-from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest import BYTES_PER_NODE
+from outcrop.stages.ingest.inputs.opened_files import NodeInputs
 from outcrop.stages.ingest.nodes import time_split
 from outcrop.stages.ingest.nodes.joins import add_reordering, order_of, padded
 from outcrop.stages.ingest.nodes.labels import Labels, write_labels
@@ -21,11 +21,11 @@ from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
 from outcrop.stages.io.ids.node_set import NodeSet
 
 
-def targets_bytes_per_node(inputs: Inputs) -> int:
+def targets_bytes_per_node(inputs: NodeInputs) -> int:
     return BYTES_PER_NODE + time_split.BYTES_PER_NODE * isinstance(inputs.split, TimeSplit)
 
 
-def write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Context) -> Facts:
+def write_targets(inputs: NodeInputs, nodes: NodeSet, context: Context) -> Facts:
     tasks, source = context.tasks, inputs.labels
     finds_ids = isinstance(inputs.split, SplitFiles) or isinstance(source, SetLabels)
     fixed = nodes.index_bytes * finds_ids + nodes.count * targets_bytes_per_node(inputs)
@@ -40,8 +40,9 @@ def write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Contex
         if isinstance(labels, Array) and labels.shape[0] < nodes.count:
             labels = Columns(padded(ArrayTable(labels), nodes), list(range(width)))
         order = order_of(labels.table) if isinstance(labels, Columns) else None
-        targets = (context.folder if order is None else tasks.scratch) / "targets"
-        write = partial(_labels_and_split, stage, labels, inputs, nodes, context.folder, targets)
+        paths = {name: context.draft.path_of(name) for name in ("labels", "classes", "split", "targets")}
+        targets = paths["targets"] if order is None else tasks.scratch / f"targets{inputs.name}"
+        write = partial(_labels_and_split, labels, inputs, nodes, paths | {"targets": targets})
         facts = tasks.run_one("reading labels", write, fixed=fixed, useful=nodes.count * width * BYTES_PER_CELL)
         if order is not None and targets.exists():
             rows = RawArray.open(targets, None)
@@ -50,10 +51,10 @@ def write_targets(stage: Ingest, inputs: Inputs, nodes: NodeSet, context: Contex
 
 
 def _labels_and_split(
-    stage: Ingest, source: Labels | None, inputs: Inputs, nodes: NodeSet, folder: Path, targets: Path, room: int
+    source: Labels | None, inputs: NodeInputs, nodes: NodeSet, paths: dict[str, Path], room: int
 ) -> Facts:
-    keys = stage.unlabelled, stage.label_type
-    labels, facts = write_labels(source, nodes.count, *keys, folder, targets, room) if source else (None, {})
+    keys = inputs.keys.unlabelled, inputs.keys.label_type
+    labels, facts = write_labels(source, nodes.count, *keys, paths, room) if source else (None, {})
     if inputs.split:
-        facts |= write_split(inputs.split, labels, nodes, stage.allows_overlap, folder, room)
+        facts |= write_split(inputs.split, labels, nodes, inputs.keys.allows_overlap, paths["split"], room)
     return facts

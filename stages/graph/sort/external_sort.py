@@ -5,6 +5,9 @@ sources, and their weights add in float64 in that order, so the outcome is the s
 
 Entries with a payload are never merged. A mirrored copy then ties with the other entries of its row and column, so
 parallel edges lie in the order of their sources whichever way each was listed.
+
+Entries may be of several kinds, each with its own rules. A source then gives column × kinds + kind as the column, so
+only entries of one kind can be equal.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,9 +15,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from numba import boolean, float32, float64, int32, int64
+from numba import float32, float64, int32, int64
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool
@@ -41,6 +45,19 @@ EntrySource = Callable[[int], Iterator[Entries]]  # takes the bytes that it may 
 
 LEAST_PER_TASK = 1 << 18  # fewer entries are not worth a task of their own
 MOST_PER_TASK = 1 << 27  # so that a crash loses seconds
+MOST_PLACES = 1 << 62  # rows × columns × kinds, so that a key fits 64 bits
+
+
+class Kind(NamedTuple):
+    """What `Rules` says of all entries, for those of one kind."""
+
+    weighted: bool  # if not, and others are, its weights are 1
+    merge: bool  # its payloads must then be blank but for the weight
+    mirror: int  # the kind of each entry's reverse, or -1 to add none
+    drop_loops: bool
+
+
+WEIGHTED, MERGE, MIRROR, DROP_LOOPS = range(4)
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,7 @@ class Rules:
     mirror: bool = False  # add each entry's reverse, loops excepted; when merging, a pair keeps its larger weight
     drop_loops: bool = False
     payload: Payload | None = None
+    kinds: tuple[Kind, ...] = ()  # in place of `merge`, `mirror` and `drop_loops`
 
     def __post_init__(self) -> None:
         assert not (self.merge and self.payload), "payloads cannot be added up"
@@ -59,8 +77,13 @@ class Rules:
     def words(self) -> int:
         return self.payload.words if self.payload else 0
 
+    @property
+    def table(self) -> np.ndarray:
+        """Return a `Kind` in each row."""
+        return np.array(self.kinds or [(self.weighted, self.merge, self.mirror - 1, self.drop_loops)], np.int64)
+
     def first_key(self, row: int) -> int:
-        return row * self.width * 2
+        return row * self.width * max(1, len(self.kinds)) * 2
 
 
 @dataclass(frozen=True)
@@ -69,12 +92,13 @@ class Segment:
 
     repeats: int  # as found, before mirroring, merging and dropping
     loops: int
+    sizes: list[int]  # the entries of each kind
     rows: DiskArray
     counts: DiskArray
     columns: DiskArray
     weights: DiskArray
-    features: DiskArray | None = None  # both are there if the entries had a payload, and empty if it had none of them
-    types: DiskArray | None = None
+    features: DiskArray | None = None  # both are there if the entries had a payload or kinds, and may be empty
+    types: DiskArray | None = None  # from the payload, or else the kinds
 
 
 @dataclass(frozen=True)
@@ -130,7 +154,7 @@ def add_sort(
     There are about `expected` entries, from sources that each hold `fixed` bytes besides their batches. The merges
     cannot be declared sooner: the runs' keys decide their ranges, and the number of runs decides their memory.
     """
-    useful = 4 * expected * sorting_bytes(rules.weighted, rules.words) * (1 + rules.mirror)
+    useful = 4 * expected * sorting_bytes(rules.weighted, rules.words) * (1 + (rules.mirror or bool(rules.kinds)))
     per_run = room_per_run(rules.words)
     writers = [partial(_write_runs, source, rules, tasks.scratch) for source in sources]
     written = tasks.run(f"sorting {label}", writers, fixed=fixed, least=2 * per_run, useful=useful)
@@ -163,12 +187,12 @@ def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> l
     shape = (capacity, rules.words) if rules.payload else (capacity if rules.weighted else 0,)
     keys, values = np.empty(capacity, np.int64), np.empty(shape, np.float32)
     encode = _encode_payloads if rules.payload else _encode
-    runs, filled = [], 0
+    runs, filled, mirrors = [], 0, rules.table[:, MIRROR].copy()
     for rows, columns, weights in source(room // 4):
         rows, columns = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(columns, np.int64)
         done = 0
         while done < len(rows):
-            done, filled = encode(rows, columns, weights, done, rules.width, rules.mirror, keys, values, filled)
+            done, filled = encode(rows, columns, weights, done, rules.width, mirrors, keys, values, filled)
             if done < len(rows):
                 runs.append(write_run(folder, keys[:filled], values[:filled], room // 8))
                 filled = 0
@@ -177,25 +201,29 @@ def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> l
     return runs
 
 
-@kernel(given(int64), given(int64), given(float32), int64, int64, boolean, int64[::1], float32[::1], int64)
+@kernel(given(int64), given(int64), given(float32), int64, int64, int64[::1], int64[::1], float32[::1], int64)
 def _encode(
     rows: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
     done: int,
     width: int,
-    mirror: bool,
+    mirrors: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     filled: int,
 ) -> tuple[int, int]:
     """Append entries from `done` on as keys, until either side runs out. Return how far each side got."""
+    kinds = len(mirrors)
     while done < len(rows) and filled + 2 <= len(keys):
-        row, column = rows[done], columns[done]
-        keys[filled], keys[filled + 1] = (row * width + column) * 2, (column * width + row) * 2 + 1
+        row, column, kind = rows[done], columns[done], 0
+        if kinds > 1:
+            column, kind = divmod(column, kinds)
+        keys[filled] = ((row * width + column) * kinds + kind) * 2
+        keys[filled + 1] = ((column * width + row) * kinds + mirrors[kind]) * 2 + 1
         if len(values):
             values[filled] = values[filled + 1] = weights[done]
-        filled += 2 if mirror and row != column else 1
+        filled += 2 if mirrors[kind] >= 0 and row != column else 1
         done += 1
     return done, filled
 
@@ -206,13 +234,13 @@ def _encode_payloads(
     payloads: np.ndarray,
     done: int,
     width: int,
-    mirror: bool,
+    mirrors: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     filled: int,
 ) -> tuple[int, int]:
     """Do as `_encode` does, with a row of values for each entry."""
-    last, end = _encode(rows, columns, NO_VALUES, done, width, mirror, keys, NO_VALUES, filled)
+    last, end = _encode(rows, columns, NO_VALUES, done, width, mirrors, keys, NO_VALUES, filled)
     origins = np.cumsum(1 - (keys[filled:end] & 1)) + (done - 1)  # a mirrored copy follows its entry
     payloads.take(origins, axis=0, out=values[filled:end], mode="clip")  # any other mode copies twice
     return last, end
@@ -221,52 +249,62 @@ def _encode_payloads(
 def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: Path, room: int) -> Segment:
     size = room // 2 // (48 + merging_bytes(rules.weighted, rules.words))
     dtypes = (np.int64, np.int64, np.int32, np.float32)
-    rows, counts, columns, weights = (np.empty(size, dtype) for dtype in dtypes)
+    rows, counts, columns, weights, kinds = (np.empty(size, dtype) for dtype in (*dtypes, np.int32))
     spools = [Spool(folder, dtype, room // 16) for dtype in dtypes]
-    batches, weighted = merge(runs, low, high, size), rules.weighted and not rules.payload
-    if rules.payload:
-        spools.append(Spool(folder, np.float32, room // 16, (rules.payload.features,)))
+    batches, table = merge(runs, low, high, size), rules.table
+    if rules.payload or rules.kinds:
+        spools.append(Spool(folder, np.float32, room // 16, (rules.payload.features if rules.payload else 0,)))
         spools.append(Spool(folder, np.int32, room // 16))
-        batches = _spool_payloads(batches, rules, spools[3:])
-    state, sums = np.array([-1, 0, 0, -1]), np.zeros(2)
+    if rules.payload:
+        batches = _spool_payloads(batches, rules, *spools[4:])
+    state, sums, sizes = np.array([-1, 0, 0, -1]), np.zeros(2), np.zeros(len(table), np.int64)
     for keys, values in chain(batches, [(np.array([END]), NO_VALUES)]):
         listed, written = _collapse(
-            keys, values, rules.width, rules.merge, rules.drop_loops, state, sums, rows, counts, columns, weights
+            keys, values, rules.width, table, state, sums, rows, counts, columns, weights, kinds
         )
-        parts = rows[:listed], counts[:listed], columns[:written], weights[: written if weighted else 0]
+        parts = rows[:listed], counts[:listed], columns[:written], weights[: written if rules.weighted else 0]
         for spool, part in zip(spools, parts, strict=False):
             spool.append(part)
-    return Segment(int(state[1]), int(state[2]), *(spool.close() for spool in spools))
+        if rules.kinds:
+            spools[5].append(kinds[:written])
+        sizes += np.bincount(kinds[:written], minlength=len(table)) if rules.kinds else written
+    return Segment(int(state[1]), int(state[2]), sizes.tolist(), *(spool.close() for spool in spools))
 
 
 def _spool_payloads(
-    batches: Iterator[tuple[np.ndarray, np.ndarray]], rules: Rules, spools: list[Spool]
+    batches: Iterator[tuple[np.ndarray, np.ndarray]], rules: Rules, features: Spool, types: Spool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Write the weights, features and types of the entries that stay, and pass all keys on without them."""
+    """Write the features and types of the entries that stay, and pass all keys on with their weights."""
     assert rules.payload
+    table, last = rules.table > 0, -1
     for keys, values in batches:
-        kept = np.not_equal(*np.divmod(keys >> 1, rules.width)) if rules.drop_loops else slice(None)
-        for spool, part in zip(spools, rules.payload.unpack(keys[kept], values[kept]), strict=True):
+        kept: slice | np.ndarray = slice(None)
+        if table[:, [MERGE, DROP_LOOPS]].any():
+            places, kinds = np.divmod(keys >> 1, len(table))
+            dropped = np.equal(*np.divmod(places, rules.width)) & table[kinds, DROP_LOOPS]
+            kept = ~(dropped | ((np.diff(keys >> 1, prepend=last) == 0) & table[kinds, MERGE]))
+            last = keys[-1] >> 1
+        for spool, part in zip((features, types), rules.payload.unpack(keys[kept], values[kept]), strict=True):
             spool.append(part)
-        yield keys, NO_VALUES
+        yield keys, np.ascontiguousarray(values[:, -1]) if rules.weighted else NO_VALUES
 
 
 @kernel(
-    *(given(int64), given(float32), int64, boolean, boolean, int64[::1], float64[::1]),
-    *(int64[::1], int64[::1], int32[::1], float32[::1]),
+    *(given(int64), given(float32), int64, int64[:, ::1], int64[::1], float64[::1]),
+    *(int64[::1], int64[::1], int32[::1], float32[::1], int32[::1]),
 )
 def _collapse(
     keys: np.ndarray,
     values: np.ndarray,
     width: int,
-    merging: bool,
-    drop_loops: bool,
+    table: np.ndarray,
     state: np.ndarray,
     sums: np.ndarray,
     rows: np.ndarray,
     counts: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
+    kinds: np.ndarray,
 ) -> tuple[int, int]:
     """Turn sorted keys into counted rows and their entries, and return how many of each were written.
 
@@ -274,30 +312,34 @@ def _collapse(
     `state` holds the last key, the repeats and loops found, and the last key that was no mirrored copy. `sums` holds
     the open entry's weight in each direction.
     """
-    last, unmirrored, listed, written = state[0], state[3], 0, 0
-    row = max(last, 0) // 2 // width
+    last, unmirrored, listed, written, stride = state[0], state[3], 0, 0, width * len(table)
+    row, place = divmod(max(last, 0) >> 1, stride)
+    column, kind = divmod(place, len(table))
     for index in range(len(keys)):
         key = keys[index]
-        if last < 0 or not (merging and key >> 1 == last >> 1):
-            column = (last >> 1) - row * width
-            if last >= 0 and not (drop_loops and column == row):
+        if last < 0 or not (table[kind, MERGE] and key >> 1 == last >> 1):
+            if last >= 0 and not (table[kind, DROP_LOOPS] and column == row):
                 if listed == 0 or rows[listed - 1] != row:
                     rows[listed], counts[listed] = row, 0
                     listed += 1
                 counts[listed - 1] += 1
-                columns[written], weights[written] = column, max(sums[0], sums[1])
+                columns[written], kinds[written] = column, kind
+                weights[written] = max(sums[0], sums[1]) if table[kind, WEIGHTED] else 1.0
                 written += 1
             sums[0] = sums[1] = -np.inf
         if key == END:
             break
-        if key >> 1 >= (row + 1) * width:
-            row = (key >> 1) // width
+        if key >> 1 >= (row + 1) * stride:
+            row = (key >> 1) // stride
+        column = (key >> 1) - row * stride
+        if len(table) > 1:
+            column, kind = divmod(column, len(table))
         if len(values):
-            sums[key & 1] = values[index] + (sums[key & 1] if merging and key == last else 0.0)
+            sums[key & 1] = values[index] + (0.0 if sums[key & 1] == -np.inf else sums[key & 1])
         if not key & 1:
             state[1] += key == unmirrored
             unmirrored = key
-            state[2] += key >> 1 == row * width + row
+            state[2] += column == row
         last = key
     state[0], state[3] = last, unmirrored
     return listed, written

@@ -24,13 +24,11 @@ class Payload:
         parts += [weights[:, None]] * self.weighted
         return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
 
-    def unpack(self, keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the weights, features and types of sorted entries. Those that they lack are empty."""
-        weights, features, types = rows[:0, 0], rows[:0, : self.features], keys[:0]
-        if self.weighted:
-            weights = rows[:, -1]
+    def unpack(self, keys: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the features and types of sorted entries. Those that they lack are empty."""
+        features, types = rows[:0, : self.features], keys[:0]
         if self.features:
             features = rows[:, : self.features]
         if self.relations:
             types = rows[:, self.features].view(np.int32) + (keys & 1) * self.relations
-        return weights, features, types
+        return features, types

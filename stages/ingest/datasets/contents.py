@@ -11,17 +11,26 @@ from outcrop.stages.io.formats.file_keys import File
 T = TypeVar("T")
 
 
-class Contents(Parameters):
-    layout: str
-    edges: EdgeFile
-    node_count: int | File  # or the file that holds it
-    edge_count: File | None = None
+class NodeContents(Parameters):
+    count: int | File  # or the file that holds it
     features: File | None = None
-    edge_features: File | None = None  # only if they were asked for
     labels: File | None = None
     split: SplitFiles | None = None
     split_labels: SplitFiles | None = None  # one for each id of `split`, in place of `labels`
-    index: File | None = None  # that names the others
+
+
+class EdgeContents(Parameters):
+    triple: tuple[str, str, str] = ("", "", "")
+    edges: EdgeFile
+    count: File | None = None
+    features: File | None = None  # only if they were asked for
+
+
+class Contents(Parameters):
+    layout: str
+    node_types: dict[str, NodeContents]  # without types, the one name is ""
+    edge_types: list[EdgeContents]
+    indexes: Sequence[File] = ()  # that name the others
     remarks: Sequence[str] = ()
 
 

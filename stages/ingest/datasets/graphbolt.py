@@ -5,7 +5,7 @@ from typing import Any
 
 from outcrop.pipeline.recipe.yaml_document import parse_yaml, read_yaml
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
+from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, NodeContents, choose, heterogeneous
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
 from outcrop.stages.io.formats.file_keys import File
@@ -63,14 +63,17 @@ def _contents(metadata: Path, values: dict[str, Any], task_name: str | None, fea
         arrays = {split: _array(metadata, entry) for split, entry in found.items()}
         return SplitFiles.model_validate(arrays) if arrays else None
 
-    return Contents(
-        layout="GraphBolt",
-        edges=EdgeFile.model_validate({"path": path, **form}),
-        node_count=int(nodes[0]["num"]),
+    own = NodeContents(
+        count=int(nodes[0]["num"]),
         features=_array(metadata, features) if features else None,
         labels=_array(metadata, labels) if labels and not files(LABELS) else None,
         split=files(SEEDS),
         split_labels=files(LABELS),
-        index=File(path=metadata),
+    )
+    return Contents(
+        layout="GraphBolt",
+        node_types={"": own},
+        edge_types=[EdgeContents(edges=EdgeFile.model_validate({"path": path, **form}))],
+        indexes=[File(path=metadata)],
         remarks=[f"the task {name!r} is not about nodes, and is left out" for name in tasks if name not in about_nodes],
     )

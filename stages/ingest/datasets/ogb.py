@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.datasets.contents import Contents, choose, heterogeneous
+from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, NodeContents, choose, heterogeneous
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
 from outcrop.stages.io.formats.file_keys import File
@@ -54,14 +54,11 @@ def read(raw: Path, split_name: str | None, with_edge_features: bool) -> Content
         raise InputError(f"{raw.parent} has no edge features. Remove `dataset.edge_features`.")
     if has_edge_features and not with_edge_features:
         remarks.append("its edge features are not read; for those, set `dataset.edge_features: true`")
-    return Contents(
-        layout="OGB",
-        edges=edges,
-        node_count=counts[0],
-        edge_count=counts[1],
+    nodes = NodeContents(
+        count=counts[0],
         features=features if has_features else None,
-        edge_features=edge_features if with_edge_features else None,
         labels=labels if labels.path.exists() else None,
         split=SplitFiles.model_validate(files) if files else None,
-        remarks=remarks,
     )
+    link = EdgeContents(edges=edges, count=counts[1], features=edge_features if with_edge_features else None)
+    return Contents(layout="OGB", node_types={"": nodes}, edge_types=[link], remarks=remarks)

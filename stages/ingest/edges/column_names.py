@@ -63,6 +63,19 @@ def find_endpoints(names: list[str]) -> tuple[int, int] | None:
     return (src[0], dst[0]) if src and dst else None
 
 
+def find_type(names: list[str], node_type: str) -> int | None:
+    """Return the one column that is named for a node type, as `userId` and `users` are for `user`."""
+
+    def spelt(name: str) -> str:
+        return "".join(_telling(name)).removesuffix("s") + "".join(re.findall(r"\d", name))
+
+    found = [
+        at for at, name in enumerate(names) if name and (name == node_type or spelt(name) == spelt(node_type) != "")
+    ]
+    keys = [at for at in found if is_key(names[at])]
+    return found[0] if len(found) == 1 else keys[0] if len(keys) == 1 else None
+
+
 def is_attribute(name: str) -> bool:
     return not ATTRIBUTES.isdisjoint(_telling(name)[-1:])
 

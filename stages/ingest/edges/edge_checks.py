@@ -1,7 +1,7 @@
 """Refuse a table of edges that would be read as another graph than was meant. Each check reads the table."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -146,10 +146,11 @@ def header_may_be_an_edge(edges: EdgeTable) -> bool:
     return set(map(shape, names)) <= set(map(shape, below))
 
 
-def check_header(edges: EdgeTable, nodes: NodeSet, listed: bool, room: int) -> None:
+def check_header(edges: EdgeTable, ends: Sequence[Index], listed: bool) -> None:
     """Refuse a header with no known name that could be an edge. Where the nodes are `listed`, they tell."""
     names = edges.names
-    are_nodes = not all_numbers(names) and Index(nodes).find(pa.array(names, pa.large_string())).max() >= 0
+    found = (index.find(pa.array([name], pa.large_string()))[0] for name, index in zip(names, ends, strict=True))
+    are_nodes = not all_numbers(names) and max(found) >= 0
     if are_nodes or (not listed and header_may_be_an_edge(edges)):
         raise InputError(
             f"{edges.table.path}: the first row, {names[0]!r} and {names[1]!r}, could be a header or an edge. "

@@ -18,6 +18,7 @@ class EdgeFile(File):
         BeforeValidator(lambda value: value if value is None or value is False else check_column(value)),
     ] = None
     features: Columns = None
+    relation: Column | None = None
     split: Column | None = None  # of train, val and test
     same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
 

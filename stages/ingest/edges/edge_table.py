@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
-from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, is_attribute
+from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, find_type, is_attribute
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.preamble import Preamble, open_edge_list
 from outcrop.stages.io.formats.array import Array, ArrayTable
@@ -16,25 +16,26 @@ from outcrop.stages.io.readers import open_array, reader_of
 UNKNOWN = "To do either for all such edges, set `unknown_ids` to `add` or `drop`."
 MOST_CANDIDATES = 16  # the endpoints are looked for among so many of the first columns
 
+Ends = tuple[str, str]  # the node types of the sources and the targets, which are empty in a graph without types
 
-def open_edge_table(file: EdgeFile, promised: Promise | None = None) -> tuple[Table, Preamble]:
+
+def open_edge_table(file: EdgeFile, promised: Promise | None = None, types: Ends = ("", "")) -> tuple[Table, Preamble]:
     if reader_of(file).array:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
-    features = {name.lower() for name in file.features or () if isinstance(name, str)}
+    features = {name.lower() for name in (*(file.features or ()), file.relation) if isinstance(name, str)}
 
     def is_header(cells: list[str]) -> bool:
         spelt = set(map(str.lower, cells))
-        return bool(find_endpoints(cells) or (named and named <= spelt) or features & spelt)
+        by_type = all(types) and None not in (find_type(cells, each) for each in types)
+        return bool(find_endpoints(cells) or (named and named <= spelt) or features & spelt or by_type)
 
     return open_edge_list(file, Expected(2, is_header), promised)
 
 
 def _as_table(array: Array | SparseFile) -> tuple[Table, Preamble]:
     if isinstance(array, SparseFile):
-        if array.shape[0] != array.shape[1]:
-            raise InputError(f"{array.path} has shape {array.shape}. An adjacency matrix must be square.")
-        return SparseTable(array), Preamble("its shape", array.dtype.kind != "b", nodes=array.shape[0])
+        return SparseTable(array), Preamble("its shape", array.dtype.kind != "b", shape=tuple(array.shape))
     if len(array.shape) != 2 or 2 not in array.shape:
         raise InputError(f"{array.path} has shape {array.shape}; edges are (2, E) or (E, 2). Reshape it.")
     return ArrayTable(array.transposed() if array.shape[0] == 2 else array), Preamble()
@@ -53,19 +54,25 @@ class EdgeTable:
     first_row_is_settled: bool  # the recipe or the format says whether the first row is an edge
     features: tuple[int, ...] = ()
     split: int | None = None
+    relation: int | None = None
 
     @classmethod
-    def open(cls, file: EdgeFile, promised: Promise | None = None) -> "EdgeTable":
-        table, preamble = open_edge_table(file, promised)
+    def open(cls, file: EdgeFile, promised: Promise | None = None, types: Ends = ("", "")) -> "EdgeTable":
+        table, preamble = open_edge_table(file, promised, types)
+        _check_shape(table, preamble, types)
+        if types[0] != types[1]:
+            file = _with_ends_named_for(types, table, file)
+        relation = None if file.relation is None else table.column(file.relation, "edges.relation")
         features = _feature_columns(table, file)
         split = None if file.split is None else table.column(file.split, "edges.split")
-        wanted = 2 if file.weight is None and preamble.weighted and 2 not in features else file.weight
+        wanted = 2 if file.weight is None and preamble.weighted and 2 not in (*features, relation) else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
         src = None if file.src is None else table.column(file.src, "edges.src")
         dst = None if file.dst is None else table.column(file.dst, "edges.dst")
         given = dst if src is None else src if dst is None else None
         settled = preamble.origin or None not in (src, dst) or len(table.names) < 2 + (weight is not None)
-        columns = [] if settled else _candidates(table, weight, given, [*features, *([] if split is None else [split])])
+        others = [at for at in (*features, split, relation) if at is not None]
+        columns = [] if settled else _candidates(table, weight, given, others)
         free = [at for at in columns if at != given]
         if src is None:
             src = free.pop(0) if free else table.column(0, "edges.src")
@@ -73,10 +80,11 @@ class EdgeTable:
             dst = free.pop(0) if free else table.column(1, "edges.dst")
         if src == dst:
             raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
-        if weight in (src, dst):
-            raise InputError(
-                f"{file.path}: {table.describe(weight)} is the weight and an endpoint. Set `edges.src` and `edges.dst`."
-            )
+        for what, at in (("weight", weight), ("relation", relation)):
+            if at in (src, dst):
+                raise InputError(
+                    f"{file.path}: {table.describe(at)} is the {what} and an endpoint. Set `edges.src` and `edges.dst`."
+                )
         if clash := [at for at in (src, dst) if at in features]:
             raise InputError(
                 f"{file.path}: {table.describe(clash[0])} is a feature and an endpoint. Check `edges.features`, or set "
@@ -85,7 +93,8 @@ class EdgeTable:
         heeds_skip = file.skip is not None and not table.layout.starts_counting
         stated = preamble.origin or file.header is not None or heeds_skip
         candidates = tuple(columns) if free else ()
-        return cls(table, src, dst, weight, preamble, candidates, given, file.same_nodes, bool(stated), features, split)
+        same = file.same_nodes or all(types)
+        return cls(table, src, dst, weight, preamble, candidates, given, same, bool(stated), features, split, relation)
 
     def between(self, src: int, dst: int) -> "EdgeTable":
         return replace(self, src=src, dst=dst, candidates=())
@@ -96,7 +105,8 @@ class EdgeTable:
 
     @property
     def unused(self) -> list[int]:
-        return sorted(set(range(len(self.table.names))) - {self.src, self.dst, self.weight, self.split, *self.features})
+        used = {self.src, self.dst, self.weight, self.split, self.relation, *self.features}
+        return sorted(set(range(len(self.table.names))) - used)
 
     def describe(self) -> list[str]:
         table = self.table
@@ -104,6 +114,8 @@ class EdgeTable:
         words.append("no weights" if self.weight is None else f"weights in {table.describe(self.weight)}")
         if self.features:
             words.append(f"features in {table.describe(*self.features)}")
+        if self.relation is not None:
+            words.append(f"relations in {table.describe(self.relation)}")
         if self.split is not None:
             words.append(f"split in {table.describe(self.split)}")
         if self.unused:
@@ -118,12 +130,36 @@ class EdgeTable:
         return lines
 
 
+def _check_shape(table: Table, preamble: Preamble, types: Ends) -> None:
+    advice = "For two kinds of node, name it in `edge_types`, between two `node_types`."
+    if types[0] != types[1]:
+        if preamble.mirror:
+            raise InputError(
+                f"{table.path} is symmetric, as {preamble.origin} says, so it has one kind of node. Make `src_type` "
+                "and `dst_type` the same."
+            )
+    elif len(set(preamble.shape)) > 1:
+        raise InputError(f"{table.path} has shape {preamble.shape}. An adjacency matrix must be square. {advice}")
+    elif preamble.bipartite:
+        raise InputError(f"{table.path} is bipartite: its two columns number two kinds of node. {advice}")
+
+
+def _with_ends_named_for(types: Ends, table: Table, file: EdgeFile) -> EdgeFile:
+    """Take a column that is named for the node type of an end as that end, wherever it stands."""
+    ends = {"src": file.src, "dst": file.dst}
+    taken = {table.column(at, f"edges.{key}") for key, at in ends.items() if at is not None}
+    found = {key: find_type(table.names, name) for key, name in zip(ends, types, strict=True) if ends[key] is None}
+    if len(found) == 2 and None in found.values() and find_endpoints(table.names):
+        return file
+    return file.model_copy(update={key: at for key, at in found.items() if at not in taken})
+
+
 def _feature_columns(table: Table, file: EdgeFile) -> tuple[int, ...]:
     """A pattern matches neither the weight nor the endpoints, which are the first two columns if nothing else says."""
     if not file.features:
         return ()
     keys = {"src": file.src, "dst": file.dst, "weight": None if file.weight is False else file.weight}
-    keys["split"] = file.split
+    keys |= {"split": file.split, "relation": file.relation}
     taken = {table.column(wanted, f"edges.{key}") for key, wanted in keys.items() if wanted is not None}
     if None in (file.src, file.dst):
         taken.update(find_endpoints(table.names) or ())

@@ -17,6 +17,7 @@ from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges import column_names
 from outcrop.stages.ingest.edges.edge_table import EdgeTable, other_names
 from outcrop.stages.io.formats.cells import ID_TYPES, is_number, is_text
+from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.numeric_ids import NUMBER, as_integers
 
@@ -231,6 +232,14 @@ def has_rivals(edges: EdgeTable) -> bool:
     return bool(edges.candidates) and _Evidence(edges).can_differ
 
 
+def choose_between_types(edges: EdgeTable, room: int) -> Pair:
+    """Do as `choose_endpoints` does. The ids of two node types meet only by chance, so values settle nothing."""
+    chosen = choose_endpoints(edges, room)
+    if chosen not in ((edges.src, edges.dst), column_names.find_endpoints(other_names(edges.table, edges.features))):
+        raise _unclear(edges.table, (edges.src, edges.dst))
+    return chosen
+
+
 def choose_endpoints(edges: EdgeTable, room: int) -> Pair:
     """Return the columns of the source and the target."""
     if not edges.candidates:
@@ -255,8 +264,12 @@ def _choose(evidence: _Evidence, room: int) -> Pair:
             due *= 2
     if pair := evidence.verdict():
         return pair
-    raise InputError(
+    raise _unclear(table, evidence.first)
+
+
+def _unclear(table: Table, first: Pair) -> InputError:
+    return InputError(
         f"{table.path} has the columns {table.names if any(table.names) else list(range(len(table.names)))}, and "
-        f"their values do not show that {table.describe(evidence.first[0])} and {table.describe(evidence.first[1])} "
+        f"their values do not show that {table.describe(first[0])} and {table.describe(first[1])} "
         "are the endpoints. Name them in `edges.src` and `edges.dst`, or give their positions from 0."
     )

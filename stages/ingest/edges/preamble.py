@@ -33,8 +33,9 @@ class Preamble:
     origin: str = ""  # where this is stated, in words for the log
     weighted: bool = False  # in the third column
     mirror: int = 0  # 1 if each entry also stands for its reverse, -1 if with the weight negated, else 0
-    nodes: int | None = None
+    shape: tuple[int, ...] = ()  # of a matrix: its sources and its targets
     first_id: int = 0
+    bipartite: bool = False
 
 
 class _Header(NamedTuple):
@@ -108,22 +109,15 @@ def _matrix_market(path: Path, banner: Line) -> _Header:
     if not re.fullmatch(r"\d{1,18}\s+\d{1,18}\s+\d{1,18}", text):
         raise InputError(f"{path}, line {line}: expected the counts of rows, columns and entries. Add them.")
     rows, columns, entries = map(int, text.split())
-    if rows != columns:
-        raise InputError(f"{path} has shape {rows, columns}. An adjacency matrix must be square.")
     weighted = words[3] != "pattern"
     return _Header(
-        Preamble("its Matrix Market header", weighted, MIRRORS[words[4]], rows, first_id=1),
+        Preamble("its Matrix Market header", weighted, MIRRORS[words[4]], (rows, columns), first_id=1),
         Promise(entries, f"its line {line}"),
         Layout(BLANKS, [""] * (2 + weighted), line, header_line=banner[0], all_marked_are_comments=True),
     )
 
 
 def _konect(path: Path, line: int, structure: str, weights: str, below: list[Line]) -> _Header:
-    if structure == "bip":
-        raise InputError(
-            f"{path} is bipartite: its two columns number two kinds of node, and a heterogeneous graph is not "
-            f"supported. Give the kinds distinct ids, and remove line {line}."
-        )
     if weights == "dynamic":
         raise InputError(
             f"{path} lists additions and removals of edges. Keep the edges of one moment, and remove line {line}."
@@ -132,7 +126,7 @@ def _konect(path: Path, line: int, structure: str, weights: str, below: list[Lin
     repeats = weights == "positive" or weights.startswith("multi")
     counts = KONECT_COUNTS.fullmatch(below[0][1]) if below else None
     return _Header(
-        Preamble("its KONECT header", weights != "unweighted", int(structure == "sym")),
+        Preamble("its KONECT header", weights != "unweighted", int(structure == "sym"), bipartite=structure == "bip"),
         Promise(int(counts[1]), f"its line {below[0][0]}", or_more=repeats) if counts else None,
     )
 

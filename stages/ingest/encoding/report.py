@@ -15,13 +15,14 @@ def sections(entries: Sequence[Entry]) -> Iterator[Section]:
             continue
         rows = [
             {
-                "of the": part,
+                "of the": f"{part} ({name})" if name else part,
                 "column": each.column,
                 "treatment": each.describe(),
                 "features": str(len(each.names)),
                 "named": ", ".join(each.names[:MOST_SHOWN]) + ", ..." * (len(each.names) > MOST_SHOWN),
             }
-            for part, treatments in vars(Encoding.from_json(facts)).items()
+            for name, own in facts.get("types", {"": facts}).items()
+            for part, treatments in vars(Encoding.from_json(own)).items()
             for each in treatments
         ]
         like = entry.result.identity["inputs"].get("encode")

@@ -1,4 +1,4 @@
-"""All that an `ingest` stage reads, opened and with its columns found. Only headers are read here."""
+"""The files of one type of node, opened and with its columns found. Only headers are read here."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.datasets.contents import Contents
-from outcrop.stages.ingest.edges.edge_keys import EdgeFile
+from outcrop.stages.ingest.datasets.contents import NodeContents
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
-from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.inputs.stage_keys import NodeKeys
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitByTime
 from outcrop.stages.ingest.nodes.node_table import NodeTable, SetLabels, Split, TimeSplit
 from outcrop.stages.io.formats.array import Array
-from outcrop.stages.io.formats.cells import as_ids, ids_as
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
-from outcrop.stages.io.formats.table import Columns, Expected, Promise, Table
-from outcrop.stages.io.readers import open_array, open_bare_table, open_table, reader_of
+from outcrop.stages.io.formats.table import Columns, Table
+from outcrop.stages.io.readers import open_array, open_bare_table, reader_of
 
 Rows = Array | SparseFile | Columns  # with a row for each node
 Features = Rows | RandomFeatures | list[Columns]  # a list, if they are to be joined or encoded
@@ -39,9 +37,9 @@ class Numbered(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
-    edge_file: EdgeFile
-    edges: EdgeTable
+class NodeInputs:
+    name: str  # empty, if the graph has no types
+    keys: NodeKeys
     nodes: NodeTable | Numbered | None  # None: one for each row of bare text, or else those that occur in the edges
     feature_file: File | None
     features: Features | None
@@ -51,17 +49,12 @@ class Inputs:
     listed: list[NodeTable]  # `nodes`, and the tables that are joined to it
 
     @property
-    def tables(self) -> list[Table]:
-        """Return the table of the edges, and those of the nodes."""
-        return [self.edges.table, *(each.table for each in self.listed)]
-
-    @property
     def bare_table(self) -> Table | None:
         """Return a table of features or labels that has a row for each node. Without `nodes`, it has no ids."""
         sources = [*(self.features if isinstance(self.features, list) else [self.features]), self.labels]
         return next((each.table for each in sources if isinstance(each, Columns)), None)
 
-    def through(self, views: Mapping[Table, Table]) -> "Inputs":
+    def through(self, views: Mapping[Table, Table]) -> "NodeInputs":
         """Return these inputs, with the labels, the split and a list of features read from views of their tables."""
 
         def viewed(source: Any) -> Any:
@@ -73,12 +66,8 @@ class Inputs:
         return replace(self, features=features, labels=viewed(self.labels), split=viewed(self.split))
 
     @classmethod
-    def open(cls, stage: IngestKeys) -> "Inputs":
-        found = stage.dataset.contents() if stage.dataset else None
-        edge_file = found.edges if found else stage.edges
-        assert edge_file, "the keys were checked"
-        count = found and found.edge_count
-        edges = EdgeTable.open(edge_file, Promise(_one_count(count), count.path.name) if count else None)
+    def open(cls, name: str, stage: NodeKeys, found: NodeContents | None, stated: Numbered | None) -> "NodeInputs":
+        """`found` is what a data set has of this type, and `stated` what its size or that of a matrix says."""
         listed = _open_node_tables(stage)
 
         given = stage.features or (found.features if found else None)
@@ -105,18 +94,17 @@ class Inputs:
             features = sources[0]
 
         arrays = [each for each in (features, labels) if isinstance(each, Array | SparseFile)]
-        remarks = [f"a data set of {found.layout}", *found.remarks] if found else []
+        remarks = []
         if listed:
-            name = listed[0].table.path.name
-            remarks += [f"{each.path.name}: row i belongs to row i of {name}, whatever its id" for each in arrays]
+            first = listed[0].table.path.name
+            remarks += [f"{each.path.name}: row i belongs to row i of {first}, whatever its id" for each in arrays]
         if stage.encode and isinstance(features, Array | SparseFile):
             remarks.append(f"{features.path.name} is an array, so `encode` leaves it as it is")
-        if found and not stage.undirected:
-            remarks.append("its edges are read one way, as listed; for an undirected graph, set `undirected: true`")
+        by_rows = Numbered.of_rows(arrays[0].shape[0], arrays[0].path, stage.first_id) if arrays else None
         return cls(
-            edge_file,
-            edges,
-            listed[0] if listed else _numbered(found, edges, arrays, stage.first_id),
+            name,
+            stage,
+            listed[0] if listed else stated or by_rows,
             stage.node_files[0] if listed and listed[0].features else given if isinstance(given, File) else None,
             features,
             labels,
@@ -126,7 +114,7 @@ class Inputs:
         )
 
 
-def _open_node_tables(stage: IngestKeys) -> list[NodeTable]:
+def _open_node_tables(stage: NodeKeys) -> list[NodeTable]:
     files, listed = stage.node_files, list[NodeTable]()
     labels = not stage.labels and all(file.label is None for file in files)
     split = not stage.own_split and all(file.split is None for file in files)
@@ -179,24 +167,15 @@ def _open_rows(file: File, key: str) -> Rows:
     return Columns(table, list(range(len(table.names))))
 
 
-def _one_count(file: File) -> int:
-    table = open_table(file, Expected(1))
-    _, (cells,) = next(table.batches([0], 2), (0, [None]))
-    counts = cells and ids_as(as_ids(cells, table, 0), "int64")
-    if not counts or len(counts) != 1:
-        raise InputError(
-            f"{file.path} does not hold one count. Name a data set of one graph, with labels on its nodes."
-        )
-    return int(counts[0].as_py())
+@dataclass(frozen=True)
+class Inputs(NodeInputs):
+    """A graph without types: its nodes, with its edges."""
 
+    edges: EdgeTable
 
-def _numbered(
-    found: Contents | None, edges: EdgeTable, arrays: list[Array | SparseFile], first_id: int | None
-) -> Numbered | None:
-    if found:
-        count = found.node_count if isinstance(found.node_count, int) else _one_count(found.node_count)
-        return Numbered(count, f"0 to {count - 1}, as the data set says")
-    if (stated := edges.preamble.nodes) is not None:
-        first = edges.preamble.first_id
-        return Numbered(stated, f"{first} to {first + stated - 1}, by the size of {edges.table.path.name}", first)
-    return Numbered.of_rows(arrays[0].shape[0], arrays[0].path, first_id) if arrays else None
+    @classmethod
+    def open(cls, stage: Any) -> "Inputs":  # type: ignore[override]
+        from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs
+
+        graph = GraphInputs.open(stage)
+        return cls(**vars(graph.types[0]), edges=graph.links[0].edges)

@@ -18,7 +18,7 @@ from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.ingest.nodes.id_checks import AS_TYPED, refuse_totals
 from outcrop.stages.io.formats.cells import as_ids, first_refused, ids_as, is_text, kind_of
-from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.formats.table import Columns, Table
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.node_set import Index, NodeCount, NodeSet, spill_ids
 from outcrop.stages.io.ids.numeric_ids import NUMBER, SPREADSHEET_DIGITS, as_integers, end_in_zeros
@@ -32,7 +32,7 @@ LEAST_SAMPLE = 256 * KIB
 
 
 class _OtherKindError(Exception):
-    """An id is not of the type that was tried. For a word among numbers, the arguments are the id and its row."""
+    """An id is not of the type tried. For a word among numbers, the arguments are its table, it and its row."""
 
 
 def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> Iterator[pa.Array]:
@@ -48,7 +48,7 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
                 if table.typed or not (first or pc.match_substring_regex(ids, NUMBER).true_count):
                     raise _OtherKindError
                 at = first_refused(ids, convert)
-                raise _OtherKindError(ids[at].as_py(), first + at)
+                raise _OtherKindError(table, ids[at].as_py(), first + at)
             if kind == "int64" and not (first or table.typed) and end_in_zeros(alike.to_numpy()):
                 raise InputError(
                     f"{table.path}: the long ids all end in zeros after {SPREADSHEET_DIGITS} digits, as a spreadsheet "
@@ -59,35 +59,42 @@ def _id_batches(table: Table, columns: Sequence[int], room: int, kind: str) -> I
         refuse_totals(table, first + len(batch[-1]) - 1, batch[-1])
 
 
-def _in_first_kind(
-    table: Table, columns: Sequence[int], as_text: bool, room: int, use: Callable[[Iterator[pa.Array]], T]
-) -> T:
+def _in_first_kind(sources: Sequence[Columns], as_text: bool, room: int, use: Callable[[Iterator[pa.Array]], T]) -> T:
     """Call `use` on batches of the ids as integers. If one turns out to be no integer, start again with text."""
-    for kind in () if as_text else ("int64", "uint64") if table.typed else ("int64",):
+
+    def batches(kind: str) -> Iterator[pa.Array]:
+        return (ids for source in sources for ids in _id_batches(*source, room, kind))
+
+    for kind in () if as_text else ("int64", "uint64") if all(each.table.typed for each in sources) else ("int64",):
         try:
-            return use(_id_batches(table, columns, room, kind))
+            return use(batches(kind))
         except _OtherKindError as error:
             if error.args:
-                node, row = error.args
+                table, node, row = error.args
                 place = table.place(row) if row < MOST_ROWS_COUNTED else table.path
                 note(f"{place}: {node!r} is no plain integer, so all ids are text")
-    return use(_id_batches(table, columns, room, "text"))
+    return use(batches("text"))
+
+
+def _names(sources: Sequence[Columns]) -> str:
+    names = list(dict.fromkeys(each.table.path.name for each in sources))
+    return " and ".join(names) if len(names) < 3 else f"{names[0]} and {len(names) - 1:,} other tables"
 
 
 def listed_nodes(table: Table, column: int, as_text: bool, folder: Path, room: int) -> NodeSet:
     use = partial(spill_ids, origin=f"the ids in {table.path.name}", folder=folder, room=room // 8)
-    return _in_first_kind(table, [column], as_text, room // 2, use)
+    return _in_first_kind([Columns(table, [column])], as_text, room // 2, use)
 
 
 def endpoint_nodes(
-    table: Table, columns: Sequence[int], as_text: bool, allowance: int, folder: Path, room: int
+    sources: Sequence[Columns], as_text: bool, allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Return the distinct endpoints, sorted, and the bytes that finding them takes; no nodes if over `allowance`."""
     find = partial(_distinct, allowance=allowance, spare=room // 2)
-    ids, needed = _in_first_kind(table, columns, as_text, room // 2, find)
+    ids, needed = _in_first_kind(sources, as_text, room // 2, find)
     if needed > allowance:
         return None, needed
-    return spill_ids(_sorted(ids, room), f"the ids in {table.path.name}", folder, room // 8), needed
+    return spill_ids(_sorted(ids, room), f"the ids in {_names(sources)}", folder, room // 8), needed
 
 
 def _sorted(ids: pa.Array, room: int) -> Iterator[pa.Array]:
@@ -97,15 +104,16 @@ def _sorted(ids: pa.Array, room: int) -> Iterator[pa.Array]:
 
 
 def with_endpoints(
-    nodes: NodeSet, table: Table, columns: Sequence[int], allowance: int, folder: Path, room: int
+    nodes: NodeSet, sources: Sequence[Columns], allowance: int, folder: Path, room: int
 ) -> tuple[NodeSet | None, int]:
     """Like `endpoint_nodes`, but the `nodes` come first, in their order."""
     index = Index(nodes)
-    ids, needed = _distinct(_unknown_ids(index, table, columns, room // 2), allowance, room // 2)
+    unknown = (ids for source in sources for ids in _unknown_ids(index, *source, room // 2))
+    ids, needed = _distinct(unknown, allowance, room // 2)
     if needed > allowance or not len(ids):
         return None if needed > allowance else nodes, needed
     batches = chain(index.batches(max(1, room // 1024)), _sorted(ids, room // 2))
-    found = spill_ids(batches, f"{nodes.origin}, and {len(ids):,} more from {table.path.name}", folder, room // 8)
+    found = spill_ids(batches, f"{nodes.origin}, and {len(ids):,} more from {_names(sources)}", folder, room // 8)
     return replace(found, added=len(ids)), needed
 
 
@@ -122,10 +130,10 @@ def _unknown_ids(index: Index, table: Table, columns: Sequence[int], room: int) 
             yield alike
 
 
-def count_endpoints(table: Table, columns: Sequence[int], as_text: bool, room: int) -> NodeCount:
+def count_endpoints(sources: Sequence[Columns], as_text: bool, room: int) -> NodeCount:
     """Return, from a sample, at least the distinct endpoints and the bytes that indexing and finding them take."""
     find = partial(_distinct, allowance=room, spare=room // 2)
-    sample, needed = _in_first_kind(table, columns, as_text, room // 2, find)
+    sample, needed = _in_first_kind(sources, as_text, room // 2, find)
     size = len(hash_table.id_bytes(sample)[1])
     scale = needed / max(1, 2 * size + BYTES_TO_FIND * len(sample))
     count, batches = round(scale * len(sample)), ceil_div(needed, 7)  # an eighth of the whole is for batches

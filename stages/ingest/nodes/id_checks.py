@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.formats.table import Columns, Table
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 from outcrop.stages.io.ids.numeric_ids import FLOAT, NUMBER, as_integers, rounded
 
@@ -107,15 +107,16 @@ def refuse_totals(table: Table, row: int, cells: pa.Array) -> None:
         raise InputError(f"{table.place(row)}: {last!r} looks like the name of a row of totals. Remove the row.")
 
 
-def check_text_ids(nodes: NodeSet, table: Table, columns: Sequence[int], room: int) -> None:
-    """`columns` are those that the ids came from: one in a table of nodes, or two in a table of edges."""
-    for node, fault in _faults(Index(nodes), table, columns):
-        raise InputError(f"{_place(node, table, columns, room)}: {fault} {AS_TYPED}")
+def check_text_ids(nodes: NodeSet, sources: Sequence[Columns], room: int) -> None:
+    """`sources` are the columns that the ids came from: one in a table of nodes, or the ends in tables of edges."""
+    for node, fault in _faults(Index(nodes), *sources[0]):
+        raise InputError(f"{_place(node, sources, room)}: {fault} {AS_TYPED}")
 
 
-def _place(node: str, table: Table, columns: Sequence[int], room: int) -> str:
-    for first, batch in table.read(columns, room):
-        rows = [pc.index(cells.cast(pa.large_string()), node).as_py() for cells in batch]
-        if max(rows) >= 0:
-            return table.place(first + min(row for row in rows if row >= 0))
-    return str(table.path)
+def _place(node: str, sources: Sequence[Columns], room: int) -> str:
+    for table, columns in sources:
+        for first, batch in table.read(columns, room):
+            rows = [pc.index(cells.cast(pa.large_string()), node).as_py() for cells in batch]
+            if max(rows) >= 0:
+                return table.place(first + min(row for row in rows if row >= 0))
+    return str(sources[0].table.path)

@@ -8,7 +8,7 @@
 In every kind, `labels` is -1 for an unlabelled node, and `classes` says what each class or column is called.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -36,10 +36,10 @@ LABELS_PER_LIST = 16  # allowed for in a batch
 
 
 def write_labels(
-    source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, folder: Path, targets: Path, room: int
+    source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, paths: Mapping[str, Path], room: int
 ) -> tuple[np.ndarray, Facts]:
     """Return `labels` as stored, and their facts. The array `targets` is in the order of the source's rows."""
-    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, targets, room)
+    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, paths["targets"], room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
@@ -52,8 +52,8 @@ def write_labels(
         kind, classes = writer.column(source.table, source.columns[0])
     text = any(isinstance(label, str) for label in classes)
     labels = by_node(writer.labels, source.table) if isinstance(source, Columns) else writer.labels
-    ColdArray(folder / "labels").save(labels)
-    ColdArray(folder / "classes").save(np.array(classes, np.dtypes.StringDType() if text else None))
+    ColdArray(paths["labels"]).save(labels)
+    ColdArray(paths["classes"]).save(np.array(classes, np.dtypes.StringDType() if text else None))
     if classes and kind != "numbers":
         note(f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}")
     if without := np.count_nonzero(labels < 0):

@@ -28,7 +28,7 @@ NOT_MARKED = (*NO, "", "na", "nan", "null")
 
 
 def write_split(
-    source: Split, labels: np.ndarray | None, nodes: NodeSet, allow_overlap: bool, folder: Path, room: int
+    source: Split, labels: np.ndarray | None, nodes: NodeSet, allow_overlap: bool, target: Path, room: int
 ) -> Facts:
     known = np.full(nodes.count, -1, np.int8) if labels is None else labels
     split = np.zeros(nodes.count, np.uint8)
@@ -48,7 +48,7 @@ def write_split(
         split = by_node(split, source.table)
     if not allow_overlap and (leaked := leaking(known, split)).any():
         raise _overlap(source, nodes, split, leaked)
-    ColdArray(folder / "split").save(split)
+    ColdArray(target).save(split)
     if labels is not None and (unlabelled := np.count_nonzero(split[labels < 0])):
         note(f"{unlabelled:,} node(s) in a split have no label, and are left out of losses and scores")
     if shared := np.count_nonzero(np.bitwise_count(split) > 1):

@@ -12,7 +12,7 @@ from outcrop.stages.ingest.encoding.column_values import ColumnValues
 from outcrop.stages.ingest.encoding.encoding import feature_names, find_columns
 from outcrop.stages.ingest.encoding.expansion import Expansion, WordWriter
 from outcrop.stages.ingest.encoding.treatments import Treatment
-from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.inputs.stage_keys import EdgeKeys
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.columns import ColumnArray
 from outcrop.stages.io.formats.file_keys import File
@@ -58,11 +58,11 @@ class EdgeValues:
     columns: FeatureColumns | EncodedColumns | None
     files: dict[str, File]  # under the keys `edge_features` and `edge_type`, as far as they are given
     arrays: dict[str, Rows]  # likewise
+    typed: bool  # by `edge_type` or `edges.relation`
 
     @classmethod
-    def open(cls, stage: IngestKeys, edges: EdgeTable) -> "EdgeValues":
-        features = stage.edge_features or (stage.dataset.contents().edge_features if stage.dataset else None)
-        files = {key: file for key, file in (("edge_features", features), ("edge_type", stage.edge_type)) if file}
+    def open(cls, stage: EdgeKeys, edges: EdgeTable) -> "EdgeValues":
+        files = {key: file for key in ("edge_features", "edge_type") if (file := getattr(stage, key))}
         if stage.has_edge_data and edges.preamble.mirror < 0:
             raise InputError(
                 f"{edges.table.path} is skew-symmetric, which does not say what features or type an entry's reverse "
@@ -73,7 +73,8 @@ class EdgeValues:
         )
         if columns and not columns.width:
             raise InputError(f"{columns.path}: the lists in `edges.features` are empty. Fill them, or remove the key.")
-        return cls(columns, files, {key: _open_rows(file, key) for key, file in files.items()})
+        arrays = {key: _open_rows(file, key) for key, file in files.items()}
+        return cls(columns, files, arrays, "edge_type" in files or edges.relation is not None)
 
     @property
     def width(self) -> int:
@@ -81,10 +82,6 @@ class EdgeValues:
         if rows := self.arrays.get("edge_features"):
             return _width(rows)
         return self.columns.width if self.columns else 0
-
-    @property
-    def typed(self) -> bool:
-        return "edge_type" in self.arrays
 
     @property
     def working_bytes(self) -> int:
