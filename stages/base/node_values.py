@@ -18,7 +18,7 @@ def _read_rows(array: DiskArray, rows: np.ndarray) -> np.ndarray:
     order, out = np.argsort(rows), np.empty((len(rows), *array.shape[1:]), array.dtype)
     wanted = rows[order]
     apart = (np.diff(wanted) * array.row_bytes > GAP_BYTES) | (np.diff(wanted * array.row_bytes // READ_BYTES) > 0)
-    for places in np.split(order, np.flatnonzero(apart) + 1):
+    for places in filter(len, np.split(order, np.flatnonzero(apart) + 1)):
         low = int(rows[places[0]])
         out[places] = array.read(low, int(rows[places[-1]]) + 1)[rows[places] - low]
     return out
@@ -35,6 +35,11 @@ class NodeValues:
         for name in ["targets"] * graph.has("targets") + ["features"] * bool(features and facts.features):
             array = dense_features(graph) if name == "features" else graph.raw(name)
             self._arrays[name], room = (array.read(), room - array.nbytes) if array.nbytes <= room else (array, room)
+
+    @property
+    def held_bytes(self) -> int:
+        """Return what the targets and features took of `room`."""
+        return sum(array.nbytes for array in self._arrays.values() if isinstance(array, np.ndarray))
 
     def _rows(self, name: str, rows: Index) -> np.ndarray:
         array = self._arrays[name]

@@ -13,6 +13,7 @@ from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.bfs.search_memory import Needs
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import CUDA_LIBRARIES, kernel_libraries
+from outcrop.stages.graph.node_types import refuse_types
 from outcrop.stages.io.formats.file_keys import File, ids_or_file
 
 
@@ -42,7 +43,7 @@ class Bfs(TableStage):
         return {*kernel_libraries("bfs"), "pyarrow", *(CUDA_LIBRARIES if resources.names_gpu else ())}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph = GraphFacts(**inputs["input"])
+        refuse_types(graph := GraphFacts(**inputs["input"]), "bfs")
         roots = self.roots if isinstance(self.roots, int) else len(self.roots) if isinstance(self.roots, tuple) else 1
         needs, gpu = Needs(graph), resources.names_gpu and not resources.cluster and choose_device(resources).gpu
         shares = needs.share(buffers - LEAST_ROOM, min(roots, resources.thread_count()), resources.names_gpu)

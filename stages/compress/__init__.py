@@ -12,6 +12,7 @@ from outcrop.pipeline.stage import Estimate, Facts, Number, Resources, Result, S
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
 from outcrop.stages.compress.size_plan import SPANS, SizePlan
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import refuse_types
 
 SAMPLE = 16384  # rows that the codebooks are trained on
 POINT_WIDTH = 32  # bytes by which nodes are compared
@@ -45,6 +46,7 @@ class Compress(GraphStage):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = replace(GraphFacts(**inputs["input"]), fullest=())  # it reads them dense
+        refuse_types(graph, "compress")
         plan = SizePlan(graph, self.ratio, self.merge)
         if self.merge is not None and not graph.guessed:  # otherwise the true sizes decide whether nodes merge
             plan.check_edge_data()

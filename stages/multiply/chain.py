@@ -8,6 +8,7 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.stage import Estimate, Facts, InputError, Resources
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import refuse_types
 from outcrop.stages.multiply import Multiply, product_memory
 
 Tree = int | tuple["Tree", "Tree"]  # a factor's place in the chain, or a product
@@ -23,6 +24,8 @@ class Chain:
     def __init__(self, stage: Multiply, inputs: Mapping[str, Facts]) -> None:
         self.stage, self.names = stage, stage.references()
         self.facts = {key: GraphFacts(**each) for key, each in inputs.items()}
+        for each in self.facts.values():
+            refuse_types(each, "multiply")
         self.graphs = [self.facts[key] for key in stage.graph_keys]
         # The result has this one's nodes, in its order, with its labels and splits.
         described = [key for key, each in self.facts.items() if each.features or each.labels != "none"]

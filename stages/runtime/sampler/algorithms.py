@@ -89,8 +89,9 @@ BUILT_IN: dict[str, tuple[Algorithm, set[str]]] = {
     "jump": (Algorithm("walk", update=_jumping), {*WALK, "probability"}),
     "restart": (Algorithm("walk", update=_restarting), {*WALK, "probability"}),
     "multidimensional": (Algorithm("walk", vertex_bias=_by_degree), {*WALK, "pool"}),
-    "neighbor": (Algorithm("subgraph"), SUBGRAPH),
+    "metapath": (Algorithm("walk"), {*WALK, "metapath"}),
+    "neighbor": (Algorithm("subgraph"), {*SUBGRAPH, "start_type"}),
     "layer": (Algorithm("subgraph", pooled=True), SUBGRAPH),
     "forest_fire": (Algorithm("subgraph", count=_burning), {"hops", "probability", "weighted"}),
-    "snowball": (Algorithm("subgraph"), {"hops", "weighted"}),
+    "snowball": (Algorithm("subgraph"), {"hops", "weighted", "start_type"}),
 }

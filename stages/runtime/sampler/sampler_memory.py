@@ -93,29 +93,31 @@ def most_seen(fanouts: tuple[int, ...], pooled: bool, nodes: int) -> int:
 
 def least_draws(settings: Settings, edges: int) -> int:
     """Return the most edges that one node's draw chooses together, which a batch must have room for."""
-    return max(LEAST_DRAWS, *(fanout if settings.replace else min(fanout, edges) for fanout in settings.fanouts))
+    fanouts = (fanout for sheet in settings.sheets(0) for fanout in sheet.fanouts)
+    return max(LEAST_DRAWS, *(fanout if settings.replace else min(fanout, edges) for fanout in fanouts))
 
 
 def needs_of(settings: Settings, graph: GraphFacts, instances: int) -> Needs:
     algorithm, edge_bytes = settings.algorithm(), 4 + 4 * (graph.weighted and settings.reads_weights())
+    rows, edges = settings.matrix(graph)
     if algorithm.kind == "walk":
         shape = WalkShape(settings)
         one = shape.state_bytes + 8 * shape.width
         return Needs(
-            fixed=graph.nodes * (16 + 8 * settings.weighted) + 8 * PAGE,
-            edges=graph.edges,
+            fixed=rows * (16 + 8 * settings.weighted) + 8 * PAGE,
+            edges=edges,
             edge_bytes=edge_bytes + 8 * settings.weighted,
             least_work=512 * KIB + 4 * one,
             useful_work=min(4 * USEFUL_WALK_BYTES, 4 * instances * one),
             paged_work=instances * shape.state_bytes * 4 // 3 + 8 * MIB,
         )
-    by_node = BYTES_PER_SEEN * most_seen(settings.fanouts, algorithm.pooled, graph.nodes) + graph.nodes // 8
+    by_node = BYTES_PER_SEEN * most_seen(settings.fanouts, algorithm.pooled, graph.nodes) + rows // 8
     each = BYTES_PER_DRAW + BYTES_PER_SEEN
     return Needs(
-        fixed=8 * graph.nodes + 4 * PAGE,
-        edges=graph.edges,
+        fixed=8 * rows + 4 * PAGE,
+        edges=edges,
         edge_bytes=edge_bytes,
-        least_work=by_node + each * least_draws(settings, graph.edges),
+        least_work=by_node + each * least_draws(settings, edges),
         useful_work=by_node + each * USEFUL_DRAWS,
         paged_work=1 << 62,
     )

@@ -1,6 +1,7 @@
 """Grow subgraphs hop by hop, for a batch of instances together, so that each hop reads a page once for all of them."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ FIRST_BATCH = 64
 
 
 class Drawn(NamedTuple):
-    """Edges, in runs that share their instance, hop and `dst`."""
+    """Edges, in runs that share their instance, hop and row: that of `dst`, or with types a row of the `Stack`."""
 
     runs: np.ndarray  # (runs, 4) int32: those three, and how many
     sources: np.ndarray
@@ -66,13 +67,19 @@ class SubgraphSampler:
     def grow(
         self, key: int, first: int, owners: np.ndarray, seeds: np.ndarray, most: float = np.inf
     ) -> Iterator[Drawn]:
-        """Yield the edges by hop and then by instance. `owners` ascend, and give each seed's instance, from `first`."""
+        """Yield the edges by hop, edge type and instance. `owners` ascend: each seed's instance, from `first`."""
         seen = np.stack([owners, seeds, np.zeros_like(seeds)], 1)
         settings, marks = self.settings, np.zeros(ceil_div(len(self.pages.rows.offsets), 64), np.uint64)
-        for number, fanout in enumerate(settings.fanouts, 1):
-            owners, nodes = (seen[:, column][seen[:, 2] == number - 1] for column in (0, 1))
-            if not len(nodes):
-                return
+        sheets, frontier = settings.sheets(len(self.pages.rows.offsets)), seen
+        for number, sheet in product(range(1, len(settings.fanouts) + 1), sheets):
+            if sheet is sheets[0]:
+                frontier = seen[seen[:, 2] == number - 1]
+            fanout, held = sheet.fanouts[number - 1], sheet.nodes
+            mine = frontier[(held.start <= frontier[:, 1]) & (frontier[:, 1] < held.stop)]
+            if not (len(mine) and fanout):
+                continue
+            owners, nodes = mine[:, 0].copy(), mine[:, 1] + sheet.row_shift
+            del mine
             units = (
                 np.flatnonzero(np.diff(owners, prepend=-1, append=-1))
                 if self.algorithm.pooled
@@ -94,7 +101,8 @@ class SubgraphSampler:
 
     @property
     def is_uniform(self) -> bool:
-        return self.pages.resident and not (any(self.functions) or self.settings.weighted or self.algorithm.pooled)
+        special = any(self.functions), self.settings.weighted, self.algorithm.pooled, self.settings.stack
+        return self.pages.resident and not any(special)
 
     def _grow_uniformly(self, key: int, first: int, starts: np.ndarray) -> tuple[int, Drawn]:
         """Grow an instance from each start until the room is full. Return how many that is, and their edges."""

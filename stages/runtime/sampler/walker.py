@@ -15,7 +15,6 @@ from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.jit.rng import stream
-from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.io.ids.start_nodes import Starts
 from outcrop.stages.runtime.sampler import walk_kernels
 from outcrop.stages.runtime.sampler.functions import compiled, raise_fault
@@ -26,6 +25,8 @@ from outcrop.stages.runtime.sampler.walk_kernels import ACTIVE, FAULT, LOGGED, S
 
 MOST_LOG_BYTES = 2 * MIB
 MOST_PLACES = (1 << 31) - 1  # in one thread's walks: a log entry has 31 bits for its place
+
+Numbering = tuple[np.ndarray, np.ndarray]  # the ingest row at each position, and the position that a start is at
 
 
 class _Log:
@@ -61,16 +62,16 @@ class _Log:
 
 
 class Walker:
-    """`pages` has out-edges by position, and `order` the ingest row at each. Starts and walks are in ingest rows."""
+    """`pages` has out-edges by position. Starts and walks are in ingest rows."""
 
     def __init__(
-        self, pages: PageCache, settings: Settings, totals: np.ndarray, order: np.ndarray, starts: Starts
+        self, pages: PageCache, settings: Settings, totals: np.ndarray, numbering: Numbering, starts: Starts
     ) -> None:
         self._pages, self._shape, self._name, self._starts = pages, WalkShape(settings), settings.name, starts
         functions, self._alive = compiled(settings.algorithm(), settings.name)
         key, most = stream(settings.seed), settings.most_bias()
         self._rules = Rules(functions, settings.keys, key, settings.length, most, totals)
-        self._order, self._positions, self.steps = order, inverse(order), list[int]()
+        (self._order, self._positions), self.steps = numbering, list[int]()
 
     def walks(self, low: int, high: int, room: int, folder: Path) -> Generator[np.ndarray, None, None]:
         """Yield blocks of walks, holding at most `room` bytes of the host's memory for them."""

@@ -1,5 +1,9 @@
-"""Store the CSR that walks follow: each node's out-edges in one row, in partition order. Later samples reuse it."""
+"""Store the CSR that edges are drawn from, where the ingested one will not do. Later samples reuse it.
 
+Walks follow each node's out-edges in one row, in partition order. With types, the CSR is a `Stack`.
+"""
+
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,9 +18,12 @@ from outcrop.stages.graph.edge_writer import placed_entries, write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, kernel
 from outcrop.stages.graph.sort.external_sort import Rules
+from outcrop.stages.runtime.sampler.settings import Settings
+from outcrop.stages.runtime.sampler.stacked_edges import stacked_sources
 
 MOST_DEGREE = (1 << 31) - 1
 OUT = "out_offsets", "out_targets", "out_weights"
+IN = "in_offsets", "in_sources", "in_weights"
 
 
 def _check_degrees(offsets: DiskArray, room: int) -> None:
@@ -26,26 +33,34 @@ def _check_degrees(offsets: DiskArray, room: int) -> None:
         )
 
 
-def store_out_edges(context: Context, graph: GraphFacts, summed: bool) -> tuple[Adjacency, list[RawArray]]:
-    """Return the out-edges. If `summed`, also return the running sums of each row's weights, and the rows' totals."""
-    source, draft = context.inputs["input"], context.draft
+def store_rows(context: Context, graph: GraphFacts, settings: Settings) -> tuple[Adjacency, list[RawArray]]:
+    """Return the CSR. For a weighted walk, also return the running sums of each row's weights, and the rows' totals."""
+    source, draft, stack = context.inputs["input"], context.draft, settings.stack
+    if not (walks := settings.algorithm().kind == "walk") and not stack:
+        return Adjacency.stored(source), []
+    names, summed = OUT if walks else IN, walks and settings.weighted
+    weighted = settings.weighted if stack else graph.weighted
 
     def rows() -> Facts:
+        if stack:
+            sources = stacked_sources(context.tasks, source, stack, weighted)
+            return write_edges(context, sources, Rules(stack.rows, weighted), stack.edges, names=names)
         shares = Adjacency.stored(source).shares(context.tasks)
         sources = [partial(placed_entries, share, source.cold("order"), graph.nodes, True) for share in shares]
         return write_edges(context, sources, Rules(graph.nodes, graph.weighted), graph.edges, 8 * graph.nodes, OUT)
 
     def sums() -> Facts:
-        targets = draft.raw("sums", (graph.edges,), np.float64), draft.raw("totals", (graph.nodes,), np.float64)
+        targets = draft.raw("sums", (edges.edges,), np.float64), draft.raw("totals", (edges.nodes,), np.float64)
         context.tasks.run_one(
-            "adding weights", partial(_write_sums, edges, *targets), fixed=8 * graph.nodes, useful=32 * MIB
+            "adding weights", partial(_write_sums, edges, *targets), fixed=8 * edges.nodes, useful=32 * MIB
         )
         return {}
 
-    depends_on = [source.contents("order"), source.contents("edges")]
+    layout = stack and [stack.outward, stack.rows, weighted, [repr(replace(each, fanouts=())) for each in stack.sheets]]
+    depends_on = [layout or source.contents("order"), source.contents("edges")]
     draft.piece("rows", depends_on, rows)
-    edges = Adjacency(draft.made(OUT[0]), [draft.made(OUT[1])], [draft.made(OUT[2])] if graph.weighted else [])
-    if graph.edges > MOST_DEGREE:
+    edges = Adjacency(draft.made(names[0]), [draft.made(names[1])], [draft.made(names[2])] if weighted else [])
+    if walks and edges.edges > MOST_DEGREE:
         context.tasks.run_one("counting rows", partial(_check_degrees, edges.offsets), useful=0)
     if summed:
         draft.piece("sums", depends_on, sums)
