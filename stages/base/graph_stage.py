@@ -1,11 +1,15 @@
 """The base class of stages whose result is a graph."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.stage import Census, Resources, Result, Stage
+from outcrop.pipeline.stage.report_content import Entry, Section
+from outcrop.stages.base.type_report import type_sections
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
+from outcrop.stages.graph.node_types import node_types
 
 SORTING_BYTES_PER_WORD = 512  # of an edge's payload: a few edges from each of two runs, and one being read
 
@@ -13,7 +17,9 @@ SORTING_BYTES_PER_WORD = 512  # of an edge's payload: a few edges from each of t
 def census_of(graph: Result) -> Census:
     from outcrop.stages.io.ids.node_set import count_stored
 
-    return Census({"index_bytes": count_stored(graph.cold("ids")).index_bytes})
+    sizes = [count_stored(each.cold("ids")).index_bytes for each in node_types(graph)]
+    types = [each | {"index_bytes": size} for each, size in zip(graph.facts.get("node_types", ()), sizes, strict=False)]
+    return Census({"index_bytes": sum(sizes)} | ({"node_types": types} if types else {}))
 
 
 class GraphStage(Stage):
@@ -26,6 +32,10 @@ class GraphStage(Stage):
 
     def census(self, result: Result | None) -> Census:
         return census_of(result) if result else Census()
+
+    @classmethod
+    def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
+        return type_sections(entries)
 
     @classmethod
     def open(cls, result: Result) -> Any:

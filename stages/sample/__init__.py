@@ -167,8 +167,8 @@ class Sample(TableStage):
 
         graph = GraphFacts(**inputs["input"])
         settings, number = self.settings.for_graph(graph, self.input), self.start_number(graph)
-        starts = (graph if number is None else graph.types[number]).nodes
-        starts = len(self.starts) if isinstance(self.starts, tuple) else starts
+        listed = graph if number is None else graph.types[number]
+        starts = len(self.starts) if isinstance(self.starts, tuple) else listed.nodes
         if isinstance(self.starts, File):
             starts = min(starts, 1 + sum(path.stat().st_size for path in self.starts.files()) // 8)
         instances, edges = starts * self.repeats, settings.matrix(graph)[1]
@@ -198,7 +198,7 @@ class Sample(TableStage):
         return Estimate(
             {},
             schedule=f"{self.algorithm} on {where}, {held}, {shares.threads} thread(s)",
-            least_buffers=0 if graph.guessed else max(needs.least, graph.index_bytes * bool(self.starts)) + LEAST_ROOM,
+            least_buffers=0 if graph.guessed else max(needs.least, listed.index_bytes * bool(self.starts)) + LEAST_ROOM,
             buffers=size + LEAST_ROOM,
             store_bytes=stored,
             scratch_bytes=scratch,

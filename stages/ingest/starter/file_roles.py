@@ -53,11 +53,11 @@ def _roles(path: Path) -> list[str]:
     return [role for role, pattern in ROLES.items() if _has_word(path, pattern)]
 
 
-def _role(path: Path) -> str | None:
+def role_of(path: Path) -> str | None:
     return next(iter(_roles(path)), None)
 
 
-def _readable(path: Path) -> bool:
+def is_readable(path: Path) -> bool:
     suffix = Path(path.stem).suffix if path.suffix.lower() in COMPRESSIONS else path.suffix
     if path.is_dir() or path.name.startswith("out.") or suffix.lower() in SUFFIXES:
         return True
@@ -84,6 +84,10 @@ def _signs_of_edges(path: Path) -> int:
         named = find_endpoints(names) or any(map(named_as_ends, pairwise(names)))
         return 2 * _has_word(path, EDGE_TABLES) + 2 * bool(named) + shared + (not sample.could_be_ids(0))
     return 0
+
+
+def named_as_edges(path: Path) -> bool:
+    return role_of(path) == "edges" or _has_word(path, EDGE_TABLES)
 
 
 def named_as_ends(names: tuple[str, str]) -> bool:
@@ -115,32 +119,32 @@ class Files:
     def find(cls, folder: Path) -> "Files":
         paths = []
         for path in visible(folder):
-            inside = visible(path) if path.is_dir() and _role(path) == "splits" else []
-            paths += inside if any(_role(each) in SPLITS for each in inside) else [path]
-        readable = list(filter(_readable, paths))
-        found = {role: [path for path in readable if _role(path) == role] for role in READ}
-        found["edges"] = found["edges"] or _likeliest_edges([path for path in readable if _role(path) is None])
+            inside = visible(path) if path.is_dir() and role_of(path) == "splits" else []
+            paths += inside if any(role_of(each) in SPLITS for each in inside) else [path]
+        readable = list(filter(is_readable, paths))
+        found = {role: [path for path in readable if role_of(path) == role] for role in READ}
+        found["edges"] = found["edges"] or _likeliest_edges([path for path in readable if role_of(path) is None])
         if not (found["labels"] or found["nodes"]):
-            found["labels"] = [path for path in readable if _role(path) == "classes" and len(_first_row(path)) > 1]
+            found["labels"] = [path for path in readable if role_of(path) == "classes" and len(_first_row(path)) > 1]
         _check(folder, found)
         by_role = {role: min(fitting, key=lambda path: len(path.stem)) for role, fitting in found.items() if fitting}
         return cls(by_role, [path for path in paths if path not in by_role.values()])
 
     def other_tables(self) -> dict[Path, str]:
         """Return the unused files that may be further tables with ids, each with its role if it has one."""
-        roles = {path: _role(path) or "" for path in self.unused if _readable(path)}
+        roles = {path: role_of(path) or "" for path in self.unused if is_readable(path)}
         return {path: role for path, role in roles.items() if role in ("", "splits", *JOINED)}
 
     def refuse_rivals(self, folder: Path) -> None:
         """Of several files with one role, each must have been taken as a table to join."""
         for role in JOINED:
-            if rivals := [path for path in self.unused if _role(path) == role and _readable(path)]:
+            if rivals := [path for path in self.unused if role_of(path) == role and is_readable(path)]:
                 raise _several(folder, role, [self.by_role[role], *rivals])
 
     def could_hold_features(self) -> list[str]:
         def could(path: Path) -> bool:
-            if (role := _role(path)) is None and path.suffix.lower() not in OPAQUE:
-                numbers = list(filter(NUMBER.fullmatch, _first_row(path)[1:])) if _readable(path) else []
+            if (role := role_of(path)) is None and path.suffix.lower() not in OPAQUE:
+                numbers = list(filter(NUMBER.fullmatch, _first_row(path)[1:])) if is_readable(path) else []
                 return len(numbers) > 1 or not all(map(str.isdigit, numbers))
             return role in (None, "features", "nodes") and path.stem.lower() not in ("meta", "metadata", "config")
 
@@ -148,7 +152,7 @@ class Files:
 
     def could_hold_split(self) -> list[str]:
         other = r"roles?|holdout|eval|partitions?"
-        return [path.name for path in self.unused if _role(path) in ("splits", *SPLITS) or _has_word(path, other)]
+        return [path.name for path in self.unused if role_of(path) in ("splits", *SPLITS) or _has_word(path, other)]
 
 
 def _several(folder: Path, role: str, paths: list[Path]) -> InputError:

@@ -1,5 +1,6 @@
 """Guess the keys of `ingest` for the files in a folder."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -31,6 +32,7 @@ from outcrop.stages.io.text.headers import is_counting_row, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024
+RELATION_NAMES = r"rel(ation(ship)?)?([_ ]?(type|id|name))?|predicate|(edge|link|e)[_ ]?type|.*:type"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,6 @@ def guess_keys(folder: Path) -> Guess:
         return Guess({"dataset": "."}, unused, could_hold_split=splits)
     files = Files.find(folder)
     paths = files.by_role
-    names = {role: _name(path, folder) for role, path in paths.items()}
     edges = EdgeTable.open(EdgeFile(path=paths["edges"]))
     weight = None if edges.preamble.origin else edges.table.find("weight")
     header = edges.table.names
@@ -64,11 +65,14 @@ def guess_keys(folder: Path) -> Guess:
             raise
         given = dict(zip(("src", "dst"), pairs[0], strict=True)) | given
         edges = _with_endpoints(paths["edges"], given)
-    keys: dict[str, Any] = {"edges": _with_path(names["edges"], given)}
+    if (relation := find_relation(edges)) is not None:
+        given |= {} if isinstance(relation, str) else {"src": edges.src, "dst": edges.dst}
+        edges = _with_endpoints(paths["edges"], given := given | {"relation": relation})
+    keys: dict[str, Any] = {"edges": _with_path(name_in(folder, paths["edges"]), given)}
 
     endpoints = {text for cells in edges.table.head([edges.src, edges.dst], SAMPLE_EDGES) for text in id_texts(cells)}
     roles: list[str] = [role for role in ("nodes", "features", "labels") if role in paths]
-    samples = {role: _sample(paths[role], role) for role in roles if reader_of(File(path=paths[role])).tables}
+    samples = sample_tables({role: paths[role] for role in roles})
     ids = {role: at for role, sample in samples.items() if (at := find_ids(sample, role, endpoints)) is not None}
     named = [IdTable(role, paths[role], samples[role], at) for role, at in ids.items()]
     by_row = [role for role in roles if role not in ids]
@@ -76,12 +80,22 @@ def guess_keys(folder: Path) -> Guess:
     unused = [path for path in files.unused if path not in [each.path for each in tables]]
     files = replace(files, unused=unused)
     files.refuse_rivals(folder)
+    found = guess_nodes(folder, files, tables, by_row, samples, edges)
+    return replace(found, keys=keys | found.keys)
+
+
+def guess_nodes(
+    folder: Path, files: Files, tables: list[IdTable], by_row: list[str], samples: dict[str, Sample], edges: EdgeTable
+) -> Guess:
+    """Guess the keys of one kind of node. The files of the roles in `by_row` have no ids."""
+    paths = files.by_role
+    names = {role: name_in(folder, path) for role, path in paths.items()}
     split = {role: names[role] for role in SPLITS if role in paths}
     if tables and by_row and tables[0].path != paths.get("nodes"):
         _check_order(tables[0].sample, tables[0].ids, names[by_row[0]])
     found = NodeKeys.guess(tables, {*by_row, *["split"] * bool(split)})
-    listed = [_with_path(_name(each.path, folder), own) for each, own in zip(tables, found.tables, strict=True)]
-    keys |= {"nodes": listed if len(listed) > 1 else listed[0]} if listed else {}
+    listed = [_with_path(name_in(folder, each.path), own) for each, own in zip(tables, found.tables, strict=True)]
+    keys: dict[str, Any] = {"nodes": listed if len(listed) > 1 else listed[0]} if listed else {}
     keys |= {"encode": found.encode} if found.encode else {}
     for role in by_row:
         keys[role] = names[role]
@@ -96,12 +110,25 @@ def guess_keys(folder: Path) -> Guess:
     return Guess(keys, files.unused, edges, features, splits, found.time_split, only_labels)
 
 
+def find_relation(edges: EdgeTable) -> str | int | None:
+    """Return the column that is named for a relation, or the text in the middle of triples, unless it is constant."""
+    names = edges.table.names
+    are_triples = names == [""] * 3 and (edges.src, edges.dst, edges.unused) == (0, 2, [1])
+    found = [at for at in edges.unused if are_triples or re.fullmatch(RELATION_NAMES, names[at], re.IGNORECASE)]
+    if len(found) != 1:
+        return None
+    sample = Sample.of(edges.table)
+    if sample.cells[found[0]].null_count or (are_triples and sample.is_numeric(1)):
+        return None
+    return sample.spelt(found[0]) if len(sample.values(found[0])) > 1 or not sample.is_whole else None
+
+
 def _with_endpoints(path: Path, keys: dict[str, Any]) -> EdgeTable:
     edges = EdgeTable.open(EdgeFile(path=path, **keys))
     return edges.between(*choose_endpoints(edges, ROOM))
 
 
-def _name(path: Path, folder: Path) -> str:
+def name_in(folder: Path, path: Path) -> str:
     return "./" * path.name.startswith("~") + str(path.relative_to(folder))
 
 
@@ -115,6 +142,10 @@ def _besides(folder: Path, used: set[Path]) -> Iterator[Path]:
 
 def _with_path(path: str, keys: dict[str, Any]) -> Any:
     return {"path": path, **keys} if keys else path
+
+
+def sample_tables(paths: dict[str, Path]) -> dict[str, Sample]:
+    return {role: _sample(path, role) for role, path in paths.items() if reader_of(File(path=path)).tables}
 
 
 def _sample(path: Path, role: str) -> Sample:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB
-from outcrop.stages.ingest.inputs.opened_files import Inputs
+from outcrop.stages.ingest.inputs.opened_files import NodeInputs
 from outcrop.stages.ingest.nodes.classes import distinct, meanings
 from outcrop.stages.ingest.nodes.labels import holds_vectors
 from outcrop.stages.ingest.nodes.node_table import SetLabels
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     has_rare_class: bool = False  # so rare that a random split may leave it out of the validation nodes
 
 
-def guess_task(inputs: Inputs) -> Task | None:
+def guess_task(inputs: NodeInputs) -> Task | None:
     labels = inputs.labels
     if isinstance(labels, SetLabels):
         labels = open_array(next(iter(labels.labels.files().values())))
