@@ -9,11 +9,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import torch
-from graphs import ROOT, TINY, preprocessing, run_stages, write_recipe
+from graphs import ROOT, TINY, preprocessing, run_stages
 from ingesting import write_files
 from scipy import stats
 
-from outcrop.pipeline import InputError, open_store, plan
+from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.sampler.sampler_memory import Needs
@@ -35,7 +35,7 @@ class Films:
     def __init__(self, folder):
         rng, self.folder = np.random.default_rng(0), folder
         rates = np.unique(np.r_[rng.integers([600, 39], size=(9000, 2)), np.c_[:500, [0] * 500]], axis=0).tolist()
-        follows = [(user, (user * 7 + step) % 600) for user in range(550) for step in (1, 2)]
+        follows = [(user, (user * 7 + step) % 550) for user in range(550) for step in (1, 2)]
         self.edges = {
             "rates": {(user, movie): (user + movie) % 4 for user, movie in rates},
             "follows": dict.fromkeys([*follows, *(pair[::-1] for pair in follows)], 1),
@@ -153,7 +153,7 @@ def test_the_loader_gives_hetero_data(films):
     whole, ids = graph.to_pyg(), graph.ids
     fanouts = {("user", "rates", "movie"): [-1, 0], "follows": [0, 1]}
     (batch, _) = graph.neighbor_loader(fanouts, ("movie", torch.tensor([30, 0, 9])), batch_size=2)
-    assert batch.validate(raise_on_error=False) is not None and set(batch.edge_types) == set(whole.edge_types)
+    assert set(batch.edge_types) == set(whole.edge_types)
     movies = batch["movie"]
     assert (movies.batch_size, movies.n_id.tolist(), movies.input_id.tolist()) == (2, [30, 0], [0, 1])
     assert torch.equal(movies.x, whole["movie"].x[[30, 0]]) and torch.equal(movies.y, whole["movie"].y[[30, 0]])
@@ -222,4 +222,5 @@ def test_what_cannot_be_done_is_refused_before_any_work(films, tmp_path, keys, m
     if "factors" in keys:
         del stages["drawn"]["input"]
     with pytest.raises(InputError, match=message):
-        plan(write_recipe(tmp_path, stages))
+        run_stages(tmp_path, stages)
+    assert not list(tmp_path.glob("test.store/results/*"))

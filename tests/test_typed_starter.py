@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graphs import ROOT, run_stages
 from ingesting import write_files
 
 from outcrop.pipeline import InputError, run
@@ -118,6 +119,10 @@ def written(folder, files):
     return parse_yaml(text, "recipe")["stages"], text
 
 
+def ingested(folder, stages):
+    return run_stages(folder, {"graph": stages["graph"]})["graph"]["metrics"]
+
+
 @pytest.mark.parametrize("name", FOLDERS)
 def test_the_types_that_it_finds(tmp_path, name):
     files, links, nodes, embeds = FOLDERS[name]
@@ -127,7 +132,7 @@ def test_the_types_that_it_finds(tmp_path, name):
     assert (found, stages["model"]["target"], "embedding" in model) == (links, next(iter(nodes)), embeds)
     assert stages["graph"]["undirected"] and model["name"] == "sage" and "Not used:" not in text
     assert ("check that" in text) == (name in ("other words for the types", "papers"))
-    assert run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]["node_types"] == nodes
+    assert ingested(tmp_path, stages)["node_types"] == nodes
 
 
 @pytest.mark.parametrize(
@@ -146,9 +151,9 @@ def test_where_it_cannot_tell_it_stops(tmp_path, files, message):
 
 def test_what_is_left_open_is_named(tmp_path):
     files = {"movies.csv": rows("id,class", "{n},{k}", 7), "shops.csv": rows("id,size", "{n},{f}", 5)}
-    _, text = written(tmp_path, BOTH | RATINGS | files)
+    stages, text = written(tmp_path, BOTH | RATINGS | files)
     assert "movie could be it too" in text and "Not used: shops.csv" in text and "ratings.csv: [rating]" in text
-    graph = run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]
+    graph = ingested(tmp_path, stages)
     assert graph["node_types"] == {"user": 12, "movie": 7} and graph["edge_types"]["ratings"] == 21
 
 
@@ -179,4 +184,13 @@ def test_relations(tmp_path, edges, relation):
     stages, _ = written(tmp_path, {"edges.txt": edges, "nodes.csv": rows("id,label", "e{n},{k}", 12)})
     model = stages["model"]["model"]
     assert (stages["graph"]["edges"]["relation"], model["name"], model["embedding"]) == (relation, "rgcn", 64)
-    assert run(tmp_path / "recipe.yaml", ["graph"])["graph"]["metrics"]["nodes"] == 12
+    assert ingested(tmp_path, stages)["nodes"] == 12
+
+
+def test_ratings_alone_are_two_kinds_of_node(tmp_path):
+    write_files(tmp_path, {"ratings.csv": (ROOT / "tests/cases/bipartite-overlap/ratings.csv").read_text()})
+    reports = run(write_starter(tmp_path))
+    assert list(reports) == ["graph", "parts", "tiles"] and list(reports["graph"]["metrics"]["node_types"]) == [
+        "user",
+        "movie",
+    ]

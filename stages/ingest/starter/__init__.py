@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from outcrop.stages.ingest.datasets import is_dataset
-from outcrop.stages.ingest.starter.find_schema import find_schema
-from outcrop.stages.ingest.starter.guess import Guess, guess_keys
 from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
+from outcrop.stages.ingest.starter.find_schema import find_schema
+from outcrop.stages.ingest.starter.guess import Guess, guess_keys
 from outcrop.stages.ingest.starter.node_starter import REMARKS, NodeStarter, unused_columns, unused_files
 from outcrop.stages.ingest.starter.recipe_text import Starter, recipe_text
 from outcrop.stages.ingest.starter.typed_starter import starter_for_dataset, starter_for_tables

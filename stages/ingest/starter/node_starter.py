@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.stage import InputError
+from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.opened_files import NodeInputs
-from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 from outcrop.stages.ingest.starter.guess import Guess
 from outcrop.stages.ingest.starter.recipe_text import flow
 from outcrop.stages.ingest.starter.task import guess_task
 from outcrop.stages.ingest.starter.unknown_ends import unknown_ends
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.io.formats.table import Table
 
 REMARKS = {

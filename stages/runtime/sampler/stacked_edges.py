@@ -17,9 +17,10 @@ from outcrop.stages.runtime.sampler.subgraph_sampler import COUNT, NODE
 
 
 def relation_names(graph: Result) -> list[str]:
-    """Name each relation. An inverse that `undirected` added is `rev_NAME`."""
-    names = list(map(str, graph.cold("relation_names").load().tolist())) if graph.has("relation_names") else []
-    return [*names, *(f"rev_{name}" for name in names)][: graph.facts.get("relations", 0)]
+    """Name each relation, by its number if it has no name. An inverse that `undirected` added is `rev_NAME`."""
+    count = graph.facts.get("relations", 0)
+    names = graph.cold("relation_names").load().tolist() if graph.has("relation_names") else range(count)
+    return [*map(str, names), *(f"rev_{name}" for name in names)][:count]
 
 
 def _typed_entries(

@@ -1,0 +1,4 @@
+version: 1
+store: graph.store
+stages:
+  graph: {use: ingest, edges: ratings.csv}
