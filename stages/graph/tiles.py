@@ -9,6 +9,9 @@ The matrix is cut into tiles by partition (rows) and band (columns). Tile `band 
 
 Each is one array with all tiles end to end, and `tiles[t]` holds tile t's first word, first start and first edge. So a
 block of rows is one range of `starts` and one of `columns` in each band, whatever partitions it crosses.
+
+A graph with node types has several matrices, the sheets of `edge_sets`, whose tiles follow one another in those arrays.
+A listed sheet has no bits or ranks. `rows` names the row of each of its `starts`, and is as long as those, which come last.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +23,12 @@ from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
 from outcrop.pipeline.stage import Result
+from outcrop.stages.graph.edge_sets import sheets_of
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types
+
+
+DEGREE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -63,22 +72,46 @@ Piece = tuple[int, int, int, int, int]  # a strip yet to be read: band, first an
 
 
 class Tiles:
-    """One direction of a graph. The bits and ranks are in memory; the rest streams unless it is kept."""
+    """One sheet: by default, one direction of a graph. The bits and ranks are in memory; the rest streams unless kept."""
 
-    def __init__(self, result: Result, side: str, weighted: bool, block_rows: int) -> None:
+    def __init__(self, result: Result, side: str, weighted: bool, block_rows: int, number: int = 0) -> None:
         self._result, self._side = result, side
-        bounds = result.cold("bounds").load()
-        self.nodes, parts = int(bounds[-1]), len(bounds) - 1
-        directory, bits, rank = (result.raw(f"{side}_{name}").read() for name in ("tiles", "bits", "rank"))
-        self.bands = (len(directory) - 1) // parts
+        self.sheet = sheet = sheets_of(GraphFacts(**result.facts)).sides[side][number]
+        self.nodes, self.bands = sheet.rows, sheet.bands
         self.arrays: list[DiskArray] = [
             result.raw(f"{side}_{name}") for name in ("starts", "columns", "values")[: 2 + weighted]
         ]
-        directories = np.split(directory[:-1], self.bands)
+        directory = result.raw(f"{side}_tiles").read(sheet.first_tile, sheet.first_tile + sheet.tiles + 1)
+        bounds, bits, rank = self._listed_index(*directory[:, 1]) if sheet.listed else self._index(*directory[[0, -1], 0])
+        directory[:, 0] -= directory[0, 0]
         widths = [array.row_bytes for array in self.arrays[1:]]
-        self.index = Index(bounds, directories, bits, rank, ceil_div(self.nodes, self.bands), *widths)
+        self.index = Index(bounds, np.split(directory[:-1], self.bands), bits, rank, sheet.band_width, *widths)
         self._kept: list[Buffer] | None = None
-        self._spans = np.stack([self._find_spans(band, block_rows) for band in range(self.bands)], axis=1)
+        firsts = np.arange(0, self.nodes, block_rows)
+        rows = np.stack([firsts, np.minimum(firsts + block_rows, self.nodes) - 1], axis=1)
+        self._spans = np.stack([self._find_spans(band, rows) for band in range(self.bands)], axis=1)
+
+    def _index(self, low: int, high: int) -> tuple[np.ndarray, ...]:
+        bits, rank = (self._result.raw(f"{self._side}_{name}").read(int(low), int(high)) for name in ("bits", "rank"))
+        return node_types(self._result)[self.sheet.domain].cold("bounds").load(), bits, rank
+
+    def _listed_index(self, low: int, high: int) -> tuple[np.ndarray, ...]:
+        listed, bits = self._result.raw(f"{self._side}_rows"), np.zeros(ceil_div(self.nodes, 64), np.uint64)
+        skipped = len(self.arrays[0]) - len(listed)
+        rows = listed.read(int(low) - skipped, int(high) - skipped)[:-1]
+        np.bitwise_or.at(bits, rows >> 6, np.uint64(1) << (rows & 63).astype(np.uint64))
+        counts = np.bitwise_count(bits)
+        return np.array([0, self.nodes]), bits, np.cumsum(counts, dtype=np.uint32) - counts
+
+    def degrees(self) -> np.ndarray:
+        """Return how many edges each row has."""
+        counts = np.zeros(self.nodes, np.uint32)
+        for low, high in ranges(0, self.nodes, DEGREE_ROWS):
+            rows = np.arange(low, high).repeat(2).reshape(-1, 2)
+            for band in range(self.bands):
+                spans = self._find_spans(band, rows)
+                counts[low:high] += (spans[:, 3] - spans[:, 2]).astype(np.uint32)
+        return counts
 
     def edge_array(self, name: str) -> DiskArray:
         """Return `edge_features` or `edge_types`, whose rows lie as the edges do in `columns`."""
@@ -86,6 +119,10 @@ class Tiles:
 
     def keep(self, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
         self._kept = [read_whole(array, allocate, transfers) for array in self.arrays]
+
+    def share_kept(self, other: "Tiles") -> None:
+        """All the sheets of one side lie in the same arrays."""
+        self._kept = other._kept
 
     def whole(self) -> Strip:
         """Return the kept edges of every band."""
@@ -107,10 +144,8 @@ class Tiles:
         """Tell whether `fetch` leaves all of a block's strips in a buffer of this size."""
         return self._kept is not None or len(list(self._loads(self._wanted(block, bands), capacity))) == 1
 
-    def _find_spans(self, band: int, block_rows: int) -> np.ndarray:
-        """Return (blocks, 4): the ranges of `starts` and of `columns` that each block has in this band."""
-        firsts = np.arange(0, self.nodes, block_rows)
-        rows = np.stack([firsts, np.minimum(firsts + block_rows, self.nodes) - 1], axis=1)
+    def _find_spans(self, band: int, rows: np.ndarray) -> np.ndarray:
+        """Return (blocks, 4): the ranges of `starts` and of `columns` in this band, given each block's first and last row."""
         index = self.index
         part = np.searchsorted(index.bounds, rows, "right") - 1
         word, slot, edge = np.moveaxis(index.directories[band][part], 2, 0)

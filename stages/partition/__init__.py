@@ -43,7 +43,7 @@ class Partition(GraphStage):
             schedule=f"coarsen while streaming the edges, cut into {parts:,} part(s), then refine each level",
             least_buffers=sure.fixed_bytes + LEAST_ROOM,
             buffers=max(streaming, min(keeping, buffers)),  # a run may have more room than its plan, and keep a level
-            store_bytes=4 * graph.nodes + 8 * parts,
+            store_bytes=4 * graph.nodes + 8 * parts * len(graph.types),
             scratch_bytes=20 * entries + 40 * graph.nodes,
         )
 

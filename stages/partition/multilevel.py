@@ -1,9 +1,11 @@
 """Run `partition`: coarsen the graph, cut the coarsest level in memory, and refine the parts on the way back.
 
-Every level's edges stay on disk. Edge weights and directions are ignored.
+Every level's edges stay on disk. Edge weights, directions and types are ignored, and all node types are cut together.
 """
 
+from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -34,14 +36,14 @@ def partition(stage: Partition, context: Context) -> Outcome:
     graph = GraphFacts(**source.facts)
     parts = stage.part_count(graph.nodes)
     context.draft.refer(source)
-    depends_on = [source.contents("edges"), parts, stage.seed]
-    build = partial(_build, Adjacency.stored(source).unweighted(), graph.symmetric, parts, stage.seed, context)
+    depends_on = [source.contents("edges"), parts, stage.seed, *([each.name, each.nodes] for each in graph.node_types)]
+    build = partial(_build, Adjacency.stored(source).unweighted(), graph, parts, stage.seed, context)
     return Outcome(graph.with_(parts=parts), context.draft.piece("order", depends_on, build))
 
 
-def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Context) -> Facts:
+def _build(edges: Adjacency, graph: GraphFacts, parts: int, seed: int, context: Context) -> Facts:
     tasks, folder = context.tasks, context.tasks.scratch
-    finest = _finest(tasks, edges, symmetric)
+    finest = _finest(tasks, edges, graph.symmetric)
     limits = Limits(edges.nodes, finest.graph.edges, parts)
     levels, maps = coarsen(tasks, finest, limits, stream(seed, 0))
 
@@ -64,7 +66,9 @@ def _build(edges: Adjacency, symmetric: bool, parts: int, seed: int, context: Co
     if finest.graph is not edges:
         finest.delete()
 
-    write = partial(_write, order, part_of, parts, context.draft.cold("order"), context.draft.cold("bounds"))
+    drafts = [context.draft.member(each.name) for each in graph.node_types] or [context.draft]
+    arrays = [(each.cold("order"), each.cold("bounds")) for each in drafts]
+    write = partial(_write, order, part_of, parts, graph.firsts, arrays)
     largest = tasks.run_one("writing the order", write, fixed=limits.round_bytes, useful=0)
     order.delete()
     return {"parts": parts, **measure(tasks, edges, finest, part_of, parts), "balance": largest * parts / edges.nodes}
@@ -113,11 +117,17 @@ def _refine(
 
 
 def _write(
-    order: DiskArray, stored: DiskArray, parts: int, order_array: ColdArray, bounds: ColdArray, room: int
+    order: DiskArray,
+    stored: DiskArray,
+    parts: int,
+    firsts: Sequence[int],
+    arrays: Sequence[tuple[ColdArray, ColdArray]],
+    room: int,
 ) -> int:
-    """Write `order` and `bounds`, and return the size of the largest part."""
+    """Write each node type's `order` and `bounds`, in its own rows, and return the size of the largest part."""
     nodes, part_of = order.read(), stored.read()
-    order_array.save(nodes[ascending(part_of[nodes])])
-    sizes = np.bincount(part_of, minlength=parts)
-    bounds.save(np.concatenate([[0], np.cumsum(sizes)]))
-    return int(sizes.max())
+    nodes = nodes[ascending(part_of[nodes])]
+    for (low, high), (order_array, bounds) in zip(pairwise(firsts), arrays, strict=True):
+        order_array.save(nodes[(nodes >= low) & (nodes < high)] - low)
+        bounds.save(np.concatenate([[0], np.cumsum(np.bincount(part_of[low:high], minlength=parts))]))
+    return int(np.bincount(part_of).max())
