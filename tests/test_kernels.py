@@ -87,6 +87,8 @@ def test_a_hub_longer_than_the_queue_streams(device):
     """On a GPU it spans many chunks, each of which has a warp."""
     checks.check_attention(device, Attention(2, 6, True, False), 0.5, 4500, spread=2)
     checks.check_attention(device, Attention(2, 70, False, False), 0, 1200)
+    for back in (False, True):
+        checks.check_attention(device, Attention(2, 6, True, back, loops=False), 0.5)
     checks.check_attention(device, Attention(2, 70, True, True), 0.5, 1200)
     checks.check_maximum(device, 3, 4500)
 

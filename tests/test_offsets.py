@@ -24,7 +24,7 @@ from outcrop.pipeline.memory.disk import DiskArray, joined_batches, spill
 from outcrop.pipeline.memory.transfers import ScratchFile
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bcsr import tile_writer
+from outcrop.stages.bcsr import tile_index
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.generate import Generate, generator
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
@@ -215,7 +215,7 @@ def test_stored_arrays_and_adjacency(tmp_path):
 def test_a_tile_with_over_2_to_the_31_edges():
     bits, rank, starts, sizes = np.zeros(2, "u8"), np.zeros(2, "u4"), np.zeros(6, "u4"), np.zeros((2, 3), "i8")
     bounds, offsets = np.array([0, 2, 4]), np.array([0, 2**32 - 9, 2**32 - 1, 2**32 + 2**31, 2**33 - 5])
-    tile_writer._index_tiles(offsets, bounds, bits, rank, starts, sizes)
+    tile_index._index_tiles(offsets, bounds, bits, rank, starts, sizes)
     index = Index(bounds, [np.stack([[0, 0, 0], sizes[0]])], bits, rank, 4, 2)
     strip = Strip(index, 0, 0, 0, starts.view(np.uint8), vast(2 * offsets[-1], np.uint8), np.empty(0, np.uint8))
     assert_array_equal(bcsr.edges_of(strip, np.arange(4))[0], np.stack([offsets[:-1], offsets[1:]], 1))

@@ -9,7 +9,7 @@ from matching import check_matches_pyg, check_user_model
 
 from outcrop.stages.nn.lowering import attention, batch_norm, norms
 from outcrop.stages.nn.traced import segment_steps
-from outcrop.stages.runtime.scan import device_graph, nodes
+from outcrop.stages.runtime.scan import device_graph, scales
 from outcrop.stages.runtime.schedules import cache, regather
 
 MODELS = {
@@ -54,22 +54,17 @@ def reversed_edges(patch):
     def tiles(result, side, *rest, make=device_graph.Tiles):
         return make(result, "in" if side == "out" else "out", *rest)
 
-    def out_degrees(self, transposed):
-        sources = self._result.raw("edge_sources").read()
-        return self._reordered(np.bincount(sources, minlength=self.count).astype(np.uint32))
-
     patch(device_graph, "Tiles", tiles)
-    patch(nodes.Nodes, "degrees", out_degrees)
 
 
 def degrees_within_a_partition(patch):
-    def add_degrees(edges, own, apart, degrees, loops, add=nodes.add_degrees):
+    def add_degrees(edges, own, apart, degrees, loops, add=scales.add_degrees):
         spans, narrow, wide, counts, values, first = edges
         inside = np.isin(first + (wide if len(wide) else narrow), own)
         values = np.float32(inside * (values if len(values) else 1))
         add((spans, narrow, wide, counts, values, first), own, apart, degrees, loops)
 
-    patch(nodes, "add_degrees", add_degrees)
+    patch(scales, "add_degrees", add_degrees)
 
 
 def statistics_within_a_partition(patch):

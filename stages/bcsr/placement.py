@@ -38,7 +38,9 @@ class Placement:
             tables[int(len(sheet.links) > 1)].T[list(sheet.links)] = sheet.first_row, sheet.rows, sheet.band_width
         kept = given if pooled or graph.edge_features or not graph.node_types else None
         banded, typed = any(sheet.bands > 1 for sheet in sheets), bool(graph.node_types)
-        return cls(orders, graph.firsts, sheets[0].side == "out", list(tables[: 1 + pooled]), banded, given, kept, typed)
+        return cls(
+            orders, graph.firsts, sheets[0].side == "out", list(tables[: 1 + pooled]), banded, given, kept, typed
+        )
 
     def _positions(self) -> np.ndarray:
         """Return each ingest row's position among the nodes of its type."""

@@ -36,8 +36,10 @@ def index_band(segments: list[Segment], first: int, stored_bounds: ColdArray, fo
     _index_tiles(offsets, bounds, bits, rank, starts, sizes)
     if sizes[:, 2].max() > MAX_TILE_EDGES:
         raise InputError(f"a tile would hold over {MAX_TILE_EDGES:,} edges, the limit. Raise `parts` or `bands`.")
-    arrays = {"bits": bits, "rank": rank, "starts": starts[: sizes[:, 1].sum()]}
-    return Indexed({name: spill(folder, each, room // 2) for name, each in arrays.items()}, spill(folder, sizes, room // 2))
+    arrays: dict[str, np.ndarray] = {"bits": bits, "rank": rank, "starts": starts[: sizes[:, 1].sum()]}
+    return Indexed(
+        {name: spill(folder, each, room // 2) for name, each in arrays.items()}, spill(folder, sizes, room // 2)
+    )
 
 
 def index_listed(segments: list[Segment], sheets: Sequence[Sheet], folder: Path, room: int) -> Indexed:
@@ -45,7 +47,7 @@ def index_listed(segments: list[Segment], sheets: Sequence[Sheet], folder: Path,
     spools, sizes = {name: Spool(folder, np.uint32, room // 8) for name in ("rows", "starts")}, []
     for sheet in sheets:
         ends = sheet.first_row, sheet.first_row + sheet.rows
-        spans = [(each, *map(each.rows.search, ends)) for each in segments]
+        spans = [(each, each.rows.search(ends[0]), each.rows.search(ends[1])) for each in segments]
         rows = np.concatenate([*(each.rows.read(low, high) for each, low, high in spans), ends[1:]]) - ends[0]
         starts = np.concatenate([[0], *(each.counts.read(low, high) for each, low, high in spans)]).cumsum()
         fresh = np.append(True, rows[1:] != rows[:-1])  # a row may be counted in pieces

@@ -76,8 +76,8 @@ def _write_tiles(side: str, sheets: Sequence[Sheet], graph: GraphFacts, context:
     rules, height = Rules(width, graph.weighted, payload=placement.kept), sum(each.bands * each.rows for each in sheets)
     if rules.first_key(height) >= KEY_LIMIT:
         raise InputError(
-            f"{len(graph.links):,} edge types over {graph.nodes:,} nodes are too many to sort into tiles. Join the types "
-            "that have the same ends, or give them as `edges.relation` on one kind of node."
+            f"{len(graph.links):,} edge types over {graph.nodes:,} nodes are too many to sort into tiles. Join the "
+            "types that have the same ends, or give them as `edges.relation` on one kind of node."
         )
     sources = [partial(placement.entries, share) for share in (data or Adjacency.stored(source)).shares(tasks)]
     merges = add_sort(tasks, "tiles", sources, rules, expected=edges, fixed=8 * graph.nodes)
@@ -86,7 +86,10 @@ def _write_tiles(side: str, sheets: Sequence[Sheet], graph: GraphFacts, context:
     )
 
     tiles = sum(sheet.tiles for sheet in sheets)
-    fixed, indexers = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE, _indexers(sheets, merges, rules, context)
+    fixed, indexers = (
+        graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE,
+        _indexers(sheets, merges, rules, context),
+    )
     indexing = tasks.add("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes, frees=rows + counts)
     pairs = [(columns, draft.raw(f"{side}_columns", (edges,), np.uint16 if width <= 1 << 16 else np.uint32))]
     if graph.weighted:

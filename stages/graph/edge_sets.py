@@ -73,7 +73,9 @@ class Sheets:
             for number, (first, *_) in enumerate(self._members)
         ]
         one_way = [each for each, link in zip(self.sets, links, strict=False) if link.reverse < 0]
-        self.sides = {"in": self._lay_out("in", self.sets)} | ({"out": self._lay_out("out", one_way)} if one_way else {})
+        self.sides = {"in": self._lay_out("in", self.sets)} | (
+            {"out": self._lay_out("out", one_way)} if one_way else {}
+        )
 
     def _is_rare(self, edges: int, domain: int) -> bool:
         return self._typed and edges * ROWS_PER_RARE_EDGE < self._nodes[domain]
@@ -88,12 +90,12 @@ class Sheets:
             bands = max(1, ceil_div(self._bands * self._nodes[far], max(1, sum(self._nodes))))
             shape = self._nodes[own], self._nodes[far], *((1, 1) if listed[each] else (bands, self._parts))
             held = each.number, self._members[each.number], edges[each], own
-            sheets[each.number] = sheet = Sheet(side, *held, *shape, listed[each], tile, row)  # type: ignore[call-arg]
+            sheets[each.number] = sheet = Sheet(side, *held, *shape, listed[each], tile, row)
             tile, row = tile + sheet.tiles, row + sheet.bands * sheet.rows
         return sheets
 
     def along(self, edges: EdgeSet, transposed: bool) -> Sheet:
-        """Return the sheet that an aggregation reads. A set's out-edges are the in-edges of its reverse, if it has one."""
+        """Return the sheet that an aggregation reads. A set's out-edges are the in-edges of any reverse."""
         if transposed and (reverse := self._links[edges.number].reverse) >= 0:
             return self.sides["in"][reverse]
         return self.sides["out" if transposed else "in"][edges.number]

@@ -11,7 +11,7 @@ Each is one array with all tiles end to end, and `tiles[t]` holds tile t's first
 block of rows is one range of `starts` and one of `columns` in each band, whatever partitions it crosses.
 
 A graph with node types has several matrices, the sheets of `edge_sets`, whose tiles follow one another in those arrays.
-A listed sheet has no bits or ranks. `rows` names the row of each of its `starts`, and is as long as those, which come last.
+Listed sheets come last, and have no bits or ranks. `rows` names the row of each of their `starts`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,6 @@ from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
-
 
 DEGREE_ROWS = 2048
 
@@ -72,7 +71,7 @@ Piece = tuple[int, int, int, int, int]  # a strip yet to be read: band, first an
 
 
 class Tiles:
-    """One sheet: by default, one direction of a graph. The bits and ranks are in memory; the rest streams unless kept."""
+    """One sheet, such as one direction of a graph. Its bits and ranks are in memory; the rest may stream."""
 
     def __init__(self, result: Result, side: str, weighted: bool, block_rows: int, number: int = 0) -> None:
         self._result, self._side = result, side
@@ -82,7 +81,9 @@ class Tiles:
             result.raw(f"{side}_{name}") for name in ("starts", "columns", "values")[: 2 + weighted]
         ]
         directory = result.raw(f"{side}_tiles").read(sheet.first_tile, sheet.first_tile + sheet.tiles + 1)
-        bounds, bits, rank = self._listed_index(*directory[:, 1]) if sheet.listed else self._index(*directory[[0, -1], 0])
+        bounds, bits, rank = (
+            self._listed_index(*directory[:, 1]) if sheet.listed else self._index(*directory[[0, -1], 0])
+        )
         directory[:, 0] -= directory[0, 0]
         widths = [array.row_bytes for array in self.arrays[1:]]
         self.index = Index(bounds, np.split(directory[:-1], self.bands), bits, rank, sheet.band_width, *widths)
@@ -145,7 +146,7 @@ class Tiles:
         return self._kept is not None or len(list(self._loads(self._wanted(block, bands), capacity))) == 1
 
     def _find_spans(self, band: int, rows: np.ndarray) -> np.ndarray:
-        """Return (blocks, 4): the ranges of `starts` and of `columns` in this band, given each block's first and last row."""
+        """Return (blocks, 4): the ranges of `starts` and `columns` in a band, from each block's first and last row."""
         index = self.index
         part = np.searchsorted(index.bounds, rows, "right") - 1
         word, slot, edge = np.moveaxis(index.directories[band][part], 2, 0)

@@ -136,6 +136,7 @@ class Attention:
     width: int  # of x, over all heads
     slopes: bool
     transposed: bool
+    loops: bool = True  # each node has one loop, in place of any in the tiles
 
     @property
     def sums_width(self) -> int:
@@ -244,13 +245,14 @@ class Device(Protocol):
         attention: Attention,
         own: Tensor,
         dropout: Dropout,
+        far_names: Buffer,
         sums: Tensor,
         *,
-        loops: bool,
+        first: bool,
     ) -> None:
         """Add a strip's edges to the sums, rescaling them when top rises. The slab is dense, and `own` holds b.
 
-        Loops in the tiles are left out; with `loops`, each node gets one. An edge's mask comes from both ends' names.
+        Added loops go with a slab's `first` strip. A mask comes from both ends' names; the slab's are `far_names`.
         """
 
     def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from outcrop.pipeline.stage import Estimate, Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import type_number
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.named import NamedModel
@@ -25,6 +27,7 @@ def make_model(
     task: Task = "multiclass",
     embeddings: bool = False,
     own_loss: bool = False,
+    target: int = 0,
 ) -> Model:
     """`training` says that it runs many times, and in both modes.
 
@@ -32,10 +35,11 @@ def make_model(
     With `own_loss`, training takes the model's output as it is.
     """
     source = feature_source(graph)
-    if source.coded and (keys.path or keys.aggr == "max"):
+    if source.coded and (keys.path or keys.aggr == "max" or keys.name == "rgcn"):
         raise InputError(
-            f"{keys.path or 'sage with `aggr: max`'} cannot run on a compressed graph, since it would need all the "
-            "features decoded. Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
+            f"{keys.path or (keys.aggr and 'sage with `aggr: max`') or keys.name} cannot run on a compressed graph, since "
+            "it would need all the features decoded. "
+            "Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
         )
     if keys.path:
         if not find_spec("torch_geometric"):
@@ -44,8 +48,9 @@ def make_model(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.nn.traced.traced_model import TracedModel
 
-        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss)
-    return NamedModel(keys, source, classes, seed, training, embeddings)
+        typed: Any = {"target": target} if graph.node_types else {}
+        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss, **typed)
+    return NamedModel(keys, source, classes, seed, training, embeddings, target)
 
 
 def estimate_if_it_fits(estimate: Callable[[], Estimate], keys: ModelKeys | None, graph: GraphFacts) -> Estimate:
@@ -57,7 +62,7 @@ def estimate_if_it_fits(estimate: Callable[[], Estimate], keys: ModelKeys | None
         if keys:
             return estimate()
     except InputError:
-        if not (keys and keys.path and graph.guessed_width):
+        if not (keys and keys.path and any(each.guessed_width for each in (graph, *graph.types))):
             raise
     return Estimate({}, "the model is planned once the width of the encoded features is known", 0, 0, 0, rough=True)
 
@@ -68,5 +73,13 @@ def trained_keys(facts: Facts, folder: Path) -> ModelKeys:
 
 def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
     """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
-    keys, graph = trained_keys(facts, folder), replace(graph, features=facts["features"])
-    return make_model(keys, graph, facts["classes"], facts["seed"], False, task=facts["task"], embeddings=embeddings)
+    if bool(graph.node_types) != ("target" in facts):
+        kinds = ("one kind of node", "`node_types`")[:: 1 if graph.node_types else -1]
+        raise InputError(
+            f"the model was trained on a graph with {kinds[0]}, and this one has {kinds[1]}. Ingest it alike."
+        )
+    target = type_number(graph, facts["target"], "target") if graph.node_types else 0
+    keys = trained_keys(facts, folder)
+    graph = graph if graph.node_types or keys.facts().get("embedding") else replace(graph, features=facts["features"])
+    named = {"task": facts["task"], "embeddings": embeddings, "target": target}
+    return make_model(keys, graph, facts["classes"], facts["seed"], False, **named)

@@ -1,132 +1,142 @@
-"""The named models. They compute what PyG's `GCN`, `GraphSAGE`, `GAT`, `GIN` and `MLP` do, under the same state keys.
+"""The named models. They are PyG's `GCN`, `GraphSAGE`, `GAT`, `GIN`, `MLP` and `RGCNConv`, under the same state keys.
+
+On node types, the first four are what `to_hetero` makes of them: a convolution for each edge type, and their sum.
 
 Each is only a forward pass. It is written in the steps that tracing finds in a user's model, and is lowered as that is.
 So planning one needs neither PyG nor torch, whose memory would otherwise count against every stage before `train`.
 """
 
-from __future__ import annotations
-
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from outcrop.pipeline.stage import InputError
+from outcrop.stages.graph.edge_sets import edge_sets
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS
-from outcrop.stages.nn.lowering.neighbours import Greatest, Spread
-from outcrop.stages.nn.lowering.norms import BatchNorm, LayerNorm
-from outcrop.stages.nn.lowering.row_steps import Features, Pointwise, added, dropped, product, rectified
+from outcrop.stages.nn.lowering.inputs import input_rows
+from outcrop.stages.nn.lowering.relations import Relational
+from outcrop.stages.nn.lowering.row_steps import Features, added, dropped, product, rectified
 from outcrop.stages.nn.lowering.step import Step
+from outcrop.stages.nn.named_layers import STREAMS, Layer
+from outcrop.stages.runtime.program.derived import Derived
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.workload import Weights
 
+ByType = dict[int, Step]
 
-@dataclass(frozen=True)
-class Weight:
-    shape: tuple[int, ...]
-    bound: float = 0.0  # drawn uniformly within this of `centre`
-    centre: float = 0.0
-    trained: bool = True
-    whole: bool = False  # a counter
+_AS_PYG_KEYS = str.maketrans(" -:", "___")
 
 
-def _glorot(*shape: int) -> Weight:
-    return Weight(shape, (6 / (shape[-2] + shape[-1])) ** 0.5)
+def _key(*names: str) -> str:
+    """Return what `to_hetero` puts into the keys of a node type's or an edge type's copy of a module."""
+    return "__".join(names).translate(_AS_PYG_KEYS) + "." if any(names) else ""
 
 
-class Layer:
-    """It declares its weights as it uses them."""
-
-    def __init__(self, keys: ModelKeys, index: int, width: int, training: bool) -> None:
-        self._keys, self._index, self._width, self._training = keys, index, width, training
-        self._conv, self._label, self._last = f"convs.{index}.", str(index + 1), index == keys.layers - 1
-        self._dropout = keys.dropout * training
-        self.weights: dict[str, Weight] = {}
-        self.inward, self.outward = list[str](), list[str]()  # the weights that meet its input, and its output
-
-    def _declare(self, name: str, weight: Weight, inward: bool = False) -> str:
-        self.weights[name] = weight
-        self.inward += [name] * inward
-        self.outward.append(name)
-        return name
-
-    def _linear(self, prefix: str, x: Step, bias: bool = True, inward: bool = True) -> Step:
-        """Its weights are uniform within 1/√(input width), as in torch."""
-        weight = self._declare(f"{prefix}weight", Weight((self._width, x.width), x.width**-0.5), inward)
-        shift = self._declare(f"{prefix}bias", Weight((self._width,), x.width**-0.5)) if bias else None
-        return product(x, weight, self._width, shift)
-
-    def _norm(self, prefix: str, x: Step) -> Step:
-        if not self._keys.norm:
-            return x
-        prefix, shape = prefix + "module." * (self._keys.norm == "batch"), (x.width,)
-        self.weights |= {f"{prefix}weight": Weight(shape, centre=1), f"{prefix}bias": Weight(shape)}
-        if self._keys.norm == "layer":
-            return LayerNorm((x,), x.width, prefix)
-        self.weights[f"{prefix}running_mean"] = Weight(shape, trained=False)
-        self.weights[f"{prefix}running_var"] = Weight(shape, centre=1, trained=False)
-        self.weights[f"{prefix}num_batches_tracked"] = Weight((), trained=False, whole=True)
-        return BatchNorm((x,), x.width, prefix, training=self._training)
-
-    def gcn(self, x: Step) -> Step:
-        weight = self._declare(f"{self._conv}lin.weight", _glorot(self._width, x.width), inward=True)
-        bias = self._declare(f"{self._conv}bias", Weight((self._width,)))
-        return product(Spread((x,), x.width, "gcn", weighted=True, layer=self._label), weight, self._width, bias)
-
-    def sage(self, x: Step) -> Step:
-        if self._keys.aggr == "max":
-            neighbours: Step = Greatest((x,), x.width, layer=self._label)
-        else:
-            neighbours = Spread((x,), x.width, self._keys.aggr or "mean", layer=self._label)
-        return added(self._linear(f"{self._conv}lin_l.", neighbours), self._linear(f"{self._conv}lin_r.", x, False))
-
-    def gat(self, x: Step) -> Step:
-        conv, width, heads = self._conv, self._width, self._keys.heads
-        channels = width if self._last else width // heads
-        source, target = (self._declare(f"{conv}att_{end}", _glorot(1, heads, channels)) for end in ("src", "dst"))
-        bias = self._declare(f"{conv}bias", Weight((width,)))
-        weight = self._declare(f"{conv}lin.weight", _glorot(heads * channels, x.width), inward=True)
-        masks = self._dropout, -self._index - 1
-        attended = Attended((x,), width, heads, channels, weight, source, target, *masks, layer=self._label)
-        return Pointwise((attended,), width, bias)
-
-    def gin(self, x: Step) -> Step:
-        self.weights[eps := f"{self._conv}eps"] = Weight((1,), trained=False)
-        x = self._linear(f"{self._conv}nn.lins.0.", Spread((x,), x.width, "sum", eps=eps, layer=self._label))
-        self.outward.clear()
-        return self._linear(
-            f"{self._conv}nn.lins.1.", rectified(self._norm(f"{self._conv}nn.norms.0.", x)), inward=False
+def _check_types(keys: ModelKeys, graph: GraphFacts, target: int) -> None:
+    """Refuse what `to_hetero` cannot build."""
+    for number, link in enumerate(graph.links):
+        if keys.name == "gcn" and link.source != link.target:
+            raise InputError(
+                f"gcn needs both ends of an edge to be of one type, and {graph.triple(number)} joins two. "
+                "Use sage or gat."
+            )
+    needed = range(len(graph.types)) if keys.layers > 1 else [target]
+    if unreached := sorted(set(needed) - {link.target for link in graph.links}):
+        raise InputError(
+            f"the node type {graph.types[unreached[0]].name!r} receives no edge, so a layer of {keys.name} gives it "
+            "no rows. Give ingest `undirected: true`, which adds each edge type's reverse, or use rgcn."
         )
-
-    def mlp(self, x: Step) -> Step:
-        return self._linear(f"lins.{self._index}.", x)
-
-    def forward(self, x: Step) -> Step:
-        h: Step = getattr(self, str(self._keys.name))(x)
-        if self._last:
-            return h
-        h = added(h, x) if self._keys.residual and self._index else h
-        return dropped(rectified(self._norm(f"norms.{self._index}.", h)), self._dropout, self._index + 1)
 
 
 class NamedModel(Model):
     knows_its_weights = True
 
     def __init__(
-        self, keys: ModelKeys, source: FeatureSource, classes: int, seed: int, training: bool, embeddings: bool
+        self,
+        keys: ModelKeys,
+        source: FeatureSource,
+        classes: int,
+        seed: int,
+        training: bool,
+        embeddings: bool,
+        target: int = 0,
     ) -> None:
-        super().__init__(keys, source.width, max(1, classes), seed)  # a plan may not know the classes yet
+        self._graph = graph = source.graph
+        super().__init__(
+            keys, source.width, max(1, classes), seed, graph, target
+        )  # a plan may not know the classes yet
+        if graph.node_types and keys.name not in ("mlp", "rgcn"):
+            _check_types(keys, graph, target)
+        ends = {end for link in graph.links for end in (link.source, link.target) if keys.name != "mlp"}
+        self._inputs = {domain: input_rows(keys, graph, domain) for domain in sorted({target, *ends})}
         modes = {mode: [self._forward(mode, embeddings)] for mode in ((True, False) if training else (False,))}
         self._weights = {name: weight for layer in self._layers for name, weight in layer.weights.items()}
         self._lower(modes, source, training, {name: each.shape for name, each in self._weights.items() if each.trained})
 
+    def check(self) -> None:
+        if bare := [self._graph.types[domain].name for domain, rows in self._inputs.items() if rows is None]:
+            what = f"the node type {bare[0]!r}" if bare[0] else "the graph"
+            raise InputError(f"{what} has no features. Give `features` to ingest, or `embedding: 64` to `model`.")
+
     def _forward(self, training: bool, embeddings: bool) -> dict[str, Step]:
-        widths = [*[self.keys.hidden] * (self.keys.layers - 1), self.classes]
-        self._layers = [Layer(self.keys, index, width, training) for index, width in enumerate(widths)]
-        x = dropped(Features((), self.features), self.keys.input_dropout * training, 0)
+        widths, typed = [*[self.keys.hidden] * (self.keys.layers - 1), self.classes], bool(self._graph.node_types)
+        self._layers = [Layer(self.keys, index, width, training, typed) for index, width in enumerate(widths)]
+        known = max((rows.width for rows in self._inputs.values() if rows), default=1)  # for a plan that lacks some
+        x = {
+            domain: dropped(
+                rows or Features((), known, on=domain), self.keys.input_dropout * training, STREAMS * domain
+            )
+            for domain, rows in self._inputs.items()
+        }
         for layer in self._layers:
-            embedding, x = x, layer.forward(x)
-        return {LOGITS: x} | ({EMBEDDING: embedding} if embeddings else {})
+            before, x = x, self._convolve(layer, x)
+            x = x if layer.last else {domain: self._finish(layer, x[domain], before[domain]) for domain in x}
+        # As in PyG, a batch norm's running statistics move even where its rows cannot reach the target.
+        norms = {each.key: each for layer in self._layers for each in layer.batch_norms if training and typed}
+        return {LOGITS: x[self.target]} | ({EMBEDDING: before[self.target]} if embeddings else {}) | norms
+
+    def _convolve(self, layer: Layer, x: ByType) -> ByType:
+        graph, name = self._graph, str(self.keys.name)
+        if name == "mlp":
+            return {self.target: layer.mlp(x[self.target])}
+        if name == "rgcn":
+            return self._relate(layer, x)
+        terms = defaultdict(list)
+        for edges in edge_sets(graph)[: len(graph.links)]:
+            if name == "gin":
+                self._check_widths({end: x[end] for end in (edges.source, edges.target)})
+            prefix = f"convs.{layer.index}.{_key(*graph.triple(edges.number))}"
+            terms[edges.target].append(getattr(layer, name)(prefix, x[edges.source], x[edges.target], edges))
+        return {domain: added(*each) if each[1:] else each[0] for domain, each in terms.items()}
+
+    def _relate(self, layer: Layer, x: ByType) -> ByType:
+        """On node types, this is `RGCNConv` on `to_homogeneous()`, whose relations are the edge types."""
+        self._check_widths(x)
+        graph = self._graph
+        matrices, root, bias = layer.rgcn(x[self.target], max(1, graph.relations))
+        terms = {domain: [product(x[domain], Derived.of(root, transposed=True), layer.width, bias)] for domain in x}
+        for edges in (each for each in edge_sets(graph) if each.pool < 0):
+            mixed = edges.number >= len(graph.edge_types) and graph.relations
+            rows, relation = (x[edges.source],), None if mixed else edges.number
+            step = Relational(rows, layer.width, matrices, "mean", relation, layer=layer.label, edges=edges)
+            terms[edges.target].insert(0, step)
+        return {domain: added(*each) if each[1:] else each[0] for domain, each in terms.items()}
+
+    def _check_widths(self, x: ByType) -> None:
+        if len({each.width for each in x.values()}) > 1 and not any(each.guessed_width for each in self._graph.types):
+            widths = ", ".join(f"{self._graph.types[domain].name} {each.width}" for domain, each in x.items())
+            raise InputError(
+                f"{self.keys.name} adds up the rows of different node types, and their widths differ: {widths}. Make "
+                "them equal, as `model.embedding` can for types with no features, or use sage or gat."
+            )
+
+    def _finish(self, layer: Layer, h: Step, x: Step) -> Step:
+        h = added(h, x) if self.keys.residual and layer.index else h
+        own = _key(self._graph.types[h.domain].name) * (self.keys.name != "mlp")
+        stream = layer.index + 1 + STREAMS * h.domain
+        return dropped(rectified(layer.norm(f"norms.{layer.index}.{own}", h)), layer.dropout, stream)
 
     def initial(self) -> Weights:
         import torch
@@ -141,11 +151,10 @@ class NamedModel(Model):
         return weights
 
     def reorder_features(self, weights: Weights, order: Sequence[int]) -> None:
-        weights |= {name: weights[name][:, order] for name in self._layers[0].inward}
+        for name, axis in self._layers[0].inward.items():
+            weights[name] = weights[name].movedim(axis, 0)[list(order)].movedim(0, axis)
 
     def reorder_outputs(self, weights: Weights, order: Sequence[int]) -> None:
-        for name in self._layers[-1].outward:
-            if (weight := weights[name]).dim() == 2:  # it has the outputs' rows once for each head
-                weights[name] = weight.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
-            else:
-                weights[name] = weight[..., order]
+        for name, axis in self._layers[-1].outward.items():
+            by_head = weights[name].movedim(axis, 0).unflatten(0, (-1, len(order)))  # gat has the outputs for each head
+            weights[name] = by_head[:, list(order)].flatten(0, 1).movedim(0, axis)

@@ -18,13 +18,13 @@ SCORED = "scored"
 def training_program(
     model: Model, objective: Objective, runs: int, recompute: bool, user_loss: "UserLoss | None" = None
 ) -> Program:
-    program = Program("train", "train", runs, training=True)
+    program = Program("train", "train", runs, training=True, domain=model.target)
     forward = model.forward(program, recompute)
     loss: Op = CrossEntropy((forward.logits,), "dlogits")
     if objective.graph.members:
         loss = MergedLoss((forward.logits,), "dlogits", objective, user_loss)
     elif user_loss or not objective.fused_loss:
-        targets = program.constant(TARGETS, objective.target_width)
+        targets = program.constant(TARGETS, objective.target_width, model.target)
         loss = Loss((forward.logits, targets), "dlogits", objective, user_loss)
     forward.backward(program.add(loss, 0, model.classes))
     return program
@@ -32,20 +32,20 @@ def training_program(
 
 def scoring_program(model: Model, objective: Objective, split: str, runs: int) -> Program:
     """It totals the right answers, or for any other metric hands out the logits and TARGETS side by side."""
-    program = Program(split, split, runs)
+    program = Program(split, split, runs, domain=model.target)
     logits = model.forward(program).logits
     if objective.fused_score:
         program.add(CountCorrect((logits,), None), 0)
     elif objective.graph.members:  # who have their TARGETS on the host
         program.results = (program.add(Output((logits,), SCORED), 0, model.classes),)
     else:
-        hand = Output((logits, program.constant(TARGETS, objective.target_width)), SCORED)
+        hand = Output((logits, program.constant(TARGETS, objective.target_width, model.target)), SCORED)
         program.results = (program.add(hand, 0, model.classes + objective.target_width),)
     return program
 
 
 def prediction_program(model: Model, split: str | None, embeddings: bool) -> Program:
-    program = Program("predict", split)
+    program = Program("predict", split, domain=model.target)
     forward = model.forward(program)
     sources = {"logits": forward.logits} | ({"embeddings": forward.embedding} if embeddings else {})
     program.results = tuple(

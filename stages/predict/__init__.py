@@ -35,7 +35,7 @@ class Predict(TableStage):
     trained: str
     """A `train` result."""
     nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
-    """Which nodes to predict: all, a split, or a file of ids."""
+    """Which nodes to predict: all, a split, or a file of ids. In a typed graph they are of the model's `target`."""
     logits: bool = True
     """Whether to write the model's raw outputs, as the column `logits`."""
     probabilities: bool = False
@@ -86,11 +86,12 @@ class Predict(TableStage):
         model = self.model(trained, graph)
         program = self.program(model)
         estimate = estimate_session(model.workload([program]), graph, buffers, resources)
+        graph, most = graph.types[model.target], graph.index_bytes
         rows = (
             graph.original_nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
         )
         sure = 0 if graph.guessed else graph.original_nodes
-        finding = (graph.index_bytes + 2 * sure) * isinstance(self.nodes, File)
+        finding = (max(most, graph.index_bytes) + 2 * sure) * isinstance(self.nodes, File)
         size = rows * 4 * (sum(map(program.width, program.results)) + model.classes * self.probabilities)
         return replace(
             estimate,

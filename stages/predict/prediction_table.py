@@ -16,7 +16,8 @@ VECTORS = {"logits": "logits", "probabilities": "probabilities", "embeddings": "
 def write_predictions(result: Result, to: Export) -> None:
     task, rows, predictions = result.facts["task"], result.raw("rows"), result.raw("predictions")
     vectors = {column: result.raw(array) for array, column in VECTORS.items() if result.has(array)}
-    names = {"id": Names(result.cold("ids"), to.scratch, 0)}  # the rows ascend, so they are quick to read from a file
+    nodes = result.member(result.facts["target"], {}) if "target" in result.facts else result
+    names = {"id": Names(nodes.cold("ids"), to.scratch, 0)}  # the rows ascend, so they are quick to read from a file
     if task != "regression":
         names["prediction"] = Names(result.cold("classes"), to.scratch, to.room // 2)
 

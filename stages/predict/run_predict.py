@@ -9,11 +9,13 @@ from outcrop.pipeline.base.sizes import KIB, ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome, Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.revisions import check_trained_rightly
+from outcrop.stages.nn.type_matches import check_types
 from outcrop.stages.nn.weights import trained_weights
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.runtime.executor import Receiver
@@ -28,14 +30,16 @@ SPOOL_BYTES = 256 * KIB
 def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
     graph = GraphFacts(**source.facts)
+    check_types(trained, source)
     model = stage.model(trained.facts, graph)
     check_trained_rightly(trained, model)
-    if graph.features != model.features:
+    if not graph.node_types and max(1, graph.features) != max(1, model.features):
         match_features(trained, source)  # which names the difference, if it can
         raise InputError(
             f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
             "Give a graph with the same features."
         )
+    source = node_types(source)[model.target]
     if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
     for key, module in model.keys.implied_sources():  # which can differ only for a result of another store
@@ -68,14 +72,16 @@ def predict(stage: Predict, context: Context) -> Outcome:
             rows.delete()
     draft.refer(source, "ids")
     draft.refer(trained, "classes")
-    return Outcome({"task": task}, {"rows": count, **metrics})
+    return Outcome(
+        {"task": task} | ({"target": source.facts["name"]} if graph.node_types else {}), {"rows": count, **metrics}
+    )
 
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
     weights = trained_weights(model, context.inputs["trained"], context.inputs["input"], context.say)
     program, folder = stage.program(model), context.tasks.scratch
-    source, marks, merged = context.inputs["input"], None, None
+    source, marks, merged = node_types(context.inputs["input"])[model.target], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
 

@@ -10,12 +10,13 @@ from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.stage import Result
+from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.runtime.planner.block_sizes import kept_packed
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
 from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_density
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
-from outcrop.stages.runtime.program.program import ALL, FEATURES, TARGETS, Activation, Program
+from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
 from outcrop.stages.runtime.program.row_ops import Add
 from outcrop.stages.runtime.program.scans import Compiled
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
@@ -51,27 +52,30 @@ class Executor:
         self._row_lists = plan.row_lists  # handed to the device when a program is going to be repeated
 
     def _open_constants(self, pool: Pool, result: Result, inputs: NodeInputs) -> None:
-        device, plan, everyone = self._device, self._plan, self.graph.subsets[None, ALL]
-        transfers, sides = device.transfers, set(self.graph.tiles.values())
+        device, plan, transfers = self._device, self._plan, self._device.transfers
         activations = {name: each for own in plan.programs.values() for name, each in own.program.activations.items()}
+        rows = {name: self.graph.subsets[None, ALL, each.domain] for name, each in activations.items() if each.constant}
         self._constants: dict[str, Stored] = {}
-        arrays = {TILES: [array for tiles in sides for array in tiles.arrays]}
-        if FEATURES in activations:
-            self._constants[FEATURES] = features = open_features(result, inputs.features, everyone, device)
-            arrays[FEATURES] = features.arrays
-        for tiles in sides if TILES in plan.constants else ():
-            tiles.keep(device.allocate, transfers)
+        sides = {sheet.side: tiles for sheet, tiles in self.graph.tiles.items()}
+        arrays = {TILES: [array for tiles in sides.values() for array in tiles.arrays]}
+        for name in filter(are_features, activations):
+            nodes = node_types(result)[activations[name].domain]
+            self._constants[name] = features = open_features(nodes, inputs.features, rows[name], device)
+            arrays[name] = features.arrays
+        if TILES in plan.constants:
+            self.graph.keep_tiles()
         cached = [array for name in arrays if name in plan.cached for array in arrays[name]]
         transfers.use_host(pool, cached, plan.cached[SPILLS])
-        if inputs.targets is not None:
-            self._constants[TARGETS] = Streamed(inputs.targets, everyone, transfers)
-        for name, each in ((name, each) for name, each in activations.items() if each.constant):
+        if inputs.targets is not None and TARGETS in rows:
+            self._constants[TARGETS] = Streamed(inputs.targets, rows[TARGETS], transfers)
+        for name, everyone in rows.items():
+            each = activations[name]
             if name in plan.constants and not each.width:
                 self._constants[name].keep()
             elif name in plan.constants:
                 kept = self._kept(each, everyone, device.allocate(len(everyone) * each.row_bytes))
                 if name in self._constants:
-                    self._copy(self._constants[name], kept)
+                    self._copy(self._constants[name], kept, each.domain)
                 self._constants[name] = kept
             elif name not in self._constants:
                 space = SpillSpace(transfers, self._shared[:0])
@@ -82,24 +86,29 @@ class Executor:
             return KeptRecords(activation.width, subset, memory, self._device.transfers, packed, activation.half)
         return Kept(activation.width, subset, memory)
 
-    def _copy(self, source: Stored, target: Stored) -> None:
+    def _copy(self, source: Stored, target: Stored, domain: int) -> None:
         program, graph = Program("copy", None), self.graph
         program.add(op := Add((program.constant("source", source.width),), "target"), ALL, source.width)
         loads, stores = {"source": source}, {"target": target}
         workspace = {"source": 0}, round_up(4 * source.subset.most_rows * source.width)
-        graph.scan(Pass(graph.vectors, program, Run({}), source.subset, 0, workspace, None, [op], loads, stores))
+        graph.scan(
+            Pass(graph.vectors[domain], program, Run({}), source.subset, 0, workspace, None, [op], loads, stores)
+        )
 
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver]) -> Generator[None]:
         """Yield at the program's pause, if it has one. Closing the generator there frees what it has stored."""
         graph, compiled, layout = self.graph, self._plan.programs[name], self._plan.layouts[name]
         space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
         program, stored = compiled.program, dict(self._constants)
-        targets = graph.nodes.row_count(program.target, 0)
+        targets = graph.row_count(program.target, 0, program.domain)
         if program.runs > 1 and self._row_lists:
             self._device.keep_row_lists(self._row_lists)
             self._row_lists = 0
-        for total, shape in {total: shape for op, _ in program.ops for total, shape in op.sums().items()}.items():
+        for total, shape in {total: shape for op, *_ in program.ops for total, shape in op.sums().items()}.items():
             run.sums[total] = self._device.block(self._shared, 0, 1).new_zeros(shape, dtype=torch.float64)
+        derived: dict[str, torch.Tensor] = {each: each.value(run.weights) for each in program.derived}
+        run.weights = run.weights | derived
+        run.sums |= {each: torch.zeros_like(value) for each, value in derived.items() if program.training}
         for scan, workspace in zip(compiled.scans, self._workspaces[name], strict=True):
             if scan.after_pause:
                 try:
@@ -112,8 +121,9 @@ class Executor:
                 if output not in stored:
                     stored[output] = self._new_storage(compiled, output, space, receivers)
             loads, stores = ({each: stored[each] for each in names} for names in (scan.loads, scan.stores))
-            subset = graph.subsets[program.target, scan.hops]
-            work = Pass(graph.vectors, program, run, subset, targets, workspace, None, scan.ops, loads, stores)
+            subset = graph.subsets[program.target, scan.hops, scan.domain]
+            vectors = graph.vectors_for(scan.domain, scan.edge_op)
+            work = Pass(vectors, program, run, subset, targets, workspace, None, scan.ops, loads, stores)
             if edge_op := scan.edge_op:
                 self._schedules[edge_op.schedule](work, edge_op, stored[edge_op.inputs[0]], space)
             else:
@@ -123,13 +133,15 @@ class Executor:
                 if isinstance(dead, Spilled) and dead.packed:
                     self._densities[name, output] = dead.density()
                 dead.release()
+        for each in program.derived if program.training else ():
+            each.hand_on(run.sums.pop(each), run.gradients)
 
     def _new_storage(
         self, compiled: Compiled, name: str, space: SpillSpace, receivers: Mapping[str, Receiver]
     ) -> Stored:
-        program, blocking, blocks = compiled.program, self._plan.blocking, self.graph.nodes.blocks
-        kept = self._plan.layouts[program.name].kept
-        activation, subset = program.activations[name], self.graph.subsets[program.target, compiled.hops(name)]
+        program, blocking, activation = compiled.program, self._plan.blocking, compiled.program.activations[name]
+        kept, blocks = self._plan.layouts[program.name].kept, self.graph.nodes[activation.domain].blocks
+        subset = self.graph.subsets[program.target, compiled.hops(name), activation.domain]
         if name in program.results:
             return Returned(activation.width, subset, self._device, receivers[name])
         if name in kept:

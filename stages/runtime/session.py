@@ -17,7 +17,9 @@ from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage import Context, Resources, Result
+from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.executor import Executor, Receiver
 from outcrop.stages.runtime.planner.estimate import describe
@@ -25,7 +27,7 @@ from outcrop.stages.runtime.planner.search import choose_planner
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.workload import Weights, Workload
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.nodes import NodeInputs, degrees
+from outcrop.stages.runtime.scan.nodes import NodeInputs
 
 
 class Session(Pool):
@@ -47,7 +49,7 @@ class Session(Pool):
         budget, choice, facts = self._budget, choose_device(self._resources), GraphFacts(**self._graph.facts)
         self._say(str(choice))
         self.device, hardware = open_device(self, budget, self._resources, choice.gpu, self._scratch)
-        hub, about_hub = self._room_for_hub(workload)
+        hub, about_hub = self._room_for_hub(workload, facts)
         budget.set_aside(model_bytes := workload.model_bytes(hardware) + hub)
         hardware = replace(hardware, buffers=budget.free, model_bytes=model_bytes)
         if inputs.features is not None:
@@ -58,26 +60,29 @@ class Session(Pool):
         self.reserve((blocking.host or blocking.resident) - blocking.host_strip)
         graph = DeviceGraph(self, budget, self._scratch, self._graph, self.device, planner, workload, inputs)
         # The blocks were sized from a guess at the rows within reach of each split. Now those have been counted.
-        self._plan = replace(planner, row_count=graph.nodes.row_count).place()
+        self._plan = replace(planner, row_count=graph.row_count).place()
         self.reserve(self._plan.heap_on_host)
         self._workload, self._executor = workload, Executor(self, self._graph, graph, self._plan, inputs)
         self._fixed = self.place_weights(workload.fixed)
         self.on_gpu, self.meters = blocking.on_gpu, graph.meters
 
-    def _room_for_hub(self, workload: Workload) -> tuple[int, str]:
+    def _room_for_hub(self, workload: Workload, facts: GraphFacts) -> tuple[int, str]:
         """A chunk has all of a node's edges at once. That may pass `buffers`, so it counts against `memory`.
 
         Return the bytes, and what a refusal adds about them.
         """
         ops = [(op, op.memory(each.width).chunk) for each in workload.choices[-1] for op in each.edge_ops]
-        costs = [(op.transposed, chunk.hub_edge, op.layer) for op, chunk in ops if chunk]
-        most = {side: int(degrees(self._graph, side).max()) for side in {side for side, *_ in costs}}
-        size, side, layer = max(
-            (((most[side] + 1) * each, side, name) for side, each, name in costs), default=(0, 0, "")
-        )
-        if not size:
+        costs = [(sheets_of(facts).along(op.edges, op.transposed), op, chunk.hub_edge) for op, chunk in ops if chunk]
+        most = {
+            sheet: int(Tiles(self._graph, sheet.side, False, facts.nodes, sheet.number).degrees().max(initial=0))
+            for sheet in {sheet for sheet, *_ in costs}
+        }
+        if not costs:
             return 0, ""
-        edges = f"{most[bool(side)]:,} {'out' if side else 'in'}-edges"
+        size, count, side, layer = max(
+            ((most[sheet] + 1) * each, most[sheet], op.transposed, op.layer) for sheet, op, each in costs
+        )
+        edges = f"{count:,} {'out' if side else 'in'}-edges"
         return size, f" Layer {layer} takes {format_bytes(size)} of that for one node with {edges}."
 
     def describe(self) -> str:
@@ -111,6 +116,7 @@ class Session(Pool):
             update(weights, run.sums)
 
     def result_rows(self, name: str) -> Iterator[np.ndarray]:
-        """Yield the ingest row of each row of a program's results, in the order in which its receivers get them."""
-        nodes, target = self._executor.graph.nodes, self._plan.programs[name].program.target
-        return (nodes.ingest_rows[nodes.within(target, 0, block)] for block in range(nodes.blocks))
+        """Yield the ingest row, in its type, of each row of a program's results, in the order in which those come."""
+        program = self._plan.programs[name].program
+        nodes = self._executor.graph.nodes[program.domain]
+        return (nodes.ingest_rows[nodes.within(program.target, 0, block)] for block in range(nodes.blocks))

@@ -20,6 +20,7 @@ from outcrop.pipeline.stage.user_imports import beside, import_named
 from outcrop.pipeline.stage.user_modules import module_files
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
@@ -56,6 +57,8 @@ class Train(Stage):
     input: str
     """A `bcsr` result."""
     model: ModelKeys
+    target: str | None = None
+    """In a [typed graph](typed-graphs.md), the node type to learn and predict. By default, the only one with labels."""
     task: Task = "multiclass"
     """See [Tasks](#tasks)."""
     metric: Metric | None = None
@@ -159,15 +162,21 @@ class Train(Stage):
     def references(self) -> dict[str, str]:
         return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
+    def target_nodes(self, graph: Result) -> Result:
+        return node_types(graph)[target_type(GraphFacts(**graph.facts), self.target)]
+
     def objective(self, graph: GraphFacts) -> Objective:
+        graph = graph.types[target_type(graph, self.target)]
         if graph.labels == "one-hot":
             graph = replace(graph, labels="classes" if self.task in ("multiclass", "binary") else "lists")
         metric = self.metric or DEFAULT_METRICS[self.task]
         return Objective(self.task, metric, bool(self.class_weight), graph, self.loss is not None)
 
     def build(self, graph: GraphFacts) -> Model:
-        classes = self.objective(graph).outputs
-        return make_model(self.model, graph, classes, self.seed, True, task=self.task, own_loss=bool(self.loss))
+        classes, target = self.objective(graph).outputs, target_type(graph, self.target)
+        return make_model(
+            self.model, graph, classes, self.seed, True, task=self.task, own_loss=bool(self.loss), target=target
+        )
 
     def libraries(self, resources: Resources) -> set[str]:
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
@@ -175,11 +184,11 @@ class Train(Stage):
 
     def workload(self, model: Model, graph: GraphFacts, user_loss: "UserLoss | None" = None) -> Workload:
         programs, objective = model.setup(), self.objective(graph)
-        if graph.val:
+        if objective.graph.val:
             programs.append(
                 scoring_program(model, objective, "val", self.epochs // self.eval_every if self.eval_every else 1)
             )
-        if graph.test:
+        if objective.graph.test:
             programs.append(scoring_program(model, objective, "test", 1))
         ways = (False, True) if model.may_recompute else (False,)
         trainings = [training_program(model, objective, self.epochs, recompute, user_loss) for recompute in ways]
@@ -216,7 +225,7 @@ class Train(Stage):
     def _examine(self, inputs: Mapping[str, Result]) -> str | None:
         from outcrop.stages.train.label_checks import check_supervision
 
-        check_supervision(self, graph := inputs["input"])
+        check_supervision(self, self.target_nodes(graph := inputs["input"]))
         if (first := inputs.get("init")) and (match_features(first, graph) or match_labels(first, graph, self.task)):
             return "it took the features or labels of `init` by position"
         return revisions.doubt_habits(self.build(GraphFacts(**graph.facts))) if self.model.path else None

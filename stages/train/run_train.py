@@ -18,6 +18,7 @@ from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Object
 from outcrop.stages.nn.objectives.targets import balanced_weights, class_values, load_merged_nodes, spill_targets
 from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
 from outcrop.stages.nn.programs import SCORED
+from outcrop.stages.nn.type_matches import check_types, record_types
 from outcrop.stages.nn.weights import WEIGHTS_FILE, load_weights, save_weights, trained_weights
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
@@ -40,14 +41,12 @@ def train(stage: Train, context: Context) -> Outcome:
 
 
 def _train(stage: Train, function: LossFunction | None, context: Context) -> Outcome:
-    source = context.inputs["input"]
-    graph = GraphFacts(**source.facts)
+    whole = context.inputs["input"]
+    graph, source = GraphFacts(**whole.facts), stage.target_nodes(whole)
     objective = stage.objective(graph)
-    if not (graph.features or stage.model.path):
-        raise InputError("the graph has no features. Give `features` to ingest; `{random: 64}` will do.")
     objective.check()
     check_supervision(stage, source)
-    if objective.task == "multilabel" and graph.labels == "classes":
+    if objective.task == "multilabel" and objective.graph.labels == "classes":
         context.say("no node has more than one label. Several in a cell are joined by ';'")
     user_loss = None if stage.loss is None else _try_loss(function, stage.loss, objective, source)
     model = stage.build(graph)
@@ -80,7 +79,8 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     context.draft.cold("classes").save(source.cold("classes").load())
     if names:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
-    if encoding := stored_encoding(source):
+    record_types(whole, context.draft)
+    if encoding := stored_encoding(whole):
         context.draft.piece(ENCODING, encoding, lambda: encoding, slow=False)
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
@@ -112,7 +112,9 @@ def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weight
     if not isinstance(stage.init, Trained):
         return load_weights(model, stage.init.path) if stage.init else model.initial(), names
     trained = context.inputs["init"]
-    outputs, weights = match_labels(trained, graph, stage.task), trained_weights(model, trained, graph, context.say)
+    check_types(trained, graph)
+    outputs = match_labels(trained, stage.target_nodes(graph), stage.task)
+    weights = trained_weights(model, trained, graph, context.say)
     if outputs and (stage.task == "binary" or not model.knows_its_weights):
         raise InputError(
             f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
@@ -132,7 +134,8 @@ def _start(
     session: Session,
     context: Context,
 ) -> Trainer:
-    source, tasks, graph = context.inputs["input"], context.tasks, objective.graph
+    whole, tasks, graph = context.inputs["input"], context.tasks, objective.graph
+    source = stage.target_nodes(whole)
     given, merged, balance = NodeInputs(labelled=True), dict[str, MergedNodes](), None
     fixed = graph.original_nodes * TARGET_BYTES_PER_NODE
     if objective.balanced:
@@ -146,7 +149,7 @@ def _start(
         given = NodeInputs(labelled=True, targets=spill_targets(tasks, source, objective))
     room = objective.scoring_room(context.budget.free)
     session.reserve(room + objective.ranking_bytes)
-    session.prepare(stage.workload(model, graph, user_loss), given)
+    session.prepare(stage.workload(model, GraphFacts(**whole.facts), user_loss), given)
     for line in session.describe().splitlines():
         context.say(line)
     state.move(session.place_weights)

@@ -203,14 +203,15 @@ class CpuKernels:
         attention: Attention,
         own: Tensor,
         dropout: Dropout,
+        far_names: np.ndarray,
         sums: Tensor,
         *,
-        loops: bool,
+        first: bool,
     ) -> None:
         reductions.attend(
-            *(edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), loops),
+            *(edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), attention.loops, first),
             *(attention.width, attention.slopes, attention.transposed, own.numpy()),
-            *(dropout.rate, dropout.key, dropout.names, sums.numpy()),
+            *(dropout.rate, dropout.key, dropout.names, far_names, sums.numpy()),
         )
 
     def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:

@@ -36,18 +36,24 @@ def list_sources(
             ends[index] += 1
 
 
-@kernel(given(int64), given(int64), given(int32), int64, boolean[::1], int32[::1])
+@kernel(given(int64), given(int64), given(int32), boolean, int64, boolean[::1], int32[::1])
 def take_rows(
-    nodes: np.ndarray, offsets: np.ndarray, sources: np.ndarray, limit: int, seen: np.ndarray, found: np.ndarray
+    nodes: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    own: bool,
+    limit: int,
+    seen: np.ndarray,
+    found: np.ndarray,
 ) -> tuple[int, int]:
     """Count how many of the first `nodes` come, with their sources, to at most `limit` nodes. At least one is taken.
 
-    Return that count, and the number of distinct nodes among them and their sources, which `found` lists. `seen` is
-    left all false.
+    Return that count, and the number of distinct nodes among their sources, which `found` lists. With `own`, they count
+    as sources of themselves. `seen` is left all false.
     """
     taken = count = listed = 0
     while taken < len(nodes):
-        for edge in range(offsets[taken] - 1, offsets[taken + 1]):
+        for edge in range(offsets[taken] - own, offsets[taken + 1]):
             node = nodes[taken] if edge < offsets[taken] else sources[edge]
             found[listed] = node
             listed += not seen[node]

@@ -115,8 +115,8 @@ def _raise_tops(queue: np.ndarray, count: int, width: int, weights: np.ndarray, 
 
 
 @kernel(
-    *(EDGES, given(int64), given(int64), given(float32), boolean),
-    *(int64, boolean, boolean, given(float32, 2), float64, int64, given(int32), float32[:, ::1]),
+    *(EDGES, given(int64), given(int64), given(float32), boolean, boolean),
+    *(int64, boolean, boolean, given(float32, 2), float64, int64, given(int32), given(int32), float32[:, ::1]),
 )
 def attend(
     edges: Edges,
@@ -124,6 +124,7 @@ def attend(
     where: np.ndarray,
     memory: np.ndarray,
     loops: bool,
+    first_strip: bool,
     width: int,
     slopes: bool,
     transposed: bool,
@@ -131,6 +132,7 @@ def attend(
     dropout: float,
     key: int,
     names: np.ndarray,
+    far_names: np.ndarray,
     sums: np.ndarray,
 ) -> None:
     """See `outcrop.stages.kernels.device.Attention`."""
@@ -140,7 +142,7 @@ def attend(
     places, luck, weights = queue[PLACES], np.zeros(size, np.uint64), np.zeros((heads, 4, size + LINE), np.float32)
     flat = weights.reshape(weights.size)
     while state[0] < len(nodes):
-        count = _enqueue(edges, nodes, where, True, loops, state, queue)
+        count = _enqueue(edges, nodes, where, loops, loops and first_strip, state, queue)
         for edge in range(count):
             row, far = np.uintp(queue[ROWS, edge]), (places[edge] >> 16) + width
             prefetch(memory, (places[edge + AHEAD] >> 16) + width)
@@ -150,8 +152,8 @@ def attend(
                     weights[head, 1, edge] = memory[np.uintp(far + heads + head)]
                 weights[head, 2, edge] = memory[np.uintp(far + 2 * heads + head)] if transposed else 1
             if dropout:
-                prefetch(names, queue[SOURCES, edge + AHEAD])
-                other, mine = names[np.uintp(queue[SOURCES, edge])], names[np.uintp(nodes[row])]
+                prefetch(far_names, queue[SOURCES, edge + AHEAD])
+                other, mine = far_names[np.uintp(queue[SOURCES, edge])], names[np.uintp(nodes[row])]
                 luck[edge] = draw64(key, edge_name(mine, other) if transposed else edge_name(other, mine))
         if not transposed:
             _raise_tops(queue, count, width, weights, sums)

@@ -193,13 +193,15 @@ class Cuda(Launcher):
         attention: Attention,
         own: Tensor,
         dropout: Dropout,
+        far_names: Tensor,
         sums: Tensor,
         *,
-        loops: bool,
+        first: bool,
     ) -> None:
         shape = attention.heads, attention.width, attention.slopes, attention.transposed
-        masks = float(dropout.rate), dropout.key, dropout.names
-        self._reduce("attend", strip, nodes, slab, loops, *shape, own, *masks, out=sums, across=attention.heads)
+        masks = float(dropout.rate), dropout.key, dropout.names, far_names
+        loops = attention.loops, attention.loops and first
+        self._reduce("attend", strip, nodes, slab, *loops, *shape, own, *masks, out=sums, across=attention.heads)
 
     def maximize(self, strip: Strip, nodes: Tensor, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         width = slab.columns if own is None else slab.columns // 2

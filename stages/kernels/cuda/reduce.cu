@@ -84,8 +84,8 @@ HELPER void add_weighted(const Weighted& queue, int count, const float* __restri
 // See `outcrop.stages.kernels.device.Attention`.
 KERNEL attend(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, const void* columns, i64 column_bytes,
               i64 first_column, const i64* nodes, i64 count, const i64* where, const float* __restrict__ memory,
-              i64 loops, i64 heads, i64 width, i64 slopes, i64 transposed, const float* own, double dropout, i64 key,
-              const int* names, float* sums) {
+              i64 drop_loops, i64 loops, i64 heads, i64 width, i64 slopes, i64 transposed, const float* own,
+              double dropout, i64 key, const int* names, const int* far_names, float* sums) {
     __shared__ Weighted queues[WARPS];
     Share share;
     if (!share.take(hubs, spans, count, chunk_shift)) return;
@@ -105,7 +105,7 @@ KERNEL attend(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, cons
 
     for (i64 first = hubs ? 0 : -loops; first < share.count; first += 32) {
         i64 node = 0;
-        const i64 word = find_source(strip, share, first + lane_number(), nodes[row], true, node);
+        const i64 word = find_source(strip, share, first + lane_number(), nodes[row], drop_loops, node);
         const u32 present = __ballot_sync(ALL_LANES, word >= 0);
         if (!present) continue;
         const float* far = memory + (word < 0 ? 0 : word) + width + head;
@@ -118,7 +118,7 @@ KERNEL attend(i64 hubs, i64 chunk_shift, float* partials, const i64* spans, cons
             float weight = expf(score - (transposed ? far[heads] : top));
             counted = transposed ? weight * far[2 * heads] : weight;
             if (threshold) {
-                const int a = names[node], b = names[nodes[row]];
+                const int a = far_names[node], b = names[nodes[row]];
                 const u64 luck = draw64(key, transposed ? edge_name(b, a) : edge_name(a, b));
                 weight = draw32(luck, (u32)head) >= threshold ? weight * scale : 0.0f;
             }

@@ -181,20 +181,22 @@ def check_attention(device: Device, attention: Attention, dropout: float, count:
     a, b, top, d = rng.standard_normal((4, count, heads), np.float32) * np.float32(1 if back else spread)
     edges, nodes, calls = _in_two_parts(device, np.hstack([x.reshape(count, -1), a, *[top, d] * back]))
     sums = _place(device, np.hstack([np.zeros((count, attention.sums_width - heads)), np.full(b.shape, -np.inf)]))
+    far_names = names if attention.loops else names[::-1].copy()
     for strip, slab, first in calls:
         masks = Dropout(dropout, 7, device.put(names))
-        device.attend(strip, nodes, slab, attention, _place(device, b), masks, sums, loops=first)
+        device.attend(strip, nodes, slab, attention, _place(device, b), masks, device.put(far_names), sums, first=first)
 
-    rows, sources = np.nonzero(edges | np.eye(count, dtype=bool))
-    starts, ends = np.searchsorted(rows, np.arange(count)), (names[sources], names[rows])
+    rows, sources = np.nonzero(edges | np.eye(count, dtype=bool) * attention.loops)
+    (filled, starts), ends = np.unique(rows, return_index=True), (far_names[sources], names[rows])
     slope = np.where(a[sources] + b[rows] > 0, 1, 0.2)
     scores = (a[sources] + b[rows]) * slope
-    most = np.maximum.reduceat(scores, starts)
+    most, expected = np.full(b.shape, -np.inf), np.zeros((count, attention.sums_width - heads))
+    most[filled] = np.maximum.reduceat(scores, starts)
     weights = np.exp(scores - (top[sources] if back else most[rows]))
     kept = weights * dropout_mask(dropout, 7, edge_names(*ends[:: -1 if back else 1]), heads)
     weights *= d[sources] if back else 1
     terms = [(each[..., None] * x[sources]).reshape(len(rows), -1) for each in (kept, kept * slope)]
-    expected = np.add.reduceat(np.hstack([*terms[: 1 + attention.slopes], weights, weights * slope]), starts)
+    expected[filled] = np.add.reduceat(np.hstack([*terms[: 1 + attention.slopes], weights, weights * slope]), starts)
     _assert_close(sums, np.hstack([expected, np.full(b.shape, -np.inf) if back else most]), 3e-4)
 
 

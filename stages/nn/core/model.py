@@ -14,12 +14,14 @@ from outcrop.stages.nn.lowering.builder import Builder
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Flow, Ways
 from outcrop.stages.nn.lowering.row_steps import Table
 from outcrop.stages.nn.lowering.step import name_of
+from outcrop.stages.runtime.program.derived import parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import Program
 from outcrop.stages.runtime.program.workload import Weights, Workload
 
 if TYPE_CHECKING:
     from outcrop.pipeline.stage import Facts
+    from outcrop.stages.graph.facts import GraphFacts
     from outcrop.stages.nn.core.model_keys import ModelKeys
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -75,7 +77,7 @@ def workload_of(
 ) -> Workload:
     steps = [step for flow in _all(flows) for step in flow.steps]
     by_column = frozenset(name for flow in flows if flow.features.by_column for name in flow.feature_weights or ())
-    dense = {name for step in steps if not isinstance(step, Table) for name in step.weights} - by_column
+    dense = {name for step in steps if not isinstance(step, Table) for name in parts_of(*step.weights)} - by_column
     by_autograd = {name for step in steps if step.by_autograd for name in step.weights}
     return Workload(choices, shapes, by_column, frozenset(shapes.keys() - dense), frozenset(by_autograd), fixed)
 
@@ -107,7 +109,10 @@ class Model:
     habits: frozenset[Habit] = frozenset()
     knows_its_weights = False  # it can tell which of them belong to a feature or an output
 
-    def __init__(self, keys: ModelKeys, features: int, classes: int, seed: int) -> None:
+    def __init__(
+        self, keys: ModelKeys, features: int, classes: int, seed: int, graph: GraphFacts | None = None, target: int = 0
+    ) -> None:
+        self.graph, self.target = graph, target  # the node type that it predicts
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
         self.fixed: Weights = {}  # tensors that it reads, and that are no part of its state
 
@@ -118,7 +123,12 @@ class Model:
         self.shapes = {name: shape for name, shape in shapes.items() if name in used}
 
     def facts(self) -> Facts:
-        return {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
+        facts = {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
+        if (graph := self.graph) and graph.node_types:
+            facts["target"] = graph.types[self.target].name
+            facts["widths"] = {each.name: each.features for each in graph.types}
+            facts["triples"] = [list(graph.triple(link)) for link in range(len(graph.links))]
+        return facts
 
     def workload(self, *choices: Sequence[Program]) -> Workload:
         return workload_of(list(self.flows.values()), choices, self.shapes, self.fixed)

@@ -13,8 +13,8 @@ Dropout = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class ModelKeys(Parameters):
-    name: Literal["gcn", "sage", "gat", "gin", "mlp"] | None = None
-    """Give this or `class`. `mlp` uses no edges."""
+    name: Literal["gcn", "sage", "gat", "gin", "rgcn", "mlp"] | None = None
+    """Give this or `class`. `rgcn` is for [typed graphs](typed-graphs.md), and `mlp` uses no edges."""
     layers: Annotated[Count, Field(le=128)] = 2
     hidden: Annotated[Count, Field(le=16384)] = 64
     dropout: Dropout = 0.0
@@ -25,6 +25,8 @@ class ModelKeys(Parameters):
     """For `gat` only: the number of attention heads, which must divide `hidden`. The last layer averages its heads."""
     aggr: Literal["mean", "sum", "max"] | None = None
     """For `sage` only: how a node's neighbours are combined. By default, the mean."""
+    bases: Annotated[Count, Field(le=16384)] | None = None
+    """For `rgcn` only: make each relation's matrix a mixture of this many, which all relations share."""
     norm: Literal["batch", "layer"] | None = None
     """`batch` normalises over all nodes of the graph, and `layer` over each node's columns, as PyG's node mode does."""
     residual: bool = False
@@ -52,10 +54,12 @@ class ModelKeys(Parameters):
         if self.path is not None:
             return self._find_class(self.path)
         if not self.name:
-            raise ValueError("give a `name` (gcn, sage, gat, gin or mlp), or the `class` of your own PyG model")
-        for key, owner in (("aggr", "sage"), ("heads", "gat"), ("args", "a `class`")):
+            raise ValueError("give a `name` (gcn, sage, gat, gin, rgcn or mlp), or the `class` of your own PyG model")
+        for key, owner in (("aggr", "sage"), ("heads", "gat"), ("bases", "rgcn"), ("args", "a `class`")):
             if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
+        if self.name == "rgcn" and self.norm:
+            raise ValueError("rgcn has no `norm`. Remove it, or write the model as a `class`")
         if self.layers > 1 and self.hidden % self.heads:
             raise ValueError(f"the {self.heads} heads share `hidden`, which is {self.hidden}. Make it a multiple")
         return self

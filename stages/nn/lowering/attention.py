@@ -7,7 +7,8 @@ Backward needs no value for each edge. With g the gradient of o, D = g·o, and l
     dz[u] = Σ α·m·g[v]       ds[u] = z[u]·Σ α·m·l·g[v] − Σ α·l·D[v]       over u's out-edges
     dt[v] = g[v]·r[v]        r[v] = Σ α·m·l·z[u] − o[v]·Σ α·l              over v's in-edges
 
-So one kernel serves both ways, and neither scatters.
+So one kernel serves both ways, and neither scatters. Between node types, t comes from a projection of the target's own
+rows, no loop is added, and a node with no in-edge gets zeros.
 """
 
 from __future__ import annotations
@@ -44,12 +45,16 @@ class Attend(Reduce):
 
     def add(self, block: Block, strip: Strip, slab: Slab, first: bool) -> None:
         own, masks = block[self.inputs[1]], block.dropout(self.dropout, self.stream)
-        block.device.attend(strip, block.nodes, slab, self.attention, own, masks, block[self.output], loops=first)
+        ends = masks, block.far_ingest_rows
+        block.device.attend(strip, block.nodes, slab, self.attention, own, *ends, block[self.output], first=first)
 
 
 @dataclass(frozen=True, eq=False)
 class Attended(Step):
-    """Its heads lie side by side, unless `width` is that of one, and they are averaged."""
+    """Its heads lie side by side, unless `width` is that of one, and they are averaged.
+
+    Any second input is the z that t is taken from.
+    """
 
     heads: int
     channels: int  # of each head
@@ -58,6 +63,7 @@ class Attended(Step):
     target_vectors: str
     dropout: float
     stream: int  # of its masks
+    loops: bool = True
 
     @property
     def weights(self) -> tuple[str, ...]:
@@ -66,6 +72,12 @@ class Attended(Step):
     @property
     def reach(self) -> int:
         return 1
+
+    def reach_into(self, index: int) -> int:
+        return 0 if index else 1
+
+    def _domain(self) -> int:
+        return self.edges.target
 
     @property
     def columns(self) -> int:
@@ -82,6 +94,11 @@ class Attended(Step):
 
     def _scalar(self, sums: Tensor, index: int) -> Tensor:
         return sums[:, -3 * self.heads :].chunk(3, 1)[index]
+
+    def _total(self, sums: Tensor) -> Tensor:
+        """Return Σ w as (rows, heads, 1). It is at least 1, unless the row has no edge and all its sums are 0."""
+        total = self._scalar(sums, 0)[..., None]
+        return total if self.loops else total.clamp(min=0.5)
 
     def _scoring(self, block: Block, name: str) -> Tensor:
         """Return a (columns, heads) matrix that takes z to its scores."""
@@ -105,16 +122,16 @@ class Attended(Step):
         self._scores(self.source_vectors, block, out, out[:, self.columns : self.columns + self.heads])
 
     def _output(self, block: Block, sums: Tensor, out: Tensor) -> None:
-        self._by_head(out).copy_(self._by_head(sums)).div_(self._scalar(sums, 0)[..., None])
+        self._by_head(out).copy_(self._by_head(sums)).div_(self._total(sums))
 
     def _pull(self, block: Block, sums: Tensor, output: Tensor, out: Tensor) -> None:
         """out = r."""
         pull = self._by_head(out).copy_(self._by_head(sums, self.columns))
         pull.addcmul_(self._by_head(output), self._scalar(sums, 1)[..., None], value=-1)
-        pull.div_(self._scalar(sums, 0)[..., None])
+        pull.div_(self._total(sums))
 
     def _log_sum(self, block: Block, sums: Tensor, out: Tensor) -> None:
-        out.copy_(self._scalar(sums, 0)).log_().add_(self._scalar(sums, 2))
+        out.copy_(self._total(sums)[..., 0]).log_().add_(self._scalar(sums, 2))
 
     def _average(self, block: Block, output: Tensor, out: Tensor) -> None:
         out.copy_(self._by_head(output).mean(1))
@@ -130,19 +147,32 @@ class Attended(Step):
         block.device.dot_by_head(sums, self.columns, projected, self.channels, out)
         out.sub_(self._scalar(sums, 1))
 
-    def _whole_gradient(self, block: Block, sums: Tensor, ds: Tensor, dt: Tensor, out: Tensor) -> None:
-        """out = dz, with what reaches z through its scores."""
+    def _whole_gradient(self, block: Block, sums: Tensor, *scores_and_out: Tensor) -> None:
+        """out = dz, with what reaches z through its scores: ds, and dt unless there is a second input."""
+        *scores, out = scores_and_out
         out.copy_(sums[:, : self.columns])
-        out.addmm_(ds, self._scoring(block, self.source_vectors).T)
-        out.addmm_(dt, self._scoring(block, self.target_vectors).T)
+        for each, vectors in zip(scores, (self.source_vectors, self.target_vectors), strict=False):
+            out.addmm_(each, self._scoring(block, vectors).T)
+
+    def _own_gradient(self, block: Block, dt: Tensor, out: Tensor) -> None:
+        out.zero_().addmm_(dt, self._scoring(block, self.target_vectors).T)
 
     def _vector_gradient(self, name: str, block: Block, scores: Tensor, projected: Tensor) -> None:
         products = (scores.T @ projected[:, : self.columns]).view(self.heads, self.heads, self.channels)
         block.add(name, products.diagonal(0, 0, 1).T[None])
 
     def _attend(self, scope: Scope, inputs: tuple[str, str], output: str, slopes: bool, transposed: bool) -> str:
-        attention = Attention(self.heads, self.columns, slopes, transposed)
-        op = Attend(inputs, output, attention, self.dropout, self.stream, layer=self.layer, transposed=transposed)
+        attention = Attention(self.heads, self.columns, slopes, transposed, self.loops)
+        op = Attend(
+            inputs,
+            output,
+            attention,
+            self.dropout,
+            self.stream,
+            layer=self.layer,
+            edges=self.edges,
+            transposed=transposed,
+        )
         return scope.add(op, attention.sums_width, transposed)
 
     def _projected(self, scope: Scope, source: str, output: str) -> str:
@@ -159,24 +189,32 @@ class Attended(Step):
             names["o"] = scope.output
         scope.program.precise.update(names[role] for role in ("s", "t", "top"))  # they go into exponents
         source = scope.rows()
+        target_scores = partial(self._scores, self.target_vectors)
+        if self.inputs[1:]:
+            scope.add(Apply((scope.rows(1),), names["t"], target_scores), self.heads)
         scope.program.barrier()
         self._projected(scope, source, names["z"])
-        scope.add(Apply((names["z"],), names["t"], partial(self._scores, self.target_vectors)), self.heads, beyond=True)
+        if not self.inputs[1:]:
+            scope.add(Apply((names["z"],), names["t"], target_scores), self.heads, beyond=True)
         if slopes:
             scope.add(Columns((names["z"],), names["s"], self.columns), self.heads, beyond=True)
         sums = self._attend(scope, (names["z"], names["t"]), names["sums"], slopes, False)
-        scope.add(Apply((sums,), names["o"], self._output), self.columns)
+        scope.add(Apply((sums,), names["o"], self._output, self.heads), self.columns)
         if slopes:
             scope.add(Apply((sums, names["o"]), names["r"], self._pull), self.columns)
             scope.add(Apply((sums,), names["top"], self._log_sum), self.heads)
         return names
 
     def forward(self, scope: Scope) -> Back:
-        needed = scope.needs_gradient() or bool(scope.trained(*self.weights))
+        needed = any(map(scope.needs_gradient, range(len(self.inputs)))) or bool(scope.trained(*self.weights))
         names = self._gather(scope, "", slopes=needed and not scope.recompute)
         if self.width != self.columns:
             scope.add(Apply((names["o"],), scope.output, self._average, self.channels), self.channels)
         return partial(self._backward, scope, names)
+
+    def _add_vector_gradient(self, scope: Scope, vectors: str, scores: str, projected: str, beyond: bool) -> None:
+        if trained := scope.trained(vectors):
+            scope.add(Apply((scores, projected), None, partial(self._vector_gradient, vectors), 0, trained), 0, beyond)
 
     def _backward(self, scope: Scope, names: dict[str, str], gradient: str) -> None:
         name, heads, columns = scope.name, self.heads, self.columns
@@ -189,15 +227,17 @@ class Attended(Step):
             names = self._gather(scope, "again.", slopes=True)
         spread = by_head("g")
         dots = [scope.add(Apply((spread, names[role]), name(f"g.{role}"), self._dot), heads) for role in "or"]
+        if self.inputs[1:]:
+            self._add_vector_gradient(scope, self.target_vectors, dots[1], scope.rows(1), False)
+            if scope.needs_gradient(1):
+                scope.pass_back(1, scope.add(Apply((dots[1],), name("down"), self._own_gradient), columns))
         scope.program.barrier()
         joined = Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back"))
         sums = self._attend(scope, (scope.add(joined, self._row_width(3)), names["s"]), name("back.sums"), True, True)
         projected = self._projected(scope, scope.rows(), name("own.z")) if scope.recompute else names["z"]
         ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient), heads, beyond=True)
-        for scores, vectors in ((ds, self.source_vectors), (dots[1], self.target_vectors)):
-            if trained := scope.trained(vectors):
-                scope.add(
-                    Apply((scores, projected), None, partial(self._vector_gradient, vectors), 0, trained), 0, True
-                )
-        whole = Apply((sums, ds, dots[1]), name("dprojected"), self._whole_gradient)
+        scores = (ds,) if self.inputs[1:] else (ds, dots[1])
+        for each, vectors in zip(scores, (self.source_vectors, self.target_vectors), strict=False):
+            self._add_vector_gradient(scope, vectors, each, projected, True)
+        whole = Apply((sums, *scores), name("dprojected"), self._whole_gradient)
         scope.pass_product(0, scope.add(whole, columns, beyond=True), self.weight)

@@ -8,6 +8,7 @@ from outcrop.stages.nn.lowering.neighbours import Spread
 from outcrop.stages.nn.lowering.rewrites import is_features
 from outcrop.stages.nn.lowering.row_steps import Features, Pointwise
 from outcrop.stages.nn.lowering.step import Back, Step, in_order, name_of
+from outcrop.stages.runtime.program.derived import Derived, parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.op import Op
 from outcrop.stages.runtime.program.program import ALL, Program
@@ -32,12 +33,13 @@ class _Scope:
     def rows(self, index: int = 0) -> str:
         return self.builder.rows(self.step.inputs[index])
 
-    def add(self, op: Op, width: int = 0, beyond: bool = False, density: float = 1.0) -> str:
+    def add(self, op: Op, width: int = 0, beyond: bool = False, density: float = 1.0, domain: int | None = None) -> str:
         kept = op.output == self.output and self.step in self.builder.kept
-        return self.builder.add(op, self.hops + beyond * self.step.reach, width, density, kept)
+        domain = self.step.domain if domain is None else domain
+        return self.builder.add(op, self.hops + beyond * self.step.reach, width, density, kept, domain)
 
     def trained(self, *weights: str | None) -> tuple[str, ...]:
-        return tuple(name for name in weights if name and name in self.builder.trained)
+        return tuple(name for name in weights if name and self.builder.trains(name))
 
     def needs_gradient(self, index: int = 0) -> bool:
         return self.step.inputs[index] in self.builder.learning and self.step.passes_gradient(index)
@@ -64,7 +66,7 @@ class Builder:
         recompute: bool = False,
         setting_up: bool = False,
     ) -> None:
-        self.kept, self.trained, self.learning = set(kept), trained, set[Step]()
+        self.kept, self._trained, self.learning = set(kept), trained, set[Step]()
         self._program, self._features, self._recompute = program, features, recompute
         self._given = set[Step]() if setting_up else self.kept
         self._hops: dict[Step, int] = defaultdict(int)
@@ -74,12 +76,15 @@ class Builder:
         self._sums: dict[Step, tuple[str, float]] = {}  # a step's gradient so far, and a scale that it still lacks
         self._products: dict[Step, list[tuple[str, str]]] = defaultdict(list)  # gradients, each with its weight
 
-    def add(self, op: Op, hops: int, width: int = 0, density: float = 1.0, kept: bool = False) -> str:
-        return self._program.add(self._features.adapt(op, *self._sparse_dropout), hops, width, density, kept)
+    def add(self, op: Op, hops: int, width: int = 0, density: float = 1.0, kept: bool = False, domain: int = 0) -> str:
+        return self._program.add(self._features.adapt(op, *self._sparse_dropout), hops, width, density, kept, domain)
+
+    def trains(self, weight: str) -> bool:
+        return not self._trained.isdisjoint(parts_of(weight))
 
     def rows(self, step: Step) -> str:
         if step not in self._names:  # the features, which an aggregation may read as they are stored
-            self._names[step] = self._features.rows(self._program, self._hops[step])
+            self._names[step] = self._features.rows(self._program, self._hops[step], step.domain)
         return self._names[step]
 
     def _inputs(self, step: Step) -> Sequence[Step]:
@@ -99,8 +104,8 @@ class Builder:
     def forward(self, outputs: Collection[Step]) -> None:
         for step in reversed(in_order(outputs, self._inputs)):
             self._hops[step] = ALL if step.is_total else self._hops[step]
-            for each in self._inputs(step):
-                self._hops[each] = max(self._hops[each], min(ALL, self._hops[step] + step.reach))
+            for index, each in enumerate(self._inputs(step)):
+                self._hops[each] = max(self._hops[each], min(ALL, self._hops[step] + step.reach_into(index)))
         for step in self._scheduled(outputs):
             scope = _Scope(self, step, self._program, self._features, self._hops[step], name_of(step), self._recompute)
             if scope.trained(*step.weights) or any(map(scope.needs_gradient, range(len(step.inputs)))):
@@ -117,8 +122,9 @@ class Builder:
         if step.width == 1 or (step in self.kept and step.by_autograd):
             self._program.precise.add(scope.output)  # degrees and the like; every program must store them alike
         if step in self._given:
-            self._program.constant(scope.output, step.width)
+            self._program.constant(scope.output, step.width, step.domain)
             return None
+        self._program.derived |= dict.fromkeys(name for name in step.weights if isinstance(name, Derived))
         return step.forward(scope)
 
     def _hops_of(self, *gradients: str) -> int:
@@ -145,11 +151,11 @@ class Builder:
     def _through_products(self, step: Step, terms: Sequence[tuple[str, str]], fused: bool) -> None:
         (gradients, weights), source = zip(*terms, strict=True), self.rows(step)
         hops, learning = self._hops_of(*gradients), step in self.learning
-        if fused and learning and self.trained >= set(weights):
+        if fused and learning and all(map(self.trains, weights)):
             op: Op = LinearBack((*gradients, source), self._fresh(step), weights)
         else:
             for gradient, weight in terms:
-                if weight in self.trained:
+                if self.trains(weight):
                     self.add(WeightGradient((gradient, source), None, weight), hops)
             if learning and step.starts_scan:
                 self._program.barrier()

@@ -8,6 +8,7 @@ from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.rewrites import Outputs, is_features, rewritten
 from outcrop.stages.nn.lowering.row_steps import Product
 from outcrop.stages.nn.lowering.step import Statistics, Step, steps_of
+from outcrop.stages.runtime.program.derived import Derived, parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 
 LOGITS, EMBEDDING = "logits", "embedding"  # among a flow's outputs
@@ -58,10 +59,12 @@ class Flow:
         uses = [(step, index) for step, index in uses if not is_features(step)]
         if any(map(is_features, self.outputs.values())) or len({step.inputs[index] for step, index in uses}) > 1:
             return None
-        if not all(isinstance(step, Product | Attended) for step, _ in uses):
+        if not all(isinstance(step, Product) or (isinstance(step, Attended) and not index) for step, index in uses):
             return None
         names = [step.weights[index] for step, index in uses]
-        everywhere = [name for step in self.steps for name in step.weights if name in names]
+        everywhere = [name for step in self.steps for name in parts_of(*step.weights) if name in names]
+        if any(isinstance(name, Derived) for name in names):
+            return None
         return frozenset(names) if len(everywhere) == len(names) else None
 
     @property
@@ -74,4 +77,4 @@ class Flow:
         for step in reversed(self.steps):
             if step in reached:
                 reached.update(each for index, each in enumerate(step.inputs) if step.passes_gradient(index))
-        return {name for step in reached for name in step.weights if name in trained}
+        return {name for step in reached for name in parts_of(*step.weights) if name in trained}

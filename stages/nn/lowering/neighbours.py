@@ -32,17 +32,22 @@ class Spread(Step):
     def reach(self) -> int:
         return ALL if self.transposed else 1  # hops are counted along in-edges
 
+    def _domain(self) -> int:
+        return self.edges.ends(self.transposed)[0]
+
     def _add_own(self, block: Block, others: Tensor, own: Tensor, out: Tensor) -> None:
         out.copy_(others).addcmul_(own, block.weights[self.eps or ""] + 1)
 
     def _across(self, scope: Scope, source: str, output: str, back: bool) -> str:
         others, width, coded = f"{output}.others" if self.eps else output, self.width, False
         if not back and isinstance(self.inputs[0], Features):
-            source, coded = scope.features.stored(scope.program), scope.features.coded
+            source, coded = scope.features.stored(scope.program, self.inputs[0].domain), scope.features.coded
         if scope.program.activations[source].constant:  # those lie by rows, and an aggregation needs slabs
             source = scope.add(Add((source,), scope.name("staged")), scope.program.width(source), beyond=True)
         sides = {"transposed": self.transposed != back, "weighted": self.weighted}
-        scope.add(Aggregate((source,), others, self.norm, coded, layer=self.layer, **sides), width, back)
+        scope.add(
+            Aggregate((source,), others, self.norm, coded, layer=self.layer, edges=self.edges, **sides), width, back
+        )
         if self.eps:
             scope.add(Apply((others, source if back else scope.rows()), output, self._add_own), width, back)
         return output
@@ -97,18 +102,21 @@ class Greatest(Step):
     def reach(self) -> int:
         return 1
 
+    def _domain(self) -> int:
+        return self.edges.target
+
     def forward(self, scope: Scope) -> Back:
         name, width, source = scope.name, self.width, scope.rows()
         scope.program.barrier()
         dense = scope.add(Add((source,), name("dense")), width, beyond=True)
-        results = scope.add(Maximize((dense,), name("maxima"), layer=self.layer), 2 * width)
+        results = scope.add(Maximize((dense,), name("maxima"), layer=self.layer, edges=self.edges), 2 * width)
         if scope.needs_gradient():
             scope.add(Apply((results,), name("ties"), _ties), width, density=0.01)
         scope.add(Apply((results,), scope.output, _greatest), width)
 
         def back(gradient: str) -> None:
             shares = scope.add(Apply((gradient, name("ties"), scope.output), name("shares"), _shares), 2 * width)
-            spread = Maximize((shares, source), name("back"), layer=self.layer, transposed=True)
+            spread = Maximize((shares, source), name("back"), layer=self.layer, edges=self.edges, transposed=True)
             scope.pass_back(0, scope.add(spread, width, beyond=True))
 
         return back

@@ -3,15 +3,20 @@
 Â·(H·Wᵀ) ↔ (Â·H)·Wᵀ      whichever aggregates fewer columns, or lets Â·H be computed once
 H·Wᵀ + b + G·Rᵀ          one product of both, and then the bias
 dropout(relu(H + b))     one kernel
+H·Wᵀ + H·Rᵀ + b + c      H·(W + R)ᵀ + (b + c), as where several edge types lead to one node type
+Σ Â_r·H·W_rᵀ             over a pool of rare edge types, one pass
 """
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from outcrop.stages.graph.edge_sets import EdgeSet
 from outcrop.stages.nn.lowering.neighbours import Spread
+from outcrop.stages.nn.lowering.relations import Relational, Separate
 from outcrop.stages.nn.lowering.row_steps import Features, Pointwise, Product, Sum
-from outcrop.stages.nn.lowering.step import Step, steps_of
+from outcrop.stages.nn.lowering.step import Node, Step, steps_of
+from outcrop.stages.runtime.program.derived import Derived
 from outcrop.stages.runtime.program.features import FeatureSource
 
 Outputs = Mapping[str, Step]
@@ -30,6 +35,37 @@ def is_features(step: Step) -> bool:
     """Tell whether it is the features, or their dropout."""
     dropping = isinstance(step, Pointwise) and not (step.bias or step.relu)
     return isinstance(step.inputs[0] if dropping else step, Features)
+
+
+def _summed(pairs: Iterable[tuple[Node, str]]) -> dict[Node, str]:
+    """Add up the weights that go with the same thing."""
+    groups = defaultdict(list)
+    for key, weight in pairs:
+        groups[key].append(weight)
+    return {key: Derived.of(*weights) for key, weights in groups.items()}
+
+
+def _pooled(terms: list[tuple[Step, float]], free: Iterable[int]) -> list[tuple[Step, float]]:
+    """Join those of the `free` terms that differ only in which edge types of a pool they go along."""
+    groups, kept = defaultdict(list), dict(enumerate(terms))
+    for index in free:
+        if isinstance(term := terms[index][0], Relational) and isinstance(term.matrices, Separate):
+            groups[term.inputs, term.edges, term.norm].append((index, term, term.matrices.pairs))
+            del kept[index]
+    for group in groups.values():
+        matrices = Separate(tuple(_summed(pair for *_, pairs in group for pair in pairs).items()))
+        kept[group[0][0]] = replace(group[0][1], matrices=matrices), 1.0
+    return [kept[index] for index in sorted(kept)]
+
+
+def _unpooled(old: Step, step: Step) -> Step:
+    """An edge type that was joined with no other is quicker by its own tiles."""
+    if not (isinstance(step, Relational) and isinstance(step.matrices, Separate)) or step.matrices.pairs[1:]:
+        return step
+    ((number, weight),) = step.matrices.pairs
+    edges = replace(step.edges, number=number)
+    spread = Spread(step.inputs, step.inputs[0].width, step.norm, layer=step.layer, edges=edges)
+    return Product((spread,), step.width, (weight,))
 
 
 class _Rewriter:
@@ -65,18 +101,20 @@ class _Rewriter:
             else:
                 terms.append((term, scale))
         free = [index for index, (term, scale) in enumerate(terms) if scale == 1 and term not in self._shared]
-        shift = None
-        for index in free:
-            if not shift and isinstance(term := terms[index][0], Pointwise) and term.only_shifts:
-                shift, terms[index] = term, (term.inputs[0], 1.0)
-        products = {index: term for index in free if self._joins(term := terms[index][0])}
+        shifts = {index: term for index in free if isinstance(term := terms[index][0], Pointwise) and term.only_shifts}
+        for index, term in shifts.items():
+            terms[index] = term.inputs[0], 1.0
+        free = [index for index in free if terms[index][0] not in self._shared]
+        terms = _pooled(terms, free)
+        products = {at: term for at, (term, scale) in enumerate(terms) if scale == 1 and self._joins(term)}
         if len(products) > 1:
-            inputs = tuple(each for term in products.values() for each in term.inputs)
-            joined = Product(inputs, step.width, tuple(each for term in products.values() for each in term.weights))
+            pairs = _summed(pair for term in products.values() for pair in zip(term.inputs, term.weights, strict=True))
+            joined = Product(tuple(pairs), step.width, tuple(pairs.values()))
             terms = [(joined, 1.0), *(term for index, term in enumerate(terms) if index not in products)]
         inputs, scales = zip(*terms, strict=True)
         total = inputs[0] if scales == (1,) else Sum(inputs, step.width, scales)
-        return replace(shift, inputs=(total,)) if shift else total
+        biases = [term.bias for term in shifts.values() if term.bias]
+        return Pointwise((total,), step.width, Derived.of(*biases)) if biases else total
 
     def _joins(self, term: Step) -> bool:
         sparse = self._features.by_column and any(map(is_features, term.inputs))
@@ -87,6 +125,16 @@ class _Rewriter:
         if not (isinstance(spread, Spread) and isinstance(product, Product)) or product.inputs[1:]:
             return outer
         (source,) = inner.inputs
+        if (
+            (edges := spread.edges).pool >= 0
+            and spread.norm in ("mean", "sum")
+            and not (spread.transposed or spread.eps)
+        ):
+            pool, matrices = (
+                EdgeSet(edges.pool, edges.source, edges.target),
+                Separate(((edges.number, product.matrices[0]),)),
+            )
+            return Relational((source,), product.width, matrices, spread.norm, layer=spread.layer, edges=pool)
         if self._spreads_first(source, product.width):
             return replace(product, inputs=(replace(spread, inputs=(source,), width=source.width),))
         return replace(spread, inputs=(replace(product, inputs=(source,)),), width=product.width)
@@ -104,6 +152,9 @@ class _Rewriter:
 
 def rewritten(outputs: Outputs, features: FeatureSource, repeated: bool) -> Outputs:
     """`repeated` says that the model runs many times, so that what never changes is worth keeping."""
-    while (new := substituted(outputs, _Rewriter(outputs, features, repeated).visit)) != outputs:
-        outputs = new
+    for finish in (_unpooled, lambda old, step: step):
+        while (new := substituted(outputs, _Rewriter(outputs, features, repeated).visit)) != outputs:
+            outputs = new
+        if (outputs := substituted(new, finish)) == new:
+            break
     return outputs

@@ -129,6 +129,23 @@ class Scaled(Step):
 
 
 @dataclass(frozen=True, eq=False)
+class Magnified(Step):
+    """(1 + eps) · input."""
+
+    eps: str  # a weight that never changes
+
+    def _magnify(self, block: Block, rows: Tensor, out: Tensor) -> None:
+        _scale(block, rows, block.weights[self.eps] + 1, out)
+
+    def forward(self, scope: Scope) -> Back:
+        def magnified(rows: str, output: str) -> str:
+            return scope.add(Apply((rows,), output, self._magnify), self.width)
+
+        magnified(scope.rows(), scope.output)
+        return lambda gradient: scope.pass_back(0, magnified(gradient, scope.name("back")))
+
+
+@dataclass(frozen=True, eq=False)
 class Pointwise(Step):
     """dropout(relu(input + bias)), or any of the three."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import ClassVar, NamedTuple, Protocol, TypeVar
 
 from outcrop.pipeline.base.files import digest
+from outcrop.stages.graph.edge_sets import EdgeSet
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.op import Op
 from outcrop.stages.runtime.program.program import Program
@@ -30,14 +31,21 @@ class Step:
     inputs: tuple[Step, ...] = field(compare=False)
     width: int
     layer: str = field(default="", kw_only=True, compare=False)  # as a plan names it
+    edges: EdgeSet = field(default=EdgeSet(), kw_only=True)  # that it reads along, if it does
+    on: int | None = field(default=None, kw_only=True)  # its `domain`, where its inputs and edges do not tell
+    domain: int = field(init=False, compare=False)  # the node type of its rows
     key: str = field(init=False, compare=False)
 
     starts_scan: ClassVar[bool] = False  # its gradient is best made in a scan of its own
     by_autograd: ClassVar[bool] = False  # torch finds its gradients
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "domain", self._domain() if self.on is None else self.on)
         own = [repr(getattr(self, each.name)) for each in fields(self) if each.compare]
         object.__setattr__(self, "key", digest([type(self).__name__, own, [each.key for each in self.inputs]]))
+
+    def _domain(self) -> int:
+        return self.inputs[0].domain if self.inputs else 0
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Step) and other.key == self.key
@@ -47,7 +55,7 @@ class Step:
 
     @property
     def weights(self) -> tuple[str, ...]:
-        """Name those that it can give a gradient to."""
+        """Name those that it can give a gradient to. Some may be `Derived`."""
         return ()
 
     @property
@@ -59,6 +67,10 @@ class Step:
     def reach(self) -> int:
         """Return how many hops beyond its own rows it reads its inputs, or ALL."""
         return 0
+
+    def reach_into(self, index: int) -> int:
+        """Return that for one input."""
+        return self.reach
 
     @property
     def is_total(self) -> bool:
@@ -97,8 +109,11 @@ class Scope(Protocol):
     def rows(self, index: int = 0) -> str:
         """Return an input's activation."""
 
-    def add(self, op: Op, width: int = 0, beyond: bool = False, density: float = 1.0) -> str:
-        """Add an op for the step's own rows, or with `beyond` for all the rows that it reads."""
+    def add(self, op: Op, width: int = 0, beyond: bool = False, density: float = 1.0, domain: int | None = None) -> str:
+        """Add an op for the step's own rows, or with `beyond` for all the rows that it reads.
+
+        One that has no inputs is on the step's node type, unless `domain` says otherwise.
+        """
 
     def trained(self, *weights: str | None) -> tuple[str, ...]:
         """Return those of these weights that need a gradient."""

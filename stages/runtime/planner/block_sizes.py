@@ -1,9 +1,10 @@
 """Size the blocks of rows, and the ring of buffers that they stream through."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from outcrop.pipeline.base.sizes import KIB, PAGE, ceil_div, round_up
+from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD, Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_row_bytes
@@ -11,7 +12,7 @@ from outcrop.stages.runtime.planner.arena import LEAST_HEAP, LEAST_RECORDS, MOST
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.program import FEATURES, Activation
-from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of
+from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of, sheets_read, subsets_of
 
 LEAST_ROWS = 8
 MOST_BLOCK_VALUES = 1 << 28  # a packed record's offsets are 32-bit
@@ -20,7 +21,7 @@ MOST_SLABS = 32
 MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
 BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
-BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 17  # scales beyond the first; degrees each way, and marks
+BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 9  # scales beyond the first; the marks and numbers of a wave
 BYTES_PER_GROUP = 12  # of merged nodes: its size and scale
 BYTES_PER_BLOCK_ROW = 64  # a thread's lists of rows and spans
 GPU_BYTES_PER_AGGREGATED_ROW = 112  # those of two launches, the sums of hubs' chunks, and the rows' losses
@@ -146,11 +147,21 @@ def _least_cache(compiled: Compiled, scan: Scan, graph: GraphFacts, rows: int) -
 
 def _vector_bytes(programs: Sequence[Compiled], graph: GraphFacts) -> int:
     """Return the vectors and indexes that have an entry for each node, whatever the blocks are."""
-    sides, subsets = 2 - graph.symmetric, {(each.program.target, s.hops) for each in programs for s in each.scans}
-    size = graph.nodes * BYTES_PER_NODE + (sides * graph.bands + len(subsets)) * (graph.nodes * 3 // 16 + KIB)
-    size += sides * ((36 * graph.bands + 8) * graph.parts + 6 * PAGE) + 320 * KIB
-    size += feature_source(graph).index_bytes + graph.nodes * BYTES_PER_GROUP * bool(graph.members)
-    return size + graph.nodes * BYTES_PER_NORM * max(0, len(scalings_of(programs)) - 1)
+    nodes, sheets = [each.nodes for each in graph.types], sheets_read(programs, graph)
+    size = graph.nodes * BYTES_PER_NODE + sum(nodes[domain] * 3 // 16 + KIB for *_, domain in subsets_of(programs))
+    size += sum(
+        each.bands * (each.rows * 3 // 16 + KIB + 36 * each.parts) + 8 * each.parts + 6 * PAGE for each in sheets
+    )
+    size += feature_source(graph).index_bytes + graph.nodes * BYTES_PER_GROUP * bool(graph.members) + 320 * KIB
+    scaled = sum(nodes[edges.target] for edges, *_ in scalings_of(programs))
+    return size + BYTES_PER_NORM * max(0, scaled - graph.nodes)
+
+
+def _halo_bytes(scans: Iterable[Scan], graph: GraphFacts) -> int:
+    """Return the host's vectors for cutting waves, with the degrees of each sheet that is regathered."""
+    ops = [scan.edge_op for scan in scans if scan.edge_op and scan.memory.chunk]
+    degrees = sum(4 * sheet.rows for sheet in {sheets_of(graph).along(op.edges, op.transposed) for op in ops})
+    return degrees and degrees + HALO_BYTES_PER_NODE * max(each.nodes for each in graph.types)
 
 
 def _least_saving(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> float:
@@ -165,16 +176,18 @@ def _sized(
 ) -> Blocking:
     scans = [(compiled, scan) for compiled in programs for scan in compiled.scans]
     traits, threads, slots = hardware.traits, worst.workspaces, worst.slots
-    blocks, sides, vectors = ceil_div(graph.nodes, rows), 2 - graph.symmetric, _vector_bytes(programs, graph)
-    edges = min(2 * rows * graph.edge_bytes // max(1, graph.nodes), rows * 4 * KIB, traits.most_strip)
+    blocks, sheets = ceil_div(max(each.nodes for each in graph.types), rows), sheets_read(programs, graph)
+    vectors, per_edge = _vector_bytes(programs, graph), graph.edge_bytes // max(1, graph.edges)
+    usual_edges = max((2 * rows * per_edge * each.edges // max(1, each.rows) for each in sheets), default=0)
+    edges = min(usual_edges, rows * 4 * KIB, traits.most_strip)
     strip = round_up(edges + 8 * rows + 8 * PAGE * min(graph.bands + 1, 4))
     caches = [_least_cache(compiled, scan, graph, rows) for compiled, scan in scans if scan.memory.in_waves]
     heap = LEAST_HEAP * any(scan.memory.chunk for _, scan in scans)
     records = max(len(compiled.stored) + 3 + 2 * bool(caches) for compiled in programs) * BYTES_PER_RECORD
     records += len(caches) * MOST_WAVES // 8
-    host = vectors + blocks * (records + 32 * sides * graph.bands)
+    host = vectors + blocks * (records + 32 * sum(each.bands for each in sheets))
     host += (slots if hardware.gpu else threads + CPU_SLOTS_AHEAD) * rows * BYTES_PER_BLOCK_ROW
-    host += (host_strip := strip * bool(caches)) + graph.nodes * HALO_BYTES_PER_NODE * bool(heap)
+    host += (host_strip := strip * bool(caches)) + _halo_bytes((scan for _, scan in scans), graph)
     temporaries = threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans)
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max([round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), *caches])
@@ -202,18 +215,20 @@ def _sized(
 def row_list_bytes(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> int:
     """Return a GPU's room for keeping the rows that scans go through, and their spans in each band."""
     scans = [scan for each in programs if each.program.runs > 1 for scan in each.scans]
-    lists = sum(1 + 2 * graph.bands * bool(scan.edge_op) for scan in scans)
-    useful = lists * (graph.nodes * BYTES_PER_LISTED_ROW + PAGE)
+    useful = sum(
+        (1 + 2 * graph.bands * bool(scan.edge_op)) * (graph.types[scan.domain].nodes * BYTES_PER_LISTED_ROW + PAGE)
+        for scan in scans
+    )
     return min(useful, hardware.memory // ROW_LIST_SHARE) if hardware.gpu else 0
 
 
 def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Blocking]:
     """Yield the choices, from the largest blocks on the most threads to the smallest on one."""
-    traits, cores = hardware.traits, hardware.threads
+    traits, cores, nodes = hardware.traits, hardware.threads, max(each.nodes for each in graph.types)
     widest = max(activation.width for compiled in programs for activation in compiled.program.activations.values())
     for threads in sorted({max(1, cores >> halvings) for halvings in range(cores.bit_length())}, reverse=True):
         most = round_up(
-            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(graph.nodes, threads))), LEAST_ROWS
+            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(nodes, threads))), LEAST_ROWS
         )
         for rows in sorted(
             {round_up(most >> halvings, LEAST_ROWS) for halvings in range(most.bit_length())}, reverse=True

@@ -13,6 +13,7 @@ from itertools import combinations
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
+from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes
@@ -20,16 +21,17 @@ from outcrop.stages.runtime.planner.block_sizes import Blocking, kept_packed, pa
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.op import INDEX_BYTES, ChunkMemory
-from outcrop.stages.runtime.program.program import ALL, FEATURES
-from outcrop.stages.runtime.program.scans import Compiled
+from outcrop.stages.runtime.program.program import ALL, are_features, features_of
+from outcrop.stages.runtime.program.scans import Compiled, sheets_read
 
 SPILLS = "spills"
+MOST_KEEPABLE = 64  # sets of a program's activations that are tried, in each order
 MOST_COMBINED = 4  # of the largest constants, every set is tried; the others are kept smallest first
 
 
 Rank = tuple[bool, float]  # whether halos' gradients are written, and the time of all runs
 WORST: Rank = True, math.inf
-RowCount = Callable[[str | None, int], int]  # the nodes within some hops of a split
+RowCount = Callable[[str | None, int, int], int]  # the nodes of a type within some hops of a split
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Plan:
     constants: frozenset[str]  # those kept, among the features, what is computed from them once, and TILES
     constant_bytes: int
     layouts: dict[str, Layout]  # by program
-    cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, FEATURES and SPILLS
+    cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, the features and SPILLS
     heap: int  # left for users' layers to allocate from
     heap_on_host: int
     row_lists: int  # the room for `Device.keep_row_lists`
@@ -141,7 +143,7 @@ class Planner:
         names = sorted(self._constants, key=self._constants.__getitem__)
         small, large = names[:-MOST_COMBINED], names[-MOST_COMBINED:]
         sets = [frozenset([*small, *some]) for count in range(len(large) + 1) for some in combinations(large, count)]
-        sets += [frozenset(small[:count]) for count in range(len(small))]
+        sets += [frozenset(small[:count]) for count in range(0, len(small), len(small) // MOST_KEEPABLE + 1)]
         trials = [trial for constants in sets if (trial := self._try(constants, self._keepable))]
         assert trials, "the budget was checked against the least arena"
         return min(trials, key=self._rank)
@@ -150,7 +152,8 @@ class Planner:
         """Return the smallest one, two or more activations; and the same with those that the arena can hold last."""
         by_size = sorted(compiled.stored, key=partial(self._dense, compiled))
         orders = by_size, sorted(by_size, key=lambda name: not compiled.needed_again(name))
-        sets = dict.fromkeys(frozenset(order[:count]) for order in orders for count in range(len(order) + 1))
+        counts = [*range(0, len(by_size), len(by_size) // MOST_KEEPABLE + 1), len(by_size)]
+        sets = dict.fromkeys(frozenset(order[:count]) for order in orders for count in counts)
         return list(map(list, sets))
 
     def rank(self) -> Rank:
@@ -175,18 +178,26 @@ class Planner:
 
     @cached_property
     def _constants(self) -> dict[str, int]:
-        edge_ops = [op for each in self.programs for op in each.program.edge_ops]
-        both_ways = not self.graph.symmetric and any(op.transposed for op in edge_ops)
-        tiles = {TILES: (tile_bytes(self.graph) + 3 * PAGE) * (1 + both_ways)}
-        return (tiles if edge_ops else {}) | {
+        sides = [
+            sheets_of(self.graph).sides[side] for side in {each.side for each in sheets_read(self.programs, self.graph)}
+        ]
+        tiles = sum(3 * PAGE + sum(tile_bytes(self.graph, sheet) for sheet in side.values()) for side in sides)
+        return ({TILES: tiles} if tiles else {}) | {
             name: self._dense(each, name)
             for each in self.programs
             for name, activation in each.program.activations.items()
             if activation.constant
         }
 
-    def _rows(self, compiled: Compiled, hops: int) -> int:
-        return self.graph.nodes if hops == ALL else self.row_count(compiled.program.target, hops)
+    def _rows(self, compiled: Compiled, hops: int, domain: int) -> int:
+        return self.graph.types[domain].nodes if hops == ALL else self.row_count(compiled.program.target, hops, domain)
+
+    def _blocks(self, domain: int) -> int:
+        return ceil_div(self.graph.types[domain].nodes, self.blocking.rows)
+
+    def _record_bytes(self, compiled: Compiled, name: str, packed: bool) -> int:
+        each = compiled.program.activations[name]
+        return most_record_bytes(self._rows(compiled, compiled.hops(name), each.domain), each.width, packed, each.half)
 
     def _dense(self, compiled: Compiled, name: str) -> int:
         if (key := (compiled.program.name, name)) not in self._sizes:
@@ -197,8 +208,8 @@ class Planner:
         if not compiled.program.width(name):
             return round_up(self.graph.all_feature_bytes) + 2 * PAGE
         activation, packed = compiled.program.activations[name], kept_packed(compiled, name, self.blocking)
-        rows = most_record_bytes(self._rows(compiled, compiled.hops(name)), activation.width, packed, activation.half)
-        return round_up(rows + ceil_div(self.graph.nodes, self.blocking.rows) * most_record_bytes(0, 0, packed))
+        headers = self._blocks(activation.domain) * most_record_bytes(0, 0, packed)
+        return round_up(self._record_bytes(compiled, name, packed) + headers)
 
     def _try(self, constants: frozenset[str], choices: Callable[[Compiled], list[list[str]]]) -> Plan | None:
         """Keep these constants, and for each program the best of its choices."""
@@ -218,14 +229,12 @@ class Planner:
         """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
         room = max(0, self.hardware.buffers - self.blocking.host - self._heap[1]) if self.hardware.gpu else 0
         cached = {}
-        for name, size, spared in (
-            (TILES, self._constants.get(TILES, room + 1), 0),
-            (
-                FEATURES,
-                round_up(self.graph.all_feature_bytes) + PAGE * (feature_source(self.graph).arrays - 1),
-                scratch,
-            ),
-        ):
+        slack = PAGE * (feature_source(self.graph).arrays - 1)
+        features = (
+            (features_of(domain), round_up(each.all_feature_bytes) + slack, scratch)
+            for domain, each in enumerate(self.graph.types)
+        )
+        for name, size, spared in ((TILES, self._constants.get(TILES, room + 1), 0), *features):
             if name in self._constants and name not in kept and size + spared <= room:
                 cached[name] = size
                 room -= size
@@ -238,18 +247,14 @@ class Planner:
             for name in kept.intersection(scan.dead):
                 extents.give(offsets[name], self._dense(compiled, name))
         # The arena has no use for more than two sources, however dense they turn out.
-        blocks = ceil_div(self.graph.nodes, self.blocking.rows)
         most = [
-            most_record_bytes(
-                self._rows(compiled, compiled.hops(name)), activation.width, packable(activation), activation.half
-            )
-            + (blocks + 4) * PAGE
-            for name, activation in compiled.program.activations.items()
-            if name not in kept | constants and name in compiled.sources | compiled.regathered
+            self._record_bytes(compiled, name, packable(activation)) + (self._blocks(activation.domain) + 4) * PAGE
+            for name in (compiled.sources | compiled.regathered) - kept - constants
+            for activation in [compiled.program.activations[name]]
         ]
         # A gathered copy lies in the arena wherever its source is.
-        gathered = filter(None, (scan.memory.halo_row for scan in compiled.scans))
-        most += [self.graph.nodes * row + blocks * PAGE for row in gathered]
+        gathered = [(scan.edge_op.far, scan.memory.halo_row) for scan in compiled.scans if scan.edge_op]
+        most += [self.graph.types[far].nodes * row + self._blocks(far) * PAGE for far, row in gathered if row]
         least = self.blocking.least_arena if most else 0
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
         if arena < least:
@@ -270,7 +275,8 @@ class Planner:
 
     def _time(self, costs: list[Cost], kept: set[str]) -> float:
         traits, scratch = self.hardware.traits, max(cost.scratch for cost in costs)
-        spilled = scratch + sum(size for name, size in self._constants.items() if name in {TILES, FEATURES} - kept)
+        stored = (name for name in self._constants.keys() - kept if name == TILES or are_features(name))
+        spilled = scratch + sum(self._constants[name] for name in stored)
         on_host = min(1, sum(self._cache(frozenset(kept), scratch).values()) / max(1, spilled))
         byte_seconds = on_host * traits.host_byte_seconds + (1 - on_host) * traits.disk_byte_seconds
         byte_seconds *= 1 + traits.shallow_delay * (self.blocking.slots == self.blocking.threads)

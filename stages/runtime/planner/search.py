@@ -14,13 +14,17 @@ from outcrop.stages.runtime.program.workload import Workload
 MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
 
 
-def guess_row_count(programs: Sequence[Compiled], graph: GraphFacts, split: str | None, hops: int) -> int:
+def guess_row_count(programs: Sequence[Compiled], graph: GraphFacts, split: str | None, hops: int, domain: int) -> int:
     """Suppose that no two neighbourhoods overlap, which counts too many."""
-    known = (each.program.target_count for each in programs if each.program.target == split)
-    count: float = max(known, default=0) or (getattr(graph, split) if split in SPLITS else graph.nodes)
+    own = [each.program for each in programs if each.program.target == split]
+    nodes, counts, target = [each.nodes for each in graph.types], [0.0] * len(graph.types), own[0].domain
+    known = max(each.target_count for each in own)
+    counts[target] = known or (getattr(graph.types[target], split) if split in SPLITS else nodes[target])
     for _ in range(hops):
-        count = min(graph.nodes, count * (1 + graph.edges / graph.nodes))
-    return int(count)
+        shares = [count / max(1, most) for count, most in zip(counts, nodes, strict=True)]
+        for link in graph.links:
+            counts[link.source] = min(nodes[link.source], counts[link.source] + shares[link.target] * link.edges)
+    return int(counts[domain])
 
 
 def _planners(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
 from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.planner.block_sizes import MOST_PACKED_DENSITY, Blocking, slab_step
-from outcrop.stages.runtime.program.program import FEATURES, Activation
+from outcrop.stages.runtime.program.op import EdgeOp
+from outcrop.stages.runtime.program.program import Activation, are_features
 from outcrop.stages.runtime.program.scans import Compiled, Scan
 
 TILES = "tiles"
@@ -48,10 +49,9 @@ def cut_slabs(
     return list(ranges(0, width, columns))
 
 
-def tile_bytes(graph: GraphFacts) -> int:
-    """Return at most how much of one direction's tiles streams."""
-    filled_rows = min(graph.edges, graph.nodes * graph.bands)
-    return graph.edge_bytes + 4 * (filled_rows + min(graph.nodes, graph.parts) * graph.bands)
+def tile_bytes(graph: GraphFacts, sheet: Sheet) -> int:
+    """Return at most how much of a sheet's tiles streams."""
+    return graph.edge_bytes // max(1, graph.edges) * sheet.edges + 4 * sheet.most_starts
 
 
 @dataclass
@@ -74,75 +74,86 @@ class Traffic:
     compiled: Compiled
     graph: GraphFacts
     blocking: Blocking
-    rows: Callable[[int], int]  # the nodes within some hops of the program's targets
+    rows: Callable[[int, int], int]  # the nodes of a type within some hops of the program's targets
     kept: set[str]
     arena: int
     density_growth: float
     _sizes: dict[str, int] = field(default_factory=dict, init=False)
     _occupied: int = field(default=0, init=False)  # of the arena, by the last scan's source
 
-    @cached_property
-    def _blocks(self) -> int:
-        return ceil_div(self.graph.nodes, self.blocking.rows)
+    def _blocks(self, domain: int) -> int:
+        return ceil_div(self.graph.types[domain].nodes, self.blocking.rows)
+
+    def _shape(self, name: str) -> tuple[int, int]:
+        """Return the rows and the blocks of a stored activation."""
+        domain = self.compiled.program.activations[name].domain
+        return self.rows(self.compiled.hops(name), domain), self._blocks(domain)
 
     def _density(self, name: str) -> float | None:
-        activation = self.compiled.program.activations[name]
+        activation, (rows, blocks) = self.compiled.program.activations[name], self._shape(name)
         density = min(activation.density * self.density_growth, max(activation.density, MOST_PACKED_DENSITY))
-        rows = self.rows(self.compiled.hops(name))
-        return packed_density(self.compiled, name, rows, density, self.blocking, self._blocks, self.arena)
+        return packed_density(self.compiled, name, rows, density, self.blocking, blocks, self.arena)
 
     def _size(self, name: str) -> int:
-        if name == FEATURES:
-            return self.graph.all_feature_bytes
         if name not in self._sizes:
-            rows, activation = self.rows(self.compiled.hops(name)), self.compiled.program.activations[name]
-            self._sizes[name] = slab_bytes(rows, activation.width, self._density(name), activation.half, self._blocks)
+            activation, (rows, blocks) = self.compiled.program.activations[name], self._shape(name)
+            self._sizes[name] = (
+                self.graph.types[activation.domain].all_feature_bytes
+                if are_features(name)
+                else slab_bytes(rows, activation.width, self._density(name), activation.half, blocks)
+            )
         return self._sizes[name]
 
     def costs(self) -> list[Cost]:
         program, kept, graph, costs = self.compiled.program, self.kept, self.graph, []
-        alive = {name for name, each in program.activations.items() if each.constant and name != FEATURES} - kept
+        alive = {name for name, each in program.activations.items() if each.constant and not are_features(name)} - kept
+        scratch, sheets = sum(map(self._size, alive)), sheets_of(graph)
         for scan in self.compiled.scans:
-            source, cost = scan.source, Cost()
-            if source and scan.memory.in_waves:
-                cost, self._occupied = self._waves(scan, source), 0
+            source, op, cost, blocks = scan.source, scan.edge_op, Cost(), self._blocks(scan.domain)
+            if op and scan.memory.in_waves:
+                cost, self._occupied = self._waves(scan, op, sheets.along(op.edges, op.transposed)), 0
             elif source and source not in kept:
                 cost = self._slabs(scan, source)
             else:
                 self._occupied = 0
-            passes, streamed = cost.passes, bool(source) and TILES not in kept
+            passes, spilled = cost.passes, set(scan.stores) - kept
             loads = [name for name in scan.loads if name not in kept and (name != source or passes > 1)]
-            cost.read += sum(map(self._size, loads)) + streamed * passes * tile_bytes(graph)
-            cost.read += scan.memory.edge_row * graph.edges
-            cost.written += sum(self._size(name) for name in scan.stores if name not in kept)
-            alive |= set(scan.stores) - kept
-            cost.scratch += sum(map(self._size, alive))
-            alive -= set(scan.dead)
-            cost.visits += passes * self._blocks
-            group = self.blocking.group if passes == 1 and not scan.memory.in_waves else 1
-            cost.aggregations = bool(source) * passes * graph.bands * ceil_div(self._blocks, group)
-            cost.transfers += streamed * cost.aggregations * (2 + graph.weighted)
-            cost.transfers += self._blocks * (3 * (passes - 1) + len({*scan.loads, *scan.stores} - kept))
-            cost.values += self.rows(scan.hops) * sum(map(program.width, scan.outputs))
-            cost.values += passes * graph.edges * 4 * bool(source)
+            cost.read += sum(map(self._size, loads))
+            cost.written += sum(map(self._size, spilled))
+            scratch += sum(map(self._size, spilled - alive))
+            alive |= spilled
+            cost.scratch += scratch
+            scratch -= sum(map(self._size, alive.intersection(scan.dead)))
+            cost.visits += passes * blocks
+            cost.transfers += blocks * (3 * (passes - 1) + len({*scan.loads, *scan.stores} - kept))
+            cost.values += self.rows(scan.hops, scan.domain) * sum(map(program.width, scan.outputs))
+            if op:
+                sheet, streamed = sheets.along(op.edges, op.transposed), TILES not in kept
+                cost.read += streamed * passes * tile_bytes(graph, sheet) + scan.memory.edge_row * sheet.edges
+                group = self.blocking.group if passes == 1 and not scan.memory.in_waves else 1
+                cost.aggregations = passes * sheet.bands * ceil_div(blocks, group)
+                cost.transfers += streamed * cost.aggregations * (2 + graph.weighted)
+                cost.values += passes * sheet.edges * 4
             costs.append(cost)
         return costs
 
     def _slabs(self, scan: Scan, source: str) -> Cost:
         compiled, size, arena = self.compiled, self._size(source), self.arena
-        rows, activations = self.rows(compiled.hops(source)), compiled.program.activations
-        slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, self._blocks, arena))
+        (rows, blocks), activations = self._shape(source), compiled.program.activations
+        slabs = len(cut_slabs(rows, activations[source], self._density(source), self.blocking, blocks, arena))
         passes = slabs * ceil_div(size // slabs * 10 // 9, arena)  # with a margin, as an overflow costs a pass
         held = min(size // slabs, arena - self._occupied) if compiled.passes_straight_on(source) else 0
         output = activations[scan.outputs[0]]
-        sums = self.rows(scan.hops) * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
+        own = self.rows(scan.hops, scan.domain)
+        sums = own * (output.row_bytes * (slabs - 1) + 4 * output.width * (passes - slabs)) // slabs
         self._occupied = min(arena, size // slabs)
         spared = 0 if compiled.needed_again(source) else held
-        return Cost(size - held + sums, sums - spared, passes, scratch=min(sums, 8 * rows * output.width))
+        return Cost(size - held + sums, sums - spared, passes, scratch=min(sums, 8 * max(own, rows) * output.width))
 
-    def _waves(self, scan: Scan, source: str) -> Cost:
+    def _waves(self, scan: Scan, op: EdgeOp, sheet: Sheet) -> Cost:
         """Suppose that every wave needs some row of every record."""
-        compiled, memory, blocks, nodes = self.compiled, scan.memory, self._blocks, self.graph.nodes
+        compiled, memory, source = self.compiled, scan.memory, op.inputs[0]
+        blocks, nodes = self._blocks(op.far), sheet.columns
         size = 0 if source in self.kept else self._size(source)
         if compiled.passes_straight_on(source) and size + blocks * PAGE // 4 <= self.arena:
             return Cost(written=0 if compiled.needed_again(source) else -size)
@@ -151,9 +162,9 @@ class Traffic:
         record, gradient = round_up(ceil_div(size, blocks)), memory.gradient_row * nodes
         split = split_arena(self.arena, record * blocks, record, gradient)
         hops = scan.hops if memory.wave_hops is None else memory.wave_hops
-        own, gathered = self.rows(hops), self.rows(compiled.program.reach(hops + 1))
+        own, gathered = self.rows(hops, op.own), self.rows(compiled.program.reach(hops + 1), op.far)
         if gathered * memory.halo_row > split.wave:
-            gathered = int(own * (1 + OUTSIDE * self.graph.edges / nodes))
+            gathered = int(own / sheet.rows * (min(nodes, sheet.rows + sheet.edges) + OUTSIDE * sheet.edges))
         waves = ceil_div(own * memory.result_row + gathered * memory.halo_row, split.wave)
         passes = ceil_div(record * blocks, split.cache) if memory.result_row else 1  # one for each filling of the cache
         spilled = gathered * max(0, gradient - split.gradient) // nodes

@@ -1,9 +1,10 @@
 """What a row-wise op is handed: one block of rows, the weights, and a place for its part of the gradients and sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,13 +16,14 @@ from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 
 @dataclass(frozen=True)
 class NodeVectors:
-    """The device, and what it holds for every op: two vectors with an entry for each node, and any codebook."""
+    """The device, and what it holds for every op on one node type, such as two vectors with an entry for each node."""
 
     device: Device
     ingest_rows: Buffer
     labels: Buffer
     codebook: Codebook | None  # where the features are codes
-    edge_count: int
+    edge_count: int  # of the edges that the op at hand reads along, or else of all
+    far_ingest_rows: Buffer = None  # for the far ends of those edges
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Run:
     epoch: int = 0
     class_weights: Tensor | None = None
     merged: MergedNodes | None = None  # in a graph of groups, the training nodes with their TARGETS
-    sums: dict[str, Tensor] = field(default_factory=dict)  # those that ops declare
+    sums: dict[str, Tensor] = field(default_factory=dict)  # those that ops declare, and derived weights' gradients
     total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
     _keys: dict[int, int] = field(default_factory=dict)
 
@@ -48,7 +50,8 @@ class Run:
 class Subgraph:
     """Some nodes with all of their in-edges, or all of their out-edges. The tensors are on the device.
 
-    Its own nodes have the numbers from 0 on. The other ends of their edges have higher ones, with gaps.
+    Its own nodes have the numbers from 0 on. The other ends of their edges have higher ones, with gaps. Between
+    two node types, the places of its own nodes are past the end of `source`, and only `ingest_rows` has them.
     """
 
     own: int
@@ -58,6 +61,7 @@ class Subgraph:
     ingest_rows: Tensor  # int32
     source: Tensor
     gradients: Tensor  # of `source`, to add to; empty unless the op scatters
+    on_host: Mapping[str, np.ndarray] = field(default_factory=dict)  # `edges`, and each of `arrays`
 
 
 class Block(dict[str | None, Tensor]):
@@ -76,7 +80,7 @@ class Block(dict[str | None, Tensor]):
         self.device, self.ingest_rows, self.labels = vectors.device, vectors.ingest_rows, vectors.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
         self.codebook, self.merged = vectors.codebook, run.merged
-        self.edge_count = vectors.edge_count
+        self.edge_count, self.far_ingest_rows = vectors.edge_count, vectors.far_ingest_rows
         self.rows: Rows | None = None
         self.sparse: dict[str, SparseRows] = {}
         self.totals: list[float | Tensor] = []  # its terms of `Run.total`

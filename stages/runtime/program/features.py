@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.stages.graph.facts import GraphFacts, code_bytes
 from outcrop.stages.runtime.program.op import Memory, Op, Widths
-from outcrop.stages.runtime.program.program import FEATURES, Program
+from outcrop.stages.runtime.program.program import FEATURES, Program, features_of
 from outcrop.stages.runtime.program.row_ops import Linear, WeightGradient
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FeatureSource:
-    """Dense rows. The subclasses say where the other forms differ."""
+    """Dense rows, as node types always have. The subclasses say where the other forms differ."""
 
     graph: GraphFacts
 
@@ -47,13 +47,13 @@ class FeatureSource:
         """Return a source for a model that needs rows, and cannot take a sparse matrix."""
         return self
 
-    def stored(self, program: Program) -> str:
+    def stored(self, program: Program, domain: int = 0) -> str:
         """Declare them in a program, as they are stored."""
-        return program.constant(FEATURES, self.width)
+        return program.constant(features_of(domain), max(1, self.graph.types[domain].features), domain)
 
-    def rows(self, program: Program, hops: int) -> str:
+    def rows(self, program: Program, hops: int, domain: int = 0) -> str:
         """Return an activation that a row-wise op can read."""
-        return self.stored(program)
+        return self.stored(program, domain)
 
     def adapt(self, op: Op, dropout: float, stream: int) -> Op:
         """Return `op`, or what computes the same from this form of the features, after `dropout` on them."""
@@ -77,7 +77,7 @@ class SparseFeatures(FeatureSource):
     def dense(self) -> FeatureSource:
         return FeatureSource(self.graph)  # each block is made dense as it is read
 
-    def stored(self, program: Program) -> str:
+    def stored(self, program: Program, domain: int = 0) -> str:
         return program.constant(FEATURES, 0)
 
     def adapt(self, op: Op, dropout: float, stream: int) -> Op:
@@ -99,10 +99,10 @@ class CodedFeatures(FeatureSource):
     def index_bytes(self) -> int:
         return 192 * self.graph.features  # the codebook, as read and as laid out
 
-    def stored(self, program: Program) -> str:
+    def stored(self, program: Program, domain: int = 0) -> str:
         return program.constant(FEATURES, code_bytes(self.width, self.graph.span) // 4)
 
-    def rows(self, program: Program, hops: int) -> str:
+    def rows(self, program: Program, hops: int, domain: int = 0) -> str:
         return program.add(Decode((self.stored(program),), "decoded features"), hops, self.width)
 
 

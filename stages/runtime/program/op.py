@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from outcrop.stages.graph.edge_sets import EdgeSet
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -23,6 +25,7 @@ ADDED_LOOPS: dict[Norm, float] = {"gcn": 1, "improved": 2}
 INDEX_BYTES = 64  # on the host, for each node and each edge of a chunk
 EDGE_ARRAY_COPIES = 4  # of a chunk's edge features: in use, read ahead, being read, and their window
 
+ScalingKey = tuple[EdgeSet, Norm, bool]  # names vectors of scales; the last is whether edge weights count
 Widths = Callable[[str], int]  # the columns of an activation
 
 
@@ -47,13 +50,13 @@ class Memory:
     temporaries: int = 0  # float32 values that it allocates for each row of a block
     deferred: tuple[str, ...] = ()  # inputs that it copies to the outbound buffer, to use when the block commits
     # The rest are for an op that reads along edges.
-    scaling: tuple[Norm, bool] | None = None  # its vectors of scales: their norm, and whether edge weights count
+    scaling: ScalingKey | None = None
     partial_sums: tuple[str, ...] = ()  # outputs that spill between passes, if the source takes several
     staged: tuple[str, ...] = ()  # inputs whose records it reads through the inbound buffer by itself
     outbound: int = 0  # outbound buffers that it writes through by itself
     result_row: int = 0  # bytes of the arena for each row of a wave: its running results
     halo_row: int = 0  # bytes of the arena for each row of a wave and of its halo: the gathered copy
-    gradient_row: int = 0  # bytes of the arena for each node of the graph, as far as they fit: the source's gradient
+    gradient_row: int = 0  # bytes of the arena for each node of the source's type, as far as they fit: its gradient
     edge_row: int = 0  # bytes that it reads for each edge, beside the tiles
     chunk: ChunkMemory | None = None
     wave_hops: int | None = None  # the rows that waves are cut from, if they are not those of its output
@@ -96,12 +99,28 @@ class EdgeOp(Op):
     """Reads its first input, the source, along edges, and any others at its own rows."""
 
     layer: str = field(kw_only=True)  # as a plan names it
+    edges: EdgeSet = field(default=EdgeSet(), kw_only=True)
     transposed: bool = field(default=False, kw_only=True)
     weighted: bool = field(default=False, kw_only=True)  # it reads the edges' weights, if they have any
 
     schedule: ClassVar[str]  # a key of the executor's schedules
     # It computes a block at a time, straight from the source's records. Row-wise ops can then follow on that block.
     blockwise: ClassVar[bool] = True
+
+    @property
+    def own(self) -> int:
+        """Return the node type of the rows whose edges it goes through."""
+        return self.edges.ends(self.transposed)[0]
+
+    @property
+    def far(self) -> int:
+        """Return that of its source."""
+        return self.edges.ends(self.transposed)[1]
+
+    @property
+    def domain(self) -> int:
+        """Return that of its output."""
+        return self.own
 
 
 @dataclass(frozen=True)
@@ -114,7 +133,7 @@ class Aggregate(EdgeOp):
     schedule = "slab"
 
     def memory(self, width: Widths) -> Memory:
-        return Memory(scaling=(self.norm, self.weighted), partial_sums=(self.output or "",))
+        return Memory(scaling=(self.edges, self.norm, self.weighted), partial_sums=(self.output or "",))
 
     def precise_inputs(self) -> tuple[str, ...]:
         return self.inputs * self.coded
@@ -145,7 +164,8 @@ class Reduce(EdgeOp):
 class Regather(EdgeOp):
     """Any one-hop function. It is shown some rows at a time, each with all of its in-edges and their sources.
 
-    If it is `transposed`, those are its out-edges and their targets, forward and backward alike.
+    If it is `transposed`, those are its out-edges and their targets, forward and backward alike. Any second input is
+    read at those rows themselves. Between two node types that is the only way to them, as the source has none.
     """
 
     hops: int  # of those rows
@@ -154,7 +174,7 @@ class Regather(EdgeOp):
     padded_bytes: int = 0  # see `ChunkMemory`
     edge_arrays: tuple[str, ...] = ()  # those that it reads, of `edge_features` and `edge_types`
     edge_words: int = 0  # their columns together
-    backward: bool = False  # any second input is its output's gradient, and any output is its source's gradient
+    backward: bool = False  # any output is its source's gradient
 
     schedule = "regather"
     blockwise = False
@@ -162,6 +182,10 @@ class Regather(EdgeOp):
     @property
     def scatters(self) -> bool:
         return self.backward and self.output is not None
+
+    @property
+    def domain(self) -> int:
+        return self.far if self.scatters else self.own
 
     def memory(self, width: Widths) -> Memory:
         row, on_host = 4 * width(self.inputs[0]), INDEX_BYTES + EDGE_ARRAY_COPIES * 4 * self.edge_words
@@ -177,6 +201,9 @@ class Regather(EdgeOp):
             wave_hops=self.hops,
         )
 
-    def apply(self, block: Block, subgraph: Subgraph, gradient: Tensor | None) -> Tensor | None:
-        """Return the output for the subgraph's own nodes; or if it scatters, add to the subgraph's `gradients`."""
+    def apply(self, block: Block, subgraph: Subgraph, given: Tensor | None) -> Tensor | None:
+        """Return the output for the subgraph's own nodes; or if it scatters, add to the subgraph's `gradients`.
+
+        `given` has those nodes' rows of the second input.
+        """
         raise NotImplementedError

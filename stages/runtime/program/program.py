@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
+from outcrop.stages.runtime.program.derived import Derived
 from outcrop.stages.runtime.program.op import EdgeOp, Op
 
 FEATURES = "features"
@@ -13,15 +14,25 @@ LISTED = "listed"  # as a split: the nodes that a file names
 ALL = 255  # as `hops`: every node
 
 
+def features_of(domain: int) -> str:
+    """Name the activation of a node type's features."""
+    return f"{FEATURES}/{domain}" if domain else FEATURES
+
+
+def are_features(name: str) -> bool:
+    return name.partition("/")[0] == FEATURES
+
+
 @dataclass(frozen=True)
 class Activation:
-    """One row for each node within `hops` of a target node. Other rows are never computed, and read as zeros."""
+    """One row for each node of a type within `hops` of a target node. Others are never computed, and read as zeros."""
 
     width: int  # 0 for features that stay sparse
     hops: int
     density: float = 1.0  # the share of its values expected not to be zero
     constant: bool = False  # outlives the program: the features, and what is computed from them once
     half: bool = False  # it is stored as bfloat16
+    domain: int = 0  # the node type
 
     @property
     def row_bytes(self) -> int:
@@ -37,8 +48,10 @@ class Program:
     runs: int = 1  # how often it will run, which tells the planner how much its time counts
     training: bool = False
     target_count: int = 0  # of a target that is none of the graph's splits, if it is known
+    domain: int = 0  # the node type of its target
     activations: dict[str, Activation] = field(default_factory=dict)
-    ops: list[tuple[Op, int]] = field(default_factory=list)  # in running order, each with its `hops`
+    ops: list[tuple[Op, int, int]] = field(default_factory=list)  # in running order, each with its `hops` and domain
+    derived: dict[Derived, None] = field(default_factory=dict)  # the weights that its ops take, and that runs lack
     results: tuple[str, ...] = ()  # activations handed to the caller, block by block
     precise: set[str] = field(default_factory=set)  # activations that must never be rounded
     barriers: set[int] = field(default_factory=set)  # the places in `ops` at which a new scan must start
@@ -47,12 +60,12 @@ class Program:
 
     @property
     def edge_ops(self) -> list[EdgeOp]:
-        return [op for op, _ in self.ops if isinstance(op, EdgeOp)]
+        return [op for op, *_ in self.ops if isinstance(op, EdgeOp)]
 
     def halve(self) -> None:
         """Store every activation as bfloat16, except the graph's own arrays, the results and the `precise` ones."""
-        for name in self.activations.keys() - {FEATURES, TARGETS, *self.results, *self.precise}:
-            self.activations[name] = replace(self.activations[name], half=True)
+        for name in self.activations.keys() - {TARGETS, *self.results, *self.precise}:
+            self.activations[name] = replace(self.activations[name], half=not are_features(name))
 
     def reach(self, hops: int) -> int:
         return ALL if self.target is None else min(hops, ALL)
@@ -64,15 +77,24 @@ class Program:
     def width(self, name: str) -> int:
         return self.activations[name].width
 
-    def add(self, op: Op, hops: int, width: int = 0, density: float = 1.0, constant: bool = False) -> str:
-        """Add an op for the rows within `hops` of a target node. The other arguments describe its output."""
+    def add(
+        self, op: Op, hops: int, width: int = 0, density: float = 1.0, constant: bool = False, domain: int = 0
+    ) -> str:
+        """Add an op for the rows within `hops` of a target node. The other arguments describe its output.
+
+        `domain` is for an op that has no inputs to tell it.
+        """
         hops = self.reach(hops)
+        if isinstance(op, EdgeOp):
+            domain = op.domain
+        elif op.inputs:
+            (domain,) = {self.activations[name].domain for name in op.inputs}
         self.precise.update(op.precise_inputs())
-        self.ops.append((op, hops))
+        self.ops.append((op, hops, domain))
         if op.output:
-            self.activations[op.output] = Activation(width, hops, density, constant)
+            self.activations[op.output] = Activation(width, hops, density, constant, domain=domain)
         return op.output or ""
 
-    def constant(self, name: str, width: int) -> str:
-        self.activations[name] = Activation(width, ALL, constant=True)
+    def constant(self, name: str, width: int, domain: int = 0) -> str:
+        self.activations[name] = Activation(width, ALL, constant=True, domain=domain)
         return name

@@ -4,12 +4,15 @@ A scan opens with at most one op that reads along edges, and runs the row-wise o
 in cache. Only activations that cross from one scan to another are stored.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from outcrop.pipeline.memory.extents import Extents
-from outcrop.stages.runtime.program.op import EdgeOp, Memory, Norm, Op
+from outcrop.stages.graph.edge_sets import Sheet, sheets_of
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, ScalingKey
 from outcrop.stages.runtime.program.program import Program
 
 
@@ -17,6 +20,7 @@ from outcrop.stages.runtime.program.program import Program
 class Scan:
     edge_op: EdgeOp | None
     hops: int = 0
+    domain: int = 0
     after_pause: bool = False
     ops: list[Op] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)  # stored activations that the ops read
@@ -47,11 +51,11 @@ class Scan:
                 self.add(repeatable[name], repeatable)
         self.ops.append(op)
 
-    def takes(self, op: Op, hops: int) -> bool:
+    def takes(self, op: Op, hops: int, domain: int) -> bool:
         """Tell whether a row-wise op can run at this scan's end."""
         if (self.edge_op and not self.edge_op.blockwise) or any(each.sums() for each in self.ops):
             return False
-        return hops == self.hops or (hops < self.hops and not op.exact)
+        return domain == self.domain and (hops == self.hops or (hops < self.hops and not op.exact))
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,10 @@ class Compiled:
         """Name the activations that are read through the cache."""
         return {scan.source for scan in self.scans if scan.source and scan.memory.in_waves}
 
+    @cached_property
+    def _uses(self) -> Counter[str | None]:
+        return Counter(name for scan in self.scans for name in (*scan.loads, scan.source))
+
     def hops(self, name: str) -> int:
         """Return which rows a stored activation has: those of the scan that made it."""
         activation = self.program.activations[name]
@@ -94,8 +102,7 @@ class Compiled:
 
     def needed_again(self, name: str) -> bool:
         """Tell whether anything but the next scan's aggregation reads `name`."""
-        uses = sum((name in scan.loads) + (name == scan.source) for scan in self.scans)
-        return uses > 1 or not self.passes_straight_on(name)
+        return self._uses[name] > 1 or not self.passes_straight_on(name)
 
     def workspace(self, scan: Scan, rows: int) -> tuple[dict[str, int], int]:
         """Place a scan's blocks in a thread's buffer, reusing those that are dead. Return the offsets and the size."""
@@ -126,12 +133,12 @@ def _together(declared: list[Memory]) -> Memory:
 def compile_program(program: Program) -> Compiled:
     activations = program.activations
     scans, repeatable = list[Scan](), dict[str, Op]()
-    for place, (op, hops) in enumerate(program.ops):
+    for place, (op, hops, domain) in enumerate(program.ops):
         if isinstance(op, EdgeOp):
-            scans.append(Scan(op, hops))
+            scans.append(Scan(op, hops, domain))
             continue
-        if not scans or place in program.barriers or not scans[-1].takes(op, hops):
-            scans.append(Scan(None, hops, place == program.pause))
+        if not scans or place in program.barriers or not scans[-1].takes(op, hops, domain):
+            scans.append(Scan(None, hops, domain, place == program.pause))
         scans[-1].add(op, repeatable)
         if op.output and op.cheap and all(activations[name].constant or name in repeatable for name in op.inputs):
             repeatable[op.output] = op
@@ -155,5 +162,22 @@ def compile_program(program: Program) -> Compiled:
     return Compiled(program, scans)
 
 
-def scalings_of(programs: Iterable[Compiled]) -> set[tuple[Norm, bool]]:
+def subsets_of(programs: Iterable[Compiled]) -> set[tuple[str | None, int, int]]:
+    """Return the sets of rows that scans go through, each as its split, hops and node type."""
+    scans = [(each.program.target, scan) for each in programs for scan in each.scans]
+    waves = {
+        (split, scan.memory.wave_hops, scan.edge_op.own)
+        for split, scan in scans
+        if scan.edge_op and scan.memory.wave_hops is not None
+    }
+    return waves | {(split, scan.hops, scan.domain) for split, scan in scans}
+
+
+def sheets_read(programs: Iterable[Compiled], graph: GraphFacts) -> set[Sheet]:
+    """Hops and scales are found along in-edges, so each set of edges needs those too."""
+    sheets, ops = sheets_of(graph), (op for each in programs for op in each.program.edge_ops)
+    return {sheets.along(op.edges, transposed) for op in ops for transposed in {False, op.transposed}}
+
+
+def scalings_of(programs: Iterable[Compiled]) -> set[ScalingKey]:
     return {scan.memory.scaling for each in programs for scan in each.scans if scan.memory.scaling}

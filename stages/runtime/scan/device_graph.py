@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,9 @@ from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, ScratchFile, Transfer, Transfers
 from outcrop.pipeline.stage import Result
+from outcrop.stages.graph.edge_sets import EdgeSet, Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.kernels.device import Device, Slab
@@ -23,19 +27,22 @@ from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD
 from outcrop.stages.runtime.planner.placement import Planner
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_cpu_ring, fill_gpu_ring
 from outcrop.stages.runtime.program.block import NodeVectors
+from outcrop.stages.runtime.program.derived import shape_of
+from outcrop.stages.runtime.program.op import EdgeOp, ScalingKey
 from outcrop.stages.runtime.program.program import ALL
-from outcrop.stages.runtime.program.scans import Compiled, scalings_of
+from outcrop.stages.runtime.program.scans import Compiled, scalings_of, sheets_read, subsets_of
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.scan.feature_reader import open_codebook
-from outcrop.stages.runtime.scan.host_edges import HostEdges
+from outcrop.stages.runtime.scan.host_edges import HostEdges, HostReader
 from outcrop.stages.runtime.scan.nodes import NodeInputs, Nodes, ScanSlot, TileScan, Visit
 from outcrop.stages.runtime.scan.passes import Group, Pass, Slot
 from outcrop.stages.runtime.scan.runner import Ring, Runner, StreamRunner, ThreadRunner
+from outcrop.stages.runtime.scan.scales import Scales
 from outcrop.stages.runtime.scan.storage import ResidentPart, Staging, Stored
 
 
 class DeviceGraph:
-    """All that it allocates or starts belongs to `pool`, and ends with it."""
+    """All that it allocates or starts belongs to `pool`, and ends with it. `nodes` and `vectors` are by node type."""
 
     def __init__(
         self,
@@ -51,16 +58,18 @@ class DeviceGraph:
         programs, blocking, facts = planner.programs, planner.blocking, GraphFacts(**graph.facts)
         self.device, self.blocking, self._scratch = device, blocking, scratch
         edge_ops = [op for each in programs for op in each.program.edge_ops]
-        self.nodes = Nodes(
-            graph, sorted({each.program.target or "" for each in programs} - {""}), blocking.rows, inputs
-        )
+        targets = {each.program.target: each.program.domain for each in programs if each.program.target}
+        self.nodes = [
+            Nodes(each, sorted(targets), blocking.rows, inputs if number in targets.values() else None)
+            for number, each in enumerate(node_types(graph))
+        ]
         weighted = facts.counted or (facts.weighted and any(op.weighted for op in edge_ops))
-        incoming = Tiles(graph, "in", weighted, blocking.rows)
-        backward = any(op.transposed for op in edge_ops) and not facts.symmetric
-        self.tiles = {False: incoming, True: Tiles(graph, "out", weighted, blocking.rows) if backward else incoming}
-        self._measure(budget, programs)
-        if any(each.regathered for each in programs):
-            self._open_edges(pool)
+        self._sheets, self._links, read = sheets_of(facts), facts.links, sheets_read(programs, facts)
+        self.tiles = {each: Tiles(graph, each.side, weighted, blocking.rows, each.number) for each in read}
+        scales = self._measure(budget, programs)
+        self.scalings = {key: scales.pop(key).placed(device) for key in list(scales)}
+        if waved := [scan.edge_op for each in programs for scan in each.scans if scan.memory.in_waves and scan.edge_op]:
+            self._open_edges(pool, {(op.edges, op.transposed) for op in waved})
         self._move_in(pool, graph, programs, workload.shapes)
         self.most_chunk = planner.hardware.traits.most_chunk
         self.threads = planner.hardware.resources.thread_count()
@@ -69,7 +78,25 @@ class DeviceGraph:
     def _host_transfers(self, pool: Pool) -> Transfers:
         return pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(self._scratch)))))
 
-    def _measure(self, budget: Budget, programs: Sequence[Compiled]) -> None:
+    def sheet(self, op: EdgeOp) -> Sheet:
+        return self._sheets.along(op.edges, op.transposed)
+
+    def row_count(self, split: str | None, hops: int, domain: int) -> int:
+        return self.nodes[domain].row_count(split, hops)
+
+    def vectors_for(self, domain: int, op: EdgeOp | None) -> NodeVectors:
+        """Return those for a scan that opens with `op`."""
+        if op is None:
+            return self.vectors[domain]
+        return replace(
+            self.vectors[op.own], edge_count=self.sheet(op).edges, far_ingest_rows=self.vectors[op.far].ingest_rows
+        )
+
+    def edge_features(self, op: EdgeOp) -> int:
+        """Return how many leading columns of `edge_features` are those of an op's edge type."""
+        return self._links[self.sheet(op).links[0]].features
+
+    def _measure(self, budget: Budget, programs: Sequence[Compiled]) -> dict[ScalingKey, Scales]:
         """Scan the edges for degrees and hops. This happens once, so the host does it for any device."""
         with Pool(budget) as pool:
             transfers = self._host_transfers(pool)
@@ -77,40 +104,54 @@ class DeviceGraph:
             slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.scan_slots)]
             ring = Ring(slots, [None] * threads, [])
 
-            def scan(visit: Visit) -> None:
-                runner.run(TileScan(self.tiles[False], transfers, visit), range(self.nodes.blocks), ring)
+            def scan(edges: EdgeSet, visit: Visit) -> None:
+                tiles, blocks = self.tiles[self._sheets.along(edges, False)], range(self.nodes[edges.target].blocks)
+                runner.run(TileScan(tiles, transfers, visit), blocks, ring)
 
-            reach = max((hops for each in programs for _, hops in each.program.ops if hops != ALL), default=0)
-            self.nodes.measure(scan, scalings_of(programs), reach)
+            scales = {key: Scales(self.nodes[key[0].target], *key[1:]) for key in sorted(scalings_of(programs))}
+            for (edges, norm, _), each in scales.items():
+                if norm != "sum":
+                    scan(edges, each.visit)
+            used = sorted({op.edges for each in programs for op in each.program.edge_ops})
+            reach = max((hops for each in programs for _, hops, _ in each.program.ops if hops != ALL), default=0)
+            for hop, edges in product(range(reach), used):
+                if (targets := self.nodes[edges.target]).spreads_to(self.nodes[edges.source], hop):
+                    scan(edges, partial(targets.spread, self.nodes[edges.source], hop))
+            return scales
 
-    def _open_edges(self, pool: Pool) -> None:
-        tiles, transfers = self.tiles, self.device.transfers
-        if self.blocking.on_gpu:  # beside a GPU, the host keeps its own index and reads for itself
-            tiles = {side: copy.copy(each) for side, each in tiles.items()}
-            transfers = self._host_transfers(pool)
-        self.edges = HostEdges(self.nodes, tiles, transfers, pool.allocate(self.blocking.strip))
+    def _open_edges(self, pool: Pool, wanted: set[tuple[EdgeSet, bool]]) -> None:
+        # Beside a GPU, the host keeps its own index and reads for itself.
+        on_gpu, most = self.blocking.on_gpu, max(each.count for each in self.nodes)
+        transfers = self._host_transfers(pool) if on_gpu else self.device.transfers
+        reader, opened = HostReader(transfers, pool.allocate(self.blocking.strip), most), dict[Sheet, HostEdges]()
+        for edges, transposed in wanted:
+            tiles, (own, far) = self.tiles[self._sheets.along(edges, transposed)], edges.ends(transposed)
+            opened[tiles.sheet] = HostEdges(
+                self.nodes[own], self.nodes[far], copy.copy(tiles) if on_gpu else tiles, reader
+            )
+        self.edges = opened
 
     def _move_in(
         self, pool: Pool, graph: Result, programs: Sequence[Compiled], weights: Mapping[str, tuple[int, ...]]
     ) -> None:
         """Give the device its vectors, indexes and buffers."""
         device, nodes, blocking = self.device, self.nodes, self.blocking
-        wanted = {(each.program.target, scan.hops) for each in programs for scan in each.scans}
-        self.subsets = {key: nodes.subset(device, *key) for key in wanted | {(None, ALL)}}
-        self.scalings = {norm: nodes.scalings(device, *norm) for norm in scalings_of(programs)}
-        self._where = device.put(np.empty(nodes.count, np.int64))
-        for tiles in set(self.tiles.values()):
+        wanted = subsets_of(programs) | {(None, ALL, domain) for domain in range(len(nodes))}
+        self.subsets = {key: nodes[key[2]].subset(device, *key[:2]) for key in wanted}
+        self._where = device.put(np.empty(max(each.count for each in nodes), np.int64))
+        for tiles in self.tiles.values():
             tiles.index = tiles.index.moved(device.put)
-        codebook = open_codebook(graph, device)
-        vectors = device.put(nodes.ingest_rows), device.put(nodes.labels)
-        self.vectors = NodeVectors(device, *vectors, codebook, graph.facts["edges"])
+        common = open_codebook(graph, device), graph.facts["edges"]
+        self.vectors = [
+            NodeVectors(device, device.put(each.ingest_rows), device.put(each.labels), *common) for each in nodes
+        ]
         self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)
         else:
             self._runner = pool.enter_context(closing(ThreadRunner(blocking.threads, start_thread)))
             ops = [op for each in programs for scan in each.scans for op in scan.ops]
-            shapes = {name: (weights[name], torch.float32) for op in ops for name in op.gradients()}
+            shapes = {name: (shape_of(name, weights), torch.float32) for op in ops for name in op.gradients()}
             shapes |= {name: (shape, torch.float64) for op in ops for name, shape in op.sums().items()}
             for _ in range(blocking.threads + CPU_SLOTS_AHEAD):
                 self._shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
@@ -124,6 +165,13 @@ class DeviceGraph:
             Slot(take(block.inbound), take(counts.group * block.strip), next(shares, None)) for _ in range(counts.slots)
         ]
         return Ring(slots, workspaces, outbound), staging.rest
+
+    def keep_tiles(self) -> None:
+        kept: dict[str, Tiles] = {}
+        for sheet, tiles in self.tiles.items():
+            if kept.setdefault(sheet.side, tiles) is tiles:
+                tiles.keep(self.device.allocate, self.device.transfers)
+            tiles.share_kept(kept[sheet.side])
 
     def scan(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
         blocking, block = self.blocking, work.block_bytes(self.blocking.strip)
@@ -141,9 +189,9 @@ class DeviceGraph:
         ring, rest = self._cut_ring(work.block_bytes(0), RingCounts(slots=0, outbound=outbound))
         return ring.workspaces[0], rest, ring.outbound
 
-    def locate(self, source: Stored, part: ResidentPart, transposed: bool) -> tuple[Tiles, list[int], Slab]:
+    def locate(self, source: Stored, part: ResidentPart, op: EdgeOp) -> tuple[Tiles, list[int], Slab]:
         """Point the device at a part of a source. Return the tiles, the bands with edges from it, and its slab."""
-        tiles, (low, high) = self.tiles[transposed], part.columns
+        tiles, (low, high) = self.tiles[self.sheet(op)], part.columns
         slab, width = Slab(part.memory, self._where, high - low, part.packed, half=part.half), tiles.index.band_width
         placed = [(offset, source.subset.rows(block)) for block, offset in part.offsets.items()]
         self.device.locate(slab, placed)

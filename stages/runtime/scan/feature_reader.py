@@ -47,7 +47,7 @@ class Sparse(Stored):
 
 
 def open_features(graph: Result, given: DiskArray | None, everyone: Subset, device: Device) -> Streamed | Sparse:
-    """Open the graph's own features, unless others are `given`."""
+    """Open the graph's own features, or a node type's, unless others are `given`."""
     if given is not None:
         return Streamed(given, everyone, device.transfers)
     if (facts := GraphFacts(**graph.facts)).sparse:

@@ -21,9 +21,8 @@ SPARE_PAGES = 8  # in a window, so that a few edges that lie apart take one read
 
 @dataclass(frozen=True)
 class EdgeColumns:
-    """Which edges to list, and what beside their other ends."""
+    """What to list of each edge beside its other end."""
 
-    transposed: bool
     weights: bool
     slots: bool
 
@@ -51,34 +50,44 @@ class Neighbours:
         return slice(self.offsets[0], self.offsets[-1])
 
 
-class HostEdges:
-    def __init__(self, nodes: Nodes, tiles: dict[bool, Tiles], transfers: Transfers, buffer: np.ndarray) -> None:
-        self._nodes, self._tiles, self._transfers, self._buffer = nodes, tiles, transfers, buffer
-        self._degrees: dict[bool, np.ndarray] = {}
+@dataclass(frozen=True)
+class HostReader:
+    """What all sheets share."""
+
+    transfers: Transfers
+    buffer: np.ndarray
+    nodes: int  # of the largest type
 
     @cached_property
-    def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
         """Return working space for `take_rows`. Between its calls, the second numbers the nodes of a wave."""
-        return np.zeros(self._nodes.count, bool), np.empty(self._nodes.count + 1, np.int32)
+        return np.zeros(self.nodes, bool), np.empty(self.nodes + 1, np.int32)
 
-    def degrees(self, transposed: bool) -> np.ndarray:
-        if transposed not in self._degrees:
-            self._degrees[transposed] = self._nodes.degrees(transposed)
-        return self._degrees[transposed]
 
-    def _strips(self, block: int, transposed: bool = False) -> Iterator[Strip]:
-        tiles = self._tiles[transposed]
-        strips, reads = tiles.fetch(block, range(tiles.bands), self._buffer, self._transfers)
+class HostEdges:
+    """One sheet, whose rows are `nodes` and whose columns are `far`."""
+
+    def __init__(self, nodes: Nodes, far: Nodes, tiles: Tiles, reader: HostReader) -> None:
+        self._nodes, self._far, self._tiles, self._reader = nodes, far, tiles, reader
+        self.square = nodes is far  # a wave then gathers its own rows too
+
+    @cached_property
+    def degrees(self) -> np.ndarray:
+        return self._tiles.degrees()
+
+    def _strips(self, block: int) -> Iterator[Strip]:
+        tiles = self._tiles
+        strips, reads = tiles.fetch(block, range(tiles.bands), self._reader.buffer, self._reader.transfers)
         wait_all(reads)
         return strips
 
-    def blocks_needed(self, split: str | None, hops: int, blocks: list[int], transposed: bool) -> np.ndarray:
-        """Mark these blocks, and those that send to their rows."""
-        marks = np.zeros(self._nodes.blocks, bool)
-        marks[blocks] = True
+    def blocks_needed(self, split: str | None, hops: int, blocks: list[int]) -> np.ndarray:
+        """Mark the blocks that send to the rows of these, and in a square sheet these too."""
+        marks = np.zeros(self._far.blocks, bool)
+        marks[blocks * self.square] = True
         for block in blocks:
             nodes = self._nodes.within(split, hops, block)
-            for strip in self._strips(block, transposed):
+            for strip in self._strips(block):
                 halos.mark_blocks(edges_of(strip, nodes), self._nodes.block_rows, marks)
         return marks
 
@@ -87,7 +96,7 @@ class HostEdges:
 
         A batch has at most `most` edges, where a node counts as 8, or else it is a single node.
         """
-        degrees, pieces, left = self.degrees(wanted.transposed), list[np.ndarray](), most
+        degrees, pieces, left = self.degrees, list[np.ndarray](), most
         for block in range(self._nodes.blocks):
             nodes = self._nodes.within(split, hops, block)
             while len(nodes):
@@ -103,40 +112,39 @@ class HostEdges:
 
     def _read(self, pieces: list[np.ndarray], wanted: EdgeColumns) -> Neighbours:
         nodes, first = np.concatenate(pieces), 0
-        offsets = np.concatenate([[0], np.cumsum(self.degrees(wanted.transposed)[nodes], dtype=np.int64)])
+        offsets = np.concatenate([[0], np.cumsum(self.degrees[nodes], dtype=np.int64)])
         kinds = (True, np.int32), (wanted.weights, np.float32), (wanted.slots, np.int64)
         columns = [np.empty(offsets[-1] * present, dtype) for present, dtype in kinds]
         for piece in pieces:
             ends, first = offsets[first : first + len(piece)].copy(), first + len(piece)
-            for strip in self._strips(int(piece[0]) // self._nodes.block_rows, wanted.transposed):
+            for strip in self._strips(int(piece[0]) // self._nodes.block_rows):
                 halos.list_sources(edges_of(strip, piece), strip.first_edge, ends, *columns)
         return Neighbours(nodes, offsets, *columns)
 
     def waves(self, rows: Neighbours, most: int) -> Iterator[tuple[Neighbours, np.ndarray]]:
         """Cut rows into waves that reach at most `most` nodes, or are one row. Yield each, and those, ascending."""
-        seen, found = self._vectors
+        seen, found = self._reader.vectors
         while len(rows.nodes):
-            taken, count = halos.take_rows(rows.nodes, rows.offsets, rows.sources, most, seen, found)
+            taken, count = halos.take_rows(rows.nodes, rows.offsets, rows.sources, self.square, most, seen, found)
             yield rows.rows(0, taken), np.sort(found[:count]).astype(np.int64)
             rows = rows.rows(taken, len(rows.nodes))
 
     def number_wave(self, reached: np.ndarray, first: int) -> None:
         """Number the nodes that a wave reaches, from `first` on."""
-        self._vectors[1][reached] = np.arange(first, first + len(reached))
+        self._reader.vectors[1][reached] = np.arange(first, first + len(reached))
 
     def number_chunk(self, rows: Neighbours, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return the numbers that some rows have in their wave; and their edges, in which they count from 0."""
-        numbers, own = self._vectors[1], np.arange(len(rows.nodes))
-        in_wave, numbers[rows.nodes] = numbers[rows.nodes], own
+        """Return some rows' numbers in their wave, if it has them; and their edges, in which they count from 0."""
+        numbers, own = self._reader.vectors[1], np.arange(len(rows.nodes))
+        gathered = rows.nodes[: len(own) * self.square]
+        in_wave, numbers[gathered] = numbers[gathered], own[: len(gathered)]
         ends = numbers[rows.sources[rows.span]], np.repeat(own, np.diff(rows.offsets))
-        numbers[rows.nodes] = in_wave
+        numbers[gathered] = in_wave
         return in_wave, np.stack(ends[::-1] if transposed else ends)
 
-    def edge_arrays(
-        self, names: Sequence[str], transposed: bool, chunks: Sequence[Neighbours]
-    ) -> Iterator[dict[str, np.ndarray]]:
+    def edge_arrays(self, names: Sequence[str], chunks: Sequence[Neighbours]) -> Iterator[dict[str, np.ndarray]]:
         """Yield each chunk's edge features or types. The next chunk's are read while the caller computes."""
-        tiles, slots = self._tiles[transposed], [each.slots[each.span] for each in chunks]
+        tiles, slots = self._tiles, [each.slots[each.span] for each in chunks]
         arrays = {name: tiles.edge_array(name) for name in names}
         widest = max((each.row_bytes for each in arrays.values()), default=0)
         window = aligned_bytes(max(map(len, slots)) * widest + (SPARE_PAGES + 2) * PAGE)
@@ -145,7 +153,7 @@ class HostEdges:
             for each in slots
         )
         for found in made_ahead(reads, 2) if names and chunks[1:] else reads:
-            self._transfers.moved["read"] += sum(size for _, size in found.values())
+            self._reader.transfers.moved["read"] += sum(size for _, size in found.values())
             yield {name: rows for name, (rows, _) in found.items()}
 
 

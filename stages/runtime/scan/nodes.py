@@ -1,30 +1,26 @@
-"""The vectors that a model needs for each node, by position: its ingest row, label, scales and distance to a split."""
+"""The vectors that a model needs for each node, by position: its ingest row, label and distance to a split."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.pipeline.stage import InputError, Result
+from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
-from outcrop.stages.kernels.cpu.bcsr import add_degrees, edges_of, reach_sources
-from outcrop.stages.kernels.device import Device, Rows, Scaling
-from outcrop.stages.runtime.program.op import ADDED_LOOPS, Norm
+from outcrop.stages.kernels.cpu.bcsr import edges_of, reach_sources
+from outcrop.stages.kernels.device import Device, Rows
 from outcrop.stages.runtime.program.program import ALL, LISTED
-
-ONES = np.empty(0, np.float32)
 
 Visit = Callable[[int, Iterable[Strip]], None]
 
 
 @dataclass(frozen=True)
 class NodeInputs:
-    """What a session is told of the nodes beyond the stored graph. A position is a row in partition order."""
+    """What a session is told of the target's nodes beyond the stored graph. A position is a row in partition order."""
 
     labelled: bool  # it reads the labels, and its splits leave out unlabelled nodes
     targets: DiskArray | None = None  # TARGETS, by position
@@ -56,26 +52,12 @@ class TileScan:
         return []
 
 
-def degrees(graph: Result, transposed: bool = False) -> np.ndarray:
-    """Return the in-degrees, or the out-degrees, by ingest row."""
-    if transposed and not graph.facts["symmetric"]:
-        counts = np.zeros(graph.facts["nodes"], np.uint32)
-        for sources in graph.raw("edge_sources").batches(16384):
-            np.add.at(counts, sources, np.uint32(1))
-        return counts
-    offsets = graph.raw("edge_offsets")
-    counts = np.empty(len(offsets) - 1, np.uint32)
-    for low, high in ranges(0, len(counts), 16384):
-        counts[low:high] = np.diff(offsets.read(low, high + 1))
-    return counts
-
-
 class Subset:
     """The nodes that have a row in an activation, on a device. `firsts[b]` counts those before block b."""
 
     def __init__(self, bits: Buffer, rank: Buffer, firsts: np.ndarray, block_rows: int, nodes: int) -> None:
         self._bits, self._rank, self._block_rows, self._nodes = bits, rank, block_rows, nodes
-        self.firsts, self.most_rows = firsts, int(np.diff(firsts).max())
+        self.firsts, self.most_rows = firsts, int(np.diff(firsts).max(initial=0))
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -91,32 +73,28 @@ class Subset:
 
 
 class Nodes:
-    """`hops[split][v]` is the least number of edges from v to a node of that split, or ALL if out of reach."""
+    """Those of one type. `hops[split][v]` is the least number of edges from v to a node of that split, or ALL."""
 
-    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, given: NodeInputs) -> None:
-        self._result, labelled = result, given.labelled
+    def __init__(self, result: Result, splits: Sequence[str], block_rows: int, given: NodeInputs | None) -> None:
+        """Only the target's type is `given` inputs, and has nodes in the splits."""
+        self._result, self._facts, labelled = result, GraphFacts(**result.facts), given and given.labelled
         self.ingest_rows = result.cold("order").load()
         self.count, self.block_rows = len(self.ingest_rows), block_rows
         self.blocks = ceil_div(self.count, block_rows)
-        self.labels = self._by_position("labels") if labelled else np.empty(0, np.int32)
-        self.hops: dict[str, np.ndarray] = {}
+        self.labels = self.by_position("labels") if labelled else np.empty(0, np.int32)
+        self.hops = {name: np.full(self.count, ALL, np.uint8) for name in splits}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
-        self._scales: dict[tuple[Norm, bool], tuple[np.ndarray, np.ndarray]] = {}  # and the loops
-        self._facts = GraphFacts(**result.facts)
         self.counted = self._facts.counted  # a stored edge stands for several, whether or not an op reads weights
-        self._sizes = self._by_position("sizes") if self._facts.members else None
-        if splits:
-            split = self._by_position("split") if given.marks is None else self._reordered(given.marks.read())
+        self.sizes = self.by_position("sizes") if self._facts.members else None
+        if splits and given:
+            split = self.by_position("split") if given.marks is None else self._reordered(given.marks.read())
             if labelled:
                 split[self.labels < 0] = 0
-            bits = {name: np.uint8(given.bits[name]) for name in splits}
-            self.hops = {name: np.where(split & bit, np.uint8(0), np.uint8(ALL)) for name, bit in bits.items()}
+            for name, hops in self.hops.items():
+                hops[split & np.uint8(given.bits[name]) > 0] = 0
 
-    def _by_position(self, array: str) -> np.ndarray:
+    def by_position(self, array: str) -> np.ndarray:
         return self._reordered(self._result.cold(array).load())
-
-    def degrees(self, transposed: bool) -> np.ndarray:
-        return self._reordered(degrees(self._result, transposed))
 
     def _reordered(self, by_row: np.ndarray) -> np.ndarray:
         values = np.empty_like(by_row)
@@ -154,64 +132,21 @@ class Nodes:
         rank = np.cumsum(counts, dtype=np.uint32) - counts
         return Subset(device.put(bits), device.put(rank), self.firsts(split, hops), self.block_rows, self.count)
 
-    def scalings(self, device: Device, norm: Norm, weighted: bool) -> dict[bool, Scaling]:
-        """Return the scaling of the adjacency, and under True that of its transpose."""
-        scale, loops = self._scales.get((norm, weighted), (ONES, ONES))
-        both, target = norm not in ("mean", "sum"), scale
-        # A group's row is the mean of what its nodes would get.
-        if self._sizes is not None and (both or (norm == "sum" and self.counted)):
-            target = np.divide(scale if both else 1, self._sizes, dtype=np.float32)
-        placed, loops = device.put(scale if both else ONES), device.put(loops)
-        ends = placed, placed if both and target is scale else device.put(target)
-        return {False: Scaling(*ends, loops), True: Scaling(ends[1], ends[0], loops)}
-
-    def measure(self, scan: Callable[[Visit], None], norms: set[tuple[Norm, bool]], reach: int) -> None:
-        """Find the scales, and the hops up to `reach`, with one scan of the incoming edges for each hop."""
-        for norm, weighted in sorted(each for each in norms if each[0] != "sum"):
-            loops = np.full(self.count, ADDED_LOOPS[norm], np.float32) if norm in ADDED_LOOPS else ONES
-            self._scales[norm, weighted] = np.empty(self.count, np.float32), loops
-            scan(
-                partial(self._find_scales, norm, weighted, self._by_position("loops") if self._facts.members else None)
-            )
-        for hop in range(reach):
-            if not any((hops == hop).any() and (hops == ALL).any() for hops in self.hops.values()):
-                break
-            scan(partial(self._spread, hop))
-
-    def _find_scales(
-        self, norm: Norm, weighted: bool, lacking: np.ndarray | None, block: int, strips: Iterable[Strip]
-    ) -> None:
-        """`lacking` counts each group's nodes that have no loop. Its edge to itself stands for the others' loops."""
-        (low, high), (scale, loops), gcn = self.span(block), self._scales[norm, weighted], norm in ADDED_LOOPS
-        nodes, degrees = np.arange(low, high), np.zeros(high - low)
-        if lacking is not None:
-            loops[low:high] = 0
-        # As in PyG, a mean divides by the number of edges, whatever their weights.
-        for strip in strips if self.counted or (weighted and norm != "mean") else map(Strip.unweighted, strips):
-            add_degrees(edges_of(strip, nodes), nodes, gcn, degrees, loops)
-        if gcn:
-            loops[low:high] += 0 if lacking is None else lacking[low:high]
-            degrees += loops[low:high]
-            degrees /= 1 if self._sizes is None else self._sizes[low:high]
-        if degrees.min() < 0:
-            raise InputError(
-                f"the weights into {self._name(self.ingest_rows[low + degrees.argmin()])} add up to "
-                f"{degrees.min():g}, and gcn takes the square root of that. Make the weights positive, or use sage."
-            )
-        if norm != "mean":
-            degrees **= 0.5
-        scale[low:high] = np.divide(1, degrees, out=degrees, where=degrees > 0)
-
-    def _name(self, row: int) -> str:
+    def name(self, position: int) -> str:
+        row = self.ingest_rows[position]
         if self._facts.members:
             row = int(np.argmax(self._result.cold("groups").load() == row))
         node = self._result.cold("ids").item(row)
-        return f"{'the group of ' * bool(self._facts.members)}node {node}"
+        return f"{'the group of ' * bool(self._facts.members)}{self._facts.name or 'node'} {node}"
 
-    def _spread(self, hop: int, block: int, strips: Iterable[Strip]) -> None:
+    def spreads_to(self, sources: "Nodes", hop: int) -> bool:
+        """Tell whether a scan of edges from `sources` can bring any of those within `hop` + 1."""
+        return any((hops == hop).any() and (sources.hops[name] == ALL).any() for name, hops in self.hops.items())
+
+    def spread(self, sources: "Nodes", hop: int, block: int, strips: Iterable[Strip]) -> None:
         # Threads may race on a node, but all write the same number.
         low, high = self.span(block)
-        frontiers = [(hops, (hops[low:high] == hop).nonzero()[0] + low) for hops in self.hops.values()]
+        frontiers = {name: (hops[low:high] == hop).nonzero()[0] + low for name, hops in self.hops.items()}
         for strip in strips:
-            for hops, nodes in frontiers:
-                reach_sources(edges_of(strip, nodes), hop + 1, hops)
+            for name, nodes in frontiers.items():
+                reach_sources(edges_of(strip, nodes), hop + 1, sources.hops[name])

@@ -25,7 +25,7 @@ class FusedSchedule:
         graph, output, blocks, arena = self._graph, op.output or "", work.subset.blocks(), space.arena
 
         def adding(part: ResidentPart, begun: bool) -> Reduction:
-            return Reduction(output, *graph.locate(source, part, op.transposed), (), op, begun)
+            return Reduction(output, *graph.locate(source, part, op), (), op, begun)
 
         if source.in_memory() or not blocks:
             for part in source.resident_parts():
@@ -37,10 +37,10 @@ class FusedSchedule:
         split = split_arena(len(arena), record * len(source.subset.blocks()), record, least_wave=results_bytes)
         count = split.wave // results_bytes
         waves = [blocks[low:high] for low, high in ranges(0, len(blocks), count)]
-        key = work.program.target, work.program.activations[output].hops, op.transposed
+        key = sheet, split_name, hops = graph.sheet(op), work.program.target, work.program.activations[output].hops
         if (*key, count) not in self._needs:
-            marks = (graph.edges.blocks_needed(key[0], key[1], wave, key[2]) for wave in waves)
-            self._needs[*key, count] = BlockUses.collect(marks, graph.nodes.blocks)
+            marks = (graph.edges[sheet].blocks_needed(split_name, hops, wave) for wave in waves)
+            self._needs[*key, count] = BlockUses.collect(marks, graph.nodes[op.far].blocks)
         cache = Cache(graph, source, arena[: split.cache], needs := self._needs[*key, count])
         own = replace(work, ops=(), loads={name: work.loads[name] for name in op.inputs[1:]}, stores={})
         for number, wave in enumerate(waves):

@@ -21,9 +21,11 @@ from outcrop.stages.runtime.schedules.row_streams import RowWriter
 class Accumulator:
     """During the scan its sums take the first `resident` bytes of the arena. Afterwards `drain` uses all of it."""
 
-    def __init__(self, graph: DeviceGraph, width: int, arena: Buffer, resident: int, staging: Buffer) -> None:
+    def __init__(
+        self, graph: DeviceGraph, domain: int, width: int, arena: Buffer, resident: int, staging: Buffer
+    ) -> None:
         self._graph, self._width, self._arena = graph, width, arena
-        nodes, self._staging = graph.nodes.count, staging
+        self._nodes, nodes, self._staging = graph.nodes[domain], graph.nodes[domain].count, staging
         self._held, self._band = min(nodes, resident // (4 * width)), len(arena) // (4 * width)
         self._sums = graph.device.block(arena, self._held, width).zero_()
         self._bands = list(ranges(self._held, nodes, self._band))
@@ -68,7 +70,7 @@ class Accumulator:
             self._hand_on(writer, split, hops, low, sums)
 
     def _hand_on(self, writer: RowWriter, split: str | None, hops: int, low: int, sums: Tensor) -> None:
-        nodes = self._graph.nodes
+        nodes = self._nodes
         for block in range(low // nodes.block_rows, ceil_div(low + len(sums), nodes.block_rows)):
             wanted = nodes.within(split, hops, block) - low
             wanted = wanted[(wanted >= 0) & (wanted < len(sums))]

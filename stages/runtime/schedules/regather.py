@@ -20,7 +20,8 @@ from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.program.block import Block, Subgraph
 from outcrop.stages.runtime.program.op import ChunkMemory, Regather
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.host_edges import EdgeColumns, Neighbours
+from outcrop.stages.runtime.scan.host_edges import EdgeColumns, HostEdges, Neighbours
+from outcrop.stages.runtime.scan.nodes import Nodes
 from outcrop.stages.runtime.scan.passes import Pass
 from outcrop.stages.runtime.scan.spills import SpillSpace
 from outcrop.stages.runtime.scan.storage import Stored
@@ -41,13 +42,12 @@ class RegatherSchedule:
         self._needs: dict[tuple[object, ...], BlockUses] = {}
 
     def _waves(
-        self, split: str | None, hops: int, most_rows: int, wanted: EdgeColumns
+        self, edges: HostEdges, split: str | None, hops: int, most_rows: int, wanted: EdgeColumns
     ) -> Iterator[tuple[Neighbours, np.ndarray]]:
-        for batch in self._graph.edges.batches(split, hops, self._heap // 8 // wanted.bytes, wanted):
-            yield from self._graph.edges.waves(batch, most_rows)
+        for batch in edges.batches(split, hops, self._heap // 8 // wanted.bytes, wanted):
+            yield from edges.waves(batch, most_rows)
 
-    def _find_needs(self, split: str | None, hops: int, most_rows: int, wanted: EdgeColumns) -> BlockUses:
-        nodes, key = self._graph.nodes, (split, hops, most_rows, wanted)
+    def _find_needs(self, nodes: Nodes, key: tuple[HostEdges, str | None, int, int, EdgeColumns]) -> BlockUses:
         if key not in self._needs:
             starts = np.arange(nodes.blocks + 1) * nodes.block_rows
             marks = (np.diff(np.searchsorted(halo, starts)) > 0 for _, halo in self._waves(*key))
@@ -57,24 +57,24 @@ class RegatherSchedule:
     def run(self, work: Pass, op: Regather, source: Stored, space: SpillSpace) -> None:
         graph, split, width, arena = self._graph, work.program.target, source.width, space.arena
         declared, record = op.memory(work.program.width), 0 if source.in_memory() else source.staging_bytes()
-        source_bytes = record * len(source.subset.blocks())
-        shares = split_arena(len(arena), source_bytes, record, declared.gradient_row * graph.nodes.count)
+        source_bytes, far = record * len(source.subset.blocks()), graph.nodes[op.far]
+        shares = split_arena(len(arena), source_bytes, record, declared.gradient_row * far.count)
         memory = arena[shares.gradient :]
         most_rows = min(shares.wave // declared.halo_row, self._heap // 8 // WAVE_INDEX_BYTES)
         assert declared.chunk
-        waves = split, op.hops, most_rows, EdgeColumns(op.transposed, op.weighted, bool(op.edge_arrays))
-        cache = Cache(graph, source, memory[: shares.cache], self._find_needs(*waves), READS_TOGETHER)
+        waves = graph.edges[graph.sheet(op)], split, op.hops, most_rows, EdgeColumns(op.weighted, bool(op.edge_arrays))
+        cache = Cache(graph, source, memory[: shares.cache], self._find_needs(far, waves), READS_TOGETHER)
 
         (workspace, inbound, outbound), offsets = graph.own_buffers(work, declared.outbound), work.workspace[0]
         reader = writer = sums = None
         for name in op.inputs[1:]:
-            subset = graph.subsets[split, op.hops]
+            subset = graph.subsets[split, op.hops, op.own]
             reader = RowReader(graph, work.loads[name], subset, workspace[offsets[name] :], inbound)
         if op.output:
             writer = RowWriter(graph, work.stores[op.output], workspace[offsets[op.output] :], outbound)
         if op.scatters:
-            sums = Accumulator(graph, width, arena, shares.gradient, inbound)
-        block = Block(work.run, graph.vectors, None, work.targets)
+            sums = Accumulator(graph, op.far, width, arena, shares.gradient, inbound)
+        block = Block(work.run, work.vectors, None, work.targets)
 
         with ExitStack() as stack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -87,7 +87,7 @@ class RegatherSchedule:
                 else:  # one hub, for which room was set aside
                     rows = graph.device.block(memory, 0, width).new_empty(count, width)
                 gathered, gradients = rows[: len(halo)], rows[len(halo) :].zero_()
-                self._gather(cache, number, halo, gathered)
+                self._gather(cache, far, number, halo, gathered)
                 for subgraph in self._chunks(op, declared.chunk, wave, halo, gathered, gradients):
                     heed_signals()
                     result = op.apply(block, subgraph, reader.take(subgraph.own) if reader else None)
@@ -101,8 +101,8 @@ class RegatherSchedule:
         if writer:
             writer.close()
 
-    def _gather(self, cache: Cache, wave: int, halo: np.ndarray, out: Tensor) -> None:
-        device, nodes = self._graph.device, self._graph.nodes
+    def _gather(self, cache: Cache, nodes: Nodes, wave: int, halo: np.ndarray, out: Tensor) -> None:
+        device = self._graph.device
         cuts, placed = np.searchsorted(halo, np.arange(nodes.blocks + 1) * nodes.block_rows).tolist(), device.put(halo)
         for held, _ in cache.visit(wave, np.flatnonzero(np.diff(cuts))):
             for block, (_, records) in held.items():
@@ -112,22 +112,26 @@ class RegatherSchedule:
     def _chunks(
         self, op: Regather, cost: ChunkMemory, wave: Neighbours, halo: np.ndarray, source: Tensor, gradients: Tensor
     ) -> Iterator[Subgraph]:
-        graph, edges, count = self._graph, self._graph.edges, len(wave.nodes)
+        graph, edges, count = self._graph, self._graph.edges[self._graph.sheet(op)], len(wave.nodes)
 
         def placed(array: np.ndarray) -> Tensor:
             return graph.device.place(torch.from_numpy(array))
 
-        node = cost.node + (cost.padded and cost.padded * (int(edges.degrees(op.transposed).max()) + 1))
+        node = cost.node + (cost.padded and cost.padded * (int(edges.degrees.max()) + 1))
         costs = wave.offsets * cost.edge + np.arange(count + 1) * node
-        places, ingest_rows = placed(np.arange(-count, len(halo))), placed(graph.nodes.ingest_rows[halo])
+        apart = graph.nodes[op.own].ingest_rows[wave.nodes[: count * (not edges.square)]]
+        places = placed(np.arange(-count, len(halo)))
+        ingest_rows = placed(np.concatenate([graph.nodes[op.far].ingest_rows[halo], apart]))
         edges.number_wave(halo, count)
         cuts, limit = [0], self._most_chunk
         while (low := cuts[-1]) < count:
             cuts.append(max(low + 1, int(np.searchsorted(costs, costs[low] + limit, "right")) - 1))
         chunks = list(starmap(wave.rows, pairwise(cuts)))
-        for rows, arrays in zip(chunks, edges.edge_arrays(op.edge_arrays, op.transposed, chunks), strict=True):
-            in_wave, ends = edges.number_chunk(rows, op.transposed)
-            places[: len(in_wave)].copy_(placed(in_wave - count))
+        for low, rows, arrays in zip(cuts, chunks, edges.edge_arrays(op.edge_arrays, chunks), strict=False):
+            (in_wave, ends), own = edges.number_chunk(rows, op.transposed), len(rows.nodes)
+            places[:own].copy_(placed(in_wave - count if edges.square else np.arange(own) + len(halo) + low))
             arrays |= {"edge_weights": rows.weights[rows.span]} if op.weighted else {}
+            if "edge_features" in arrays:
+                arrays["edge_features"] = np.ascontiguousarray(arrays["edge_features"][:, : graph.edge_features(op)])
             by_edge = {name: placed(array) for name, array in arrays.items()}
-            yield Subgraph(len(in_wave), placed(ends), by_edge, places, ingest_rows, source, gradients)
+            yield Subgraph(own, placed(ends), by_edge, places, ingest_rows, source, gradients, arrays | {"edges": ends})

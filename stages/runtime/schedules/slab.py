@@ -15,14 +15,14 @@ from outcrop.stages.runtime.scan.storage import Columns, ResidentPart, Stored
 
 
 def aggregate(graph: DeviceGraph, work: Pass, op: Aggregate, source: Stored, space: SpillSpace) -> None:
-    output, scaling = op.output or "", graph.scalings[op.norm, op.weighted][op.transposed]
-    weighted = op.weighted or graph.nodes.counted
+    output, scaling = op.output or "", graph.scalings[op.edges, op.norm, op.weighted][op.transposed]
+    weighted = op.weighted or graph.nodes[op.own].counted
 
     def adding(part: ResidentPart, sums: dict[Columns, Stored]) -> tuple[Aggregation, Columns]:
         """Return the pass over a part, and the columns that it adds to. All but the last read only their own sums."""
-        (tiles, bands, slab), low = graph.locate(source, part, op.transposed), part.columns[0]
-        if op.coded and graph.vectors.codebook:
-            low, codebook = graph.vectors.codebook.part(*part.columns)
+        (tiles, bands, slab), low = graph.locate(source, part, op), part.columns[0]
+        if op.coded and work.vectors.codebook:
+            low, codebook = work.vectors.codebook.part(*part.columns)
             slab = replace(slab, codebook=codebook)
         columns = low, low + slab.width
         earlier = [each for key, each in sums.items() if part.last or key == columns]
