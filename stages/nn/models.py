@@ -36,10 +36,10 @@ def make_model(
     """
     source = feature_source(graph)
     if source.coded and (keys.path or keys.aggr == "max" or keys.name == "rgcn"):
+        named = keys.path or ("sage with `aggr: max`" if keys.aggr else keys.name)
         raise InputError(
-            f"{keys.path or (keys.aggr and 'sage with `aggr: max`') or keys.name} cannot run on a compressed graph, since "
-            "it would need all the features decoded. "
-            "Use gcn, gat, gin, mlp or another `aggr`, or a graph that is not compressed."
+            f"{named} cannot run on a compressed graph, since it would need all the features decoded. Use gcn, gat, "
+            "gin, mlp or another `aggr`, or a graph that is not compressed."
         )
     if keys.path:
         if not find_spec("torch_geometric"):

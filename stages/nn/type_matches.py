@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from outcrop.pipeline.stage import InputError, Result
+from outcrop.pipeline.stage import Facts, InputError, Result
 from outcrop.pipeline.stage.draft import Draft
 from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.node_types import node_types
@@ -16,11 +16,15 @@ def record_types(graph: Result, draft: Draft) -> None:
     if graph.has(RELATION_NAMES):
         draft.cold(RELATION_NAMES).save(graph.cold(RELATION_NAMES).load())
     for nodes in node_types(graph) if graph.facts.get("node_types") else ():
-        own = draft.member(nodes.facts["name"])
-        if nodes.has("feature_names"):
-            own.cold("feature_names").save(np.array(feature_names(nodes), np.dtypes.StringDType()))
-        if encoding := stored_encoding(nodes):
-            own.piece(ENCODING, encoding, encoding.copy, slow=False)
+        if names := feature_names(nodes) if nodes.has("feature_names") else None:
+            draft.member(nodes.facts["name"]).cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
+
+
+def _member(result: Result, name: str, facts: Facts) -> Result:
+    """Return a node type or an edge type, with its share of the encoding."""
+    member, encodings = result.member(name, facts), (stored_encoding(result) or {}).get("types", {})
+    member.pieces |= {ENCODING: {"facts": encodings[name]}} if name in encodings else {}
+    return member
 
 
 def _relations(result: Result) -> list[str]:
@@ -47,8 +51,11 @@ def check_types(trained: Result, graph: Result) -> None:
     _compare(known, list(map(str, found)), "edge types", model, numbered)
     if numbered and _relations(trained):
         _compare(_relations(trained), _relations(graph), "relations", model, True)
+    for triple, link in zip(found, graph.facts.get("edge_types", ()), strict=True):
+        facts = {"features": 0, "edge_features": link["features"]}
+        match_features(*(_member(each, "__".join(triple), facts) for each in (trained, graph)))
     for kind, facts in types.items():
-        own, theirs = graph.member(kind, facts), trained.member(kind, {"features": widths[kind]})
+        own, theirs = _member(graph, kind, facts), _member(trained, kind, {"features": widths[kind]})
         if match_features(theirs, own):
             raise InputError(
                 f"the features of {kind!r} come in another order than when {model!r} was trained. List them as "

@@ -57,7 +57,7 @@ class Train(Stage):
     input: str
     """A `bcsr` result."""
     model: ModelKeys
-    target: str | None = None
+    node_type: str | None = Field(None, alias="target")
     """In a [typed graph](typed-graphs.md), the node type to learn and predict. By default, the only one with labels."""
     task: Task = "multiclass"
     """See [Tasks](#tasks)."""
@@ -163,17 +163,17 @@ class Train(Stage):
         return {"input": self.input} | ({"init": self.init.stage} if isinstance(self.init, Trained) else {})
 
     def target_nodes(self, graph: Result) -> Result:
-        return node_types(graph)[target_type(GraphFacts(**graph.facts), self.target)]
+        return node_types(graph)[target_type(GraphFacts(**graph.facts), self.node_type)]
 
     def objective(self, graph: GraphFacts) -> Objective:
-        graph = graph.types[target_type(graph, self.target)]
+        graph = graph.types[target_type(graph, self.node_type)]
         if graph.labels == "one-hot":
             graph = replace(graph, labels="classes" if self.task in ("multiclass", "binary") else "lists")
         metric = self.metric or DEFAULT_METRICS[self.task]
         return Objective(self.task, metric, bool(self.class_weight), graph, self.loss is not None)
 
     def build(self, graph: GraphFacts) -> Model:
-        classes, target = self.objective(graph).outputs, target_type(graph, self.target)
+        classes, target = self.objective(graph).outputs, target_type(graph, self.node_type)
         return make_model(
             self.model, graph, classes, self.seed, True, task=self.task, own_loss=bool(self.loss), target=target
         )
