@@ -125,10 +125,9 @@ class DeviceGraph:
         transfers = self._host_transfers(pool) if on_gpu else self.device.transfers
         reader, opened = HostReader(transfers, pool.allocate(self.blocking.strip), most), dict[Sheet, HostEdges]()
         for edges, transposed in wanted:
-            tiles, (own, far) = self.tiles[self._sheets.along(edges, transposed)], edges.ends(transposed)
-            opened[tiles.sheet] = HostEdges(
-                self.nodes[own], self.nodes[far], copy.copy(tiles) if on_gpu else tiles, reader
-            )
+            sheet, (own, far) = self._sheets.along(edges, transposed), edges.ends(transposed)
+            tiles = copy.copy(self.tiles[sheet]) if on_gpu else self.tiles[sheet]
+            opened[sheet] = HostEdges(self.nodes[own], self.nodes[far], tiles, reader)
         self.edges = opened
 
     def _move_in(
