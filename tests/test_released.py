@@ -16,9 +16,26 @@ from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.store.verification import verify
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
-def folder(request, tmp_path):
-    return shutil.copytree(Path(__file__).parent / "released" / f"format-{request.param}", tmp_path / "moved")
+def moved(number, tmp_path):
+    return shutil.copytree(Path(__file__).parent / "released" / f"format-{number}", tmp_path / "moved")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return moved(1, tmp_path)
+
+
+def test_the_latest_format_holds_types_and_relations(tmp_path):
+    folder = moved(FORMAT, tmp_path)
+    assert {report["status"] for report in run(folder / "recipe.yaml").values()} == {"reused"}
+    assert verify(Store(folder / "store"))[2] == []
+    results, rows = open_store(folder / "store"), pyarrow.csv.read_csv(folder / "ratings.csv").to_pylist()
+    data, ids = results["graph"].to_pyg(), results["graph"].ids
+    users, movies = data["rev_rates"].edge_index.flip(0).numpy()
+    found = zip(ids["user"][users], ids["movie"][movies], data["rev_rates"].edge_weight.tolist(), strict=True)
+    assert sorted(found) == sorted((row["user"], row["movie"], row["stars"]) for row in rows)
+    assert data["movie"].y.tolist() == pyarrow.csv.read_csv(folder / "movies.csv")["label"].to_pylist()
+    assert results["triples"].relation_names == ["remake", "sequel"]
 
 
 def test_it_is_reused_and_gives_the_same_tables(folder):

@@ -55,7 +55,7 @@ class PythonObjects(ExitStack):
 
     def _replaced(self, value: Any, place: Place) -> Any:
         if isinstance(value, dict):
-            return {key: self._replaced(item, (*place, key)) for key, item in value.items()}
+            return {key: self._replaced(item, (*place, str(key))) for key, item in value.items()}
         if isinstance(value, list):
             return [self._replaced(item, (*place, str(at))) for at, item in enumerate(value)]
         if _is_code(value, place):
@@ -66,7 +66,7 @@ class PythonObjects(ExitStack):
         from outcrop.pipeline.recipe.object_files import is_sparse
 
         # Messages call a file by its name, so that is the key. Readers tell the format by the first bytes.
-        name = ".".join(place).removesuffix(".path").replace("/", "_")
+        name = ".".join(place).removesuffix(".path").replace("%", "%25").replace("/", "%2F")
         self._data[path := self._folder / (name + ".npz" * is_sparse(value))] = place, value
         return path
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -155,11 +155,14 @@ def _validate(model: type[P], values: Any, place: Place, document: Document, obj
 
 
 def _keys_at(model: type[BaseModel], place: Sequence[str]) -> list[str]:
-    models = [model]
-    for key in (key for key in place if not key.isdigit()):
-        inner = (each.model_fields[key].annotation for each in models if key in each.model_fields)
-        options = [option for annotation in inner for option in (annotation, *get_args(annotation))]
+    models, keys = [model], iter(place)
+    for key in (key for key in keys if not key.isdigit()):
+        options: list[Any] = [each.model_fields[key].annotation for each in models if key in each.model_fields]
+        for option in options:
+            options += get_args(option)
         models = [option for option in options if isinstance(option, type) and issubclass(option, BaseModel)]
+        if any(get_origin(option) is dict for option in options):
+            next(keys, None)  # a name that the user chose
     return list({field.alias or name for each in models for name, field in each.model_fields.items()})
 
 

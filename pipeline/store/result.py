@@ -20,7 +20,7 @@ from outcrop.pipeline.base.files import checksum, digest, read_json, to_json
 if TYPE_CHECKING:
     from outcrop.pipeline.store.arrays import ColdArray, RawArray
 
-FORMAT = 1
+FORMAT = 2
 LINKS = "links"  # the index of results that other stores hold
 MANIFEST = "zarr.json"
 CACHES = "cache"  # a store's folder of the stores that mirror remote ones

@@ -1,7 +1,7 @@
 """A stored graph, as `open_store` gives it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,7 +144,7 @@ class Graph:
 
     def neighbor_loader(
         self,
-        num_neighbors: Sequence[int],
+        num_neighbors: Sequence[int] | Mapping[Any, Sequence[int]],
         input_nodes: Any = None,
         *,
         batch_size: int = 1,

@@ -15,7 +15,10 @@ from outcrop.pipeline.stage import Facts
 MAX_NODES = 2_000_000_000  # node numbers are 32-bit, and a pair of them is sorted as one 64-bit key
 SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
 # So that other graphs' stored facts lack them.
-OMITTED_IF_ZERO = ("index_bytes", "edge_features", "relations", "guessed_width", "name", "node_types", "edge_types")
+OMITTED_IF_ZERO = (
+    *("index_bytes", "edge_features", "relations", "guessed_width"),
+    *("name", "learned", "node_types", "edge_types"),
+)
 ENTRIES = 16  # of a codebook; see `codes`
 
 
@@ -71,6 +74,7 @@ class GraphFacts:
     relations: int = 0  # the edges' types are below this, inverses included; 0 if they have none
 
     name: str = ""  # of a node type
+    learned: bool = False  # in a model only: its features are the rows of a learned table
     node_types: Sequence[GraphFacts] = ()  # each as a graph with no edges
     edge_types: Sequence[EdgeType] = ()
 

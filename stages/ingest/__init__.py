@@ -67,7 +67,7 @@ class Ingest(IngestKeys, GraphStage):
     def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
         from outcrop.stages.ingest.encoding.report import sections
 
-        return sections(entries)
+        return [*super().sections(entries), *sections(entries)]
 
     @classmethod
     def starter(cls, folder: Path) -> str:

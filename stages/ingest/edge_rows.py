@@ -1,13 +1,15 @@
 """The rows of the edge tables as entries for the sort, with their weights, features and types."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
+import pyarrow as pa
 
+from outcrop.pipeline.base.errors import placed
 from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.edge_writer import write_edges
@@ -28,7 +30,8 @@ from outcrop.stages.ingest.inputs.edge_values import (
     finite_features,
     whole_types,
 )
-from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link
+from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link, naming
+from outcrop.stages.ingest.inputs.type_names import Triple
 from outcrop.stages.ingest.nodes.matrices import as_array
 from outcrop.stages.ingest.type_scopes import within
 from outcrop.stages.io.formats.array import Array
@@ -73,8 +76,8 @@ def store_edges(inputs: GraphInputs, sets: Sequence[NodeSet], context: Context) 
         readers = []
         for number, (link, parts) in enumerate(zip(links, cut(tasks, tables), strict=True)):
             with within(context, link) as own:
-                reader = EdgeReader(link.edges, ends[number], parts, bool(dropped.get(number)))
-                reader = replace(reader, firsts=(firsts[link.source], firsts[link.target]), kind=number)
+                drops, begins = bool(dropped.get(number)), (firsts[link.source], firsts[link.target])
+                reader = EdgeReader(link.edges, ends[number], parts, drops, begins, number, link.triple)
                 readers.append(_with_values(reader, link.values, spills, own))
         width, relations = max(link.values.width for link in links), readers[0].type_count
         if width or relations:
@@ -138,7 +141,8 @@ def _count_rows(table: Table, part: Part | None, room: int) -> int:
 def _share_entries(share: Sequence[tuple["EdgeReader", int]], rules: Rules, room: int) -> Iterator[Entries]:
     indexes = Indexes()
     for reader, at in share:
-        yield from reader.entries(at, indexes.of(reader.ends), rules, room)
+        with naming("edge", reader.triple[1]):
+            yield from reader.entries(at, indexes.of(reader.ends), rules, room)
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,7 @@ class EdgeReader:
     drops: bool = False  # an edge that names no node is left out
     firsts: tuple[int, int] = (0, 0)  # the rows at which the types of its source and its target begin
     kind: int = 0
+    triple: Triple = ("", "", "")
     spans: Sequence[tuple[int, int]] = ()  # the arrays' rows that belong to each part
     columns: FeatureColumns | EncodedColumns | None = None
     features: Array | None = None
@@ -179,6 +184,13 @@ class EdgeReader:
         columns = (sources + np.int64(self.firsts[0])) * len(rules.kinds) + self.kind
         return targets + np.int64(self.firsts[1]), columns, values
 
+    def _rows(self, index: Index, end: int, ids: pa.Array, first: int) -> np.ndarray:
+        key, name = ("src_type", "dst_type")[end], self.triple[2 * end]
+        with placed(f"its `{key}` is {name!r}") if name else nullcontext():
+            if self.drops:
+                return index.rows_if_known(ids, self.edges.table, first)
+            return index.rows(ids, self.edges.table, first, UNKNOWN)
+
     def _listed(self, part: int, ends: Sequence[Index], rules: Rules, room: int) -> Iterator[Entries]:
         """Yield the table's rows, with nodes numbered within their types."""
         edges, listed, payload = self.edges, self.columns, rules.payload
@@ -187,9 +199,8 @@ class EdgeReader:
         types = self.types and RowCursor(self.types, whole_types, *self.spans[part], room // 6)
         table, columns = (listed.table, own + listed.columns) if listed else (edges.table, own)
         rows = max(1, room // (BYTES_PER_CELL * (2 * (2 + payload.words) if payload else len(own))))
-        finders = [index.rows_if_known if self.drops else partial(index.rows, advice=UNKNOWN) for index in ends]
         for first, cells in table.batches(columns, rows, self.parts[part]):
-            sources, targets = (find(ids, edges.table, first) for find, ids in zip(finders, cells, strict=False))
+            sources, targets = (self._rows(ends[end], end, cells[end], first) for end in (0, 1))
             if edges.weight is not None:
                 values = as_weights(cells[2], edges.table, first)
             else:

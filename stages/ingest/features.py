@@ -30,11 +30,12 @@ MOST_USEFUL = 48 * MIB
 
 
 class _Random(Array):
-    """A node's row depends on the seed and its id alone, so it is the same in any graph and any order."""
+    """A node's row depends on the seed, its type and its id alone, so it is the same in any graph and any order."""
 
-    def __init__(self, keys: RandomFeatures, nodes: NodeSet) -> None:
+    def __init__(self, keys: RandomFeatures, nodes: NodeSet, node_type: str) -> None:
         self.path, self.shape, self.dtype = Path("random"), (nodes.count, keys.random), np.dtype(np.float32)
-        self._key, self._nodes = stream(keys.seed), nodes
+        salt = xxhash.xxh32_intdigest(node_type.encode()) << 31 if node_type else 0
+        self._key, self._nodes = stream(keys.seed ^ salt), nodes
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
         for start, stop in ranges(low, high, min(rows, 2048)):
@@ -62,13 +63,13 @@ class _Padded(Array):
         return self._array.place(row, column)
 
 
-def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet, dense: bool) -> Facts:
+def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeSet, node_type: str) -> Facts:
     """Dense rows spill nothing, so their tasks are only declared, and run beside the sort of the edges."""
     if isinstance(source, RandomFeatures):
-        return store_features(context, _Random(source, nodes))
+        return store_features(context, _Random(source, nodes, node_type))
     if isinstance(source, Columns):
         return store_features(context, _Padded(feature_array(source, nodes.count - nodes.added), nodes.count))
-    if isinstance(source, SparseFile) and source.stays_sparse and not dense:
+    if isinstance(source, SparseFile) and source.stays_sparse and not node_type:
         return _store_sparse(context, source, nodes.count)
     with as_array(context.tasks, source) as array:
         facts = store_features(context, _Padded(array, nodes.count))

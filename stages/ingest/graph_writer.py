@@ -129,7 +129,7 @@ def _write_features(inputs: NodeInputs, encoding: Encoding, nodes: NodeSet, cont
     if not isinstance(source, list):
         if isinstance(source, Columns) and any(source.table.names):
             write_feature_names(context, feature_array(source, 0).names())
-        write = partial(write_features, context, source, nodes, dense=bool(inputs.name))
+        write = partial(write_features, context, source, nodes, inputs.name)
         return context.draft.piece("features", _identify_features(inputs, nodes, context), write)
 
     def write_columns() -> Facts:

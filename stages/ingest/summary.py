@@ -32,7 +32,8 @@ def summary(graph: GraphFacts, inputs: GraphInputs, sets: Sequence[NodeSet], fou
 
 def _edges(graph: GraphFacts, inputs: GraphInputs, found: Facts) -> list[str]:
     rules = [link_rules(link, 0) for link in inputs.links]
-    repeats = {("merged" + ", their weights added" * each.weighted) if each.merge else "kept" for each in rules}
+    merged = "merged" + ", their weights added" * any(each.weighted and each.merge for each in rules)
+    repeats = {merged if each.merge else "kept" for each in rules}
     loops, mirror = {"dropped" if each.drop_loops else "kept" for each in rules}, all(each.mirror for each in rules)
     both = "; each goes both ways" + ", and a pair listed both ways counts once" * (rules[0].merge and not inputs.typed)
     carried = [f"{graph.edge_features:,} edge feature(s)"] * bool(graph.edge_features)

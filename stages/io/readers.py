@@ -63,6 +63,10 @@ FOREIGN = {
 }
 
 
+class EmptyFileError(InputError):
+    """A table has neither a header nor a row."""
+
+
 def reader_of(file: File) -> Reader:
     """Go by the recipe's keys, then by the first file's name, then by its first bytes. Anything else is text."""
     if file.dtype or file.format or file.is_zarr():
@@ -99,7 +103,7 @@ def open_bare_table(file: File) -> Table | None:
 
 def join_tables(file: File, tables: Sequence[Table], promised: Promise | None = None) -> Table:
     if not tables:
-        raise InputError(f"{file.path} is empty. Check the path and the export.")
+        raise EmptyFileError(f"{file.path} is empty. Check the path and the export.")
     whole = len(tables) == 1 and tables[0].path.parent == file.root
     table = tables[0] if whole else JoinedTable(file.path, file.root, tables)
     if promised:

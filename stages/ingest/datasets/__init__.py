@@ -39,8 +39,9 @@ class Dataset(Source):
 
     def _unknown_layout(self) -> InputError:
         return InputError(
-            f"{self.url or self.path} is neither an OGB folder, with raw/edge.csv.gz or raw/data.npz, nor a GraphBolt "
-            f"one, with {graphbolt.METADATA}. Check the path; paths are relative to the recipe."
+            f"{self.url or self.path} is neither an OGB folder, with raw/edge.csv.gz, raw/data.npz or their "
+            f"typed forms, nor a GraphBolt one, with {graphbolt.METADATA}. Check the path; paths are relative to the "
+            "recipe."
         )
 
     def _refuse(self, layout: str, *keys: str) -> None:

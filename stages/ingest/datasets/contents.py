@@ -41,10 +41,3 @@ def choose(options: dict[str, T], wanted: str | None, key: str, place: object, u
     if wanted is None and len(options) > 1 and usual not in options:
         raise InputError(f"{place} offers {sorted(options)}. Choose one, as in `dataset: {{path: ..., {key}: NAME}}`.")
     return options.get(wanted or usual, next(iter(options.values()), None))
-
-
-def heterogeneous(name: object, evidence: str) -> InputError:
-    return InputError(
-        f"{name} is a heterogeneous data set ({evidence}), and typed graphs are not supported. "
-        "Name the files of one kind of node and edge in `edges`, `features` and `labels`."
-    )

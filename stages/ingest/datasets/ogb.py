@@ -1,22 +1,32 @@
 """The node-property folders of the Open Graph Benchmark, as `ogb.io.read_graph_raw` reads them."""
 
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, NodeContents, choose, heterogeneous
+from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, NodeContents, choose
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
 from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.io.formats.table import Expected
+from outcrop.stages.io.readers import open_table
 
-TYPED = ("triplet-type-list.csv.gz", "edge_index_dict.npz")
+EDGES, DATA, TRIPLES, EDGES_BY_TYPE = "edge.csv.gz", "data.npz", "triplet-type-list.csv.gz", "edge_index_dict.npz"
 SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}
+MOST_TYPES = 1 << 16
+
+
+class _Files(NamedTuple):
+    nodes: dict[str, NodeContents]
+    edges: list[EdgeContents]
+    indexes: list[File]
 
 
 def raw_folder(folder: Path) -> Path | None:
-    marks = ("edge.csv.gz", "data.npz", *TYPED)
     for raw in (folder / "raw", folder) if folder.name == "raw" else (folder / "raw",):
-        if any((raw / name).is_file() for name in marks):
+        if any((raw / name).is_file() for name in (EDGES, DATA, TRIPLES, EDGES_BY_TYPE)):
             return raw
     return None
 
@@ -25,40 +35,124 @@ def _text(path: Path) -> File:
     return File(path=path, header=False, delimiter=",")
 
 
+def _text_if_any(path: Path) -> File | None:
+    return _text(path) if path.exists() else None
+
+
+def _arrays(path: Path) -> dict[str, File]:
+    """Return the arrays of an archive, or none if it is absent."""
+    if not path.exists():
+        return {}
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not a whole .npz file. Download it again.")
+    with zipfile.ZipFile(path) as archive:
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+    return {name: File(path=path, array=name) for name in names}
+
+
+def _rows(file: File) -> Iterator[tuple[Any, ...]]:
+    """Yield the rows of a file that lists types."""
+    if not file.path.is_file():
+        raise InputError(f"{file.path} is missing. Download the data set again.")
+    table = open_table(file, Expected(0))
+    return zip(*(cells.to_pylist() for cells in table.head(range(len(table.names)), MOST_TYPES)), strict=True)
+
+
+def _triple(names: Any, place: Path) -> tuple[str, str, str]:
+    if len(names) != 3 or not all(names):
+        raise InputError(f"{place} has the edge type {list(names)}. Give its source's type, its name and its target's.")
+    return names[0], names[1], names[2]
+
+
+def _edges_as_text(folder: Path, triple: tuple[str, str, str] = ("", "", "")) -> EdgeContents:
+    return EdgeContents(
+        triple=triple,
+        edges=EdgeFile(path=folder / EDGES, header=False, delimiter=","),
+        count=_text(folder / "num-edge-list.csv.gz"),
+        features=_text_if_any(folder / "edge-feat.csv.gz"),
+    )
+
+
+def _untyped_text(raw: Path) -> _Files:
+    features, labels = (_text_if_any(raw / f"node-{item}.csv.gz") for item in ("feat", "label"))
+    nodes = NodeContents(count=_text(raw / "num-node-list.csv.gz"), features=features, labels=labels)
+    return _Files({"": nodes}, [_edges_as_text(raw)], [])
+
+
+def _untyped_arrays(raw: Path) -> _Files:
+    arrays, labels = _arrays(data := raw / DATA), raw / "node-label.npz"
+    counts = [File(path=data, array=f"num_{items}_list") for items in ("nodes", "edges")]
+    label_file = File(path=labels, array="node_label") if labels.exists() else None
+    nodes = NodeContents(count=counts[0], features=arrays.get("node_feat"), labels=label_file)
+    edges = EdgeContents(
+        edges=EdgeFile(path=data, array="edge_index"), count=counts[1], features=arrays.get("edge_feat")
+    )
+    return _Files({"": nodes}, [edges], [])
+
+
+def _typed_text(raw: Path) -> _Files:
+    counts, listed = _text(raw / "num-node-dict.csv.gz"), _text(raw / TRIPLES)
+    rows = list(_rows(counts))
+    if len(rows) != 2 or not all(rows[0]) or not all(count and count.isdecimal() for count in rows[1]):
+        raise InputError(
+            f"{counts.path} does not hold one count under each node type. Name a data set of one graph, with labels on "
+            "its nodes."
+        )
+    nodes = {
+        name: NodeContents(
+            count=int(count),
+            features=_text_if_any(raw / "node-feat" / name / "node-feat.csv.gz"),
+            labels=_text_if_any(raw / "node-label" / name / "node-label.csv.gz"),
+        )
+        for name, count in sorted(zip(*rows, strict=True))
+    }
+    triples = sorted(_triple(row, listed.path) for row in _rows(listed))
+    return _Files(
+        nodes, [_edges_as_text(raw / "relations" / "___".join(each), each) for each in triples], [counts, listed]
+    )
+
+
+def _typed_arrays(raw: Path) -> _Files:
+    names = ("num_nodes_dict", "num_edges_dict", "node_feat", "node-label", "edge_feat")
+    counts, edge_counts, features, labels, edge_features = (_arrays(raw / f"{name}.npz") for name in names)
+    nodes = {
+        name: NodeContents(count=counts[name], features=features.get(name), labels=labels.get(name))
+        for name in sorted(counts)
+    }
+    edges = [
+        EdgeContents(
+            triple=_triple(key.split("___"), file.path),
+            edges=EdgeFile(path=file.path, array=key),
+            count=edge_counts.get(key),
+            features=edge_features.get(key),
+        )
+        for key, file in _arrays(raw / EDGES_BY_TYPE).items()
+    ]
+    return _Files(nodes, sorted(edges, key=lambda each: each.triple), [])
+
+
+def _split(folder: Path | None, node_type: str) -> SplitFiles | None:
+    if not (folder and (folder / node_type / "train.csv.gz").exists()):
+        return None
+    return SplitFiles.model_validate(
+        {key: _text(folder / node_type / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}
+    )
+
+
 def read(raw: Path, split_name: str | None, with_edge_features: bool) -> Contents:
-    for name in TYPED:
-        if (raw / name).exists():
-            raise heterogeneous(raw.parent, f"it has raw/{name}")
-    splits = {path.parent.name: path.parent for path in sorted(raw.parent.glob("split/*/train.csv.gz"))}
-    split = choose(splits, split_name, "split", raw.parent)
-    remarks = []
+    layouts = {EDGES_BY_TYPE: _typed_arrays, TRIPLES: _typed_text, DATA: _untyped_arrays, EDGES: _untyped_text}
+    nodes, edges, indexes = next(layout for mark, layout in layouts.items() if (raw / mark).is_file())(raw)
+    splits = {
+        path.name: path for path in sorted(raw.parent.glob("split/*")) if any(_split(path, name) for name in nodes)
+    }
+    split, remarks = choose(splits, split_name, "split", raw.parent), []
     if not split and any(raw.parent.glob("split/*/*.pt")):
         remarks.append("its split is a pickle, which is never loaded; give `split`")
-    files = {key: _text(split / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()} if split else None
-    if (data := raw / "data.npz").is_file():
-        if not zipfile.is_zipfile(data):
-            raise InputError(f"{data} is not a whole .npz file. Download it again.")
-        with zipfile.ZipFile(data) as archive:
-            has_features, has_edge_features = (f"{item}_feat.npy" in archive.namelist() for item in ("node", "edge"))
-        edges = EdgeFile(path=data, array="edge_index")
-        edge_features = File(path=data, array="edge_feat")
-        counts = [File(path=data, array=f"num_{items}_list") for items in ("nodes", "edges")]
-        features, labels = File(path=data, array="node_feat"), File(path=raw / "node-label.npz", array="node_label")
-    else:
-        edges = EdgeFile(path=raw / "edge.csv.gz", header=False, delimiter=",")
-        counts = [_text(raw / f"num-{item}-list.csv.gz") for item in ("node", "edge")]
-        features, labels = _text(raw / "node-feat.csv.gz"), _text(raw / "node-label.csv.gz")
-        edge_features = _text(raw / "edge-feat.csv.gz")
-        has_features, has_edge_features = features.path.exists(), edge_features.path.exists()
+    has_edge_features = any(each.features for each in edges)
     if with_edge_features and not has_edge_features:
         raise InputError(f"{raw.parent} has no edge features. Remove `dataset.edge_features`.")
     if has_edge_features and not with_edge_features:
         remarks.append("its edge features are not read; for those, set `dataset.edge_features: true`")
-    nodes = NodeContents(
-        count=counts[0],
-        features=features if has_features else None,
-        labels=labels if labels.path.exists() else None,
-        split=SplitFiles.model_validate(files) if files else None,
-    )
-    link = EdgeContents(edges=edges, count=counts[1], features=edge_features if with_edge_features else None)
-    return Contents(layout="OGB", node_types={"": nodes}, edge_types=[link], remarks=remarks)
+        edges = [each.model_copy(update={"features": None}) for each in edges]
+    nodes = {name: each.model_copy(update={"split": _split(split, name)}) for name, each in nodes.items()}
+    return Contents(layout="OGB", node_types=nodes, edge_types=edges, indexes=indexes, remarks=remarks)

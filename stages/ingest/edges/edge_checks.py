@@ -192,6 +192,7 @@ def check_one_kind(edges: EdgeTable, nodes: NodeSet, drops_unknown: bool, room: 
         src, dst = table.describe(edges.src), table.describe(edges.dst)
         raise InputError(
             f"{table.path}: {src} and {dst} look like two kinds of node, and {counts[2]:,} id(s) are in both, so "
-            f"{src} {example} and {dst} {example} would be one node. Give the kinds distinct ids, such as u{example} "
-            f"and m{example}; or if they do number one set of nodes, set `edges.same_nodes: true`."
+            f"{src} {example} and {dst} {example} would be one node. Make them two `node_types`, or give the kinds "
+            f"distinct ids, such as u{example} and m{example}; or if they do number one set of nodes, set "
+            "`edges.same_nodes: true`."
         )

@@ -1,7 +1,8 @@
 """The edge table: which of its columns mean what."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
@@ -10,8 +11,8 @@ from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.preamble import Preamble, open_edge_list
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable
-from outcrop.stages.io.formats.table import Expected, Promise, Table
-from outcrop.stages.io.readers import open_array, reader_of
+from outcrop.stages.io.formats.table import Batch, Expected, Part, Promise, Table
+from outcrop.stages.io.readers import EmptyFileError, open_array, reader_of
 
 UNKNOWN = "To do either for all such edges, set `unknown_ids` to `add` or `drop`."
 MOST_CANDIDATES = 16  # the endpoints are looked for among so many of the first columns
@@ -41,6 +42,19 @@ def _as_table(array: Array | SparseFile) -> tuple[Table, Preamble]:
     return ArrayTable(array.transposed() if array.shape[0] == 2 else array), Preamble()
 
 
+class _NoEdges(Table):
+    """An empty file, as an edge type that has no edges is written where there is no header."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.names, self.rows = path, ["", ""], 0
+
+    def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
+        return iter(())
+
+    def remarks(self) -> list[str]:
+        return [f"{self.path} is empty, so its edge type has no edges"]
+
+
 @dataclass(frozen=True)
 class EdgeTable:
     table: Table
@@ -58,7 +72,12 @@ class EdgeTable:
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None, types: Ends = ("", "")) -> "EdgeTable":
-        table, preamble = open_edge_table(file, promised, types)
+        try:
+            table, preamble = open_edge_table(file, promised, types)
+        except EmptyFileError:
+            if not all(types) or (promised and promised.rows) or file.features or file.weight not in (None, False):
+                raise
+            return cls(_NoEdges(file.path), 0, 1, None, Preamble(), (), None, True, True)
         _check_shape(table, preamble, types)
         if types[0] != types[1]:
             file = _with_ends_named_for(types, table, file)

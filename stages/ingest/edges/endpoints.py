@@ -234,9 +234,11 @@ def has_rivals(edges: EdgeTable) -> bool:
 
 def choose_between_types(edges: EdgeTable, room: int) -> Pair:
     """Do as `choose_endpoints` does. The ids of two node types meet only by chance, so values settle nothing."""
-    chosen = choose_endpoints(edges, room)
-    if chosen not in ((edges.src, edges.dst), column_names.find_endpoints(other_names(edges.table, edges.features))):
-        raise _unclear(edges.table, (edges.src, edges.dst))
+    first, names = (edges.src, edges.dst), other_names(edges.table, edges.features)
+    if (chosen := choose_endpoints(edges, room)) == column_names.find_endpoints(names) or not edges.candidates:
+        return chosen
+    if chosen != first or any(names[at] for at in _Evidence(edges).later):
+        raise _unclear(edges.table, first)
     return chosen
 
 

@@ -129,7 +129,13 @@ def _node_keys(stage: IngestKeys, found: Contents | None) -> dict[str, NodeKeys]
     given = stage.node_types or {}
     if not found:
         return given or {"": stage}
-    if "" in found.node_types:
+    if not found.edge_types:
+        raise InputError("this data set lists no edges. Download it again, or mend its list of edge types.")
+    if unknown := sorted({end for each in found.edge_types for end in each.triple[::2]} - found.node_types.keys()):
+        raise InputError(
+            f"this data set has edges of the node type {unknown[0]!r}, and no count of those nodes. Add it."
+        )
+    if list(found.node_types) == [""]:
         if given:
             raise InputError("this data set has one kind of node. Remove `node_types`.")
         return {"": stage}

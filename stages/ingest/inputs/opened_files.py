@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import NodeContents
+from outcrop.stages.ingest.edges.column_names import find_type
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.stage_keys import NodeKeys
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitByTime
@@ -68,7 +70,7 @@ class NodeInputs:
     @classmethod
     def open(cls, name: str, stage: NodeKeys, found: NodeContents | None, stated: Numbered | None) -> "NodeInputs":
         """`found` is what a data set has of this type, and `stated` what its size or that of a matrix says."""
-        listed = _open_node_tables(stage)
+        listed = _open_node_tables(stage, name)
 
         given = stage.features or (found.features if found else None)
         features: Features | None = _open_rows(given, "features") if isinstance(given, File) else given
@@ -114,12 +116,14 @@ class NodeInputs:
         )
 
 
-def _open_node_tables(stage: NodeKeys) -> list[NodeTable]:
+def _open_node_tables(stage: NodeKeys, node_type: str) -> list[NodeTable]:
     files, listed = stage.node_files, list[NodeTable]()
     labels = not stage.labels and all(file.label is None for file in files)
     split = not stage.own_split and all(file.split is None for file in files)
+    find_id = partial(find_type, node_type=node_type)
     for file in files:
-        listed.append(NodeTable.open(file, labels=labels, split=split, first=listed[0] if listed else None))
+        first = listed[0] if listed else None
+        listed.append(NodeTable.open(file, labels=labels, split=split, first=first, find_id=find_id))
     for key in ("label", "split"):
         if len(having := [each.table.path.name for each in listed if getattr(each, key)]) > 1:
             raise InputError(f"{' and '.join(having)} each have a column {key!r}. Give one of them `{key}: {key}`.")

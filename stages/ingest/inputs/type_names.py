@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 Triple = tuple[str, str, str]
 
-MOST_BYTES = 200
+MOST_BYTES = 128
 
 
 def _as_key(*names: str) -> str:

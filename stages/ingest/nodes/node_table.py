@@ -1,7 +1,7 @@
 """The node table: which of its columns mean what."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ OUTCOME_NAMES = (
 LEAKING_NAMES = rf"{NO_FEATURE_NAMES}|{OUTCOME_NAMES}|(.*_)?(split|k?fold|holdout)s?(_?\d+)?|train|val|test"
 SAMPLE_ROWS = 4096
 LEAST_NAMES = 10  # fewer nodes than this may well have a class each
+
+FindColumn = Callable[[list[str]], int | None]
 
 
 class SetLabels(NamedTuple):
@@ -73,10 +75,14 @@ def foreign_key(table: Table, other: Table) -> int | None:
     return next((at for at, name in enumerate(table.names) if stem and name.lower() in names), None)
 
 
-def open_node_table(file: NodeFile, id_name: str = "") -> Table:
+def open_node_table(file: NodeFile, id_name: str = "", find_id: FindColumn = lambda names: None) -> Table:
     given = (file.id, id_name or None, *_split_keys(file).values(), *(file.label or ()), *(file.features or ()))
     known = {*USUAL_NAMES, *(name.lower() for name in given if isinstance(name, str))}
-    table = open_table(file, Expected(1, lambda cells: not known.isdisjoint(map(str.lower, cells))))
+
+    def is_header(cells: list[str]) -> bool:
+        return not known.isdisjoint(map(str.lower, cells)) or find_id(cells) is not None
+
+    table = open_table(file, Expected(1, is_header))
     if table.layout.header_is_doubtful:
         raise InputError(
             f"{table.path}: the first row could be a header or a node. Set `nodes.header` to true or false."
@@ -94,16 +100,26 @@ class NodeTable:
     display_names: int | None  # the column `label`, where it is no target
 
     @classmethod
-    def open(cls, file: NodeFile, *, labels: bool, split: bool, first: "NodeTable | None" = None) -> "NodeTable":
+    def open(
+        cls,
+        file: NodeFile,
+        *,
+        labels: bool,
+        split: bool,
+        first: "NodeTable | None" = None,
+        find_id: FindColumn = lambda names: None,
+    ) -> "NodeTable":
         """`labels` and `split` say whether to look for those columns by their usual names.
 
-        `first` is the table that this one is joined to.
+        `first` is the table that this one is joined to. `find_id` looks among the names if none is `id`.
         """
-        table = open_node_table(file, id_name := first.table.names[first.id] if first else "")
+        table = open_node_table(file, id_name := first.table.names[first.id] if first else "", find_id)
 
         ids = table.find(id_name.lower()) if id_name and file.id is None else None
         if ids is None:
             ids = table.find("id") if file.id is None else table.column(file.id, "nodes.id")
+        if ids is None:
+            ids = find_id(table.names)
         key = foreign_key(table, first.table) if first and file.id is None else None
         if key is not None and ids not in (key, None) and table.names[ids or 0].lower() == "id":
             raise InputError(

@@ -1,0 +1,15 @@
+# The store beside this was written from it. Never write it again: every later version must open and reuse it as it is.
+version: 1
+store: store
+resources: {device: cpu}
+stages:
+  graph:
+    use: ingest
+    node_types:
+      user: {}
+      movie: {nodes: {path: movies.csv, features: year}}
+    edge_types:
+      rates: {src_type: user, dst_type: movie, edges: {path: ratings.csv, weight: stars}}
+      follows: {src_type: movie, dst_type: movie, edges: follows.csv}
+    undirected: true
+  triples: {use: ingest, edges: {path: follows.csv, relation: kind}, undirected: true}
