@@ -8,6 +8,8 @@ from ingesting import write_files
 from outcrop.pipeline import InputError, run
 from outcrop.pipeline.cli.commands import write_starter
 from outcrop.pipeline.recipe.yaml_document import parse_yaml
+from outcrop.pipeline.report.page import write_report
+from outcrop.pipeline.store.store import Store
 
 
 def rows(header, form, count):
@@ -52,6 +54,17 @@ FOLDERS = {
         {"likes": "user movie", "seen_by": "movie user"},
         {"user": 12, "movie": 8},
         False,
+    ),
+    "a type of several words, and labels for a type with no table": (
+        {
+            "field_of_study.csv": MOVIES,
+            "labels.csv": rows("id,label", "u{n},{k}", 12),
+            "user_likes_field_of_study.csv": rows("user,field_of_study", "u{u},{m}", 30),
+            "field_of_study_near_field_of_study.csv": rows("src,dst", "{k},{m}", 30),
+        },
+        {"likes": "user field_of_study", "near": "field_of_study field_of_study"},
+        {"user": 12, "field_of_study": 8},
+        True,
     ),
     "ids that tell their type": (
         {
@@ -151,8 +164,10 @@ def test_where_it_cannot_tell_it_stops(tmp_path, files, message):
 
 def test_what_is_left_open_is_named(tmp_path):
     files = {"movies.csv": rows("id,class", "{n},{k}", 7), "shops.csv": rows("id,size", "{n},{f}", 5)}
+    files["links.csv"] = rows("userId,imdbId,tmdbId", "{n},1{n},2{n}", 12)
     stages, text = written(tmp_path, BOTH | RATINGS | files)
     assert "movie could be it too" in text and "Not used: shops.csv" in text and "ratings.csv: [rating]" in text
+    assert "Not used: links.csv" in text
     graph = ingested(tmp_path, stages)
     assert graph["node_types"] == {"user": 12, "movie": 7} and graph["edge_types"]["ratings"] == 21
 
@@ -162,6 +177,13 @@ def test_what_is_left_open_is_named(tmp_path):
     [
         {"transfers.csv": rows("id,sender_id,receiver_id,type,shop_id", "{n},{u},{v},t{k},{k}", 30)},
         {"calls.csv": rows("src,dst", "{u},{v}", 12), "log.csv": rows("user_id,event", "{u},x{k}", 30)},
+        {
+            "calls.csv": rows("src,dst", "a{u},a{v}", 12),
+            "users.csv": rows("id,age,shop_id,device_id", "a{n},{f},{k},{m}", 12),
+            "empty.csv": "",
+            "bare.csv": "user_id,movie_id\n",
+            "junk.txt": bytes(range(256)),
+        },
         {"friends.csv": rows("user_id,friend_id", "{u},{v}", 30)},
         {"edges.csv": rows("user_id,mentor_id,relation", "{u},{v},knows", 30)},
     ],
@@ -185,6 +207,16 @@ def test_relations(tmp_path, edges, relation):
     model = stages["model"]["model"]
     assert (stages["graph"]["edges"]["relation"], model["name"], model["embedding"]) == (relation, "rgcn", 64)
     assert ingested(tmp_path, stages)["nodes"] == 12
+
+
+def test_a_report_counts_by_type_and_keeps_names_as_text(tmp_path):
+    stages, _ = written(tmp_path, BOTH | RATINGS)
+    stages["graph"]["edge_types"] = {"<b>rates": stages["graph"]["edge_types"]["ratings"]}
+    ingested(tmp_path, stages)
+    write_report(Store(tmp_path / "test.store"), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "<td>user</td><td>12</td><td>1</td><td>3 (classes)</td>" in page and "<b>" not in page
+    assert "<td>rev_&lt;b&gt;rates</td><td>movie</td><td>user</td><td>30</td>" in page
 
 
 def test_ratings_alone_are_two_kinds_of_node(tmp_path):

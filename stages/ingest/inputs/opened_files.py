@@ -169,17 +169,3 @@ def _open_rows(file: File, key: str) -> Rows:
             "false}`, or true if it has a header."
         )
     return Columns(table, list(range(len(table.names))))
-
-
-@dataclass(frozen=True)
-class Inputs(NodeInputs):
-    """A graph without types: its nodes, with its edges."""
-
-    edges: EdgeTable
-
-    @classmethod
-    def open(cls, stage: Any) -> "Inputs":  # type: ignore[override]
-        from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs
-
-        graph = GraphInputs.open(stage)
-        return cls(**vars(graph.types[0]), edges=graph.links[0].edges)

@@ -1,5 +1,6 @@
 """Which kind of node a column of ids names: by its name, by its file's name, or else by its values."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -62,7 +63,8 @@ class EndTypes:
 
     def in_file_name(self, path: Path) -> list[str]:
         """Return the types in a name such as `author_writes_paper.csv`."""
-        return [self._nouns[noun] for noun in map(singular, file_words(path)) if noun in self._nouns]
+        nouns = "|".join(map(re.escape, sorted(self._nouns, key=len, reverse=True))) or "(?!)"
+        return [self._nouns[noun] for noun in re.findall(f"(?<![^_])(?:{nouns})(?![^_])", file_noun(path))]
 
     def holding(self, sample: Sample, column: int) -> End:
         """Find the tables that have a column's values. Of a long table only the first ids are known."""

@@ -20,9 +20,9 @@ from outcrop.stages.ingest.starter.dgl_schema import dgl_schema
 from outcrop.stages.ingest.starter.end_types import End, EndTypes
 from outcrop.stages.ingest.starter.file_roles import is_readable, named_as_edges, named_as_ends, role_of, visible
 from outcrop.stages.ingest.starter.id_tables import OUTPUT_NAMES, IdTable
-from outcrop.stages.ingest.starter.samples import Sample
+from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.ingest.starter.schema import Link, Schema
-from outcrop.stages.ingest.starter.type_names import as_key, column_noun, file_noun, file_words, id_space, singular
+from outcrop.stages.ingest.starter.type_names import are_alike, as_key, column_noun, file_noun, file_words, id_space, singular
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.readers import open_table, reader_of
 
@@ -35,7 +35,7 @@ def _sample(path: Path) -> Sample | None:
     with suppress(InputError):
         if is_readable(path) and role_of(path) not in ("other", *SPLITS) and reader_of(File(path=path)).tables:
             sample = Sample.of(open_table(File(path=path), NODE_LIKE))
-            return None if sample.named(OUTPUT_NAMES) else sample
+            return None if sample.named(OUTPUT_NAMES) or not len(sample.cells[0]) else sample
     return None
 
 
@@ -122,9 +122,14 @@ class _Finder:
         return is_named or len(others) != 1 or not (is_key(others[0]) or self.types.by_name(others[0]))
 
     def _is_referred_to(self, table: IdTable) -> bool:
-        name, others = _type_name(table), (each for path, each in self.samples.items() if path != table.path)
-        columns = (column for each in others for column in each.table.names[:MOST_COLUMNS])
-        return self.types.tables.get(name) is table and name in map(self.types.by_name, columns)
+        """Tell whether a column of another table is named for it, or ends such as `src` and `dst` may be its ids."""
+        name, others = _type_name(table), {path: each for path, each in self.samples.items() if path != table.path}
+        if self.types.tables.get(name) is not table:
+            return False
+        columns = (column for each in others.values() for column in each.table.names[:MOST_COLUMNS])
+        pairs = (self.types.of_pair(path, each, pair) for path, each in others.items() if (pair := _named_ends(each)))
+        by_values = not _named_ends(table.sample) and any(name in end.types for pair in pairs for end in pair)
+        return by_values or name in map(self.types.by_name, columns)
 
     def _ends(self, path: Path) -> tuple[int, int] | None:
         """Return the two columns of a table of edges."""
@@ -134,7 +139,7 @@ class _Finder:
         named, keys = _named_ends(sample), self._keys(path, sample)
         if own and own.ids not in keys:
             has_labels = sample.named(LABEL_NAMES) or sample.named(OUTCOME_NAMES)
-            if self._is_referred_to(own) or role_of(path) == "nodes" or (has_labels and not named):
+            if role_of(path) == "nodes" or (has_labels and not named) or self._is_referred_to(own):
                 return None
             keys = [at for at in keys if is_key(name := sample.table.names[at]) or self.types.by_name(name)]
         listed = [at for at in keys if self.types.by_name(sample.table.names[at])]
@@ -143,10 +148,9 @@ class _Finder:
         is_named = named_as_edges(path) or len(self.types.in_file_name(path)) == 2
         if len(keys) < 2 and is_named and not (own and is_key(sample.table.names[own.ids])):
             keys += [at for at in range(len(sample.cells)) if at not in sample.table.row_numbers()]
+        is_long = len(sample.cells[0]) >= ONE_TO_ONE or (own and own.ids not in keys)
         ends = sorted(list(dict.fromkeys([*listed, *keys]))[:2])
-        if len(ends) < 2 or (
-            len(sample.cells[0]) >= ONE_TO_ONE and not listed[1:] and all(map(sample.could_be_ids, ends))
-        ):
+        if len(ends) < 2 or (is_long and not listed[1:] and all(map(sample.could_be_ids, ends))):
             return None
         return ends[0], ends[1]
 
@@ -175,19 +179,12 @@ class _Finder:
         if all(listed) or all(map(id_space, names)):
             return True
         other, said = listed.index(False), name_two_kinds(*names)
-        if not (
-            is_key(names[other])
-            or named_as_edges(path)
-            or not any(_named_ends(self.samples[each]) for each in self.pairs)
-        ):
+        is_node = is_key(names[other]) or are_alike(column_noun(names[other]), "user") or named_as_edges(path)
+        if not is_node and any(_named_ends(self.samples[each]) for each in self.pairs):
             return False  # beside the edges of one kind of node, a column such as `event` only describes them
-        if said:
-            return True
-        return (
-            said is None
-            and any(listed)
-            and ends[1 - other].types[0] not in self.types.holding(sample, pair[other]).types
-        )
+        if said is not None:
+            return said
+        return any(listed) and ends[1 - other].types[0] not in self.types.holding(sample, pair[other]).types
 
     def link(self, path: Path, ends: list[End]) -> Link:
         sample, pair = self.samples[path], self.pairs[path]
@@ -200,7 +197,7 @@ class _Finder:
                     "`node_types` and `edge_types`."
                 )
         types, said = (ends[0].types[0], ends[1].types[0]), file_words(path)
-        verb = [word for word in said if singular(word) not in map(column_noun, types)]
+        verb = [word for word in said if singular(word) not in "_".join(map(column_noun, types)).split("_")]
         name = as_key("_".join(verb if len(self.types.in_file_name(path)) == 2 else said)) or "_to_".join(types)
         if (typed := sample.named(".*:type")) and sample.is_whole and len(sample.values(typed[0])) == 1:
             name = as_key(str(sample.cells[typed[0]][0])) or name
@@ -212,12 +209,21 @@ class _Finder:
         doubt = f"{' and '.join(guessed)}, though small numbers fit other types too: check that" * bool(guessed)
         return Link(name, path, sample, pair, types, doubt)
 
+    def _having_ids(self, table: IdTable, schema: Schema) -> list[str]:
+        """A type with no table has the ids that its edges name."""
+        found, ids = set(self.types.holding(table.sample, table.ids).types), table.id_set
+        for link in schema.links:
+            for at, name in zip(link.columns, link.types, strict=True):
+                if name not in self.types.tables and not ids.isdisjoint(id_texts(link.sample.cells[at])):
+                    found.add(name)
+        return [name for name in schema.tables if name in found]
+
     def place(self, path: Path, schema: Schema) -> None:
         """Give a file that is no table of edges to the node type that it describes, if any."""
         role, noun, own = role_of(path), file_noun(path), self.owned.get(path)
         found = [name for name in schema.tables if f"_{column_noun(name)}_" in f"_{noun}_"]
         if own and _type_name(own) not in schema.tables and own.role in DESCRIBING:
-            found = found or [each for each in self.types.holding(own.sample, own.ids).types if each in schema.tables]
+            found = found or self._having_ids(own, schema)
             if len(found) != 1:
                 raise InputError(
                     f"{path}: it is not clear which node type its ids belong to. Name the file or the column for one "

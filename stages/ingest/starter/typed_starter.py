@@ -20,8 +20,14 @@ UNDIRECTED = "adds each edge type's reverse as rev_NAME, so that every node type
 
 
 def _labelled(nodes: dict[str, NodeStarter]) -> list[str]:
-    """List the types that have labels, those with a split first."""
-    return sorted((name for name in nodes if nodes[name].task), key=lambda name: not nodes[name].inputs.split)
+    """List the types that have labels, those with a split first. A `category` is the least likely to be the aim."""
+
+    def rank(name: str) -> tuple[bool, bool]:
+        inputs = nodes[name].inputs
+        labels = [each.table.names[at].lower() for each in inputs.listed for at in each.label]
+        return not inputs.split, "category" in labels
+
+    return sorted((name for name in nodes if nodes[name].task), key=rank)
 
 
 def _starter(nodes: dict[str, NodeStarter]) -> Starter:
@@ -73,6 +79,11 @@ def _nodes(folder: Path, schema: Schema, name: str, splits: dict[str, Path]) -> 
     by_row = {role: path for role, path in paths.items() if role in ("features", "labels")}
     files, tables = Files(paths, schema.unused), find_tables(schema.tables[name], {}, set())
     guess = guess_nodes(folder, files, tables, list(by_row), sample_tables(by_row), _end(link, link.types.index(name)))
+    joined = zip(tables[1:], guess.keys["nodes"][1:], strict=True) if tables[1:] else ()
+    if idle := [table.path for table, keys in joined if keys.keys() <= {"path", "id"}]:
+        schema.tables[name] = [each for each in tables if each.path not in idle]
+        schema.unused.extend(idle)
+        return _nodes(folder, schema, name, splits)
     keys = NodeKeys.model_validate(guess.keys, context={"folder": folder})
     return NodeStarter(folder, guess, NodeInputs.open(name, keys, None, None))
 
