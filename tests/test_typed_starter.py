@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from graphs import ROOT, run_stages
 from ingesting import write_files
+from test_datasets import typed_graphbolt, typed_ogb
 
 from outcrop.pipeline import InputError, run
 from outcrop.pipeline.cli.commands import write_starter
@@ -216,7 +217,16 @@ def test_a_report_counts_by_type_and_keeps_names_as_text(tmp_path):
     write_report(Store(tmp_path / "test.store"), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "<td>user</td><td>12</td><td>1</td><td>3 (classes)</td>" in page and "<b>" not in page
-    assert "<td>rev_&lt;b&gt;rates</td><td>movie</td><td>user</td><td>30</td>" in page
+    assert "<td>rev_&lt;b&gt;rates</td><td>movie</td><td>user</td><td>24</td>" in page
+
+
+@pytest.mark.parametrize("files", [typed_ogb(), typed_graphbolt()], ids=["ogb", "graphbolt"])
+def test_typed_data_sets(tmp_path, files):
+    write_files(tmp_path, {name.removeprefix("dataset/"): content for name, content in files.items()})
+    stages, text = written(tmp_path, {})
+    print(text)
+    assert (stages["model"]["target"], stages["model"]["model"]["embedding"]) == ("paper", 64)
+    assert stages["graph"] == {"use": "ingest", "dataset": ".", "undirected": True}
 
 
 def test_ratings_alone_are_two_kinds_of_node(tmp_path):

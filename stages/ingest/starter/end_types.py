@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from outcrop.stages.ingest.edges.column_names import is_key, name_two_kinds, names_a_node
+from outcrop.stages.ingest.edges.column_names import KINDS, is_key, name_two_kinds, names_a_node
 from outcrop.stages.ingest.starter.id_tables import IdTable
 from outcrop.stages.ingest.starter.samples import NEARLY_ALL, Sample, id_texts
 from outcrop.stages.ingest.starter.type_names import (
@@ -62,9 +62,12 @@ class EndTypes:
         return found if same or noun in self._nouns or is_key(column) or self.by_noun(noun.rpartition("_")[2]) else None
 
     def in_file_name(self, path: Path) -> list[str]:
-        """Return the types in a name such as `author_writes_paper.csv`."""
-        nouns = "|".join(map(re.escape, sorted(self._nouns, key=len, reverse=True))) or "(?!)"
-        return [self._nouns[noun] for noun in re.findall(f"(?<![^_])(?:{nouns})(?![^_])", file_noun(path))]
+        """Return the types in a name such as `author_writes_paper.csv`. Beside one with a table, a usual noun counts."""
+        usual = (noun for kind in KINDS if kind.isdisjoint(self._nouns) for noun in kind)
+        nouns = "|".join(map(re.escape, sorted([*self._nouns, *usual], key=len, reverse=True)))
+        found = re.findall(f"(?<![^_])(?:{nouns})(?![^_])", file_noun(path))
+        listed = [self._nouns[noun] for noun in found if noun in self._nouns]
+        return [self._nouns.get(noun, noun) for noun in found] if len(listed) == 1 else listed
 
     def holding(self, sample: Sample, column: int) -> End:
         """Find the tables that have a column's values. Of a long table only the first ids are known."""

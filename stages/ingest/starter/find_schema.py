@@ -22,7 +22,15 @@ from outcrop.stages.ingest.starter.file_roles import is_readable, named_as_edges
 from outcrop.stages.ingest.starter.id_tables import OUTPUT_NAMES, IdTable
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.ingest.starter.schema import Link, Schema
-from outcrop.stages.ingest.starter.type_names import are_alike, as_key, column_noun, file_noun, file_words, id_space, singular
+from outcrop.stages.ingest.starter.type_names import (
+    are_alike,
+    as_key,
+    column_noun,
+    file_noun,
+    file_words,
+    id_space,
+    singular,
+)
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.readers import open_table, reader_of
 
@@ -176,7 +184,8 @@ class _Finder:
         if any(len(end.types) != 1 for end in ends) or ends[0].types == ends[1].types:
             return False
         names, listed = [sample.table.names[at] for at in pair], [end.types[0] in self.types.tables for end in ends]
-        if all(listed) or all(map(id_space, names)):
+        by_file = len(self.types.in_file_name(path)) == 2 and not any(map(column_noun, names))
+        if all(listed) or all(map(id_space, names)) or by_file:
             return True
         other, said = listed.index(False), name_two_kinds(*names)
         is_node = is_key(names[other]) or are_alike(column_noun(names[other]), "user") or named_as_edges(path)
