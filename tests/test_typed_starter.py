@@ -223,8 +223,7 @@ def test_a_report_counts_by_type_and_keeps_names_as_text(tmp_path):
 @pytest.mark.parametrize("files", [typed_ogb(), typed_graphbolt()], ids=["ogb", "graphbolt"])
 def test_typed_data_sets(tmp_path, files):
     write_files(tmp_path, {name.removeprefix("dataset/"): content for name, content in files.items()})
-    stages, text = written(tmp_path, {})
-    print(text)
+    stages, _ = written(tmp_path, {})
     assert (stages["model"]["target"], stages["model"]["model"]["embedding"]) == ("paper", 64)
     assert stages["graph"] == {"use": "ingest", "dataset": ".", "undirected": True}
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import NodeContents
 from outcrop.stages.ingest.edges.column_names import find_type
-from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.stage_keys import NodeKeys
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitByTime
 from outcrop.stages.ingest.nodes.node_table import NodeTable, SetLabels, Split, TimeSplit

@@ -62,7 +62,7 @@ class EndTypes:
         return found if same or noun in self._nouns or is_key(column) or self.by_noun(noun.rpartition("_")[2]) else None
 
     def in_file_name(self, path: Path) -> list[str]:
-        """Return the types in a name such as `author_writes_paper.csv`. Beside one with a table, a usual noun counts."""
+        """Return the types in a name such as `author_writes_paper.csv`. One of two may lack a table."""
         usual = (noun for kind in KINDS if kind.isdisjoint(self._nouns) for noun in kind)
         nouns = "|".join(map(re.escape, sorted([*self._nouns, *usual], key=len, reverse=True)))
         found = re.findall(f"(?<![^_])(?:{nouns})(?![^_])", file_noun(path))
