@@ -22,6 +22,7 @@ USUAL = {
 FURTHER = {
     "sparse": "sparse_features.py DATA",
     "accuracy": "accuracy.py DATA",
+    "typed": "typed.py --data DATA",
     "ingest": "ingesting.py",
     "tables": "tables.py",
     "regather": "traffic.py",

@@ -111,3 +111,8 @@ def sheets_of(graph: GraphFacts) -> Sheets:
 
 def edge_sets(graph: GraphFacts) -> Sequence[EdgeSet]:
     return sheets_of(graph).sets
+
+
+def goes_both_ways(graph: GraphFacts) -> bool:
+    """Tell whether each edge's reverse is an edge too, of whatever type."""
+    return all(link.reverse >= 0 for link in graph.links)

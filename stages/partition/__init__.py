@@ -10,6 +10,7 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Count, Estimate, Facts, Resources, Seed
 from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Section, Table
 from outcrop.stages.base.graph_stage import GraphStage, task_buffers
+from outcrop.stages.graph.edge_sets import goes_both_ways
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.partition.limits import Limits
 
@@ -33,7 +34,7 @@ class Partition(GraphStage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         parts, threads = self.part_count(graph.nodes), resources.thread_count()
-        entries = graph.edges if graph.symmetric else 2 * graph.edges
+        entries = graph.edges if goes_both_ways(graph) else 2 * graph.edges
         limits = Limits(graph.nodes, entries, parts)
         sure = Limits(0, 0, parts) if graph.guessed else limits
         streaming = task_buffers(buffers, threads, limits.fixed_bytes // threads, 144 * graph.edges)

@@ -15,6 +15,7 @@ from outcrop.pipeline.stage import Context, Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency, longest_row
+from outcrop.stages.graph.edge_sets import goes_both_ways
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.permutation import ascending, inverse
@@ -43,7 +44,7 @@ def partition(stage: Partition, context: Context) -> Outcome:
 
 def _build(edges: Adjacency, graph: GraphFacts, parts: int, seed: int, context: Context) -> Facts:
     tasks, folder = context.tasks, context.tasks.scratch
-    finest = _finest(tasks, edges, graph.symmetric)
+    finest = _finest(tasks, edges, goes_both_ways(graph))
     limits = Limits(edges.nodes, finest.graph.edges, parts)
     levels, maps = coarsen(tasks, finest, limits, stream(seed, 0))
 

@@ -21,6 +21,8 @@ from outcrop.stages.runtime.program.features import FeatureSource
 
 Outputs = Mapping[str, Step]
 
+GATHER_COST, STORE_COST = 6, 40  # of one value, in the multiplications of a dense product that take as long
+
 
 def substituted(outputs: Outputs, change: Callable[[Step, Step], Step]) -> dict[str, Step]:
     """Rebuild the steps from the inputs on. `change` is given each as it was, and with its new inputs."""
@@ -135,19 +137,30 @@ class _Rewriter:
                 Separate(((edges.number, product.matrices[0]),)),
             )
             return Relational((source,), product.width, matrices, spread.norm, layer=spread.layer, edges=pool)
-        if self._spreads_first(source, product.width):
+        if self._spreads_first(source, product.width, edges):
             return replace(product, inputs=(replace(spread, inputs=(source,), width=source.width),))
         return replace(spread, inputs=(replace(product, inputs=(source,)),), width=product.width)
 
-    def _spreads_first(self, source: Step, width: int) -> bool:
+    def _spreads_first(self, source: Step, width: int, edges: EdgeSet) -> bool:
         """Between equal widths it does, since ReLU and dropout make the source sparse."""
         before = steps_of([source])
         if self._repeated and not self._features.by_column and not any(each.varies for each in before):
             # Far wider features cost more to aggregate and store once than their narrow products do every epoch.
             return source.width <= 2 * width or any(each.reach for each in before)
+        if edges.source != edges.target:
+            return self._is_quicker_first(source, width, edges)
         while isinstance(origin := source, Spread) and self._features.compact:
             source = origin.inputs[0]
         return source.width <= width and not (self._features.compact and is_features(source))
+
+    def _is_quicker_first(self, source: Step, width: int, edges: EdgeSet) -> bool:
+        """Between two node types, it also matters which of them has fewer rows to multiply and to store."""
+        graph = self._features.graph
+        far, own = (graph.types[end].nodes for end in (edges.source, edges.target))
+        if source.domain != edges.source:  # the aggregation is transposed
+            far, own = own, far
+        summed, products = GATHER_COST * graph.links[edges.number].edges + STORE_COST * own, source.width * width
+        return summed * source.width + own * products <= (summed + STORE_COST * far) * width + far * products
 
 
 def rewritten(outputs: Outputs, features: FeatureSource, repeated: bool) -> Outputs:
