@@ -114,6 +114,26 @@ def test_stages_allocate_no_more_than_they_count(tmp_path, traced, source):
         assert traced[name] <= report["peak_buffer_bytes"] + NOT_GRAPH_DATA, name
 
 
+def test_a_typed_ingest_allocates_no_more_than_it_counts(tmp_path, traced):
+    def stages(count):
+        rng = np.random.default_rng(0)
+        for name, ids in (("few", rng.integers(9, size=(2, 3))), ("many", rng.integers(count, size=(2, 8 * count)))):
+            np.save(tmp_path / f"{name}.npy", 7 * ids)
+        np.save(tmp_path / "x.npy", np.ones((3, 2)))
+        between = {"src_type": "a", "dst_type": "b", "undirected": True}
+        links = {
+            "few": between | {"edges": "few.npy", "edge_features": "x.npy"},
+            "many": between | {"edges": "many.npy"},
+        }
+        keys = {"use": "ingest", "node_types": {"a": {}, "b": {}}}
+        return {"mixed": keys | {"edge_types": links}, "plain": keys | {"edge_types": {"many": links["many"]}}}
+
+    run_stages(tmp_path, stages(9))  # so that lazy imports are behind us
+    least = least_named(tmp_path, large := stages(40_000), {"buffers": "64KiB"})
+    for name, report in run_stages(tmp_path, large, {"buffers": least}).items():
+        assert traced[name] <= report["peak_buffer_bytes"] + NOT_GRAPH_DATA, name
+
+
 @pytest.mark.parametrize("name", ["pubmed", "amazon-computers"])
 def test_the_larger_public_graphs_train_in_4_mib_and_spill(tmp_path, name):
     stages = whole_pipeline(public_graph(name, True).ingest, {"name": "gcn", "layers": 3, "hidden": 128}, epochs=1)

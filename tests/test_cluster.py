@@ -12,7 +12,7 @@ import distributed
 import pytest
 from graphs import awkward_graph, preprocessing, run_stages
 from ingesting import ingest
-from warehouse import joined_tables
+from warehouse import joined_tables, typed_tables
 
 from outcrop.pipeline import InputError
 from outcrop.pipeline.base.progress import Progress
@@ -83,6 +83,7 @@ def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch,
     stages["near"] = {"use": "sample", "input": "tiles", "algorithm": "neighbor", "fanout": [3, 2]}
     stages["trees"] = {"use": "bfs", "input": "tiles", "roots": 5}
     stages["joined"] = joined_tables(tmp_path, 300)
+    stages["typed"] = typed_tables(tmp_path, 300)
     stages["few"] = {"use": "partition", "input": "drawn"}
     stages["tiled"] = {"use": "bcsr", "input": "few"}
     stages["cube"] = {"use": "multiply", "factors": ["tiled"] * 3, "normalize": "gcn"}

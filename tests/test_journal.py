@@ -13,7 +13,7 @@ import pytest
 import scipy.sparse as sp
 from graphs import awkward_graph, preprocessing, run_stages, write_recipe
 from typer.testing import CliRunner
-from warehouse import joined_tables
+from warehouse import joined_tables, typed_tables
 
 from outcrop.pipeline import InputError
 from outcrop.pipeline.cli.commands import app
@@ -74,15 +74,15 @@ def stop_after(finished, stopping, folder, stages, resources=RESOURCES):
     stopping["left"] = -1
 
 
-@pytest.mark.parametrize("source", ["ingest", "compress", "tables"])
+@pytest.mark.parametrize("source", ["ingest", "compress", "tables", "types"])
 def test_a_run_that_is_stopped_at_every_task_repeats_none(tmp_path, stages, stopping, capsys, source):
     if source == "compress":
         stages = {
             "graph": {"use": "generate", "nodes": 1500, "edges": 9000},
             "small": {"use": "compress", "input": "graph", "merge": 0.4, "ratio": 7},
         }
-    if source == "tables":
-        stages = {"graph": joined_tables(tmp_path, 300)}
+    if source in ("tables", "types"):
+        stages = {"graph": (joined_tables if source == "tables" else typed_tables)(tmp_path, 300)}
     expected = contents(run_stages(tmp_path, stages, RESOURCES, "whole.store"))
     total = stopping["recorded"].total()
     stopping["recorded"].clear()

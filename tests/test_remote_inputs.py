@@ -287,6 +287,18 @@ def test_a_file_system_without_versions_never_gives_a_stale_result(tmp_path):
     assert statuses == ["ran", "reused", "ran"] and contents(report) == on_disk(tmp_path, MORE_EDGES)
 
 
+def test_the_files_of_types_may_be_remote(tmp_path):
+    def typed(edges, nodes):
+        links = {"to": {"src_type": "a", "dst_type": "b", "edges": edges}}
+        return ingest(tmp_path, node_types={"a": {}, "b": {"nodes": [nodes]}}, edge_types=links)
+
+    for name, content in (("edges.csv", EDGES), ("nodes.csv", b"id\n3\n2\n1\n")):
+        (tmp_path / name).write_bytes(content)
+        fsspec.filesystem("memory").pipe(f"{tmp_path.name}/{name}", content)
+    remote = typed(f"memory://{tmp_path.name}/edges.csv", f"memory://{tmp_path.name}/nodes.csv")
+    assert contents(remote) == contents(typed("edges.csv", "nodes.csv"))
+
+
 def test_chained_and_file_urls(tmp_path, s3):
     for edges in (EDGES, MORE_EDGES):
         with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:

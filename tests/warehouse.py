@@ -56,6 +56,32 @@ def joined_tables(folder, count):
     }
 
 
+def typed_tables(folder, count):
+    """Return the keys of `ingest` for two node types, whose edge types have features, weights or neither."""
+    rng = np.random.default_rng(1)
+    pd.DataFrame({"id": rng.permutation(count), "label": np.arange(count) % 2}).to_parquet(folder / "users.parquet")
+    friends = {name: rng.integers(count, size=count) for name in ("src", "dst", "since")}
+    pd.DataFrame(friends).to_parquet(folder / "friends.parquet")
+    np.save(folder / "visits.npy", rng.integers(count, size=(2, 4 * count)) * [[1], [3]])
+    ends = {"shop": 3 * rng.integers(count, size=count), "user": rng.integers(count, size=count)}
+    pd.DataFrame(ends | {"stars": rng.random(count)}).to_parquet(folder / "ratings.parquet")
+    between = {"src_type": "user", "dst_type": "shop"}
+    return {
+        "use": "ingest",
+        "node_types": {"user": {"nodes": "users.parquet"}, "shop": {}},
+        "edge_types": {
+            "visits": between | {"edges": "visits.npy"},
+            "knows": {
+                "src_type": "user",
+                "dst_type": "user",
+                "edges": {"path": "friends.parquet", "features": "since"},
+            },
+            "rates": between | {"edges": {"path": "ratings.parquet", "weight": "stars"}},
+        },
+        "undirected": True,
+    }
+
+
 def prepared(frame, fitted):
     """Return by name the features of `frame` that scikit-learn has a transform for, fitted on the rows of `fitted`."""
 
