@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from graphs import flat, pyg_logits
 from matching import is_statistic
+from torch.utils._pytree import tree_leaves
 from torch_geometric.data import Data
 
 import outcrop
@@ -35,23 +36,24 @@ def hub_graph(nodes=NODES, edges=400, seed=0):
 
 
 def first(result):
-    return result[0] if isinstance(result, tuple) else result
+    return next(each for each in tree_leaves(result) if each is not None)
 
 
 def in_float64(model, data):
     return copy.deepcopy(model).double(), data.clone().apply(lambda x: x.double() if x.is_floating_point() else x)
 
 
-def check_loop(model, graph, data, epochs=3, lr=0.05, **resources):
+def check_loop(model, graph, data, epochs=3, lr=0.05, forward=pyg_logits, **resources):
     """From the same weights, the loop gives PyG's losses, change in the weights and outputs. Return how it ran."""
     with outcrop.Session(graph, **{"device": "cpu", **resources}) as session:
         net = session.bind(model)
         twin, data = in_float64(model, data)
+        nodes = next(each for each in data.node_stores if "y" in each)
         start = flat(twin.state_dict(), lambda name: not is_statistic(name))
         optimizers = [torch.optim.SGD(each.parameters(), lr, weight_decay=0.01) for each in (model, twin)]
         for epoch in range(epochs):
             ours = F.cross_entropy(first(net("train")), session.labels("train"))
-            theirs = F.cross_entropy(pyg_logits(twin, data)[data.train_mask], data.y[data.train_mask])
+            theirs = F.cross_entropy(forward(twin, data)[nodes.train_mask], nodes.y[nodes.train_mask])
             assert abs(ours.item() - theirs.item()) < 1e-4, f"another loss in epoch {epoch}: {ours} {theirs}"
             for loss, optimizer in zip((ours, theirs), optimizers, strict=True):
                 optimizer.zero_grad()
@@ -68,5 +70,5 @@ def check_loop(model, graph, data, epochs=3, lr=0.05, **resources):
             model.state_dict()[name], twin.state_dict()[name], rtol=1e-3, atol=1e-4, check_dtype=False
         )
     twin.eval().load_state_dict(model.state_dict())
-    np.testing.assert_allclose(found, pyg_logits(twin, data).detach(), rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(found, forward(twin, data).detach(), rtol=1e-4, atol=1e-4)
     return plan

@@ -98,10 +98,10 @@ def test_a_final_sigmoid_gives_the_loss_and_score_of_probabilities_and_the_head_
 def test_what_the_loss_is_taken_of(task, step, taken):
     classes, probe = 1 if task == "binary" else 3, Probe(GraphFacts(1, 1, features=12))
     expected = twin(keys_of("Headed", classes, step=taken))
-    expected = expected(probe.arrays["x"], probe.arrays["edge_index"]).detach()
+    expected = expected(probe.arrays["x", 0], probe.arrays["edge_index", 0]).detach()
     for training in (False, True):
         model = twin(keys_of("Headed", classes, step=step)).train(training)
-        found = trace(model, probe.graph, lambda shapes: [0], training)
+        found = trace(model, probe.graph, lambda *_: [0], training)
         (logits,) = Whole(probe, model.state_dict()).of(find_logits(found, found.outputs[0], task))
         torch.testing.assert_close(logits.view(expected.shape), expected)
 

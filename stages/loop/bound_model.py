@@ -21,9 +21,9 @@ class BoundModel:
     """It uses the model's own parameters and buffers, as they are at each call, and follows its modes."""
 
     def __init__(
-        self, model: nn.Module, graph: GraphFacts, sets: NodeSets, labels: Labels, on_thread: OnThread
+        self, model: nn.Module, graph: GraphFacts, target: int, sets: NodeSets, labels: Labels, on_thread: OnThread
     ) -> None:
-        self.model, self._variants = model, Variants(model, graph)
+        self.model, self._variants = model, Variants(model, graph, target)
         self._sets, self._labels, self._on_thread = sets, labels, on_thread
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor
 from outcrop.stages.loop.node_sets import NodeSet
 from outcrop.stages.loop.variants import Variant
 from outcrop.stages.nn.core.model import add_forward
-from outcrop.stages.nn.lowering.flow import Flow
+from outcrop.stages.nn.lowering.flow import LOGITS, Flow
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.user_loss import UserLoss
@@ -59,11 +59,11 @@ class Job:
         return self.nodes.count * (results + INDEX_BYTES)
 
     def program(self, name: str, flow: Flow, exchange: Exchange, recompute: bool) -> Program:
-        program = Program(name, self.target, RUNS[self.differentiated], self.differentiated, self.nodes.count)
-        width = self.variant.width
+        width, domain = self.variant.width, flow.outputs[LOGITS].domain
+        program = Program(name, self.target, RUNS[self.differentiated], self.differentiated, self.nodes.count, domain)
         forward, gradient = add_forward(flow, program, set(self.variant.trained), recompute), "gradient"
         if self.objective:
-            inputs = forward.logits, program.constant(TARGETS, self.objective.target_width)
+            inputs = forward.logits, program.constant(TARGETS, self.objective.target_width, domain)
             loss = UserLoss(exchange.take_loss, "given to `mean_loss`", self.temporaries or 0)
             program.add(Loss(inputs, gradient if self.differentiated else None, self.objective, loss), 0, width)
         else:
@@ -71,7 +71,7 @@ class Job:
         if self.differentiated and not self.objective:
             program.barrier()
             program.pause = len(program.ops)
-            program.add(Apply((), gradient, partial(Exchange.give_gradient, exchange), width), 0, width)
+            program.add(Apply((), gradient, partial(Exchange.give_gradient, exchange), width), 0, width, domain=domain)
         if self.differentiated:
             forward.backward(gradient)
         return program

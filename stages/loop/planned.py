@@ -15,6 +15,7 @@ from outcrop.pipeline.tasks.journal import Journal
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.loop.jobs import Exchange, Job
 from outcrop.stages.loop.node_sets import MOST_SETS
 from outcrop.stages.nn.core.model import lower, may_recompute, setup_programs, workload_of
@@ -31,10 +32,12 @@ BYTES_PER_NODE = 8  # to read the labels and the split
 class Planned(ExitStack):
     """All of its methods are called on one thread."""
 
-    def __init__(self, graph: Result, resources: Resources, scratch: Path, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, graph: Result, target: int, resources: Resources, scratch: Path, say: Callable[[str], None]
+    ) -> None:
         super().__init__()
         self._graph, self._facts, self._resources = graph, GraphFacts(**graph.facts), resources
-        self._scratch, self._say = scratch, say
+        self._nodes, self._scratch, self._say = node_types(graph)[target], scratch, say
         self._recent: list[Job] = []
         self._targets: DiskArray | None = None
         self.names: dict[Job, str] = {}  # of the programs that are planned
@@ -77,11 +80,11 @@ class Planned(ExitStack):
             tasks = Tasks(
                 workers, self._scratch, Progress("session", bars=False), Journal(self._scratch, self._scratch)
             )
-            return spill_targets(tasks, self._graph, objective)
+            return spill_targets(tasks, self._nodes, objective)
 
     def _inputs(self, jobs: list[Job]) -> NodeInputs:
         sets = {job.target: job.nodes.rows for job in jobs if job.target}
-        bits, marks = {name: 1 << at for at, name in enumerate(sets)}, np.zeros(self._facts.nodes, np.uint8)
+        bits, marks = {name: 1 << at for at, name in enumerate(sets)}, np.zeros(self._nodes.facts["nodes"], np.uint8)
         for name, rows in sets.items():
             marks[rows] |= bits[name]
         self.callback((spilled := spill(self._scratch, marks, LEAST_ROOM)).delete)
@@ -116,7 +119,7 @@ class Planned(ExitStack):
         self.callback(self._forget)
         results = sum(job.host_bytes for job in jobs)
         budget.require(results, " Results take that, with their gradients. Ask for fewer nodes, or use `mean_loss`.")
-        session.reserve(results + self._facts.nodes * BYTES_PER_NODE)
+        session.reserve(results + self._nodes.facts["nodes"] * BYTES_PER_NODE)
         session.prepare(workload_of(flows, choices, shapes, constants), inputs)
         for program in setup:
             session.run(program.name, Run({}))

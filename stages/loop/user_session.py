@@ -18,6 +18,7 @@ from outcrop.pipeline.store.locks import claimed
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.base.stored_graph import Graph
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.loop.bound_model import BoundModel
 from outcrop.stages.loop.labels import Labels
 from outcrop.stages.loop.node_sets import NodeSets
@@ -43,17 +44,23 @@ def _wait_for_gpu() -> None:
 class Session:
     """The keywords are keys of a recipe's `resources`. Use it in a `with` block, or call `close`.
 
+    On a graph with node types, nodes and labels are those of the `target` type: by default, the only one with labels.
     Its work runs on a thread of its own, so that the caller's streams, modes and number of threads stay as they are.
     """
 
-    def __init__(self, graph: Graph, **resources: Any) -> None:
+    def __init__(self, graph: Graph, *, target: str | None = None, **resources: Any) -> None:
         if not isinstance(graph, Graph) or "tiles" not in graph.result.kinds:
             found = f"the result of {graph.result.use}" if isinstance(graph, Graph) else f"a {type(graph).__name__}"
             raise InputError(
                 f"Session takes a tiled graph, and got {found}. Give it that of `from_pyg`, or of a `bcsr` stage."
             )
         result, limits = graph.result, _resources(resources)
-        self._facts, self._sets, self._labels = GraphFacts(**result.facts), NodeSets(result), Labels(result)
+        self._facts = GraphFacts(**result.facts)
+        self._target = target_type(self._facts, target)
+        nodes = node_types(result)[self._target]
+        self._sets, self._labels = NodeSets(nodes), Labels(nodes)
+        if target is None and self._facts.node_types[1:] and self._facts.types[self._target].labels == "none":
+            raise InputError('no node type has labels. Name the one whose rows the loop wants, as in `target="user"`.')
         if self._facts.span:
             raise InputError("a model of your own cannot run on a compressed graph. Give the graph before `compress`.")
         self._bound: BoundModel | None = None
@@ -62,7 +69,7 @@ class Session:
         folder = Store(result.store).scratch_for(secrets.token_hex(), limits.scratch)
         scratch = self._stack.enter_context(claimed(folder))
         self._thread = self._stack.enter_context(Threads(1, "stage"))
-        self._planned = Planned(result, limits, scratch, cache(Progress("session").say))
+        self._planned = Planned(result, self._target, limits, scratch, cache(Progress("session").say))
 
     def _on_thread(self, work: Callable[[Planned], Any]) -> Any:
         def run() -> Any:
@@ -81,7 +88,7 @@ class Session:
             raise InputError(
                 f"`bind` takes a torch.nn.Module, and got a {type(model).__name__}. Build the model first."
             )
-        self._bound = BoundModel(model, self._facts, self._sets, self._labels, self._on_thread)
+        self._bound = BoundModel(model, self._facts, self._target, self._sets, self._labels, self._on_thread)
         if has_lazy_tensors(model):
             self._bound.variant()
         return self._bound

@@ -5,9 +5,10 @@ is traced again if it calls other operations than it did.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,15 +20,15 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import refusal
 from outcrop.stages.nn.lowering.flow import LOGITS, Ways
 from outcrop.stages.nn.recording.calls import Recording, Use
-from outcrop.stages.nn.recording.probe import FIRST, SECOND
 from outcrop.stages.nn.recording.stand_ins import StandIns
 from outcrop.stages.nn.rules.shapes import cast
 from outcrop.stages.nn.traced.attempts import trace
 from outcrop.stages.nn.traced.trace import Shapes, Trace, first_recording
 from outcrop.stages.nn.tracing.applied import Template, reshaped
 from outcrop.stages.nn.tracing.locality import applied, call
+from outcrop.stages.nn.tracing.sizes import Pair
 from outcrop.stages.nn.tracing.sources import Constant, Filled
-from outcrop.stages.nn.tracing.value import NODES, Form, Value
+from outcrop.stages.nn.tracing.value import Form, Value, nodes_of
 
 MOST_SMALL = 256  # entries of a result that has no row for each node, since it comes back as columns of those that do
 MOST_VARIANTS = 16
@@ -41,7 +42,7 @@ class Variant:
     ways: Ways = field(compare=False)
     constants: Mapping[str, Tensor] = field(compare=False)
     shapes: Mapping[str, tuple[int, ...]] = field(compare=False)  # of the weights that need a gradient
-    trained: tuple[str, ...]  # those that the results depend on
+    trained: tuple[str, ...]  # those that get a gradient
     weights: tuple[str, ...]  # all of the model's tensors that it reads
     updated: tuple[str, ...]  # the buffers that a call changes
     draws: bool  # random numbers
@@ -53,7 +54,7 @@ class Variant:
         return self.ways[0][LOGITS].width
 
     def unpack(self, rows: Tensor) -> Any:
-        """Return what the model does, for these rows. A tensor on the edges is None."""
+        """Return what the model does, for these rows. A tensor on the edges, or on another type, is None."""
         leaves, structure = tree_flatten(self.result)
         leaves = [None if isinstance(each, Use) else each for each in leaves]
         parts = rows.split([form.width for form in self.forms.values()], 1) if len(self.forms) > 1 else [rows]
@@ -62,31 +63,32 @@ class Variant:
         return tree_unflatten(leaves, structure)
 
 
-def _choose(shapes: Shapes) -> list[int]:
+def _choose(target: int, shapes: Shapes, counts: Sequence[Pair]) -> list[int]:
     def is_wanted(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
         differing = [pair for pair in zip(first, second, strict=False) if pair[0] != pair[1]]
-        return differing == [(FIRST[0], SECOND[0])] or (first == second and 0 < math.prod(first) <= MOST_SMALL)
+        return differing == [counts[target]] or (first == second and 0 < math.prod(first) <= MOST_SMALL)
 
     if not (wanted := [at for at, pair in enumerate(shapes) if pair and is_wanted(*pair)]):
         raise refusal("returns no tensor with a row for each node", "Return one, alone or in a tuple, list or dict.")
     return wanted
 
 
-def _as_columns(value: Value) -> Value:
-    value, matrix = cast(value, torch.float32), Form(NODES, (1, value.form.width))
+def _as_columns(value: Value, target: int) -> Value:
+    value, matrix = cast(value, torch.float32), Form(nodes_of(target), (1, value.form.width))
     if not value.form.domain:
         return call("add", Filled((), matrix, 0.0), reshaped(value, matrix.shape))
     plain = value.form.is_plain
     return reshaped(value, matrix.shape) if plain else applied(Template("rows", value.form.as_rows, (value,), {}))
 
 
-def _variant(found: Trace) -> Variant:
-    first, *others = columns = [_as_columns(value) for value in found.outputs.values()]
+def _variant(found: Trace, target: int) -> Variant:
+    first, *others = columns = [_as_columns(value, target) for value in found.outputs.values()]
     ways, constants = found.steps({LOGITS: call("cat", columns, 1) if others else first})
     tensors = found.stand_ins.tensors
-    shapes = {name: tuple(tensors[name].shape) for name in sorted(found.weights) if tensors[name].requires_grad}
+    weights = sorted(found.weights | found.idle)
+    shapes = {name: tuple(tensors[name].shape) for name in weights if tensors[name].requires_grad}
     forms = {at: value.form for at, value in found.outputs.items()}
-    names = tuple(found.trained), tuple(sorted(found.weights)), tuple(found.updates), bool(found.findings.draws)
+    names = (*found.trained, *sorted(found.idle)), tuple(weights), tuple(found.updates), bool(found.findings.draws)
     return Variant(
         tuple(each.key for each in ways[0].values()), ways, constants, shapes, *names, found.recording.output, forms
     )
@@ -95,12 +97,12 @@ def _variant(found: Trace) -> Variant:
 def _signature(recording: Recording, stand_ins: StandIns, differentiated: bool) -> str:
     constants = [Constant.of(each.arguments[0]) for each in recording.calls if each.name == "constant"]
     calls = [replace(each, arguments=()) if each.name == "constant" else each for each in recording.calls]
-    return repr((calls, constants, recording.output, recording.written, sorted(stand_ins.tables), differentiated))
+    return repr((calls, constants, recording.output, recording.written, stand_ins.tables, differentiated))
 
 
 class Variants:
-    def __init__(self, model: nn.Module, graph: GraphFacts) -> None:
-        self._model, self._graph = model, graph
+    def __init__(self, model: nn.Module, graph: GraphFacts, target: int) -> None:
+        self._model, self._graph, self._target = model, graph, target
         self._known: dict[str, Variant] = {}
         self._last: Trace | None = None
 
@@ -110,12 +112,14 @@ class Variants:
                 recording = first_recording(stand_ins := replace(last.stand_ins), last.probe, last.opaque)
                 if known := self._known.get(_signature(recording, stand_ins, differentiated)):
                     return known
-        self._last = found = trace(self._model, self._graph, _choose, differentiated)
+        self._last = found = trace(self._model, self._graph, partial(_choose, self._target), differentiated)
         for name in found.stashed if differentiated else ():
             advice = "Return it too, as in `return out, penalty`; or if it needs no gradient, `detach()` it."
             raise refusal(f"leaves a number in `{name}`, where the loop would not find it", advice)
         with torch.inference_mode(False):
-            self._known[_signature(found.recording, found.stand_ins, differentiated)] = variant = _variant(found)
+            self._known[_signature(found.recording, found.stand_ins, differentiated)] = variant = _variant(
+                found, self._target
+            )
         if len(self._known) > MOST_VARIANTS:
             del self._known[next(iter(self._known))]
         return variant

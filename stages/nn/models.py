@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from outcrop.pipeline.stage import Estimate, Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
@@ -48,23 +47,25 @@ def make_model(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.nn.traced.traced_model import TracedModel
 
-        typed: Any = {"target": target} if graph.node_types else {}
-        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss, **typed)
+        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss, target)
     return NamedModel(keys, source, classes, seed, training, embeddings, target)
 
 
 def estimate_if_it_fits(estimate: Callable[[], Estimate], keys: ModelKeys | None, graph: GraphFacts) -> Estimate:
     """A user's model may state the width of its features, which a plan only guesses until they are encoded.
 
+    The same goes for the sizes of its tables, if the nodes of several types are yet to be counted.
     Such a model is then checked and planned when its stage runs. `keys` is None for one that was put off so.
     """
+    unencoded = any(each.guessed_width for each in (graph, *graph.types))
     try:
         if keys:
             return estimate()
     except InputError:
-        if not (keys and keys.path and any(each.guessed_width for each in (graph, *graph.types))):
+        if not (keys and keys.path and (unencoded or any(each.guessed for each in graph.node_types))):
             raise
-    return Estimate({}, "the model is planned once the width of the encoded features is known", 0, 0, 0, rough=True)
+    awaited = "the width of the encoded features" if unencoded else "the number of nodes of each type"
+    return Estimate({}, f"the model is planned once {awaited} is known", 0, 0, 0, rough=True)
 
 
 def trained_keys(facts: Facts, folder: Path) -> ModelKeys:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import Origin
 
 # The operations that draw random numbers by themselves.
@@ -13,6 +14,17 @@ DRAWING = {
     *("bernoulli", "dropout", "exponential", "multinomial", "normal", "poisson", "rand", "rand_like"),
     *("randint", "randint_like", "randn", "randn_like", "random", "randperm", "uniform"),
 }
+
+
+class Counts(NamedTuple):
+    """How many nodes each node type has, and how many edges each edge type."""
+
+    nodes: tuple[int, ...]
+    edges: tuple[int, ...]
+
+    @classmethod
+    def of(cls, graph: GraphFacts) -> "Counts":
+        return cls(tuple(each.nodes for each in graph.types), tuple(each.edges for each in graph.links))
 
 
 @dataclass(frozen=True)
@@ -35,7 +47,7 @@ class Made(NamedTuple):
 class Call:
     """One of torch's operations, or a user's autograd function. These names stand for other events:
 
-    array, weight    a tensor that the model is given or has; its name is the argument
+    array, weight    a tensor that the model is given or has; the arguments name it
     constant         any other tensor, which is the argument
     escape           Python reads the values of the arguments
     layer            a message-passing layer or an aggregation has returned the first argument
@@ -66,7 +78,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Recording:
-    size: tuple[int, int]  # of the probe
+    counts: Counts  # of the probe
     calls: list[Call]
     output: Any  # as the model returned it, with a `Use` for each tensor
     written: dict[str, Use]  # the model's own tensors that it changed

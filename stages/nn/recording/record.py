@@ -20,6 +20,7 @@ from torch_geometric.nn import Aggregation, MessagePassing
 
 from outcrop.stages.nn.core.refusal import Origin, refusal
 from outcrop.stages.nn.recording.calls import Layer, Recording
+from outcrop.stages.nn.recording.equivalents import RELATIONAL
 from outcrop.stages.nn.recording.probe import Probe
 from outcrop.stages.nn.recording.recorder import Recorder
 from outcrop.stages.nn.recording.stand_ins import StandIns, tensors_of
@@ -87,12 +88,16 @@ def _run_layer(
         recorder.modules.pop()
 
 
+def layer_name(path: str, module: nn.Module) -> str:
+    return f"{path or 'model'} ({type(module).__name__})"
+
+
 def _watch_layers(recorder: Recorder, model: nn.Module, opaque: Set[str]) -> None:
     for path, module in model.named_modules():
         if isinstance(module, MessagePassing | Aggregation):
-            name = f"{path or 'model'} ({type(module).__name__})"
+            name = layer_name(path, module)
             layer = Layer(name, tuple(each.training for each in module.modules()), module)
-            watched = partial(_run_layer, recorder, layer, name in opaque, module.forward)
+            watched = partial(_run_layer, recorder, layer, name in opaque or type(module) in RELATIONAL, module.forward)
             vars(module)["forward"] = update_wrapper(watched, module.forward)
 
 
@@ -108,14 +113,15 @@ def _refuse_draws(before: object, origin: Origin) -> None:
 
 
 def _record(stand_ins: StandIns, probe: Probe, opaque: Set[str], recorder: Recorder) -> Recording:
-    own, model = stand_ins.copies(probe.nodes), stand_ins.model
-    with stand_ins.installed(own, probe.nodes), torch.random.fork_rng(devices=[]), _whole_functions(recorder):
+    nodes, model = probe.counts.nodes, stand_ins.model
+    own = stand_ins.copies(nodes)
+    with stand_ins.installed(own, nodes), torch.random.fork_rng(devices=[]), _whole_functions(recorder):
         torch.default_generator.manual_seed(probe.seed)
         _watch_layers(recorder, model, opaque)
         arrays, attributes = probe.copies(), tensors_of(model)
         with torch.inference_mode(), torch.enable_grad():
-            for name, tensor in arrays.items():
-                recorder.track(recorder.call("array", None, (name,), {}), [tensor])
+            for key, tensor in arrays.items():
+                recorder.track(recorder.call("array", None, key, {}), [tensor])
             for name in (name for name in own if name in stand_ins.registered or name in stand_ins.tables):
                 recorder.track(recorder.call("weight", None, (name, own[name].requires_grad), {}), [own[name]])
             before = {name: recorder.use(tensor).number for name, tensor in own.items()}
@@ -125,11 +131,11 @@ def _record(stand_ins: StandIns, probe: Probe, opaque: Set[str], recorder: Recor
             written = {name: use for name, each in own.items() if (use := recorder.use(each)).number != before[name]}
             new = {name: each for name, each in tensors_of(model).items() if each is not attributes.get(name)}
             assigned = {name: recorder.use(each) for name, each in new.items() if each.numel() == 1}
-    return Recording(probe.size, recorder.calls, output, written, assigned, recorder.kept, recorder.in_place)
+    return Recording(probe.counts, recorder.calls, output, written, assigned, recorder.kept, recorder.in_place)
 
 
 def record(stand_ins: StandIns, probe: Probe, opaque: Set[str], earlier: Sequence[int] = ()) -> Recording:
-    """The layers that `opaque` names are recorded as one call each."""
+    """The layers that `opaque` names are recorded as one call each, as are those that loop over relations."""
     draws = _python_draws()
     found = _record(stand_ins, probe, opaque, Recorder(earlier, lambda origin: None))
     if (now := _python_draws()) != draws:  # find where; another thread may have drawn instead

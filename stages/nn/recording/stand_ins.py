@@ -1,6 +1,6 @@
 """Run a model on a probe without changing it: other tensors stand in for its own, and its attributes are put back."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,11 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from outcrop.stages.nn.recording.equivalents import RELATIONAL, forwards
+
 COUNTER = "num_batches_tracked"  # of a batch norm
-TABLES = ("Embedding", "SparseLinear")
+TABLES = ("Embedding", "SparseLinear", "RGCNConv", "FastRGCNConv")  # the last two, if they are given no features
+LIBRARIES = ("torch.", "torch_geometric.")
 
 # What is taken to be of the graph's size, if it has as many rows as there are nodes or is that number.
-Reach = Literal["tables", "all", "nothing"]
+# With "own", that is also whatever the user's classes hold, as opposed to a library's layers.
+Reach = Literal["tables", "own", "all", "nothing"]
 
 
 def _holders(module: nn.Module) -> tuple[dict[str, Any], ...]:
@@ -75,8 +79,10 @@ def _preserved(model: nn.Module) -> Iterator[None]:
 @dataclass(frozen=True)
 class StandIns:
     model: nn.Module
-    nodes: int  # of the real graph
+    nodes: tuple[int, ...]  # of each type of the real graph
+    names: tuple[str, ...]  # of the types
     reach: Reach
+    picks: tuple[int, ...] = ()  # the type of each that is `unsure`
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -90,21 +96,73 @@ class StandIns:
         known = {id(tensor) for tensor in (*self.model.parameters(), *self.model.buffers())}
         return {name for name, tensor in self.tensors.items() if id(tensor) in known}
 
-    def _reaches(self, path: str) -> bool:
+    def _axis(self, path: str) -> int:
+        """With no features, a relational layer has a row for each node in each of its matrices."""
         owner, _, name = path.rpartition(".")
-        named = type(self.model.get_submodule(owner)).__name__ in TABLES or "node" in name
-        return self.reach == "all" or (self.reach == "tables" and named)
+        return int(name == "weight" and isinstance(self.model.get_submodule(owner), RELATIONAL))
+
+    def _reaches(self, path: str, is_matrix: bool) -> bool:
+        owner, _, name = path.rpartition(".")
+        kind = type(self.model.get_submodule(owner))
+        named = kind.__name__ in TABLES or "node" in name or (is_matrix and name in self.names)
+        own = issubclass(kind, nn.ParameterDict | nn.ParameterList) or not kind.__module__.startswith(LIBRARIES)
+        return {"all": True, "own": named or (own and len(self.nodes) > 1), "tables": named}.get(self.reach, False)
 
     @cached_property
-    def tables(self) -> set[str]:
-        sized = (name for name, each in self.tensors.items() if not is_lazy(each) and each.shape[:1] == (self.nodes,))
-        return set(filter(self._reaches, sized))
+    def _sized(self) -> dict[str, list[int]]:
+        """Map each tensor or number that may be of a type's size to those types. One that it names comes first."""
+        tensors = {name: each for name, each in self.tensors.items() if not is_lazy(each) and each.dim()}
+        sizes = {name: each.shape[self._axis(name)] for name, each in tensors.items()}
+        sizes |= {path: value for path, value in self._attributes() if type(value) is int}
+        return {
+            path: sorted(
+                (at for at, nodes in enumerate(self.nodes) if nodes == size),
+                key=lambda at: -len(self.names[at]) * (self.names[at].lower() in path.lower()),
+            )
+            for path, size in sizes.items()
+            if size in self.nodes and self._reaches(path, path in tensors and tensors[path].dim() > 1)
+        }
+
+    def _group(self, path: str) -> str:
+        """The weight and the size of one embedding are of one type."""
+        owner = path.rpartition(".")[0]
+        return owner if type(self.model.get_submodule(owner)).__name__ in TABLES else path
 
     @cached_property
-    def counts(self) -> set[str]:
-        """Name the attributes that hold the number of nodes."""
-        sized = (path for path, value in self._attributes() if type(value) is int and value == self.nodes)
-        return set(filter(self._reaches, sized))
+    def unsure(self) -> dict[str, list[int]]:
+        """Return the choices where several types have the same number of nodes."""
+        return {self._group(path): types for path, types in self._sized.items() if types[1:]}
+
+    @cached_property
+    def _types(self) -> dict[str, int]:
+        picked = dict(zip(self.unsure, self.picks, strict=False))
+        return {path: picked.get(self._group(path), types[0]) for path, types in self._sized.items()}
+
+    @cached_property
+    def tables(self) -> dict[str, int]:
+        """Return the node type of each tensor that has a row for each node."""
+        return {name: at for name, at in self._types.items() if name in self.tensors}
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Return that of each attribute that holds a number of nodes."""
+        return {name: at for name, at in self._types.items() if name not in self.tensors}
+
+    def _counts_by_type(self, nodes: Sequence[int]) -> dict[str, dict[str, int]]:
+        """Return the attributes that map types to their numbers of nodes, with these numbers."""
+        real, told = (dict(zip(self.names, each, strict=True)) for each in (self.nodes, nodes))
+        return {
+            path: {name: told[name] for name in value}
+            for path, value in (self._attributes() if self.reach != "nothing" else ())
+            if type(value) is dict
+            and value
+            and all(type(n) is int and real.get(name) == n for name, n in value.items())
+        }
+
+    @property
+    def found(self) -> tuple[dict[str, int], ...]:
+        """Return all that it takes to be of the graph's size."""
+        return self.tables, self.counts, dict.fromkeys(self._counts_by_type(self.nodes), 0)
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
         for path, module in self.model.named_modules():
@@ -113,10 +171,10 @@ class StandIns:
     def is_ids(self, name: str) -> bool:
         """Tell whether a table only numbers the nodes."""
         table = self.tensors[name]
-        return table.dtype == torch.int64 and torch.equal(table.cpu(), torch.arange(self.nodes))
+        return table.dtype == torch.int64 and torch.equal(table.cpu(), torch.arange(len(table)))
 
-    def copies(self, nodes: int, disturbed: torch.Generator | None = None) -> dict[str, Tensor]:
-        """Return stand-ins on the CPU, for a probe of so many nodes.
+    def copies(self, nodes: Sequence[int], disturbed: torch.Generator | None = None) -> dict[str, Tensor]:
+        """Return stand-ins on the CPU, for a probe of so many nodes of each type.
 
         Weights that start at zero would hide from a check whatever they multiply, so for one they are `disturbed`.
         """
@@ -126,7 +184,12 @@ class StandIns:
                 continue
             copy = tensor.detach()
             if name in self.tables:
-                copy = torch.arange(nodes) if self.is_ids(name) else copy[torch.arange(nodes) % self.nodes]
+                rows = torch.arange(nodes[self.tables[name]])
+                copy = (
+                    rows
+                    if self.is_ids(name)
+                    else copy.index_select(axis := self._axis(name), rows.to(copy.device) % copy.shape[axis])
+                )
             copy = copy.to("cpu", copy=True)
             if name.endswith(COUNTER):
                 copy.zero_()
@@ -137,11 +200,15 @@ class StandIns:
         return found
 
     @contextmanager
-    def installed(self, copies: Mapping[str, Tensor], nodes: int) -> Iterator[None]:
+    def installed(self, copies: Mapping[str, Tensor], nodes: Sequence[int], original: bool = False) -> Iterator[None]:
+        """Unless the model is to be the `original`, some layers run in a form that can be followed."""
         by_tensor = {id(self.tensors[name]): copy for name, copy in copies.items()}
         values: dict[str, Any] = {
             name: by_tensor[id(tensor)] for name, tensor in tensors_of(self.model).items() if id(tensor) in by_tensor
         }
         values |= {path: None for path, _ in self._attributes() if path.rpartition(".")[2].startswith("_cached")}
-        with _preserved(self.model), swapped(self.model, values | dict.fromkeys(self.counts, nodes)):
+        values |= {path: nodes[at] for path, at in self.counts.items()} | self._counts_by_type(nodes)
+        with _preserved(self.model), swapped(self.model, values):
+            for module, forward in forwards(self.model, original):
+                vars(module)["forward"] = forward
             yield

@@ -14,7 +14,7 @@ from outcrop.stages.nn.tracing.applied import reshaped
 from outcrop.stages.nn.tracing.edge_values import Placed, Reduced, Scattered, gathered, selected
 from outcrop.stages.nn.tracing.locality import call, each, rearranged
 from outcrop.stages.nn.tracing.sources import Ends, Filled, IsLoop, Positions, has_only_loops
-from outcrop.stages.nn.tracing.value import NODES, Domain, Form, Pieces, Side, Value
+from outcrop.stages.nn.tracing.value import Domain, Form, Pieces, Side, Value
 
 
 def sides_of(index: Any) -> list[Side]:
@@ -23,8 +23,17 @@ def sides_of(index: Any) -> list[Side]:
     return [each.sides[0] for each in index] if fitting and index.form.shape[index.form.axis] == 1 else []
 
 
+def sides_in(nodes: Pieces, index: Any) -> list[Side]:
+    """Return `sides_of` an index, which must name nodes of this tensor's type."""
+    sides = sides_of(index)
+    if sides and any(each.nodes(side) != nodes.form.domain for each, side in zip(index.domains, sides, strict=True)):
+        advice = "Give a layer between two types the pair `(x_src, x_dst)`, and `add_self_loops=False`."
+        raise refusal("indexes the nodes of one type by the ids of another", advice)
+    return sides
+
+
 def _on_nodes(tensor: Pieces, dim: int) -> bool:
-    return tensor.domains == (NODES,) and is_row_axis(tensor, dim) and tensor.form.shape[dim] == 1
+    return tensor.on_nodes and is_row_axis(tensor, dim) and tensor.form.shape[dim] == 1
 
 
 def _is_vector(tensor: Any) -> bool:
@@ -52,7 +61,7 @@ def _take(tensor: Pieces, dim: int, index: Any) -> Pieces | None:
     if _is_vector(index) and all(isinstance(each, Positions) for each in index):
         if tuple(each.parent for each in index.domains) == tensor.domains:
             return Pieces(map(selected, tensor, index.domains))
-    elif _on_nodes(tensor, dim) and _is_vector(index) and (sides := sides_of(index)):
+    elif _on_nodes(tensor, dim) and _is_vector(index) and (sides := sides_in(tensor, index)):
         return Pieces(map(partial(gathered, tensor[0]), index.domains, sides))
     elif _on_nodes(tensor, dim) and not dim and index.form.axis == 1 and index.form.shape == (2, 1):  # x[edge_index]
         ends = [_take(tensor, 0, each("select", index, 0, row).map(rearranged)) for row in range(2)]
@@ -67,8 +76,12 @@ def _only_index(op: Operation) -> tuple[int, Any]:
 
 
 def _gather(op: Operation) -> Pieces | None:
-    index, sides = op["index"], sides_of(op["index"])
-    if sides and _on_nodes(op.first, op["dim"]) and index.form.shape == op.first.form.shape:
+    index = op["index"]
+    if (
+        _on_nodes(op.first, op["dim"])
+        and index.form.shape == op.first.form.shape
+        and (sides := sides_in(op.first, index))
+    ):
         return Pieces(map(partial(gathered, op.first[0]), index.domains, sides))
     return None
 
@@ -99,23 +112,30 @@ def collect(
         (decided or ["target"])[0] if has_only_loops(each.domain) else side
         for side, each in zip(sides, messages, strict=True)
     ]
-    empty = isinstance(base, Filled) and not base.fill
+    if any(each.domain.nodes(side) != base.domain for side, each in zip(sides, messages, strict=True)):
+        raise refusal("reduces the rows of several node types together", "Reduce each type by itself.")
+    empty, links = isinstance(base, Filled) and not base.fill, [each.domain.link for each in messages]
+    usual = next((link for link in links if link is not None), None)
+    ways = [(usual if link is None else link, side) for link, side in zip(links, sides, strict=True)]
     if how == "sum" and (include_self or empty):
         sums: list[Value] = [
-            Scattered(tuple(each for each, at in zip(messages, sides, strict=True) if at == side), base.form, side)
-            for side in dict.fromkeys(sides)
+            Scattered(tuple(each for each, at in zip(messages, ways, strict=True) if at == way), base.form, way[1])
+            for way in dict.fromkeys(ways)
         ]
         return reduce(partial(call, "add"), sums + [base] * (not empty))
     if len(set(sides)) > 1:
         raise refusal(
             "takes more than a sum over edges that point both ways", "Ingest with `undirected: true` instead."
         )
+    if len(set(ways)) > 1:
+        advice = "Reduce each edge type by itself, and combine the results, as with `torch.maximum`."
+        raise refusal("takes more than a sum over the edges of several types at once", advice)
     return Reduced((base, *messages), base.form, sides[0], how, include_self)
 
 
 def _scatter_to(op: Operation, dim: int, index: Any, source: Any, how: str) -> Pieces | None:
     base = op.first
-    if not (_on_nodes(base, dim) and (sides := sides_of(index))):
+    if not (_on_nodes(base, dim) and (sides := sides_in(base, index))):
         return None
     if index.form.shape != (base.form.shape if op.name.startswith("scatter") else (1,)):
         return None
@@ -148,7 +168,7 @@ def _index_put(op: Operation) -> Pieces | None:
 
 
 def _bincount(op: Operation) -> Pieces | None:
-    if not (sides := sides_of(op.first)) or (form := op.forms()[0]).domain != NODES:
+    if not (sides := sides_of(op.first)) or not (form := op.forms()[0]).on_nodes:
         return None
     counted = replace(form, dtype=op["weights"].form.dtype if op["weights"] else form.dtype)
     messages = _spread_over(counted, op.first.domains, op["weights"] or 1)
@@ -157,7 +177,7 @@ def _bincount(op: Operation) -> Pieces | None:
 
 def _positions(domain: Domain, shape: tuple[int, ...]) -> Value:
     form = Form(domain, shape, torch.int64)
-    return Ends.of(form, "target") if domain.parent == NODES else Positions((), form)
+    return Ends.of(form, "target") if domain.parent and domain.parent.is_nodes else Positions((), form)
 
 
 def _nonzero(op: Operation) -> Pieces | None:
@@ -183,7 +203,7 @@ def _compare(op: Operation) -> Pieces | None:
         form, loops = replace(value.form, dtype=torch.bool), has_only_loops(value.domain) if differing else True
         return IsLoop((), form, op.name == "eq") if loops is None else filled(form, loops == (op.name == "eq"))
 
-    fitting = left.form.width == 1 and not op.template.writes
+    fitting = left.form.width == 1 and not op.template.writes and not any(each.is_bipartite for each in left.domains)
     return Pieces(map(compared, left, map(str.__ne__, sides_of(left), sides_of(right)))) if fitting else None
 
 

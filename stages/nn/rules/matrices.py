@@ -9,7 +9,7 @@ from outcrop.stages.nn.rules.shapes import filled
 from outcrop.stages.nn.tracing.applied import reshaped
 from outcrop.stages.nn.tracing.edge_values import gathered
 from outcrop.stages.nn.tracing.locality import call, each, rearranged
-from outcrop.stages.nn.tracing.value import NODES, Form, Pieces, Side, Value
+from outcrop.stages.nn.tracing.value import Pieces, Side, Value
 
 MAKERS = "sparse_coo_tensor", "_sparse_coo_tensor_unsafe"
 
@@ -33,12 +33,16 @@ def _matrix(op: Operation) -> Pieces:
 
 def _product(op: Operation) -> Pieces:
     matrix, x, *others = op.template.arguments
-    if others not in ([], ["sum"]) or not isinstance(matrix[0], Entries) or x.form != Form(NODES, (1, x.form.width)):
+    if others not in ([], ["sum"]) or not isinstance(matrix[0], Entries) or not x.form.is_matrix:
         raise refusal("multiplies a sparse matrix in another way than by the nodes' rows", "Write it as `matrix @ x`.")
     messages = [
         call("mul", reshaped(part.inputs[0], (1, 1)), gathered(x[0], part.domain, part.column)) for part in matrix
     ]
-    return Pieces.of(collect(filled(x.form, 0), messages, [part.row for part in matrix], "sum"))
+    return Pieces.of(
+        collect(
+            filled(x.form.on(matrix[0].domain.nodes(matrix[0].row)), 0), messages, [part.row for part in matrix], "sum"
+        )
+    )
 
 
 def _refuse(op: Operation) -> Pieces:

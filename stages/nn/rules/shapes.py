@@ -15,7 +15,7 @@ from outcrop.stages.nn.tracing.edge_values import gathered
 from outcrop.stages.nn.tracing.locality import applied, each, piecewise, rearranged
 from outcrop.stages.nn.tracing.sizes import Number
 from outcrop.stages.nn.tracing.sources import Constant, Ends, Filled, Weight
-from outcrop.stages.nn.tracing.value import LOOPS, NODES, Form, Pieces, Value
+from outcrop.stages.nn.tracing.value import Form, Pieces, Value
 
 INDEXES = torch.int32, torch.int64
 
@@ -52,7 +52,9 @@ def _cat(op: Operation) -> Pieces:
     if len({(part.form.shape, part.form.axis, bool(part.domains)) for part in parts}) > 1:
         raise refusal("adds rows that are no nodes or edges to those that are")
     values = [cast(value, op.dtype) for part in parts for value in part]
-    return Pieces(gathered(each, LOOPS, "target") if each.domain == NODES and values[1:] else each for each in values)
+    return Pieces(
+        gathered(each, each.domain.loops, "target") if each.form.on_nodes and values[1:] else each for each in values
+    )
 
 
 def cast(value: Value, dtype: torch.dtype) -> Value:
@@ -82,7 +84,7 @@ def _fill(op: Operation) -> Pieces | None:
 def _arange(op: Operation) -> Pieces | None:
     if not (form := op.forms()[0]).domain:
         return None
-    if form.domain != NODES or form.width > 1 or op["start"] or op["step"] not in (None, 1):
+    if not form.on_nodes or form.width > 1 or op["start"] or op["step"] not in (None, 1):
         raise refusal("numbers rows other than the nodes, whose order is not kept")
     return Pieces.of(cast(Ends.of(replace(form, dtype=torch.int64), "target"), op.dtype))
 

@@ -15,7 +15,7 @@ from outcrop.stages.nn.tracing.applied import Top, detached, reshaped
 from outcrop.stages.nn.tracing.locality import call, each, piecewise
 from outcrop.stages.nn.tracing.sizes import Number
 from outcrop.stages.nn.tracing.sources import Filled, Weight
-from outcrop.stages.nn.tracing.value import NODES, Form, Pieces, Value
+from outcrop.stages.nn.tracing.value import Form, Pieces, Value
 
 Dims = list[int]
 NORM_TENSORS = "weight", "bias", "running_mean", "running_var"
@@ -30,7 +30,7 @@ def _count(x: Pieces, dims: Dims) -> Pieces:
     def rows(value: Value) -> Value:
         if value.domain.masks:
             return call("sum", filled(Form(value.domain, (1,)), 1))
-        return call("mul", filled(Form(None, ()), 1), Number("edges" if value.domain.on_edges else "nodes"))
+        return call("mul", filled(Form(None, ()), 1), Number(value.domain.whole))
 
     return Pieces.of(
         call("mul", reduce(partial(call, "add"), map(rows, x)), math.prod(x.form.shape[at] for at in dims))
@@ -53,9 +53,10 @@ def _top(x: Pieces, dims: Dims) -> Pieces:
         form = Form(None, tuple(1 if at in dims else size for at, size in enumerate(value.form.shape)), dtype)
         if isinstance(value, Filled):
             return filled(form, value.fill)
-        if value.domain != NODES:
+        if not value.domain.is_nodes:
             lowest = filled(
-                value.form.on(NODES), -math.inf if dtype.is_floating_point else -(2**30) * (dtype != torch.bool)
+                value.form.on(value.domain.nodes()),
+                -math.inf if dtype.is_floating_point else -(2**30) * (dtype != torch.bool),
             )
             value = collect(lowest, [value], ["target"], "amax")
         return Top((value,), form, tuple(dims))
@@ -67,8 +68,8 @@ def _greatest(x: Pieces, dims: Dims) -> Pieces:
     """Ties share the gradient evenly. Edges are first taken by node, so that what is compared is stored."""
     if not any(value.learns for value in x):
         return _top(x, dims)
-    if x.domains != (NODES,):
-        x = Pieces.of(collect(filled(x.form.on(NODES), -math.inf), x, ["target"] * len(x), "amax"))
+    if not x.on_nodes:
+        x = Pieces.of(collect(filled(x.form.on(x[0].domain.nodes()), -math.inf), x, ["target"] * len(x), "amax"))
     hits = each("eq", x.map(detached), _top(x, dims))
     return each("div", _sum(each("where", hits, x, 0.0), dims), _sum(hits, dims))
 
@@ -150,7 +151,7 @@ def _batch_norm(op: Operation) -> Pieces | None:
     names = [op[name][0].name if op[name] and isinstance(op[name][0], Weight) else "" for name in NORM_TENSORS]
     prefix, usual = (
         names[0].removesuffix("weight"),
-        x.form == Form(NODES, (1, x.form.width)) and op.name == "batch_norm",
+        x.form.is_matrix and op.name == "batch_norm",
     )
     if usual and names == [prefix + name for name in NORM_TENSORS]:
         op.findings.batch_norms[result[0]] = NormCall(x[0], prefix, op["eps"], training, momentum)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.refusal import Refusal, current_origin, refusal
 from outcrop.stages.nn.recording.calls import DRAWING, Call, Layer, Recording, Use
@@ -18,12 +19,12 @@ from outcrop.stages.nn.recording.recorder import named
 from outcrop.stages.nn.recording.stand_ins import COUNTER, StandIns
 from outcrop.stages.nn.rules import chance, edges, layers, matrices, shapes, totals
 from outcrop.stages.nn.rules.operation import Findings, Operation
-from outcrop.stages.nn.tracing.applied import Applied, Reshaped, Template, Top, detached, is_applied
+from outcrop.stages.nn.tracing.applied import Applied, Reshaped, Template, Top, detached, is_applied, is_total
 from outcrop.stages.nn.tracing.edge_values import Reduced
 from outcrop.stages.nn.tracing.locality import each, piecewise
 from outcrop.stages.nn.tracing.sizes import Sizes
 from outcrop.stages.nn.tracing.sources import Constant, Ends, Filled, Given, Weight
-from outcrop.stages.nn.tracing.value import NODES, Pieces, Value, ancestors
+from outcrop.stages.nn.tracing.value import Pieces, Value, ancestors
 
 RULES = shapes.RULES | edges.RULES | totals.RULES | chance.RULES | layers.RULES
 ARRAYS = {"x": "features", "edge_weight": "edge_weights", "edge_attr": "edge_features", "edge_type": "edge_types"}
@@ -59,11 +60,14 @@ def _is_largest_id(sources: list[Value]) -> bool:
 
 
 class Translator:
-    def __init__(self, first: Recording, second: Recording, stand_ins: StandIns, fuser: Fuser) -> None:
-        self.findings = Findings(Sizes(*zip(first.size, second.size, strict=True)))
+    def __init__(
+        self, graph: GraphFacts, first: Recording, second: Recording, stand_ins: StandIns, fuser: Fuser
+    ) -> None:
+        self.findings = Findings(Sizes(graph, first.counts, second.counts))
         self.layers: list[LayerCall] = []
         self.read: set[str] = set()  # the buffers whose values Python has read
-        self._stand_ins, self._fuser = stand_ins, fuser
+        self._graph, self._stand_ins, self._fuser = graph, stand_ins, fuser
+        self._hollow = 0 in first.counts.edges
         self._slots: dict[int, Pieces | Refusal] = {}
         self._dropouts, self._draws = [0], count(FIRST_DRAW)  # the first has how many came before each call
         for one, two in zip_longest(first.calls, second.calls):
@@ -144,7 +148,8 @@ class Translator:
         raise refusal("passes on something that Python made from the graph", NO_BRANCHES)
 
     def _template(self, call: Call, twin: Call) -> Template:
-        self.findings.sizes.note((NODES,))
+        for nodes in self.findings.sizes.nodes:
+            self.findings.sizes.note((nodes,))
         for use in leaves((call.arguments, call.keywords), Use):
             if self[use].domains:
                 self.findings.sizes.note(self[use].domains)
@@ -177,7 +182,12 @@ class Translator:
         if op.name == "weight":
             is_ids = form.domain and self._stand_ins.is_ids(name)
             return Pieces.of(Ends.of(form, "target") if is_ids else Weight((), form, *op.template.arguments))
-        return Pieces.of(Given((), form, ARRAYS[name]) if name in ARRAYS else Ends.of(form, "source", "target"))
+        if not form.domain:
+            return Pieces.of(Constant.of(torch.empty(form.shape, dtype=form.dtype)))
+        if name not in ARRAYS:
+            return Pieces.of(Ends.of(form, "source", "target"))
+        learned = name == "x" and getattr(self._graph.types[op.template.arguments[1]], "learned", False)
+        return Pieces.of(Given((), form, ARRAYS[name], learned))
 
     def _constant(self, one: Tensor, two: Tensor) -> Pieces:
         if one.requires_grad:
@@ -218,6 +228,8 @@ class Translator:
         counts = [made.shape[form.axis] // form.shape[form.axis] if form.domain else 0 for made in (one, two)]
         if [form.sized(rows) for rows in counts] != [one.shape, two.shape]:
             return refusal(f"calls `{call.name}`, whose shape does not follow the nodes or the edges")
+        if self._hollow and not form.width and is_total(result[0]):
+            return refusal("computes on an empty edge type that it skips elsewhere", "Skip it everywhere, or nowhere.")
         if form.domain:
             self.findings.sizes.note(result.domains, (counts[0], counts[1]))
         result = result.map(self._fuser.value)

@@ -10,7 +10,10 @@ A lean cut stores only a layer's input and output. Each chunk then computes the 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from outcrop.stages.graph.edge_sets import EdgeSet, edge_sets
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.lowering.step import Step
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.rules.operation import NormCall
 from outcrop.stages.nn.traced.native import Native, native
 from outcrop.stages.nn.traced.segment import Cost, Segment, columns_of
@@ -18,23 +21,23 @@ from outcrop.stages.nn.traced.segment_steps import Computed
 from outcrop.stages.nn.tracing.applied import Applied, Detached, Reshaped, Top, is_total, unreshaped
 from outcrop.stages.nn.tracing.draws import Dropped
 from outcrop.stages.nn.tracing.sources import Ends, Filled, Given
-from outcrop.stages.nn.tracing.value import NODES, Side, Value, ancestors
+from outcrop.stages.nn.tracing.value import Along, Value, ancestors, nodes_of
 
 CHEAP = Filled, Ends, Reshaped, Detached  # quicker to repeat than to store
 
 
-def _own_side(root: Value) -> Side | None:
+def _along(root: Value) -> Along | None:
     over = root.over if isinstance(root, Applied) else None
-    return "target" if over and over.on_edges else root.collects
+    return Along(over.whole, "target") if over and over.on_edges else root.collects
 
 
 def _stays_inside(value: Value, owners: set[Value]) -> bool:
     """Among edges, only what leads from one sum over them to the next stays, as in a softmax."""
     if isinstance(value, CHEAP):
         return True
-    side = _own_side(next(iter(owners)))
+    along = _along(next(iter(owners)))
     inside = (
-        side == value.collects if value.collects else not side or (isinstance(value, Applied) and value.is_pointwise)
+        along == value.collects if value.collects else not along or (isinstance(value, Applied) and value.is_pointwise)
     )
     return inside and len(owners) == 1
 
@@ -42,7 +45,7 @@ def _stays_inside(value: Value, owners: set[Value]) -> bool:
 def _can_be_repeated(value: Value, owners: set[Value], fused: Native | None) -> bool:
     """Tell whether its one segment can compute it for a halo, from what is no wider than the layer's input."""
     owner, *others = owners
-    if others or not _own_side(owner) or value.form.domain != NODES or value.collects:
+    if others or not _along(owner) or not value.form.on_nodes or value.collects:
         return False
     if isinstance(value, Dropped):
         return not isinstance(value.inputs[0], Given)  # the features, which may be sparse
@@ -57,9 +60,15 @@ class Cutter:
     """A small output is computed from the totals and weights by a segment of its own."""
 
     def __init__(
-        self, outputs: Sequence[Value], batch_norms: Mapping[Value, NormCall], opaque: Mapping[Value, Cost], lean: bool
+        self,
+        graph: GraphFacts,
+        outputs: Sequence[Value],
+        batch_norms: Mapping[Value, NormCall],
+        opaque: Mapping[Value, Cost],
+        lean: bool,
     ) -> None:
         self._batch_norms, self._opaque, self._lean = batch_norms, opaque, lean
+        self._edge_sets, self._counts = edge_sets(graph), Counts.of(graph)
         self._cuts = {each for each in outputs if each.form.domain}
         self._owners = defaultdict[Value, set[Value]](set, {each: {each} for each in outputs if not each.form.domain})
         self._far: set[Value] = set()  # those that a segment needs for its halo
@@ -76,11 +85,11 @@ class Cutter:
             return True
         if self._lean and (isinstance(value, CHEAP) or _can_be_repeated(value, owners, fused)):
             return False
-        return value.form.domain == NODES and (bool(fused) or value in self._far or not _stays_inside(value, owners))
+        return value.form.on_nodes and (bool(fused) or value in self._far or not _stays_inside(value, owners))
 
     def _place(self, value: Value) -> Native | None:
         """All that read the value have been placed. Return its step, if it is cut and has a native one."""
-        found = native(value, self._batch_norms)
+        found = native(value, self._batch_norms, self._edge_sets)
         if self._is_cut(value, found):
             self._cuts.add(value)
             if found := Native(value.inputs, lambda same: same) if unreshaped(value) != value else found:
@@ -88,7 +97,7 @@ class Cutter:
                 return found
         owners = {value} if value in self._cuts else self._owners[value]
         self._cuts.update(value.inputs * isinstance(value, Top))
-        self._far.update(*(value.far_inputs(_own_side(each)) for each in owners))
+        self._far.update(*(value.far_inputs(along and along.side) for along in map(_along, owners)))
         for need in value.needs:
             self._owners[need] |= owners
             self._far.update([need] * (value in self._far and value not in self._cuts and bool(need.form.domain)))
@@ -99,7 +108,13 @@ class Cutter:
 
     def computed(self, root: Value, buffer: str | None = None) -> Step:
         stored = [each for each in ancestors(root.needs, self._steps.__contains__) if each in self._steps]
-        inputs = sorted(dict.fromkeys(map(self.__getitem__, stored)), key=lambda step: step.is_total)
+        steps, along = dict.fromkeys(map(self.__getitem__, stored)), _along(root)
+        over = root.over if isinstance(root, Applied) else root.inputs[0].domain if isinstance(root, Top) else None
+        own = (root.form.domain or over or nodes_of(0)).target
+        inputs = sorted(steps, key=lambda step: (step.is_total, not step.is_total and step.domain == own))
         places = tuple((each, inputs.index(self[each])) for each in stored)
-        segment = Segment(root, places, _own_side(root), self._opaque)
-        return Computed(tuple(inputs), columns_of(root.form), segment, buffer, layer=root.origin.layer)
+        segment = Segment(root, places, along, self._opaque, self._counts)
+        edges = self._edge_sets[along.edges.link or 0] if along else EdgeSet()
+        return Computed(
+            tuple(inputs), columns_of(root.form), segment, buffer, layer=root.origin.layer, edges=edges, on=own
+        )

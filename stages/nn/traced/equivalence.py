@@ -1,6 +1,7 @@
 """Refuse a trace unless its values give the whole model's outputs, gradients and buffers, on a probe of its own."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -68,11 +69,11 @@ def _compare_gradients(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor])
             raise refusal("gets another gradient in parts than on the whole graph", place=f"weight {name}")
 
 
-def _compare(trace: Trace, seed: int, differentiated: bool) -> None:
+def _compare(trace: Trace, seed: int, differentiated: bool) -> set[str]:
     """The second call, with other weights, shows anything that the model keeps from the first."""
     stand_ins, probe, updates = trace.stand_ins, replace(trace.probe, seed=seed), trace.updates
-    ours, theirs = (stand_ins.copies(probe.nodes, torch.Generator().manual_seed(seed)) for _ in range(2))
-    with stand_ins.installed(theirs, probe.nodes), torch.set_grad_enabled(differentiated):
+    ours, theirs = (stand_ins.copies(probe.counts.nodes, torch.Generator().manual_seed(seed)) for _ in range(2))
+    with stand_ins.installed(theirs, probe.counts.nodes, original=True), torch.set_grad_enabled(differentiated):
         for epoch in range(2):
             found, draws = (whole := Whole(probe, ours, epoch)).of(*trace.outputs.values()), trace.findings.draws
             with _OurDraws([each and joined(whole.of(*each), each.form.axis) for each in draws]):  # type: ignore[misc]
@@ -100,13 +101,13 @@ def _compare(trace: Trace, seed: int, differentiated: bool) -> None:
                     raise refusal("changes as the model runs", NO_STATE, f"buffer {name}")
                 for tensor in (ours[name], theirs[name]) if ours[name].requires_grad else ():
                     tensor.detach().mul_(0.9)
+    return {name for name, each in theirs.items() if each.grad is not None}
 
 
-def check(trace: Trace, differentiated: bool) -> None:
+def check(trace: Trace, differentiated: bool) -> Trace:
+    """Return it with the weights that the model itself gives a gradient to."""
     with torch.random.fork_rng(devices=[]):
-        for seed in range(1, PROBES + 1):
-            try:
-                return _compare(trace, seed, differentiated)
-            except Refusal:
-                if seed == PROBES:
-                    raise
+        for seed in range(1, PROBES):
+            with suppress(Refusal):
+                return replace(trace, touched=_compare(trace, seed, differentiated))
+        return replace(trace, touched=_compare(trace, PROBES, differentiated))

@@ -18,9 +18,7 @@ from outcrop.stages.nn.tracing.edge_values import Gathered, Scattered, Selected,
 from outcrop.stages.nn.tracing.locality import call
 from outcrop.stages.nn.tracing.sizes import Number
 from outcrop.stages.nn.tracing.sources import Constant, Filled, Given, IsLoop, has_only_loops
-from outcrop.stages.nn.tracing.value import EDGES, NODES, Form, Side, Value, ancestors
-
-SCALAR = Form(NODES, (1,))
+from outcrop.stages.nn.tracing.value import Form, Side, Value, ancestors, other
 
 
 def is_infinite(mask: Any) -> bool:
@@ -103,7 +101,7 @@ def _is_copied(factor: Value, message: Value) -> bool:
 
 def _times(value: Value, factors: list[tuple[Any, int]]) -> Value:
     """A factor may be infinite at a node that has no edge, where PyG never reads it. There it counts as zero."""
-    scale, number = Filled((), SCALAR, 1.0), 1.0
+    scale, number = Filled((), Form(value.domain, (1,)), 1.0), 1.0
     total: Value = scale
     for factor, power in factors:
         if isinstance(factor, int | float):
@@ -118,13 +116,14 @@ def _times(value: Value, factors: list[tuple[Any, int]]) -> Value:
 
 
 def _summed(message: Value, parts: Factored, side: Side) -> Value:
-    form = message.form.on(NODES)
-    source = _times(reshaped(parts.source, form.shape, form.axis) if parts.source else Filled((), form, 1.0), parts.far)
-    total: Value = NeighbourSum((source,), form, "sum", bool(parts.weights), side == "source")
+    edges = message.domain.whole
+    form, far = message.form.on(edges.nodes(side)), message.form.on(edges.nodes(other(side)))
+    source = _times(reshaped(parts.source, far.shape, far.axis) if parts.source else Filled((), far, 1.0), parts.far)
+    total: Value = NeighbourSum((source,), form, edges, "sum", bool(parts.weights), side == "source")
     if has_only_loops(message.domain) is False:
-        loops = EDGES.within(IsLoop((), Form(EDGES, (1,), torch.bool), True))
-        weights = selected(parts.weights, loops) if parts.weights else Filled((), SCALAR.on(loops), 1.0)
-        total = call("sub", total, _times(source, [(Scattered((weights,), SCALAR, "target"), 1)]))
+        loops = edges.within(IsLoop((), Form(edges, (1,), torch.bool), True))
+        weights = selected(parts.weights, loops) if parts.weights else Filled((), Form(loops, (1,)), 1.0)
+        total = call("sub", total, _times(source, [(Scattered((weights,), Form(form.domain, (1,)), "target"), 1)]))
     return _times(total, parts.own)
 
 

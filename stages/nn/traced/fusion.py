@@ -6,31 +6,32 @@ The check against the whole model then covers the result, on another.
 
 import math
 from dataclasses import replace
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any, get_args
 
 import torch
-from torch_geometric.nn import GATConv, SumAggregation
+from torch import Tensor
 
 from outcrop.stages.nn.core.arguments import leaves
 from outcrop.stages.nn.recording.probe import Probe
 from outcrop.stages.nn.rules.translator import LayerCall
 from outcrop.stages.nn.traced.factors import as_neighbour_sums, is_infinite, is_of_the_graph
-from outcrop.stages.nn.traced.fused import NeighbourAttention, NeighbourSum, adjacency
+from outcrop.stages.nn.traced.fused import NeighbourSum, adjacency
+from outcrop.stages.nn.traced.known_layers import attention, relational
 from outcrop.stages.nn.traced.whole import Whole
 from outcrop.stages.nn.tracing.applied import Applied, is_applied, is_total, reshaped
 from outcrop.stages.nn.tracing.edge_values import Reduced, Scattered
 from outcrop.stages.nn.tracing.locality import call
 from outcrop.stages.nn.tracing.opaque import Opaque
 from outcrop.stages.nn.tracing.sizes import Number
-from outcrop.stages.nn.tracing.sources import Constant, Ends, IsLoop, Weight
-from outcrop.stages.nn.tracing.value import EDGES, NODES, Form, Pieces, Value, ancestors
+from outcrop.stages.nn.tracing.sources import Constant, IsLoop
+from outcrop.stages.nn.tracing.value import Domain, Value, ancestors
 from outcrop.stages.runtime.program.op import Norm
 
 SMOOTH = {"add", "div", "expand", "mul", "neg", "nan_to_num", "pow", "reciprocal", "rsqrt", "sqrt", "sub", "to"}
 STEPPED = {"clamp", "clamp_min", "eq", "gt", "isinf", "lt", "masked_fill", "ne", "where"}
 TOLERANCE = 2e-6
-EDGE_INDEX = Pieces.of(Ends.of(Form(EDGES, (2, 1), torch.int64, 1), "source", "target"))
 
 
 def _shows_on_a_probe(value: Value) -> bool:
@@ -57,7 +58,7 @@ def _shows_on_a_probe(value: Value) -> bool:
 
 def _scaled(value: Value) -> Value | None:
     """Return what it is a multiple of, row by row, if that multiple comes from the graph alone."""
-    if not (isinstance(value, Applied) and value.name in ("mul", "div") and value.form.domain == NODES):
+    if not (isinstance(value, Applied) and value.name in ("mul", "div") and value.form.on_nodes):
         return None
     for rows, scale in (value.arguments, value.arguments[::-1])[: 1 + (value.name == "mul")]:
         scale = scale.inputs[0] if is_applied(scale, "expand") else scale
@@ -67,25 +68,33 @@ def _scaled(value: Value) -> Value | None:
     return None
 
 
-def _is_usual_gat(conv: Any) -> bool:
-    """Tell whether it is PyG's own layer, with the settings that the kernel has and no hook on what runs inside it."""
-    if type(conv) is not GATConv or type(conv.aggr_module) is not SumAggregation:
-        return False
-    hooks = [hooks for each in conv.modules() for name, hooks in vars(each).items() if "forward_" in name and hooks]
-    inner = [each for each in hooks if each is not conv._forward_hooks and each is not conv._forward_pre_hooks]
-    settings = conv.add_self_loops, conv.negative_slope, conv.flow, conv.dropout < 1
-    return settings == (True, 0.2, "source_to_target", True) and not inner
+def _unstacked(value: Value) -> Value | None:
+    """Return the sum or mean of a stack, as `HeteroConv` takes it over the edge types, as one of the stack's terms."""
+    if not (isinstance(value, Applied) and is_applied(value, "sum", "mean") and value.form.on_nodes):
+        return None
+    stack, rank = value.inputs[0], len(value.inputs[0].form.shape)
+    if not (isinstance(stack, Applied) and stack.name == "stack" and value.arguments[1:2]):
+        return None
+    terms, *dim = stack.arguments
+    fitting = value.arguments[1] in ([at := next(iter(dim), 0) % rank], [at - rank])
+    if not (fitting and all(each.form == value.form for each in terms)):
+        return None
+    total: Value = reduce(partial(call, "add"), terms)
+    return total if value.name == "sum" else call("div", total, len(terms))
 
 
 class Fusion:
     """See `Fuser`."""
 
     def __init__(self, probe: Probe) -> None:
-        self._probe, whole = probe, Whole(probe, {})
-        kinds = product((norm for norm in get_args(Norm) if norm != "sum"), {False, probe.graph.weighted})
-        self._matrices = {kind: adjacency(whole, *kind).double() for kind in kinds}
-        self._sources: dict[Value, Value] = {}  # what each sum, or multiple of one, is over
+        self._probe, self._matrices = probe, cache(self._normalisations)
+        self._sources: dict[Value, tuple[Value, Domain]] = {}  # what each sum, or multiple of one, is over
         self._done: dict[Value, Value] = {}
+
+    def _normalisations(self, edges: Domain) -> dict[tuple[Norm, bool], Tensor]:
+        norms = ["mean"] if edges.is_bipartite else [norm for norm in get_args(Norm) if norm != "sum"]
+        kinds: Any = product(norms, {False, self._probe.graph.links[edges.link or 0].weighted})
+        return {kind: adjacency(Whole(self._probe, {}), edges, *kind).double() for kind in kinds}
 
     def value(self, value: Value) -> Value:
         if value not in self._done:
@@ -94,55 +103,44 @@ class Fusion:
 
     def _fused(self, value: Value) -> Value:
         """A rule may have put a sum beneath its result, as for `base + Σ`."""
-        if type(value) is Scattered and (found := as_neighbour_sums(value)):
-            return self._normalised(found[0], found[1][0].source)
+        if type(value) is Scattered and value.collects and (found := as_neighbour_sums(value)):
+            source = found[1][0].source
+            return self._normalised(found[0], (source, value.collects.edges) if source else None)
+        if same := relational(value, self._probe.graph) if isinstance(value, Opaque) else _unstacked(value):
+            return same
         if isinstance(value, Applied) and value.name == "add" and any(type(each) is Scattered for each in value.inputs):
             inputs = tuple(self.value(each) if isinstance(each, Scattered) else each for each in value.inputs)
             return replace(value, inputs=inputs)
         return self._normalised(value, self._sources.get(rows)) if (rows := _scaled(value)) else value
 
-    def _normalised(self, value: Value, source: Value | None) -> Value:
-        if not source:
+    def _normalised(self, value: Value, over: tuple[Value, Domain] | None) -> Value:
+        if not over:
             return value
-        self._sources[value] = source
+        source, edges = self._sources[value] = over
         for each in filter(None, (_scaled(source), source)):
             between = (step for step in ancestors([value], each.__eq__) if step != each)
-            if all(map(_shows_on_a_probe, between)) and (found := self._matched(value, each)):
+            if all(map(_shows_on_a_probe, between)) and (found := self._matched(value, each, edges)):
                 return found
         return value
 
-    def _matched(self, value: Value, source: Value) -> Value | None:
-        """Find c, d and Â for which value = c·Â·source + d·source."""
+    def _matched(self, value: Value, source: Value, edges: Domain) -> Value | None:
+        """Find c, d and Â for which value = c·Â·source + d·source. Between two types, d is 0."""
         whole, form = Whole(self._probe, {}), value.form
-        x = torch.randn(self._probe.nodes, form.width, generator=torch.Generator().manual_seed(0))
+        x = torch.randn(whole.count(source.domain), form.width, generator=torch.Generator().manual_seed(0))
         whole.values[source] = source.form.from_rows(x)
         wanted, x = form.as_rows(whole.of(value)[0])[:, :8].double().flatten(), x[:, :8].double()
-        for ((norm, weighted), matrix), transposed in product(self._matrices.items(), (False, True)):
-            terms = torch.stack([((matrix.T if transposed else matrix) @ x).flatten(), x.flatten()], 1)
-            scales = torch.linalg.solve(terms.T @ terms, terms.T @ wanted)
-            if (terms @ scales - wanted).norm() < TOLERANCE * wanted.norm():
+        directions = [source.domain != edges.nodes("source")] if edges.is_bipartite else [False, True]
+        for ((norm, weighted), matrix), transposed in product(self._matrices(edges).items(), directions):
+            terms = [((matrix.T if transposed else matrix) @ x).flatten(), x.flatten()]
+            columns = torch.stack(terms[: 2 - edges.is_bipartite], 1)
+            scales = torch.linalg.solve(columns.T @ columns, columns.T @ wanted)
+            if (columns @ scales - wanted).norm() < TOLERANCE * wanted.norm():
                 own = reshaped(source, form.shape, form.axis)
-                total: Value = NeighbourSum((own,), form, norm, weighted, transposed)
-                scale, diagonal = (float(f"{each:.6g}") for each in scales.tolist())
+                total: Value = NeighbourSum((own,), form, edges, norm, weighted, transposed)
+                scale, diagonal, *_ = (float(f"{each:.6g}") for each in [*scales.tolist(), 0])
                 total = total if abs(scale - 1) < TOLERANCE else call("mul", total, scale)
                 return total if abs(diagonal) < TOLERANCE * abs(scale) else call("add", total, own, alpha=diagonal)
         return None
 
     def layer(self, found: LayerCall) -> Value:
-        x, names = found.arguments.get("x"), ("lin.weight", "att_src", "att_dst", "bias")
-        conv: Any = found.layer.module
-        if not (_is_usual_gat(conv) and set(names[:3]) <= found.state.keys() <= set(names)):
-            return found.output
-        weights = [
-            each[0] if isinstance(each := found.state[name], Pieces) else None for name in names if name in found.state
-        ]
-        given = (
-            found.arguments == {"x": x, "edge_index": EDGE_INDEX} and isinstance(x, Pieces) and x.domains == (NODES,)
-        )
-        if not (x and given and all(isinstance(each, Weight) and not each.form.domain for each in weights)):
-            return found.output
-        rate = conv.dropout * conv.training
-        attended = NeighbourAttention(
-            (x[0], *filter(None, weights[:3])), found.output.form, rate, found.stream * bool(rate)
-        )
-        return call("add", attended, weights[3]) if weights[3:] else attended
+        return attention(found) or found.output

@@ -1,24 +1,29 @@
 """Recognise the values on the nodes that the lowering has steps for: those that the named models are made of."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from outcrop.stages.graph.edge_sets import EdgeSet
 from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.neighbours import Greatest, Spread
 from outcrop.stages.nn.lowering.norms import BatchNorm, LayerNorm
+from outcrop.stages.nn.lowering.relations import Bases, Relational, Stacked
 from outcrop.stages.nn.lowering.row_steps import Features, Pointwise, Scaled, Sum, Table, dropped, product, rectified
 from outcrop.stages.nn.lowering.step import Step
 from outcrop.stages.nn.rules.operation import NormCall
-from outcrop.stages.nn.traced.fused import NeighbourAttention, NeighbourSum
+from outcrop.stages.nn.traced.fused import NeighbourAttention, NeighbourSum, RelationSum
 from outcrop.stages.nn.tracing.applied import Applied, is_applied
 from outcrop.stages.nn.tracing.draws import Dropped
 from outcrop.stages.nn.tracing.edge_values import Gathered, Reduced
 from outcrop.stages.nn.tracing.sources import Filled, Given, Weight
-from outcrop.stages.nn.tracing.value import EDGES, NODES, Form, Value
+from outcrop.stages.nn.tracing.value import Form, Value
+from outcrop.stages.runtime.program.block import Block
+from outcrop.stages.runtime.program.derived import Derived
 
 
 class Native(NamedTuple):
@@ -26,12 +31,30 @@ class Native(NamedTuple):
     make: Callable[..., Step]  # from their steps
 
 
+@dataclass(frozen=True)
+class Blocks(Stacked):
+    """Each W_r is block-diagonal, and the weight is (relations, blocks, inputs, outputs)."""
+
+    @staticmethod
+    def _diagonal(matrix: Tensor, blocks: int) -> Tensor:
+        return matrix.view(blocks, len(matrix) // blocks, blocks, -1).diagonal(0, 0, 2).permute(2, 0, 1)
+
+    def of(self, block: Block, relation: int) -> Tensor:
+        blocks, inputs, outputs = (own := block.weights[self.weight][relation]).shape
+        self._diagonal(matrix := own.new_zeros(blocks * inputs, blocks * outputs), blocks).copy_(own)
+        return matrix
+
+    def add_gradient(self, block: Block, relation: int, gradient: Tensor, trained: frozenset[str]) -> None:
+        own = block.gradient(self.weight)[relation]
+        own.add_(self._diagonal(gradient, len(own)))
+
+
 def _weight(leaf: Any, *shape: int) -> str | None:
     return leaf.name if isinstance(leaf, Weight) and leaf.form == Form(None, shape) else None
 
 
 def _is_matrix(leaf: Any) -> bool:
-    return isinstance(leaf, Value) and leaf.form == Form(NODES, (1, leaf.form.width))
+    return isinstance(leaf, Value) and leaf.form.is_matrix
 
 
 def _linear(value: Applied) -> Native | None:
@@ -41,6 +64,13 @@ def _linear(value: Applied) -> Native | None:
         return None
     bias = _weight(shift, width)
     return None if shift and not bias else Native((x,), partial(product, weight=weight, width=width, bias=bias))
+
+
+def _matmul(value: Applied) -> Native | None:
+    (x, matrix), width = value.arguments, value.form.width
+    if not _is_matrix(x) or not (weight := _weight(matrix, x.form.width, width)):
+        return None
+    return Native((x,), partial(product, weight=Derived.of(weight, transposed=True), width=width))
 
 
 def _layer_norm(value: Applied) -> Native | None:
@@ -77,28 +107,39 @@ def _arithmetic(value: Applied) -> Native | None:
     return _binary(name, x, y, alpha, value.form) or (_binary(name, y, x, alpha, value.form) if commutes else None)
 
 
-def _greatest(value: Reduced) -> Native | None:
+def _greatest(value: Reduced, edge_sets: Sequence[EdgeSet]) -> Native | None:
     start, message, *others = value.inputs
     usual = (value.reduce, value.include_self, value.side) == ("amax", False, "target") and start == Filled(
         (), value.form, 0.0
     )
-    if others or not (usual and isinstance(message, Gathered) and (message.domain, message.side) == (EDGES, "source")):
+    if others or not (
+        usual and isinstance(message, Gathered) and message.side == "source" and not message.domain.parent
+    ):
         return None
+    edges = edge_sets[message.domain.link or 0]
     (source,) = message.inputs
     if source.learns and not is_applied(source.inputs[0] if isinstance(source, Dropped) else source, "relu"):
         return None
-    return Native((source,), lambda x: Greatest((x,), x.width, layer=value.origin.layer))
+    return Native((source,), lambda x: Greatest((x,), x.width, layer=value.origin.layer, edges=edges))
 
 
-def _attention(value: NeighbourAttention) -> Native:
-    names = (each.name for each in value.inputs[1:] if isinstance(each, Weight))
-    given = (value.form.width, *value.inputs[2].form.shape[1:], *names, value.dropout, value.stream)
-    return Native(value.inputs[:1], lambda x: Attended((x,), *given, layer=value.origin.layer))  # type: ignore[arg-type]
+def _attention(value: NeighbourAttention, edges: EdgeSet) -> Native:
+    names = (each.name for each in value.inputs[1:4] if isinstance(each, Weight))
+    given: Any = (value.form.width, *value.inputs[2].form.shape[1:], *names, value.dropout, value.stream)
+    keywords: Any = {"loops": value.loops, "layer": value.origin.layer, "edges": edges}
+    return Native((value.inputs[0], *value.inputs[4:]), lambda *rows: Attended(rows, *given, **keywords))
 
 
-def native(value: Value, batch_norms: Mapping[Value, NormCall]) -> Native | None:
+def _relational(value: RelationSum, edges: EdgeSet) -> Native:
+    names = [each.name for each in value.inputs[1:] if isinstance(each, Weight)]
+    whole = Blocks if len(value.inputs[1].form.shape) > 3 else Stacked
+    given = value.form.width, Bases(*names) if names[1:] else whole(*names), value.norm
+    return Native(value.inputs[:1], lambda x: Relational((x,), *given, layer=value.origin.layer, edges=edges))
+
+
+def native(value: Value, batch_norms: Mapping[Value, NormCall], edge_sets: Sequence[EdgeSet]) -> Native | None:
     width, inputs = value.form.width, value.inputs
-    if value.form.domain != NODES or value.form.dtype != torch.float32:
+    if not value.form.on_nodes or value.form.dtype != torch.float32:
         return None
     if norm := batch_norms.get(value):
         return Native(
@@ -106,22 +147,27 @@ def native(value: Value, batch_norms: Mapping[Value, NormCall]) -> Native | None
         )
     match value:
         case Given():
-            return Native((), lambda: Features((), width))
-        case Weight(name=name):
-            return Native((), lambda: Table((), width, name))
+            return Native((), lambda: Features((), width, on=value.domain.target))
+        case Weight(name=name) if not value.form.axis:
+            return Native((), lambda: Table((), width, name, on=value.domain.target))
         case NeighbourSum():
-            spread = Spread((), width, value.norm, value.weighted, value.transposed, layer=value.origin.layer)
-            return Native(inputs, lambda *inputs: replace(spread, inputs=inputs))
+            edges, layer = edge_sets[value.edges.link or 0], value.origin.layer
+            given = width, value.norm, value.weighted, value.transposed
+            return Native(inputs, lambda x: Spread((x,), *given, layer=layer, edges=edges))
         case NeighbourAttention():
-            return _attention(value)
+            return _attention(value, edge_sets[value.edges.link or 0])
+        case RelationSum():
+            return _relational(value, edge_sets[value.edges.link or 0])
         case Reduced():
-            return _greatest(value)
+            return _greatest(value, edge_sets)
         case Dropped(rate=rate, stream=stream):
             return Native(inputs, lambda x: dropped(x, rate, stream))
         case Applied(name="relu"):
             return Native(inputs, rectified)
         case Applied(name="linear"):
             return _linear(value)
+        case Applied(name="matmul"):
+            return _matmul(value)
         case Applied(name="layer_norm"):
             return _layer_norm(value)
         case Applied(name="add" | "sub" | "mul" | "div") if width > 1 or value.learns:

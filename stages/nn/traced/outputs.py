@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from outcrop.stages.nn.core.arguments import leaves
 from outcrop.stages.nn.core.refusal import refusal
 from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.nn.traced.trace import Trace
 from outcrop.stages.nn.tracing.applied import is_applied
-from outcrop.stages.nn.tracing.value import NODES, Pieces, Value, ancestors
+from outcrop.stages.nn.tracing.value import Pieces, Value, ancestors
 
 DRAWS = 24  # of random weights; logits keep one sign through all of them about once in 2^24 times
 PRODUCTS = ("linear", "bilinear", "matmul", "mm", "addmm", "einsum")
@@ -35,7 +36,12 @@ def find_logits(trace: Trace, output: Value, task: Task) -> Value:
 
     for value in reversed(ancestors([output])):
         form = value.form
-        fits = (form.domain, form.width, form.dtype, form.axis) == (NODES, output.form.width, torch.float32, 0)
+        fits = (form.domain, form.width, form.dtype, form.axis) == (
+            output.form.domain,
+            output.form.width,
+            torch.float32,
+            0,
+        )
         if fits and leads_to(whole[value], whole[output]):
             # Extreme logits show a clamp that the probe's mild ones pass.
             extreme = 8 * torch.randn(whole[value].shape, generator=torch.Generator().manual_seed(0))
@@ -86,12 +92,15 @@ def find_embedding(trace: Trace, output: Value) -> Value:
         rows = [each for each in value.inputs if each.form.domain]
         if value in calls:
             given = next(iter(calls[value].arguments.values()))
-            given = given[0] if type(given) is tuple else given
-            hops, source = hops + 1, given[0] if isinstance(given, Pieces) else None
+            ends = [each[0] for each in leaves(given, Pieces) if each.form.domain == value.form.domain]
+            hops, source = hops + 1, next(iter(ends), None)
         elif is_applied(value, *PRODUCTS) and not value.origin.modules and 0 < len(rows) < len(value.inputs):
             dense, source = dense + 1, rows[0]
         last[value] = hops, dense, source
-    if not (source := last[output][2]) or (source.form.domain, source.form.dtype) != (NODES, torch.float32):
+    if not (source := last[output][2]) or (source.form.domain, source.form.dtype) != (
+        output.form.domain,
+        torch.float32,
+    ):
         advice = "Remove `embeddings`, or end the model with a Linear or message-passing layer."
         raise refusal("has no last layer whose input is a row for each node", advice)
     return source

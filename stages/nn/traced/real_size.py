@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from torch.overrides import TorchFunctionMode
 from outcrop.pipeline.base.errors import OutcropError
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.refusal import Refusal, model_line, refusal
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.recording.probe import CHECKED, SECOND, Probe, model_frames
-from outcrop.stages.nn.recording.recorder import OnTheCpu
+from outcrop.stages.nn.recording.recorder import PLUMBING, OnTheCpu
 from outcrop.stages.nn.recording.stand_ins import StandIns
-from outcrop.stages.nn.tracing.sizes import Pair, Sizes
+from outcrop.stages.nn.tracing.sizes import Sizes
 
 SCALAR_READERS = Tensor.item, Tensor.__int__, Tensor.__index__
 ADVICE = (
@@ -75,23 +77,29 @@ class _Log(TorchFunctionMode):
 
 
 class _Replay(TorchFunctionMode):
-    def __init__(self, events: Iterator[tuple[_Event, _Event]], size: Pair) -> None:
+    def __init__(self, events: Iterator[tuple[_Event, _Event]], probes: Sequence[Probe], counts: Counts) -> None:
         super().__init__()
-        self._events, self._size, self._sizes = events, size, Sizes(*zip(SECOND, CHECKED, strict=True))
+        first, second = (each.counts for each in probes)
+        self._events, self._counts, self._sizes = events, counts, Sizes(probes[0].graph, first, second)
+        self._rows = {
+            (one + more, two + more): real + more
+            for more in (-1, 1, 0)
+            for one, two, real in zip(chain(*first), chain(*second), chain(*counts), strict=True)
+        }
+        self._growth = sum(counts.edges) // max(1, sum(second.edges))
 
     def _known(self, one: Any, two: Any) -> Any:
         """Return what a number is on the graph, or None if that depends on the graph's values."""
         if one == two or isinstance(one, bool) or math.isnan(one):
             return two if one == two else None
-        for first, second, real in zip(SECOND, CHECKED, self._size, strict=True):
-            if one - first == two - second and abs(one - first) <= 1:
-                return real + one - first
+        if (one, two) in self._rows:
+            return self._rows[one, two]
         with suppress(Refusal):
             number = self._sizes.number(one, two)
             if isinstance(one, float):
-                return number(*self._size)
+                return number(self._counts)
             if number.power in (1, 2) and math.isclose(number.scale, round(number.scale)):
-                return round(number(*self._size))
+                return round(number(self._counts))
         return None
 
     def _real(self, one: Any, two: Any, is_size: bool = True) -> Any:
@@ -101,7 +109,7 @@ class _Replay(TorchFunctionMode):
         if type(one) is not int or type(two) is not int:
             return two
         known = self._known(one, two)
-        return two * max(1, is_size * self._size[1] // CHECKED[1]) if known is None else known
+        return two * max(1, is_size * self._growth) if known is None else known
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         one, two = next(self._events, (None, None))
@@ -109,12 +117,20 @@ class _Replay(TorchFunctionMode):
             raise _Unknown("")
         if one and two and function == two.function:
             expected, shape = list(map(self._known, one.numbers, two.numbers)), self._real(one.shape, two.shape)
-            fixed = None not in expected and one.taken == two.taken
+            fixed = None not in expected and one.taken == two.taken and 0 not in shape
             alike = not fixed or _taken(function, shape, arguments, keywords) == two.taken
             if alike and _agree(_numbers((arguments, keywords)), expected):
-                return self._real(one.result, two.result, function not in SCALAR_READERS)
-        cause = "does something else on a graph of {:,} nodes and {:,} edges than on a small one".format(*self._size)
+                result = self._real(one.result, two.result, function not in SCALAR_READERS)
+                # PyG's layers take short cuts where there is no edge, which change nothing.
+                return max(result, min(two.result, 1)) if function is Tensor.numel and _called_by_pyg() else result
+        nodes, edges = map(sum, self._counts)
+        cause = f"does something else on a graph of {nodes:,} nodes and {edges:,} edges than on a small one"
         raise refusal(cause, ADVICE, model_line(model_frames()) or None)
+
+
+def _called_by_pyg() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in model_frames())
+    return bool(next((each for each in modules if not each.startswith(PLUMBING)), "").startswith("torch_geometric."))
 
 
 def _agree(found: Sequence[float], expected: Sequence[float | None]) -> bool:
@@ -123,18 +139,19 @@ def _agree(found: Sequence[float], expected: Sequence[float | None]) -> bool:
 
 
 def check_at_real_size(stand_ins: StandIns, probe: Probe) -> None:
-    logs, size = [_Log(), _Log()], (max(probe.graph.nodes, 2), max(probe.graph.edges, 2))
-    small = [replace(probe, size=each) for each in (SECOND, CHECKED)]
+    logs, small = [_Log(), _Log()], [replace(probe, size=each) for each in (SECOND, CHECKED)]
+    nodes, edges = Counts.of(probe.graph)
+    typed = bool(probe.graph.node_types)  # a model may well ask whether one of several edge types is empty
+    counts = Counts(tuple(max(n, 2) for n in nodes), tuple(0 if typed and not n else max(n, 2) for n in edges))
     for each, log in zip(small, logs, strict=True):
-        _run(stand_ins, each, each, log)
+        _run(stand_ins, each, each.counts, log)
     with suppress(_Unknown):
-        replay = _Replay(zip(*(log.events for log in logs), strict=False), size)
-        _run(stand_ins, small[1], replace(probe, size=size), replay)
+        _run(stand_ins, small[1], counts, _Replay(zip(*(log.events for log in logs), strict=False), small, counts))
 
 
-def _run(stand_ins: StandIns, probe: Probe, told: Probe, mode: TorchFunctionMode) -> None:
-    """The tensors are those of one probe, and the model is `told` the size of another."""
-    arrays, own = probe.copies(), stand_ins.copies(probe.nodes)
+def _run(stand_ins: StandIns, probe: Probe, told: Counts, mode: TorchFunctionMode) -> None:
+    """The tensors are those of a probe, and the model is `told` the size of another graph."""
+    arrays, own = probe.copies(), stand_ins.copies(probe.counts.nodes)
     with stand_ins.installed(own, told.nodes), torch.random.fork_rng(devices=[]), OnTheCpu(), mode:
-        told.call(stand_ins.model, arrays)
+        probe.call(stand_ins.model, arrays, told.nodes)
         torch.empty(0)  # a last call, so that an early return shows too

@@ -11,11 +11,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.tracing.applied import Applied, is_applied
 from outcrop.stages.nn.tracing.edge_values import Reduced
 from outcrop.stages.nn.tracing.part import Part
 from outcrop.stages.nn.tracing.sources import Given, Weight
-from outcrop.stages.nn.tracing.value import NODES, Form, Side, Value, ancestors
+from outcrop.stages.nn.tracing.value import Along, Domain, Form, Side, Value, ancestors, other
 from outcrop.stages.runtime.program.block import Block, Subgraph
 
 LIMB = 24  # the bits of a whole number that a float32 holds
@@ -47,30 +48,55 @@ def unpacked(form: Form, rows: Tensor) -> Tensor:
 class SegmentPart(Part):
     """It reads the stored values from `sources`, and notes each read of those that are `wanted` a gradient.
 
-    Values that are `repeated` are computed for all the nodes that its edges touch, as a part of their own.
+    With a subgraph, the sources of the far type are its gathered copy. Any others have just its own nodes' rows.
+    Values that are `repeated` are computed for all the nodes of that type that its edges touch, as a part of their own.
     """
 
     def __init__(
         self,
         block: Block,
         subgraph: Subgraph | None,
+        segment: "Segment",
         sources: Mapping[Value, Tensor],
         wanted: Set[Value],
-        repeated: Set[Value] = frozenset(),
     ) -> None:
-        super().__init__(block, subgraph)
+        super().__init__(block, segment.counts, subgraph.edges if subgraph else torch.as_tensor(block.ingest_rows))
         self.reads: list[tuple[Value, Tensor | None, Tensor]] = []  # with the places of their rows in the source
-        self._sources, self._wanted, self._repeated = sources, wanted, repeated
+        self._subgraph, self._segment, self._sources, self._wanted = subgraph, segment, sources, wanted
+        self._repeated = segment.repeated
+
+    @property
+    def subgraph(self) -> Subgraph:
+        assert self._subgraph
+        return self._subgraph
+
+    def _count(self, whole: Domain) -> int:
+        if whole.on_edges:
+            return self.subgraph.edges.shape[1]
+        return self._subgraph.own if self._subgraph else len(self.block.nodes)
+
+    def _ends(self, whole: Domain, side: Side) -> Tensor:
+        return self.subgraph.edges[int(side == "target")]
+
+    def _ids(self, nodes: Domain, numbers: Tensor) -> Tensor:
+        if not self._subgraph:
+            return self.block.own_ingest_rows().index_select(0, numbers)
+        return self._subgraph.ingest_rows.index_select(0, self._subgraph.places.index_select(0, numbers))
+
+    def array(self, name: str, domain: Domain) -> Tensor:
+        return self.subgraph.arrays[name]
 
     @cached_property
     def _halo(self) -> tuple[Tensor, Part]:
-        """Return those nodes' numbers, its own first, and their part."""
-        assert self.subgraph
-        edges, places = self.subgraph.edges, self.subgraph.places
-        numbers = torch.cat([self.numbers(NODES, "target"), edges.flatten()]).unique()
-        nodes = replace(self.subgraph, own=len(numbers), edges=edges[:, :0], places=places.index_select(0, numbers))
-        part = SegmentPart(self.block, nodes, self._sources, self._wanted)
-        part.reads, part.weights = self.reads, self.weights
+        """Return those nodes' numbers, any of its own first, and their part."""
+        assert self._segment.along
+        (edges, side), subgraph = self._segment.along, self.subgraph
+        own = [] if edges.is_bipartite else [self.numbers(edges.nodes(), side)]
+        numbers = torch.cat([*own, self.numbers(edges, other(side))]).unique()
+        places = subgraph.places.index_select(0, numbers)
+        nodes = replace(subgraph, own=len(numbers), edges=subgraph.edges[:, :0], places=places)
+        part = SegmentPart(self.block, nodes, self._segment, self._sources, self._wanted)
+        part.reads, part.weights, part._repeated = self.reads, self.weights, set()
         return numbers, part
 
     def _read(self, value: Value, places: Tensor | None, rows: Tensor) -> Tensor:
@@ -80,17 +106,18 @@ class SegmentPart(Part):
 
     def _compute(self, value: Value) -> Tensor:
         if value in self._repeated:
-            return self._halo[1][value].narrow(value.form.axis, 0, value.form.sized(self.count(NODES))[value.form.axis])
+            own = value.form.sized(self.count(value.domain))[value.form.axis]
+            return self._halo[1][value].narrow(value.form.axis, 0, own)
         if value not in self._sources:
             return super()._compute(value)
-        if self.subgraph and value.form.domain:
-            return self.gather(value, self.numbers(NODES, "target"))
+        if self._segment.is_far(value):
+            return self.gather(value, self.numbers(value.domain, "target"))
         return self._read(value, None, self._sources[value])
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:
         if value in self._repeated:
             return self._halo[1].gather(value, torch.searchsorted(self._halo[0], numbers.contiguous()))
-        if not self.subgraph or value not in self._sources:
+        if not self._segment.is_far(value) or value not in self._sources:
             return super().gather(value, numbers)
         places = self.subgraph.places.index_select(0, numbers)
         return self._read(value, places, self.block.device.take_rows(self._sources[value], places))
@@ -109,8 +136,18 @@ class Cost:
 class Segment:
     root: Value
     stored: tuple[tuple[Value, int], ...]  # each with the step's input that holds it
-    side: Side | None  # the end of their edges that its own nodes are; None if it reads no edge
+    along: Along | None  # None if it reads no edge
     opaque: Mapping[Value, Cost] = field(repr=False)  # as measured
+    counts: Counts = field(repr=False)
+
+    @property
+    def side(self) -> Side | None:
+        """Return the end of their edges that its own nodes are."""
+        return self.along.side if self.along else None
+
+    def is_far(self, value: Value) -> bool:
+        """Tell whether it is on the type at the other end."""
+        return bool(self.along and value.form.domain == self.along.edges.nodes(other(self.along.side)))
 
     @cached_property
     def members(self) -> list[Value]:
@@ -123,7 +160,7 @@ class Segment:
         found = {each for value in self.members for each in value.far_inputs(self.side)}
         for value in reversed(self.members):
             found.update(need for need in value.needs if value in found)
-        return {each for each in self.members if each in found and each.form.domain == NODES}
+        return {each for each in self.members if each in found and each.form.on_nodes}
 
     @cached_property
     def _dying(self) -> dict[Value, list[Value]]:
@@ -175,9 +212,10 @@ class Segment:
     def _up_to_root(self, part: Part) -> None:
         for value in self.members[:-1]:
             if spent := self._overwritten.get(value):
-                other = [part[each] for each in value.inputs if each != spent]
-                part.values[value] = part[spent].add_(*other) if other else part[spent].relu_()
-            part[value]
+                rest = [part[each] for each in value.inputs if each != spent]
+                part.values[value] = part[spent].add_(*rest) if rest else part[spent].relu_()
+            if value not in self.repeated:
+                part[value]
             for dead in self._dying[value]:
                 part.values.pop(dead, None)
 

@@ -68,7 +68,7 @@ class Job:
         segment, tensors = self.step.segment, [*rows, *(block.sums[name][-1:] for name in self.names[len(rows) :])]
         sources, places = {value: tensors[index] for value, index in segment.stored}, dict(segment.stored)
         wanted = {value for value, index in segment.stored if index in self.wanted and value in segment.reached}
-        part = SegmentPart(block, subgraph, sources, wanted, segment.repeated)
+        part = SegmentPart(block, subgraph, segment, sources, wanted)
         if not self.backward:
             if not self.step.is_total:
                 return packed(segment.root.form, segment.forward(part))
@@ -116,17 +116,29 @@ class RowWise(SegmentOp):
 
 @dataclass(frozen=True)
 class OnEdges(SegmentOp, Regather):
-    """Its source is the step's inputs, side by side."""
+    """Its source is the step's `gathered` inputs, side by side. Any second input has the others, and then any gradient.
 
-    def apply(self, block: Block, subgraph: Subgraph, gradient: Tensor | None) -> Tensor | None:
-        widths = self.job.step.widths
-        shares = dict(enumerate(subgraph.gradients.split(widths, 1))) if self.scatters else {}
-        return self.job.run(block, subgraph, subgraph.source.split(widths, 1) if widths else (), gradient, shares)
+    Backward, the output is the gradient of the source if it scatters, and otherwise that of those others.
+    """
+
+    def apply(self, block: Block, subgraph: Subgraph, second: Tensor | None) -> Tensor | None:
+        job, step = self.job, self.job.step
+        far, own = step.widths[: step.gathered], step.widths[step.gathered :]
+        rows, gradient, result = list(subgraph.source.split(far, 1) if far else ()), None, None
+        if second is not None:
+            *others, rest = second.split([*own, second.shape[1] - sum(own)], 1)
+            rows, gradient = rows + others, rest if rest.shape[1] else None
+        shares = dict(enumerate(subgraph.gradients.split(far, 1))) if self.scatters else {}
+        if job.backward and self.output and not self.scatters:
+            result = rows[-1].new_zeros(subgraph.own, sum(own))
+            shares = dict(enumerate(result.split(own, 1), len(far)))
+        found = job.run(block, subgraph, rows, gradient, shares)
+        return result if job.backward else found
 
 
 @dataclass(frozen=True, eq=False)
 class Computed(Step):
-    """Its inputs that are totals come last."""
+    """Its inputs that are `gathered` come first, and those that are totals last."""
 
     segment: Segment
     buffer: str | None = None  # that it `updates`
@@ -158,48 +170,69 @@ class Computed(Step):
         """Return those of the inputs that have rows."""
         return [each.width for each in self.inputs if not each.is_total]
 
+    @property
+    def _far(self) -> int:
+        return self.edges.source if self.segment.side == "target" else self.edges.target
+
+    @property
+    def gathered(self) -> int:
+        """Count the inputs that it reads along edges: those on the type at the other end."""
+        return sum(each.domain == self._far for each in self.inputs if self.segment.side and not each.is_total)
+
+    def reach_into(self, index: int) -> int:
+        return 0 if self.gathered <= index < len(self.widths) else self.reach
+
     def passes_gradient(self, index: int) -> bool:
         return any(at == index and value in self.segment.reached for value, at in self.segment.stored)
 
-    def _source(self, scope: Scope, rows: tuple[str, ...]) -> str:
+    def _joined(self, scope: Scope, rows: tuple[str, ...], name: str, far: bool) -> str:
         if len(rows) == 1:
             return rows[0]
-        name = scope.name("source")
+        name = scope.name(name)
         scope.program.precise.update([name] * bool(scope.program.precise.intersection(rows)))
         op = Join(rows, name) if rows else Apply((), name, lambda block, out: out.zero_())
-        return scope.add(op, sum(self.widths) or 1, beyond=True)
+        width = sum(map(scope.program.width, rows)) or 1
+        return scope.add(op, width, beyond=far, domain=self._far if far else self.domain)
 
-    def _op(self, scope: Scope, job: Job, inputs: tuple[str, ...], output: str | None) -> SegmentOp:
+    def _op(self, scope: Scope, job: Job, inputs: tuple[str, ...], output: str | None, scatters: bool = False) -> Op:
         if not self.segment.side:
             return RowWise(inputs, output, job=job)
         cost, arrays = self.segment.cost, self.segment.arrays
         weighted, transposed = bool(arrays.pop("edge_weights", 0)), self.segment.side == "source"
         sizes = scope.program.reach(scope.hops), cost.node, cost.edge, cost.padded, tuple(arrays), sum(arrays.values())
-        op = partial(OnEdges, job=job, layer=self.layer, weighted=weighted, transposed=transposed)
-        return op(inputs, output, *sizes, job.backward)
+        op = partial(OnEdges, job=job, layer=self.layer, weighted=weighted, transposed=transposed, edges=self.edges)
+        return op(inputs, output, *sizes, scatters or (job.backward and not output))
+
+    def _with(self, scope: Scope, source: tuple[str, ...], own: tuple[str, ...], name: str) -> tuple[str, ...]:
+        """Return an op's inputs."""
+        return (*source, self._joined(scope, own, name, far=False)) if source and own else source + own
 
     def forward(self, scope: Scope) -> Back:
         job, root = Job(self, tuple(map(scope.rows, range(len(self.inputs)))), scope.output), self.segment.root
         rows = job.names[: len(self.widths)]
         # A maximum is compared with what it was taken of, and whole numbers are stored in limbs.
         scope.program.precise.update(rows * isinstance(root, Top), [scope.output] * (root.form.dtype != torch.float32))
-        inputs = (self._source(scope, rows),) if self.segment.side else rows
+        source = (self._joined(scope, rows[: self.gathered], "source", far=True),) if self.segment.side else ()
+        inputs = self._with(scope, source, rows[self.gathered :], "own")
         scope.add(self._op(scope, job, inputs, None if self.is_total else scope.output), self.width)
-        return partial(self._backward, scope, job, inputs)
+        return partial(self._backward, scope, job, source)
 
-    def _backward(self, scope: Scope, job: Job, inputs: tuple[str, ...], gradient: str) -> None:
-        wanted, widths = tuple(filter(scope.needs_gradient, range(len(self.inputs)))), self.widths
-        job = replace(job, wanted=wanted, weights=scope.trained(*self.weights), backward=True)
-        given = [index for index in wanted if index < len(widths)]
-        given = list(range(len(widths))) if given and self.segment.side else given
-        lows, output = [0, *accumulate(widths[index] for index in given)], scope.name("back") if given else None
-        op = self._op(scope, job, inputs + (gradient,) * (not self.is_total), output)
-        scope.add(op, lows[-1], beyond=bool(given))
-        for index in wanted:
-            if index not in given:
-                scope.pass_back(index, f"d{job.names[index]}")
-            elif output and given[1:]:
-                columns = Columns((output,), f"{output}.{index}", lows[given.index(index)])
-                scope.pass_back(index, scope.add(columns, widths[index], beyond=True))
-            elif output:
-                scope.pass_back(index, output)
+    def _backward(self, scope: Scope, job: Job, source: tuple[str, ...], gradient: str) -> None:
+        """The gathered inputs and the others get their gradients from an op each. The first adds to all the sums."""
+        wanted, rows = tuple(filter(scope.needs_gradient, range(len(self.inputs)))), len(self.widths)
+        own = job.names[self.gathered : rows] + (gradient,) * (not self.is_total)
+        inputs, weights = self._with(scope, source, own, "own back"), scope.trained(*self.weights)
+        sides = range(self.gathered), range(self.gathered, rows)
+        groups = [[at for at in side if source or at in wanted] for side in sides if set(side) & set(wanted)]
+        totals = [at for at in wanted if at >= rows]
+        for number, given in enumerate(groups or [[]]):
+            mine = tuple(at for at in wanted if at in given or (at in totals and not number))
+            back = replace(job, wanted=mine, weights=() if number else weights, backward=True)
+            lows, output = [0, *accumulate(self.widths[at] for at in given)], scope.name("back" + "'" * number)
+            far = bool(given) and given[0] < self.gathered
+            scope.add(self._op(scope, back, inputs, output if given else None, far), lows[-1], beyond=far)
+            for at in (at for at in given if at in wanted):
+                columns = Columns((output,), f"{output}.{at}", lows[given.index(at)])
+                scope.pass_back(at, scope.add(columns, self.widths[at], beyond=far) if given[1:] else output)
+        for at in totals:
+            scope.pass_back(at, f"d{job.names[at]}")

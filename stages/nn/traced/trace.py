@@ -25,12 +25,14 @@ from outcrop.stages.nn.traced.segment import Cost
 from outcrop.stages.nn.traced.whole import Whole, constants_of
 from outcrop.stages.nn.tracing.applied import detached
 from outcrop.stages.nn.tracing.opaque import Opaque
+from outcrop.stages.nn.tracing.sizes import Pair
 from outcrop.stages.nn.tracing.sources import Given, Weight
-from outcrop.stages.nn.tracing.value import EDGES, NODES, Pieces, Value, ancestors
+from outcrop.stages.nn.tracing.value import Pieces, Value, ancestors
 
 # Of each leaf of a model's result, on the first probe and the second; None for one that is no tensor.
 Shapes = Sequence[tuple[tuple[int, ...], tuple[int, ...]] | None]
-Choice = Callable[[Shapes], Sequence[int]]  # returns the places of those that are wanted
+# It is also given each node type's count on the two probes, and returns the places of the leaves that are wanted.
+Choice = Callable[[Shapes, Sequence[Pair]], Sequence[int]]
 STATISTICS = "running_mean", "running_var", COUNTER
 
 
@@ -52,6 +54,7 @@ class Trace:
     layers: list[LayerCall]
     read: set[str]  # the buffers whose values Python has read
     stashed: list[str]  # the attributes that it sets to a number that may have a gradient, such as a second loss
+    touched: Set[str] = frozenset()  # the weights that torch gives a gradient, be it only zeros
 
     @cached_property
     def values(self) -> list[Value]:
@@ -68,6 +71,14 @@ class Trace:
         return {each.name for each in self.values if isinstance(each, Weight)} | self.updates.keys()
 
     @property
+    def idle(self) -> set[str]:
+        """Name the weights whose gradient is zeros and not None, as in a layer that computes all types at once.
+
+        They change no result, but weight decay changes them.
+        """
+        return set(self.touched) - set(self.trained) - self.stand_ins.tables.keys()
+
+    @property
     def trained(self) -> list[str]:
         """Name the weights that the outputs' gradient reaches."""
         reached = ancestors(self.outputs.values(), lambda value: not value.learns)
@@ -75,18 +86,19 @@ class Trace:
 
     def whole(self) -> Whole:
         """Return the probe, with disturbed weights."""
-        return Whole(self.probe, self.stand_ins.copies(self.probe.nodes, torch.Generator().manual_seed(0)))
+        return Whole(self.probe, self.stand_ins.copies(self.probe.counts.nodes, torch.Generator().manual_seed(0)))
 
     def _measure(self, value: Opaque) -> Cost:
         """Nodes and edges are each given all of it. An edge may bring a node with it."""
-        whole, (nodes, edges) = self.whole(), self.probe.size
+        whole, along = self.whole(), value.collects
+        nodes, edges = whole.count(value.domain), whole.count(along.edges)
         inputs = [each.detach().requires_grad_(each.requires_grad) for each in whole.of(*value.needs)]
-        whole.values, whole.cuts = dict(zip(value.needs, inputs, strict=True)), (0, nodes)
+        whole.values, whole.divides = dict(zip(value.needs, inputs, strict=True)), False
         with Peak() as peak:
             if (result := whole[value]).requires_grad:
                 torch.autograd.grad(result.sum(), [each for each in inputs if each.requires_grad], allow_unused=True)
         if value.padding:
-            return Cost(padded=peak.bytes // (nodes * int(whole.numbers(EDGES, value.side).bincount().max())))
+            return Cost(padded=peak.bytes // (nodes * int(whole.numbers(*along).bincount().max())))
         return Cost(peak.bytes // nodes, peak.bytes // (nodes if value.far_inputs(None) else edges))
 
     def steps(self, outputs: Mapping[str, Value]) -> tuple[Ways, dict[str, Tensor]]:
@@ -98,7 +110,9 @@ class Trace:
         with torch.enable_grad():
             costs: dict[Value, Cost] = {each: self._measure(each) for each in self.values if isinstance(each, Opaque)}
         values, ways = [*named.values(), *updates.values()], []
-        for cutter in (Cutter(values, self.findings.batch_norms, costs, lean) for lean in (False, True)):
+        for cutter in (
+            Cutter(self.probe.graph, values, self.findings.batch_norms, costs, lean) for lean in (False, True)
+        ):
             steps = {name: cutter[value] for name, value in named.items()}
             ways.append(steps | {name: cutter.computed(value, name) for name, value in updates.items()})
         return ways[: 1 + (ways[0] != ways[1])], constants_of(values)
@@ -131,9 +145,9 @@ def _check_weights_are_read(trace: Trace) -> None:
     """Some layers silently ignore the argument."""
     for call in (each for each in trace.layers if each.outermost and each.output in trace.values):
         given = [value for each in call.arguments.values() if isinstance(each, Pieces) for value in each]
-        floats = [value for value in given if value.form.dtype.is_floating_point and value.form.domain != NODES]
-        passed = ancestors(floats, lambda value: value.form.domain == NODES)
-        used = ancestors([call.output], {value for value in given if value.form.domain == NODES}.__contains__)
+        floats = [value for value in given if value.form.dtype.is_floating_point and not value.form.on_nodes]
+        passed = ancestors(floats, lambda value: value.form.on_nodes)
+        used = ancestors([call.output], {value for value in given if value.form.on_nodes}.__contains__)
         if any(isinstance(each, Given) and _reads_weights(each) for each in passed) and not any(
             map(_reads_weights, used)
         ):
@@ -148,11 +162,12 @@ def first_recording(stand_ins: StandIns, probe: Probe, opaque: Set[str]) -> Reco
 def make_trace(stand_ins: StandIns, probe: Probe, opaque: Set[str], choose: Choice) -> Trace:
     first = first_recording(stand_ins, probe, opaque)
     second = record(stand_ins, replace(probe, size=SECOND), opaque, first.kept)
-    translator = Translator(first, second, stand_ins, Fusion(probe))
+    translator = Translator(probe.graph, first, second, stand_ins, Fusion(probe))
     shapes = [{made.number: made.shape for call in each.calls for made in call.results} for each in (first, second)]
     leaves: list[Any] = tree_leaves(first.output)
     wanted = choose(
-        [(shapes[0][each.number], shapes[1][each.number]) if isinstance(each, Use) else None for each in leaves]
+        [(shapes[0][each.number], shapes[1][each.number]) if isinstance(each, Use) else None for each in leaves],
+        list(zip(first.counts.nodes, second.counts.nodes, strict=True)),
     )
     outputs, updates = {at: translator[leaves[at]][0] for at in wanted}, _updates(first, translator, stand_ins)
     found = outputs, updates, translator.findings, translator.layers, translator.read, _stashed(first, translator)

@@ -1,6 +1,6 @@
 """The model of a recipe that names a user's class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,10 @@ from outcrop.stages.nn.lowering.rewrites import substituted
 from outcrop.stages.nn.lowering.row_steps import Features, Reordered
 from outcrop.stages.nn.lowering.step import Step
 from outcrop.stages.nn.objectives.objective import Task
-from outcrop.stages.nn.recording.probe import FIRST, SECOND
 from outcrop.stages.nn.traced.attempts import trace
 from outcrop.stages.nn.traced.outputs import find_embedding, find_logits
 from outcrop.stages.nn.traced.trace import Shapes, Trace
+from outcrop.stages.nn.tracing.sizes import Pair
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.workload import Weights
 
@@ -48,9 +48,11 @@ class TracedModel(Model):
         training: bool,
         embeddings: bool,
         own_loss: bool,
+        target: int,
     ) -> None:
-        super().__init__(keys, graph.features, classes, seed)
+        super().__init__(keys, graph.features, classes, seed, graph, target)
         self._known_classes, self._source, self._repeated = classes, feature_source(graph), training
+        self._target_name = graph.types[target].name
         self._modes: dict[bool, Ways] = {}
         self._read: set[str] = set()
         with beside(keys.folder, keys.modules), torch.random.fork_rng(devices=[]):
@@ -70,13 +72,18 @@ class TracedModel(Model):
         self._aliases = {name: first[id(tensor)] for name, tensor in state.items() if first[id(tensor)] != name}
         self._initial = {name: tensor.detach() for name, tensor in state.items() if name not in self._aliases}
         self._trainable = {name: tuple(state[name].shape) for name in self._initial if state[name].requires_grad}
-        self._lower(self._modes, self._source, training, self._trainable)
+        self._idle = traces[training].idle
+        self._lower_modes(self._modes)
         if training and not self.shapes:
             raise refusal("uses no weight that is trained", "Give it a parameter.")
 
-    def _choose(self, shapes: Shapes) -> list[int]:
-        """Of several results, the logits are the first that has a row for each node and the task's width."""
-        nodes = FIRST[:1], SECOND[:1]
+    def _lower_modes(self, modes: Mapping[bool, Ways]) -> None:
+        self._lower(modes, self._source, self._repeated, self._trainable)
+        self.shapes = {name: shape for name, shape in self._trainable.items() if name in {*self.shapes, *self._idle}}
+
+    def _choose(self, shapes: Shapes, counts: Sequence[Pair]) -> list[int]:
+        """Of several results, the logits are the first that has a row for each target node and the task's width."""
+        nodes = tuple((each,) for each in counts[self.target])
         rows = {
             at: each[0][1:]
             for at, each in enumerate(shapes)
@@ -84,7 +91,10 @@ class TracedModel(Model):
         }
         if not rows:
             found = next((f"shape {each[0]}" for each in shapes if each), "no tensor")
-            raise refusal(f"returns {found} for a probe of {FIRST[0]} nodes", "Return one row of logits for each.")
+            kind = f" of the type {name!r}" if (name := self._target_name) else ""
+            raise refusal(
+                f"returns {found} for a probe of {nodes[0][0]} nodes{kind}", "Return one row of logits for each."
+            )
         return [min(rows, key=lambda at: (rows[at] or (1,)) != (self._known_classes,))]
 
     def _add_mode(self, training: bool, found: Trace, task: Task, embeddings: bool, state: Weights) -> None:
@@ -131,4 +141,4 @@ class TracedModel(Model):
 
         self.fixed[ORDER] = torch.tensor(order).argsort()
         modes = {mode: [substituted(each, reordered) for each in ways] for mode, ways in self._modes.items()}
-        self._lower(modes, self._source, self._repeated, self._trainable)
+        self._lower_modes(modes)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from outcrop.stages.nn.core.arguments import mapped
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.tracing.sizes import Count, Number
 from outcrop.stages.nn.tracing.sources import Constant, Ends, Filled, Positions
 from outcrop.stages.nn.tracing.value import Domain, Form, Rows, Value
@@ -31,13 +32,13 @@ class Template:
     writes: bool = False  # to its first argument, of which it is given a copy
     pick: int | None = None  # of its results, if it has several
 
-    def __call__(self, tensors: Sequence[Tensor], rows: int, nodes: int, edges: int) -> Tensor:
+    def __call__(self, tensors: Sequence[Tensor], rows: int, counts: Counts) -> Tensor:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, Slot):
                 return tensors[leaf.number]
             if isinstance(leaf, Count):
                 return leaf.times * rows
-            return leaf(nodes, edges) if isinstance(leaf, Number) else leaf
+            return leaf(counts) if isinstance(leaf, Number) else leaf
 
         arguments = list(mapped(filled, self.arguments))
         arguments[:1] = [each.clone() if self.writes else each for each in arguments[:1]]
@@ -76,8 +77,8 @@ class Applied(Value):
         return self.measured
 
     def compute(self, rows: Rows) -> Tensor:
-        count, block = rows.count(self.over), rows.block
-        result = self.template([rows[each] for each in self.inputs], count, len(block.ingest_rows), block.edge_count)
+        count = rows.count(self.over)
+        result = self.template([rows[each] for each in self.inputs], count, rows.counts)
         shape = self.form.sized(count)
         return result if result.shape == shape else result.reshape(shape)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.tracing.sources import Ends, has_only_loops, moved
-from outcrop.stages.nn.tracing.value import NODES, Domain, Rows, Side, Value
+from outcrop.stages.nn.tracing.value import Along, Domain, Rows, Side, Value
 
 INDEX_BYTES = 24  # for each row: its node's number, place and id
 
@@ -39,7 +39,7 @@ def gathered(value: Value, domain: Domain, side: Side) -> Value:
     form, side = value.form.on(domain), "target" if has_only_loops(domain) else side
     if isinstance(value, Ends):
         return Ends.of(form, side)
-    return value if domain == NODES else moved(value, domain) or Gathered((value,), form, side)
+    return value if domain.is_nodes else moved(value, domain) or Gathered((value,), form, side)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +60,7 @@ def selected(value: Value, domain: Domain) -> Value:
         return value.on(value.form.on(domain))
     if isinstance(value, Gathered):
         return gathered(value.inputs[0], domain, value.side)
-    if value.domain == NODES:
+    if value.domain.is_nodes:
         return gathered(value, domain, "target")
     return moved(value, domain) or Selected((value,), value.form.on(domain))
 
@@ -88,7 +88,7 @@ class _RowSums(torch.autograd.Function):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scattered(Value):
-    """Each node gets the sum of those rows of the inputs that have it at that `side`."""
+    """Each node gets the sum of those rows of the inputs that have it at that `side`. Edges are of one type."""
 
     side: Side
 
@@ -97,14 +97,14 @@ class Scattered(Value):
         return self.inputs
 
     @property
-    def collects(self) -> Side | None:
-        return self.side if any(each.domain.on_edges for each in self.messages) else None
+    def collects(self) -> Along | None:
+        return next((Along(each.domain.whole, self.side) for each in self.messages if each.domain.on_edges), None)
 
     def _sum(self, rows: Rows, messages: Value) -> Tensor:
         flat, domain = messages.form.as_rows(rows[messages]), messages.domain
         if not domain.on_edges and not domain.masks:
             return flat
-        numbers, count = rows.numbers(domain, self.side), rows.count(NODES)
+        numbers, count = rows.numbers(domain, self.side), rows.count(self.domain)
         if flat.dtype != torch.float32:
             return flat.new_zeros(count, flat.shape[1]).index_add(0, numbers, flat)
         sums: Tensor = _RowSums.apply(flat, numbers, count, rows.block.device)
@@ -139,7 +139,7 @@ class Reduced(Scattered):
         numbers = joined([rows.numbers(each.domain, self.side) for each in self.messages])
         if self.reduce == "put":  # which on several threads would take any of them
             places = numbers.new_ones(len(numbers)).cumsum(0) + (len(start) - 1)
-            last = rows.numbers(NODES, self.side).scatter_reduce(0, numbers, places, "amax")
+            last = rows.numbers(self.domain, self.side).scatter_reduce(0, numbers, places, "amax")
             result = torch.cat([start, messages.detach()]).index_select(0, last)
             if messages.requires_grad:  # as in torch, those that are overwritten get the gradient too
                 result = result.index_add(0, numbers, messages - messages.detach())

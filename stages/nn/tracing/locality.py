@@ -16,17 +16,24 @@ from torch import Tensor
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.peak import Peak
 from outcrop.stages.nn.core.refusal import Refusal, refusal
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.tracing.applied import Applied, Slot, Template
 from outcrop.stages.nn.tracing.edge_values import gathered
 from outcrop.stages.nn.tracing.sizes import Count, Number
 from outcrop.stages.nn.tracing.sources import Constant, Ends, Filled, moved
-from outcrop.stages.nn.tracing.value import LOOPS, NODES, Domain, Form, Pieces, Value
+from outcrop.stages.nn.tracing.value import Domain, Form, Pieces, Value
 
 HALVES = [5, 2, 6, 0], [3, 1, 4]
 ROWS = sum(map(len, HALVES))
-GRAPH_SIZE = 11, 23  # for a number that depends on it
 
 Ranges = Mapping[Value, tuple[int, int]]  # of whole numbers, which may be indexes
+
+
+def _run(template: Template, tensors: Sequence[Tensor], rows: int) -> Tensor:
+    """Any size of graph will do for a number that depends on it."""
+    domains = [each.of for each in leaves((template.arguments, template.keywords), Number)]
+    types = 1 + max((max(each.target, each.link or 0) for each in domains), default=0)
+    return template(tensors, rows, Counts((11,) * types, (23,) * types))
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ def _try(
         if value.learns and value.form.domain
     }
     with Peak() as peak, torch.enable_grad():
-        result, found = template(given, len(places), *GRAPH_SIZE), list[Tensor]()
+        result, found = _run(template, given, len(places)), list[Tensor]()
         if result.requires_grad:
             found += torch.autograd.grad(result, list(wanted.values()), gradient, materialize_grads=True)
     return _Trial(
@@ -99,8 +106,8 @@ def _examine(
     generator, order = torch.Generator().manual_seed(0), [place for half in HALVES for place in half]
     tensors = [_example(each, ranges, generator) for each in inputs]
     first = [_taken(value.form, each, HALVES[0]) for value, each in zip(inputs, tensors, strict=True)]
-    result = template(tensors, ROWS, *GRAPH_SIZE)
-    form = _form(result, template(first, len(HALVES[0]), *GRAPH_SIZE), domain)
+    result = _run(template, tensors, ROWS)
+    form = _form(result, _run(template, first, len(HALVES[0])), domain)
     least = 2 * form.width * result.dtype.itemsize if form and form.domain else 0
     if form and pointwise:
         return form, least
@@ -136,7 +143,7 @@ def applied(template: Template, ranges: Ranges | None = None, domain: Domain | N
             form, size = _examine(template, inputs, domain, ranges or {}, pointwise)
         else:
             generator = torch.Generator().manual_seed(0)
-            result = template([_example(each, ranges or {}, generator) for each in inputs], 0, *GRAPH_SIZE)
+            result = _run(template, [_example(each, ranges or {}, generator) for each in inputs], 0)
             if not numbers and all(isinstance(each, Constant) for each in inputs):
                 return Constant.of(result)
             form, size = Form(None, tuple(result.shape), result.dtype), 0
@@ -149,7 +156,9 @@ def applied(template: Template, ranges: Ranges | None = None, domain: Domain | N
 def piecewise(template: Template, ranges: Ranges | None = None) -> Pieces:
     """The template's arguments hold pieces. Apply it to the first of each, then to the second, and so on."""
     tree = template.arguments, template.keywords
-    if any(each.domains == (LOOPS,) for each in leaves(tree, Pieces)):  # added loops lie in the order of their nodes
+    if any(
+        each.domains == (each[0].domain.loops,) for each in leaves(tree, Pieces) if each.domains
+    ):  # added loops lie in the order of their nodes
         tree = mapped(_as_loops, tree)
     tensors = sorted((each for each in leaves(tree, Pieces) if each.domains), key=_is_movable)
     domains = next((each.domains for each in (*tensors, *leaves(tree, Count))), ())
@@ -176,8 +185,8 @@ def piecewise(template: Template, ranges: Ranges | None = None) -> Pieces:
 
 
 def _as_loops(leaf: Any) -> Any:
-    on_nodes = isinstance(leaf, Pieces) and leaf.domains == (NODES,)
-    return Pieces.of(gathered(leaf[0], LOOPS, "target")) if on_nodes else leaf
+    on_nodes = isinstance(leaf, Pieces) and leaf.on_nodes
+    return Pieces.of(gathered(leaf[0], leaf[0].domain.loops, "target")) if on_nodes else leaf
 
 
 def _is_movable(tensor: Pieces) -> bool:
@@ -208,5 +217,5 @@ def rearranged(value: Value) -> Value:
         return value
     marks = {"source": torch.full((2,), -1), "target": torch.full((2,), -2)}
     tensors = [each.arranged(marks) if isinstance(each, Ends) else each.tensor for each in value.inputs]  # type: ignore
-    row = value.form.as_rows(value.template(tensors, 2, *GRAPH_SIZE))[0].tolist()
+    row = value.form.as_rows(_run(value.template, tensors, 2))[0].tolist()
     return Ends.of(value.form, *("source" if mark == -1 else "target" for mark in row)) if {*row} <= {-1, -2} else value

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.recording.calls import Layer
+from outcrop.stages.nn.recording.equivalents import RELATIONAL
 from outcrop.stages.nn.recording.stand_ins import in_modes, swapped
 from outcrop.stages.nn.tracing.edge_values import joined
 from outcrop.stages.nn.tracing.sizes import Count
 from outcrop.stages.nn.tracing.sources import Ends
-from outcrop.stages.nn.tracing.value import NODES, Domain, Pieces, Rows, Side, Value, other
+from outcrop.stages.nn.tracing.value import Along, Domain, Pieces, Rows, Side, Value, other
 
 # Some modules fail where there is no edge, and PyG's median where the first node has none. A spare node prevents that.
 SPARE_LOOPS = 2
@@ -29,7 +30,7 @@ class _Edges(NamedTuple):
     """Those of some nodes, by node and then by the id of the other end."""
 
     places: Tensor  # among the part's
-    nodes: Tensor  # the numbers of all that the module is shown
+    nodes: dict[Domain, Tensor]  # by type, the numbers of all that the module is shown
     own: Tensor  # as places in `nodes`
     ends: dict[Side, Tensor]  # likewise
     spare: int  # loops that come first, on a node of their own
@@ -45,11 +46,11 @@ class Opaque(Value):
     padding: Value | None  # the most edges that a node has, for an aggregation that pads the others to as many
 
     @property
-    def collects(self) -> Side:
-        return self.side
+    def collects(self) -> Along:
+        return Along(next(each.whole for each in self.domains if each.on_edges), self.side)
 
     def far_inputs(self, own: Side | None) -> tuple[Value, ...]:
-        return tuple(each for each in self.inputs if each.form.domain == NODES)
+        return tuple(each for each in self.inputs if each.form.domain == self.collects.edges.nodes(other(self.side)))
 
     @property
     def needs(self) -> tuple[Value, ...]:
@@ -63,23 +64,34 @@ class Opaque(Value):
         places = places.index_select(0, keys.index_select(0, places).argsort(stable=True))
         used = {side for each in self.inputs if isinstance(each, Ends) and each.domain.on_edges for side in each.sides}
         ends = {side: numbers.index_select(0, places) for side, numbers in ends.items() if side in used}
-        nodes = torch.cat([rows.numbers(NODES, self.side)[low:high], *ends.values()]).unique()
-        if spare := not (len(places) and self.far_inputs(None)):
+        types = {side: self.collects.edges.nodes(side) for side in (self.side, far)}
+        own = rows.numbers(self.domain, self.side)[low:high]
+        if spare := not (len(places) and any(each.form.on_nodes for each in self.inputs)):
             ends = {side: torch.cat([numbers.new_full((SPARE_LOOPS,), -1), numbers]) for side, numbers in ends.items()}
-        numbered = torch.cat([nodes.new_full((int(spare),), -1), nodes])
-        own = torch.searchsorted(numbered, rows.numbers(NODES, self.side)[low:high])
-        ends = {side: torch.searchsorted(numbered, numbers) for side, numbers in ends.items()}
-        return _Edges(places, numbered.clamp(min=0), own, ends, SPARE_LOOPS * spare)
+        seen = [(self.domain, own), *((types[side], numbers) for side, numbers in ends.items())]
+        nodes = {
+            each: torch.cat([own.new_full((int(spare),), -1), *(part for at, part in seen if at == each)]).unique()
+            for each in types.values()
+        }
+        ends = {side: torch.searchsorted(nodes[types[side]], numbers) for side, numbers in ends.items()}
+        return _Edges(places, nodes, torch.searchsorted(nodes[self.domain], own), ends, SPARE_LOOPS * spare)
+
+    def _of_nodes(self, rows: Rows, value: Value, numbers: Tensor) -> Tensor:
+        """The spare node has the row of another; or zeros, if there is none."""
+        if len(real := numbers[numbers >= 0]):
+            return rows.gather(value, numbers.clamp(min=real[0])).clone(memory_format=torch.contiguous_format)
+        return numbers.new_zeros(value.form.sized(len(numbers)), dtype=value.form.dtype)
 
     def _argument(self, rows: Rows, edges: _Edges, leaf: Any) -> Any:
         if isinstance(leaf, Count):
-            return leaf.times * (len(edges.nodes) if leaf.domains == (NODES,) else len(edges.places) + edges.spare)
+            on_nodes = leaf.domains[0].is_nodes
+            return leaf.times * (len(edges.nodes[leaf.domains[0]]) if on_nodes else len(edges.places) + edges.spare)
         if not isinstance(leaf, Pieces):
             return leaf
         if not leaf.domains:
             return rows[leaf[0]].clone()
-        if leaf.domains == (NODES,):
-            return rows.gather(leaf[0], edges.nodes).clone()
+        if leaf.on_nodes:
+            return self._of_nodes(rows, leaf[0], edges.nodes[leaf[0].domain])
         if isinstance(leaf[0], Ends):
             return leaf[0].arranged(edges.ends).contiguous()
         found = joined([rows[each] for each in leaf], axis := leaf.form.axis).index_select(axis, edges.places)
@@ -90,13 +102,15 @@ class Opaque(Value):
         state, named = mapped(lambda leaf: self._argument(rows, edges, leaf), (self.state, self.arguments))
         if self.padding:
             named["max_num_elements"] = max(1, int(rows[self.padding]))
+        if isinstance(module, RELATIONAL) and self.state["weight"].domains:
+            state["in_channels_l"] = state["weight"].shape[1]
         call = inspect.BoundArguments(inspect.signature(module.forward), named)
         with swapped(module, state | in_modes(module, self.layer.modes)):
             result: Tensor = module.forward(*call.args, **call.kwargs)
         return result.index_select(self.form.axis, edges.own)
 
     def compute(self, rows: Rows) -> Tensor:
-        return joined([self._run(rows, low, high) for low, high in pairwise(rows.cuts)], self.form.axis)
+        return joined([self._run(rows, *span) for span in pairwise(rows.cuts(self.domain))], self.form.axis)
 
 
 def inputs_of(*trees: Any) -> tuple[Value, ...]:

@@ -2,25 +2,38 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from outcrop.stages.nn.core.refusal import blaming
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.tracing.value import Domain, Side, Value
-from outcrop.stages.runtime.program.block import Block, Subgraph
+from outcrop.stages.runtime.program.block import Block
 
 
 class Part:
     """See `Rows`. It remembers all that it has computed."""
 
-    def __init__(self, block: Block, subgraph: Subgraph | None = None) -> None:
-        self.block, self.subgraph, self.weights, self.drawing = block, subgraph, block.weights, True
-        self.arrays = subgraph.arrays if subgraph else {}
-        self.anchor = subgraph.edges if subgraph else torch.as_tensor(block.ingest_rows)
+    def __init__(self, block: Block, counts: Counts, anchor: Tensor) -> None:
+        self.block, self.counts, self.anchor, self.weights, self.drawing = block, counts, anchor, block.weights, True
         self.values: dict[Value, Tensor] = {}
-        self._own = subgraph.own if subgraph else len(block.nodes)
-        self.cuts: Sequence[int] = 0, self._own
         self._indexes: dict[tuple[object, ...], Tensor] = {}
+
+    def _count(self, whole: Domain) -> int:
+        """Return how many nodes of a type are its own, or how many edges it has of one."""
+        raise NotImplementedError
+
+    def _ends(self, whole: Domain, side: Side) -> Tensor:
+        """Return the number of each edge's node."""
+        raise NotImplementedError
+
+    def _ids(self, nodes: Domain, numbers: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def array(self, name: str, domain: Domain) -> Tensor:
+        raise NotImplementedError
+
+    def cuts(self, nodes: Domain) -> Sequence[int]:
+        return 0, self._count(nodes)
 
     def __getitem__(self, value: Value) -> Tensor:
         if value not in self.values:
@@ -37,7 +50,7 @@ class Part:
     def count(self, domain: Domain | None) -> int:
         if domain and domain.parent:
             return len(self.kept(domain)) if domain.mask else self.count(domain.parent)
-        return self.subgraph.edges.shape[1] if self.subgraph and domain and domain.on_edges else self._own
+        return self._count(domain) if domain else 0
 
     def kept(self, domain: Domain) -> Tensor:
         if (domain,) not in self._indexes:
@@ -50,21 +63,16 @@ class Part:
             if domain.parent:
                 numbers = self.numbers(domain.parent, side)
                 numbers = numbers.index_select(0, self.kept(domain)) if domain.mask else numbers
-            elif domain.on_edges and self.subgraph:
-                numbers = self.subgraph.edges[int(side == "target")]
+            elif domain.on_edges:
+                numbers = self._ends(domain, side)
             else:
-                numbers = self.anchor.new_ones(self._own).long().cumsum(0) - 1
+                numbers = self.anchor.new_ones(self._count(domain)).long().cumsum(0) - 1
             self._indexes[domain, side] = numbers
         return self._indexes[domain, side]
 
     def ids(self, domain: Domain, side: Side) -> Tensor:
         if (domain, side, "ids") not in self._indexes:
-            numbers, subgraph = self.numbers(domain, side), self.subgraph
-            if subgraph:
-                ids = subgraph.ingest_rows.index_select(0, subgraph.places.index_select(0, numbers))
-            else:
-                ids = self.block.own_ingest_rows().index_select(0, numbers)
-            self._indexes[domain, side, "ids"] = ids.long()
+            self._indexes[domain, side, "ids"] = self._ids(domain.nodes(side), self.numbers(domain, side)).long()
         return self._indexes[domain, side, "ids"]
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:

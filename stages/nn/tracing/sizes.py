@@ -7,18 +7,26 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import product
 
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import refusal
-from outcrop.stages.nn.tracing.value import EDGES, NODES, Domain
+from outcrop.stages.nn.recording.calls import Counts
+from outcrop.stages.nn.tracing.value import Domain, edges_of, nodes_of
 
 Pair = tuple[int, int]  # on the first probe and on the second
 
-_MEASURES: dict[str, Callable[[int, int], float]] = {
-    "nodes": lambda nodes, edges: nodes,
-    "edges": lambda nodes, edges: edges,
-    "both": lambda nodes, edges: nodes + edges,
-    "degree": lambda nodes, edges: edges / nodes,
-    "others": lambda nodes, edges: nodes - 1,
-    "log": lambda nodes, edges: math.log(nodes),
+
+def count_of(domain: Domain, counts: Counts) -> int:
+    """Return how many nodes or edges its type has."""
+    return counts.nodes[domain.target] if domain.link is None else counts.edges[domain.link]
+
+
+_MEASURES: dict[str, Callable[[Domain, Counts], float]] = {
+    "rows": count_of,
+    "both": lambda domain, counts: count_of(domain, counts) + counts.nodes[domain.target],
+    "degree": lambda domain, counts: count_of(domain, counts) / max(1, counts.nodes[domain.target]),
+    "others": lambda domain, counts: counts.nodes[domain.target] - 1,
+    "log": lambda domain, counts: math.log(max(1, counts.nodes[domain.target])),
+    "all types": lambda domain, counts: sum(counts.edges if domain.on_edges else counts.nodes),
 }
 
 
@@ -32,24 +40,28 @@ class Count:
 
 @dataclass(frozen=True)
 class Number:
-    """In arithmetic: scale · measure^power, of the whole graph."""
+    """In arithmetic: scale · measure^power, of all the nodes or edges of a type."""
 
-    measure: str
+    of: Domain
+    measure: str = "rows"
     power: float = 1
     scale: float = 1
 
-    def __call__(self, nodes: int, edges: int) -> float:
-        size = _MEASURES[self.measure](nodes, edges)
+    def __call__(self, counts: Counts) -> float:
+        size = _MEASURES[self.measure](self.of, counts)
         return float(self.scale * size**self.power) if size else 0.0
 
 
 class Sizes:
     """Which rows there are so many of."""
 
-    def __init__(self, nodes: Pair, edges: Pair) -> None:
-        self._nodes, self._edges = nodes, edges
-        self._known: dict[Pair, tuple[Domain, ...]] = {nodes: (NODES,), edges: (EDGES,)}
-        self._counts: dict[tuple[Domain, ...], Pair] = {(NODES,): nodes, (EDGES,): edges}
+    def __init__(self, graph: GraphFacts, first: Counts, second: Counts) -> None:
+        self.nodes, self._probes = [nodes_of(at) for at in range(len(graph.types))], (first, second)
+        self._domains = [*self.nodes, *edges_of(graph)]
+        self._counts: dict[tuple[Domain, ...], Pair] = {
+            (each,): (count_of(each, first), count_of(each, second)) for each in self._domains
+        }
+        self._known = {counts: domains for domains, counts in self._counts.items()}
 
     def note(self, domains: tuple[Domain, ...], counts: Pair | None = None) -> None:
         """Where two domains have the same counts, a size means the one that was noted last."""
@@ -69,10 +81,10 @@ class Sizes:
         return min(fitting, key=lambda each: each.times)
 
     def number(self, first: float, second: float, tolerance: float = 1e-12) -> Number:
-        for measure, power in product(_MEASURES, (1, -1, 0.5, -0.5, 2, -2)):
-            plain = [Number(measure, power)(*size) for size in zip(self._nodes, self._edges, strict=True)]
-            if math.isclose(scale := first / plain[0], second / plain[1], rel_tol=tolerance):
-                return Number(measure, power, 1 if math.isclose(scale, 1, rel_tol=tolerance) else scale)
+        for measure, domain, power in product(_MEASURES, self._domains, (1, -1, 0.5, -0.5, 2, -2)):
+            plain = list(map(Number(domain, measure, power), self._probes))
+            if all(plain) and math.isclose(scale := first / plain[0], second / plain[1], rel_tol=tolerance):
+                return Number(domain, measure, power, 1 if math.isclose(scale, 1, rel_tol=tolerance) else scale)
         raise refusal(
             "takes a number that Python computed from the graph",
             "Compute it with tensors, where `torch.ones(x.size(0)).sum()` counts the nodes, or make it an argument of "

@@ -17,9 +17,13 @@ class Given(Value):
     """The features, or one of the edges' arrays."""
 
     name: str
+    learned: bool = False  # a table takes the features' place
+
+    def _learns(self) -> bool:
+        return self.learned
 
     def compute(self, rows: Rows) -> Tensor:
-        return rows.arrays[self.name].to(self.form.dtype).reshape(self.form.sized(rows.count(self.domain)))
+        return rows.array(self.name, self.domain).to(self.form.dtype).reshape(self.form.sized(rows.count(self.domain)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,7 +40,7 @@ class Weight(Value):
 
     def compute(self, rows: Rows) -> Tensor:
         weight = rows.weights[self.name]
-        return weight.index_select(0, rows.ids(self.domain, "target")) if self.form.domain else weight
+        return weight.index_select(self.form.axis, rows.ids(self.domain, "target")) if self.form.domain else weight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +77,7 @@ class Filled(Value):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class IsLoop(Value):
-    """Whether an edge's ends are one node; or with `answer` false, whether they are not."""
+    """Whether an edge within a type has one node at both ends; or with `answer` false, whether they are not."""
 
     answer: bool
 

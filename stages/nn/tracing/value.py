@@ -1,7 +1,7 @@
 """A value is a tensor that a model computes, described so that it can be computed for any part of any graph.
 
-It has rows for a domain: the nodes, the edges, or those of either that a mask keeps. One without a domain is small,
-like a weight or a sum over all rows.
+It has rows for a domain: the nodes of one type, the edges of one type, or those of either that a mask keeps. One
+without a domain is small, like a weight or a sum over all rows.
 """
 
 from __future__ import annotations
@@ -9,14 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from outcrop.pipeline.base.files import digest
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import Origin, current_origin
 from outcrop.stages.nn.lowering.step import in_order
+from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.runtime.program.block import Block
 
 Side = Literal["source", "target"]  # of an edge. A row that belongs to a node has that node on both.
@@ -28,21 +30,61 @@ def other(side: Side) -> Side:
 
 @dataclass(frozen=True)
 class Domain:
-    on_edges: bool
+    source: int  # the node types at the ends of its rows
+    target: int
+    link: int | None = None  # the edge type, if its rows are edges
     parent: Domain | None = None
     mask: Value | None = None  # over the parent's rows
     tag: str = ""  # sets it apart from a parent that has the same rows
 
     def within(self, mask: Value | None, tag: str = "") -> Domain:
-        return Domain(self.on_edges, self, mask, tag)
+        return replace(self, parent=self, mask=mask, tag=tag)
+
+    @property
+    def on_edges(self) -> bool:
+        return self.link is not None
+
+    @property
+    def is_nodes(self) -> bool:
+        """Tell whether it is just the nodes of a type."""
+        return not (self.on_edges or self.parent)
+
+    @property
+    def is_bipartite(self) -> bool:
+        return self.source != self.target
+
+    @property
+    def whole(self) -> Domain:
+        """Return all the nodes or edges of its type."""
+        return Domain(self.source, self.target, self.link)
+
+    def nodes(self, side: Side = "target") -> Domain:
+        """Return the nodes of the type at one end."""
+        return nodes_of(self.source if side == "source" else self.target)
+
+    @property
+    def loops(self) -> Domain:
+        """Return one row for each node, among edges."""
+        return self.nodes().within(None, "loops")
 
     @property
     def masks(self) -> tuple[Value, ...]:
         return (self.parent.masks if self.parent else ()) + ((self.mask,) if self.mask else ())
 
 
-NODES, EDGES = Domain(False), Domain(True)
-LOOPS = NODES.within(None, "loops")  # one for each node, among edges
+def nodes_of(node_type: int) -> Domain:
+    return Domain(node_type, node_type)
+
+
+def edges_of(graph: GraphFacts) -> list[Domain]:
+    return [Domain(link.source, link.target, at) for at, link in enumerate(graph.links)]
+
+
+class Along(NamedTuple):
+    """The edges of one type, as the nodes at one end of them see them."""
+
+    edges: Domain
+    side: Side
 
 
 @dataclass(frozen=True)
@@ -57,6 +99,15 @@ class Form:
     @property
     def width(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def on_nodes(self) -> bool:
+        return bool(self.domain and self.domain.is_nodes)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Tell whether it is (nodes, width) in float32."""
+        return self.on_nodes and self == Form(self.domain, (1, self.width))
 
     @property
     def is_plain(self) -> bool:
@@ -83,14 +134,19 @@ class Rows(Protocol):
 
     block: Block
     weights: dict[str, Tensor]
-    arrays: dict[str, Tensor]  # the graph's own
+    counts: Counts  # of the whole graph
     anchor: Tensor  # any tensor on the device
     drawing: bool  # dropout is on
-    cuts: Sequence[int]  # of its own nodes, into the pieces that a module is shown at a time
 
     def __getitem__(self, value: Value) -> Tensor: ...
 
     def count(self, domain: Domain | None) -> int: ...
+
+    def array(self, name: str, domain: Domain) -> Tensor:
+        """Return one of the graph's own."""
+
+    def cuts(self, nodes: Domain) -> Sequence[int]:
+        """Cut its own nodes into the pieces that a module is shown at a time."""
 
     def kept(self, domain: Domain) -> Tensor:
         """Return the places of a masked domain's rows among its parent's."""
@@ -99,7 +155,7 @@ class Rows(Protocol):
         """Return the number of each row's node. The part's own nodes count from 0."""
 
     def ids(self, domain: Domain, side: Side) -> Tensor:
-        """Return the ingest row of each row's node."""
+        """Return the ingest row of each row's node, within its type."""
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:
         """Return a value of the nodes for these."""
@@ -144,8 +200,8 @@ class Value:
         return self.inputs + (self.form.domain.masks if self.form.domain else ())
 
     @property
-    def collects(self) -> Side | None:
-        """Return the end of their edges that its nodes are, if it gives each node something from all of them."""
+    def collects(self) -> Along | None:
+        """Return the edges, if it gives each node something from all that it has of those."""
         return None
 
     def far_inputs(self, own: Side | None) -> tuple[Value, ...]:
@@ -179,6 +235,10 @@ class Pieces(tuple[Value, ...]):
     @property
     def domains(self) -> tuple[Domain, ...]:
         return tuple(each.form.domain for each in self if each.form.domain)
+
+    @property
+    def on_nodes(self) -> bool:
+        return self.form.on_nodes and not self[1:]
 
     def map(self, change: Callable[[Value], Value]) -> Pieces:
         return Pieces(map(change, self))

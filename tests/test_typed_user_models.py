@@ -1,0 +1,161 @@
+"""Users' models on graphs with node types or relations: PyG's numbers out of core, or a refusal."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torch_geometric.nn as gnn
+import typed_models
+from looping import CLASSES, FEATURES, NODES, RELATIONS, check_loop
+from torch import nn
+from typed_graphs import COUNTS, EDGES, TARGET, check_typed, on_dicts, typed_graph
+
+import outcrop
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.models import make_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
+
+# The labs receive no edge, and there are as many of them as there are topics.
+SIZES, LINKS = COUNTS | {"lab": COUNTS["topic"]}, EDGES | {("lab", "funds", "paper"): 60}
+TABLES = {name: SIZES[name] for name in ("venue", "topic", "lab")}
+WIDTHS = {"writes": 3, "cites": 1}  # of the edges' features
+
+
+def graph_with_tables():
+    data = typed_graph((6, 10, 0, 0, 0), SIZES, LINKS)
+    generator = torch.Generator().manual_seed(0)
+    for (_, name, _), store in data.edge_items():
+        store.edge_index = store.edge_index[:, store.edge_index[1].argsort(stable=True)]
+        if name in WIDTHS:
+            store.edge_attr = torch.randn(store.num_edges, WIDTHS[name], generator=generator)
+        if name in ("writes", "hosts"):
+            store.edge_weight = torch.rand(store.num_edges, generator=generator)
+    return data
+
+
+@pytest.fixture(scope="module")
+def typed(tmp_path_factory):
+    return outcrop.from_pyg(data := graph_with_tables(), tmp_path_factory.mktemp("typed") / "store", parts=3), data
+
+
+def arguments(data, **more):
+    return {
+        "metadata": [data.node_types, list(map(list, data.edge_types))],
+        "tables": TABLES,
+        "target": TARGET,
+        "classes": CLASSES,
+        **more,
+    }
+
+
+def steps_of(kind, args, graph, folder, target=0):
+    keys = ModelKeys.model_validate({"class": f"typed_models:{kind}", "args": args}, context={"folder": folder})
+    model = make_model(keys, GraphFacts(**graph.result.facts), CLASSES, 0, False, target=target)
+    return Counter(type(step).__name__ for step in model.flows[False].steps)
+
+
+def check(typed, kind, device="cpu", **more):
+    torch.manual_seed(0)
+    model = getattr(typed_models, kind)(**arguments(typed[1], **more))
+    forward = (lambda model, data: model(data)[TARGET]) if kind == "Whole" else on_dicts
+    return check_loop(model, *typed, epochs=2, forward=forward, device=device)
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("Hetero", {"convs": ["graph", "gcn", "sage max", "gat", "gin"], "aggrs": ["mean", "cat"]}),
+        ("Hetero", {"convs": ["median", "unfollowed"], "aggrs": ["sum"]}),
+        ("Attending", {"conv": "HANConv"}),
+        ("Whole", {"widths": WIDTHS}),
+        ("ByHand", {}),
+    ],
+)
+def test_in_a_loop_out_of_core(typed, starved, kind, more):
+    assert "\n0 activation(s) stay" in check(typed, kind, **more)
+
+
+def test_on_a_gpu(typed, gpu):
+    check(typed, "Hetero", "cuda", convs=["transformer", "gat", "sage"], aggrs=["max"])
+
+
+@pytest.mark.parametrize(("kind", "more"), [("Converted", {"conv": "sage"}), ("Attending", {"conv": "HGTConv"})])
+def test_in_a_recipe(tmp_path, starved, kind, more):
+    """Weight decay also reaches those of `HGTConv`'s weights that change no result."""
+    torch.manual_seed(0)
+    args = arguments(data := typed_graph((6, 10, 0, 0, 0), SIZES, LINKS), **more)
+    check_typed(tmp_path, data, getattr(typed_models, kind)(**args), {"class": f"typed_models:{kind}", "args": args})
+
+
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        ({"num_blocks": 2}, 2),
+        ({"conv": "FastRGCNConv", "aggr": "sum"}, 2),
+        ({"nodes": NODES, "num_bases": 2}, 1),
+    ],
+)
+def test_relations(hubs, starved, tmp_path, options, fused):
+    torch.manual_seed(0)
+    args = {"features": FEATURES, "classes": CLASSES, "relations": RELATIONS, **options}
+    check_loop(typed_models.Relations(**args), *hubs, epochs=2)
+    assert steps_of("Relations", args, hubs[0], tmp_path)["Relational"] == fused
+
+
+def test_usual_layers_have_kernels_and_only_what_reaches_the_target_runs(typed, tmp_path):
+    kinds = steps_of("Hetero", arguments(typed[1], convs=["sage", "gat"], aggrs=["sum"]), typed[0], tmp_path, 1)
+    assert kinds["Spread"] + kinds["Attended"] == sum(each[2] == TARGET for each in LINKS)
+    assert kinds["Computed"] == 1  # the tanh
+
+
+class Stepped(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.norm = step, nn.BatchNorm1d(CLASSES)
+        self.lin, self.gat = gnn.HeteroDictLinear({"paper": 10, "author": 6}, CLASSES), gnn.GATConv(CLASSES, CLASSES)
+
+    def forward(self, x_dict, edge_index_dict):
+        return self.step(self, self.lin(x_dict), {name: each for (_, name, _), each in edge_index_dict.items()})
+
+
+def both_at_once(x, edges):
+    rows = torch.cat([x["author"][edges["writes"][0]], x["paper"][edges["cites"][0]]])
+    return gnn.MaxAggregation()(rows, torch.cat([edges["writes"][1], edges["cites"][1]]), dim_size=len(x["paper"]))
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda net, x, edges: x["topic"], "`x` lacks venue, topic, lab"),
+        (lambda net, x, edges: x["author"], "no tensor with a row for each node"),
+        (lambda net, x, edges: net.gat((x["author"], x["paper"]), edges["writes"]), "add_self_loops=False"),
+        (lambda net, x, edges: both_at_once(x, edges), "Reduce each edge type by itself"),
+        (
+            lambda net, x, edges: (
+                x["paper"] + net.norm(gnn.SumAggregation()(x["paper"][edges["in"][0]], edges["in"][1])).sum(0)
+            ),
+            "'venue', which has one node",
+        ),
+    ],
+)
+def test_refusals(typed, step, cause):
+    with outcrop.Session(typed[0], device="cpu") as session, pytest.raises(outcrop.InputError, match=cause):
+        session.bind(Stepped(step))("train")
+
+
+def test_a_loop_names_its_target(typed):
+    model = Stepped(lambda net, x, edges: x)
+    with outcrop.Session(typed[0], target="author", device="cpu") as session:
+        found = session.bind(model)([7, 2])
+    assert found["paper"] is None
+    torch.testing.assert_close(found["author"], model.lin(typed[1].x_dict)["author"][[7, 2]])
+    with outcrop.Session(typed[0], device="cpu") as session:
+        loss = session.bind(model).mean_loss(lambda out, y: F.cross_entropy(out[TARGET], y, reduction="none"), "val")
+    papers = typed[1][TARGET]
+    expected = F.cross_entropy(model.lin(typed[1].x_dict)[TARGET][papers.val_mask], papers.y[papers.val_mask])
+    torch.testing.assert_close(loss, expected)
+    with pytest.raises(outcrop.InputError, match="no node type"):
+        outcrop.Session(typed[0], target="authors")
