@@ -1,7 +1,9 @@
 """The node-property folders of the Open Graph Benchmark, as `ogb.io.read_graph_raw` reads them."""
 
+import csv
+import gzip
 import zipfile
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +12,9 @@ from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, Node
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.nodes.node_keys import SplitFiles
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.io.formats.table import Expected
-from outcrop.stages.io.readers import open_table
 
 EDGES, DATA, TRIPLES, EDGES_BY_TYPE = "edge.csv.gz", "data.npz", "triplet-type-list.csv.gz", "edge_index_dict.npz"
 SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}
-MOST_TYPES = 1 << 16
 
 
 class _Files(NamedTuple):
@@ -50,12 +49,15 @@ def _arrays(path: Path) -> dict[str, File]:
     return {name: File(path=path, array=name) for name in names}
 
 
-def _rows(file: File) -> Iterator[tuple[Any, ...]]:
-    """Yield the rows of a file that lists types."""
+def _rows(file: File) -> list[list[str]]:
+    """Read a file that lists types. A run with nothing to do reads it too, so it loads no library of tables."""
     if not file.path.is_file():
         raise InputError(f"{file.path} is missing. Download the data set again.")
-    table = open_table(file, Expected(0))
-    return zip(*(cells.to_pylist() for cells in table.head(range(len(table.names)), MOST_TYPES)), strict=True)
+    try:
+        with gzip.open(file.path, "rt", encoding="utf-8-sig", newline="") as lines:
+            return list(filter(None, csv.reader(lines)))
+    except (OSError, EOFError, ValueError, zlib.error, csv.Error) as error:
+        raise InputError(f"cannot read {file.path}: {error}. Download the data set again.") from error
 
 
 def _triple(names: Any, place: Path) -> tuple[str, str, str]:
@@ -92,8 +94,8 @@ def _untyped_arrays(raw: Path) -> _Files:
 
 def _typed_text(raw: Path) -> _Files:
     counts, listed = _text(raw / "num-node-dict.csv.gz"), _text(raw / TRIPLES)
-    rows = list(_rows(counts))
-    if len(rows) != 2 or not all(rows[0]) or not all(count and count.isdecimal() for count in rows[1]):
+    rows = _rows(counts)
+    if len(rows) != 2 or len(rows[0]) != len(rows[1]) or not all(map(str.isdecimal, rows[1])):
         raise InputError(
             f"{counts.path} does not hold one count under each node type. Name a data set of one graph, with labels on "
             "its nodes."
