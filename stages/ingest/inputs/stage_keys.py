@@ -41,19 +41,16 @@ def _with_numbers(types: Any, serialize: SerializerFunctionWrapHandler) -> Any:
     return {name: {**keys, "number": at} for at, (name, keys) in enumerate(serialize(types).items())}
 
 
-class _Encoded(Parameters):
-    encode: Encode | None = None
-    """`auto` turns [columns of any type](tables.md#encode) into features, and `{columns, max_categories}` also steers
-    that. `{like: STAGE}` applies the encoding of that graph or model."""
-
-
-class NodeKeys(_Encoded):
+class NodeKeys(Parameters):
     """The keys of one type of node."""
 
     nodes: SerializeAsAny[NodeFile | tuple[NodeFile, ...] | None] = None
     """A path, folder or glob, or `{path, id, label, split, features}`. It defines the node set and the row order.
     `split` is a column, or `{train, val, test}` for columns of true and false. In a list of such tables, the others
     are [joined](tables.md#several-tables) to the first by id."""
+    encode: Encode | None = None
+    """`auto` turns [columns of any type](tables.md#encode) into features, and `{columns, max_categories}` also steers
+    that. `{like: STAGE}` applies the encoding of that graph or model."""
     features: SerializeAsAny[File | RandomFeatures | None] = None
     """An array with one row for each node, or `{random: 64}`."""
     labels: File | None = None
@@ -128,7 +125,7 @@ class NodeKeys(_Encoded):
         return self.split is not None and self.split.overlap == "allow"
 
 
-class EdgeKeys(_Encoded):
+class EdgeKeys(Parameters):
     """The keys of one type of edge."""
 
     edges: EdgeFile | None = None
@@ -148,6 +145,7 @@ class EdgeKeys(_Encoded):
     duplicates: Literal["merge", "keep"] = "merge"
     """`merge` stores a repeated edge once, with the sum of its weights. An unweighted graph stays unweighted. Edges
     with features or types are always kept."""
+    encode: Encode | None = None
 
     @model_validator(mode="after")
     def _edge_data_is_unambiguous(self) -> Self:
