@@ -261,7 +261,11 @@ class IngestKeys(NodeKeys, EdgeKeys):
         return ["dataset.edge_features"] * bool(self.dataset and self.dataset.edge_features) + super()._feature_keys()
 
     def _likes(self) -> set[str]:
-        everyone = (self, *(self.node_types or {}).values(), *(self.edge_types or {}).values())
+        everyone: list[NodeKeys | EdgeKeys] = [
+            *(self.node_types or {}).values(),
+            *(self.edge_types or {}).values(),
+            self,
+        ]
         return {each.encode.like for each in everyone if each.encode and each.encode.like is not None}
 
     @property
