@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 
 _put_off: list[Callable[[], object]] = []
+_ignoring = threading.local()
 
 
 def _is_main() -> bool:
@@ -14,9 +15,23 @@ def _is_main() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def signal_waits() -> bool:
+    return bool(_put_off) and _is_main() and not getattr(_ignoring, "now", False)
+
+
 def heed_signals() -> None:
-    while _put_off and _is_main():
+    while signal_waits():
         _put_off.pop()()
+
+
+@contextmanager
+def no_safe_point() -> Iterator[None]:
+    """`heed_signals` does nothing inside this, as while something is half changed."""
+    before, _ignoring.now = getattr(_ignoring, "now", False), True
+    try:
+        yield
+    finally:
+        _ignoring.now = before
 
 
 @contextmanager

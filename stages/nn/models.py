@@ -16,6 +16,19 @@ from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.runtime.program.features import feature_source
 
 
+def _with_embedding(graph: GraphFacts, width: int) -> GraphFacts:
+    """Return the graph as its model sees it, with learned features where it has none."""
+    if graph.members:
+        raise InputError("`model.embedding` cannot be learned on merged nodes. Use a graph that is not compressed.")
+    if all(each.features for each in graph.types):
+        raise InputError(
+            "`model.embedding` is for nodes that have no features, and all of this graph's have some. Remove it, or "
+            "leave `features` out of ingest."
+        )
+    types = [each if each.features else replace(each, features=width, learned=True) for each in graph.types]
+    return replace(graph, node_types=types) if graph.node_types else types[0]
+
+
 def make_model(
     keys: ModelKeys,
     graph: GraphFacts,
@@ -33,6 +46,7 @@ def make_model(
     With `embeddings`, the last layer's input is wanted too.
     With `own_loss`, training takes the model's output as it is.
     """
+    graph = _with_embedding(graph, keys.embedding) if keys.embedding else graph
     source = feature_source(graph)
     if source.coded and (keys.path or keys.aggr == "max" or keys.name == "rgcn"):
         named = keys.path or ("sage with `aggr: max`" if keys.aggr else keys.name)
@@ -81,6 +95,6 @@ def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: boo
         )
     target = type_number(graph, facts["target"], "target") if graph.node_types else 0
     keys = trained_keys(facts, folder)
-    graph = graph if graph.node_types or keys.facts().get("embedding") else replace(graph, features=facts["features"])
+    graph = graph if graph.node_types else replace(graph, features=facts["features"])
     named = {"task": facts["task"], "embeddings": embeddings, "target": target}
     return make_model(keys, graph, facts["classes"], facts["seed"], False, **named)

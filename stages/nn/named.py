@@ -15,7 +15,6 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS
-from outcrop.stages.nn.lowering.inputs import input_rows
 from outcrop.stages.nn.lowering.relations import Relational
 from outcrop.stages.nn.lowering.row_steps import Features, added, dropped, product, rectified
 from outcrop.stages.nn.lowering.step import Step
@@ -70,7 +69,8 @@ class NamedModel(Model):
         if graph.node_types and keys.name not in ("mlp", "rgcn"):
             _check_types(keys, graph, target)
         ends = {end for link in graph.links for end in (link.source, link.target) if keys.name != "mlp"}
-        self._inputs = {domain: input_rows(keys, graph, domain) for domain in sorted({target, *ends})}
+        widths = {domain: graph.types[domain].features for domain in sorted({target, *ends})}
+        self._inputs = {domain: Features((), width, on=domain) if width else None for domain, width in widths.items()}
         modes = {mode: [self._forward(mode, embeddings)] for mode in ((True, False) if training else (False,))}
         self._weights = {name: weight for layer in self._layers for name, weight in layer.weights.items()}
         self._lower(modes, source, training, {name: each.shape for name, each in self._weights.items() if each.trained})

@@ -18,6 +18,7 @@ SCORED = "scored"
 def training_program(
     model: Model, objective: Objective, runs: int, recompute: bool, user_loss: "UserLoss | None" = None
 ) -> Program:
+    """If the model has tables, the caller goes on to `plan_updates`."""
     program = Program("train", "train", runs, training=True, domain=model.target)
     forward = model.forward(program, recompute)
     loss: Op = CrossEntropy((forward.logits,), "dlogits")

@@ -1,44 +1,60 @@
-"""Save a model's weights as a state dict, and load them."""
+"""Save a model's weights as a state dict, and load them. Its tables stay on disk."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.stage import InputError, Result
+from outcrop.pipeline.stage import Context, InputError, Result
 from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.core.state_files import Rows, load_state, not_finite, save_state, saved_rows, untouched
 from outcrop.stages.nn.name_matches import feature_names, match_features
+from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights
 
 WEIGHTS_FILE = "weights.pt"
 
 
-def save_tensors(value: dict[str, Any], path: Path) -> None:
-    try:
-        with path.open("wb") as file:
-            torch.save(value, file)
-    except RuntimeError as error:  # torch's own complaint hides the system's, such as a full disk
-        raise error.__context__ or error from None
+class Start(NamedTuple):
+    """What a model starts from."""
+
+    weights: Weights
+    tables: dict[str, Rows]  # in ingest order
 
 
-def save_weights(model: Model, weights: Weights, path: Path) -> None:
+def initial_weights(model: Model) -> Start:
+    rows = {
+        name: DrawnRows(table, model.seed) if table.is_embedding else model.initial_rows(name)
+        for name, table in model.tables.items()
+    }
+    return Start(model.initial(), rows)
+
+
+def save_weights(model: Model, weights: Weights, tables: Mapping[str, Rows], path: Path) -> None:
     state = {name: weight.cpu().contiguous() for name, weight in weights.items()}
-    save_tensors(state | {alias: state[name] for alias, name in model.aliases().items()}, path)
+    state |= {name: torch.from_numpy(untouched(model.tables[name].shape)) for name in tables}
+    save_state(state | {alias: state[name] for alias, name in model.aliases().items()}, tables, path)
 
 
-def load_weights(model: Model, path: Path) -> Weights:
-    advice = "Save a model's state_dict() with torch.save."
+def load_weights(model: Model, path: Path) -> Start:
+    """The file may leave out what `model.embedding` asks for, which is then drawn from the seed."""
+    advice, (like, tables), aliases = (
+        "Save a model's state_dict() with torch.save.",
+        initial_weights(model),
+        model.aliases(),
+    )
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        state = load_state(path, left := [name for name in (*tables, *aliases) if aliases.get(name, name) in tables])
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise InputError(f"{path} is not a state dict of plain tensors. {advice}") from error
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise InputError(f"{path} is not a state dict: it holds more than tensors by name. {advice}")
-    like = model.initial()
-    shapes = {name: tuple(like[model.aliases().get(name, name)].shape) for name in [*like, *model.aliases()]}
+    shapes = {name: tuple(each.shape) for name, each in like.items()}
+    shapes |= {name: each.shape for name, each in model.tables.items() if name in state or not each.is_embedding}
+    shapes |= {alias: shapes[name] for alias, name in aliases.items()}
     for name in {**shapes, **state}:
         found, wanted = tuple(state[name].shape) if name in state else None, shapes.get(name)
         if found != wanted:
@@ -47,18 +63,26 @@ def load_weights(model: Model, path: Path) -> Weights:
                 f"{model.keys.name or model.keys.path} with {model.features} features and {model.classes} outputs has "
                 f"{'nothing' if wanted is None else wanted}. Make `model` match the saved one."
             )
-        if not state[name].isfinite().all():
-            raise InputError(f"{path}: {name!r} holds a NaN or an infinity. Start from other weights.")
-    model.check_state(state, str(path))
-    return {name: state[name].detach().to(like[name].dtype, copy=True).contiguous() for name in like}
+        if name not in left and not state[name].isfinite().all():
+            raise not_finite(path, name)
+    model.check_state({name: state[name] for name in like}, str(path))
+    weights = {name: state[name].detach().to(like[name].dtype, copy=True).contiguous() for name in like}
+    return Start(weights, tables | {name: saved_rows(path, name, state[name]) for name in tables.keys() & state})
 
 
-def trained_weights(model: Model, trained: Result, graph: Result, say: Callable[[str], None]) -> Weights:
-    """Load the weights of a `train` result, and fit them or the model to the order of the graph's features."""
-    order, weights = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
+def trained_weights(model: Model, trained: Result, context: Context, goes_on: bool) -> Start:
+    """Load the weights of a `train` result, and fit them or the model to the stage's input.
+
+    Features are matched by name, and an embedding's rows by id. Only where training `goes_on` may a node be new.
+    """
+    graph = context.inputs["input"]
+    order, (weights, tables) = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
     if order:
         model.reorder_features(weights, order)
-        say("the features come in another order than in training, and are matched by name")
+        context.say("the features come in another order than in training, and are matched by name")
     elif bool(feature_names(trained)) != bool(feature_names(graph)):
-        say("the features are matched by position, since those of the model or of the graph have no names")
-    return weights
+        context.say("the features are matched by position, since those of the model or of the graph have no names")
+    for name, table in model.tables.items():
+        if table.is_embedding:
+            tables[name] = trained_embedding(context, trained, table, model.seed if goes_on else None)
+    return Start(weights, tables)

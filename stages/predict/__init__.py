@@ -99,7 +99,7 @@ class Predict(TableStage):
             + LEAST_ROOM,
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
             store_bytes=size + 4 * rows,
-            scratch_bytes=size + max(size, estimate.scratch_bytes),
+            scratch_bytes=size + max(size, estimate.scratch_bytes) + 2 * model.table_bytes,
         )
 
     def load(self) -> Callable[..., Any]:

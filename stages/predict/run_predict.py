@@ -15,6 +15,7 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.revisions import check_trained_rightly
+from outcrop.stages.nn.table_rows import by_position
 from outcrop.stages.nn.type_matches import check_types
 from outcrop.stages.nn.weights import trained_weights
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
@@ -33,10 +34,10 @@ def predict(stage: Predict, context: Context) -> Outcome:
     check_types(trained, source)
     model = stage.model(trained.facts, graph)
     check_trained_rightly(trained, model)
-    if not graph.node_types and max(1, graph.features) != max(1, model.features):
+    if not graph.node_types and graph.features != (known := trained.facts["features"]):
         match_features(trained, source)  # which names the difference, if it can
         raise InputError(
-            f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {model.features}. "
+            f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {known}. "
             "Give a graph with the same features."
         )
     source = node_types(source)[model.target]
@@ -79,8 +80,11 @@ def predict(stage: Predict, context: Context) -> Outcome:
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
-    weights = trained_weights(model, context.inputs["trained"], context.inputs["input"], context.say)
+    context.budget.set_aside(model.held_bytes)
+    weights, first = trained_weights(model, context.inputs["trained"], context, goes_on=False)
     program, folder = stage.program(model), context.tasks.scratch
+    read = (table for table in model.tables.values() if table.activation in program.activations)
+    tables = {table.activation: by_position(context, table, first[table.weight]) for table in read}
     source, marks, merged = node_types(context.inputs["input"])[model.target], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
@@ -96,6 +100,9 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
         session.prepare(model.workload([program]), NodeInputs(labelled=False, marks=marks))
         weights = session.place_weights(weights)
+        for name, table in tables.items():
+            session.fill_table(name, table)
+            table.delete()
         session.run(program.name, Run(weights), {name: _receiver(spool, merged) for name, spool in spools.items()})
         rows = Spool(folder, np.int32, SPOOL_BYTES)
         for batch in [merged.values] if merged else session.result_rows(program.name):

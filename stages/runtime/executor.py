@@ -1,12 +1,15 @@
 """Run the programs of a plan: give each activation its storage, and each scan to the schedule that its op names."""
 
 from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import torch
 
+from outcrop.pipeline.base.signals import no_safe_point
 from outcrop.pipeline.base.sizes import PAGE, round_up
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.stage import Result
@@ -17,14 +20,14 @@ from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_dens
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
 from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
-from outcrop.stages.runtime.program.row_ops import Add
+from outcrop.stages.runtime.program.row_ops import Add, Apply
 from outcrop.stages.runtime.program.scans import Compiled
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.feature_reader import open_features
 from outcrop.stages.runtime.scan.nodes import NodeInputs, Subset
 from outcrop.stages.runtime.scan.passes import Pass
 from outcrop.stages.runtime.scan.spills import Spilled, SpillSpace
-from outcrop.stages.runtime.scan.storage import Kept, KeptRecords, Returned, Stored, Streamed
+from outcrop.stages.runtime.scan.storage import Columns, Kept, KeptRecords, Returned, Stored, Streamed
 from outcrop.stages.runtime.schedules import slab
 from outcrop.stages.runtime.schedules.fused import FusedSchedule
 from outcrop.stages.runtime.schedules.regather import RegatherSchedule
@@ -68,6 +71,7 @@ class Executor:
         transfers.use_host(pool, cached, plan.cached[SPILLS])
         if inputs.targets is not None and TARGETS in rows:
             self._constants[TARGETS] = Streamed(inputs.targets, rows[TARGETS], transfers)
+        self._tables = {name: activations[name] for name in rows if activations[name].learned}
         for name, everyone in rows.items():
             each = activations[name]
             if name in plan.constants and not each.width:
@@ -79,27 +83,70 @@ class Executor:
                 self._constants[name] = kept
             elif name not in self._constants:
                 space = SpillSpace(transfers, self._shared[:0])
-                self._constants[name] = Spilled(everyone, [(0, each.width)], space, half=each.half)
+                self._constants[name] = Spilled(everyone, self._constant_slabs(name, each), space, half=each.half)
+
+    def _constant_slabs(self, name: str, activation: Activation) -> list[Columns]:
+        """A table is aggregated as it lies, so it is cut for the arena of the program that does so most often."""
+        plan, nodes = self._plan, self.graph.nodes[activation.domain]
+        readers = sorted(
+            (each.program.runs, plan.layouts[key].arena) for key, each in plan.programs.items() if name in each.sources
+        )
+        if not readers:
+            return [(0, activation.width)]
+        cut = partial(cut_slabs, nodes.count, activation, None, plan.blocking, nodes.blocks)
+        (_, high), *_ = slabs = cut(readers[-1][1])
+        least = min(arena for _, arena in readers)
+        return slabs if round_up(4 * high * plan.blocking.rows) <= least else cut(least)
 
     def _kept(self, activation: Activation, subset: Subset, memory: Buffer, packed: bool = False) -> Stored:
         if packed or activation.half:
             return KeptRecords(activation.width, subset, memory, self._device.transfers, packed, activation.half)
         return Kept(activation.width, subset, memory)
 
-    def _copy(self, source: Stored, target: Stored, domain: int) -> None:
-        program, graph = Program("copy", None), self.graph
-        program.add(op := Add((program.constant("source", source.width),), "target"), ALL, source.width)
-        loads, stores = {"source": source}, {"target": target}
-        workspace = {"source": 0}, round_up(4 * source.subset.most_rows * source.width)
+    def _copy(self, source: Stored | None, target: Stored, domain: int) -> None:
+        """With no source, write zeros."""
+        program, graph, subset, width = Program("copy", None), self.graph, target.subset, target.width
+        loads = {program.constant("source", width): source} if source else {}
+        op = Add(("source",), "target") if source else Apply((), "target", lambda _, out: out.zero_())
+        program.add(op, ALL, width)
+        workspace = {"source": 0, "target": 0}, round_up(4 * subset.most_rows * width)
         graph.scan(
-            Pass(graph.vectors[domain], program, Run({}), source.subset, 0, workspace, None, [op], loads, stores)
+            Pass(graph.vectors[domain], program, Run({}), subset, 0, workspace, None, [op], loads, {"target": target})
         )
 
+    def _table(self, name: str) -> Stored:
+        """Return a part of a table, for use outside a program. One that was stopped may have left it in an arena."""
+        if isinstance(table := self._constants[name], Spilled):
+            table.move_to(SpillSpace(self._device.transfers, self._shared[:0]))
+        return table
+
+    def fill_table(self, name: str, rows: DiskArray | str | None) -> None:
+        table, source = self._table(name), None
+        if rows is not None:
+            source = (
+                self._table(rows) if isinstance(rows, str) else Streamed(rows, table.subset, self._device.transfers)
+            )
+        self._copy(source, table, self._tables[name].domain)
+
+    def read_table(self, name: str, receive: Receiver) -> None:
+        table = self._table(name)
+        with no_safe_point():
+            self._copy(table, Returned(table.width, table.subset, self._device, receive), self._tables[name].domain)
+
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver]) -> Generator[None]:
-        """Yield at the program's pause, if it has one. Closing the generator there frees what it has stored."""
+        """Yield at the program's pause, if it has one. Closing the generator there frees what it has stored.
+
+        From its first change to a table on, no signal stops it.
+        """
+        with ExitStack() as changing:
+            yield from self._run(name, run, receivers, changing)
+
+    def _run(self, name: str, run: Run, receivers: Mapping[str, Receiver], changing: ExitStack) -> Generator[None]:
         graph, compiled, layout = self.graph, self._plan.programs[name], self._plan.layouts[name]
         space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
         program, stored = compiled.program, dict(self._constants)
+        for table in (each for each in map(stored.get, self._tables) if isinstance(each, Spilled)):
+            table.move_to(space)
         targets = graph.row_count(program.target, 0, program.domain)
         if program.runs > 1 and self._row_lists:
             self._device.keep_row_lists(self._row_lists)
@@ -117,6 +164,8 @@ class Executor:
                     for output in stored.keys() - self._constants.keys():
                         stored[output].release()
                     raise
+            if scan.changes:
+                changing.enter_context(no_safe_point())
             for output in scan.stores:
                 if output not in stored:
                     stored[output] = self._new_storage(compiled, output, space, receivers)

@@ -15,6 +15,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.devices import choose_device
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage import Context, Resources, Result
 from outcrop.stages.graph.edge_sets import sheets_of
@@ -98,6 +99,14 @@ class Session(Pool):
             name: place(each.T.contiguous()).T if name in by_column else place(each.contiguous())
             for name, each in weights.items()
         }
+
+    def fill_table(self, name: str, rows: DiskArray | str | None) -> None:
+        """Set a part of a table to rows that are by position, to another part, or to zeros."""
+        self._executor.fill_table(name, rows)
+
+    def read_table(self, name: str, receive: Receiver) -> None:
+        """Hand out a part of a table by position, a block at a time. No signal stops this."""
+        self._executor.read_table(name, receive)
 
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver] | None = None) -> Run:
         """Run a program once. Each of its results goes to its receiver, block by block, and its sums into `run`."""

@@ -29,6 +29,7 @@ from outcrop.stages.nn.name_matches import match_features, match_labels
 from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, METRICS, Metric, Objective, Task
 from outcrop.stages.nn.programs import scoring_program, training_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
+from outcrop.stages.runtime.program.tables import plan_updates, spool_bytes
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.train import report
 from outcrop.stages.train.lr_schedule import LrSchedule
@@ -182,6 +183,13 @@ class Train(Stage):
         wanted = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
         return session_libraries(resources) | {name for name in wanted if wanted[name]}
 
+    @property
+    def _moments(self) -> int:
+        return 0 if self.optimizer == "sgd" else 2
+
+    def _keeps_best(self, objective: Objective) -> bool:
+        return bool(objective.graph.val and self.eval_every)
+
     def workload(self, model: Model, graph: GraphFacts, user_loss: "UserLoss | None" = None) -> Workload:
         programs, objective = model.setup(), self.objective(graph)
         if objective.graph.val:
@@ -192,6 +200,8 @@ class Train(Stage):
             programs.append(scoring_program(model, objective, "test", 1))
         ways = (False, True) if model.may_recompute else (False,)
         trainings = [training_program(model, objective, self.epochs, recompute, user_loss) for recompute in ways]
+        for program in trainings:
+            plan_updates(program, self._moments, bool(self.clip_grad_norm), self._keeps_best(objective))
         if self.precision == "bfloat16":
             for program in (*trainings, *programs):
                 program.halve()
@@ -204,10 +214,16 @@ class Train(Stage):
     def _estimate(self, graph: GraphFacts, buffers: int, resources: Resources) -> Estimate:
         objective, model = self.objective(graph), self.build(graph)
         workload = self.workload(model, graph)
+        estimate = estimate_session(workload, graph, buffers, resources)
+        spool = spool_bytes(model.table_bytes)
+        saved = (1 + self._moments + self._keeps_best(objective)) * model.table_bytes
         estimate = replace(
-            estimate_session(workload, graph, buffers, resources),
+            estimate,
             facts=model.facts() | {"task": self.task},
-            store_bytes=STORED_COPIES * workload.weight_bytes,
+            least_buffers=estimate.least_buffers + spool,
+            buffers=min(buffers, estimate.buffers + spool) if spool else estimate.buffers,
+            store_bytes=STORED_COPIES * workload.weight_bytes + 2 * saved,  # a checkpoint, and the one before it
+            scratch_bytes=max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes,  # to reorder them
         )
         return objective.added_to(estimate, buffers)
 

@@ -5,7 +5,8 @@ lineage, and one can go on from a checkpoint of another, or from its finished re
 """
 
 import pickle
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.base.errors import StoreError
-from outcrop.pipeline.base.files import checksum, digest, sync
+from outcrop.pipeline.base.files import changed_file, checksum, digest, sync
 from outcrop.pipeline.stage import Context, Result
-from outcrop.stages.nn.weights import save_tensors
+from outcrop.stages.nn.core.state_files import save_tensors
 from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.train import Train
+from outcrop.stages.train.tables import Files, Tables
 
 STATE_FILE = "state.pt"
+TABLES = ".tables"  # in place of a state's suffix: the folder that has its tables' files
+STATE_TABLES = Path(STATE_FILE).with_suffix(TABLES)
 
 
 @dataclass
@@ -34,10 +38,16 @@ class State:
     costs: list[dict[str, float]] = field(default_factory=list)
     history: list[dict[str, Any]] = field(default_factory=list)
     best: int = -1  # its place in `history`
+    tables: dict[str, str] = field(default_factory=dict)  # as last saved: their files, each named by its checksum
 
     @property
     def epoch(self) -> int:
         return len(self.losses)
+
+    @property
+    def is_past_best(self) -> bool:
+        """Tell whether the best evaluation was of an earlier epoch. Only then do tables have a copy of their best."""
+        return bool(self.history) and self.history[self.best]["epoch"] < self.epoch
 
     def move(self, place: Callable[[Weights], Weights]) -> None:
         for tensors in (self.weights, self.kept):
@@ -59,11 +69,13 @@ def lineage(stage: Train, identity: dict[str, Any]) -> str:
 class Checkpoints:
     """Files named by their epoch and checksum, in a folder that outlasts the run."""
 
-    def __init__(self, folder: Path, stage: Train, context: Context) -> None:
-        self._folder, self._stage, self._context = folder, stage, context
+    def __init__(self, folder: Path, stage: Train, tables: Tables, context: Context) -> None:
+        self._folder, self._stage, self._tables, self._context = folder, stage, tables, context
+        self.files: Files = {}  # of the tables, in the state that was last found or saved
+        self._newest: tuple[int, int] | None = None  # its epochs and evaluations, if it is in this folder
 
-    def _saved(self) -> list[tuple[int, Path]]:
-        return [(int(path.name.split("-")[1]), path) for path in self._folder.glob("epoch-*-*.pt")]
+    def _saved(self, suffix: str = ".pt") -> list[tuple[int, Path]]:
+        return [(int(path.name.split("-")[1]), path) for path in self._folder.glob(f"epoch-*-*{suffix}")]
 
     def _candidates(self) -> Iterator[tuple[int, Path | Result]]:
         yield from self._saved()
@@ -73,38 +85,83 @@ class Checkpoints:
             ):
                 yield len(result.metrics["loss"]), result
 
-    def latest(self) -> State | None:
-        """Return the furthest whole state that is not past this run's end."""
+    def _read(self, source: Path | Result) -> State:
+        if isinstance(source, Result):
+            state = State(**torch.load(source.file(STATE_FILE), map_location="cpu", weights_only=True))
+            self.files = {key: source.file(f"{STATE_TABLES}/{name}") for key, name in state.tables.items()}
+            return state
+        if not source.stem.endswith(checksum(source)):
+            raise StoreError(source.name)
+        state = State(**torch.load(source, map_location="cpu", weights_only=True))
+        self.files = {key: source.with_suffix(TABLES) / name for key, name in state.tables.items()}
+        if changed_file({path: path.name for path in self.files.values()}):
+            raise StoreError(source.name)
+        return state
+
+    def latest(self, streamed: Collection[str]) -> State | None:
+        """Return the furthest whole state that is not past this run's end, nor has a `streamed` table as a weight."""
         usable = [
             each for each in self._candidates() if 0 < each[0] <= self._stage.epochs and not self._context.draft.afresh
         ]
         for epoch, source in sorted(usable, key=lambda each: -each[0]):
             try:
-                path = source.file(STATE_FILE) if isinstance(source, Result) else source
-                if isinstance(source, Result) or path.stem.endswith(checksum(path)):
-                    state = State(**torch.load(path, map_location="cpu", weights_only=True))
-                    self._context.say(
-                        f"going on after epoch {epoch}, from {'a finished run' if path != source else 'a checkpoint'}"
-                    )
-                    return state
+                state = self._read(source)
             except (StoreError, pickle.UnpicklingError):
-                pass
-            self._context.say(f"warning: what was saved after epoch {epoch} is damaged, and is not used")
+                self._context.say(f"warning: what was saved after epoch {epoch} is damaged, and is not used")
+                continue
+            if state.weights.keys().isdisjoint(streamed):
+                finished = isinstance(source, Result)
+                self._context.say(
+                    f"going on after epoch {epoch}, from {'a finished run' if finished else 'a checkpoint'}"
+                )
+                self._newest = None if finished else (state.epoch, len(state.history))
+                return state
+        self.files = {}
         return None
 
     def save(self, state: State) -> None:
-        partial = self._folder / "partial"
+        """A state's own file comes last, so one that exists has all of its tables."""
+        if self._newest == (state.epoch, len(state.history)):
+            return
+        partial, tables = self._folder / "partial", self._folder / f"partial{TABLES}"
         try:
+            if self._tables:
+                _remove(tables)
+                tables.mkdir()
+                state.tables = self._tables.save(tables, state.is_past_best)
+                sync(tables)
             state.save(partial)
             sync(partial)
-            path = partial.rename(self._folder / f"epoch-{state.epoch}-{checksum(partial)}.pt")
+            path = self._folder / f"epoch-{state.epoch}-{checksum(partial)}.pt"
+            if self._tables:
+                _remove(path.with_suffix(TABLES))
+                tables.rename(path.with_suffix(TABLES))
+            partial.rename(path)
         finally:
-            partial.unlink(missing_ok=True)
+            _remove(partial, tables)
         sync(self._folder)
+        self.files = {key: path.with_suffix(TABLES) / name for key, name in state.tables.items()}
+        self._newest = state.epoch, len(state.history)
         self.drop(state.epoch, path)
+
+    def hand_over(self, state: State, folder: Path) -> None:
+        """Put a state in a result. Its tables are those that were last saved, and are linked where that is possible."""
+        state.save(folder / STATE_FILE)
+        for path in set(self.files.values()):
+            (folder / STATE_TABLES).mkdir(exist_ok=True)
+            try:
+                (folder / STATE_TABLES / path.name).hardlink_to(path)
+            except OSError:
+                shutil.copyfile(path, folder / STATE_TABLES / path.name)
 
     def drop(self, epoch: int, keep: Path | None = None) -> None:
         """Remove those up to an epoch. Later ones belong to a longer run."""
-        for path in (self._folder / "partial", *(path for saved, path in self._saved() if saved <= epoch)):
-            if path != keep:
-                path.unlink(missing_ok=True)
+        old = [path for saved, path in self._saved() + self._saved(TABLES) if saved <= epoch]
+        _remove(*self._folder.glob("partial*"), *(path for path in old if not keep or path.stem != keep.stem))
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)

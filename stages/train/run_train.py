@@ -18,17 +18,19 @@ from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Object
 from outcrop.stages.nn.objectives.targets import balanced_weights, class_values, load_merged_nodes, spill_targets
 from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
 from outcrop.stages.nn.programs import SCORED
+from outcrop.stages.nn.table_rows import store_tables
 from outcrop.stages.nn.type_matches import check_types, record_types
-from outcrop.stages.nn.weights import WEIGHTS_FILE, load_weights, save_weights, trained_weights
+from outcrop.stages.nn.weights import WEIGHTS_FILE, Start, initial_weights, load_weights, save_weights, trained_weights
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
-from outcrop.stages.runtime.program.workload import Weights
+from outcrop.stages.runtime.program.workload import Weights, Workload
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train, Trained
-from outcrop.stages.train.checkpoints import STATE_FILE, Checkpoints, State, lineage
+from outcrop.stages.train.checkpoints import Checkpoints, State, lineage
 from outcrop.stages.train.label_checks import check_supervision, training_labels
+from outcrop.stages.train.tables import Tables
 from outcrop.stages.train.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -51,21 +53,27 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     user_loss = None if stage.loss is None else _try_loss(function, stage.loss, objective, source)
     model = stage.build(graph)
     model.check()
-    weights, names = _first_weights(stage, model, context)
+    context.budget.set_aside(model.held_bytes)
+    (weights, first), names = _first_weights(stage, model, context)
     family = lineage(stage, context.draft.identity)
     # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
     lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
-    checkpoints = Checkpoints(context.draft.lasting_folder(family, lowest_revision), stage, context)
-    state = checkpoints.latest() or State(weights)
-    del weights
-    resumed = state.epoch
+    folder, workload = context.draft.lasting_folder(family, lowest_revision), stage.workload(model, graph, user_loss)
     with Session.of(context) as session:
+        tables = Tables(model, workload, session)
+        checkpoints = Checkpoints(folder, stage, tables, context)
+        state = checkpoints.latest(model.tables) or State(weights)
+        del weights
+        resumed, rows = state.epoch, tables.arrays(checkpoints.files) or tables.first_rows(context, first)
         board = _open_board(stage, objective, session, context)
-        trainer = _start(stage, model, objective, user_loss, state, session, context)
+        trainer = _start(stage, model, objective, workload, state, session, tables, context)
         try:
             with uninterrupted():
+                tables.load(context, rows)
                 trainer.train(state, checkpoints, board)
-                weights, metrics = trainer.conclude(state)
+                if tables:
+                    checkpoints.save(state)
+                weights, of_earlier_epoch, metrics = trainer.conclude(state)
         except KeyboardInterrupt:
             if state.epoch > resumed:
                 with uninterrupted():
@@ -74,8 +82,10 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
             raise
         if board:
             board.finish(metrics)
-        save_weights(model, weights, context.folder / WEIGHTS_FILE)
-        state.save(context.folder / STATE_FILE)
+        weights = {name: each.cpu() for name, each in weights.items()}
+        checkpoints.hand_over(state, context.folder)
+    own = store_tables(context, model.tables.values(), tables.kept(checkpoints.files, of_earlier_epoch), first)
+    save_weights(model, weights, own, context.folder / WEIGHTS_FILE)
     context.draft.cold("classes").save(source.cold("classes").load())
     if names:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
@@ -106,32 +116,33 @@ def _open_board(stage: Train, objective: Objective, session: Session, context: C
     )
 
 
-def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Weights, list[str] | None]:
+def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Start, list[str] | None]:
     """Return them, and the names of the features in the order in which they take those."""
     graph, names = context.inputs["input"], feature_names(context.inputs["input"])
     if not isinstance(stage.init, Trained):
-        return load_weights(model, stage.init.path) if stage.init else model.initial(), names
+        return load_weights(model, stage.init.path) if stage.init else initial_weights(model), names
     trained = context.inputs["init"]
     check_types(trained, graph)
     outputs = match_labels(trained, stage.target_nodes(graph), stage.task)
-    weights = trained_weights(model, trained, graph, context.say)
+    start = trained_weights(model, trained, context, goes_on=True)
     if outputs and (stage.task == "binary" or not model.knows_its_weights):
         raise InputError(
             f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
             f"be reordered. List them in `nodes.label` as {trained.cold('classes').load().tolist()}."
         )
     if outputs:
-        model.reorder_outputs(weights, outputs)
-    return weights, names if model.knows_its_weights else feature_names(trained) or names
+        model.reorder_outputs(start.weights, outputs)
+    return start, names if model.knows_its_weights else feature_names(trained) or names
 
 
 def _start(
     stage: Train,
     model: Model,
     objective: Objective,
-    user_loss: UserLoss | None,
+    workload: Workload,
     state: State,
     session: Session,
+    tables: Tables,
     context: Context,
 ) -> Trainer:
     whole, tasks, graph = context.inputs["input"], context.tasks, objective.graph
@@ -149,7 +160,7 @@ def _start(
         given = NodeInputs(labelled=True, targets=spill_targets(tasks, source, objective))
     room = objective.scoring_room(context.budget.free)
     session.reserve(room + objective.ranking_bytes)
-    session.prepare(stage.workload(model, GraphFacts(**whole.facts), user_loss), given)
+    session.prepare(workload, given)
     for line in session.describe().splitlines():
         context.say(line)
     state.move(session.place_weights)
@@ -167,4 +178,4 @@ def _start(
         session.run(split, Run(weights), {SCORED: receive})
         return scorer.score()
 
-    return Trainer(stage, model, objective, session, score, class_weights, merged.get("train"), context)
+    return Trainer(stage, model, objective, session, tables, score, class_weights, merged.get("train"), context)

@@ -14,11 +14,13 @@ from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.objectives.objective import METRICS, Objective
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
+from outcrop.stages.runtime.program.tables import SQUARES
 from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train
 from outcrop.stages.train.checkpoints import Checkpoints, State
 from outcrop.stages.train.optimizer import Optimizer
+from outcrop.stages.train.tables import Tables
 
 if TYPE_CHECKING:
     from outcrop.stages.train.tensorboard_log import Board
@@ -32,12 +34,13 @@ def _finite(value: float, what: str, epoch: int, advice: str = "") -> float:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Signals are heeded only while a program runs, when `state` is whole and can be saved."""
+    """Signals are heeded only while a program runs and has changed no table, when `state` is whole and can be saved."""
 
     stage: Train
     model: Model
     objective: Objective
     session: Session
+    tables: Tables
     score_on: Callable[[str, Weights], float | None]
     class_weights: Tensor | None
     merged: MergedNodes | None
@@ -47,7 +50,7 @@ class Trainer:
         stage, saved_at = self.stage, time.monotonic()
         trained = {name: state.weights[name] for name in self.model.shapes}
         limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.session.on_gpu
-        optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused)
+        optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused, self.session.device.place)
         self._evaluate_if_due(state)
         with self.context.progress.track("epoch", stage.epochs, state.epoch) as advance:
             while state.epoch < stage.epochs and not self._is_stalled(state):
@@ -70,11 +73,15 @@ class Trainer:
         return {"seconds": time.perf_counter(), **self.session.meters()}
 
     def _step(self, state: State, optimizer: Optimizer) -> None:
+        if state.history and not state.is_past_best:
+            self.tables.keep_best()
         stage, epoch, before = self.stage, state.epoch + 1, self._meters()
-        run = self.session.run(
-            "train", Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.merged)
-        )
-        optimizer.step(stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
+        optimizer.begin(epoch, stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
+        run = Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.merged)
+        run.update_rows = optimizer.update_rows
+        for _ in self.session.start("train", run):  # it pauses if its tables wait for the norm of all gradients
+            optimizer.clip(run.sums[SQUARES])
+        optimizer.step()
         self.session.update("train", state.weights, run)
         advice = " Check too that `loss` and its gradient are finite for any output." if stage.loss else ""
         state.losses.append(_finite(float(run.total), "the loss", epoch, advice))  # on a GPU, the epoch's one wait
@@ -102,19 +109,28 @@ class Trainer:
             state.best = len(state.history) - 1
             state.kept = {name: weight.clone() for name, weight in state.weights.items()}
 
-    def conclude(self, state: State) -> tuple[Weights, dict[str, Any]]:
-        """Return the weights to keep, and the metrics. `state` is left as a longer run would have it."""
+    def conclude(self, state: State) -> tuple[Weights, bool, dict[str, Any]]:
+        """Return the weights to keep, whether they are of an earlier epoch, and the metrics.
+
+        `state` is left as a longer run would have it. The session's tables are not, so save them first.
+        """
         self._evaluate(state := replace(state, history=list(state.history)))
+        if state.is_past_best and self.objective.graph.test:
+            self.tables.restore_best()
         kept = state.kept or state.weights
         _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", state.epoch)
         means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.session.meters()}
-        return kept, {
-            "loss": state.losses,
-            "epoch_seconds": [cost["seconds"] for cost in state.costs],
-            "metric": self.objective.metric,
-            "val": state.history[state.best]["score"] if state.history else None,
-            "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
-            "history": state.history,
-            **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
-            **self.session.device_metrics(),
-        }
+        return (
+            kept,
+            state.is_past_best,
+            {
+                "loss": state.losses,
+                "epoch_seconds": [cost["seconds"] for cost in state.costs],
+                "metric": self.objective.metric,
+                "val": state.history[state.best]["score"] if state.history else None,
+                "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
+                "history": state.history,
+                **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
+                **self.session.device_metrics(),
+            },
+        )

@@ -14,6 +14,7 @@ from outcrop.stages.nn.lowering.builder import Builder
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Flow, Ways
 from outcrop.stages.nn.lowering.row_steps import Table
 from outcrop.stages.nn.lowering.step import name_of
+from outcrop.stages.nn.lowering.tables import TableFacts, embeddings_of, with_tables
 from outcrop.stages.runtime.program.derived import parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import Program
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from outcrop.pipeline.stage import Facts
     from outcrop.stages.graph.facts import GraphFacts
     from outcrop.stages.nn.core.model_keys import ModelKeys
+    from outcrop.stages.nn.core.state_files import Rows
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -115,18 +117,27 @@ class Model:
         self.graph, self.target = graph, target  # the node type that it predicts
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
         self.fixed: Weights = {}  # tensors that it reads, and that are no part of its state
+        self.tables: dict[str, TableFacts] = {}  # the weights that stream, and so are not among `shapes` or `initial`
+        self.held_bytes = 0  # of tables that it holds in memory all the same
 
     def _lower(self, modes: Mapping[bool, Ways], source: FeatureSource, repeated: bool, shapes: Shapes) -> None:
         """`modes` has the steps for training or not, and `shapes` the weights that may be trained."""
-        self.flows = dict(zip(modes, lower(list(modes.values()), source, repeated), strict=True))
-        used = self.flows[max(modes)].trained_weights(shapes.keys())
+        ways, own = with_tables(list(modes.values()), embeddings := embeddings_of(source.graph), shapes)
+        self.tables |= embeddings | own
+        self.flows = dict(zip(modes, lower(ways, source, repeated), strict=True))
+        used = self.flows[max(modes)].trained_weights(shapes.keys() - self.tables.keys())
         self.shapes = {name: shape for name, shape in shapes.items() if name in used}
 
+    @property
+    def table_bytes(self) -> int:
+        return sum(each.nbytes for each in self.tables.values())
+
     def facts(self) -> Facts:
-        facts = {"model": self.keys.facts(), "features": self.features, "classes": self.classes, "seed": self.seed}
+        features = 0 if self.keys.embedding else self.features
+        facts = {"model": self.keys.facts(), "features": features, "classes": self.classes, "seed": self.seed}
         if (graph := self.graph) and graph.node_types:
             facts["target"] = graph.types[self.target].name
-            facts["widths"] = {each.name: each.features for each in graph.types}
+            facts["widths"] = {each.name: 0 if each.learned else each.features for each in graph.types}
             facts["triples"] = [list(graph.triple(link)) for link in range(len(graph.links))]
         return facts
 
@@ -143,13 +154,17 @@ class Model:
 
     def forward(self, program: Program, recompute: bool = False) -> Forward:
         """With `recompute`, backward recomputes what it can in place of storing it."""
-        return add_forward(self.flows[program.training], program, self.shapes.keys(), recompute)
+        return add_forward(self.flows[program.training], program, self.shapes.keys() | self.tables.keys(), recompute)
 
     def check(self) -> None:
         """Refuse a model that does not fit the task's outputs, which a plan may not know yet."""
 
     def initial(self) -> Weights:
         """Return the weights, trained or not, as drawn from the seed."""
+        raise NotImplementedError
+
+    def initial_rows(self, table: str) -> Rows:
+        """Return the first rows of a table that is the model's own."""
         raise NotImplementedError
 
     def check_state(self, weights: Weights, source: str) -> None:

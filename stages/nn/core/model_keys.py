@@ -32,9 +32,12 @@ class ModelKeys(Parameters):
     residual: bool = False
     """Adds a middle layer's input to its output, before the norm. It has no weights."""
 
+    embedding: Annotated[Count, Field(le=16384)] | None = None
+    """The width of a [learned row](embeddings.md) for each node that has no features. A `class` may have it too."""
+
     path: str | None = Field(None, alias="class")
     """[Your own PyG model](own-models.md), as `module:Name` or [a class](python.md#classes-and-functions), in
-    place of all the keys above."""
+    place of all the keys above but `embedding`."""
     args: dict[str, JsonValue] = Field(default={})
     """The keyword arguments that `class` is called with."""
 
@@ -65,7 +68,7 @@ class ModelKeys(Parameters):
         return self
 
     def _find_class(self, path: str) -> Self:
-        if others := sorted(self.model_fields_set - {"path", "args"}):
+        if others := sorted(self.model_fields_set - {"path", "args", "embedding"}):
             raise ValueError(f"a `class` is built from `args` alone. Move `{others[0]}` there, or remove it")
         self._files = module_files(path, self._folder)
         return self

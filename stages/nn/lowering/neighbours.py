@@ -42,7 +42,7 @@ class Spread(Step):
         others, width, coded = f"{output}.others" if self.eps else output, self.width, False
         if not back and isinstance(self.inputs[0], Features):
             source, coded = scope.features.stored(scope.program, self.inputs[0].domain), scope.features.coded
-        if scope.program.activations[source].constant:  # those lie by rows, and an aggregation needs slabs
+        if (rows := scope.program.activations[source]).constant and not rows.learned:  # an aggregation needs slabs
             source = scope.add(Add((source,), scope.name("staged")), scope.program.width(source), beyond=True)
         sides = {"transposed": self.transposed != back, "weighted": self.weighted}
         scope.add(

@@ -12,12 +12,15 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Habit, Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.core.refusal import blaming, refusal
+from outcrop.stages.nn.core.state_files import HeldRows, Rows
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Ways
 from outcrop.stages.nn.lowering.rewrites import substituted
 from outcrop.stages.nn.lowering.row_steps import Features, Reordered
 from outcrop.stages.nn.lowering.step import Step
+from outcrop.stages.nn.lowering.tables import TableFacts
 from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.nn.traced.attempts import trace
+from outcrop.stages.nn.traced.deferred import Deferrals, deferring
 from outcrop.stages.nn.traced.outputs import find_embedding, find_logits
 from outcrop.stages.nn.traced.trace import Shapes, Trace
 from outcrop.stages.nn.tracing.sizes import Pair
@@ -27,14 +30,21 @@ from outcrop.stages.runtime.program.workload import Weights
 ORDER = "order of the features"
 
 
-def _construct(keys: ModelKeys) -> nn.Module:
+def _construct(keys: ModelKeys, graph: GraphFacts) -> tuple[nn.Module, Deferrals]:
+    """Its large parameters that may be tables are not filled yet."""
     with blaming(f"importing {keys.path}", "Check `class`, and that the module imports by itself."):
         kind = import_named(keys.path or "", keys.modules)
-    with blaming(f"building {keys.path}", "Give every argument of the class in `args`."):
+    with (
+        blaming(f"building {keys.path}", "Give every argument of the class in `args`."),
+        deferring(deferrals := Deferrals()),
+    ):
         model = kind(**keys.args)
     if not isinstance(model, nn.Module):
         raise InputError(f"{keys.path} makes a {type(model).__name__}. Name a subclass of torch.nn.Module.")
-    return model
+    counts, guessed = {each.nodes for each in graph.types}, any(each.guessed for each in (graph, *graph.types))
+    matrices = (each for each in model.parameters() if each.requires_grad and not is_lazy(each) and each.dim() == 2)
+    deferrals.fill_all_but(each for each in matrices if guessed or len(each) in counts)
+    return model, deferrals
 
 
 class TracedModel(Model):
@@ -57,7 +67,7 @@ class TracedModel(Model):
         self._read: set[str] = set()
         with beside(keys.folder, keys.modules), torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            module = _construct(keys)
+            module, self._deferrals = _construct(keys, graph)
             traces = {
                 mode: trace(module.train(mode), graph, self._choose, mode) for mode in (False, True)[: 1 + training]
             }
@@ -74,8 +84,24 @@ class TracedModel(Model):
         self._trainable = {name: tuple(state[name].shape) for name in self._initial if state[name].requires_grad}
         self._idle = traces[training].idle
         self._lower_modes(self._modes)
-        if training and not self.shapes:
+        if training and not (self.shapes or self.tables):
             raise refusal("uses no weight that is trained", "Give it a parameter.")
+        self._settle_tables({name for found in traces.values() for name in found.weights} | self.shapes.keys())
+
+    def _settle_tables(self, read: set[str]) -> None:
+        """Fill the large parameters that do not stream. One that the model never reads only passes through to disk."""
+        for name, tensor in self._initial.items():
+            if name in self.tables and self.tables[name].is_embedding:
+                advice = "Rename it, or remove `embedding` from `model` if this is the nodes' own table."
+                raise refusal("has the name of the table that `model.embedding` adds", advice, f"weight {name}")
+            if name not in read and self._deferrals.find(tensor):
+                self.tables[name] = TableFacts(name, 0, tuple(tensor.shape))
+        own = [tensor for name, tensor in self._initial.items() if name in self.tables]
+        self._deferrals.fill_all_but(own)
+        self.held_bytes = sum(each.nbytes for each in own if not self._deferrals.find(each))
+
+    def initial_rows(self, table: str) -> Rows:
+        return self._deferrals.find(tensor := self._initial[table]) or HeldRows(tensor)
 
     def _lower_modes(self, modes: Mapping[bool, Ways]) -> None:
         self._lower(modes, self._source, self._repeated, self._trainable)
@@ -122,7 +148,7 @@ class TracedModel(Model):
             )
 
     def initial(self) -> Weights:
-        return {name: tensor.clone() for name, tensor in self._initial.items()}
+        return {name: tensor.clone() for name, tensor in self._initial.items() if name not in self.tables}
 
     def check_state(self, weights: Weights, source: str) -> None:
         for name in self._read & weights.keys():

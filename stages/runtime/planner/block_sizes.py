@@ -104,7 +104,8 @@ def kept_packed(compiled: Compiled, name: str, blocking: Blocking) -> bool:
 
 
 def _record_bytes(compiled: Compiled, name: str, graph: GraphFacts, rows: int, sliced: bool) -> int:
-    dense = staging_bytes(compiled.program.activations[name], rows, sliced)
+    activation = compiled.program.activations[name]
+    dense = staging_bytes(activation, rows, sliced or activation.learned)  # any program may have a table cut into slabs
     return max(dense, feature_source(graph).record_bytes(rows)) if name == FEATURES else dense
 
 
@@ -164,6 +165,13 @@ def _halo_bytes(scans: Iterable[Scan], graph: GraphFacts) -> int:
     return degrees and degrees + HALO_BYTES_PER_NODE * max(each.nodes for each in graph.types)
 
 
+def _table_copy(programs: Sequence[Compiled], rows: int) -> BlockBytes:
+    """Return what a block takes as a table is filled, copied or saved."""
+    tables = [each for compiled in programs for each in compiled.program.activations.values() if each.learned]
+    record = max((staging_bytes(each, rows, True) for each in tables), default=0)
+    return BlockBytes(record, record, 0, record)
+
+
 def _least_saving(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> float:
     """Return the bytes that a GPU moves out and back in the time that packing a record takes."""
     row = max(sum(each.program.activations[name].row_bytes for name in each.stored) for each in programs)
@@ -196,6 +204,7 @@ def _sized(
     ring = max(
         _ring(scan, *size, each, worst, usual) for (_, scan), size, each in zip(scans, sizes, inbound, strict=True)
     )
+    ring = max(ring, worst.bytes(copied := _table_copy(programs, rows)))
     on_cpu = Blocking(rows, threads, slots, ring, strip, host + temporaries, arena, 0, host_strip, heap, threads)
     if not hardware.gpu:
         return on_cpu
@@ -204,7 +213,7 @@ def _sized(
     return replace(
         on_cpu,
         resident=vectors + most_group * rows * GPU_BYTES_PER_AGGREGATED_ROW + temporaries,
-        host=host + outbound * any(compiled.program.results for compiled in programs),
+        host=host + max(copied.outbound, outbound * any(compiled.program.results for compiled in programs)),
         scan_threads=min(GPU_SCAN_THREADS if rows >= traits.parallel_rows else 1, hardware.resources.thread_count()),
         group=min(usual.group, most_group),
         most_group=most_group,

@@ -6,6 +6,7 @@ Beside a GPU, the host is a tier in between: it takes the tiles, then spills, th
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -144,9 +145,26 @@ class Planner:
         small, large = names[:-MOST_COMBINED], names[-MOST_COMBINED:]
         sets = [frozenset([*small, *some]) for count in range(len(large) + 1) for some in combinations(large, count)]
         sets += [frozenset(small[:count]) for count in range(0, len(small), len(small) // MOST_KEEPABLE + 1)]
-        trials = [trial for constants in sets if (trial := self._try(constants, self._keepable))]
+        sets += self._busiest_first()
+        trials = [trial for constants in dict.fromkeys(sets) if (trial := self._try(constants, self._keepable))]
         assert trials, "the budget was checked against the least arena"
         return min(trials, key=self._rank)
+
+    def _busiest_first(self) -> list[frozenset[str]]:
+        """Return the one, two or more constants that are moved most often, if there are tables among them.
+
+        The parts of a table are all of one size, and differ only in that.
+        """
+        if not any(each.learned for compiled in self.programs for each in compiled.program.activations.values()):
+            return []
+        moves = Counter[str | None]()
+        for each in self.programs:
+            for scan in each.scans:
+                moves.update(dict.fromkeys((*scan.loads, scan.source), each.program.runs))
+                moves.update(dict.fromkeys(scan.changes, each.program.runs))
+            moves[TILES] += each.program.runs * 2
+        names = sorted(self._constants, key=lambda name: (-moves[name], self._constants[name]))
+        return [frozenset(names[:count]) for count in range(1, len(names), len(names) // MOST_KEEPABLE + 1)]
 
     def _keepable(self, compiled: Compiled) -> list[list[str]]:
         """Return the smallest one, two or more activations; and the same with those that the arena can hold last."""

@@ -38,6 +38,7 @@ class Run:
     merged: MergedNodes | None = None  # in a graph of groups, the training nodes with their TARGETS
     sums: dict[str, Tensor] = field(default_factory=dict)  # those that ops declare, and derived weights' gradients
     total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
+    update_rows: Callable[..., None] | None = None  # changes a block of a table, from (gradient, rows, moments...)
     _keys: dict[int, int] = field(default_factory=dict)
 
     def random_key(self, layer: int) -> int:
@@ -79,7 +80,7 @@ class Block(dict[str | None, Tensor]):
         self.weights, self.sums, self.random_key = run.weights, run.sums, run.random_key
         self.device, self.ingest_rows, self.labels = vectors.device, vectors.ingest_rows, vectors.labels
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
-        self.codebook, self.merged = vectors.codebook, run.merged
+        self.codebook, self.merged, self.update_rows = vectors.codebook, run.merged, run.update_rows
         self.edge_count, self.far_ingest_rows = vectors.edge_count, vectors.far_ingest_rows
         self.rows: Rows | None = None
         self.sparse: dict[str, SparseRows] = {}

@@ -75,6 +75,11 @@ class Op:
     cheap: ClassVar[bool] = False  # quicker to repeat than to store
     exact: ClassVar[bool] = False  # it must see the rows that it was added for, and no more
 
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """Name the inputs that it changes in place. They are parts of tables, and it must be added for all rows."""
+        return ()
+
     def memory(self, width: Widths) -> Memory:
         return Memory()
 

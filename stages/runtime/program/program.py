@@ -33,6 +33,7 @@ class Activation:
     constant: bool = False  # outlives the program: the features, and what is computed from them once
     half: bool = False  # it is stored as bfloat16
     domain: int = 0  # the node type
+    learned: bool = False  # a constant that is part of a table, which the caller fills and training changes
 
     @property
     def row_bytes(self) -> int:

@@ -12,7 +12,7 @@ from functools import cached_property
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, ScalingKey
+from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, ScalingKey
 from outcrop.stages.runtime.program.program import Program
 
 
@@ -44,6 +44,10 @@ class Scan:
     def outputs(self) -> list[str]:
         return [op.output for op in self.all_ops if op.output]
 
+    @property
+    def changes(self) -> list[str]:
+        return [name for op in self.ops for name in op.changes]
+
     def add(self, op: Op, repeatable: Mapping[str, Op]) -> None:
         """Append an op, after repeating those that make its inputs cheaply."""
         for name in op.inputs:
@@ -55,6 +59,9 @@ class Scan:
         """Tell whether a row-wise op can run at this scan's end."""
         if (self.edge_op and not self.edge_op.blockwise) or any(each.sums() for each in self.ops):
             return False
+        if op.changes:  # it may widen the scan to all rows, which spares storing a table's gradient
+            widens = not (isinstance(self.edge_op, Reduce) or any(each.exact for each in self.ops))
+            return domain == self.domain and self.source not in op.changes and (hops == self.hops or widens)
         return domain == self.domain and (hops == self.hops or (hops < self.hops and not op.exact))
 
 
@@ -140,6 +147,7 @@ def compile_program(program: Program) -> Compiled:
         if not scans or place in program.barriers or not scans[-1].takes(op, hops, domain):
             scans.append(Scan(None, hops, domain, place == program.pause))
         scans[-1].add(op, repeatable)
+        scans[-1].hops = max(scans[-1].hops, hops)
         if op.output and op.cheap and all(activations[name].constant or name in repeatable for name in op.inputs):
             repeatable[op.output] = op
 
@@ -155,6 +163,7 @@ def compile_program(program: Program) -> Compiled:
         scan.stores = [
             name for name in fresh if name in last_use or name in program.results or activations[name].constant
         ]
+        scan.stores += scan.changes
         made.update(fresh)
     for name, scan in last_use.items():
         if not activations[name].constant:

@@ -31,6 +31,11 @@ class Workload:
     def weight_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.shapes.values()))
 
+    @property
+    def tables(self) -> set[str]:
+        """Name the activations that are parts of tables."""
+        return {name for program in self.choices[-1] for name, each in program.activations.items() if each.learned}
+
     def model_bytes(self, hardware: Hardware) -> int:
         """Return what the weights take beside the graph data. Each slot of a CPU has gradients of the dense ones."""
         slots = 0 if hardware.gpu else hardware.threads + CPU_SLOTS_AHEAD

@@ -179,9 +179,10 @@ class Pass:
 
         def load(name: str) -> None:
             first, *others = records = slot.loaded[name]
+            goes_out = name in self.stores and self.stores[name].home(index) is None  # changed, and then written
             if first.sparse and not self.program.width(name):
                 block.sparse[name] = first.sparse
-            elif first.rows.count == rows.count and first.form == "float32" and not others:
+            elif first.rows.count == rows.count and first.form == "float32" and not (others or goes_out):
                 # Sets of rows are nested, so two of one size are the same, and the record is the block.
                 block[name] = device.block(first.data, rows.count, self.loads[name].width)
             else:
@@ -206,7 +207,8 @@ class Pass:
             if op.output:
                 place(op.output)
             op.run(block)
-            store(op.output)
+            for output in (op.output, *op.changes):
+                store(output)
         return block, encoded
 
     def commit(self, index: int, computed: tuple[Block, dict[str, Encoded]]) -> list[Transfer]:

@@ -7,12 +7,13 @@ streams.
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
-from outcrop.pipeline.base.signals import heed_signals
+from outcrop.pipeline.base.signals import heed_signals, signal_waits
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
 
@@ -45,7 +46,23 @@ class Runner(Protocol):
         """Return how long a thread has been blocked by transfers, on average."""
 
     def run(self, work: Work, blocks: Iterable[int], ring: Ring) -> None:
-        """Whatever is asked of the device after this returns sees the scan's results, and may reuse the ring."""
+        """Whatever is asked of the device after this returns sees the scan's results, and may reuse the ring.
+
+        That holds too if a signal ends the scan early, since the blocks that were begun are finished first.
+        """
+
+
+def _between_signals(run: Callable[[Iterator[int]], None], blocks: Iterable[int]) -> None:
+    """Start no block while a signal waits, and heed it once those that were started are done."""
+    waiting = deque(blocks)
+
+    def some() -> Iterator[int]:
+        while waiting and not signal_waits():
+            yield waiting.popleft()
+
+    while waiting:
+        heed_signals()
+        run(some())
 
 
 class ThreadRunner:
@@ -64,6 +81,9 @@ class ThreadRunner:
         return sum(self._waits) / len(self._waits)
 
     def run(self, work: Work, blocks: Iterable[int], ring: Ring) -> None:
+        _between_signals(partial(self._run, work, ring), blocks)
+
+    def _run(self, work: Work, ring: Ring, blocks: Iterator[int]) -> None:
         free: deque[tuple[int, list[Transfer]]] = deque((place, []) for place in range(len(ring.slots)))
         busy: deque[tuple[int, int, Future[Any]]] = deque()
 
@@ -87,7 +107,6 @@ class ThreadRunner:
             free.append((place, work.commit(block, computed.result())))
 
         for block in blocks:
-            heed_signals()
             if not free:
                 commit()
             place, writes = free.popleft()
@@ -117,7 +136,10 @@ class StreamRunner:
         self.seconds_waiting += time.perf_counter() - start
 
     def run(self, work: Work, blocks: Iterable[int], ring: Ring) -> None:
-        transfers, waiting = self._transfers, iter(blocks)
+        _between_signals(partial(self._run, work, ring), blocks)
+
+    def _run(self, work: Work, ring: Ring, waiting: Iterator[int]) -> None:
+        transfers = self._transfers
         fetched: deque[tuple[int, Any, list[Transfer]]] = deque()
         computed: deque[tuple[int, Any, list[Transfer]]] = deque()  # at most one, with the end of its kernels
         outbound: deque[tuple[Buffer, list[Transfer]]] = deque((buffer, []) for buffer in ring.outbound)
@@ -144,7 +166,6 @@ class StreamRunner:
         for slot in ring.slots:
             fetch(slot, kernels)
         while fetched:
-            heed_signals()
             block, slot, reads = fetched.popleft()
             self._before_kernels(reads)
             result = work.compute(block, slot, ring.workspaces[0], next_outbound)

@@ -48,6 +48,10 @@ class Spilled(Stored):
         self._sizes, self._addresses = np.zeros(shape, np.int64), np.full(shape, -1)
         self._held_slab, self._held = 0, dict[int, int]()
 
+    def move_to(self, space: SpillSpace) -> None:
+        """Let one that outlives a program be aggregated from the next program's arena."""
+        self._space, self._held = space, {}
+
     def in_memory(self) -> bool:
         return len(self.slabs) == 1 and len(self._held) == np.count_nonzero(self._sizes)
 
@@ -89,7 +93,8 @@ class Spilled(Stored):
         if first == len(sizes):
             return moves
         pages = [round_up(size) for size in sizes[first:]]
-        addresses = list(accumulate(pages[:-1], initial=space.transfers.take(sum(pages))))
+        old = int(self._addresses[first, block])  # a table's block is written over itself
+        addresses = list(accumulate(pages[:-1], initial=space.transfers.take(sum(pages)) if old < 0 else old))
         self._addresses[first:, block], pieces = addresses, list(zip(addresses, starts[first:], pages, strict=True))
         if starts[-1] - starts[first] == sum(pages[:-1]):  # only a GPU leaves gaps, after packed records
             pieces = [(addresses[0], starts[first], sum(pages))]
