@@ -72,6 +72,14 @@ def test_the_tutorial_on_tables(tmp_path, monkeypatch, capsys):
     assert roc_auc_score(both.is_fraud, both.probabilities.str[0]) > 0.86
 
 
+def test_the_example_with_types(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow("docs/typed-graphs.md", monkeypatch)
+    score, shown = capsys.readouterr().out.splitlines()
+    assert float(score) > 0.9 and shown == "('user', 'watched', 'movie') [0 1 2]"
+    assert pq.read_table("genres.parquet")["id"].to_pylist() == list(range(1500))
+
+
 @pytest.mark.parametrize("page", ["docs/products.md", "docs/sampling.md", "docs/compression.md"])
 def test_the_stages_that_a_page_shows(tmp_path, page):
     stages = preprocessing({}) | {"graph": {"use": "generate", "nodes": 2000, "edges": 8000, "features": 64}}
