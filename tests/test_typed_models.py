@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from graphs import run_stages, whole_pipeline
@@ -161,3 +162,30 @@ def test_relations_on_one_kind_of_node(tmp_path, starved, bases):
 def test_refusals(tmp_path, widths, train, message):
     with pytest.raises(InputError, match=message):
         run_stages(tmp_path, whole_pipeline(ingest_keys(tmp_path, typed_graph(widths)), **train))
+
+
+def test_dropout_and_other_tasks_do_not_depend_on_the_partition(tmp_path):
+    data = typed_graph(edges=EDGES | RARE)
+    data["author"].update({key: data[TARGET][key].repeat(2)[:230] for key in data[TARGET] if key != "x" and "num" not in key})
+    data["author"].y %= 2
+    np.save(tmp_path / "some.npy", [229, 3])
+    keys, found = {"name": "gat", "dropout": 0.3, "input_dropout": 0.1}, []
+    for parts in (1, 6):
+        stages = whole_pipeline(ingest_keys(tmp_path, data), keys, parts, parts, task="binary", target="author")
+        stages["scores"] |= {"nodes": "some.npy", "embeddings": True}
+        metrics, table = run_stages(tmp_path, stages)["model"]["metrics"], pq.read_table(tmp_path / "predictions.parquet")
+        assert table["id"].to_pylist() == [3, 229]
+        found.append([*metrics["loss"], metrics["val"], *np.ravel(table["embedding"].to_pylist())])
+    np.testing.assert_allclose(*found, atol=1e-4)
+    del stages["model"]["target"]
+    with pytest.raises(InputError, match="author and paper have labels"):
+        run_stages(tmp_path, stages)
+
+
+def test_a_type_with_no_node(tmp_path):
+    data = typed_graph((6,) * 4)
+    ingest, keys = ingest_keys(tmp_path, data), {"name": "sage", "embedding": 6}
+    np.save(tmp_path / "none.npy", np.empty((2, 0), int))
+    ingest["node_types"]["ghost"], ingest["undirected"] = {}, True
+    ingest["edge_types"]["haunts"] = {"src_type": "ghost", "dst_type": TARGET, "edges": "none.npy"}
+    print(run_stages(tmp_path, whole_pipeline(ingest, keys)))
