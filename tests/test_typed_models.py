@@ -127,7 +127,7 @@ def test_rare_edge_types_share_their_passes(tmp_path, monkeypatch, name):
 def test_relations_on_one_kind_of_node(tmp_path, starved, bases):
     nodes, rng = typed_graph()[TARGET], np.random.default_rng(0)
     triples = np.unique(rng.integers([150, 150, 5], size=(600, 3)), axis=0)
-    triples = triples[triples[:, 0] != triples[:, 1]]
+    assert (triples[:, 0] == triples[:, 1]).any()
     (tmp_path / "edges.csv").write_text("src,dst,kind\n" + "".join(f"{a},{b},k{r}\n" for a, b, r in triples))
     ingest = ingest_keys(tmp_path, typed_graph())["node_types"][TARGET]
     ingest |= {"edges": {"path": "edges.csv", "relation": "kind"}, "undirected": True}
@@ -166,14 +166,19 @@ def test_refusals(tmp_path, widths, train, message):
 
 def test_dropout_and_other_tasks_do_not_depend_on_the_partition(tmp_path):
     data = typed_graph(edges=EDGES | RARE)
-    data["author"].update({key: data[TARGET][key].repeat(2)[:230] for key in data[TARGET] if key != "x" and "num" not in key})
+    data["author"].update(
+        {key: data[TARGET][key].repeat(2)[:230] for key in data[TARGET] if key != "x" and "num" not in key}
+    )
     data["author"].y %= 2
     np.save(tmp_path / "some.npy", [229, 3])
     keys, found = {"name": "gat", "dropout": 0.3, "input_dropout": 0.1}, []
     for parts in (1, 6):
         stages = whole_pipeline(ingest_keys(tmp_path, data), keys, parts, parts, task="binary", target="author")
         stages["scores"] |= {"nodes": "some.npy", "embeddings": True}
-        metrics, table = run_stages(tmp_path, stages)["model"]["metrics"], pq.read_table(tmp_path / "predictions.parquet")
+        metrics, table = (
+            run_stages(tmp_path, stages)["model"]["metrics"],
+            pq.read_table(tmp_path / "predictions.parquet"),
+        )
         assert table["id"].to_pylist() == [3, 229]
         found.append([*metrics["loss"], metrics["val"], *np.ravel(table["embedding"].to_pylist())])
     np.testing.assert_allclose(*found, atol=1e-4)

@@ -43,10 +43,11 @@ def test_every_sheet(tmp_path, device, undirected, parts, bands):
 
     for sheet in (sheet for side in sides.values() for sheet in side.values()):
         tiles, link = Tiles(result, sheet.side, True, 64, sheet.number), graph.links[sheet.links[0]]
-        found, kinds = [], tiles.edge_array("edge_types").read()
+        found, kinds = [], tiles.edge_array("edge_types").read() if sheet.links[1:] else None
         for row, column, weight, place in entries(tiles, device):
             source, target = (column, row) if sheet.side == "in" else (row, column)
-            found.append((kinds[place], orders[link.source][source], orders[link.target][target], weight))
+            kind = sheet.number if kinds is None else kinds[place]
+            found.append((kind, orders[link.source][source], orders[link.target][target], weight))
         expected = [
             (number, a, b, a + b + 1 if "writes" in link.name else 1)
             for number in sheet.links

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numba import float32, float64, int32, int64
+from numba import boolean, float32, float64, int32, int64
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray, Spool
@@ -65,7 +65,7 @@ class Rules:
     width: int  # columns of the matrix
     weighted: bool
     merge: bool = False  # repeats become one entry, and their weights add
-    mirror: bool = False  # add each entry's reverse, loops excepted; when merging, a pair keeps its larger weight
+    mirror: bool = False  # add each entry's reverse; when merging, a pair keeps its larger weight
     drop_loops: bool = False
     payload: Payload | None = None
     kinds: tuple[Kind, ...] = ()  # in place of `merge`, `mirror` and `drop_loops`
@@ -81,6 +81,11 @@ class Rules:
     def table(self) -> np.ndarray:
         """Return a `Kind` in each row."""
         return np.array(self.kinds or [(self.weighted, self.merge, self.mirror - 1, self.drop_loops)], np.int64)
+
+    @property
+    def mirrors_loops(self) -> bool:
+        """A loop is its own reverse, unless that is of another relation."""
+        return bool(self.payload and self.payload.relations and not self.kinds)
 
     def first_key(self, row: int) -> int:
         return row * self.width * max(1, len(self.kinds)) * 2
@@ -192,7 +197,9 @@ def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> l
         rows, columns = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(columns, np.int64)
         done = 0
         while done < len(rows):
-            done, filled = encode(rows, columns, weights, done, rules.width, mirrors, keys, values, filled)
+            done, filled = encode(
+                rows, columns, weights, done, rules.width, mirrors, rules.mirrors_loops, keys, values, filled
+            )
             if done < len(rows):
                 runs.append(write_run(folder, keys[:filled], values[:filled], room // 8))
                 filled = 0
@@ -201,7 +208,7 @@ def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> l
     return runs
 
 
-@kernel(given(int64), given(int64), given(float32), int64, int64, int64[::1], int64[::1], float32[::1], int64)
+@kernel(given(int64), given(int64), given(float32), int64, int64, int64[::1], boolean, int64[::1], float32[::1], int64)
 def _encode(
     rows: np.ndarray,
     columns: np.ndarray,
@@ -209,6 +216,7 @@ def _encode(
     done: int,
     width: int,
     mirrors: np.ndarray,
+    loops: bool,
     keys: np.ndarray,
     values: np.ndarray,
     filled: int,
@@ -223,7 +231,7 @@ def _encode(
         keys[filled + 1] = ((column * width + row) * kinds + mirrors[kind]) * 2 + 1
         if len(values):
             values[filled] = values[filled + 1] = weights[done]
-        filled += 2 if mirrors[kind] >= 0 and row != column else 1
+        filled += 2 if mirrors[kind] >= 0 and (loops or row != column) else 1
         done += 1
     return done, filled
 
@@ -235,12 +243,13 @@ def _encode_payloads(
     done: int,
     width: int,
     mirrors: np.ndarray,
+    loops: bool,
     keys: np.ndarray,
     values: np.ndarray,
     filled: int,
 ) -> tuple[int, int]:
     """Do as `_encode` does, with a row of values for each entry."""
-    last, end = _encode(rows, columns, NO_VALUES, done, width, mirrors, keys, NO_VALUES, filled)
+    last, end = _encode(rows, columns, NO_VALUES, done, width, mirrors, loops, keys, NO_VALUES, filled)
     origins = np.cumsum(1 - (keys[filled:end] & 1)) + (done - 1)  # a mirrored copy follows its entry
     payloads.take(origins, axis=0, out=values[filled:end], mode="clip")  # any other mode copies twice
     return last, end

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from outcrop.stages.nn.lowering.step import Back, Scope, Step
 from outcrop.stages.runtime.program.op import Norm, Regather
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from outcrop.stages.nn.lowering.relation_segments import Segments
     from outcrop.stages.runtime.program.block import Block, Subgraph
 
 INDEX_BYTES = 96  # for each edge: sorting it, and its segment
@@ -99,47 +98,19 @@ class Separate(Matrices):
             block.gradient(self._names[relation]).add_(gradient.T)
 
 
-class _Segments:
-    """They are found on the host, so that a GPU is never waited for."""
-
-    def __init__(self, block: Block, subgraph: Subgraph, relation: int | None, norm: Norm) -> None:
-        import torch
-
-        def placed(array: np.ndarray) -> Tensor:
-            return block.device.place(torch.from_numpy(array))
-
-        sources, targets = subgraph.on_host["edges"]
-        types = subgraph.on_host["edge_types"] if relation is None else np.full(len(sources), relation)
-        order = np.argsort(types.astype(np.min_scalar_type(types.max())), kind="stable")
-        targets, types = targets[order], types[order]
-        fresh = np.append(True, (targets[1:] != targets[:-1]) | (types[1:] != types[:-1]))
-        starts = np.flatnonzero(fresh)
-        present, cuts = np.unique(types[starts], return_index=True)
-        self.spans = dict(zip(present.tolist(), map(slice, cuts, [*cuts[1:], len(starts)]), strict=True))
-        self.rows = subgraph.places.index_select(0, placed(sources[order]))  # of each edge, in the source
-        self.of_edges, self.targets = placed(fresh.cumsum() - 1), placed(targets[starts])
-        self.scales = placed(1 / np.diff(starts, append=len(fresh))[:, None].astype("f4")) if norm == "mean" else None
-        self._sum = partial(torch.embedding_bag, subgraph.source, self.rows, placed(starts))
-
-    def scaled(self, rows: Tensor) -> Tensor:
-        return rows if self.scales is None else rows.mul_(self.scales)
-
-    def messages(self) -> Tensor:
-        """Return m for each segment."""
-        return self.scaled(self._sum()[0])
-
-
 @dataclass(frozen=True)
 class ByRelation(Regather):
     step: Relational = field(kw_only=True)
     trained: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     def apply(self, block: Block, subgraph: Subgraph, given: Tensor | None) -> Tensor | None:
+        from outcrop.stages.nn.lowering.relation_segments import Segments  # a plan loads no large library
+
         step = self.step
         out = None if self.backward else subgraph.source.new_zeros(subgraph.own, step.width)
         if not subgraph.edges.shape[1]:
             return out
-        segments = _Segments(block, subgraph, step.relation, step.norm)
+        segments = Segments(block, subgraph, step.relation, step.norm)
         if out is not None:
             messages = segments.messages()
             products = messages.new_zeros(len(messages), step.width)
@@ -151,7 +122,7 @@ class ByRelation(Regather):
             self._backward(block, subgraph, segments, block.device.take_rows(given, segments.targets))
         return out
 
-    def _backward(self, block: Block, subgraph: Subgraph, segments: _Segments, gradient: Tensor) -> None:
+    def _backward(self, block: Block, subgraph: Subgraph, segments: Segments, gradient: Tensor) -> None:
         matrices, messages = self.step.matrices, segments.messages() if self.trained else None
         passed = gradient.new_zeros(len(gradient) * self.scatters, subgraph.source.shape[1])
         for relation, span in segments.spans.items():
