@@ -6,12 +6,14 @@ from graphs import (
     TINY,
     awkward_graph,
     public_graph,
+    pyg_model,
     run_stages,
     whole_pipeline,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matching import OPTIMIZERS, check_matches_pyg
+from torch_geometric.utils import to_torch_csr_tensor
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +22,22 @@ def stores(tmp_path_factory):
     return tmp_path_factory.mktemp("stores")
 
 
+def with_sparse_adjacency(conv, arguments):
+    """PyG then averages by a sparse product, and does not copy thousands of features for each edge."""
+    x, edge_index = arguments
+    return x, to_torch_csr_tensor(edge_index.flip(0), size=len(x)).to(x.dtype)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("resources", [TINY | {"buffers": "3MiB"}, {}], ids=["3MiB", "default"])
 @pytest.mark.parametrize("name", ["gcn", "sage"])
 @pytest.mark.parametrize(("graph", "undirected"), [("cora", True), ("citeseer", True), ("amazon-photo", False)])
 def test_public_graphs(tmp_path, stores, graph, undirected, name, resources):
     files, store = public_graph(graph, undirected), stores / f"{graph}{len(resources)}"
-    metrics = check_matches_pyg(tmp_path, files, {"name": name, "layers": 3}, resources, parts=4, store=store)
+    model = pyg_model(keys := {"name": name, "layers": 3}, files.data)
+    if name == "sage":
+        model.convs[0].register_forward_pre_hook(with_sparse_adjacency)
+    metrics = check_matches_pyg(tmp_path, files, keys, resources, parts=4, store=store, model=model)
     assert (metrics["bytes_read"] > 0) == bool(resources)
 
 

@@ -3,6 +3,7 @@
 Walks follow each node's out-edges in one row, in partition order. With types, the CSR is a `Stack`.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +13,13 @@ from numba import float32, float64, int32
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage import Context, Facts, InputError
-from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.store.arrays import ColdArray, RawArray
 from outcrop.stages.graph.adjacency import Adjacency, longest_row
-from outcrop.stages.graph.edge_writer import placed_entries, write_edges
+from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.graph.sort.external_sort import Rules
+from outcrop.stages.graph.permutation import inverse
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules
 from outcrop.stages.runtime.sampler.settings import Settings
 from outcrop.stages.runtime.sampler.stacked_edges import stacked_sources
 
@@ -33,6 +35,13 @@ def _check_degrees(offsets: DiskArray, room: int) -> None:
         )
 
 
+def _turned_round(source: EntrySource, order: ColdArray, room: int) -> Iterator[Entries]:
+    """Yield edges with a row for each `src`, by position."""
+    position = inverse(order.load())
+    for rows, columns, weights in source(room):
+        yield position[columns], position[rows], weights
+
+
 def store_rows(context: Context, graph: GraphFacts, settings: Settings) -> tuple[Adjacency, list[RawArray]]:
     """Return the CSR. For a weighted walk, also return the running sums of each row's weights, and the rows' totals."""
     source, draft, stack = context.inputs["input"], context.draft, settings.stack
@@ -46,7 +55,7 @@ def store_rows(context: Context, graph: GraphFacts, settings: Settings) -> tuple
             sources = stacked_sources(context.tasks, source, stack, weighted)
             return write_edges(context, sources, Rules(stack.rows, weighted), stack.edges, names=names)
         shares = Adjacency.stored(source).shares(context.tasks)
-        sources = [partial(placed_entries, share, source.cold("order"), graph.nodes, True) for share in shares]
+        sources = [partial(_turned_round, share, source.cold("order")) for share in shares]
         return write_edges(context, sources, Rules(graph.nodes, graph.weighted), graph.edges, 8 * graph.nodes, OUT)
 
     def sums() -> Facts:

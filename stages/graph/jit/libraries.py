@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 from pathlib import Path
 
 from outcrop.pipeline.base.compile_cache import can_write
@@ -11,8 +12,15 @@ CUDA_LIBRARIES = "torch", "cupy"
 
 
 def _is_cached(source: Path) -> bool:
-    indexes = source.parent.glob(f"__pycache__/{source.stem}.*.py{sys.version_info[0]}{sys.version_info[1]}.nbi")
+    folder, ending = source.parent / "__pycache__", f".py{sys.version_info[0]}{sys.version_info[1]}.nbi"
+    names = os.listdir(folder) if folder.is_dir() else ()
+    indexes = (folder / name for name in names if name.startswith(f"{source.stem}.") and name.endswith(ending))
     return any(index.stat().st_mtime >= source.stat().st_mtime for index in indexes)
+
+
+@cache
+def _kernel_sources(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*.py") if b"\n@kernel" in path.read_bytes()]
 
 
 def kernel_libraries(folder: str) -> set[str]:
@@ -20,7 +28,6 @@ def kernel_libraries(folder: str) -> set[str]:
 
     numba does not read a cache that it cannot write to.
     """
-    sources = (path for path in (STAGES / folder).rglob("*.py") if b"\n@kernel" in path.read_bytes())
     beside = not os.environ.get("NUMBA_CACHE_DIR") and can_write(STAGES / folder / "__pycache__")
-    cached = beside and all(map(_is_cached, sources))
+    cached = beside and all(map(_is_cached, _kernel_sources(STAGES / folder)))
     return {"numba"} if cached else {"numba", "compiler"}
