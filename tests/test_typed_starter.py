@@ -1,6 +1,7 @@
 """`outcrop init` on folders with several kinds of node, or with relations."""
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from graphs import ROOT, run_stages
 from ingesting import write_files
@@ -226,6 +227,21 @@ def test_typed_data_sets(tmp_path, files):
     stages, _ = written(tmp_path, {})
     assert (stages["model"]["target"], stages["model"]["model"]["embedding"]) == ("paper", 64)
     assert stages["graph"] == {"use": "ingest", "dataset": ".", "undirected": True}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        BOTH | RATINGS,
+        FOLDERS["papers"][0],
+        {"edges.csv": rows("src,dst,relation", "{u},{v},r{k}", 30), "nodes.csv": rows("id,label", "{n},{k}", 12)},
+    ],
+    ids=["features", "embeddings", "relations"],
+)
+def test_the_recipe_runs_as_it_is(tmp_path, files):
+    written(tmp_path, files)
+    first, *_, last = run(tmp_path / "recipe.yaml", overrides={"stages.model.epochs": 8})["model"]["metrics"]["loss"]
+    assert last < first and pq.read_table(tmp_path / "predictions.parquet")["id"].to_pylist() == list(range(12))
 
 
 def test_ratings_alone_are_two_kinds_of_node(tmp_path):
