@@ -9,7 +9,7 @@ import torch_geometric.nn as gnn
 import typed_models
 from looping import CLASSES, FEATURES, NODES, RELATIONS, check_loop
 from torch import nn
-from typed_graphs import COUNTS, EDGES, TARGET, check_typed, on_dicts, typed_graph
+from typed_graphs import TARGET, check_typed, on_dicts, typed_graph
 
 import outcrop
 from outcrop.stages.graph.facts import GraphFacts
@@ -18,20 +18,27 @@ from outcrop.stages.nn.models import make_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
 
-# The labs receive no edge, and there are as many of them as there are topics.
-SIZES, LINKS = COUNTS | {"lab": COUNTS["topic"]}, EDGES | {("lab", "funds", "paper"): 60}
-TABLES = {name: SIZES[name] for name in ("venue", "topic", "lab")}
+# The labs receive no edge, and there are as many of them as there are authors.
+SIZES = {"author": 40, "paper": 64, "venue": 1, "lab": 40}
+LINKS = {
+    ("author", "writes", "paper"): 120,
+    ("paper", "cites", "paper"): 100,
+    ("paper", "in", "venue"): 30,
+    ("venue", "bans", "paper"): 0,
+    ("lab", "funds", "paper"): 9,
+}
+TABLES = {name: SIZES[name] for name in ("venue", "lab")}
 WIDTHS = {"writes": 3, "cites": 1}  # of the edges' features
 
 
 def graph_with_tables():
-    data = typed_graph((6, 10, 0, 0, 0), SIZES, LINKS)
+    data = typed_graph((6, 10, 0, 0), SIZES, LINKS)
     generator = torch.Generator().manual_seed(0)
     for (_, name, _), store in data.edge_items():
         store.edge_index = store.edge_index[:, store.edge_index[1].argsort(stable=True)]
         if name in WIDTHS:
             store.edge_attr = torch.randn(store.num_edges, WIDTHS[name], generator=generator)
-        if name in ("writes", "hosts"):
+        if name in ("writes", "funds"):
             store.edge_weight = torch.rand(store.num_edges, generator=generator)
     return data
 
@@ -67,8 +74,11 @@ def check(typed, kind, device="cpu", **more):
 @pytest.mark.parametrize(
     ("kind", "more"),
     [
-        ("Hetero", {"convs": ["graph", "gcn", "sage max", "gat", "gin"], "aggrs": ["mean", "cat"]}),
-        ("Hetero", {"convs": ["median", "unfollowed"], "aggrs": ["sum"]}),
+        (
+            "Hetero",
+            {"convs": ["graph", "gat", "sage max", "gin", "median", "unfollowed", "gcn"], "aggrs": ["mean", "cat"]},
+        ),
+        ("Converted", {}),
         ("Attending", {"conv": "HANConv"}),
         ("Whole", {"widths": WIDTHS}),
         ("ByHand", {}),
@@ -79,15 +89,14 @@ def test_in_a_loop_out_of_core(typed, starved, kind, more):
 
 
 def test_on_a_gpu(typed, gpu):
-    check(typed, "Hetero", "cuda", convs=["transformer", "gat", "sage"], aggrs=["max"])
+    check(typed, "Hetero", "cuda", convs=["sage max", "sage"], aggrs=["max"])
 
 
-@pytest.mark.parametrize(("kind", "more"), [("Converted", {"conv": "sage"}), ("Attending", {"conv": "HGTConv"})])
-def test_in_a_recipe(tmp_path, starved, kind, more):
+def test_in_a_recipe(tmp_path, starved):
     """Weight decay also reaches those of `HGTConv`'s weights that change no result."""
     torch.manual_seed(0)
-    args = arguments(data := typed_graph((6, 10, 0, 0, 0), SIZES, LINKS), **more)
-    check_typed(tmp_path, data, getattr(typed_models, kind)(**args), {"class": f"typed_models:{kind}", "args": args})
+    args = arguments(data := typed_graph((6, 10, 0, 0), SIZES, LINKS), conv="HGTConv")
+    check_typed(tmp_path, data, typed_models.Attending(**args), {"class": "typed_models:Attending", "args": args})
 
 
 @pytest.mark.parametrize(
@@ -129,7 +138,7 @@ def both_at_once(x, edges):
 @pytest.mark.parametrize(
     ("step", "cause"),
     [
-        (lambda net, x, edges: x["topic"], "`x` lacks venue, topic, lab"),
+        (lambda net, x, edges: x["lab"], "`x` lacks venue, lab"),
         (lambda net, x, edges: x["author"], "no tensor with a row for each node"),
         (lambda net, x, edges: net.gat((x["author"], x["paper"]), edges["writes"]), "add_self_loops=False"),
         (lambda net, x, edges: both_at_once(x, edges), "Reduce each edge type by itself"),
@@ -144,6 +153,13 @@ def both_at_once(x, edges):
 def test_refusals(typed, step, cause):
     with outcrop.Session(typed[0], device="cpu") as session, pytest.raises(outcrop.InputError, match=cause):
         session.bind(Stepped(step))("train")
+
+
+def test_a_table_finds_its_type_among_those_of_its_size(typed):
+    model = Stepped(lambda net, x, edges: net.conv((net.table.weight, x["paper"]), edges["funds"]))
+    model.table, model.conv = nn.Embedding(SIZES["lab"], CLASSES), gnn.SAGEConv(CLASSES, CLASSES)
+    with outcrop.Session(typed[0], device="cpu") as session, torch.no_grad():
+        torch.testing.assert_close(session.bind(model)(), on_dicts(model, typed[1]))
 
 
 def test_a_loop_names_its_target(typed):

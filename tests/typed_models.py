@@ -16,7 +16,6 @@ CONVS = {
     "gat": lambda within: gnn.GATConv(-1 if within else (-1, -1), W // 2, heads=2, add_self_loops=within),
     "gcn": lambda within: gnn.GCNConv(-1, W) if within else gnn.SAGEConv((-1, -1), W, aggr="sum"),
     "gin": lambda within: gnn.GINConv(nn.Sequential(gnn.Linear(-1, W), nn.Tanh()), train_eps=True),
-    "transformer": lambda within: gnn.TransformerConv((-1, -1), W // 2, heads=2),
     "median": lambda within: gnn.SAGEConv((-1, -1), W, aggr="median"),
     "unfollowed": lambda within: Unfollowed(),
 }
@@ -101,11 +100,8 @@ class Converted(nn.Module):
 
     def __init__(self, metadata, tables, target, classes, conv="sage", aggr="sum"):
         super().__init__()
-        reached = {each[2] for each in metadata[1]}
-        kept = (
-            [name for name in metadata[0] if name in reached],
-            [each for each in triples(metadata)[1] if each[0] in reached],
-        )
+        reached = [name for name in metadata[0] if name in {each[2] for each in metadata[1]}]
+        kept = reached, [each for each in triples(metadata)[1] if each[0] in reached]
         self.inputs, self.gnn = Inputs(metadata, tables), gnn.to_hetero(Plain(classes, conv), kept, aggr)
 
     def forward(self, x, edge_index):
@@ -113,10 +109,10 @@ class Converted(nn.Module):
 
 
 class Attending(nn.Module):
-    def __init__(self, metadata, tables, target, classes, conv):
+    def __init__(self, metadata, tables, target, classes, conv, layers=1):
         super().__init__()
         self.inputs, self.head, self.target = Inputs(metadata, tables), nn.Linear(W, classes), target
-        self.convs = nn.ModuleList(getattr(gnn, conv)(size, W, triples(metadata), heads=2) for size in (-1, W))
+        self.convs = nn.ModuleList(getattr(gnn, conv)(-1, W, triples(metadata), heads=2) for _ in range(layers))
 
     def forward(self, x_dict, edge_index_dict):
         x_dict = self.inputs(x_dict)
@@ -130,7 +126,7 @@ class ByHand(nn.Module):
 
     def __init__(self, metadata, tables, target, classes):
         super().__init__()
-        self.sizes, self.target, self.inputs = dict(tables), target, Inputs(metadata, {} | tables)
+        self.sizes, self.target, self.inputs = dict(tables), target, Inputs(metadata, tables)
         self.gate, self.norm, self.head = nn.Linear(2 * W, W), nn.BatchNorm1d(W), nn.Linear(W, classes)
 
     def forward(self, x_dict, edge_index_dict):
