@@ -205,7 +205,7 @@ def test_one_kind_of_node_stays_untyped(tmp_path, edges):
     ids=["header", "bare"],
 )
 def test_relations(tmp_path, edges, relation):
-    stages, _ = written(tmp_path, {"edges.txt": edges, "nodes.csv": rows("id,label", "e{n},{k}", 12)})
+    stages, _ = written(tmp_path, {"edges.txt": edges, "nodes.csv": rows("id,label,type", "e{n},{k},t{k}", 12)})
     model = stages["model"]["model"]
     assert (stages["graph"]["edges"]["relation"], model["name"], model["embedding"]) == (relation, "rgcn", 64)
     assert ingested(tmp_path, stages)["nodes"] == 12

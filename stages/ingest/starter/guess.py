@@ -32,6 +32,7 @@ from outcrop.stages.io.text.headers import is_counting_row, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024
+KIND_NAMES = r"(node|entity|n)?[_ ]?(type|kind)|.*:label"
 RELATION_NAMES = r"rel(ation(ship)?)?([_ ]?(type|id|name))?|predicate|(edge|link|e)[_ ]?type|.*:type"
 
 
@@ -81,7 +82,17 @@ def guess_keys(folder: Path) -> Guess:
     files = replace(files, unused=unused)
     files.refuse_rivals(folder)
     found = guess_nodes(folder, files, tables, by_row, samples, edges)
-    return replace(found, keys=keys | found.keys)
+    return replace(found, keys=keys | (found.keys if relation is None else _without_kinds(found.keys)))
+
+
+def _without_kinds(keys: dict[str, Any]) -> dict[str, Any]:
+    """Drop the features if they say only what kind an entity is. Its relations say that too, and an embedding more."""
+    nodes = keys.get("nodes")
+    features = nodes.get("features", ()) if isinstance(nodes, dict) else ()
+    if not (nodes and features and all(re.fullmatch(KIND_NAMES, str(each), re.IGNORECASE) for each in features)):
+        return keys
+    kept = {key: value for key, value in keys.items() if key != "encode"}
+    return kept | {"nodes": {key: value for key, value in nodes.items() if key != "features"}}
 
 
 def guess_nodes(
