@@ -38,16 +38,19 @@ def stage_seconds(recipe):
     return {name: said[-1] - said[0] for name, said in times.items()}
 
 
-def kill_and_rerun(folder, kills, seed, nodes, epochs):
+def kill_and_rerun(folder, kills, seed, nodes, epochs, embedding=0):
     """Yield each moment's stage, and the epochs that its rerun took from a checkpoint."""
     files = awkward_graph(folder, nodes=nodes, edges=8 * nodes)
     model = {"name": "gcn", "layers": 3, "dropout": 0.5, "norm": "batch"}
+    if embedding:
+        model["embedding"] = embedding
+        del files.ingest["features"]
     stages = whole_pipeline(files.ingest, model, parts=4, epochs=epochs, lr=0.01)
     recipe = write_recipe(folder, stages, {"buffers": "8MiB", "checkpoint_seconds": 0.1, "scratch": "spill"})
     seconds, rng = stage_seconds(recipe), random.Random(seed)
     losses, table = run(recipe)["model"]["metrics"]["loss"], pq.read_table(folder / "predictions.parquet")
     expected = set(folder.iterdir())
-    order = ["model", *rng.sample([name for name in stages if name != "model"], len(stages) - 1)]
+    order = ["model", *rng.sample([name for name in stages if name != "model"], len(stages) - 1)][: 1 if embedding else None]
     for stage in (order[kill % len(order)] for kill in range(kills)):
         shutil.rmtree(folder / "test.store")
         (folder / "predictions.parquet").unlink()
@@ -64,7 +67,7 @@ def kill_and_rerun(folder, kills, seed, nodes, epochs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("kills", 50), ("seed", 0), ("nodes", 20_000), ("epochs", 12)):
+    for name, default in (("kills", 50), ("seed", 0), ("nodes", 20_000), ("epochs", 12), ("embedding", 0)):
         parser.add_argument(f"--{name}", type=int, default=default)
     with tempfile.TemporaryDirectory(dir=".") as name:
         outcomes = list(kill_and_rerun(Path(name).absolute(), **vars(parser.parse_args())))
