@@ -4,6 +4,7 @@ import math
 import mmap
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -82,9 +83,16 @@ def _offset(layout: Tensor) -> int:
     return offset
 
 
+def _lies_open(path: Path) -> bool:
+    """torch's older format, and an archive that was compressed afterwards, can only be read whole."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return all(each.compress_type == zipfile.ZIP_STORED for each in archive.infolist())
+    return False
+
+
 def load_state(path: Path, left: Sequence[str]) -> Any:
     """Load what a file holds. In a state dict, the tensors that are `left` in the file come on the meta device."""
-    in_pieces = bool(left) and zipfile.is_zipfile(path)  # torch's older format can only be read whole
+    in_pieces = bool(left) and _lies_open(path)
     state = torch.load(path, map_location="meta" if in_pieces else "cpu", weights_only=True)
     if not (in_pieces and isinstance(state, dict)):
         return state
