@@ -50,7 +50,9 @@ def kill_and_rerun(folder, kills, seed, nodes, epochs, embedding=0):
     seconds, rng = stage_seconds(recipe), random.Random(seed)
     losses, table = run(recipe)["model"]["metrics"]["loss"], pq.read_table(folder / "predictions.parquet")
     expected = set(folder.iterdir())
-    order = ["model", *rng.sample([name for name in stages if name != "model"], len(stages) - 1)][: 1 if embedding else None]
+    order = ["model", *rng.sample([name for name in stages if name != "model"], len(stages) - 1)][
+        : 1 if embedding else None
+    ]
     for stage in (order[kill % len(order)] for kill in range(kills)):
         shutil.rmtree(folder / "test.store")
         (folder / "predictions.parquet").unlink()

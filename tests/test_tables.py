@@ -98,11 +98,12 @@ def named(bare, keys):
     ],
     ids=["sage", "gcn", "gat", "gin"],
 )
-def test_an_embedding_is_trained_as_in_torch(bare, request, keys, options, spills):
+def test_an_embedding_is_trained_as_in_torch(bare, request, capsys, keys, options, spills):
     seen, _ = request.getfixturevalue("starved") if spills else (None, None)
     metrics, kept = check_as_torch(bare, keys, named(bare, keys), **options)
     assert (metrics["bytes_written"] > 3 * 4 * NODES * WIDTH) if spills else not metrics["bytes_written"]
     if keys is SAGE:
+        assert "4 of the 4 part(s) of learned tables spill" in capsys.readouterr().err
         assert kept < 4, "the best rows are not the last"
         assert any(in_slabs for _, in_slabs, _ in seen)
 

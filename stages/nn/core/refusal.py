@@ -25,6 +25,11 @@ HELPERS = {
     "global_max_pool": "There is one graph, so give it `None` for `batch`.",
     "to_dense_batch": "If `batch` only stands for the one graph, use `x[None]` in its place, with no mask or sorting.",
     "to_dense_adj": "Multiply by `torch.sparse_coo_tensor(edge_index, ...)`, or use `propagate`.",
+    "to_homogeneous": "Keep a tensor for each type, or ingest one kind of node with `edges.relation`.",
+    "group_edge_placeholder": (
+        "`to_hetero_with_bases` puts the nodes of all types into one matrix. Use `to_hetero`, or `RGCNConv` on a graph "
+        "with `edges.relation`."
+    ),
 }
 _NOT_THE_MODEL = (
     Path(torch.__file__).parent,
@@ -74,7 +79,8 @@ def _nearness(file: str) -> int:
     """Return 2 for the user's own code, 1 for a library's model, and 0 for the rest."""
     if any(map(Path(file).is_relative_to, _NOT_THE_MODEL)) or file.endswith(("_propagate.py", "_edge_updater.py")):
         return 0
-    return 1 if "site-packages" in file or "torch_geometric" in file or file.startswith("<torch") else 2
+    generated = file.startswith(("<torch", "<eval_with_key"))  # the second by `to_hetero`
+    return 1 if "site-packages" in file or "torch_geometric" in file or generated else 2
 
 
 def model_line(frames: Iterable[tuple[FrameType, int]]) -> str:

@@ -67,6 +67,8 @@ def describe(plan: Plan) -> str:
         f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.on_gpu else 'memory'} "
         f"and {spilled} may spill; {each} {_moved(layout.costs)}",
     ]
+    if tables := {name for name, activation in program.activations.items() if activation.learned}:
+        lines.append(f"{len(tables - plan.constants)} of the {len(tables)} part(s) of learned tables spill")
     return "\n".join(lines + [f"pinned host memory stands in for the disk: {cached}"] * bool(cached))
 
 
