@@ -188,9 +188,9 @@ def test_dropout_and_other_tasks_do_not_depend_on_the_partition(tmp_path):
 
 
 def test_a_type_with_no_node(tmp_path):
-    data = typed_graph((6,) * 4)
-    ingest, keys = ingest_keys(tmp_path, data), {"name": "sage", "embedding": 6}
+    ingest, keys = ingest_keys(tmp_path, typed_graph((6,) * 4)), {"name": "sage", "embedding": 6}
     np.save(tmp_path / "none.npy", np.empty((2, 0), int))
     ingest["node_types"]["ghost"], ingest["undirected"] = {}, True
     ingest["edge_types"]["haunts"] = {"src_type": "ghost", "dst_type": TARGET, "edges": "none.npy"}
-    print(run_stages(tmp_path, whole_pipeline(ingest, keys)))
+    with pytest.raises(InputError, match="ghost"):
+        run_stages(tmp_path, whole_pipeline(ingest, keys))

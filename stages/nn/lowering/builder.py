@@ -1,12 +1,12 @@
 """Add a flow's steps to a program, and differentiate them in reverse."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from outcrop.stages.nn.lowering.neighbours import Spread
 from outcrop.stages.nn.lowering.rewrites import is_features
-from outcrop.stages.nn.lowering.row_steps import Features, Pointwise
+from outcrop.stages.nn.lowering.row_steps import Features, Pointwise, Product, Sum
 from outcrop.stages.nn.lowering.step import Back, Step, in_order, name_of
 from outcrop.stages.runtime.program.derived import Derived, parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
@@ -91,15 +91,28 @@ class Builder:
         return () if step in self._given else step.inputs
 
     def _scheduled(self, outputs: Collection[Step]) -> list[Step]:
-        """A row-wise step that narrows its inputs runs as soon as they are there, to spare reading them again."""
-        places: dict[Step, tuple[int, ...]] = {}
-        for place, step in enumerate(in_order(outputs, self._inputs)):
+        """A row-wise step that narrows its inputs runs as soon as they are there, to spare reading them again.
+
+        One that `_can_wait` for a sum runs just before that, and so is never stored.
+        """
+        steps, places = in_order(outputs, self._inputs), dict[Step, tuple[float, ...]]()
+        uses = Counter(each for step in steps for each in self._inputs(step))
+        sums = {each: at for at, step in enumerate(steps) if isinstance(step, Sum) for each in self._inputs(step)}
+        for place, step in enumerate(steps):
             inputs, places[step] = self._inputs(step), (place,)
-            if inputs and not (step.reach or step.is_total) and step.width < sum(each.width for each in inputs):
-                latest = max(inputs, key=places.__getitem__)
-                if latest not in self._given and self._hops[step] + 1 >= self._hops[latest]:
-                    places[step] = (*places[latest], place)
+            if not inputs or step.reach or step.is_total:
+                continue
+            latest = max(inputs, key=places.__getitem__)
+            if step in sums and uses[step] == 1 and step not in outputs and self._can_wait(step, steps[sums[step]]):
+                places[step] = sums[step] - 0.5, place
+            elif step.width < sum(each.width for each in inputs) and latest not in self._given:
+                places[step] = (*places[latest], place) if self._hops[step] + 1 >= self._hops[latest] else (place,)
         return sorted(places, key=places.__getitem__)
+
+    def _can_wait(self, step: Step, total: Step) -> bool:
+        """Tell whether a product is added to an aggregation, and is no cheaper to store than any of its inputs."""
+        wide = isinstance(step, Product) and step.width >= max(each.width for each in step.inputs)
+        return wide and any(each.reach for each in total.inputs)
 
     def forward(self, outputs: Collection[Step]) -> None:
         for step in reversed(in_order(outputs, self._inputs)):
@@ -143,7 +156,8 @@ class Builder:
         self._sums[step] = gradient, scale
 
     def pass_product(self, step: Step, gradient: str, weight: str) -> None:
-        if step.width < self._program.width(gradient):  # waiting would store the wider of the two
+        # Waiting would store the wider of the two, or would gain nothing.
+        if step.width < self._program.width(gradient) or step not in self.learning:
             self._through_products(step, [(gradient, weight)], fused=False)
         else:
             self._products[step].append((gradient, weight))
@@ -172,10 +186,20 @@ class Builder:
             scope.pass_product(0, step.back_across(scope, gradient), weight)
         return self._program.width(gradient) == step.width
 
+    def _in_backward_turn(self) -> list[Step]:
+        """An aggregation from a larger node type goes back just before its input does, whose gradient is the larger."""
+        places, types = {step: (place, 0) for place, step in enumerate(self._backs)}, self._features.graph.types
+        for step, (place, _) in places.items():
+            source = step.inputs[0] if isinstance(step, Spread) and step not in self._given else step
+            if types[source.domain].nodes > types[step.domain].nodes:
+                places[step] = places[source][0], place
+        return sorted(places, key=places.__getitem__)
+
     def backward(self, gradients: Mapping[Step, str]) -> None:
         for step, gradient in gradients.items():
             self.pass_back(step, gradient)
-        for step, (scope, back) in reversed(self._backs.items()):
+        for step in reversed(self._in_backward_turn()):
+            scope, back = self._backs[step]
             if (terms := self._products.get(step)) and not self._spread_first(scope, step, terms):
                 self._through_products(step, terms, fused=isinstance(step, Pointwise) and step.relu)
             if back and step in self._sums:
