@@ -10,7 +10,7 @@ from uuid import uuid4
 import numpy as np
 
 from outcrop.pipeline.base.files import digest
-from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, InputError, Result
 from outcrop.pipeline.store.arrays import RawArray
@@ -21,11 +21,10 @@ from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import inverse, permute_rows
 from outcrop.stages.io.ids.matching import Matches, match_ids
 from outcrop.stages.nn.core.state_files import Rows, batch_rows
-from outcrop.stages.nn.lowering.tables import TableFacts
+from outcrop.stages.nn.lowering.tables import BYTES_PER_NODE, TableFacts
 
 EMBEDDING = "embedding"  # the array of a `train` result
 DEVIATION = 0.1
-BYTES_PER_NODE = 24  # to reorder rows
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,12 @@ class DrawnRows:
 def _spooled(tasks: Tasks, table: TableFacts, batches: Callable[[int], Iterable[np.ndarray]], label: str) -> DiskArray:
     def write(folder: Path, room: int) -> DiskArray:
         spool = Spool(folder, np.float32, room // 4, (table.width,))
-        for batch in batches(batch_rows(table.shape, min(room // 8, 1 << 22))):
+        for batch in batches(batch_rows(table.shape, min(room // 8, 4 * MIB))):
             spool.append(batch)
         return spool.close()
 
-    fixed = table.shape[0] * BYTES_PER_NODE + 256 * table.width
-    return tasks.run_one(label, partial(write, tasks.scratch), fixed=fixed, useful=min(8 * table.nbytes, 1 << 25))
+    useful = min(8 * table.nbytes, 32 * MIB)
+    return tasks.run_one(label, partial(write, tasks.scratch), fixed=table.reordering_bytes, useful=useful)
 
 
 def _permuted(tasks: Tasks, label: str, source: DiskArray, origins: Callable[[], np.ndarray]) -> RawArray:
@@ -81,6 +80,10 @@ def by_position(context: Context, table: TableFacts, rows: Rows) -> DiskArray:
     return ordered
 
 
+def _positions(nodes: Result) -> np.ndarray:
+    return inverse(nodes.cold("order").load())
+
+
 def store_tables(
     context: Context, tables: Iterable[TableFacts], learned: Mapping[str, DiskArray], first: Mapping[str, Rows]
 ) -> dict[str, Rows]:
@@ -91,7 +94,7 @@ def store_tables(
     tasks, others = context.tasks, dict[str, Rows]()
     for table in tables:
         nodes, name = node_types(context.inputs["input"])[table.domain], table.weight
-        origins = lambda nodes=nodes: inverse(nodes.cold("order").load())  # noqa: E731
+        origins = partial(_positions, nodes)
         if not table.is_embedding:
             others[name] = _permuted(tasks, name, learned[name], origins) if name in learned else first[name]
             continue
@@ -101,7 +104,7 @@ def store_tables(
         if name in learned:
             permute_rows(tasks, name, learned[name], origins, array, len(array) * BYTES_PER_NODE)
         else:
-            array.write(0, len(array), first[name].batches(batch_rows(table.shape, 1 << 18)))
+            array.write(0, len(array), first[name].batches(batch_rows(table.shape, MIB // 4)))
     return others
 
 

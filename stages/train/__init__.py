@@ -13,6 +13,7 @@ from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_v
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.parameters import Count, Location, Number, Parameters, Seed, Whole, recipe_folder
 from outcrop.pipeline.base.sources import Source
+from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.stage.protocol import Estimate, Facts, Finding, Stage
 from outcrop.pipeline.stage.report_content import Entry, Section
@@ -216,11 +217,12 @@ class Train(Stage):
         workload = self.workload(model, graph)
         estimate = estimate_session(workload, graph, buffers, resources)
         spool = spool_bytes(model.table_bytes)
+        reordering = (each.reordering_bytes + LEAST_ROOM for each in model.tables.values() if not graph.guessed)
         saved = (1 + self._moments + self._keeps_best(objective)) * model.table_bytes
         estimate = replace(
             estimate,
             facts=model.facts() | {"task": self.task},
-            least_buffers=estimate.least_buffers + spool,
+            least_buffers=max([estimate.least_buffers, *reordering]) + spool,
             buffers=min(buffers, estimate.buffers + spool) if spool else estimate.buffers,
             store_bytes=STORED_COPIES * workload.weight_bytes + 2 * saved,  # a checkpoint, and the one before it
             scratch_bytes=max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes,  # to reorder them

@@ -13,6 +13,8 @@ from outcrop.stages.runtime.program.derived import parts_of
 from outcrop.stages.runtime.program.program import ALL
 from outcrop.stages.runtime.program.tables import Update, declare_table
 
+BYTES_PER_NODE = 24  # of a permutation and its inverse, as they are made
+
 
 @dataclass(frozen=True, eq=False)
 class StreamedTable(Step):
@@ -45,6 +47,11 @@ class TableFacts:
     @property
     def nbytes(self) -> int:
         return 4 * math.prod(self.shape)
+
+    @property
+    def reordering_bytes(self) -> int:
+        """Return what a task holds, besides its batches, to put the rows in another order."""
+        return BYTES_PER_NODE * self.shape[0] + 256 * self.width
 
     @property
     def step(self) -> StreamedTable:
