@@ -114,7 +114,12 @@ LAYERS = {
     "WLConvContinuous": (lambda kind: kind(), weighted),
 }
 LEFT_OUT = {
-    "are for several kinds of node": ["HANConv", "HEATConv", "HGTConv", "HeteroConv"],
+    "are for [several kinds of node](own-models.md#node-types-and-edge-types)": [
+        "HANConv",
+        "HEATConv",
+        "HGTConv",
+        "HeteroConv",
+    ],
     "need an optional package": [
         *("CuGraphGATConv", "CuGraphRGCNConv", "CuGraphSAGEConv", "DynamicEdgeConv", "FusedGATConv", "GravNetConv"),
         *("PANConv", "SplineConv", "XConv"),

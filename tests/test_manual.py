@@ -109,7 +109,7 @@ def test_the_pages_on_python(tmp_path, monkeypatch, capsys):
 
 def test_the_model_and_the_algorithm_of_ones_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, net), (_, model) = blocks("docs/own-models.md", "python", "yaml")
+    (_, net), (_, model), _ = blocks("docs/own-models.md", "python", "yaml")
     (_, loop), (_, algorithm) = blocks("docs/sampling.md", "python")
     Path("nets.py").write_text(net)
     Path("mine.py").write_text(algorithm)

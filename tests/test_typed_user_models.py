@@ -1,6 +1,8 @@
 """Users' models on graphs with node types or relations: PyG's numbers out of core, or a refusal."""
 
+import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,9 +14,10 @@ from torch import nn
 from typed_graphs import TARGET, check_typed, on_dicts, typed_graph
 
 import outcrop
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import EdgeType, GraphFacts
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
+from outcrop.stages.nn.traced.attempts import trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
 
@@ -160,6 +163,16 @@ def test_a_table_finds_its_type_among_those_of_its_size(typed):
     model.table, model.conv = nn.Embedding(SIZES["lab"], CLASSES), gnn.SAGEConv(CLASSES, CLASSES)
     with outcrop.Session(typed[0], device="cpu") as session, torch.no_grad():
         torch.testing.assert_close(session.bind(model)(), on_dicts(model, typed[1]))
+
+
+def test_the_manuals_model_traces():
+    page = (Path(__file__).parents[1] / "docs/own-models.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    types = GraphFacts(900, 0, name="user"), GraphFacts(70, 0, features=5, name="movie")
+    links = EdgeType(0, "rates", 1, 999), EdgeType(1, "rev_rates", 0, 999)
+    graph = GraphFacts(970, 1998, relations=2, node_types=types, edge_types=links)
+    found = trace(names["Typed"](900, 3), graph, lambda *_: [0], False)
+    assert found.stand_ins.tables == {"users.weight": 0} and found.outputs[0].form.width == 3
 
 
 def test_a_loop_names_its_target(typed):

@@ -26,7 +26,7 @@ FIRST, SECOND, CHECKED = (13, 37), (31, 101), (59, 211)
 LACKING = {
     "edge_weight": "has no weights. Name their column in `edges.weight`",
     "edge_attr": "has no edge features. Name their columns in `edges.features`",
-    "edge_type": "has no edge types. Give `edge_type` to ingest",
+    "edge_type": "has no edge types in one `edge_index`. Ingest one kind of node, with `edges.relation` or `edge_type`",
 }
 KNOWN = ("x", "edge_index", "adj_t", "data", *LACKING)
 

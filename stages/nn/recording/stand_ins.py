@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.stages.nn.recording.equivalents import RELATIONAL, forwards
 
 COUNTER = "num_batches_tracked"  # of a batch norm
 TABLES = ("Embedding", "SparseLinear", "RGCNConv", "FastRGCNConv")  # the last two, if they are given no features
+LARGE = 8 * MIB  # such a matrix is first tried as a table, since any other is copied whole
 LIBRARIES = ("torch.", "torch_geometric.")
 
 # What is taken to be of the graph's size, if it has as many rows as there are nodes or is that number.
@@ -101,10 +103,11 @@ class StandIns:
         owner, _, name = path.rpartition(".")
         return int(name == "weight" and isinstance(self.model.get_submodule(owner), RELATIONAL))
 
-    def _reaches(self, path: str, is_matrix: bool) -> bool:
+    def _reaches(self, path: str, tensor: Tensor | None) -> bool:
         owner, _, name = path.rpartition(".")
         kind = type(self.model.get_submodule(owner))
-        named = kind.__name__ in TABLES or "node" in name or (is_matrix and name in self.names)
+        is_table = tensor is not None and tensor.dim() > 1 and (name in self.names or tensor.nbytes >= LARGE)
+        named = kind.__name__ in TABLES or "node" in name or is_table
         own = issubclass(kind, nn.ParameterDict | nn.ParameterList) or not kind.__module__.startswith(LIBRARIES)
         return {"all": True, "own": named or (own and len(self.nodes) > 1), "tables": named}.get(self.reach, False)
 
@@ -120,7 +123,7 @@ class StandIns:
                 key=lambda at: -len(self.names[at]) * (self.names[at].lower() in path.lower()),
             )
             for path, size in sizes.items()
-            if size in self.nodes and self._reaches(path, path in tensors and tensors[path].dim() > 1)
+            if size in self.nodes and self._reaches(path, tensors.get(path))
         }
 
     def _group(self, path: str) -> str:

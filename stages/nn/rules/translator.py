@@ -186,7 +186,7 @@ class Translator:
             return Pieces.of(Constant.of(torch.empty(form.shape, dtype=form.dtype)))
         if name not in ARRAYS:
             return Pieces.of(Ends.of(form, "source", "target"))
-        learned = name == "x" and getattr(self._graph.types[op.template.arguments[1]], "learned", False)
+        learned = name == "x" and self._graph.types[op.template.arguments[1]].learned
         return Pieces.of(Given((), form, ARRAYS[name], learned))
 
     def _constant(self, one: Tensor, two: Tensor) -> Pieces:
