@@ -1,6 +1,6 @@
 """Sort edges, and store them as a CSR."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -9,24 +9,11 @@ import numpy as np
 
 from outcrop.pipeline.memory.disk import DiskArray, joined_batches
 from outcrop.pipeline.stage import Context, Facts
-from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Delayed, Task
 from outcrop.stages.graph.adjacency import EDGES
-from outcrop.stages.graph.permutation import inverse
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, SortedEntries, sort_entries
-
-
-def placed_entries(source: EntrySource, order: ColdArray, width: int, transpose: bool, room: int) -> Iterator[Entries]:
-    """Yield edges by new position, in a tall matrix that has the bands one above the other."""
-    position = inverse(order.load())
-    for rows, columns, weights in source(room):
-        rows, columns = (position[columns], position[rows]) if transpose else (position[rows], position[columns])
-        if width < len(position):
-            bands, columns = np.divmod(columns, width)
-            rows = bands.astype(np.int64) * len(position) + rows
-        yield rows, columns, weights
-
+from outcrop.stages.graph.sort.external_sort import EntrySource, Rules, SortedEntries, sort_entries
 
 Copies = Sequence[tuple[Sequence[DiskArray] | list[Task[DiskArray]], RawArray]]
 
