@@ -37,6 +37,14 @@ def test_the_latest_format_holds_types_and_relations(tmp_path):
     assert data["movie"].y.tolist() == pyarrow.csv.read_csv(folder / "movies.csv")["label"].to_pylist()
     assert results["triples"].relation_names == ["remake", "sequel"]
 
+    before = results["scores"].raw("logits").read()
+    again = run(folder / "recipe.yaml", ["scores"], force=["scores"])["scores"]
+    np.testing.assert_allclose(arrays_of(again)["logits"], before, atol=1e-5)
+    assert (
+        run(folder / "recipe.yaml", ["model"], overrides={"stages.model.epochs": 3})["model"]["metrics"]["resumed_from"]
+        == 2
+    )
+
 
 def test_it_is_reused_and_gives_the_same_tables(folder):
     assert [name for name, report in run(folder / "recipe.yaml").items() if report["status"] == "ran"] == ["small"]

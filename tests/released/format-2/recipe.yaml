@@ -13,3 +13,7 @@ stages:
       follows: {src_type: movie, dst_type: movie, edges: follows.csv}
     undirected: true
   triples: {use: ingest, edges: {path: follows.csv, relation: kind}, undirected: true}
+  parts: {use: partition, input: graph, parts: 2}
+  tiles: {use: bcsr, input: parts}
+  model: {use: train, input: tiles, model: {name: sage, hidden: 4, embedding: 2}, epochs: 2}
+  scores: {use: predict, input: tiles, trained: model}
