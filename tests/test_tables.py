@@ -139,11 +139,16 @@ def test_tables_of_a_users_model(bare, starved, monkeypatch, kind, args, options
     assert metrics["bytes_written"] > 4 * NODES * CLASSES
 
 
-def test_each_node_type_with_no_features_has_a_table(tmp_path, starved):
-    """In one layer, a topic cannot reach a paper, and the one venue does so by no edge."""
+@pytest.mark.parametrize("clip", [None, 0.05])
+def test_each_node_type_with_no_features_has_a_table(tmp_path, starved, clip):
+    """In one layer, a topic cannot reach a paper, and the one venue does so by no edge.
+
+    The root weights are applied as their sum, whose gradient must be handed on before it is clipped.
+    """
     data, kinds = typed_graph(widths=(0, 10, 0, 0)), ("author", "venue", "topic")
     keys, rates = {"name": "sage", "layers": 1, "embedding": 8}, {"lr": 0.05, "weight_decay": 0.01}
     stages = whole_pipeline(ingest_keys(tmp_path, data), keys, 3, epochs=3, eval_every=0, init="init.pt", **rates)
+    stages["model"]["clip_grad_norm"] = clip
     model = to_hetero(GraphSAGE((-1, -1), 4, 1), data.metadata())
     model.embedding = nn.ModuleDict({kind: nn.Embedding(COUNTS[kind], 8) for kind in kinds})
 
@@ -157,6 +162,7 @@ def test_each_node_type_with_no_features_has_a_table(tmp_path, starved):
     for _ in range(3):
         steps.zero_grad()
         F.cross_entropy(forward()[trained], data[TARGET].y[trained]).backward()
+        assert not clip or nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
         steps.step()
     report = run_stages(tmp_path, stages)["model"]
     ours = weights_of(report) | {f"embedding.{kind}.weight": embedding_of(report, kind) for kind in kinds}

@@ -35,6 +35,13 @@ from outcrop.stages.runtime.schedules.regather import RegatherSchedule
 Receiver = Callable[[np.ndarray], None]
 
 
+def _hand_on(program: Program, run: Run) -> None:
+    """Move what the derived weights have gathered so far to the gradients of the model's own."""
+    for each in program.derived if program.training else ():
+        each.hand_on(run.sums[each], run.gradients)
+        run.sums[each].zero_()
+
+
 class Executor:
     """All that it allocates belongs to `pool`, and ends with it."""
 
@@ -158,6 +165,7 @@ class Executor:
         run.sums |= {each: torch.zeros_like(value) for each, value in derived.items() if program.training}
         for scan, workspace in zip(compiled.scans, self._workspaces[name], strict=True):
             if scan.after_pause:
+                _hand_on(program, run)  # the caller may clip the gradients here
                 try:
                     yield
                 except GeneratorExit:
@@ -182,8 +190,7 @@ class Executor:
                 if isinstance(dead, Spilled) and dead.packed:
                     self._densities[name, output] = dead.density()
                 dead.release()
-        for each in program.derived if program.training else ():
-            each.hand_on(run.sums.pop(each), run.gradients)
+        _hand_on(program, run)
 
     def _new_storage(
         self, compiled: Compiled, name: str, space: SpillSpace, receivers: Mapping[str, Receiver]
