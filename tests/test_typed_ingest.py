@@ -137,7 +137,7 @@ LINKS = {
 
 def test_tables_of_several_types_are_joined_encoded_and_encoded_alike_later(tmp_path):
     keys = {"node_types": TYPES, "edge_types": LINKS, "undirected": True}
-    graph, report = ingest(tmp_path, TABLES, encode="auto", **keys)
+    graph, report = ingest(tmp_path, TABLES, encode={}, **keys)
     data, edges = graph.to_pyg(), by_id(graph)
     ids = {"user": [7, 2, 5], "movie": [2, 3, 9, 40], "tag": ["007", "fun"]}
     assert {name: each.tolist() for name, each in graph.ids.items()} == ids

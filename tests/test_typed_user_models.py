@@ -158,6 +158,18 @@ def test_refusals(typed, step, cause):
         session.bind(Stepped(step))("train")
 
 
+def test_types_that_share_a_batch_norm_move_it_in_turn(typed):
+    def step(net, x, edges):
+        return {name: net.norm(x[name] * scale) for name, scale in (("author", 3), ("paper", 1))}
+
+    model, twin = Stepped(step), Stepped(step)
+    twin.load_state_dict(model.state_dict())
+    with outcrop.Session(typed[0], device="cpu") as session:
+        found = session.bind(model)()[TARGET]
+    torch.testing.assert_close(found, on_dicts(twin, typed[1]))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
 def test_a_table_finds_its_type_among_those_of_its_size(typed):
     model = Stepped(lambda net, x, edges: net.conv((net.table.weight, x["paper"]), edges["funds"]))
     model.table, model.conv = nn.Embedding(SIZES["lab"], CLASSES), gnn.SAGEConv(CLASSES, CLASSES)

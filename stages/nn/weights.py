@@ -16,6 +16,10 @@ from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights
 
 WEIGHTS_FILE = "weights.pt"
+SHARED_PROJECTION = (
+    "The saved model projects both ends of an edge with one matrix, and on node types `gat` has one for each. Build it "
+    "as `GAT((-1, -1), ...)`, or give the function that builds it as `class`."
+)
 
 
 class Start(NamedTuple):
@@ -58,10 +62,13 @@ def load_weights(model: Model, path: Path) -> Start:
     for name in {**shapes, **state}:
         found, wanted = tuple(state[name].shape) if name in state else None, shapes.get(name)
         if found != wanted:
+            features = "" if model.graph and model.graph.node_types else f"{model.features} features and "
+            shared = model.keys.name == "gat" and found is None and name.replace(".lin_src.", ".lin.") in state
             raise InputError(
                 f"{path} has {'nothing' if found is None else found} for {name!r}, where this "
-                f"{model.keys.name or model.keys.path} with {model.features} features and {model.classes} outputs has "
-                f"{'nothing' if wanted is None else wanted}. Make `model` match the saved one."
+                f"{model.keys.name or model.keys.path} with {features}{model.classes} outputs has "
+                f"{'nothing' if wanted is None else wanted}. "
+                + (SHARED_PROJECTION if shared else "Make `model` match the saved one.")
             )
         if name not in left and not state[name].isfinite().all():
             raise not_finite(path, name)

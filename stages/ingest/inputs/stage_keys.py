@@ -288,4 +288,4 @@ def _with(keys: Any, common: dict[str, Any], encode: Any) -> Any:
     has_columns = (
         "nodes" in keys or (isinstance(edges, dict) and edges.get("features")) or (applies and "edges" in keys)
     )
-    return common | ({"encode": encode} if encode and has_columns else {}) | keys
+    return common | ({"encode": encode} if encode is not None and has_columns else {}) | keys

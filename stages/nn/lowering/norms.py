@@ -67,6 +67,7 @@ class BatchNorm(LayerNorm):
 
     training: bool = True
     momentum: float | None = 0.1
+    moves: bool = True  # the running statistics, in training
 
     @property
     def reach(self) -> int:
@@ -74,7 +75,7 @@ class BatchNorm(LayerNorm):
 
     @property
     def statistics(self) -> Statistics | None:
-        return Statistics(self._moments, self.prefix, self.momentum) if self.training else None
+        return Statistics(self._moments, self.prefix, self.momentum) if self.training and self.moves else None
 
     @property
     def _moments(self) -> str:

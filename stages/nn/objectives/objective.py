@@ -105,7 +105,8 @@ class Objective:
         """Refuse labels that do not suit the task."""
         kind, classes = self.graph.labels, self.graph.classes
         if kind == "none":
-            raise InputError("the graph has no labels. Give `labels`, or a `label` column in `nodes`, to ingest.")
+            what = f"the node type {self.graph.name!r}" if self.graph.name else "the graph"
+            raise InputError(f"{what} has no labels. Give `labels`, or a `label` column in `nodes`, to ingest.")
         if kind == "numbers" and self.task != "regression":
             raise InputError(
                 "the labels are not whole numbers, are too many for classes, or are several columns with more than "

@@ -25,6 +25,7 @@ class NormCall:
     eps: float
     training: bool
     momentum: float | None
+    moves: bool = True  # its step moves the running statistics
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Findings:
     sizes: Sizes
     updates: dict[str, Value] = field(default_factory=dict)  # what a run leaves in the buffers that it changes
     batch_norms: dict[Value, NormCall] = field(default_factory=dict)
+    moved_again: set[str] = field(default_factory=set)  # the running statistics that several calls move
     counter: Value | None = None  # of batches, that Python has just read for a batch norm with no momentum
     draws: list[Pieces | None] = field(default_factory=list)  # for each operation that draws, what torch would
 

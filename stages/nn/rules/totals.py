@@ -127,6 +127,7 @@ def _move_statistics(op: Operation, x: Pieces, dims: Dims) -> float | None:
             if not isinstance(weight := op[name][0], Weight):
                 raise refusal("moves running statistics that are no buffer of the model", "Register them as buffers.")
             new = call("mean", detached(found[0]), [at for at in range(len(x.form.shape)) if at != 1])
+            findings.moved_again |= {weight.name} & findings.updates.keys()
             findings.updates[weight.name] = call("lerp", findings.updates.get(weight.name, weight), new, share)
     return None if counter else momentum
 

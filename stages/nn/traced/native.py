@@ -142,9 +142,8 @@ def native(value: Value, batch_norms: Mapping[Value, NormCall], edge_sets: Seque
     if not value.form.on_nodes or value.form.dtype != torch.float32:
         return None
     if norm := batch_norms.get(value):
-        return Native(
-            (norm.source,), lambda x: BatchNorm((x,), width, norm.prefix, norm.eps, norm.training, norm.momentum)
-        )
+        keys = norm.prefix, norm.eps, norm.training, norm.momentum, norm.moves
+        return Native((norm.source,), lambda x: BatchNorm((x,), width, *keys))
     match value:
         case Given():
             return Native((), lambda: Features((), width, on=value.domain.target))

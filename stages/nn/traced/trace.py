@@ -103,16 +103,19 @@ class Trace:
 
     def steps(self, outputs: Mapping[str, Value]) -> tuple[Ways, dict[str, Tensor]]:
         """Return the steps for these values and for all that changes a buffer; and the constants that they read."""
-        norms = {value: norm for value, norm in self.findings.batch_norms.items() if norm.training}
+        # Where several calls share running statistics, their order counts, and only `updates` has that.
+        calls = {
+            value: replace(norm, moves=norm.prefix + STATISTICS[0] not in self.findings.moved_again)
+            for value, norm in self.findings.batch_norms.items()
+        }
+        norms = {value: norm for value, norm in calls.items() if norm.training and norm.moves}
         moved = {norm.prefix + name for norm in norms.values() for name in STATISTICS}
         updates = {name: detached(value) for name, value in self.updates.items() if name not in moved}
         named = {**outputs, **{f"batch norm {value}": value for value in norms}}
         with torch.enable_grad():
             costs: dict[Value, Cost] = {each: self._measure(each) for each in self.values if isinstance(each, Opaque)}
         values, ways = [*named.values(), *updates.values()], []
-        for cutter in (
-            Cutter(self.probe.graph, values, self.findings.batch_norms, costs, lean) for lean in (False, True)
-        ):
+        for cutter in (Cutter(self.probe.graph, values, calls, costs, lean) for lean in (False, True)):
             steps = {name: cutter[value] for name, value in named.items()}
             ways.append(steps | {name: cutter.computed(value, name) for name, value in updates.items()})
         return ways[: 1 + (ways[0] != ways[1])], constants_of(values)
