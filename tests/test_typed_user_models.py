@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn as gnn
 import typed_models
+from graphs import run_stages, whole_pipeline
 from looping import CLASSES, FEATURES, NODES, RELATIONS, check_loop
 from torch import nn
-from typed_graphs import TARGET, check_typed, on_dicts, typed_graph
+from typed_graphs import TARGET, check_typed, ingest_keys, on_dicts, typed_graph
 
 import outcrop
 from outcrop.stages.graph.facts import EdgeType, GraphFacts
@@ -100,6 +101,22 @@ def test_in_a_recipe(tmp_path, starved):
     torch.manual_seed(0)
     args = arguments(data := typed_graph((6, 10, 0, 0), SIZES, LINKS), conv="HGTConv")
     check_typed(tmp_path, data, typed_models.Attending(**args), {"class": "typed_models:Attending", "args": args})
+
+
+def test_init_may_have_lazy_layers_that_never_ran(tmp_path):
+    data, absent = typed_graph((6, 10), {"author": 40, "paper": 64}, dict([*LINKS.items()][:2])), (TARGET, "x", TARGET)
+    args = arguments(
+        data, tables={}, aggrs=["sum"], metadata=[data.node_types, [*map(list, data.edge_types), [*absent]]]
+    )
+    model, keys = typed_models.Hetero(**args), {"class": "typed_models:Hetero", "args": args}
+    model(data.x_dict, data.edge_index_dict)
+    model.convs[0].convs[absent].lin_l.bias.data.fill_(torch.nan)  # PyG has not set it yet
+    torch.save(model.state_dict(), tmp_path / "init.pt")
+    stages = whole_pipeline(ingest_keys(tmp_path, data), keys, init="init.pt", epochs=1)
+    papers = data[TARGET]
+    loss = F.cross_entropy(model(data.x_dict, data.edge_index_dict)[papers.train_mask], papers.y[papers.train_mask])
+    report = run_stages(tmp_path, stages, stages=["model"])["model"]
+    assert report["metrics"]["loss"] == pytest.approx([loss.item()], abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,7 @@ def load_weights(model: Model, path: Path) -> Start:
                 f"{model.keys.name or model.keys.path} with {features}{model.classes} outputs has "
                 f"{'nothing' if wanted is None else wanted}. "
                 + (SHARED_PROJECTION if shared else "Make `model` match the saved one.")
+                + " If its sizes are lazy, call it once before you save it." * (found is None and not shared)
             )
         if name not in left and not state[name].isfinite().all():
             raise not_finite(path, name)

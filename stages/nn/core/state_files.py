@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter, is_lazy
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, ranges
@@ -93,13 +94,23 @@ def _lies_open(path: Path) -> bool:
 def load_state(path: Path, left: Sequence[str]) -> Any:
     """Load what a file holds. In a state dict, the tensors that are `left` in the file come on the meta device."""
     in_pieces = bool(left) and _lies_open(path)
-    state = torch.load(path, map_location="meta" if in_pieces else "cpu", weights_only=True)
-    if not (in_pieces and isinstance(state, dict)):
+    with torch.serialization.safe_globals([UninitializedParameter, UninitializedBuffer]):
+        state = torch.load(path, map_location="meta" if in_pieces else "cpu", weights_only=True)
+    if not isinstance(state, dict):
         return state
-    return {
-        name: SavedRows(path, name, each).read(each.detach()) if isinstance(each, Tensor) and name not in left else each
-        for name, each in state.items()
-    }
+    for name, each in state.items() if in_pieces else ():
+        if isinstance(each, Tensor) and not is_lazy(each) and name not in left:
+            state[name] = SavedRows(path, name, each).read(each.detach())
+    return without_lazy(state)
+
+
+def without_lazy(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the weights of lazy layers that never ran, and zero their biases, which PyG has left as raw memory."""
+    lazy = [name for name, each in state.items() if is_lazy(each)]
+    for name in lazy:
+        if isinstance(bias := state.get(name.removesuffix("weight") + "bias"), Tensor) and not is_lazy(bias):
+            bias.detach().zero_()
+    return {name: each for name, each in state.items() if name not in lazy}
 
 
 def saved_rows(path: Path, name: str, tensor: Tensor) -> Rows:

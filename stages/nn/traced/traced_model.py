@@ -12,7 +12,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Habit, Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.core.refusal import blaming, refusal
-from outcrop.stages.nn.core.state_files import HeldRows, Rows
+from outcrop.stages.nn.core.state_files import HeldRows, Rows, without_lazy
 from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Ways
 from outcrop.stages.nn.lowering.rewrites import substituted
 from outcrop.stages.nn.lowering.row_steps import Features, Reordered
@@ -71,11 +71,8 @@ class TracedModel(Model):
             traces = {
                 mode: trace(module.train(mode), graph, self._choose, mode) for mode in (False, True)[: 1 + training]
             }
-            state = {
-                name: each
-                for name, each in module.state_dict(keep_vars=True).items()
-                if isinstance(each, Tensor) and not is_lazy(each)
-            }
+            state = without_lazy(module.state_dict(keep_vars=True))
+            state = {name: each for name, each in state.items() if isinstance(each, Tensor)}
             for mode, found in reversed(traces.items()):
                 self._add_mode(mode, found, "regression" if mode and own_loss else task, embeddings, state)
         first = {id(tensor): name for name, tensor in reversed(state.items())}

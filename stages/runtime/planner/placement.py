@@ -27,6 +27,7 @@ from outcrop.stages.runtime.program.scans import Compiled, sheets_read
 
 SPILLS = "spills"
 MOST_KEEPABLE = 64  # sets of a program's activations that are tried, in each order
+MOST_PROJECTED = 400_000  # scans, over all the sets that are tried
 MOST_COMBINED = 4  # of the largest constants, every set is tried; the others are kept smallest first
 
 
@@ -144,11 +145,24 @@ class Planner:
         names = sorted(self._constants, key=self._constants.__getitem__)
         small, large = names[:-MOST_COMBINED], names[-MOST_COMBINED:]
         sets = [frozenset([*small, *some]) for count in range(len(large) + 1) for some in combinations(large, count)]
-        sets += [frozenset(small[:count]) for count in range(0, len(small), len(small) // MOST_KEEPABLE + 1)]
+        sets += [frozenset(small[:count]) for count in self._counts(len(small))]
         sets += self._busiest_first()
         trials = [trial for constants in dict.fromkeys(sets) if (trial := self._try(constants, self._keepable))]
         assert trials, "the budget was checked against the least arena"
         return min(trials, key=self._rank)
+
+    @cached_property
+    def _stride(self) -> int:
+        """Return how many times fewer sets are tried, so that a model with many edge types is planned in seconds."""
+        prefixes = 2 * min(MOST_KEEPABLE, len(self._constants))
+        combined = 2 ** min(MOST_COMBINED, len(self._constants))
+        scans = sum(2 * min(MOST_KEEPABLE, len(each.stored)) * len(each.scans) for each in self.programs)
+        strides = range(1, MOST_KEEPABLE // 4)
+        return next((n for n in strides if (combined + prefixes / n) * scans / n <= MOST_PROJECTED), strides.stop)
+
+    def _counts(self, length: int, first: int = 0) -> range:
+        """Return the lengths of a list's prefixes that are tried."""
+        return range(first, length, (length // MOST_KEEPABLE + 1) * self._stride)
 
     def _busiest_first(self) -> list[frozenset[str]]:
         """Return the one, two or more constants that are moved most often, if there are tables among them.
@@ -164,13 +178,13 @@ class Planner:
                 moves.update(dict.fromkeys(scan.changes, each.program.runs))
             moves[TILES] += each.program.runs * 2
         names = sorted(self._constants, key=lambda name: (-moves[name], self._constants[name]))
-        return [frozenset(names[:count]) for count in range(1, len(names), len(names) // MOST_KEEPABLE + 1)]
+        return [frozenset(names[:count]) for count in self._counts(len(names), 1)]
 
     def _keepable(self, compiled: Compiled) -> list[list[str]]:
         """Return the smallest one, two or more activations; and the same with those that the arena can hold last."""
         by_size = sorted(compiled.stored, key=partial(self._dense, compiled))
         orders = by_size, sorted(by_size, key=lambda name: not compiled.needed_again(name))
-        counts = [*range(0, len(by_size), len(by_size) // MOST_KEEPABLE + 1), len(by_size)]
+        counts = [*self._counts(len(by_size)), len(by_size)]
         sets = dict.fromkeys(frozenset(order[:count]) for order in orders for count in counts)
         return list(map(list, sets))
 
