@@ -11,12 +11,14 @@ from matching import check_matches_pyg, share_the_host
 from outcrop.pipeline.base.sizes import GIB, MIB
 from outcrop.pipeline.memory.devices import Gpu
 from outcrop.pipeline.memory.resources import Resources
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import EdgeType, GraphFacts
 from outcrop.stages.kernels import hardware
 from outcrop.stages.kernels.cuda.launcher import Launcher
 from outcrop.stages.kernels.cuda.row_lists import RowLists
 from outcrop.stages.runtime.planner import placement, search
+from outcrop.stages.runtime.planner.traffic import Cost
 from outcrop.stages.runtime.program.program import Activation
+from outcrop.stages.runtime.program.scans import compile_program
 from outcrop.stages.runtime.scan import passes
 from outcrop.stages.train import Train
 from outcrop.stages.train.trainer import Trainer
@@ -42,6 +44,25 @@ def test_more_device_memory_never_gives_a_slower_plan(name, host, least, steps):
     seconds = [planner_for(name, budget, host).rank()[1] for budget in budgets]
     assert seconds == sorted(seconds, reverse=True)
     assert seconds[-1] < seconds[0]
+
+
+def test_many_edge_types_do_not_multiply_the_search(monkeypatch):
+    types = replace(GRAPH, name="item", nodes=500_000), GraphFacts(500_000, 0, name="user", parts=62, bands=1)
+    links = [EdgeType(number % 2, f"r{number}", number // 2 % 2, 500_000) for number in range(40)]
+    graph = GraphFacts(1_000_000, 20_000_000, relations=40, node_types=types, edge_types=links, parts=62, bands=1)
+    stage = Train(input="tiles", model={"name": "sage", "embedding": 64})
+    programs = list(map(compile_program, stage.workload(stage.build(graph), graph).choices[-1]))
+    machine, scans = hardware.Hardware(Resources(), 256 * MIB, None, 0), []
+    planner = next(search._planners(programs, graph, machine))
+
+    def counted(_, compiled, *rest):
+        scans.append(len(compiled.scans))
+        return placement.Layout({}, 0, 0, [Cost()], 0)
+
+    monkeypatch.setattr(placement.Planner, "_lay_out", counted)
+    monkeypatch.setattr(placement.Planner, "everything", lambda _: None)
+    planner.place()
+    assert placement.MOST_PROJECTED / 10 < sum(scans) < 2 * placement.MOST_PROJECTED
 
 
 def test_rows_are_packed_only_where_that_pays():
