@@ -74,6 +74,12 @@ def test_out_of_core_on_both_devices(tmp_path, monkeypatch, starved, gpu, name):
         assert check_named(tmp_path, data, keys, {"device": device}, bands=3, lr=rate)["bytes_written"]
 
 
+def test_a_gat_that_projects_both_ends_alike(tmp_path):
+    data = typed_graph((6,) * 4)
+    model = to_hetero(models.GAT(-1, 8, 2, CLASSES, heads=2, add_self_loops=False), data.metadata())
+    check_typed(tmp_path, data, model, {"name": "gat", "hidden": 8, "heads": 2})
+
+
 def test_reversed_edge_types_and_a_batch_norm(tmp_path):
     counts = COUNTS | {"venue": 3}
     ingest = ingest_keys(tmp_path, typed_graph(counts=counts), undirected=True)

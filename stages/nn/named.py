@@ -43,9 +43,11 @@ def _check_types(keys: ModelKeys, graph: GraphFacts, target: int) -> None:
             )
     needed = range(len(graph.types)) if keys.layers > 1 else [target]
     if unreached := sorted(set(needed) - {link.target for link in graph.links}):
+        sends = any(link.source == unreached[0] for link in graph.links)
+        advice = "Give ingest `undirected: true`, which adds each edge type's reverse" if sends else "Leave it out"
         raise InputError(
             f"the node type {graph.types[unreached[0]].name!r} receives no edge, so a layer of {keys.name} gives it "
-            "no rows. Give ingest `undirected: true`, which adds each edge type's reverse, or use rgcn."
+            f"no rows. {advice}, or use rgcn."
         )
 
 
@@ -63,9 +65,8 @@ class NamedModel(Model):
         target: int = 0,
     ) -> None:
         self._graph = graph = source.graph
-        super().__init__(
-            keys, source.width, max(1, classes), seed, graph, target
-        )  # a plan may not know the classes yet
+        classes = max(1, classes)  # a plan may not know them yet
+        super().__init__(keys, source.width, classes, seed, graph, target)
         if graph.node_types and keys.name not in ("mlp", "rgcn"):
             _check_types(keys, graph, target)
         ends = {end for link in graph.links for end in (link.source, link.target) if keys.name != "mlp"}
@@ -105,7 +106,7 @@ class NamedModel(Model):
             return self._relate(layer, x)
         terms = defaultdict(list)
         for edges in edge_sets(graph)[: len(graph.links)]:
-            if name == "gin":
+            if name == "gin" or self.keys.shared_projection:
                 self._check_widths({end: x[end] for end in (edges.source, edges.target)})
             prefix = f"convs.{layer.index}.{_key(*graph.triple(edges.number))}"
             terms[edges.target].append(getattr(layer, name)(prefix, x[edges.source], x[edges.target], edges))
@@ -128,8 +129,8 @@ class NamedModel(Model):
         if len({each.width for each in x.values()}) > 1 and not any(each.guessed_width for each in self._graph.types):
             widths = ", ".join(f"{self._graph.types[domain].name} {each.width}" for domain, each in x.items())
             raise InputError(
-                f"{self.keys.name} adds up the rows of different node types, and their widths differ: {widths}. Make "
-                "them equal, as `model.embedding` can for types with no features, or use sage or gat."
+                f"{self.keys.name} treats the rows of different node types alike, and their widths differ: {widths}. "
+                "Make them equal, as `model.embedding` can for types with no features, or use sage."
             )
 
     def _finish(self, layer: Layer, h: Step, x: Step) -> Step:

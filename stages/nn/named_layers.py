@@ -79,16 +79,17 @@ class Layer:
         return added(self._linear(f"{conv}lin_l.", neighbours), self._linear(f"{conv}lin_r.", own, False))
 
     def gat(self, conv: str, x: Step, own: Step, edges: EdgeSet) -> Step:
-        """Between node types, each end has a projection of its own, and no loops are added."""
+        """Between node types, each end is projected apart, and no loops are added."""
         width, heads, inputs = self.width, self._keys.heads, [x]
         channels = width if self.last else width // heads
         vectors = [
             self._declare(f"{conv}att_{end}", _glorot(1, heads, channels), axes=(0, 2)) for end in ("src", "dst")
         ]
         bias = self._declare(f"{conv}bias", Weight((width,)))
-        weight = self._declare(f"{conv}lin{'_src' * self._typed}.weight", _glorot(heads * channels, x.width), True)
+        ends = ("lin_src", "lin_dst") if self._typed and not self._keys.shared_projection else ("lin", "lin")
+        weight = self._declare(f"{conv}{ends[0]}.weight", _glorot(heads * channels, x.width), True)
         if self._typed:
-            own_weight = self._declare(f"{conv}lin_dst.weight", _glorot(heads * channels, own.width), True)
+            own_weight = self._declare(f"{conv}{ends[1]}.weight", _glorot(heads * channels, own.width), True)
             inputs.append(product(own, own_weight, heads * channels))
         shape, masks = (width, heads, channels), (self.dropout, -self.index - 1 - STREAMS * edges.number)
         attended = Attended(

@@ -1,7 +1,7 @@
 """Save a model's weights as a state dict, and load them. Its tables stay on disk."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,10 +16,6 @@ from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights
 
 WEIGHTS_FILE = "weights.pt"
-SHARED_PROJECTION = (
-    "The saved model projects both ends of an edge with one matrix, and on node types `gat` has one for each. Build it "
-    "as `GAT((-1, -1), ...)`, or give the function that builds it as `class`."
-)
 
 
 class Start(NamedTuple):
@@ -43,19 +39,26 @@ def save_weights(model: Model, weights: Weights, tables: Mapping[str, Rows], pat
     save_state(state | {alias: state[name] for alias, name in model.aliases().items()}, tables, path)
 
 
-def load_weights(model: Model, path: Path) -> Start:
-    """The file may leave out what `model.embedding` asks for, which is then drawn from the seed."""
-    advice, (like, tables), aliases = (
-        "Save a model's state_dict() with torch.save.",
-        initial_weights(model),
-        model.aliases(),
-    )
+def _read_state(path: Path, left: Sequence[str]) -> dict[str, Tensor]:
+    advice = "Save a model's state_dict() with torch.save."
     try:
-        state = load_state(path, left := [name for name in (*tables, *aliases) if aliases.get(name, name) in tables])
+        state = load_state(path, left)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError, OSError) as error:
         raise InputError(f"{path} is not a state dict of plain tensors. {advice}") from error
     if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
         raise InputError(f"{path} is not a state dict: it holds more than tensors by name. {advice}")
+    return state
+
+
+def shares_projections(path: Path, tables: Sequence[str]) -> bool:
+    """Tell whether a saved GAT has one matrix for both ends of an edge, as `GAT(-1, ...)` has."""
+    return any(name.endswith(".lin.weight") for name in _read_state(path, tables))
+
+
+def load_weights(model: Model, path: Path) -> Start:
+    """The file may leave out what `model.embedding` asks for, which is then drawn from the seed."""
+    (like, tables), aliases = initial_weights(model), model.aliases()
+    state = _read_state(path, left := [name for name in (*tables, *aliases) if aliases.get(name, name) in tables])
     shapes = {name: tuple(each.shape) for name, each in like.items()}
     shapes |= {name: each.shape for name, each in model.tables.items() if name in state or not each.is_embedding}
     shapes |= {alias: shapes[name] for alias, name in aliases.items()}
@@ -63,13 +66,12 @@ def load_weights(model: Model, path: Path) -> Start:
         found, wanted = tuple(state[name].shape) if name in state else None, shapes.get(name)
         if found != wanted:
             features = "" if model.graph and model.graph.node_types else f"{model.features} features and "
-            shared = model.keys.name == "gat" and found is None and name.replace(".lin_src.", ".lin.") in state
             raise InputError(
                 f"{path} has {'nothing' if found is None else found} for {name!r}, where this "
                 f"{model.keys.name or model.keys.path} with {features}{model.classes} outputs has "
-                f"{'nothing' if wanted is None else wanted}. "
-                + (SHARED_PROJECTION if shared else "Make `model` match the saved one.")
-                + " If its sizes are lazy, call it once before you save it." * (found is None and not shared)
+                f"{'nothing' if wanted is None else wanted}. Make `model` match the saved one."
+                + " If its sizes are lazy, call it once before you save it."
+                * (found is None)
             )
         if name not in left and not state[name].isfinite().all():
             raise not_finite(path, name)

@@ -20,7 +20,15 @@ from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
 from outcrop.stages.nn.programs import SCORED
 from outcrop.stages.nn.table_rows import store_tables
 from outcrop.stages.nn.type_matches import check_types, record_types
-from outcrop.stages.nn.weights import WEIGHTS_FILE, Start, initial_weights, load_weights, save_weights, trained_weights
+from outcrop.stages.nn.weights import (
+    WEIGHTS_FILE,
+    Start,
+    initial_weights,
+    load_weights,
+    save_weights,
+    shares_projections,
+    trained_weights,
+)
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
@@ -51,7 +59,7 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     if objective.task == "multilabel" and objective.graph.labels == "classes":
         context.say("no node has more than one label. Several in a cell are joined by ';'")
     user_loss = None if stage.loss is None else _try_loss(function, stage.loss, objective, source)
-    model = stage.build(graph)
+    model = _build(stage, graph, context)
     model.check()
     context.budget.set_aside(model.held_bytes)
     (weights, first), names = _first_weights(stage, model, context)
@@ -114,6 +122,16 @@ def _open_board(stage: Train, objective: Objective, session: Session, context: C
     return session.enter_context(
         open_board(stage.tensorboard, context.progress.title, context.draft.key, objective.metric)
     )
+
+
+def _build(stage: Train, graph: GraphFacts, context: Context) -> Model:
+    """PyG has two forms of GAT between node types. Unless the recipe chooses, take that of the first weights."""
+    model, keys = stage.build(graph), stage.model
+    if stage.init and graph.node_types and keys.name == "gat" and keys.shared_projection is None:
+        path = context.inputs["init"].file(WEIGHTS_FILE) if isinstance(stage.init, Trained) else stage.init.path
+        if shares_projections(path, list(model.tables)):
+            return stage.model_copy(update={"model": keys.model_copy(update={"shared_projection": True})}).build(graph)
+    return model
 
 
 def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Start, list[str] | None]:

@@ -23,6 +23,8 @@ class ModelKeys(Parameters):
     """The dropout rate on the features."""
     heads: Annotated[Count, Field(le=256)] = 1
     """For `gat` only: the number of attention heads, which must divide `hidden`. The last layer averages its heads."""
+    shared_projection: bool | None = None
+    """For `gat` on node types only: project both ends of an edge with one matrix. By default, only if `init` does."""
     aggr: Literal["mean", "sum", "max"] | None = None
     """For `sage` only: how a node's neighbours are combined. By default, the mean."""
     bases: Annotated[Count, Field(le=16384)] | None = None
@@ -58,7 +60,13 @@ class ModelKeys(Parameters):
             return self._find_class(self.path)
         if not self.name:
             raise ValueError("give a `name` (gcn, sage, gat, gin, rgcn or mlp), or the `class` of your own PyG model")
-        for key, owner in (("aggr", "sage"), ("heads", "gat"), ("bases", "rgcn"), ("args", "a `class`")):
+        for key, owner in (
+            ("aggr", "sage"),
+            ("heads", "gat"),
+            ("shared_projection", "gat"),
+            ("bases", "rgcn"),
+            ("args", "a `class`"),
+        ):
             if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
         if self.name == "rgcn" and self.norm:
