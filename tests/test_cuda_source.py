@@ -135,7 +135,7 @@ def test_attention_and_maximum_past_2_to_the_32():
     memory[FAR:], columns[FAR:] = [1, 2, 0, 3, 8, 0, 5, 4, 0], [1, 2]
     edges = np.array([FAR, FAR + 2]), columns, 4, 0, np.array([0]), 1, (FAR + 3 * np.arange(3)) << 16, memory
     sums, greatest = np.float32([0, 0, 0, 0, -np.inf]), np.float32([-np.inf, -np.inf, 0, 0])
-    launch("attend", 32, 0, 7, 0, *edges, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, sums)
+    launch("attend", 32, 0, 7, 0, *edges, 1, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, 0, sums)
     launch("maximize", 32, 0, 7, 0, *edges, 2, 0, greatest)
     np.testing.assert_array_equal([*sums, *greatest], [9, 14, 3, 3, 1, 5, 8, 0, 0])
 
@@ -160,7 +160,7 @@ def test_a_hubs_chunks_merge_to_what_one_warp_finds(usual, rare):
     values = [rare if edge in (70, 71, 600, 1290) else usual for edge in range(1300)]
     for kernel, state, arguments in (
         ("maximize", [-np.inf, 0], (1, 0)),
-        ("attend", [1, 1, 1, 1, -3], (0, 1, 1, 1, 0, np.float32([0]), 0.0, 0, 0)),
+        ("attend", [1, 1, 1, 1, -3], (1, 0, 1, 1, 1, 0, np.float32([0]), 0.0, 0, 0, 0)),
     ):
         split, whole = (reduced(kernel, values, shift, state, *arguments) for shift in (5, 20))
         np.testing.assert_allclose(split, whole, rtol=1e-5 * (kernel == "attend"))

@@ -57,7 +57,7 @@ def test_spellings_of_konect_and_matrix_market(tmp_path, content):
     ("files", "message"),
     [
         ({"edges/deep/a": "% bip unweighted\n1 1\n"}, "bipartite"),
-        ({"edges/a": "% asym unweighted\n1 2\n", "edges/b": "% bip unweighted\n1 1\n"}, "b is bipartite"),
+        ({"edges/a": "% asym unweighted\n1 2\n", "edges/b": "% bip unweighted\n1 1\n"}, "not have the same header"),
         ({"edges/a": "% asym unweighted\n1 2\n", "edges/b": "% sym unweighted\n1 3\n"}, "not have the same header"),
         ({"edges/a": ONE, "edges/b": MARKET.format(1) + TWO}, "not have the same header"),
         ({"edges.txt": KONECT.format(3) + ONE + TWO}, "has 2 rows, and its line 2 says 3"),

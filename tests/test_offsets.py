@@ -293,7 +293,7 @@ def test_halo_kernels():
     assert weights[FAR:].tolist() == [7, 8, 9]
     assert slots[FAR:].tolist() == [FAR, FAR + 1, FAR + 2]
     seen, found = np.zeros(5, bool), np.empty(6, np.int32)
-    assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, 99, seen, found) == (2, 4)
+    assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, True, 99, seen, found) == (2, 4)
     assert found[:4].tolist() == [0, 4, 2, 1]
 
 
