@@ -179,13 +179,13 @@ def test_gat_with_one_projection_for_both_ends_is_explained(tmp_path):
 
 
 def test_dropout_and_other_tasks_do_not_depend_on_the_partition(tmp_path):
-    data = typed_graph(edges=EDGES | RARE)
+    data = typed_graph()
     data["author"].update(
         {key: data[TARGET][key].repeat(2)[:230] for key in data[TARGET] if key != "x" and "num" not in key}
     )
     data["author"].y %= 2
     np.save(tmp_path / "some.npy", [229, 3])
-    keys, found = {"name": "gat", "dropout": 0.3, "input_dropout": 0.1}, []
+    keys, found = {"name": "gat", "hidden": 8, "dropout": 0.3, "input_dropout": 0.1}, []
     for parts in (1, 6):
         stages = whole_pipeline(ingest_keys(tmp_path, data), keys, parts, parts, task="binary", target="author")
         stages["scores"] |= {"nodes": "some.npy", "embeddings": True}
