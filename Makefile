@@ -20,8 +20,8 @@ demo: .venv/.base
 setup: .venv/.dev build/typing/outcrop
 
 # On two cores, a third worker fills the waits for the disk. Idle threads that spin would take the cores from the others.
-test: setup
-	$(MAKE) -j2 kernels lint oldest-cuda
+test:
+	$(MAKE) -j2 kernels oldest-cuda lint
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist worksteal
 
 benchmarks: kernels
@@ -65,8 +65,10 @@ $(BIN)/pip:
 	$(INSTALL) .
 	touch $@
 
+# pip would compile on one core. Like pip, this passes over files that are not Python 3.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' --no-compile
+	-$(BIN)/python -m compileall -qq -j0 .venv/lib
 	touch $@ .venv/.base
 
 # mypy and editors cannot follow setuptools' package-dir mapping, so they get the installed names as links.

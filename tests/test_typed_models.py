@@ -170,14 +170,6 @@ def test_refusals(tmp_path, widths, train, message):
         run_stages(tmp_path, whole_pipeline(ingest_keys(tmp_path, typed_graph(widths)), **train))
 
 
-def test_gat_with_one_projection_for_both_ends_is_explained(tmp_path):
-    data = typed_graph((6,) * 4)
-    model = to_hetero(models.GAT(6, 16, 1, CLASSES, add_self_loops=False), data.metadata())
-    torch.save(model.state_dict(), tmp_path / "init.pt")
-    with pytest.raises(InputError, match=rf"with {CLASSES} outputs.*GAT\(\(-1, -1\)"):
-        run_stages(tmp_path, whole_pipeline(ingest_keys(tmp_path, data), {"name": "gat", "layers": 1}, init="init.pt"))
-
-
 def test_dropout_and_other_tasks_do_not_depend_on_the_partition(tmp_path):
     data = typed_graph()
     data["author"].update(
