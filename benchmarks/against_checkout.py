@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import epoch_seconds, made_graph, preprocessing, run_recipe
+from harness import Watched, epoch_seconds, made_graph, preprocessing, run_recipe
 from ingesting import export
 from products import RMAT, SQUARE
 from sampling import KEYS, TIGHT
@@ -70,11 +70,19 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the public graphs")
     parser.add_argument("--only", default="", help="a regular expression for the names of the cases to run")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and stores go meanwhile; 20 GB")
+    parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and stores go meanwhile; 30 GB")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.disk.absolute()) as name:
         checkouts = {"other": arguments.other, "this": Path(__file__).parents[1]}
         paths = {side: importable(checkout, Path(name, side)) for side, checkout in checkouts.items()}
+
+        def run_as(side: str, folder: Path, stages: dict, resources: dict, *options: str) -> Watched:
+            """Each side has its own store, since their formats may differ."""
+            os.environ["PYTHONPATH"] = paths[side]
+            return run_recipe(
+                folder, stages, {"memory": GIB, **resources}, f"--set=store={side}.store", *options, quiet=True
+            )
+
         print("| Figure | The other's seconds | This one's | Ratio of the least | Peak MiB |\n|---|---|---|---|---|")
         for label, folder, stages, forced, resources in cases(Path(name), arguments.data.resolve()):
             if not re.search(arguments.only, f"{label}: {forced}"):
@@ -82,13 +90,11 @@ def main() -> None:
             if label in OWN_FILES:
                 OWN_FILES[label](folder)
             seconds, peaks = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-            if forced != "graph":  # so that no timed run finds its libraries loaded by an earlier stage
-                before = dict(list(stages.items())[: list(stages).index(forced)])
-                run_recipe(folder, before, {"memory": GIB}, quiet=True)
+            for side in paths if forced != "graph" else ():  # so that no earlier stage loads a timed run's libraries
+                run_as(side, folder, dict(list(stages.items())[: list(stages).index(forced)]), {})
             for turn in range(arguments.rounds):
                 for side in list(paths)[:: -1 if turn % 2 else 1]:
-                    os.environ["PYTHONPATH"] = paths[side]
-                    done = run_recipe(folder, stages, {"memory": GIB, **resources}, f"--force={forced}", quiet=True)
+                    done = run_as(side, folder, stages, resources, f"--force={forced}")
                     peaks[side].append(done.peak_memory / MIB)
                     for stage in list(stages)[list(stages).index(forced) :]:
                         report = done.answer["stages"][stage]
