@@ -47,7 +47,7 @@ class Bcsr(GraphStage):
         sizes = [edge_bytes * count // max(1, graph.edges) for count in entries]
         widest = max(4 * each.features * each.feature_bytes * (not each.sparse) for each in graph.types)
         fixed = sum(sheet.tiles for sheet in sides[0]) * BYTES_PER_TILE + widest
-        features = sum(each.all_feature_bytes for each in graph.types)
+        features = graph.all_feature_bytes
         kinds = f" for each of {len(graph.links):,} edge type(s)" * bool(graph.node_types)
         return Estimate(
             graph.with_(bands=bands),

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.edge_sets import Sheet
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource
 from outcrop.stages.graph.sort.payload import Payload
 from outcrop.stages.graph.sort.runs import NO_VALUES
@@ -45,10 +46,8 @@ class Placement:
     def _positions(self) -> np.ndarray:
         """Return each ingest row's position among the nodes of its type."""
         positions = np.empty(self.firsts[-1], np.int32)
-        for first, stored in zip(self.firsts, self.orders, strict=False):
-            order = stored.load()
-            for low, high in ranges(0, len(order), 16384):  # indexing makes 64-bit copies of its indices
-                positions[first:][order[low:high]] = np.arange(low, high, dtype=np.int32)
+        for (low, high), order in zip(pairwise(self.firsts), self.orders, strict=True):
+            inverse(order.load(), positions[low:high])
         return positions
 
     def entries(self, source: EntrySource, room: int) -> Iterator[Entries]:

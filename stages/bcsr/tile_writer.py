@@ -20,9 +20,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.features import ORDERED_SPARSE, SPARSE
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import add_permutation, inverse
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, Segment, add_sort
-
-KEY_LIMIT = 1 << 63
+from outcrop.stages.graph.sort.external_sort import MOST_PLACES, Entries, EntrySource, Rules, Segment, add_sort
 
 
 def bcsr(stage: Bcsr, context: Context) -> Outcome:
@@ -74,7 +72,7 @@ def _write_tiles(side: str, sheets: Sequence[Sheet], graph: GraphFacts, context:
     orders = [each.cold("order") for each in node_types(source)]
     placement = Placement.of(graph, sheets, orders, data.payload if data else None)
     rules, height = Rules(width, graph.weighted, payload=placement.kept), sum(each.bands * each.rows for each in sheets)
-    if rules.first_key(height) >= KEY_LIMIT:
+    if height * width >= MOST_PLACES:
         raise InputError(
             f"{len(graph.links):,} edge types over {graph.nodes:,} nodes are too many to sort into tiles. Join the "
             "types that have the same ends, or give them as `edges.relation` on one kind of node."
@@ -86,10 +84,8 @@ def _write_tiles(side: str, sheets: Sequence[Sheet], graph: GraphFacts, context:
     )
 
     tiles = sum(sheet.tiles for sheet in sheets)
-    fixed, indexers = (
-        graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE,
-        _indexers(sheets, merges, rules, context),
-    )
+    fixed = graph.nodes * BYTES_PER_NODE + graph.parts * BYTES_PER_TILE
+    indexers = _indexers(sheets, merges, rules, context)
     indexing = tasks.add("indexing tiles", indexers, fixed=fixed, useful=32 * graph.nodes, frees=rows + counts)
     pairs = [(columns, draft.raw(f"{side}_columns", (edges,), np.uint16 if width <= 1 << 16 else np.uint32))]
     if graph.weighted:

@@ -30,9 +30,9 @@ def read_ascending(keys: DiskArray) -> np.ndarray:
     return ascending(keys.read())
 
 
-def inverse(order: np.ndarray) -> np.ndarray:
-    """Return the permutation that undoes `order`."""
-    undone = np.empty(len(order), np.int32)
+def inverse(order: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Return the permutation that undoes `order`, in `out` if that is given."""
+    undone = np.empty(len(order), np.int32) if out is None else out
     for low, high in ranges(0, len(order), 16384):  # indexing makes 64-bit copies of its indices
         undone[order[low:high]] = np.arange(low, high, dtype=np.int32)
     return undone

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from outcrop.pipeline.base.sizes import round_up
 from outcrop.stages.kernels.device import Attention
-from outcrop.stages.nn.lowering.step import Back, Scope, Step
+from outcrop.stages.nn.lowering.step import AlongEdges, Back, Scope
 from outcrop.stages.runtime.planner.block_sizes import SLAB_STEP
 from outcrop.stages.runtime.program.op import Reduce
 from outcrop.stages.runtime.program.program import FEATURES
@@ -50,7 +50,7 @@ class Attend(Reduce):
 
 
 @dataclass(frozen=True, eq=False)
-class Attended(Step):
+class Attended(AlongEdges):
     """Its heads lie side by side, unless `width` is that of one, and they are averaged.
 
     Any second input is the z that t is taken from.
@@ -69,15 +69,8 @@ class Attended(Step):
     def weights(self) -> tuple[str, ...]:
         return self.weight, self.source_vectors, self.target_vectors
 
-    @property
-    def reach(self) -> int:
-        return 1
-
     def reach_into(self, index: int) -> int:
         return 0 if index else 1
-
-    def _domain(self) -> int:
-        return self.edges.target
 
     @property
     def columns(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from outcrop.stages.nn.lowering.row_steps import Features
-from outcrop.stages.nn.lowering.step import Back, Scope, Step
+from outcrop.stages.nn.lowering.step import AlongEdges, Back, Scope, Step
 from outcrop.stages.runtime.program.op import Aggregate, Norm, Reduce
 from outcrop.stages.runtime.program.program import ALL
 from outcrop.stages.runtime.program.row_ops import Add, Apply
@@ -90,20 +90,13 @@ def _shares(block: Block, gradient: Tensor, ties: Tensor, greatest: Tensor, out:
 
 
 @dataclass(frozen=True, eq=False)
-class Greatest(Step):
+class Greatest(AlongEdges):
     """The maximum over in-neighbours. Ties share a gradient evenly, as in torch.
 
     Those at zero are not counted, so an input that needs a gradient must come out of a ReLU, which stops theirs.
     """
 
     starts_scan = True
-
-    @property
-    def reach(self) -> int:
-        return 1
-
-    def _domain(self) -> int:
-        return self.edges.target
 
     def forward(self, scope: Scope) -> Back:
         name, width, source = scope.name, self.width, scope.rows()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from outcrop.stages.nn.lowering.step import Back, Scope, Step
+from outcrop.stages.nn.lowering.step import AlongEdges, Back, Scope
 from outcrop.stages.runtime.program.op import Norm, Regather
 
 if TYPE_CHECKING:
@@ -138,7 +138,7 @@ class ByRelation(Regather):
 
 
 @dataclass(frozen=True, eq=False)
-class Relational(Step):
+class Relational(AlongEdges):
     matrices: Matrices
     norm: Norm = "mean"
     relation: int | None = None  # of all its edges; by default, each one's is in `edge_types`
@@ -146,13 +146,6 @@ class Relational(Step):
     @property
     def weights(self) -> tuple[str, ...]:
         return self.matrices.weights
-
-    @property
-    def reach(self) -> int:
-        return 1
-
-    def _domain(self) -> int:
-        return self.edges.target
 
     def forward(self, scope: Scope) -> Back:
         source, columns, arrays = scope.rows(), self.inputs[0].width, ("edge_types",) * (self.relation is None)

@@ -94,6 +94,18 @@ class Step:
         raise NotImplementedError
 
 
+@dataclass(frozen=True, eq=False)
+class AlongEdges(Step):
+    """It makes the rows of its edges' targets from those of their sources."""
+
+    @property
+    def reach(self) -> int:
+        return 1
+
+    def _domain(self) -> int:
+        return self.edges.target
+
+
 class Scope(Protocol):
     """One step's place in a program."""
 
