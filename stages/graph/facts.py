@@ -17,7 +17,7 @@ SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
 # So that other graphs' stored facts lack them.
 OMITTED_IF_ZERO = (
     *("index_bytes", "edge_features", "relations", "guessed_width"),
-    *("name", "learned", "node_types", "edge_types"),
+    *("name", "learned", "node_types", "edge_types", "pairs"),
 )
 ENTRIES = 16  # of a codebook; see `codes`
 
@@ -41,6 +41,26 @@ class EdgeType:
     weighted: bool = False
     features: int = 0  # the leading columns of the graph's `edge_features` that are its own
     reverse: int = -1  # the edge type that has exactly its edges turned round, which may be itself; or -1
+
+
+@dataclass(frozen=True)
+class PairFacts:
+    """The edges that a link or edge task is about, as `split_edges` divided them. `pairs` describes their arrays."""
+
+    link: int  # their edge type
+    train: int
+    val: int = 0
+    test: int = 0
+    relations: int = 0  # without the inverses that `undirected` adds
+    undirected: bool = False  # (u, v) and (v, u) are one pair
+    labelled: GraphFacts | None = None  # those with a label, as if they were the nodes of a graph with no edges
+
+    def __post_init__(self) -> None:
+        if isinstance(self.labelled, dict):
+            object.__setattr__(self, "labelled", GraphFacts(**self.labelled))
+
+    def as_facts(self) -> Facts:
+        return vars(self) | {"labelled": self.labelled and self.labelled.with_()}
 
 
 @dataclass(frozen=True)
@@ -77,8 +97,11 @@ class GraphFacts:
     learned: bool = False  # in a model only: its features are the rows of a learned table
     node_types: Sequence[GraphFacts] = ()  # each as a graph with no edges
     edge_types: Sequence[EdgeType] = ()
+    pairs: PairFacts | None = None  # where `split_edges` made the graph
 
     def __post_init__(self) -> None:
+        if isinstance(self.pairs, dict):
+            object.__setattr__(self, "pairs", PairFacts(**self.pairs))
         for name, kind in (("node_types", GraphFacts), ("edge_types", EdgeType)):
             given = (kind(**each) if isinstance(each, dict) else each for each in getattr(self, name))
             object.__setattr__(self, name, tuple(given))
@@ -88,6 +111,7 @@ class GraphFacts:
         facts = {each.name: getattr(new, each.name) for each in fields(new)}
         facts["node_types"] = [each.with_() for each in new.node_types]
         facts["edge_types"] = list(map(asdict, new.edge_types))
+        facts["pairs"] = new.pairs and new.pairs.as_facts()
         return {key: value for key, value in facts.items() if value or key not in OMITTED_IF_ZERO}
 
     @property

@@ -1,0 +1,1 @@
+"""Link and edge tasks: decoders, their losses, and the metrics that rank nodes."""
