@@ -147,7 +147,7 @@ def _join(wanted: DiskArray, known: DiskArray, folder: Path, room: int) -> DiskA
             ends = first + len(window) == len(known)
             count = len(batch) if ends else int(np.searchsorted(batch[:, 0], window[-1, 0]))
             own, batch = batch[:count], batch[count:]
-            spans = (np.searchsorted(window[:, 0], own[:, 0], side) for side in ("left", "right"))  # type: ignore[call-overload]
+            spans = (np.searchsorted(window[:, 0], own[:, 0], side) for side in ("left", "right"))
             spool.append(np.column_stack([own, *(window[each.clip(max=len(window) - 1), 1] for each in spans)]))
             if len(batch):
                 first += len(window) - 1

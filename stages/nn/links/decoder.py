@@ -4,8 +4,8 @@
     distmult  Σ z[src] · rel_emb[row] · z[dst]
     mlp       lin_out(relu(lin_src(z[src]) + lin_dst(z[dst])))[row]
 
-`row` is the pair's relation, or in an edge task each output in turn. A model with a decoder ends in two activations, its
-`ends`, which for `mlp` are already projected. So each decoder is a sum over columns, and can take them in slabs.
+`row` is the pair's relation, or in an edge task each output in turn. A model with a decoder ends in two activations,
+its `ends`, which for `mlp` are already projected. So each decoder is a sum over columns, and can take them in slabs.
 """
 
 from dataclasses import dataclass
