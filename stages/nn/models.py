@@ -11,6 +11,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import type_number
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.named import NamedModel
 from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.runtime.program.features import feature_source
@@ -39,13 +40,22 @@ def make_model(
     task: Task = "multiclass",
     embeddings: bool = False,
     own_loss: bool = False,
-    target: int = 0,
+    target: int | None = None,
+    decoder: Decoder | None = None,
 ) -> Model:
     """`training` says that it runs many times, and in both modes.
 
     With `embeddings`, the last layer's input is wanted too.
     With `own_loss`, training takes the model's output as it is.
+    With a `decoder`, the embeddings are the encoder's rows for the `target`, which is by default src's node type.
     """
+    target = (decoder.source if decoder else 0) if target is None else target
+    if keys.out and not decoder:
+        raise InputError(
+            "`model.out` is for `task: link` and `level: edge`. Here the labels set that width, so remove it."
+        )
+    if decoder and graph.members:
+        raise InputError("pairs cannot be scored on merged nodes. Use a graph that is not compressed.")
     graph = _with_embedding(graph, keys.embedding) if keys.embedding else graph
     source = feature_source(graph)
     if source.coded and (keys.path or keys.aggr == "max" or keys.name == "rgcn"):
@@ -61,8 +71,8 @@ def make_model(
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         from outcrop.stages.nn.traced.traced_model import TracedModel
 
-        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss, target)
-    return NamedModel(keys, source, classes, seed, training, embeddings, target)
+        return TracedModel(keys, graph, classes, seed, task, training, embeddings, own_loss, target, decoder)
+    return NamedModel(keys, source, classes, seed, training, embeddings, target, decoder)
 
 
 def estimate_if_it_fits(estimate: Callable[[], Estimate], keys: ModelKeys | None, graph: GraphFacts) -> Estimate:
@@ -86,6 +96,18 @@ def trained_keys(facts: Facts, folder: Path) -> ModelKeys:
     return ModelKeys.model_validate(facts["model"], context={"folder": folder})
 
 
+def trained_decoder(facts: Facts, graph: GraphFacts) -> Decoder | None:
+    if not (known := facts.get("decoder")):
+        return None
+    ends = {end: type_number(graph, known[end], end) if known[end] else 0 for end in ("source", "target")}
+    decoder = Decoder(**known | ends)
+    if graph.relations < decoder.relations and not graph.guessed:
+        raise InputError(
+            f"the model scores {decoder.relations} relations, and the graph has {graph.relations}. Ingest it alike."
+        )
+    return decoder
+
+
 def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
     """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
     if bool(graph.node_types) != ("target" in facts):
@@ -96,5 +118,10 @@ def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: boo
     target = type_number(graph, facts["target"], "target") if graph.node_types else 0
     keys = trained_keys(facts, folder)
     graph = graph if graph.node_types else replace(graph, features=facts["features"])
-    named = {"task": facts["task"], "embeddings": embeddings, "target": target}
+    named = {
+        "task": facts["task"],
+        "embeddings": embeddings,
+        "target": target,
+        "decoder": trained_decoder(facts, graph),
+    }
     return make_model(keys, graph, facts["classes"], facts["seed"], False, **named)

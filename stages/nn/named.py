@@ -14,7 +14,8 @@ from outcrop.stages.graph.edge_sets import edge_sets
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS
+from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.lowering.flow import EMBEDDING
 from outcrop.stages.nn.lowering.relations import Relational
 from outcrop.stages.nn.lowering.row_steps import Features, added, dropped, product, rectified
 from outcrop.stages.nn.lowering.step import Step
@@ -33,7 +34,7 @@ def _key(*names: str) -> str:
     return "__".join(names).translate(_AS_PYG_KEYS) + "." if any(names) else ""
 
 
-def _check_types(keys: ModelKeys, graph: GraphFacts, target: int) -> None:
+def _check_types(keys: ModelKeys, graph: GraphFacts, domains: Sequence[int]) -> None:
     """Refuse what `to_hetero` cannot build."""
     for number, link in enumerate(graph.links):
         if keys.name == "gcn" and link.source != link.target:
@@ -41,7 +42,7 @@ def _check_types(keys: ModelKeys, graph: GraphFacts, target: int) -> None:
                 f"gcn needs both ends of an edge to be of one type, and {graph.triple(number)} joins two. "
                 "Use sage or gat."
             )
-    needed = range(len(graph.types)) if keys.layers > 1 else [target]
+    needed = range(len(graph.types)) if keys.layers > 1 else domains
     if unreached := sorted(set(needed) - {link.target for link in graph.links}):
         sends = any(link.source == unreached[0] for link in graph.links)
         advice = "Give ingest `undirected: true`, which adds each edge type's reverse" if sends else "Leave it out"
@@ -62,15 +63,16 @@ class NamedModel(Model):
         seed: int,
         training: bool,
         embeddings: bool,
-        target: int = 0,
+        target: int,
+        decoder: Decoder | None,
     ) -> None:
         self._graph = graph = source.graph
         classes = max(1, classes)  # a plan may not know them yet
-        super().__init__(keys, source.width, classes, seed, graph, target)
+        super().__init__(keys, source.width, classes, seed, graph, target, decoder)
         if graph.node_types and keys.name not in ("mlp", "rgcn"):
-            _check_types(keys, graph, target)
+            _check_types(keys, graph, self.domains)
         ends = {end for link in graph.links for end in (link.source, link.target) if keys.name != "mlp"}
-        widths = {domain: graph.types[domain].features for domain in sorted({target, *ends})}
+        widths = {domain: graph.types[domain].features for domain in sorted({*self.domains, *ends})}
         self._inputs = {domain: Features((), width, on=domain) if width else None for domain, width in widths.items()}
         modes = {mode: [self._forward(mode, embeddings)] for mode in ((True, False) if training else (False,))}
         self._weights = {name: weight for layer in self._layers for name, weight in layer.weights.items()}
@@ -82,7 +84,8 @@ class NamedModel(Model):
             raise InputError(f"{what} has no features. Give `features` to ingest, or `embedding: 64` to `model`.")
 
     def _forward(self, training: bool, embeddings: bool) -> dict[str, Step]:
-        widths, typed = [*[self.keys.hidden] * (self.keys.layers - 1), self.classes], bool(self._graph.node_types)
+        out = (self.keys.out or self.keys.hidden) if self.decoder else self.classes
+        widths, typed = [*[self.keys.hidden] * (self.keys.layers - 1), out], bool(self._graph.node_types)
         self._layers = [Layer(self.keys, index, width, training, typed) for index, width in enumerate(widths)]
         known = max((rows.width for rows in self._inputs.values() if rows), default=1)  # for a plan that lacks some
         x = {
@@ -96,12 +99,12 @@ class NamedModel(Model):
             x = x if layer.last else {domain: self._finish(layer, x[domain], before[domain]) for domain in x}
         # As in PyG, a batch norm's running statistics move even where its rows cannot reach the target.
         norms = {each.key: each for layer in self._layers for each in layer.batch_norms if training and typed}
-        return {LOGITS: x[self.target]} | ({EMBEDDING: before[self.target]} if embeddings else {}) | norms
+        return self._ends(x) | ({EMBEDDING: (x if self.decoder else before)[self.target]} if embeddings else {}) | norms
 
     def _convolve(self, layer: Layer, x: ByType) -> ByType:
         graph, name = self._graph, str(self.keys.name)
         if name == "mlp":
-            return {self.target: layer.mlp(x[self.target])}
+            return {domain: layer.mlp(rows, self._own(domain)) for domain, rows in x.items()}
         if name == "rgcn":
             return self._relate(layer, x)
         terms = defaultdict(list)
@@ -133,13 +136,16 @@ class NamedModel(Model):
                 "Make them equal, as `model.embedding` can for types with no features, or use sage."
             )
 
+    def _own(self, domain: int) -> str:
+        """Return the part of a key that names a node type. An mlp has none unless it serves two types."""
+        return _key(self._graph.types[domain].name) * (self.keys.name != "mlp" or len(self.domains) > 1)
+
     def _finish(self, layer: Layer, h: Step, x: Step) -> Step:
         h = added(h, x) if self.keys.residual and layer.index else h
-        own = _key(self._graph.types[h.domain].name) * (self.keys.name != "mlp")
         stream = layer.index + 1 + STREAMS * h.domain
-        return dropped(rectified(layer.norm(f"norms.{layer.index}.{own}", h)), layer.dropout, stream)
+        return dropped(rectified(layer.norm(f"norms.{layer.index}.{self._own(h.domain)}", h)), layer.dropout, stream)
 
-    def initial(self) -> Weights:
+    def _first_weights(self) -> Weights:
         import torch
 
         generator, weights = torch.Generator().manual_seed(self.seed), {}
@@ -156,6 +162,8 @@ class NamedModel(Model):
             weights[name] = weights[name].movedim(axis, 0)[list(order)].movedim(0, axis)
 
     def reorder_outputs(self, weights: Weights, order: Sequence[int]) -> None:
+        if self.decoder:
+            return super().reorder_outputs(weights, order)
         for name, axis in self._layers[-1].outward.items():
             by_head = weights[name].movedim(axis, 0).unflatten(0, (-1, len(order)))  # gat has the outputs for each head
             weights[name] = by_head[:, list(order)].flatten(0, 1).movedim(0, axis)

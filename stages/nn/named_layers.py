@@ -114,8 +114,8 @@ class Layer:
             del self.outward[f"{conv}nn.lins.0.{name}"]
         return self._linear(f"{conv}nn.lins.1.", hidden, inward=False)
 
-    def mlp(self, x: Step) -> Step:
-        return self._linear(f"lins.{self.index}.", x)
+    def mlp(self, x: Step, own: str) -> Step:
+        return self._linear(f"lins.{self.index}.{own}", x)
 
     def rgcn(self, x: Step, relations: int) -> tuple[Matrices, str, str]:
         """Return the relations' matrices, the root's weight and the bias, which all node types share."""

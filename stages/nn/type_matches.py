@@ -49,7 +49,7 @@ def check_types(trained: Result, graph: Result) -> None:
     found = [(names[each["source"]], each["name"], names[each["target"]]) for each in graph.facts.get("edge_types", ())]
     known = [str(tuple(each)) for each in trained.facts.get("triples", ())]
     _compare(known, list(map(str, found)), "edge types", model, numbered)
-    if numbered and _relations(trained):
+    if (numbered or trained.facts.get("decoder", {}).get("relations")) and _relations(trained):
         _compare(_relations(trained), _relations(graph), "relations", model, True)
     for triple, link in zip(found, graph.facts.get("edge_types", ()), strict=True):
         facts = {"features": 0, "edge_features": link["features"]}

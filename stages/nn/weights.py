@@ -1,7 +1,8 @@
 """Save a model's weights as a state dict, and load them. Its tables stay on disk."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.stage import Context, InputError, Result
+from outcrop.stages.nn.core.decoder_weights import decoder_draws
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.state_files import Rows, load_state, not_finite, save_state, saved_rows, untouched
+from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.name_matches import feature_names, match_features
 from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights
@@ -55,20 +58,23 @@ def shares_projections(path: Path, tables: Sequence[str]) -> bool:
     return any(name.endswith(".lin.weight") for name in _read_state(path, tables))
 
 
-def load_weights(model: Model, path: Path) -> Start:
-    """The file may leave out what `model.embedding` asks for, which is then drawn from the seed."""
+def load_weights(model: Model, path: Path, ignored: Collection[str] = ()) -> Start:
+    """The file may leave out the decoder, and what `model.embedding` asks for. Those are then drawn from the seed."""
     (like, tables), aliases = initial_weights(model), model.aliases()
     state = _read_state(path, left := [name for name in (*tables, *aliases) if aliases.get(name, name) in tables])
+    state = {name: each for name, each in state.items() if name not in ignored}
+    if state.keys().isdisjoint(model.decoder_draws):
+        state |= {name: like[name] for name in model.decoder_draws}
     shapes = {name: tuple(each.shape) for name, each in like.items()}
     shapes |= {name: each.shape for name, each in model.tables.items() if name in state or not each.is_embedding}
     shapes |= {alias: shapes[name] for alias, name in aliases.items()}
     for name in {**shapes, **state}:
         found, wanted = tuple(state[name].shape) if name in state else None, shapes.get(name)
         if found != wanted:
-            features = "" if model.graph and model.graph.node_types else f"{model.features} features and "
+            features = "" if model.graph.node_types else f"{model.features} features and "
             raise InputError(
                 f"{path} has {'nothing' if found is None else found} for {name!r}, where this "
-                f"{model.keys.name or model.keys.path} with {features}{model.classes} outputs has "
+                f"{model.keys.name or model.keys.path} with {features}{model.width} outputs has "
                 f"{'nothing' if wanted is None else wanted}. Make `model` match the saved one."
                 + " If its sizes are lazy, call it once before you save it."
                 * (found is None)
@@ -80,13 +86,24 @@ def load_weights(model: Model, path: Path) -> Start:
     return Start(weights, tables | {name: saved_rows(path, name, state[name]) for name in tables.keys() & state})
 
 
+def _other_decoder(model: Model, trained: Result) -> Collection[str]:
+    """Name the weights of a result's decoder, if the model has none like it."""
+    if not (known := trained.facts.get("decoder")):
+        return ()
+    theirs, ours = Decoder(**known | {"source": 0, "target": 0}), model.decoder
+    return () if ours and replace(ours, source=0, target=0) == theirs else decoder_draws(theirs, 1, 1)
+
+
 def trained_weights(model: Model, trained: Result, context: Context, goes_on: bool) -> Start:
     """Load the weights of a `train` result, and fit them or the model to the stage's input.
 
     Features are matched by name, and an embedding's rows by id. Only where training `goes_on` may a node be new.
     """
     graph = context.inputs["input"]
-    order, (weights, tables) = match_features(trained, graph), load_weights(model, trained.file(WEIGHTS_FILE))
+    order, ignored = match_features(trained, graph), _other_decoder(model, trained)
+    weights, tables = load_weights(model, trained.file(WEIGHTS_FILE), ignored)
+    if ignored:
+        context.say(f"{trained.origin['stage']!r} has another decoder, so only its encoder is taken")
     if order:
         model.reorder_features(weights, order)
         context.say("the features come in another order than in training, and are matched by name")

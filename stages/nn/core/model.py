@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING
 
+from outcrop.stages.nn.core.decoder_weights import Draws, decoder_draws, decoder_ends, drawn
 from outcrop.stages.nn.lowering import batch_norm
 from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.builder import Builder
-from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Flow, Ways
+from outcrop.stages.nn.lowering.flow import DST, EMBEDDING, LOGITS, Flow, Ways
 from outcrop.stages.nn.lowering.row_steps import Table
-from outcrop.stages.nn.lowering.step import name_of
+from outcrop.stages.nn.lowering.step import Step, name_of
 from outcrop.stages.nn.lowering.tables import TableFacts, embeddings_of, with_tables
 from outcrop.stages.runtime.program.derived import parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.row_ops import Add
 from outcrop.stages.runtime.program.workload import Weights, Workload
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from outcrop.stages.graph.facts import GraphFacts
     from outcrop.stages.nn.core.model_keys import ModelKeys
     from outcrop.stages.nn.core.state_files import Rows
+    from outcrop.stages.nn.links.decoder import Decoder
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -34,8 +37,13 @@ class Forward:
     """A forward pass that was added to a program."""
 
     embedding: str
-    logits: str
-    backward: Callable[[str], object]  # adds the backward pass, given the gradient of the logits
+    ends: tuple[str, str]  # the rows that a decoder reads for src and for dst, which may be the same
+    backward: Callable[..., object]  # adds the backward pass, given a gradient for each distinct end
+
+    @property
+    def logits(self) -> str:
+        """A model with no decoder has these as both ends."""
+        return self.ends[0]
 
 
 def add_forward(flow: Flow, program: Program, trained: Set[str], recompute: bool = False) -> Forward:
@@ -44,9 +52,20 @@ def add_forward(flow: Flow, program: Program, trained: Set[str], recompute: bool
     builder = Builder(program, flow.features, flow.kept, trained if program.training else frozenset(), recompute)
     builder.forward(flow.outputs.values())
     names = {name: builder.rows(step) for name, step in flow.outputs.items()}
-    return Forward(
-        names.get(EMBEDDING, ""), names[LOGITS], lambda gradient: builder.backward({flow.outputs[LOGITS]: gradient})
-    )
+    ends = [builder.rows(step) for step in flow.ends]
+    if DST in names:
+        ends = [_staged(program, name) for name in ends]
+
+    def backward(*gradients: str) -> None:
+        builder.backward(dict(zip(flow.ends, gradients, strict=True)))
+
+    return Forward(names.get(EMBEDDING, ""), (ends[0], ends[-1]), backward)
+
+
+def _staged(program: Program, name: str) -> str:
+    """Pairs read an end in slabs, so one that outlives the program is copied."""
+    rows = program.activations[name]
+    return program.add(Add((name,), f"{name}.end"), 0, rows.width) if rows.constant else name
 
 
 def _all(flows: Iterable[Flow]) -> list[Flow]:
@@ -112,13 +131,40 @@ class Model:
     knows_its_weights = False  # it can tell which of them belong to a feature or an output
 
     def __init__(
-        self, keys: ModelKeys, features: int, classes: int, seed: int, graph: GraphFacts | None = None, target: int = 0
+        self,
+        keys: ModelKeys,
+        features: int,
+        classes: int,
+        seed: int,
+        graph: GraphFacts,
+        target: int,
+        decoder: Decoder | None,
     ) -> None:
+        self.decoder = decoder
+        self.decoder_draws: Draws = {}
         self.graph, self.target = graph, target  # the node type that it predicts
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
         self.fixed: Weights = {}  # tensors that it reads, and that are no part of its state
         self.tables: dict[str, TableFacts] = {}  # the weights that stream, and so are not among `shapes` or `initial`
         self.held_bytes = 0  # of tables that it holds in memory all the same
+
+    @property
+    def domains(self) -> list[int]:
+        """List the node types whose rows it gives."""
+        return list(dict.fromkeys([self.decoder.source, self.decoder.target] if self.decoder else [self.target]))
+
+    @property
+    def width(self) -> int:
+        """Return that of its ends."""
+        return self.flows[False].ends[0].width
+
+    def _ends(self, rows: Mapping[int, Step]) -> dict[str, Step]:
+        """Return a flow's outputs, given the last layer's rows by node type."""
+        if not (decoder := self.decoder):
+            return {LOGITS: rows[self.target]}
+        src, dst = rows[decoder.source], rows[decoder.target]
+        self.decoder_draws = decoder_draws(decoder, src.width, dst.width)
+        return decoder_ends(decoder, src, dst)
 
     def _lower(self, modes: Mapping[bool, Ways], source: FeatureSource, repeated: bool, shapes: Shapes) -> None:
         """`modes` has the steps for training or not, and `shapes` the weights that may be trained."""
@@ -127,6 +173,7 @@ class Model:
         self.flows = dict(zip(modes, lower(ways, source, repeated), strict=True))
         used = self.flows[max(modes)].trained_weights(shapes.keys() - self.tables.keys())
         self.shapes = {name: shape for name, shape in shapes.items() if name in used}
+        self.shapes |= {name: shape for name, (shape, _) in self.decoder_draws.items()}
 
     @property
     def table_bytes(self) -> int:
@@ -135,7 +182,11 @@ class Model:
     def facts(self) -> Facts:
         features = 0 if self.keys.embedding else self.features
         facts = {"model": self.keys.facts(), "features": features, "classes": self.classes, "seed": self.seed}
-        if (graph := self.graph) and graph.node_types:
+        graph = self.graph
+        if decoder := self.decoder:
+            ends = {"source": graph.types[decoder.source].name, "target": graph.types[decoder.target].name}
+            facts["decoder"] = asdict(decoder) | ends
+        if graph.node_types:
             facts["target"] = graph.types[self.target].name
             facts["widths"] = {each.name: 0 if each.learned else each.features for each in graph.types}
             facts["triples"] = [list(graph.triple(link)) for link in range(len(graph.links))]
@@ -161,6 +212,10 @@ class Model:
 
     def initial(self) -> Weights:
         """Return the weights, trained or not, as drawn from the seed."""
+        return self._first_weights() | drawn(self.decoder_draws, self.seed)
+
+    def _first_weights(self) -> Weights:
+        """Return those but the decoder's."""
         raise NotImplementedError
 
     def initial_rows(self, table: str) -> Rows:
@@ -182,5 +237,7 @@ class Model:
         raise NotImplementedError
 
     def reorder_outputs(self, weights: Weights, order: Sequence[int]) -> None:
-        """Make output j the one that was at `order[j]`, in a model that `knows_its_weights`."""
-        raise NotImplementedError
+        """Make output j the one that was at `order[j]`, in a model that has a decoder or `knows_its_weights`."""
+        assert self.decoder
+        for name in filter(None, (self.decoder.weight, self.decoder.bias)):
+            weights[name] = weights[name][list(order)]

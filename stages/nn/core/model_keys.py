@@ -17,6 +17,8 @@ class ModelKeys(Parameters):
     """Give this or `class`. `rgcn` is for [typed graphs](typed-graphs.md), and `mlp` uses no edges."""
     layers: Annotated[Count, Field(le=128)] = 2
     hidden: Annotated[Count, Field(le=16384)] = 64
+    out: Annotated[Count, Field(le=16384)] | None = None
+    """For [link and edge tasks](links.md) only: the width of the rows that the decoder reads. By default, `hidden`."""
     dropout: Dropout = 0.0
     """The dropout rate after each hidden layer."""
     input_dropout: Dropout = 0.0

@@ -12,6 +12,7 @@ from outcrop.stages.runtime.program.derived import Derived, parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 
 LOGITS, EMBEDDING = "logits", "embedding"  # among a flow's outputs
+DST = "rows of dst"  # likewise, with a decoder. LOGITS is then the end that a pair's src is read from
 
 Ways = Sequence[Outputs]  # to compute the same; any second one stores less, and recomputes more
 
@@ -31,6 +32,11 @@ class Flow:
     @property
     def ways(self) -> list["Flow"]:
         return [self, self.lean] if self.lean else [self]
+
+    @property
+    def ends(self) -> list[Step]:
+        """List the distinct steps that a gradient comes back into."""
+        return list(dict.fromkeys(self.outputs[name] for name in (LOGITS, DST) if name in self.outputs))
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -72,8 +78,8 @@ class Flow:
         return [each for step in self.steps if (each := step.statistics)]
 
     def trained_weights(self, trained: Set[str]) -> set[str]:
-        """Return those of the weights that the logits' gradient reaches."""
-        reached = {self.outputs[LOGITS]}
+        """Return those of the weights that the ends' gradient reaches."""
+        reached = set(self.ends)
         for step in reversed(self.steps):
             if step in reached:
                 reached.update(each for index, each in enumerate(step.inputs) if step.passes_gradient(index))

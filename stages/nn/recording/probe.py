@@ -6,16 +6,18 @@ import math
 import re
 import sys
 import traceback
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice, product, takewhile
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.nn import LightGCN
 
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import blaming, refusal
@@ -29,6 +31,13 @@ LACKING = {
     "edge_type": "has no edge types in one `edge_index`. Ingest one kind of node, with `edges.relation` or `edge_type`",
 }
 KNOWN = ("x", "edge_index", "adj_t", "data", *LACKING)
+PAIRS = re.compile(
+    r"(edge_)?label_index|(pos|neg)(itive|ative)?_.*|pairs?|src|dst|(head|tail)(_index)?"
+)  # as arguments
+NAME_THE_ENCODER = (
+    "Outcrop scores the pairs. Name only the encoder, which returns a row for each node (on node types, a dict of "
+    "those), or give the model a method `encode` that does and no `forward`."
+)
 
 Arrays = dict[tuple[str, int], Tensor]  # by PyG's name, and the number of the node type or edge type
 
@@ -139,10 +148,14 @@ class Probe:
         given = {place: self._argument(each, arrays, nodes or self.counts.nodes) for place, each in meanings.items()}
         with blaming("running the model", self._advice(meanings)):
             positional = [each for place, each in given.items() if isinstance(place, int)]
-            return model(*positional, **{place: each for place, each in given.items() if isinstance(place, str)})
+            return encoder_of(model)(
+                *positional, **{place: each for place, each in given.items() if isinstance(place, str)}
+            )
 
     def _advice(self, meanings: dict[int | str, str]) -> str:
         graph, call = self.graph, f"forward({', '.join(meanings.values())})"
+        if graph.pairs:
+            return f"{replace(self, graph=replace(graph, pairs=None))._advice(meanings)} {NAME_THE_ENCODER}"
         if graph.node_types:
             lacking = ", ".join(each.name for each in graph.types if not each.features)
             widths = ", ".join(f"{each.name} {each.features}" for each in graph.types if each.features) or "none"
@@ -161,9 +174,20 @@ class Probe:
         return f"It was called as {call} with {sizes}. Check its sizes{weights}."
 
 
+def encoder_of(model: nn.Module) -> Callable[..., Any]:
+    """Return what gives the nodes' rows. That is the model itself, unless it scores pairs and has a method for them."""
+    if type(model).forward is LightGCN.forward:
+        return cast(LightGCN, model).get_embedding
+    given = inspect.signature(model.forward).parameters
+    takes_pairs = any(PAIRS.fullmatch(name) and each.default is each.empty for name, each in given.items())
+    encode = getattr(model, "encode", None)
+    return encode if callable(encode) and (takes_pairs or type(model).forward is nn.Module.forward) else model
+
+
 def _parameters(model: nn.Module, graph: GraphFacts) -> dict[str, inspect.Parameter]:
     """On a graph with node types, `x_dict` means what `x` does."""
-    found = inspect.signature(model.forward).parameters
+    encoder = encoder_of(model)
+    found = inspect.signature(encoder.forward if isinstance(encoder, nn.Module) else encoder).parameters
     return {name.removesuffix("_dict" * bool(graph.node_types)): each for name, each in found.items()}
 
 
@@ -207,6 +231,8 @@ def _check_unused(name: str, parameter: inspect.Parameter, weights_are_left: boo
         raise refusal(
             f"needs `{parameter.name}`, and the graph {lack}", f"{advice}, or give the argument the default None."
         )
+    if needed and PAIRS.fullmatch(name):
+        raise refusal(f"needs `{parameter.name}`, so it scores pairs by itself", NAME_THE_ENCODER)
     if needed:
         advice = f"Give it a default, or take it from one of {', '.join(f'`{each}`' for each in KNOWN)}."
         raise refusal(f"needs `{parameter.name}`, which no graph has", advice)

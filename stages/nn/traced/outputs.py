@@ -1,7 +1,7 @@
-"""Find a model's logits, which may lie before a final sigmoid or softmax, and the input of its last layer."""
+"""Find a model's logits, which may lie before a final sigmoid or softmax, its last layer's input, and its ends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -10,12 +10,33 @@ from torch import Tensor
 from outcrop.stages.nn.core.arguments import leaves
 from outcrop.stages.nn.core.refusal import refusal
 from outcrop.stages.nn.objectives.objective import Task
-from outcrop.stages.nn.traced.trace import Trace
+from outcrop.stages.nn.recording.probe import NAME_THE_ENCODER
+from outcrop.stages.nn.traced.trace import Shapes, Trace
 from outcrop.stages.nn.tracing.applied import is_applied
+from outcrop.stages.nn.tracing.sizes import Pair
 from outcrop.stages.nn.tracing.value import Pieces, Value, ancestors
 
 DRAWS = 24  # of random weights; logits keep one sign through all of them about once in 2^24 times
 PRODUCTS = ("linear", "bilinear", "matmul", "mm", "addmm", "einsum")
+
+
+def find_ends(shapes: Shapes, counts: Mapping[str, Pair]) -> list[int]:
+    """Return the place among an encoder's results of each node type's rows, given its counts on the probes."""
+    places = []
+    for name, (first, second) in counts.items():
+        found = [
+            at
+            for at, each in enumerate(shapes)
+            if each and len(each[0]) == 2 and each == ((first, each[0][1]), (second, each[0][1]))
+        ]
+        kind = f" of the type {name!r}" * bool(name)
+        if found[1:]:
+            advice = "Return only the one that the decoder is to read."
+            raise refusal(f"returns {len(found)} matrices with a row for each node{kind}", advice)
+        if not found:
+            raise refusal(f"returns no matrix with a row for each node{kind}", NAME_THE_ENCODER)
+        places += found
+    return places
 
 
 @torch.no_grad()

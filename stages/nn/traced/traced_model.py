@@ -13,17 +13,20 @@ from outcrop.stages.nn.core.model import Habit, Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.core.refusal import blaming, refusal
 from outcrop.stages.nn.core.state_files import HeldRows, Rows, without_lazy
-from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Ways
+from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.lowering.flow import DST, EMBEDDING, LOGITS, Ways
 from outcrop.stages.nn.lowering.rewrites import substituted
 from outcrop.stages.nn.lowering.row_steps import Features, Reordered
 from outcrop.stages.nn.lowering.step import Step
 from outcrop.stages.nn.lowering.tables import TableFacts
 from outcrop.stages.nn.objectives.objective import Task
+from outcrop.stages.nn.recording.probe import encoder_of
 from outcrop.stages.nn.traced.attempts import trace
 from outcrop.stages.nn.traced.deferred import Deferrals, deferring
-from outcrop.stages.nn.traced.outputs import find_embedding, find_logits
+from outcrop.stages.nn.traced.outputs import find_embedding, find_ends, find_logits
 from outcrop.stages.nn.traced.trace import Shapes, Trace
 from outcrop.stages.nn.tracing.sizes import Pair
+from outcrop.stages.nn.tracing.value import Value
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.workload import Weights
 
@@ -59,8 +62,9 @@ class TracedModel(Model):
         embeddings: bool,
         own_loss: bool,
         target: int,
+        decoder: Decoder | None,
     ) -> None:
-        super().__init__(keys, graph.features, classes, seed, graph, target)
+        super().__init__(keys, graph.features, classes, seed, graph, target, decoder)
         self._known_classes, self._source, self._repeated = classes, feature_source(graph), training
         self._target_name = graph.types[target].name
         self._modes: dict[bool, Ways] = {}
@@ -80,10 +84,23 @@ class TracedModel(Model):
         self._initial = {name: tensor.detach() for name, tensor in state.items() if name not in self._aliases}
         self._trainable = {name: tuple(state[name].shape) for name in self._initial if state[name].requires_grad}
         self._idle = traces[training].idle
+        if decoder:
+            self._check_encoder(module, traces[training], state)
         self._lower_modes(self._modes)
         if training and not (self.shapes or self.tables):
             raise refusal("uses no weight that is trained", "Give it a parameter.")
         self._settle_tables({name for found in traces.values() for name in found.weights} | self.shapes.keys())
+
+    def _check_encoder(self, module: nn.Module, found: Trace, state: Weights) -> None:
+        """A decoder of the model's own would be saved as if it had been trained."""
+        for name in sorted(self.decoder_draws.keys() & state.keys()):
+            raise InputError(f"{self.keys.path} has a weight {name!r}, and so does the `decoder`. Rename its module.")
+        for name in sorted(self._trainable.keys() - found.weights - found.idle):
+            if name.startswith("decoder.") or encoder_of(module) is not module:
+                raise InputError(
+                    f"{self.keys.path} does not use its weight {name!r} to compute the nodes' rows, so that would not "
+                    "be trained: the stage's `decoder` scores the pairs. Name the encoder alone in `class`."
+                )
 
     def _settle_tables(self, read: set[str]) -> None:
         """Fill the large parameters that do not stream. One that the model never reads only passes through to disk."""
@@ -102,10 +119,13 @@ class TracedModel(Model):
 
     def _lower_modes(self, modes: Mapping[bool, Ways]) -> None:
         self._lower(modes, self._source, self._repeated, self._trainable)
-        self.shapes = {name: shape for name, shape in self._trainable.items() if name in {*self.shapes, *self._idle}}
+        used = {*self.shapes, *self._idle}
+        self.shapes = {name: shape for name, shape in (self._trainable | self.shapes).items() if name in used}
 
     def _choose(self, shapes: Shapes, counts: Sequence[Pair]) -> list[int]:
         """Of several results, the logits are the first that has a row for each target node and the task's width."""
+        if self.decoder:
+            return find_ends(shapes, {self.graph.types[each].name: counts[each] for each in self.domains})
         nodes = tuple((each,) for each in counts[self.target])
         rows = {
             at: each[0][1:]
@@ -120,18 +140,34 @@ class TracedModel(Model):
             )
         return [min(rows, key=lambda at: (rows[at] or (1,)) != (self._known_classes,))]
 
+    def _outputs(self, found: Trace, task: Task, embeddings: bool) -> dict[str, Value]:
+        output, *_ = rows = list(found.outputs.values())
+        if not self.decoder:
+            self.classes, logits = output.form.width, find_logits(found, output, task)
+            return {LOGITS: logits} | ({EMBEDDING: find_embedding(found, output)} if embeddings else {})
+        if output.form.width != rows[-1].form.width and not self.decoder.rectified:
+            names = (self.graph.types[each].name for each in self.domains)
+            widths = " and ".join(f"{each.form.width} for {name}" for each, name in zip(rows, names, strict=True))
+            raise InputError(
+                f"`decoder: {self.decoder.name}` multiplies rows of equal width, and {self.keys.path} returns "
+                f"{widths}. Make them equal, or use `decoder: mlp`."
+            )
+        wanted = {EMBEDDING: rows[self.domains.index(self.target)]} if embeddings else {}
+        return {LOGITS: output, DST: rows[-1]} | wanted
+
     def _add_mode(self, training: bool, found: Trace, task: Task, embeddings: bool, state: Weights) -> None:
-        (output,) = found.outputs.values()
-        outputs = {LOGITS: find_logits(found, output, task)}
-        outputs |= {EMBEDDING: find_embedding(found, output)} if embeddings else {}
+        output, outputs = next(iter(found.outputs.values())), self._outputs(found, task, embeddings)
         for name in found.updates if not training else found.updates.keys() - state.keys():
             advice = "Change it only in training, and let it be part of the state dict."
             raise refusal("changes as the model runs", advice, f"buffer {name}")
-        self._modes[training], constants = found.steps(outputs)
+        ways, constants = found.steps(outputs)
+        self._modes[training] = [
+            {**way, **self._ends({way[end].domain: way[end] for end in (LOGITS, DST) if end in way})} for way in ways
+        ]
         self.fixed |= constants | {
             name: found.stand_ins.tensors[name].detach() for name in found.weights - state.keys()
         }
-        self.classes, self._read = output.form.width, self._read | found.read
+        self._read |= found.read
         habits = {Habit.WEIGHTS: found.reads_weights, Habit.IN_PLACE: found.recording.in_place}
         self.habits |= {
             habit for habit, has in (habits | {Habit.PROBABILITIES: outputs[LOGITS] != output}).items() if has
@@ -144,7 +180,7 @@ class TracedModel(Model):
                 "classes or columns of labels; a binary task counts as one. Make `args` match."
             )
 
-    def initial(self) -> Weights:
+    def _first_weights(self) -> Weights:
         return {name: tensor.clone() for name, tensor in self._initial.items() if name not in self.tables}
 
     def check_state(self, weights: Weights, source: str) -> None:
