@@ -1,8 +1,12 @@
 """A GPU's figures: training beside PyG and the disk's speed, and the other stages beside the same host's CPU."""
 
 import argparse
+import json
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +33,16 @@ class Graph:
     folder: Path
     size: str
     arguments: argparse.Namespace
+    _pyg: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._stages = made_graph(self.folder, self.size, "gcn", self.arguments.epochs) | OTHERS
+        """Write and preprocess the graph, unless an earlier run has."""
+        if not (made := self.folder / "stages.json").exists():
+            stages = made_graph(self.folder, self.size, "gcn", self.arguments.epochs)
+            run_recipe(self.folder, stages, {}, "tiles", quiet=True)
+            made.write_text(json.dumps(stages))
+        self._stages = json.loads(made.read_text()) | OTHERS
+        self._stages["model"]["epochs"] = self.arguments.epochs
 
     def run(self, stage: str, **resources: Any) -> dict[str, Any]:
         """Return the stage's metrics, with its `seconds` and the command's peak `memory`."""
@@ -44,22 +55,30 @@ class Graph:
         keys = self._stages["model"]["model"]
         keys.pop("heads", None)
         keys |= {"name": model} | ({"heads": 4} if model == "gat" else {})
-        return self.run("model", **resources)
+        metrics = self.run("model", **resources)
+        sizes = ("peak_device_bytes", "bytes_copied", "bytes_read", "bytes_written")
+        print(
+            f"{model} on {self.size}, {resources or 'held'}: {milliseconds(epoch_seconds(metrics))} an epoch,",
+            *(f"{key} {format_bytes(metrics[key])}," for key in sizes),
+            f"last loss {metrics['loss'][-1]:.6f}",
+        )
+        return metrics
 
     def pyg_seconds(self, model: str) -> float:
-        options = f"--device={self.arguments.device}", f"--epochs={self.arguments.epochs}", f"--model={model}"
-        done = watch(PYG_BASELINE, self.folder, *options, quiet=True)
-        return done.answer["epoch_seconds"]
+        if model not in self._pyg:
+            options = f"--device={self.arguments.device}", f"--epochs={self.arguments.epochs}", f"--model={model}"
+            self._pyg[model] = watch(PYG_BASELINE, self.folder, *options, quiet=True).answer["epoch_seconds"]
+        return self._pyg[model]
 
 
 def milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.1f} ms"
 
 
-def held(graph: Graph, model: str, theirs: float) -> Row:
-    ours = epoch_seconds(graph.train(model))
-    measured = f"{milliseconds(ours)}, {theirs / ours:.2f} times PyG's speed"
-    return f"{model} on {graph.size}, held", measured, f"{LEAST_SPEED_UP} times", theirs >= LEAST_SPEED_UP * ours
+def held(graph: Graph, model: str) -> list[Row]:
+    ours, theirs = epoch_seconds(graph.train(model)), graph.pyg_seconds(model)
+    measured = f"{milliseconds(ours)}, {theirs / ours:.2f} times as fast as PyG's {milliseconds(theirs)}"
+    return [(f"{model} on {graph.size}, held", measured, f"{LEAST_SPEED_UP} times", theirs >= LEAST_SPEED_UP * ours)]
 
 
 def near(name: str, seconds: float, floor: float, what: str) -> Row:
@@ -67,53 +86,80 @@ def near(name: str, seconds: float, floor: float, what: str) -> Row:
     return name, measured, f"{MOST_OVER_FLOOR} times", seconds <= MOST_OVER_FLOOR * floor
 
 
-def capped(graph: Graph) -> tuple[float, list[Row]]:
-    """Return the epoch within the graph's caps, and the peaks beside them."""
+def capped(graph: Graph) -> list[Row]:
     metrics = graph.train("gcn", **(caps := CAPS[graph.size]))
-    print(f"Capped: {milliseconds(epoch_seconds(metrics))} an epoch, {format_bytes(metrics['bytes_copied'])} copied")
     peaks = {"device_memory": metrics["peak_device_bytes"], "memory": metrics["memory"]}
     rows = [
         (f"Peak, of `{key}`", format_bytes(peaks[key]), format_bytes(cap), peaks[key] <= cap)
         for key, cap in caps.items()
     ]
-    return epoch_seconds(metrics), rows
+    if graph.size == "L":
+        return rows
+    return [*rows, near("gcn, streamed", epoch_seconds(metrics), graph.pyg_seconds("gcn"), "PyG's on the whole GPU")]
 
 
-def through_the_disk(graph: Graph) -> Row:
+def through_the_disk(graph: Graph) -> list[Row]:
     metrics = graph.train("gcn", **CAPS[graph.size], buffers=CAPS[graph.size]["device_memory"] // 4)
     options = "--json", f"--device={graph.arguments.device}", f"--scratch={graph.folder}"
     speeds = watch("-m", "outcrop.pipeline", "doctor", *options).answer["findings"]
-    floor = metrics["bytes_read"] / speeds["disk read"] + metrics["bytes_written"] / speeds["disk write"]
-    return near("gcn through the disk", epoch_seconds(metrics), floor, "its bytes over the disk's speed")
+    read, write = speeds["disk read"], speeds["disk write"]
+    floor = metrics["bytes_read"] / read + metrics["bytes_written"] / write
+    what = f"its bytes over the disk's {read / 1e9:.2f} and {write / 1e9:.2f} GB/s"
+    return [near("gcn through the disk", epoch_seconds(metrics), floor, what)]
 
 
-def beside_the_cpu(graph: Graph, stage: str, metric: str) -> Row:
+def beside_the_cpu(graph: Graph, stage: str, metric: str) -> list[Row]:
     """Each side has the better of two runs, since a stage's first compiles its kernels."""
     best = max if metric.endswith("per_second") else min
     ours, cpu = (best(graph.run(stage, **where)[metric] for _ in range(2)) for where in ({}, {"device": "cpu"}))
     name = f"{OTHERS[stage]['use']} on {graph.size}, `{metric}`"
-    return name, f"{ours:.4g}", f"the CPU's {cpu:.4g}", best(ours, cpu) != cpu
+    return [(name, f"{ours:.4g}", f"the CPU's {cpu:.4g}", best(ours, cpu) != cpu)]
+
+
+def cases(graph: Graph, small: Graph) -> dict[str, Callable[[], list[Row]]]:
+    return {
+        "capped": partial(capped, graph),
+        "gcn": partial(held, graph, "gcn"),
+        "sage": partial(held, graph, "sage"),
+        "gat": partial(held, small, "gat"),
+        "disk": partial(through_the_disk, graph),
+        "walks": partial(beside_the_cpu, graph, "walks", "steps_per_second"),
+        "trees": partial(beside_the_cpu, graph, "trees", "seconds_per_root"),
+        "square": partial(beside_the_cpu, small, "square", "seconds"),
+    }
+
+
+def measured(name: str, case: Callable[[], list[Row]]) -> list[Row]:
+    """Print a case's rows at once. One that fails does not stop the others."""
+    try:
+        rows = case()
+    except SystemExit as failure:
+        rows = [(name, str(failure), "it runs", False)]
+    print(*(": ".join(row[:3]) for row in rows), sep="\n")
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="capped, gcn, sage, gat, disk, walks, trees or square; all by default")
     parser.add_argument("--size", default="M", choices=CAPS, help="L runs within its caps only")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and the stores go meanwhile")
+    parser.add_argument("--keep", type=Path, help="a folder in place of that, whose graphs a later run uses again")
+    parser.add_argument("--prepare", action="store_true", help="only write and preprocess the graphs, on the CPU")
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        graph = Graph(Path(name) / "main", arguments.size, arguments)
-        streamed, rows = capped(graph)
-        if arguments.size != "L":
-            small, pyg = Graph(Path(name) / "small", "S", arguments), graph.pyg_seconds("gcn")
-            rows += [near("gcn, streamed", streamed, pyg, "PyG's on the whole GPU"), through_the_disk(graph)]
-            rows += [held(graph, "gcn", pyg), held(graph, "sage", graph.pyg_seconds("sage"))]
-            rows += [held(small, "gat", small.pyg_seconds("gat"))]
-            rows += [beside_the_cpu(graph, "walks", "steps_per_second")]
-            rows += [beside_the_cpu(graph, "trees", "seconds_per_root"), beside_the_cpu(small, "square", "seconds")]
-    report(rows)
+    with nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+        graph = Graph(Path(name) / arguments.size, arguments.size, arguments)
+        if arguments.size == "L":
+            known = {"capped": partial(capped, graph)}
+        else:
+            known = cases(graph, Graph(Path(name) / "S", "S", arguments))
+        if unknown := set(arguments.cases) - set(known):
+            parser.error(f"{', '.join(sorted(unknown))} is not among the cases: {', '.join(known)}")
+        if not arguments.prepare:
+            report([row for case in arguments.cases or known for row in measured(case, known[case])])
 
 
 if __name__ == "__main__":
