@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from outcrop.pipeline.base.sizes import ranges
-from outcrop.pipeline.stage import Result
+from outcrop.pipeline.stage import InputError, Result, suggest
 from outcrop.pipeline.store.chunks import CHUNK_BYTES
 from outcrop.stages.base.node_values import NodeValues
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.codes import ProductCodes
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.features import dense_features
 from outcrop.stages.graph.node_types import node_types
 
@@ -64,6 +64,19 @@ class Graph:
     def relation_names(self) -> list[Any] | None:
         """What `edges.relation` called each relation. The inverses that `undirected` adds are not listed."""
         return self.result.cold("relation_names").load().tolist() if self.result.has("relation_names") else None
+
+    def pairs(self, split: str) -> dict[str, np.ndarray]:
+        """Return the ids in `src` and `dst`, and any `relation`, of the pairs that `split_edges` put in a split."""
+        if not (facts := self._facts.pairs):
+            raise InputError("this graph has no held-out edges. Open the result of `split_edges`, or one after it.")
+        if split not in SPLITS:
+            raise InputError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
+        rows, link = self.result.raw(f"pairs_{split}").read(), self._facts.links[facts.link]
+        ids = [node_types(self.result)[end].cold("ids").load() for end in (link.source, link.target)]
+        columns = {"src": ids[0][rows[:, 0]], "dst": ids[1][rows[:, 1]]}
+        if self.result.has("relation_names"):
+            return columns | {"relation": self.result.cold("relation_names").load()[rows[:, 2]]}
+        return columns | ({"relation": rows[:, 2].astype(np.int64)} if facts.relations else {})
 
     def _read_features(self, low: int, high: int) -> np.ndarray:
         rows = dense_features(self.result).read(low, high)

@@ -88,6 +88,10 @@ class Adjacency:
     def offset(self, row: int) -> int:
         return int(self.offsets.read(row, row + 1)[0])
 
+    def whole_rows(self, low: int, high: int) -> tuple[int, int]:
+        """Return the entries of the rows that begin among entries [low, high)."""
+        return self.offset(self.offsets.search(low)), self.offset(self.offsets.search(high))
+
     def span(self, low: int, high: int, oversized: bool = False) -> Span:
         return Span(low, self.offsets.read(low, high + 1), oversized)
 

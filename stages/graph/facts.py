@@ -17,7 +17,7 @@ SPLITS = {"train": 1, "val": 2, "test": 4}  # bits of the `split` array
 # So that other graphs' stored facts lack them.
 OMITTED_IF_ZERO = (
     *("index_bytes", "edge_features", "relations", "guessed_width"),
-    *("name", "learned", "node_types", "edge_types", "pairs"),
+    *("name", "learned", "node_types", "edge_types", "pairs", "inverses", "rows"),
 )
 ENTRIES = 16  # of a codebook; see `codes`
 
@@ -41,6 +41,20 @@ class EdgeType:
     weighted: bool = False
     features: int = 0  # the leading columns of the graph's `edge_features` that are its own
     reverse: int = -1  # the edge type that has exactly its edges turned round, which may be itself; or -1
+
+
+@dataclass(frozen=True)
+class RowFacts:
+    """The table of an edge type that has `edges.time`, `edges.split` or `edges.label`. See `edge_rows`."""
+
+    link: int
+    rows: int
+    merge: bool  # its repeats are stored as one edge
+    time: bool = False
+    split: bool = False
+    labels: str = "none"  # as for nodes
+    classes: int = 0
+    copies: Sequence[str] = ()  # which of `weight`, `feature` and `relation` is the label too
 
 
 @dataclass(frozen=True)
@@ -92,17 +106,19 @@ class GraphFacts:
     index_bytes: int = 0  # what finding nodes by id takes; only in a census, whose `nodes` may be a little high
     edge_features: int = 0  # columns
     relations: int = 0  # the edges' types are below this, inverses included; 0 if they have none
+    inverses: bool = False  # `undirected` added the upper half of the relations
 
     name: str = ""  # of a node type
     learned: bool = False  # in a model only: its features are the rows of a learned table
     node_types: Sequence[GraphFacts] = ()  # each as a graph with no edges
     edge_types: Sequence[EdgeType] = ()
     pairs: PairFacts | None = None  # where `split_edges` made the graph
+    rows: Sequence[RowFacts] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.pairs, dict):
             object.__setattr__(self, "pairs", PairFacts(**self.pairs))
-        for name, kind in (("node_types", GraphFacts), ("edge_types", EdgeType)):
+        for name, kind in (("node_types", GraphFacts), ("edge_types", EdgeType), ("rows", RowFacts)):
             given = (kind(**each) if isinstance(each, dict) else each for each in getattr(self, name))
             object.__setattr__(self, name, tuple(given))
 
@@ -111,6 +127,7 @@ class GraphFacts:
         facts = {each.name: getattr(new, each.name) for each in fields(new)}
         facts["node_types"] = [each.with_() for each in new.node_types]
         facts["edge_types"] = list(map(asdict, new.edge_types))
+        facts["rows"] = [asdict(each) | {"copies": list(each.copies)} for each in new.rows]
         facts["pairs"] = new.pairs and new.pairs.as_facts()
         return {key: value for key, value in facts.items() if value or key not in OMITTED_IF_ZERO}
 

@@ -41,6 +41,12 @@ class Chain:
                 raise self.other_nodes(key, f"it has {each.nodes:,}, and the other {self.nodes:,}")
         if stage.propagates and not self.facts[self.base].features:
             raise InputError(f"{self.names[self.base]!r} has no features. Give `features` to the stage that makes it.")
+        if stage.propagates and (pairs := self.facts[self.base].pairs):
+            for key in (key for key, each in self.facts.items() if each.pairs != pairs):
+                raise InputError(
+                    f"{self.names[self.base]!r} has held-out edges, which the features would learn of along "
+                    f"{self.names[key]!r}. Take the factors and the features from the same `split_edges`."
+                )
 
     @property
     def aligning_bytes(self) -> int:
@@ -79,7 +85,8 @@ class Chain:
         """`same` says that all factors are one graph. In a power past the second, rounding breaks the symmetry."""
         symmetric_power = same and self.graphs[0].symmetric and len(self.graphs) <= 2
         symmetric = symmetric_power and self.stage.normalize != "mean" and not self.stage.prunes
-        base = replace(self.facts[self.base], edge_features=0, relations=0)  # a product's edges are new ones
+        # A product's edges are new ones.
+        base = replace(self.facts[self.base], edge_features=0, relations=0, inverses=False, pairs=None, rows=())
         return replace(base, edges=edges, weighted=True, symmetric=symmetric, parts=1, bands=1)
 
     def project(self, buffers: int, resources: Resources) -> Estimate:

@@ -16,6 +16,11 @@ def stream(*coordinates: int) -> int:
     return key - (key >> 63 << 64)
 
 
+def draws(key: int, counters: np.ndarray) -> np.ndarray:
+    """Return `draw64` for each of some counters, outside a kernel."""
+    return draw64.py_func(key & _MASK, counters)
+
+
 @inline
 def draw64(key: int, counter: int) -> np.uint64:
     """Return output number `counter` of SplitMix64 (Steele, Lea and Flood 2014) started at `key`."""

@@ -95,7 +95,8 @@ class GraphInputs:
         edges: dict[str, Any] = {"edges": sum(sizes), "edge_features": max(widths)}
         edges["weighted"] = any(each.weighted for each in links)
         if not self.typed:
-            return replace(types[0], **edges, symmetric=self.links[0].mirrored and not relations, relations=relations)
+            edges["inverses" if relations else "symmetric"] = self.links[0].mirrored
+            return replace(types[0], **edges, relations=relations)
         nodes, guessed = sum(each.nodes for each in types), any(each.guessed for each in types)
         return GraphFacts(nodes, **edges, relations=len(links), guessed=guessed, node_types=types, edge_types=links)
 

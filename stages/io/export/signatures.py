@@ -30,28 +30,31 @@ def column_names(path: Path) -> list[str]:
 
 
 def is_written_as_ours(path: Path) -> bool:
-    """Tell a table of edges or features that `multiply` wrote from one of the user's with the same columns.
+    """Tell a table of edges or features that a stage wrote from one of the user's with the same columns.
 
     Our CSV quotes the column names, which pandas, Polars, Spark and DuckDB do not, and its edges are grouped by `dst`.
     Our Parquet is Arrow's, has float32 values, and unlike Arrow's default has no dictionary for the ids.
+    A table of splits has no values, and is grouped by split.
     """
     if _is_csv(path):
         first, *lines = _head(path)
-        return first == '"id","features"' or (first == '"src","dst","weight"' and _are_grouped_by_dst(lines))
+        if first.startswith('"src","dst","split"'):
+            return _are_grouped(lines, 2)
+        return first == '"id","features"' or (first == '"src","dst","weight"' and _are_grouped(lines, 1))
     import pyarrow.parquet
 
     file = pyarrow.parquet.read_metadata(path)
     return (
         (file.created_by or "").startswith("parquet-cpp")
         and b"pandas" not in (file.metadata or {})
-        and file.schema.column(file.num_columns - 1).physical_type == "FLOAT"
+        and ("split" in file.schema.names or file.schema.column(file.num_columns - 1).physical_type == "FLOAT")
         and not (file.num_row_groups and file.row_group(0).column(0).has_dictionary_page)
     )
 
 
-def _are_grouped_by_dst(lines: list[str]) -> bool:
+def _are_grouped(lines: list[str], column: int) -> bool:
     from outcrop.stages.io.text.parser import split_cells
 
     rows = split_cells("".join(f"{line}\n" for line in lines).encode(), ",").each() if lines else []
-    runs = [dst for dst, _ in groupby(row.cells[1:2] for row in rows)]
+    runs = [cell for cell, _ in groupby(row.cells[column : column + 1] for row in rows)]
     return len(runs) == len(set(map(tuple, runs)))

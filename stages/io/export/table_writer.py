@@ -39,8 +39,9 @@ def in_runs(runs: DiskArray, rows: DiskArray, size: int) -> Iterator[tuple[np.nd
             yield batch.repeat(np.diff(starts.clip(low, high)), 0), rows.read(low, high)
 
 
-def node_ids(result: Result, to: Export) -> Names:
-    return Names(result.cold("ids"), to.scratch, to.room - min(to.room // 2, WORKING_BYTES))
+def node_ids(result: Result, to: Export, among: int = 1) -> Names:
+    """`among` is how many node types have their ids open at once."""
+    return Names(result.cold("ids"), to.scratch, (to.room - min(to.room // 2, WORKING_BYTES)) // among)
 
 
 def _numbers(column: pa.Array) -> np.ndarray:
@@ -78,7 +79,7 @@ def write_table(numbered: Iterator[pa.RecordBatch], names: Mapping[str, Names], 
     if text := path.suffix.lower() == ".csv":
         batches = map(_as_text, batches)
     first = next(batches)
-    repeating = ["prediction", "instance", "hop", "root", "level"]
+    repeating = ["prediction", "instance", "hop", "root", "level", "split", "relation"]
     # A Parquet writer holds each batch's statistics to the end, and those of text are as long as the text.
     counted = [field.name for field in first.schema if pa.types.is_primitive(field.type)]
     parquet = partial(pyarrow.parquet.ParquetWriter, use_dictionary=repeating, write_statistics=counted)

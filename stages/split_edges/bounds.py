@@ -1,0 +1,72 @@
+"""Find where the splits begin. Each pair or row has an int64 key: the lowest keys train, and the highest test."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outcrop.pipeline.memory.disk import DiskArray, joined_batches
+
+NONE = np.iinfo(np.int64).min  # the key of a row that is in no split
+END = np.iinfo(np.int64).max  # above every key
+BITS = 12  # of the keys, that one pass settles
+BYTES_PER_KEY = 48
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The lowest key of each held-out split."""
+
+    val: int
+    test: int
+
+    def splits(self, keys: np.ndarray) -> np.ndarray:
+        """Return 0 for train, 1 for val, 2 for test and -1 for none."""
+        return (keys >= self.val).view(np.int8) + (keys >= self.test).view(np.int8) - (keys == NONE).view(np.int8)
+
+
+class Keys:
+    """Finds keys by rank in a few passes, each of which narrows their range. Equal keys are never parted."""
+
+    def __init__(self, arrays: Sequence[DiskArray], room: int) -> None:
+        self._arrays, self._size = arrays, max(1, room // BYTES_PER_KEY)
+        self.count, self.lowest, self.highest = 0, END, NONE
+        for keys in filter(len, self._within(NONE + 1, END)):
+            self.count += len(keys)
+            self.lowest, self.highest = min(self.lowest, int(keys.min())), max(self.highest, int(keys.max()))
+
+    def _within(self, low: int, high: int) -> Iterator[np.ndarray]:
+        return (keys[(keys >= low) & (keys <= high)] for keys in joined_batches(self._arrays, self._size))
+
+    def _ranked(self, rank: int) -> tuple[int, int, int]:
+        """Return the key of this rank, how many are below it, and how many equal it."""
+        low, high, below, count = self.lowest, self.highest, 0, self.count
+        while count > self._size and low < high:
+            shift, counts = max(0, (high - low).bit_length() - BITS), np.zeros(1 << BITS, np.int64)
+            for keys in self._within(low, high):
+                counts += np.bincount(((keys - low).view(np.uint64) >> shift).view(np.int64), minlength=len(counts))
+            at = int(np.searchsorted(counts.cumsum(), rank - below, "right"))
+            below, count = below + int(counts[:at].sum()), int(counts[at])
+            low, high = low + (at << shift), min(high, low + (at + 1 << shift) - 1)
+        if low == high:
+            return low, below, count
+        keys = np.sort(np.concatenate([each for each in self._within(low, high) if len(each)]))
+        first, stop = (int(np.searchsorted(keys, keys[rank - below], side)) for side in ("left", "right"))
+        return int(keys[first]), below + first, stop - first
+
+    def cut(self, wanted: int, bound: int, below: int) -> tuple[int, int]:
+        """Take about `wanted` of the highest among the keys `below` a bound. Return the new bound, and those below it.
+
+        Equal keys go to the side that misses the wish by less, unless that leaves the other side empty.
+        """
+        if not (wanted and below):
+            return bound, below
+        key, lower, equal = self._ranked(rank := max(0, below - wanted))
+        stays = lower + equal < below and (not lower or 2 * (rank - lower) > equal)
+        return (key + 1, lower + equal) if stays else (key, lower)
+
+
+def find_bounds(arrays: Sequence[DiskArray], val: float, test: float, room: int) -> Bounds:
+    keys = Keys(arrays, room)
+    last, below = keys.cut(round(test * keys.count), END, keys.count)
+    return Bounds(keys.cut(round(val * keys.count), last, below)[0], last)
