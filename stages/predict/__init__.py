@@ -63,6 +63,10 @@ class Predict(TableStage):
             )
         return file
 
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
     def libraries(self, resources: Resources) -> set[str]:
         return {*session_libraries(resources), "pyarrow"}
 

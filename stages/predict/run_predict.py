@@ -13,11 +13,7 @@ from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.name_matches import match_features
-from outcrop.stages.nn.revisions import check_trained_rightly
-from outcrop.stages.nn.table_rows import by_position
-from outcrop.stages.nn.type_matches import check_types
-from outcrop.stages.nn.weights import trained_weights
+from outcrop.stages.nn.trained import checked_model, load_trained
 from outcrop.stages.predict import BYTES_PER_NODE, Predict
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
@@ -31,24 +27,10 @@ SPOOL_BYTES = 256 * KIB
 def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
     graph = GraphFacts(**source.facts)
-    check_types(trained, source)
-    model = stage.model(trained.facts, graph)
-    check_trained_rightly(trained, model)
-    if not graph.node_types and graph.features != (known := trained.facts["features"]):
-        match_features(trained, source)  # which names the difference, if it can
-        raise InputError(
-            f"{stage.input!r} has {graph.features} features, and {stage.trained!r} was trained on {known}. "
-            "Give a graph with the same features."
-        )
+    model = checked_model(context, stage.references(), stage.folder, stage.embeddings)
     source = node_types(source)[model.target]
     if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
         raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
-    for key, module in model.keys.implied_sources():  # which can differ only for a result of another store
-        keyed = trained.identity["parameters"]["model"].get(key)
-        if keyed and keyed["path"] != context.fingerprints.contents(module):
-            raise InputError(
-                f"{module.path} is not what {stage.trained!r} was trained with. Restore it, or train again."
-            )
 
     ingest_rows, outputs, metrics = _forward(stage, model, context)
     count, task = len(ingest_rows), trained.facts["task"]
@@ -80,11 +62,8 @@ def predict(stage: Predict, context: Context) -> Outcome:
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
     """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
-    context.budget.set_aside(model.held_bytes)
-    weights, first = trained_weights(model, context.inputs["trained"], context, goes_on=False)
-    program, folder = stage.program(model), context.tasks.scratch
-    read = (table for table in model.tables.values() if table.activation in program.activations)
-    tables = {table.activation: by_position(context, table, first[table.weight]) for table in read}
+    loaded = load_trained(context, model, stage.program)
+    program, folder = loaded.program, context.tasks.scratch
     source, marks, merged = node_types(context.inputs["input"])[model.target], None, None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
@@ -99,10 +78,7 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         widths = {name: program.activations[name].width for name in program.results}
         spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
         session.prepare(model.workload([program]), NodeInputs(labelled=False, marks=marks))
-        weights = session.place_weights(weights)
-        for name, table in tables.items():
-            session.fill_table(name, table)
-            table.delete()
+        weights = loaded.place(session)
         session.run(program.name, Run(weights), {name: _receiver(spool, merged) for name, spool in spools.items()})
         rows = Spool(folder, np.int32, SPOOL_BYTES)
         for batch in [merged.values] if merged else session.result_rows(program.name):
