@@ -3,8 +3,8 @@
 import numpy as np
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges.column_names import are_twins
 from outcrop.stages.io.formats.cells import as_numbers
+from outcrop.stages.io.formats.column_names import are_twins
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.text.text_table import TextTable
 

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges.column_names import are_usual, is_key, name_two_kinds
 from outcrop.stages.ingest.edges.edge_table import UNKNOWN, EdgeTable
 from outcrop.stages.io.formats.cells import as_ids
+from outcrop.stages.io.formats.column_names import are_usual, is_key, name_two_kinds
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 from outcrop.stages.io.ids.numeric_ids import as_integers
 from outcrop.stages.io.text.headers import ENOUGH_ROWS

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.adjacency_tables import refuse_matrix
-from outcrop.stages.ingest.edges.column_names import are_usual, find_endpoints, find_type, is_attribute
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.preamble import Preamble, open_edge_list
 from outcrop.stages.io.formats.array import Array, ArrayTable
+from outcrop.stages.io.formats.column_names import are_usual, find_endpoints, find_type, is_attribute
 from outcrop.stages.io.formats.npz import SparseFile, SparseTable
 from outcrop.stages.io.formats.table import Batch, Expected, Part, Promise, Table
 from outcrop.stages.io.readers import EmptyFileError, open_array, reader_of

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import NodeContents
-from outcrop.stages.ingest.edges.column_names import find_type
 from outcrop.stages.ingest.inputs.stage_keys import NodeKeys
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitByTime
 from outcrop.stages.ingest.nodes.node_table import NodeTable, SetLabels, Split, TimeSplit
 from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.column_names import find_type
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.table import Columns, Table

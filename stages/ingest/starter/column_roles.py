@@ -6,10 +6,10 @@ from itertools import groupby
 from typing import Any
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges.column_names import is_key, words
 from outcrop.stages.ingest.nodes.node_table import NO_FEATURE_NAMES, OUTCOME_NAMES, SPLIT_WORDS, holds_names, mask_of
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
 from outcrop.stages.io.formats.cells import is_list, is_text
+from outcrop.stages.io.formats.column_names import is_key, words
 from outcrop.stages.io.formats.number_lists import holds_number_lists
 from outcrop.stages.io.formats.table import Expected, Table
 

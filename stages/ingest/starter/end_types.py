@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from outcrop.stages.ingest.edges.column_names import KINDS, is_key, name_two_kinds, names_a_node
 from outcrop.stages.ingest.starter.id_tables import IdTable
 from outcrop.stages.ingest.starter.samples import NEARLY_ALL, Sample, id_texts
 from outcrop.stages.ingest.starter.type_names import (
@@ -18,6 +17,7 @@ from outcrop.stages.ingest.starter.type_names import (
     singular,
     suggested_noun,
 )
+from outcrop.stages.io.formats.column_names import KINDS, is_key, name_two_kinds, names_a_node
 
 MOST_KNOWN = 0.8  # of a column's values, for it to name a table's nodes
 

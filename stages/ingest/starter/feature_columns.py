@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges.column_names import is_key
 from outcrop.stages.ingest.encoding.column_kinds import guess_kind
 from outcrop.stages.ingest.encoding.encode_keys import Encode
 from outcrop.stages.ingest.encoding.fitting import fit_first_rows
 from outcrop.stages.ingest.encoding.treatments import LeftOut
 from outcrop.stages.ingest.starter.samples import Sample
 from outcrop.stages.io.formats.cells import is_text
+from outcrop.stages.io.formats.column_names import is_key
 from outcrop.stages.io.formats.number_lists import feature_array
 from outcrop.stages.io.formats.table import Columns
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.edges.column_names import find_endpoints, name_one_kind, words
 from outcrop.stages.ingest.edges.edge_table import MOST_CANDIDATES
 from outcrop.stages.ingest.starter.samples import Sample, id_texts
+from outcrop.stages.io.formats.column_names import find_endpoints, name_one_kind, words
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected
 from outcrop.stages.io.readers import READERS, TEXT, open_table, reader_of

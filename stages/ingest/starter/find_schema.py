@@ -13,7 +13,6 @@ from pathlib import Path
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
-from outcrop.stages.ingest.edges.column_names import find_endpoints, is_attribute, is_key, name_two_kinds, names_a_node
 from outcrop.stages.ingest.nodes.node_table import OUTCOME_NAMES
 from outcrop.stages.ingest.starter.column_roles import ID_NAMES, LABEL_NAMES, NODE_LIKE
 from outcrop.stages.ingest.starter.dgl_schema import dgl_schema
@@ -31,6 +30,7 @@ from outcrop.stages.ingest.starter.type_names import (
     id_space,
     singular,
 )
+from outcrop.stages.io.formats.column_names import find_endpoints, is_attribute, is_key, name_two_kinds, names_a_node
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.readers import open_table, reader_of
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outcrop.stages.ingest.edges.column_names import is_key
 from outcrop.stages.ingest.nodes.splits import NOT_MARKED
 from outcrop.stages.io.formats.cells import MISSING_NUMBER, YES, is_number, is_text, item_type
+from outcrop.stages.io.formats.column_names import is_key
 from outcrop.stages.io.formats.number_lists import holds_number_lists
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.text.lines import NUMBER

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from outcrop.stages.ingest.edges.column_names import AGENT, FILLERS, KINDS, PEOPLE, ROLES, words
+from outcrop.stages.io.formats.column_names import AGENT, FILLERS, KINDS, PEOPLE, ROLES, words
 
 # Words in a file's name that say what form it has, and not what it is about.
 PLAIN = {
