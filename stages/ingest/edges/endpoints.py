@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from outcrop.pipeline.stage import InputError
-from outcrop.stages.ingest.edges import column_names
 from outcrop.stages.ingest.edges.edge_table import EdgeTable, other_names
+from outcrop.stages.io.formats import column_names
 from outcrop.stages.io.formats.cells import ID_TYPES, is_number, is_text
 from outcrop.stages.io.formats.table import Table
 from outcrop.stages.io.ids import hash_table
