@@ -1,0 +1,133 @@
+"""The metrics that rank every node for the held-out pairs: mrr, hits@K, recall@K and ndcg@K."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.stage import Result
+from outcrop.pipeline.store.arrays import ColdArray
+from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, from_source, group_pairs, index_pairs
+from outcrop.stages.graph.pairs import pair_facts, stored_pairs
+from outcrop.stages.kernels.device import Device
+from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.retrieval.memory import Sizes, top_count
+from outcrop.stages.nn.retrieval.ranker import Ends, NotFiniteError, Ranker
+from outcrop.stages.runtime.program.workload import Weights
+
+
+def rank_values(metric: str, ranks: np.ndarray) -> np.ndarray:
+    """Return what mrr or hits@K is the mean of."""
+    return 1 / ranks if metric == "mrr" else (ranks <= int(metric.partition("@")[2])).astype(np.float64)
+
+
+def top_values(metric: str, hits: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """Return each source's recall@K or ndcg@K, from which of its top K are held out, and how many are in all."""
+    if metric.startswith("recall"):
+        return hits.sum(1) / held_out
+    gains = 1 / np.log2(np.arange(hits.shape[1]) + 2)
+    return (hits * gains).sum(1) / gains.cumsum()[held_out.clip(max=len(gains)) - 1]
+
+
+def _mean(batches: Iterable[np.ndarray]) -> float:
+    """The sum is exact, so it does not depend on how the values are cut."""
+    counts: list[int] = []
+
+    def counted(batch: np.ndarray) -> np.ndarray:
+        counts.append(len(batch))
+        return batch
+
+    return math.fsum(chain.from_iterable(map(counted, batches))) / sum(counts)
+
+
+@dataclass(frozen=True)
+class RankingMetric:
+    metric: str
+    decoder: Decoder
+    groups: dict[str, PairGroups]  # by split
+    order: DiskArray  # the ingest row of each position of `dst`'s type
+    popularity: Ends
+
+    @classmethod
+    def prepare(cls, tasks: Tasks, graph: Result, decoder: Decoder, metric: str, splits: Sequence[str]) -> Self:
+        """Sort the pairs of those splits that have any. Call this before a session takes the budget."""
+        pairs, lists, top = pair_facts(GraphFacts(**graph.facts)), stored_pairs(tasks, graph), bool(top_count(metric))
+        index, both = partial(index_pairs, tasks, graph=graph, pairs=pairs), partial(from_both_ends, pairs)
+        # An undirected pair is ranked once, as it is listed, though both its ends are sources.
+        turn = both if (pairs.undirected and not pairs.relations if top else pairs.relations) else from_source
+        filtered = [own for split, own in lists.items() if split == "train" or not top]
+        known = index(
+            "known pairs", lists=filtered, turn=turn if top else both, distinct=True, by_position=(True, True)
+        )
+        groups = {}
+        for split in filter(lists.__contains__, splits):
+            label = f"{split} pairs to rank"
+            wanted = index(label, lists=[lists[split]], turn=turn, distinct=top, by_position=(True, not top))
+            groups[split] = group_pairs(tasks, label, pairs, wanted, known)
+        ends = [node_types(graph)[end] for end in (decoder.source, decoder.target)]
+        count = partial(
+            _popularity, lists.get("train"), [end.cold("order") for end in ends], pairs.undirected, tasks.scratch
+        )
+        nodes = max(end.facts["nodes"] for end in ends)
+        order, *popularity = tasks.run_one(
+            "counting training edges", count, fixed=8 * nodes, useful=64 * (nodes + pairs.train)
+        )
+        return cls(metric, decoder, groups, order, (popularity[0], popularity[1]))
+
+    def score(self, split: str, device: Device, sizes: Sizes, ends: Ends, weights: Weights) -> float:
+        """Return NaN if a score is not finite. `sizes` come from `metric_memory`, and `weights` are on the device."""
+        return self._score(self.groups[split], device, sizes, ends, self.decoder, weights)
+
+    def baseline(self, split: str, device: Device, sizes: Sizes) -> float:
+        """Return the metric where every node scores its number of training edges: the most popular items."""
+        decoder = Decoder("dot", self.decoder.source, self.decoder.target)
+        return self._score(self.groups[split], device, sizes, self.popularity, decoder, {})
+
+    def _score(
+        self, groups: PairGroups, device: Device, sizes: Sizes, ends: Ends, decoder: Decoder, weights: Weights
+    ) -> float:
+        try:
+            with Ranker(device, sizes, ends, decoder, weights) as ranker:
+                return _mean(self._values(ranker, groups))
+        except NotFiniteError:
+            return math.nan
+
+    def _values(self, ranker: Ranker, groups: PairGroups) -> Iterator[np.ndarray]:
+        if k := top_count(self.metric):
+            tops = ranker.top(groups, k, self.order)
+            return (top_values(self.metric, ranker.hits(groups, top), top.batch.others.counts) for top in tops)
+        return (rank_values(self.metric, ranks) for ranks in ranker.ranks(groups))
+
+
+def _popularity(
+    train: DiskArray | None, orders: Sequence[ColdArray], undirected: bool, folder: Path, room: int
+) -> list[DiskArray]:
+    """Return the order of `dst`, and then two ends: [edges, 1] for `src` and [1, edges] for `dst`.
+
+    Their product adds the edges of both nodes, so from either end it ranks the other by its own.
+    """
+    ends = []
+    for side, stored in enumerate(orders):
+        order = stored.load()
+        degrees, spool = np.zeros(len(order), np.uint32), Spool(folder, np.float32, room // 4, (2,))
+        for batch in train.batches(room // 64) if train else ():
+            np.add.at(degrees, batch[:, side], np.uint32(1))
+            if undirected:
+                np.add.at(degrees, batch[batch[:, 0] != batch[:, 1], 1 - side], np.uint32(1))
+        for low, high in ranges(0, len(order), room // 64):
+            rows = np.ones((high - low, 2), np.float32)
+            rows[:, side] = degrees[order[low:high]]
+            spool.append(rows)
+        ends.append(spool.close())
+        del degrees
+    return [spill(folder, order, room // 2), *ends]
