@@ -170,7 +170,7 @@ def test_it_holds_no_more_than_its_least_room(device, tmp_path, k):
     assert device.peak_bytes() - before <= memory.least.device
 
 
-OGB = {'hits@1': 0.0, 'hits@3': 0.075, 'hits@10': 0.15, 'mrr': 0.07189728}
+OGB = {"hits@1": 0.0, "hits@3": 0.075, "hits@10": 0.15, "mrr": 0.07189728}
 
 
 def ogb_case():

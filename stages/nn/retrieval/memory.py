@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outcrop.pipeline.base.sizes import GIB, KIB, MIB, PAGE, round_up
+from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
 
 SEGMENT = 128  # candidates; a tile has a whole number of these, as in ranking.cu
@@ -97,8 +98,7 @@ def top_count(metric: str) -> int:
 
 def metric_memory(graph: GraphFacts, metric: str, width: int, threads: int, on_gpu: bool) -> RankingMemory:
     """Return what a `RankingMetric` takes, for ends of this width. That covers spilling them, and the baseline."""
-    pairs = graph.pairs
-    assert pairs
+    pairs = pair_facts(graph)
     link, ways = graph.links[pairs.link], 2 if pairs.undirected or pairs.relations else 1
     nodes = max(graph.types[end].nodes for end in (link.source, link.target))
     queries, known = ways * max(pairs.val, pairs.test), ways * (pairs.train + pairs.val + pairs.test)

@@ -15,14 +15,16 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.stage import Result
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, from_source, group_pairs, index_pairs
-from outcrop.stages.graph.pairs import pair_facts, stored_pairs
+from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.retrieval.ends import Ends
 from outcrop.stages.nn.retrieval.memory import Sizes, top_count
-from outcrop.stages.nn.retrieval.ranker import Ends, NotFiniteError, Ranker
+from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 from outcrop.stages.runtime.program.workload import Weights
 
 

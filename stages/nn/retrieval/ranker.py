@@ -15,13 +15,12 @@ from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.retrieval.cpu_kernels import find_members
 from outcrop.stages.nn.retrieval.cpu_scan import CpuScan
+from outcrop.stages.nn.retrieval.ends import Ends
 from outcrop.stages.nn.retrieval.gpu_scan import GpuScan
 from outcrop.stages.nn.retrieval.memory import Sizes
 from outcrop.stages.nn.retrieval.queries import Batch, Chunks, batches
 from outcrop.stages.nn.retrieval.scan import Queries, Scan, read_heaps
 from outcrop.stages.runtime.program.workload import Weights
-
-Ends = tuple[DiskArray, DiskArray]  # the rows of `src` and of `dst`: float32, by position
 
 
 class NotFiniteError(ArithmeticError):

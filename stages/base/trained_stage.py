@@ -1,0 +1,69 @@
+"""Stages that run a trained model on a graph, for some of its nodes."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from outcrop.pipeline.stage import InputError, Resources, Result, recipe_folder, suggest
+from outcrop.stages.base.table_stage import TableStage
+from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.runtime.planner.estimate import session_libraries
+
+Nodes = SerializeAsAny[Literal["all", "train", "val", "test"] | File]
+
+
+class TrainedStage(TableStage):
+    """A subclass declares these keys again, to describe them."""
+
+    takes: ClassVar = {"input": "tiles", "trained": "model"}
+
+    input: str
+    trained: str
+    nodes: Nodes = "all"
+
+    _folder: Path = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _remember_folder(self, info: ValidationInfo) -> Self:
+        self._folder = recipe_folder(info)
+        return self
+
+    @field_validator("nodes", mode="plain")
+    @classmethod
+    def _split_or_file(cls, value: Any, info: ValidationInfo) -> Any:
+        if value in ("all", *SPLITS):
+            return value
+        file = File.model_validate(value, context=info.context)
+        if isinstance(value, str) and value.isalpha() and not file.path.exists():
+            raise ValueError(
+                f"{value!r} is no split and no file. {suggest(value, ['all', *SPLITS])[:-1]}, or a file of ids"
+            )
+        return file
+
+    @property
+    def folder(self) -> Path:
+        """Return where a user's module is looked for."""
+        return self._folder
+
+    @property
+    def split(self) -> str | None:
+        """Return the split that `nodes` names, if it does."""
+        return self.nodes if isinstance(self.nodes, str) and self.nodes != "all" else None
+
+    def libraries(self, resources: Resources) -> set[str]:
+        return {*session_libraries(resources), "pyarrow"}
+
+    def check_split(self, nodes: Result) -> None:
+        if self.split and not nodes.has("split"):
+            raise InputError(f"{self.input!r} has no split, so no {self.split} nodes. Remove `nodes`, or give a split.")
+
+    def most_nodes(self, nodes: GraphFacts) -> int:
+        """Return how many of one type's nodes the key `nodes` may stand for."""
+        return int(getattr(nodes, self.split)) if self.split else nodes.original_nodes
+
+    def finding_bytes(self, graph: GraphFacts, nodes: GraphFacts) -> int:
+        """Return the least that it takes to find the ids of a file among one type's nodes."""
+        sure = 0 if nodes.guessed else nodes.original_nodes
+        return (max(graph.index_bytes, nodes.index_bytes) + 2 * sure) * isinstance(self.nodes, File)
