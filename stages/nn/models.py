@@ -11,6 +11,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import type_number
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
+from outcrop.stages.nn.lightgcn import LightGcn
 from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.named import NamedModel
 from outcrop.stages.nn.objectives.objective import Task
@@ -56,6 +57,8 @@ def make_model(
         )
     if decoder and graph.members:
         raise InputError("pairs cannot be scored on merged nodes. Use a graph that is not compressed.")
+    if keys.name == "lightgcn":
+        return LightGcn(keys, graph, classes, seed, training, embeddings, target, decoder)
     graph = _with_embedding(graph, keys.embedding) if keys.embedding else graph
     source = feature_source(graph)
     if source.coded and (keys.path or keys.aggr == "max" or keys.name == "rgcn"):

@@ -26,6 +26,10 @@ def feature_names(result: Result) -> list[str] | None:
     return names if fits else None
 
 
+def reads_features(trained: Result) -> bool:
+    return bool(trained.facts.get("model", {}).get("name") != "lightgcn")
+
+
 def _listed(names: Counter[str]) -> str:
     more = f" and {len(names) - SHOWN:,} more" if len(names) > SHOWN else ""
     return ", ".join(map(repr, list(names)[:SHOWN])) + more
@@ -72,6 +76,8 @@ def _check_encoding(trained: Result, graph: Result) -> None:
 
 def match_features(trained: Result, graph: Result) -> list[int] | None:
     """Return the model's column for each of the graph's; or None if their orders agree, or either has no names."""
+    if not reads_features(trained):
+        return None
     _check_encoding(trained, graph)
     known, found = feature_names(trained), feature_names(graph)
     advice = "List the same columns in `nodes.features`, in any order, and rename any that were renamed."

@@ -15,7 +15,7 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, InputError, Result
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.jit.noise import add_normal
+from outcrop.stages.graph.jit.noise import add_normal, add_uniform
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import inverse, permute_rows
@@ -36,8 +36,9 @@ class DrawnRows:
 
     def at(self, rows: np.ndarray) -> np.ndarray:
         values = np.zeros((len(rows), self.table.width), np.float32)
-        add_normal(stream(self.seed, int(digest(self.table.weight), 16)), rows.astype(np.int64), values)
-        return np.multiply(values, np.float32(DEVIATION), out=values)
+        add = add_uniform if self.table.bound else add_normal
+        add(stream(self.seed, int(digest(self.table.weight), 16)), rows.astype(np.int64), values)
+        return np.multiply(values, np.float32(self.table.bound or DEVIATION), out=values)
 
     def batches(self, rows: int) -> Iterator[np.ndarray]:
         return (self.at(np.arange(*span)) for span in ranges(0, self.table.shape[0], rows))
@@ -87,25 +88,25 @@ def _positions(nodes: Result) -> np.ndarray:
 def store_tables(
     context: Context, tables: Iterable[TableFacts], learned: Mapping[str, DiskArray], first: Mapping[str, Rows]
 ) -> dict[str, Rows]:
-    """Make the embeddings arrays of the result, and return the other tables in ingest order.
+    """Make the embeddings arrays of the result, and return all tables in ingest order.
 
     `learned` has rows by position. A table that it lacks is one that no program read, so it has its `first` rows.
     """
-    tasks, others = context.tasks, dict[str, Rows]()
+    tasks, ordered = context.tasks, dict[str, Rows]()
     for table in tables:
         nodes, name = node_types(context.inputs["input"])[table.domain], table.weight
         origins = partial(_positions, nodes)
         if not table.is_embedding:
-            others[name] = _permuted(tasks, name, learned[name], origins) if name in learned else first[name]
+            ordered[name] = _permuted(tasks, name, learned[name], origins) if name in learned else first[name]
             continue
         context.draft.refer(nodes, "ids")
         draft = context.draft.member(nodes.facts["name"]) if nodes.suffix else context.draft
-        array = draft.raw(EMBEDDING, table.shape, np.float32)
+        ordered[name] = array = draft.raw(EMBEDDING, table.shape, np.float32)
         if name in learned:
             permute_rows(tasks, name, learned[name], origins, array, len(array) * BYTES_PER_NODE)
         else:
             array.write(0, len(array), first[name].batches(batch_rows(table.shape, MIB // 4)))
-    return others
+    return ordered
 
 
 def trained_embedding(context: Context, trained: Result, table: TableFacts, seed: int | None) -> Rows:

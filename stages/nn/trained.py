@@ -9,7 +9,7 @@ from outcrop.pipeline.stage import Context, InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.models import trained_model
-from outcrop.stages.nn.name_matches import match_features
+from outcrop.stages.nn.name_matches import match_features, reads_features
 from outcrop.stages.nn.revisions import check_trained_rightly
 from outcrop.stages.nn.table_rows import by_position
 from outcrop.stages.nn.type_matches import check_types
@@ -26,7 +26,7 @@ def checked_model(context: Context, names: Mapping[str, str], folder: Path, embe
     check_types(trained, source)
     model = trained_model(trained.facts, folder, graph, embeddings)
     check_trained_rightly(trained, model)
-    if not graph.node_types and graph.features != (known := trained.facts["features"]):
+    if reads_features(trained) and not graph.node_types and graph.features != (known := trained.facts["features"]):
         match_features(trained, source)  # which names the difference, if it can
         raise InputError(
             f"{names['input']!r} has {graph.features} features, and {names['trained']!r} was trained on {known}. "

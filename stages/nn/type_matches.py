@@ -6,7 +6,7 @@ from outcrop.pipeline.stage import Facts, InputError, Result
 from outcrop.pipeline.stage.draft import Draft
 from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.node_types import node_types
-from outcrop.stages.nn.name_matches import feature_names, match_features
+from outcrop.stages.nn.name_matches import feature_names, match_features, reads_features
 
 RELATION_NAMES = "relation_names"
 
@@ -51,6 +51,8 @@ def check_types(trained: Result, graph: Result) -> None:
     _compare(known, list(map(str, found)), "edge types", model, numbered)
     if (numbered or trained.facts.get("decoder", {}).get("relations")) and _relations(trained):
         _compare(_relations(trained), _relations(graph), "relations", model, True)
+    if not reads_features(trained):
+        return
     for triple, link in zip(found, graph.facts.get("edge_types", ()), strict=True):
         facts = {"features": 0, "edge_features": link["features"]}
         match_features(*(_member(each, "__".join(triple), facts) for each in (trained, graph)))

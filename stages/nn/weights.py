@@ -12,9 +12,17 @@ from torch import Tensor
 from outcrop.pipeline.stage import Context, InputError, Result
 from outcrop.stages.nn.core.decoder_weights import decoder_draws
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.core.state_files import Rows, load_state, not_finite, save_state, saved_rows, untouched
+from outcrop.stages.nn.core.state_files import (
+    Rows,
+    StackedRows,
+    load_state,
+    not_finite,
+    save_state,
+    saved_rows,
+    untouched,
+)
 from outcrop.stages.nn.links.decoder import Decoder
-from outcrop.stages.nn.name_matches import feature_names, match_features
+from outcrop.stages.nn.name_matches import feature_names, match_features, reads_features
 from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights
 
@@ -38,8 +46,11 @@ def initial_weights(model: Model) -> Start:
 
 def save_weights(model: Model, weights: Weights, tables: Mapping[str, Rows], path: Path) -> None:
     state = {name: weight.cpu().contiguous() for name, weight in weights.items()}
-    state |= {name: torch.from_numpy(untouched(model.tables[name].shape)) for name in tables}
-    save_state(state | {alias: state[name] for alias, name in model.aliases().items()}, tables, path)
+    own = {name: rows for name, rows in tables.items() if not model.tables[name].is_embedding}
+    shapes = {name: model.tables[name].shape for name in own} | {key: model.stacked_shape(key) for key in model.stacked}
+    own |= {key: StackedRows([tables[name] for name in names]) for key, names in model.stacked.items()}
+    state |= {name: torch.from_numpy(untouched(shape)) for name, shape in shapes.items()}
+    save_state(state | {alias: state[name] for alias, name in model.aliases().items()}, own, path)
 
 
 def _read_state(path: Path, left: Sequence[str]) -> dict[str, Tensor]:
@@ -61,17 +72,18 @@ def shares_projections(path: Path, tables: Sequence[str]) -> bool:
 def load_weights(model: Model, path: Path, ignored: Collection[str] = ()) -> Start:
     """The file may leave out the decoder, and what `model.embedding` asks for. Those are then drawn from the seed."""
     (like, tables), aliases = initial_weights(model), model.aliases()
-    state = _read_state(path, left := [name for name in (*tables, *aliases) if aliases.get(name, name) in tables])
-    state = {name: each for name, each in state.items() if name not in ignored}
+    left = [*(name for name in (*tables, *aliases) if aliases.get(name, name) in tables), *model.stacked]
+    state = {name: each for name, each in _read_state(path, left).items() if name not in ignored}
     if state.keys().isdisjoint(model.decoder_draws):
         state |= {name: like[name] for name in model.decoder_draws}
     shapes = {name: tuple(each.shape) for name, each in like.items()}
     shapes |= {name: each.shape for name, each in model.tables.items() if name in state or not each.is_embedding}
+    shapes |= {key: model.stacked_shape(key) for key in model.stacked.keys() & state}
     shapes |= {alias: shapes[name] for alias, name in aliases.items()}
     for name in {**shapes, **state}:
         found, wanted = tuple(state[name].shape) if name in state else None, shapes.get(name)
         if found != wanted:
-            features = "" if model.graph.node_types else f"{model.features} features and "
+            features = "" if model.graph.node_types or not model.features else f"{model.features} features and "
             raise InputError(
                 f"{path} has {'nothing' if found is None else found} for {name!r}, where this "
                 f"{model.keys.name or model.keys.path} with {features}{model.width} outputs has "
@@ -83,6 +95,9 @@ def load_weights(model: Model, path: Path, ignored: Collection[str] = ()) -> Sta
             raise not_finite(path, name)
     model.check_state({name: state[name] for name in like}, str(path))
     weights = {name: state[name].detach().to(like[name].dtype, copy=True).contiguous() for name in like}
+    for key in model.stacked.keys() & state:
+        names = model.stacked[key]
+        state |= dict(zip(names, state[key].split([model.tables[name].shape[0] for name in names]), strict=True))
     return Start(weights, tables | {name: saved_rows(path, name, state[name]) for name in tables.keys() & state})
 
 
@@ -101,13 +116,13 @@ def trained_weights(model: Model, trained: Result, context: Context, goes_on: bo
     """
     graph = context.inputs["input"]
     order, ignored = match_features(trained, graph), _other_decoder(model, trained)
-    weights, tables = load_weights(model, trained.file(WEIGHTS_FILE), ignored)
+    weights, tables = load_weights(model, trained.file(WEIGHTS_FILE), [*ignored, *model.stacked])
     if ignored:
         context.say(f"{trained.origin['stage']!r} has another decoder, so only its encoder is taken")
     if order:
         model.reorder_features(weights, order)
         context.say("the features come in another order than in training, and are matched by name")
-    elif bool(feature_names(trained)) != bool(feature_names(graph)):
+    elif reads_features(trained) and bool(feature_names(trained)) != bool(feature_names(graph)):
         context.say("the features are matched by position, since those of the model or of the graph have no names")
     for name, table in model.tables.items():
         if table.is_embedding:

@@ -65,7 +65,7 @@ def add_forward(flow: Flow, program: Program, trained: Set[str], recompute: bool
 def _staged(program: Program, name: str) -> str:
     """Pairs read an end in slabs, so one that outlives the program is copied."""
     rows = program.activations[name]
-    return program.add(Add((name,), f"{name}.end"), 0, rows.width) if rows.constant else name
+    return program.add(Add((name,), f"copy of {name}"), 0, rows.width) if rows.constant else name
 
 
 def _all(flows: Iterable[Flow]) -> list[Flow]:
@@ -146,6 +146,7 @@ class Model:
         self.keys, self.features, self.classes, self.seed = keys, features, classes, seed
         self.fixed: Weights = {}  # tensors that it reads, and that are no part of its state
         self.tables: dict[str, TableFacts] = {}  # the weights that stream, and so are not among `shapes` or `initial`
+        self.stacked: dict[str, list[str]] = {}  # keys of its state dict that hold embeddings, laid end to end
         self.held_bytes = 0  # of tables that it holds in memory all the same
 
     @property
@@ -178,6 +179,10 @@ class Model:
     @property
     def table_bytes(self) -> int:
         return sum(each.nbytes for each in self.tables.values())
+
+    def stacked_shape(self, key: str) -> tuple[int, int]:
+        tables = [self.tables[name] for name in self.stacked[key]]
+        return sum(each.shape[0] for each in tables), tables[0].width
 
     def facts(self) -> Facts:
         features = 0 if self.keys.embedding else self.features

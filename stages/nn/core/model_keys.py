@@ -13,8 +13,9 @@ Dropout = Annotated[Number, Field(ge=0, lt=1)]
 
 
 class ModelKeys(Parameters):
-    name: Literal["gcn", "sage", "gat", "gin", "rgcn", "mlp"] | None = None
-    """Give this or `class`. `rgcn` is for [typed graphs](typed-graphs.md), and `mlp` uses no edges."""
+    name: Literal["gcn", "sage", "gat", "gin", "rgcn", "mlp", "lightgcn"] | None = None
+    """Give this or `class`. `rgcn` is for [typed graphs](typed-graphs.md), `mlp` uses no edges, and
+    `lightgcn` is for [links](links.md#lightgcn)."""
     layers: Annotated[Count, Field(le=128)] = 2
     hidden: Annotated[Count, Field(le=16384)] = 64
     out: Annotated[Count, Field(le=16384)] | None = None
@@ -61,7 +62,9 @@ class ModelKeys(Parameters):
         if self.path is not None:
             return self._find_class(self.path)
         if not self.name:
-            raise ValueError("give a `name` (gcn, sage, gat, gin, rgcn or mlp), or the `class` of your own PyG model")
+            raise ValueError(
+                "give a `name` (gcn, sage, gat, gin, rgcn, mlp or lightgcn), or the `class` of your own PyG model"
+            )
         for key, owner in (
             ("aggr", "sage"),
             ("heads", "gat"),
@@ -73,9 +76,18 @@ class ModelKeys(Parameters):
                 raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
         if self.name == "rgcn" and self.norm:
             raise ValueError("rgcn has no `norm`. Remove it, or write the model as a `class`")
+        if self.name == "lightgcn":
+            self._check_lightgcn()
         if self.layers > 1 and self.hidden % self.heads:
             raise ValueError(f"the {self.heads} heads share `hidden`, which is {self.hidden}. Make it a multiple")
         return self
+
+    def _check_lightgcn(self) -> None:
+        for key in ("dropout", "input_dropout", "norm", "residual"):
+            if getattr(self, key):
+                raise ValueError(f"lightgcn has no `{key}`. Remove it, or write the model as a `class`")
+        if self.out and self.embedding and self.out != self.embedding:
+            raise ValueError("lightgcn has one width, and `out` and `embedding` differ. Remove one of them")
 
     def _find_class(self, path: str) -> Self:
         if others := sorted(self.model_fields_set - {"path", "args", "embedding"}):

@@ -46,6 +46,14 @@ class HeldRows:
 
 
 @dataclass(frozen=True)
+class StackedRows:
+    parts: Sequence[Rows]
+
+    def batches(self, rows: int) -> Iterator[np.ndarray]:
+        return (batch for part in self.parts for batch in part.batches(rows))
+
+
+@dataclass(frozen=True)
 class SavedRows:
     """A tensor in a file of `torch.save`."""
 

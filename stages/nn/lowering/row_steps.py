@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from outcrop.stages.nn.lowering.step import Back, Scope, Step
 from outcrop.stages.runtime.program.op import Memory, Op, Widths
@@ -116,13 +116,19 @@ def _scale(block: Block, rows: Tensor, factors: Tensor, out: Tensor) -> None:
 class Scaled(Step):
     """Each row of the first input times the node's one value in the second, which gets no gradient."""
 
+    temporaries: ClassVar[int] = 0
+
     def passes_gradient(self, index: int) -> bool:
         return not index
+
+    def scale(self, block: Block, rows: Tensor, factors: Tensor, out: Tensor) -> None:
+        _scale(block, rows, factors, out)
 
     def forward(self, scope: Scope) -> Back:
         def scaled(rows: str, output: str) -> str:
             density = scope.program.activations[rows].density
-            return scope.add(Apply((rows, scope.rows(1)), output, _scale), self.width, density=density)
+            op = Apply((rows, scope.rows(1)), output, self.scale, self.temporaries)
+            return scope.add(op, self.width, density=density)
 
         scaled(scope.rows(), scope.output)
         return lambda gradient: scope.pass_back(0, scaled(gradient, scope.name("back")))

@@ -39,6 +39,7 @@ class TableFacts:
     domain: int
     shape: tuple[int, ...]
     is_embedding: bool = False  # `model.embedding` asks for it, so it is an array of the result and not in weights.pt
+    bound: float = 0.0  # within which such a table is drawn uniformly; with none, it is drawn from a normal
 
     @property
     def width(self) -> int:

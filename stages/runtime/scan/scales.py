@@ -38,9 +38,10 @@ class Scales:
             degrees += loops[low:high]
             degrees /= 1 if nodes.sizes is None else nodes.sizes[low:high]
         if degrees.min() < 0:
+            model = "gcn" if gcn else "the model"
             raise InputError(
-                f"the weights into {nodes.name(low + int(degrees.argmin()))} add up to {degrees.min():g}, and gcn "
-                "takes the square root of that. Make the weights positive, or use sage."
+                f"the weights into {nodes.name(low + int(degrees.argmin()))} add up to {degrees.min():g}, and "
+                f"{model} takes the square root of that. Make the weights positive, or use sage."
             )
         if norm != "mean":
             degrees **= 0.5
