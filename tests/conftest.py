@@ -2,6 +2,7 @@ import gc
 import os
 from dataclasses import replace
 
+import fast_start  # noqa: F401
 import pytest
 from graphs import awkward_graph
 from hypothesis import HealthCheck, Phase, settings
@@ -64,6 +65,7 @@ def make_tasks(tmp_path):
 def pytest_collection_finish():
     """Collecting garbage would otherwise go through all of torch's and numba's objects, again and again."""
     gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 """A recipe's text as plain values, with the place that each key was written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, NodeEvent, ScalarEvent
 from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.parser import Parser
 from ruamel.yaml.reader import ReaderError
 
 from outcrop.pipeline.base.errors import InputError
@@ -23,12 +24,13 @@ DICT = "<dict>"  # the name of a recipe that has no file
 Place = tuple[str, ...]
 
 
-def _check_size(text: str | bytes, origin: str) -> None:
-    """Measure the values as they would be with every alias copied out, before any is built."""
+def _size_check(origin: str) -> Generator[None, Any, None]:
+    """Is sent a parser's events. It measures the values as they would be with every alias copied out."""
     anchors: dict[str | None, tuple[int, int]] = {}  # values and levels
     levels: list[tuple[str | None, int]] = []  # those open: the anchor, and the values before it
     deepest, count = [0], 0  # for each open level, the levels below it
-    for event in YAML(typ="safe", pure=True).parse(text):
+    while True:
+        event = yield
         values, depth = int(isinstance(event, NodeEvent)), 0
         if isinstance(event, AliasEvent):
             values, depth = anchors.get(event.anchor, (1, 0))
@@ -51,9 +53,25 @@ def _check_size(text: str | bytes, origin: str) -> None:
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
+    return _parse(text, origin)[0]
+
+
+def _parse(text: str | bytes, origin: str) -> tuple[Any, dict[Place, int]]:
+    """Return the values, and the line of each key. Their size is checked before any is built."""
+    yaml, check = YAML(typ="safe", pure=True), _size_check(origin)
+    next(check)
+
+    class Measuring(Parser):
+        def get_event(self) -> Any:
+            check.send(event := super().get_event())
+            return event
+
+    yaml.Parser = Measuring
     try:
-        _check_size(text, origin)
-        return YAML(typ="safe", pure=True).load(text)
+        if (root := yaml.compose(text)) is None:
+            return None, {}
+        lines = dict(_lines(root, ()))  # first, since building merges mappings in place
+        return yaml.constructor.construct_document(root), lines
     except (YAMLError, RecursionError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{origin}, line {mark.line + 1}" if mark else origin
@@ -91,12 +109,11 @@ class Document:
         self.path = path = recipe
         if not path.is_file():
             raise InputError(f"{path}: there is no such recipe file. Check the path.")
-        text = read_yaml(path)
-        self.values = _unshared(parse_yaml(text, str(path)))
+        values, lines = _parse(read_yaml(path), str(path))
+        self.values = _unshared(values)
         if not isinstance(self.values, dict):
             raise InputError(f"{path}: a recipe is a mapping with the keys `version`, `store` and `stages`.")
-        root = YAML(typ="safe", pure=True).compose(text)
-        self._origins = {place: f"{path}, line {line}" for place, line in _lines(root, ())}
+        self._origins = {place: f"{path}, line {line}" for place, line in lines.items()}
 
     def override(self, dotted: str, value: Any, option: str) -> None:
         *parents, last = dotted.split(".")

@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import resolve_name
 from pathlib import Path
@@ -87,8 +87,13 @@ def _specs(name: str, folder: Path) -> Iterator[tuple[str, ModuleSpec]]:
         spec = PathFinder.find_spec(rest.pop(0), list(spec.submodule_search_locations or ()))
 
 
+@lru_cache(64)
+def _import_statements(source: bytes) -> list[ast.AST]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def _imports(file: Path, package: str) -> Iterator[str]:
-    for node in ast.walk(ast.parse(file.read_bytes())):
+    for node in _import_statements(file.read_bytes()):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level <= package.count(".") + bool(package):

@@ -1,22 +1,25 @@
 """A result's arrays. Both kinds are Zarr to other tools, and both are chunked by their size alone.
 
 Raw arrays are uncompressed, so their chunk files can be read directly into a buffer. Cold arrays are read rarely and go
-through Zarr and a compressor.
+through a compressor. Each call into Zarr costs milliseconds and a change of threads, so reading does without it.
 """
 
+import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
+from numcodecs import Blosc, VLenUTF8
 from numpy.typing import DTypeLike
 from zarr.codecs import BloscCodec
+from zarr.dtype import parse_dtype
 
 from outcrop.pipeline.base.errors import StoreError
 from outcrop.pipeline.base.files import read_json, wrote
@@ -36,6 +39,14 @@ class Decoded(NamedTuple):
     width: int
     dtype: DTypeLike
     codec: Any  # from an array to bytes, for Zarr
+
+
+@cache
+def _metadata(dtype: np.dtype) -> dict[str, Any]:
+    """Return Zarr's description of an uncompressed array of this type."""
+    files: dict[str, Any] = {}
+    zarr.create_array(files, shape=(1,), dtype=dtype, compressors=None)
+    return dict(json.loads(files["zarr.json"].to_bytes()))
 
 
 @dataclass(frozen=True)
@@ -60,16 +71,18 @@ class RawArray(DiskArray):
         shown_bytes = decoded.width * np.dtype(decoded.dtype).itemsize if decoded else row_bytes
         chunk_rows = min(rows, most_rows) or chunking.chunk_rows(rows, row_bytes, shown_bytes)
         shown = (decoded.width,) if decoded else shape[1:]
-        zarr.create_array(
-            path,
-            shape=(rows, *shown),
-            dtype=np.dtype(decoded.dtype if decoded else dtype),
-            chunks=(chunk_rows, *shown),
-            serializer=decoded.codec if decoded else "auto",
-            compressors=None,
-            attributes={"stored": {"data_type": np.dtype(dtype).name, "shape": list(shape)}} if decoded else None,
-            overwrite=overwrite,
-        )
+        meta = _metadata(np.dtype(decoded.dtype if decoded else dtype)) | {
+            "shape": [rows, *shown],
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_rows, *shown]}},
+        }
+        if decoded:
+            meta["codecs"] = [decoded.codec.to_dict()]
+            meta["attributes"] = {"stored": {"data_type": np.dtype(dtype).name, "shape": list(shape)}}
+        if overwrite:
+            shutil.rmtree(path, ignore_errors=True)
+        path.mkdir(parents=True, exist_ok=True)
+        with (path / "zarr.json").open("x") as file:
+            json.dump(meta, file, indent=2, default=int)
         wrote(path / "zarr.json")
         return cls(path, np.dtype(dtype), shape, chunk_rows, None)
 
@@ -141,6 +154,13 @@ class RawArray(DiskArray):
         return path
 
 
+def _decompressed(path: Path, rows: int, dtype: np.dtype) -> np.ndarray:
+    if dtype.kind == "T":
+        return np.array(VLenUTF8().decode(Blosc().decode(path.read_bytes())), dtype)
+    Blosc().decode(path.read_bytes(), values := np.empty(rows, dtype))
+    return values
+
+
 @dataclass(frozen=True)
 class ColdArray:
     """A compressed vector of numbers or text."""
@@ -176,24 +196,28 @@ class ColdArray:
     def save(self, values: np.ndarray) -> None:
         self.write(len(values), values.dtype, lambda low, high: values[low:high])
 
-    def _open(self) -> Any:
-        return zarr.open_array(self.path, mode="r", zarr_format=3)
+    def _layout(self) -> tuple[int, int, np.dtype]:
+        """Return the length, that of a chunk, and the type."""
+        meta = read_json(self.path / "zarr.json")
+        dtype = np.dtype(parse_dtype(meta["data_type"], zarr_format=3).to_native_dtype())
+        return meta["shape"][0], meta["chunk_grid"]["configuration"]["chunk_shape"][0], dtype
 
     def batches(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each chunk with its first row."""
-        array = self._open()
-        for chunk, (low, high) in enumerate(ranges(0, array.shape[0], array.chunks[0])):
+        length, rows, dtype = self._layout()
+        for chunk, (low, high) in enumerate(ranges(0, length, rows)):
+            path = self.path / "c" / str(chunk)
             if self.guard:
-                self.guard.check(self.path / "c" / str(chunk))
-            yield low, array[low:high]
+                self.guard.check(path)
+            yield low, _decompressed(path, rows, dtype)[: high - low]
 
     def item(self, row: int) -> Any:
         low, batch = next((low, batch) for low, batch in self.batches() if row < low + len(batch))
         return batch[row - low : row - low + 1].tolist()[0]
 
     def load(self) -> np.ndarray:
-        array = self._open()
-        values = np.empty(array.shape, array.dtype)
+        length, _, dtype = self._layout()
+        values = np.empty(length, dtype)
         for low, batch in self.batches():
             values[low : low + len(batch)] = batch
         return values

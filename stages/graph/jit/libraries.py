@@ -10,6 +10,8 @@ from outcrop.pipeline.base.compile_cache import can_write
 STAGES = Path(__file__).parents[2]
 CUDA_LIBRARIES = "torch", "cupy"
 
+_compiled: set[str] = set()  # the folders whose kernels were all found in the cache
+
 
 def _is_cached(source: Path) -> bool:
     folder, ending = source.parent / "__pycache__", f".py{sys.version_info[0]}{sys.version_info[1]}.nbi"
@@ -29,5 +31,7 @@ def kernel_libraries(folder: str) -> set[str]:
     numba does not read a cache that it cannot write to.
     """
     beside = not os.environ.get("NUMBA_CACHE_DIR") and can_write(STAGES / folder / "__pycache__")
-    cached = beside and all(map(_is_cached, _kernel_sources(STAGES / folder)))
-    return {"numba"} if cached else {"numba", "compiler"}
+    if beside and (folder in _compiled or all(map(_is_cached, _kernel_sources(STAGES / folder)))):
+        _compiled.add(folder)
+        return {"numba"}
+    return {"numba", "compiler"}

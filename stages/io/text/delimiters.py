@@ -29,7 +29,9 @@ def find_delimiter(path: Path, head: Sequence[Line], expected: Expected) -> str:
     # What stands in quotes says nothing about the delimiter.
     text = re.sub(r'"([^"]*)"|"', lambda quoted: re.sub(r"\W", "", quoted[1] or "") or "_", "".join(texts))
     lines = text.splitlines()
-    cells = {each: _cells(lines, each) for each in DELIMITERS}
+    absent = [each for each in DELIMITERS if each != BLANKS and each not in text]  # these all give the same cells
+    cells = dict.fromkeys(absent, _cells(lines, absent[0])) if absent else {}
+    cells |= {each: _cells(lines, each) for each in DELIMITERS if each not in absent}
     hits = {each: max(Counter(len(row) for row in cells[each] if len(row) > 1).values(), default=0) for each in cells}
     named = {
         each for each in cells if any(len(row) > 1 and expected.is_header(row) for row in cells[each][:MOST_TITLES])

@@ -16,6 +16,7 @@ from outcrop.stages.nn.recording.equivalents import RELATIONAL, forwards
 COUNTER = "num_batches_tracked"  # of a batch norm
 TABLES = ("Embedding", "SparseLinear", "RGCNConv", "FastRGCNConv")  # the last two, if they are given no features
 LARGE = 8 * MIB  # such a matrix is first tried as a table, since any other is copied whole
+TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes that every module has, such as its hooks
 LIBRARIES = ("torch.", "torch_geometric.")
 
 # What is taken to be of the graph's size, if it has as many rows as there are nodes or is that number.
@@ -169,7 +170,8 @@ class StandIns:
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
         for path, module in self.model.named_modules():
-            yield from ((f"{path}.{name}".lstrip("."), value) for name, value in vars(module).items())
+            own = (each for each in vars(module).items() if each[0] not in TORCHS_OWN)
+            yield from ((f"{path}.{name}".lstrip("."), value) for name, value in own)
 
     def is_ids(self, name: str) -> bool:
         """Tell whether a table only numbers the nodes."""
