@@ -12,7 +12,7 @@ from outcrop.pipeline.stage import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import BYTES_PER_ENTRY, Adjacency
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, task_ranges
+from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, task_ranges
 from outcrop.stages.graph.sort.payload import Payload
 
 BYTES_PER_WORD = 16  # as read and as packed, for this batch and the last
@@ -29,6 +29,17 @@ class EdgeBatch(NamedTuple):
         rows = np.flatnonzero(wanted)
         taken: list[Any] = [each if each is None or not len(each) else each.take(rows, axis=0) for each in self]
         return EdgeBatch(*taken)
+
+    def entries(self, rules: Rules) -> Entries:
+        """Return it for a sort. Where other edge types have weights or more features, these get 1 and zeros."""
+        count, payload, features = len(self.targets), rules.payload, self.features
+        weights = np.ones(count, np.float32) if rules.weighted and not len(self.weights) else self.weights
+        if not payload:
+            return self.targets, self.sources, weights
+        if lacking := payload.features - (0 if features is None else features.shape[1]):
+            zeros = np.zeros((count, lacking), np.float32)
+            features = zeros if features is None else np.concatenate([features, zeros], axis=1)
+        return self.targets, self.sources, payload.pack(features, self.types if payload.relations else None, weights)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class EdgeType:
 
 @dataclass(frozen=True)
 class RowFacts:
-    """The table of an edge type that has `edges.time`, `edges.split` or `edges.label`. See `edge_rows`."""
+    """The table of an edge type that has `edges.time`, `edges.split` or `edges.label`. See `kept_rows`."""
 
     link: int
     rows: int

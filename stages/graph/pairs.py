@@ -6,7 +6,7 @@ A list of pairs is (count, 3) int32: the ingest rows of `src` and `dst` within t
     pairs_SPLIT           the pairs, in the order of its table; an undirected one is listed once
     labelled_pairs_SPLIT  those that an edge task scores
     edge_targets_SPLIT    their labels, as float32: a class number, some numbers, or a bit for each label, 16 to a value
-    edge_classes          the classes, as `classes` has those of nodes
+    classes_of_edges      what each class or column is called, as `classes` has it for nodes
 """
 
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.graph.jit.rng import draws, stream
 
 USEFUL_ROOM = 32 * MIB  # larger batches fall out of the cache
+OF_EDGES = "_of_edges"
 TURNING = 211  # sets this stream apart from others
 
 
@@ -90,6 +91,13 @@ def _without_repeats(pairs: np.ndarray, relations: int) -> tuple[np.ndarray, int
         return (pairs := pairs.take(np.flatnonzero(begins), axis=0)), len(pairs) - 1
     keys, rows = np.unique(begins.cumsum() * relations + pairs[:, 2], return_index=True)
     return pairs.take(rows, axis=0), int(np.searchsorted(keys, keys[-1] // relations * relations))
+
+
+def labelled_edges(graph: Result) -> Result:
+    """Return the labelled pairs as a graph of their own, which has their facts and the array `classes`."""
+    view = graph.member("", graph.facts["pairs"]["labelled"])
+    view.suffix = OF_EDGES  # no folder, since a graph without types has an array in the place of `classes/`
+    return view
 
 
 def stored_pairs(tasks: Tasks, graph: Result) -> dict[str, DiskArray]:

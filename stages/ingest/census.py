@@ -81,6 +81,7 @@ def count_inputs(stage: Ingest) -> Census:
         [each.edges for each in graph.links],
         [each.features for each in graph.links[: len(inputs.links)]],
         graph.relations,
+        graph.rows,
     )
     ends = max(sum(counts[end].index_bytes for end in {link.source, link.target}) for link in inputs.links)
     reading = max(table.working_bytes for table in inputs.tables)

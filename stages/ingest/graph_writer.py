@@ -8,7 +8,7 @@ from typing import Any
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.encodings import ENCODING
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import GraphFacts, RowFacts
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.column_encoding import Encodable, find_encoding
 from outcrop.stages.ingest.edge_rows import link_rules, store_edges
@@ -61,7 +61,8 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     context.tasks.wait()  # for the ids and the features, if the edges were taken from an earlier result
 
     sizes, widths = found.pop("sizes", [found["edges"]]), [link.values.width for link in links]
-    graph = inputs.facts([types[number] for number in range(len(sets))], sizes, widths, found.get("relations", 0))
+    ordered, rows = [types[number] for number in range(len(sets))], [RowFacts(**each) for each in found.pop("rows", ())]
+    graph = inputs.facts(ordered, sizes, widths, found.get("relations", 0), rows)
     remarks = [remark for table in inputs.tables for remark in table.remarks()]
     for line in remarks + summary(graph, inputs, sets, found):
         context.say(line)
@@ -105,6 +106,7 @@ def _identify_edges(link: Link, sets: Sequence[NodeSet], encoding: Encoding, con
     depends_on = [context.identify(link.keys.edges), sets[link.target].identity, settings]
     depends_on += [[key, context.identify(file)] for key, file in link.values.files.items()]
     depends_on += [["unknown_ids", "drop"]] * (link.keys.unknown_ids == "drop") + encoding.to_json()["edges"]
+    depends_on += [["rows", link.unlabelled, link.label_type]] * link.edges.keeps_rows
     return depends_on + [[link.triple, sets[link.source].identity]] * bool(link.name)
 
 

@@ -27,7 +27,12 @@ def summary(graph: GraphFacts, inputs: GraphInputs, sets: Sequence[NodeSet], fou
             f"{name}{one.features:,} features; {LABELS[one.labels].format(one.classes)}; "
             f"{one.train:,} train, {one.val:,} val, {one.test:,} test"
         )
-    return lines + _edges(graph, inputs, found)
+    lines += _edges(graph, inputs, found)
+    for each in (each for each in graph.rows if each.labels != "none"):
+        name = f"{graph.link_names[each.link]}: " * inputs.typed
+        also = f", which are also the {' and the '.join(each.copies)}" * bool(each.copies)
+        lines.append(f"{name}the edges have {LABELS[each.labels].format(each.classes)}{also}")
+    return lines
 
 
 def _edges(graph: GraphFacts, inputs: GraphInputs, found: Facts) -> list[str]:

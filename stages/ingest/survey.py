@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from outcrop.pipeline.stage import Facts, InputError
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import GraphFacts, RowFacts
 from outcrop.stages.ingest.column_encoding import Encodable, guess_widths
-from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, naming
+from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link, naming
 from outcrop.stages.ingest.inputs.opened_files import NodeInputs, Numbered
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures, SplitFractions
 from outcrop.stages.io.formats.array import Array
@@ -87,6 +87,13 @@ def _survey_nodes(inputs: NodeInputs, edges: int, encoded_width: int) -> GraphFa
     )
 
 
+def _survey_rows(link: Link, number: int) -> RowFacts:
+    facts, width = link.row_facts(number, link.edges.table.rows), len(link.edges.label)
+    if width == 1:
+        return replace(facts, labels="classes", classes=USUAL_CLASSES)
+    return replace(facts, labels="lists", classes=width) if width else facts
+
+
 def survey(inputs: GraphInputs, like: Facts | None = None) -> GraphFacts:
     """`like` has the facts of the result whose encoding is applied."""
     links, typed = inputs.links, inputs.typed
@@ -109,5 +116,6 @@ def survey(inputs: GraphInputs, like: Facts | None = None) -> GraphFacts:
     sizes = [link.edges.table.rows * (1 + twice) for link, twice in zip(links, doubled, strict=True)]
     sizes += [sizes[each.reverse] for each in inputs.edge_types(widths)[len(links) :]]
     relations = USUAL_RELATIONS * (1 + links[0].mirrored) * links[0].values.typed
-    graph = inputs.facts(types, sizes, widths, relations)
+    listed = [_survey_rows(link, number) for number, link in enumerate(links) if link.edges.keeps_rows]
+    graph = inputs.facts(types, sizes, widths, relations, listed)
     return replace(graph, guessed_width=any(each.keys for each in encodable))

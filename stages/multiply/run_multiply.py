@@ -28,9 +28,7 @@ from outcrop.stages.multiply.row_kernels import Rows
 
 def multiply(stage: Multiply, context: Context) -> Outcome:
     chain, tasks = Chain(stage, {key: each.facts for key, each in context.inputs.items()}), context.tasks
-    context.draft.refer_without(
-        context.inputs[chain.base], "edges", "rows", "pairs", "order", "tiles", "ordered_features"
-    )
+    context.draft.refer_without(context.inputs[chain.base], "edges", "pairs", "order", "tiles", "ordered_features")
     keys = [context.inputs[key].key for key in stage.graph_keys]
     if any(graph.edge_words for graph in chain.graphs):
         context.say("a product's edges have weights only: the factors' edge features and types are left out")

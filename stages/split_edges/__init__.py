@@ -96,8 +96,7 @@ class SplitEdges(GraphStage, TableStage):
             return pairs
         counts: dict[str, Any] = {name: getattr(pairs, name) for name in SPLITS}
         counts["train"] = max(1, round(pairs.train * (self.scored_share(rows) or 1)))
-        labelled = GraphFacts(sum(counts.values()), 0, labels=rows.labels, classes=rows.classes, **counts)
-        return replace(pairs, labelled=labelled)
+        return replace(pairs, labelled=labelled_facts(rows, counts))
 
     def libraries(self, resources: Resources) -> set[str]:
         return super().libraries(resources) | ({"pyarrow"} if self.to else set())
@@ -140,6 +139,12 @@ class SplitEdges(GraphStage, TableStage):
 def label_words(rows: RowFacts) -> int:
     """Return the float32 values that a row's label is stored as."""
     return {"lists": -(-rows.classes // 16), "numbers": rows.classes}.get(rows.labels, 1)
+
+
+def labelled_facts(rows: RowFacts, counts: Mapping[str, Any]) -> GraphFacts:
+    """Describe the scored rows of each split. One-hot labels are stored as their class numbers."""
+    kind = "classes" if rows.labels == "one-hot" else rows.labels
+    return GraphFacts(sum(counts.values()), 0, labels=kind, classes=rows.classes, **counts)
 
 
 def with_pairs(graph: GraphFacts, sizes: list[int], pairs: PairFacts) -> GraphFacts:

@@ -1,11 +1,12 @@
 """Find where the splits begin. Each pair or row has an int64 key: the lowest keys train, and the highest test."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.memory.disk import DiskArray, joined_batches
+from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 
 NONE = np.iinfo(np.int64).min  # the key of a row that is in no split
 END = np.iinfo(np.int64).max  # above every key
@@ -65,8 +66,22 @@ class Keys:
         stays = lower + equal < below and (not lower or 2 * (rank - lower) > equal)
         return (key + 1, lower + equal) if stays else (key, lower)
 
+    def divide(self, val: float, test: float) -> tuple[Bounds, list[int]]:
+        """Return the bounds for these shares, and how many keys each split gets."""
+        last, untested = self.cut(round(test * self.count), END, self.count)
+        first, training = self.cut(round(val * self.count), last, untested)
+        return Bounds(first, last), [training, untested - training, self.count - untested]
+
+    def first_from(self, bound: int) -> int:
+        return min(int(keys.min(initial=END)) for keys in self._within(bound, END))
+
 
 def find_bounds(arrays: Sequence[DiskArray], val: float, test: float, room: int) -> Bounds:
-    keys = Keys(arrays, room)
-    last, below = keys.cut(round(test * keys.count), END, keys.count)
-    return Bounds(keys.cut(round(val * keys.count), last, below)[0], last)
+    return Keys(arrays, room).divide(val, test)[0]
+
+
+def spill_keys(source: Callable[[int], Iterator[np.ndarray]], folder: Path, room: int) -> DiskArray:
+    spool = Spool(folder, np.int64, room // 8)
+    for keys in source(room // 2):
+        spool.append(keys)
+    return spool.close()

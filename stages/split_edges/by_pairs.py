@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, Facts
 from outcrop.stages.graph.edge_data import EdgeBatch
 from outcrop.stages.graph.edge_types import all_pairs
@@ -16,7 +14,7 @@ from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.pairs import USEFUL_ROOM, DistinctPairs
 from outcrop.stages.graph.sort.external_sort import task_ranges
 from outcrop.stages.split_edges import SplitEdges
-from outcrop.stages.split_edges.bounds import Bounds, find_bounds
+from outcrop.stages.split_edges.bounds import Bounds, find_bounds, spill_keys
 from outcrop.stages.split_edges.draws import HOLDING, pair_draws
 from outcrop.stages.split_edges.lists import write_lists
 from outcrop.stages.split_edges.messages import as_they_are, stored_edges, write_messages
@@ -45,7 +43,8 @@ class PairSplit:
 
         self._distinct = DistinctPairs.of(context.inputs["input"], self._pairs)
         self._spans = task_ranges(tasks, graph.edges, graph.edges)
-        drawers = [partial(_spill_keys, self._distinct, self._draw, *span, tasks.scratch) for span in self._spans]
+        sources = [partial(_keys, self._distinct, self._draw, *span) for span in self._spans]
+        drawers = [partial(spill_keys, source, tasks.scratch) for source in sources]
         keys = tasks.run("drawing pairs", drawers, useful=USEFUL_ROOM)
         find = partial(find_bounds, keys, *stage.shares)
         self._bounds = tasks.run_one("finding the bounds", find, useful=USEFUL_ROOM, frees=keys)
@@ -65,11 +64,8 @@ def _keyed(distinct: DistinctPairs, draw: _Draw, low: int, high: int, room: int)
         yield pairs, draw.of(pairs[:, 0] + distinct.firsts[0], pairs[:, 1] + distinct.firsts[1], pairs[:, 2])
 
 
-def _spill_keys(distinct: DistinctPairs, draw: _Draw, low: int, high: int, folder: Path, room: int) -> DiskArray:
-    spool = Spool(folder, np.int64, room // 8)
-    for _, keys in _keyed(distinct, draw, low, high, room // 2):
-        spool.append(keys)
-    return spool.close()
+def _keys(distinct: DistinctPairs, draw: _Draw, low: int, high: int, room: int) -> Iterator[np.ndarray]:
+    return (keys for _, keys in _keyed(distinct, draw, low, high, room))
 
 
 def _listed(

@@ -48,9 +48,8 @@ def write_messages(graph: GraphFacts, sources: Sequence[EdgeSource], kinds: Sequ
 
 
 def _entries(source: EdgeSource, rules: Rules, room: int) -> Iterator[Entries]:
-    for targets, sources, weights, features, types in source(min(room, USEFUL_ROOM)):
-        if not len(targets):
-            continue
-        if rules.kinds and types is not None:
-            sources, types = sources.astype(np.int64) * len(rules.kinds) + types, None
-        yield targets, sources, rules.payload.pack(features, types, weights) if rules.payload else weights
+    for batch in source(min(room, USEFUL_ROOM)):
+        targets, sources, values = batch.entries(rules)
+        if rules.kinds and batch.types is not None:
+            sources = sources.astype(np.int64) * len(rules.kinds) + batch.types
+        yield targets, sources, values

@@ -4,6 +4,7 @@ from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.split_edges import SplitEdges, with_pairs
 from outcrop.stages.split_edges.by_pairs import PairSplit
+from outcrop.stages.split_edges.by_rows import RowSplit
 
 
 def split_edges(stage: SplitEdges, context: Context) -> Outcome:
@@ -13,11 +14,13 @@ def split_edges(stage: SplitEdges, context: Context) -> Outcome:
     whose = f"the edge type {graph.link_names[link]!r}" if graph.node_types else repr(stage.input)
     if not graph.links[link].edges:
         raise InputError(f"{whose} has no edges to split. Check what was ingested.")
-    draft.refer_without(source, "edges", *(name for name in source.pieces if name.partition("/")[0] == "rows"))
+    if by == "random" and any(each.link == link and each.split for each in graph.rows):
+        context.say("`edges.split` is not used; `by: column` holds out the rows that it names")
+    draft.refer_without(source, "edges")
     if source.has("relation_names"):
         draft.refer(source, "relation_names")
 
-    split = PairSplit(stage, graph, link, context)
+    split = RowSplit(stage, graph, by, rows, context) if rows else PairSplit(stage, graph, link, context)
 
     def write_pairs() -> Facts:
         return split.write_pairs().as_facts()
@@ -25,7 +28,8 @@ def split_edges(stage: SplitEdges, context: Context) -> Outcome:
     depends_on = [draft.identity, source.edition]
     pairs = PairFacts(**draft.piece("pairs", depends_on, write_pairs, slow=False))
     if not pairs.train:
-        raise InputError(f"no edge of {whose} is left to train on. Lower `val` and `test`.")
+        advice = "Mark some as train in `edges.split`" if by == "column" else "Lower `val` and `test`"
+        raise InputError(f"no edge of {whose} is left to train on. {advice}.")
     found = draft.piece("edges", depends_on, split.write_messages, slow=False)
     held = with_pairs(graph, found["sizes"], pairs)
     counts = {name: getattr(pairs, name) for name in SPLITS}
@@ -33,4 +37,7 @@ def split_edges(stage: SplitEdges, context: Context) -> Outcome:
         f"{', '.join(f'{count:,} {name}' for name, count in counts.items())} {'rows' if rows else 'pairs'} of {whose}, "
         f"by {by}; {held.edges:,} of {graph.edges:,} edges carry messages"
     )
-    return Outcome(held.with_(), counts | {"edges": held.edges, "isolated": found["isolated"]})
+    metrics: Facts = counts | {"edges": held.edges, "isolated": found["isolated"]}
+    if pairs.labelled:
+        metrics["labelled"] = {name: getattr(pairs.labelled, name) for name in SPLITS}
+    return Outcome(held.with_(), metrics)

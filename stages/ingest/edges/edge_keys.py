@@ -1,10 +1,11 @@
 """The keys under `edges`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, model_validator
 
+from outcrop.stages.ingest.nodes.node_keys import LabelType, Unlabelled
 from outcrop.stages.io.formats.file_keys import Column, Columns, File, check_column, first_bytes
 
 KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
@@ -20,7 +21,19 @@ class EdgeFile(File):
     features: Columns = None
     relation: Column | None = None
     split: Column | None = None  # of train, val and test
+    time: Column | None = None
+    time_form: str | None = None  # as `strptime` takes it
+    label: Columns = None
+    unlabelled: Unlabelled = None  # both are by default the stage's
+    label_type: LabelType | None = None
     same_nodes: bool = False  # columns such as `userId` and `movieId` do number one set of nodes
+
+    @model_validator(mode="after")
+    def _describes_columns(self) -> Self:
+        for key, column in (("time_form", "time"), ("unlabelled", "label"), ("label_type", "label")):
+            if getattr(self, key) is not None and getattr(self, column) is None:
+                raise ValueError(f"`edges.{key}` is about the column `edges.{column}`. Name that, or remove it")
+        return self
 
     def files(self) -> list[Path]:
         """In a folder of KONECT's, only `out.NAME` has edges."""

@@ -24,7 +24,8 @@ def open_edge_table(file: EdgeFile, promised: Promise | None = None, types: Ends
     if reader_of(file).array:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}
-    features = {name.lower() for name in (*(file.features or ()), file.relation) if isinstance(name, str)}
+    others = (*(file.features or ()), *(file.label or ()), file.relation, file.time, file.split)
+    features = {name.lower() for name in others if isinstance(name, str)}
 
     def is_header(cells: list[str]) -> bool:
         spelt = set(map(str.lower, cells))
@@ -69,6 +70,8 @@ class EdgeTable:
     features: tuple[int, ...] = ()
     split: int | None = None
     relation: int | None = None
+    time: int | None = None
+    label: tuple[int, ...] = ()
 
     @classmethod
     def open(cls, file: EdgeFile, promised: Promise | None = None, types: Ends = ("", "")) -> "EdgeTable":
@@ -84,13 +87,15 @@ class EdgeTable:
         relation = None if file.relation is None else table.column(file.relation, "edges.relation")
         features = _feature_columns(table, file)
         split = None if file.split is None else table.column(file.split, "edges.split")
-        wanted = 2 if file.weight is None and preamble.weighted and 2 not in (*features, relation) else file.weight
+        time = None if file.time is None else table.column(file.time, "edges.time")
+        label = tuple(table.columns(file.label or (), "edges.label"))
+        others = [at for at in (*features, *label, split, relation, time) if at is not None]
+        wanted = 2 if file.weight is None and preamble.weighted and 2 not in others else file.weight
         weight = None if wanted is None or wanted is False else table.column(wanted, "edges.weight")
         src = None if file.src is None else table.column(file.src, "edges.src")
         dst = None if file.dst is None else table.column(file.dst, "edges.dst")
         given = dst if src is None else src if dst is None else None
         settled = preamble.origin or None not in (src, dst) or len(table.names) < 2 + (weight is not None)
-        others = [at for at in (*features, split, relation) if at is not None]
         columns = [] if settled else _candidates(table, weight, given, others)
         free = [at for at in columns if at != given]
         if src is None:
@@ -99,7 +104,8 @@ class EdgeTable:
             dst = free.pop(0) if free else table.column(1, "edges.dst")
         if src == dst:
             raise InputError(f"{file.path}: both endpoints are {table.describe(src)}. Set `edges.src` and `edges.dst`.")
-        for what, at in (("weight", weight), ("relation", relation)):
+        single = {"weight": weight, "relation": relation, "time": time, "split": split}
+        for what, at in (*single.items(), *(("label", at) for at in label)):
             if at in (src, dst):
                 raise InputError(
                     f"{file.path}: {table.describe(at)} is the {what} and an endpoint. Set `edges.src` and `edges.dst`."
@@ -113,7 +119,8 @@ class EdgeTable:
         stated = preamble.origin or file.header is not None or heeds_skip
         candidates = tuple(columns) if free else ()
         same = file.same_nodes or all(types)
-        return cls(table, src, dst, weight, preamble, candidates, given, same, bool(stated), features, split, relation)
+        described = features, split, relation, time, label
+        return cls(table, src, dst, weight, preamble, candidates, given, same, bool(stated), *described)
 
     def between(self, src: int, dst: int) -> "EdgeTable":
         return replace(self, src=src, dst=dst, candidates=())
@@ -123,8 +130,18 @@ class EdgeTable:
         return [self.table.names[self.src], self.table.names[self.dst]]
 
     @property
+    def keeps_rows(self) -> bool:
+        """Tell whether `split_edges` may hold out rows, so that those are stored beside the edges."""
+        return self.time is not None or self.split is not None or bool(self.label)
+
+    @property
+    def no_ends(self) -> list[int]:
+        """Return columns whose names must not be taken for those of endpoints."""
+        return [at for at in (*self.features, *self.label, self.time) if at is not None]
+
+    @property
     def unused(self) -> list[int]:
-        used = {self.src, self.dst, self.weight, self.split, self.relation, *self.features}
+        used = {self.src, self.dst, self.weight, self.split, self.relation, *self.no_ends}
         return sorted(set(range(len(self.table.names))) - used)
 
     def describe(self) -> list[str]:
@@ -137,6 +154,10 @@ class EdgeTable:
             words.append(f"relations in {table.describe(self.relation)}")
         if self.split is not None:
             words.append(f"split in {table.describe(self.split)}")
+        if self.time is not None:
+            words.append(f"times in {table.describe(self.time)}")
+        if self.label:
+            words.append(f"labels in {table.describe(*self.label)}")
         if self.unused:
             words.append(f"not read: {table.describe(*self.unused)}")
         if not (table.typed or any(table.names) or self.preamble.origin):
@@ -174,12 +195,13 @@ def _with_ends_named_for(types: Ends, table: Table, file: EdgeFile) -> EdgeFile:
 
 
 def _feature_columns(table: Table, file: EdgeFile) -> tuple[int, ...]:
-    """A pattern matches neither the weight nor the endpoints, which are the first two columns if nothing else says."""
+    """A pattern matches no column of another key, nor the endpoints: the first two, if nothing else says."""
     if not file.features:
         return ()
     keys = {"src": file.src, "dst": file.dst, "weight": None if file.weight is False else file.weight}
-    keys |= {"split": file.split, "relation": file.relation}
+    keys |= {"split": file.split, "relation": file.relation, "time": file.time}
     taken = {table.column(wanted, f"edges.{key}") for key, wanted in keys.items() if wanted is not None}
+    taken.update(table.columns(file.label or (), "edges.label"))
     if None in (file.src, file.dst):
         taken.update(find_endpoints(table.names) or ())
     found = table.columns(file.features, "edges.features", taken)

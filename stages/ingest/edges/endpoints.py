@@ -102,7 +102,7 @@ class _Evidence:
         table, columns, given = edges.table, edges.candidates, edges.given
         self.table, self.given, self.rows = table, given, 0
         self.columns = dict(zip(columns, map(_Column.of, table.head(columns, HEAD_ROWS)), strict=True))
-        self.named = column_names.find_endpoints(other_names(table, edges.features)) if given is None else None
+        self.named = column_names.find_endpoints(other_names(table, edges.no_ends)) if given is None else None
         first = [at for at in columns if at != given]
         self.first: Pair = (first[0], first[1]) if given is None else (min(given, first[0]), max(given, first[0]))
         longest = LONGER * max(self.columns[at].length for at in self.first) + 64
@@ -234,7 +234,7 @@ def has_rivals(edges: EdgeTable) -> bool:
 
 def choose_between_types(edges: EdgeTable, room: int) -> Pair:
     """Do as `choose_endpoints` does. The ids of two node types meet only by chance, so values settle nothing."""
-    first, names = (edges.src, edges.dst), other_names(edges.table, edges.features)
+    first, names = (edges.src, edges.dst), other_names(edges.table, edges.no_ends)
     if (chosen := choose_endpoints(edges, room)) == column_names.find_endpoints(names) or not edges.candidates:
         return chosen
     if chosen != first or any(names[at] for at in _Evidence(edges).later):

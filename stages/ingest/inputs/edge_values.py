@@ -63,10 +63,10 @@ class EdgeValues:
     @classmethod
     def open(cls, stage: EdgeKeys, edges: EdgeTable) -> "EdgeValues":
         files = {key: file for key in ("edge_features", "edge_type") if (file := getattr(stage, key))}
-        if stage.has_edge_data and edges.preamble.mirror < 0:
+        if (stage.has_edge_data or edges.keeps_rows) and edges.preamble.mirror < 0:
             raise InputError(
-                f"{edges.table.path} is skew-symmetric, which does not say what features or type an entry's reverse "
-                "has. List both directions, in a `general` file."
+                f"{edges.table.path} is skew-symmetric, which does not say what features, type or label an entry's "
+                "reverse has. List both directions, in a `general` file."
             )
         columns = (
             FeatureColumns(Columns(edges.table, list(edges.features))) if edges.features and not stage.encode else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from outcrop.pipeline.base.errors import placed
 from outcrop.pipeline.stage import InputError, suggest
-from outcrop.stages.graph.facts import EdgeType, GraphFacts
+from outcrop.stages.graph.facts import EdgeType, GraphFacts, RowFacts
 from outcrop.stages.ingest.datasets.contents import Contents
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
@@ -15,6 +15,7 @@ from outcrop.stages.ingest.inputs.edge_values import EdgeValues
 from outcrop.stages.ingest.inputs.opened_files import NodeInputs, Numbered
 from outcrop.stages.ingest.inputs.stage_keys import SHARED_BY_NODES, EdgeKeys, IngestKeys, NodeKeys
 from outcrop.stages.ingest.inputs.type_names import Triple, check_edge_types, check_node_types, reverse_of
+from outcrop.stages.ingest.nodes.node_keys import LabelType, Unlabelled
 from outcrop.stages.io.formats.cells import as_ids, ids_as
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.table import Expected, Promise, Table
@@ -36,6 +37,8 @@ class Link:
     keys: EdgeKeys
     edges: EdgeTable
     values: EdgeValues
+    unlabelled: Unlabelled
+    label_type: LabelType
 
     @property
     def name(self) -> str:
@@ -56,9 +59,20 @@ class Link:
         return self.keys.undirected or self.edges.preamble.mirror > 0
 
     @property
+    def merges(self) -> bool:
+        return self.keys.merges and not self.values.width
+
+    @property
     def ends(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """Return the node type and the column, of the source and of the target."""
         return (self.source, self.edges.src), (self.target, self.edges.dst)
+
+    def row_facts(self, number: int, rows: int) -> RowFacts:
+        """Return what the keys say of its rows. `number` is that of this edge type."""
+        edges, features = self.edges, self.values.columns.columns if self.values.columns else self.edges.features
+        uses = {"weight": [edges.weight], "feature": features, "relation": [edges.relation]}
+        copies = [name for name, columns in uses.items() if any(at in columns for at in edges.label)]
+        return RowFacts(number, rows, self.merges, edges.time is not None, edges.split is not None, copies=copies)
 
 
 @dataclass(frozen=True)
@@ -88,11 +102,16 @@ class GraphInputs:
         return listed + added
 
     def facts(
-        self, types: Sequence[GraphFacts], sizes: Sequence[int], widths: Sequence[int], relations: int
+        self,
+        types: Sequence[GraphFacts],
+        sizes: Sequence[int],
+        widths: Sequence[int],
+        relations: int,
+        rows: Sequence[RowFacts],
     ) -> GraphFacts:
         """Describe the graph, given its node types, the edges of each edge type, and each link's features."""
         links = [replace(each, edges=size) for each, size in zip(self.edge_types(widths), sizes, strict=True)]
-        edges: dict[str, Any] = {"edges": sum(sizes), "edge_features": max(widths)}
+        edges: dict[str, Any] = {"edges": sum(sizes), "edge_features": max(widths), "rows": rows}
         edges["weighted"] = any(each.weighted for each in links)
         if not self.typed:
             edges["inverses" if relations else "symmetric"] = self.links[0].mirrored
@@ -111,7 +130,9 @@ class GraphInputs:
                 promised = Promise(_one_count(count), count.path.name) if count else None
                 edges = EdgeTable.open(own.edges, promised, triple[::2])
                 values = EdgeValues.open(own, edges)
-            links.append(Link(triple, numbers[triple[0]], numbers[triple[2]], own, edges, values))
+            unlabelled = stage.unlabelled if own.edges.unlabelled is None else own.edges.unlabelled
+            ends, label_type = (numbers[triple[0]], numbers[triple[2]]), own.edges.label_type or stage.label_type
+            links.append(Link(triple, *ends, own, edges, values, unlabelled, label_type))
         for number, (name, each) in enumerate(keys.items()):
             with naming("node", name):
                 contents = found.node_types[name] if found else None

@@ -129,8 +129,9 @@ class EdgeKeys(Parameters):
     """The keys of one type of edge."""
 
     edges: EdgeFile | None = None
-    """A path, folder or glob, or `{path, src, dst, weight, features, relation, split, same_nodes}`. `relation` is a
-    column that [types the edges](inputs.md#relations) between nodes of one kind."""
+    """A path, folder or glob, or `{path, src, dst, weight, features, relation, time, split, label, same_nodes}`.
+    `relation` is a column that [types the edges](inputs.md#relations) between nodes of one kind. `time`, `split` and
+    `label` are [for `split_edges`](inputs.md#times-splits-and-labels-of-edges)."""
     edge_features: File | None = None
     """An array with one row for each row of the edges, in place of the columns that `edges.features` names."""
     edge_type: File | None = None
@@ -149,8 +150,6 @@ class EdgeKeys(Parameters):
 
     @model_validator(mode="after")
     def _edge_data_is_unambiguous(self) -> Self:
-        if self.edges and self.edges.split is not None and not self.encode:
-            raise ValueError("`edges.split` says which edges `encode` is fitted on. Add `encode: auto`, or remove it")
         keys = self._edge_data_keys()
         for what, found in (("features", self._feature_keys()), ("types", self._type_keys())):
             if len(found) > 1:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -35,30 +35,47 @@ Labels = Array | Columns
 LABELS_PER_LIST = 16  # allowed for in a batch
 
 
+class Vector(Protocol):
+    """An int32 for each row, in memory or in a file."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+    def __setitem__(self, rows: slice, values: np.ndarray, /) -> None: ...
+
+
 def write_labels(
     source: Labels, count: int, unlabelled: Unlabelled, label_type: LabelType, paths: Mapping[str, Path], room: int
 ) -> tuple[np.ndarray, Facts]:
     """Return `labels` as stored, and their facts. The array `targets` is in the order of the source's rows."""
-    writer = _Writer(np.empty(count, np.int32), unlabelled, label_type, paths["targets"], room)
+    labels = np.empty(count, np.int32)
+    facts = read_labels(source, labels, unlabelled, label_type, paths, room)
+    labels = by_node(labels, source.table) if isinstance(source, Columns) else labels
+    ColdArray(paths["labels"]).save(labels)
+    if without := np.count_nonzero(labels < 0):
+        note(f"{without:,} node(s) are unlabelled")
+    return labels, facts
+
+
+def read_labels(
+    source: Labels, labels: Vector, unlabelled: Unlabelled, label_type: LabelType, paths: Mapping[str, Path], room: int
+) -> Facts:
+    """Fill `labels` in the order of the source's rows, and store `classes` and any `targets`."""
+    writer = _Writer(labels, unlabelled, label_type, paths["targets"], room)
     if isinstance(source, Array) and source.width == 1:
         source = Columns(ArrayTable(source), [0])
     if isinstance(source, Array):
         kind, classes = writer.matrix(source, list(range(source.width)))
     elif len(source.columns) > 1 or holds_vectors(source):
-        array, names = ColumnArray(*source, count, "the label"), [source.table.names[at] for at in source.columns]
+        array, names = ColumnArray(*source, len(labels), "the label"), [source.table.names[at] for at in source.columns]
         named = all(names) and len(names) == array.width
         kind, classes = writer.matrix(array, names if named else list(range(array.width)))
     else:
         kind, classes = writer.column(source.table, source.columns[0])
     text = any(isinstance(label, str) for label in classes)
-    labels = by_node(writer.labels, source.table) if isinstance(source, Columns) else writer.labels
-    ColdArray(paths["labels"]).save(labels)
     ColdArray(paths["classes"]).save(np.array(classes, np.dtypes.StringDType() if text else None))
     if classes and kind != "numbers":
         note(f"the labels are {', '.join(map(repr, classes[:8]))}{' and more' * (len(classes) > 8)}")
-    if without := np.count_nonzero(labels < 0):
-        note(f"{without:,} node(s) are unlabelled")
-    return labels, {"classes": len(classes), "labels": kind if classes else "none"}
+    return {"classes": len(classes), "labels": kind if classes else "none"}
 
 
 def holds_vectors(source: Columns) -> bool:
@@ -97,7 +114,7 @@ class _NumberColumn(ColumnArray):
 class _Writer:
     """Each method fills `labels`, and returns the kind and what the classes are called."""
 
-    labels: np.ndarray
+    labels: Vector
     unlabelled: Unlabelled
     label_type: LabelType
     targets: Path
@@ -198,7 +215,7 @@ class _Writer:
                 row, column = divmod(int(wrong.argmax()), array.width)
                 raise InputError(
                     f"{array.place(first + row, column)}: the label is {batch[row, column]}. Give a finite number that "
-                    "fits float32, or leave all of the node's labels empty."
+                    "fits float32, or leave all of the row's labels empty."
                 )
             yield first, rows
 
@@ -249,12 +266,11 @@ class _Writer:
             pass
         names, renumbered = self._finish(classes, table, column)
         width = max(1, ceil_div(len(names), 8))
-        self.labels.fill(-1)
 
         def batches() -> Iterator[np.ndarray]:
             for low, high, rows, numbers in self._list_items(table, column, classes):
                 rows, bits = rows[renumbered[numbers] >= 0], renumbered[numbers][renumbered[numbers] >= 0]
-                self.labels[low + rows] = 0
+                self.labels[low:high] = np.where(np.bincount(rows, minlength=high - low), 0, -1)
                 for start, stop in ranges(0, high - low, max(1, self.room // 4 // width)):
                     block = np.zeros((stop - start, width), np.uint8)
                     span = slice(*np.searchsorted(rows, [start, stop]))

@@ -9,13 +9,13 @@ import numpy as np
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import SPLITS
+from outcrop.stages.graph.split_bits import format_time
 from outcrop.stages.ingest.nodes.joins import by_node
 from outcrop.stages.ingest.nodes.node_keys import SplitByTime
 from outcrop.stages.ingest.nodes.node_table import TimeSplit
 from outcrop.stages.io.formats.times import as_seconds, unix_seconds
 
 BYTES_PER_NODE = 12  # beyond what any split takes
-FIRST_DATE, LAST_DATE = 1e8, 1e11  # other times are shown as the numbers that they are
 
 
 class _Bounds(NamedTuple):
@@ -31,14 +31,6 @@ def _seconds(time: float | str) -> float:
         return float(unix_seconds(np.array([time]))[0])
     parsed = datetime.fromisoformat(time)
     return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
-
-
-def _shown(seconds: float) -> str:
-    return (
-        f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
-        if FIRST_DATE < seconds < LAST_DATE
-        else f"{seconds:.15g}"
-    )
 
 
 def _bounds(keys: SplitByTime, labelled: np.ndarray) -> _Bounds:
@@ -64,10 +56,10 @@ def split_by_time(source: TimeSplit, labels: np.ndarray | None, count: int, room
     bounds, split = _bounds(source.keys, times[counted]), np.zeros(count, np.uint8)
     for name, start in bounds._asdict().items():
         split[timed & (times >= start)] = SPLITS[name]
-    starts = [f"{name} from {_shown(start)}" for name, start in bounds._asdict().items() if np.isfinite(start)]
+    starts = [f"{name} from {format_time(start)}" for name, start in bounds._asdict().items() if np.isfinite(start)]
     for name in ("train", *(name for name in ("val", "test") if getattr(source.keys, name))):
         if not (counted & (split == SPLITS[name])).any():
-            span = f"{_shown(times[counted].min())} to {_shown(times[counted].max())}"
+            span = f"{format_time(times[counted].min())} to {format_time(times[counted].max())}"
             raise InputError(
                 f"{table.path}: no labelled node falls in {name}, as {table.describe(column)} runs from {span}, "
                 f"with {' and '.join(starts) or 'no bounds'}. Change `split.val` or `split.test`."

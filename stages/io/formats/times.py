@@ -63,12 +63,18 @@ def _iso_seconds(texts: pa.Array) -> np.ndarray | None:
         return None
 
 
-def as_seconds(cells: pa.Array, table: Table, place: Callable[[int], str], spelling: str = "") -> np.ndarray:
+def as_seconds(
+    cells: pa.Array,
+    table: Table,
+    place: Callable[[int], str],
+    spelling: str = "",
+    of_numbers: Callable[[np.ndarray], np.ndarray] = unix_seconds,
+) -> np.ndarray:
     """Return float64, with NaN for a missing value. Text is ISO 8601, a number, or as `spelling` tells `strptime`."""
     if pa.types.is_temporal(cells.type):
         return typed_seconds(cells)
     if not (is_text(cells) or spelling):
-        return unix_seconds(as_numbers(cells, table, place, "the time"))
+        return of_numbers(as_numbers(cells, table, place, "the time"))
     texts = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
     texts = pc.if_else(pc.is_in(texts, pa.array([*MISSING_NUMBER, "NaT"], texts.type)), None, texts)
     if spelling:
@@ -79,7 +85,7 @@ def as_seconds(cells: pa.Array, table: Table, place: Callable[[int], str], spell
         raise InputError(f"{place(at)}: {cells[at].as_py()!r} is no time in the form {spelling!r}. Mend either.")
     first = texts.drop_null()[:1]
     if pc.match_substring_regex(first, NUMBER).true_count:
-        return unix_seconds(as_numbers(texts, table, place, "the time"))
+        return of_numbers(as_numbers(texts, table, place, "the time"))
     if (seconds := _iso_seconds(texts)) is None:
         at = first_refused(texts, _iso_seconds)
         raise InputError(
