@@ -126,7 +126,7 @@ class Transfers:
 
 
 def read_whole(array: DiskArray, allocate: Callable[[int], Buffer], transfers: Transfers) -> Buffer:
-    """Read a vector to a new buffer, several pieces at a time."""
-    buffer, spans = allocate(array.nbytes), ranges(0, len(array), PIECE_BYTES // array.row_bytes)
+    """Read an array to a new buffer, several pieces at a time. Each piece begins on a page."""
+    buffer, spans = allocate(array.nbytes), ranges(0, len(array), round_up(PIECE_BYTES // array.row_bytes))
     wait_all([transfers.read_rows(array, low, high, buffer[low * array.row_bytes :]) for low, high in spans])
     return buffer

@@ -9,7 +9,7 @@ A GPU's calls come from one thread. They return before their work is done, and r
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -141,6 +141,43 @@ class Attention:
     @property
     def sums_width(self) -> int:
         return self.width * (1 + self.slopes) + 3 * self.heads
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The term of a column is left[src] · right[dst], or if `rectified` relu(left[src] + right[dst]).
+
+    A pair's output k is Σ weight[k] · term, or if `relational` Σ weight[its relation] · term. With no weight, it is
+    Σ term. The matrices may be some columns of wider ones.
+    """
+
+    left: Tensor
+    right: Tensor
+    weight: Tensor | None
+    rectified: bool
+    relational: bool
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The bytes of some rows of a `PairGroups`' arrays, and what its negatives are drawn by.
+
+    The nodes that an anchor is not joined to are put in ingest order, turned by a random amount, and cut into as many
+    even ranges as there are negatives. One is drawn from each. So they are distinct, each node is as likely as
+    any other, and no draw is ever rejected. A range is empty only if there are fewer such nodes than negatives.
+    """
+
+    groups: Buffer
+    others: Buffer
+    known: Buffer
+    first: int  # the entries that those two start at
+    first_known: int
+    tags: int
+    nodes: int  # of the other ends' type
+    one_type: bool  # the anchor is of that type too, and is never drawn
+    key: int
+    names: Buffer  # the anchors' ingest rows
+    places: Buffer  # the other ends' positions
 
 
 class Device(Protocol):
@@ -277,3 +314,20 @@ class Device(Protocol):
 
     def count_correct(self, logits: Tensor, labels: Buffer, nodes: Buffer) -> Total:
         """Return how many rows have their largest logit at their label, or NaN if a logit is not finite."""
+
+    def score_pairs(self, pairs: Tensor, terms: Terms, scores: Tensor, add: bool) -> None:
+        """scores is or gains the outputs of `pairs`, (count, 3) int32. One whose ends are −1 is a gap, and gets −∞."""
+
+    def pairs_back(
+        self, pairs: Tensor, terms: Terms, gradient: Tensor, changes: Sequence[Tensor | None], share: int, shares: int
+    ) -> None:
+        """Add to the gradients of left, right and the weight, as far as those are given. The first two may be one.
+
+        On a CPU, several calls may run at once, each for its `share` of the nodes and its own weight's gradient.
+        """
+
+    def place_pairs(self, pairs: Tensor, sources: Buffer, targets: Buffer, out: Tensor) -> None:
+        """Copy pairs, with each end looked up in its vector. Gaps stay."""
+
+    def draw_pairs(self, draw: Draw, out: Tensor) -> None:
+        """Fill (pairs, 1 + negatives, 3) with each pair and then its negatives, or gaps where there are too few."""

@@ -13,6 +13,7 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.stage import Result
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.runtime.planner.block_sizes import kept_packed
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
@@ -20,16 +21,16 @@ from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_dens
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
 from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
-from outcrop.stages.runtime.program.row_ops import Add, Apply
 from outcrop.stages.runtime.program.scans import Compiled
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.feature_reader import open_features
 from outcrop.stages.runtime.scan.nodes import NodeInputs, Subset
 from outcrop.stages.runtime.scan.passes import Pass
-from outcrop.stages.runtime.scan.spills import Spilled, SpillSpace
+from outcrop.stages.runtime.scan.spills import SideBySide, Spilled, SpillSpace
 from outcrop.stages.runtime.scan.storage import Columns, Kept, KeptRecords, Returned, Stored, Streamed
 from outcrop.stages.runtime.schedules import slab
 from outcrop.stages.runtime.schedules.fused import FusedSchedule
+from outcrop.stages.runtime.schedules.pairs import score_pairs
 from outcrop.stages.runtime.schedules.regather import RegatherSchedule
 
 Receiver = Callable[[np.ndarray], None]
@@ -47,6 +48,7 @@ class Executor:
 
     def __init__(self, pool: Pool, result: Result, graph: DeviceGraph, plan: Plan, inputs: NodeInputs) -> None:
         self.graph, self._device, self._plan = graph, graph.device, plan
+        self._facts = GraphFacts(**result.facts)
         self._shared = graph.device.allocate(plan.shared_bytes)
         self._schedules: dict[str, Callable[..., None]] = {
             Aggregate.schedule: partial(slab.aggregate, graph),
@@ -86,7 +88,7 @@ class Executor:
             elif name in plan.constants:
                 kept = self._kept(each, everyone, device.allocate(len(everyone) * each.row_bytes))
                 if name in self._constants:
-                    self._copy(self._constants[name], kept, each.domain)
+                    self.graph.copy(self._constants[name], kept, each.domain)
                 self._constants[name] = kept
             elif name not in self._constants:
                 space = SpillSpace(transfers, self._shared[:0])
@@ -110,17 +112,6 @@ class Executor:
             return KeptRecords(activation.width, subset, memory, self._device.transfers, packed, activation.half)
         return Kept(activation.width, subset, memory)
 
-    def _copy(self, source: Stored | None, target: Stored, domain: int) -> None:
-        """With no source, write zeros."""
-        program, graph, subset, width = Program("copy", None), self.graph, target.subset, target.width
-        loads = {program.constant("source", width): source} if source else {}
-        op = Add(("source",), "target") if source else Apply((), "target", lambda _, out: out.zero_())
-        program.add(op, ALL, width)
-        workspace = {"source": 0, "target": 0}, round_up(4 * subset.most_rows * width)
-        graph.scan(
-            Pass(graph.vectors[domain], program, Run({}), subset, 0, workspace, None, [op], loads, {"target": target})
-        )
-
     def _table(self, name: str) -> Stored:
         """Return a part of a table, for use outside a program. One that was stopped may have left it in an arena."""
         if isinstance(table := self._constants[name], Spilled):
@@ -133,12 +124,14 @@ class Executor:
             source = (
                 self._table(rows) if isinstance(rows, str) else Streamed(rows, table.subset, self._device.transfers)
             )
-        self._copy(source, table, self._tables[name].domain)
+        self.graph.copy(source, table, self._tables[name].domain)
 
     def read_table(self, name: str, receive: Receiver) -> None:
         table = self._table(name)
         with no_safe_point():
-            self._copy(table, Returned(table.width, table.subset, self._device, receive), self._tables[name].domain)
+            self.graph.copy(
+                table, Returned(table.width, table.subset, self._device, receive), self._tables[name].domain
+            )
 
     def run(self, name: str, run: Run, receivers: Mapping[str, Receiver]) -> Generator[None]:
         """Yield at the program's pause, if it has one. Closing the generator there frees what it has stored.
@@ -183,6 +176,11 @@ class Executor:
             work = Pass(vectors, program, run, subset, targets, workspace, None, scan.ops, loads, stores)
             if edge_op := scan.edge_op:
                 self._schedules[edge_op.schedule](work, edge_op, stored[edge_op.inputs[0]], space)
+            elif op := scan.pair_op:
+                if op.pairs.name in self._plan.constants:
+                    run.pairs[op.pairs.name].keep(self._device)
+                slabs = compiled.pair_slabs(self._facts, layout.kept, layout.arena)
+                score_pairs(graph, op, program, run, stored, space.arena, slabs, receivers.get(op.pairs.name))
             else:
                 graph.scan(work)
             for output in scan.dead:
@@ -202,6 +200,8 @@ class Executor:
             return Returned(activation.width, subset, self._device, receivers[name])
         if name in kept:
             return self._kept(activation, subset, self._shared[kept[name] :], kept_packed(compiled, name, blocking))
+        if name in compiled.paired:
+            return SideBySide(subset, compiled.pair_slabs(self._facts, kept, len(space.arena)), space)
         measured = self._densities.get((program.name, name), activation.density)
         rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
         density = packed_density(compiled, name, rows, measured, blocking, blocks, arena)

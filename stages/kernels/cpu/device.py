@@ -4,7 +4,7 @@ Each call is single-threaded, and the scan runner has one thread for each core. 
 from aggregation to dense product to packing, and no two thread pools spin against each other.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -16,10 +16,28 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.stages.graph.features import densify
 from outcrop.stages.graph.tiles import Strip
-from outcrop.stages.kernels.cpu import aggregation, elementwise, records, reductions, sparse_activations
+from outcrop.stages.kernels.cpu import (
+    aggregation,
+    elementwise,
+    records,
+    reductions,
+    sparse_activations,
+)
+from outcrop.stages.kernels.cpu import pairs as pair_kernels
 from outcrop.stages.kernels.cpu.bcsr import edges_of
 from outcrop.stages.kernels.cpu.sparse_features import multiply_features
-from outcrop.stages.kernels.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.device import (
+    Attention,
+    Codebook,
+    Draw,
+    Dropout,
+    Record,
+    Rows,
+    Scaling,
+    Slab,
+    SparseRows,
+    Terms,
+)
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 
 # Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
@@ -52,6 +70,14 @@ def _from_first_row(columns: Tensor) -> np.ndarray:
     """Return the values of a block, from the first that some columns of it have to the last."""
     assert columns.stride(1) == 1 or columns.shape[1] == 1
     return columns.as_strided([(len(columns) - 1) * columns.stride(0) + columns.shape[1]], [1]).numpy()
+
+
+def _matrix(columns: Tensor | None) -> tuple[np.ndarray, int]:
+    return (_NO_VALUES, 0) if columns is None else (_from_first_row(columns), columns.stride(0))
+
+
+def _form(terms: Terms) -> tuple[tuple[np.ndarray, int], int, bool, bool]:
+    return _matrix(terms.weight), terms.left.shape[1], terms.rectified, terms.relational
 
 
 def start_thread() -> None:
@@ -243,6 +269,26 @@ class CpuKernels:
     def count_correct(self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray) -> float:
         values = logits.numpy()
         return float(np.count_nonzero(values.argmax(1) == labels[nodes])) if np.isfinite(values.max()) else np.nan
+
+    def score_pairs(self, pairs: Tensor, terms: Terms, scores: Tensor, add: bool) -> None:
+        pair_kernels.score(pairs.numpy(), _matrix(terms.left), _matrix(terms.right), *_form(terms), add, scores.numpy())
+
+    def pairs_back(
+        self, pairs: Tensor, terms: Terms, gradient: Tensor, changes: Sequence[Tensor | None], share: int, shares: int
+    ) -> None:
+        ends, queue = (_matrix(terms.left), _matrix(terms.right)), np.empty(pair_kernels.QUEUE, np.int32)
+        for side, outs in enumerate(((changes[0], changes[2]), (changes[1], None))):
+            if any(each is not None for each in outs):
+                given = ends[side], ends[1 - side], *_form(terms), gradient.numpy()
+                pair_kernels.back(pairs.numpy(), side, *given, *map(_matrix, outs), share, shares, queue)
+
+    def place_pairs(self, pairs: Tensor, sources: np.ndarray, targets: np.ndarray, out: Tensor) -> None:
+        pair_kernels.place(pairs.numpy(), sources, targets, out.numpy())
+
+    def draw_pairs(self, draw: Draw, out: Tensor) -> None:
+        arrays = draw.groups.view(np.int64).reshape(-1, 4), draw.others.view(np.int32), draw.known.view(np.int32)
+        numbers = draw.first, draw.first_known, draw.tags, draw.nodes, draw.one_type, draw.key
+        pair_kernels.draw(*arrays, *numbers, draw.names, draw.places, out.numpy())
 
 
 class Cpu(CpuKernels):

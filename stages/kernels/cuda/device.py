@@ -1,6 +1,6 @@
 """The CUDA device: our kernels through CuPy and torch's dense products, on one stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,18 @@ from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cuda.kernel_source import THREADS, kernel_names, source
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields
 from outcrop.stages.kernels.cuda.row_lists import RowLists
-from outcrop.stages.kernels.device import Attention, Codebook, Dropout, Record, Rows, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.device import (
+    Attention,
+    Codebook,
+    Draw,
+    Dropout,
+    Record,
+    Rows,
+    Scaling,
+    Slab,
+    SparseRows,
+    Terms,
+)
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes
 
 SINGLE, QUAD, PACKED, CODES, HALVES, PACKED_HALVES = range(6)  # `Form` in aggregate.cu
@@ -23,6 +34,12 @@ LEAST_CHUNK = 128  # edges; a warp takes under two chunks of a row
 HUB_BYTES_PER_ROW = 64  # of a block, for the chunks' sums
 MOST_SUMMING_BLOCKS = 256
 WARPS_PER_ENTRY = 8  # of a usual sparse row, each of which searches every row
+PAIR_LANES, STRETCH = 8, 256  # as in pairs.cu
+
+
+def _terms(terms: Terms) -> tuple[Any, ...]:
+    matrices = [(each, 0 if each is None else each.stride(0)) for each in (terms.left, terms.right, terms.weight)]
+    return *matrices[0], *matrices[1], *matrices[2], terms.left.shape[1], terms.rectified, terms.relational
 
 
 def _entries(x: SparseRows, nodes: Tensor) -> tuple[Any, ...]:
@@ -236,3 +253,33 @@ class Cuda(Launcher):
         marks = self.empty(torch.float64, len(nodes))
         self.launch("mark_correct", len(nodes) * WARP, logits, labels, nodes, *logits.shape, marks)
         return marks.sum()
+
+    def score_pairs(self, pairs: Tensor, terms: Terms, scores: Tensor, add: bool) -> None:
+        arguments = pairs, len(pairs), *_terms(terms), add, scores.shape[1], scores
+        self.launch("score_pairs", len(pairs) * PAIR_LANES, *arguments)
+
+    def pairs_back(
+        self, pairs: Tensor, terms: Terms, gradient: Tensor, changes: Sequence[Tensor | None], share: int, shares: int
+    ) -> None:
+        (count, outputs), width = gradient.shape, terms.left.shape[1]
+        partials, across = self.empty(torch.float32, ceil_div(count, STRETCH), width), ceil_div(width, WARP)
+        for side, change in enumerate(changes):
+            if change is None:
+                continue
+            keys, order = (
+                pairs[:, side].contiguous().sort(stable=True) if side < 2 or terms.relational else (None, None)
+            )
+            for output in range(outputs if side == 2 else 1):
+                scales, out = (gradient[:, output:], outputs), (change[output:], change.stride(0))
+                arguments = keys, order, side, pairs, count, *_terms(terms), *scales, *out, partials
+                self.launch("pairs_back", len(partials) * WARP, *arguments, across=across)
+                self.launch("join_stretches", len(partials) * WARP, keys, count, partials, width, *out, across=across)
+            del keys, order
+
+    def place_pairs(self, pairs: Tensor, sources: Tensor, targets: Tensor, out: Tensor) -> None:
+        self.launch("place_pairs", len(pairs), pairs, len(pairs), sources, targets, out)
+
+    def draw_pairs(self, draw: Draw, out: Tensor) -> None:
+        arrays, (count, group, _) = (draw.groups, len(draw.groups) // 32, draw.others, draw.known), out.shape
+        numbers = draw.first, draw.first_known, draw.tags, draw.nodes, draw.one_type, draw.key
+        self.launch("draw_pairs", count * group, *arrays, *numbers, draw.names, draw.places, count, group - 1, out)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from outcrop.pipeline.base.sizes import KIB, PAGE, ceil_div, round_up
 from outcrop.stages.graph.edge_sets import sheets_of
@@ -11,6 +12,7 @@ from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_row_by
 from outcrop.stages.runtime.planner.arena import LEAST_HEAP, LEAST_RECORDS, MOST_WAVES
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts
 from outcrop.stages.runtime.program.features import feature_source
+from outcrop.stages.runtime.program.pairs import MOST_PAIR_SLABS, least_columns, slab_bytes
 from outcrop.stages.runtime.program.program import FEATURES, Activation
 from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of, sheets_read, subsets_of
 
@@ -106,6 +108,7 @@ def kept_packed(compiled: Compiled, name: str, blocking: Blocking) -> bool:
 def _record_bytes(compiled: Compiled, name: str, graph: GraphFacts, rows: int, sliced: bool) -> int:
     activation = compiled.program.activations[name]
     dense = staging_bytes(activation, rows, sliced or activation.learned)  # any program may have a table cut into slabs
+    dense += MOST_PAIR_SLABS * PAGE * (name in compiled.paired)
     return max(dense, feature_source(graph).record_bytes(rows)) if name == FEATURES else dense
 
 
@@ -155,6 +158,7 @@ def _vector_bytes(programs: Sequence[Compiled], graph: GraphFacts) -> int:
     )
     size += feature_source(graph).index_bytes + graph.nodes * BYTES_PER_GROUP * bool(graph.members) + 320 * KIB
     scaled = sum(nodes[edges.target] for edges, *_ in scalings_of(programs))
+    size += 4 * sum(nodes[domain] for domain in {each.domain for own in programs for each in own.paired.values()})
     return size + BYTES_PER_NORM * max(0, scaled - graph.nodes)
 
 
@@ -170,6 +174,25 @@ def _table_copy(programs: Sequence[Compiled], rows: int) -> BlockBytes:
     tables = [each for compiled in programs for each in compiled.program.activations.values() if each.learned]
     record = max((staging_bytes(each, rows, True) for each in tables), default=0)
     return BlockBytes(record, record, 0, record)
+
+
+class _PairBytes(NamedTuple):
+    ring: int = 0
+    heap: int = 0
+    arena: int = 0
+    host: int = 0
+
+
+def _pair_bytes(programs: Sequence[Compiled], graph: GraphFacts, rows: int, threads: int, on_gpu: bool) -> _PairBytes:
+    """Return the most that any pair op needs."""
+    needs = [_PairBytes()]
+    for compiled, op in ((each, op) for each in programs for op in each.pair_ops):
+        chunk, width = op.chunk(rows * threads), compiled.program.width(op.inputs[0])
+        arena = slab_bytes([graph.types[each.domain].nodes for each in compiled.paired.values()], least_columns(width))
+        needs.append(
+            _PairBytes(op.ring_bytes(chunk), op.heap_bytes(chunk, width, threads, on_gpu), arena, op.host_bytes(chunk))
+        )
+    return _PairBytes(*map(max, zip(*needs, strict=True)))
 
 
 def _least_saving(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> float:
@@ -196,15 +219,18 @@ def _sized(
     host = vectors + blocks * (records + 32 * sum(each.bands for each in sheets))
     host += (slots if hardware.gpu else threads + CPU_SLOTS_AHEAD) * rows * BYTES_PER_BLOCK_ROW
     host += (host_strip := strip * bool(caches)) + _halo_bytes((scan for _, scan in scans), graph)
-    temporaries = threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans)
+    pairs = _pair_bytes(programs, graph, rows, threads, bool(hardware.gpu))
+    temporaries = max(pairs.heap, threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans))
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
-    arena = max([round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), *caches])
+    arena = max(
+        [round_up(most_record_bytes(rows, step, True)) * (ceil_div(blocks, MOST_BANDS) + 2), pairs.arena, *caches]
+    )
     sizes = [_block_bytes(compiled, scan, graph, rows, strip) for compiled, scan in scans]
     inbound = (_usual_inbound(compiled, scan, rows, traits.density_growth) for compiled, scan in scans)
     ring = max(
         _ring(scan, *size, each, worst, usual) for (_, scan), size, each in zip(scans, sizes, inbound, strict=True)
     )
-    ring = max(ring, worst.bytes(copied := _table_copy(programs, rows)))
+    ring = max(ring, pairs.ring, worst.bytes(copied := _table_copy(programs, rows)))
     on_cpu = Blocking(rows, threads, slots, ring, strip, host + temporaries, arena, 0, host_strip, heap, threads)
     if not hardware.gpu:
         return on_cpu
@@ -213,7 +239,7 @@ def _sized(
     return replace(
         on_cpu,
         resident=vectors + most_group * rows * GPU_BYTES_PER_AGGREGATED_ROW + temporaries,
-        host=host + max(copied.outbound, outbound * any(compiled.program.results for compiled in programs)),
+        host=host + max(pairs.host, copied.outbound, outbound * any(compiled.program.results for compiled in programs)),
         scan_threads=min(GPU_SCAN_THREADS if rows >= traits.parallel_rows else 1, hardware.resources.thread_count()),
         group=min(usual.group, most_group),
         most_group=most_group,

@@ -52,11 +52,14 @@ def describe(plan: Plan) -> str:
     program, blocking, layout = compiled.program, plan.blocking, plan.layouts[compiled.program.name]
     spilled, each = len(compiled.stored) - len(layout.kept), "an epoch" if program.training else "it"
     cached = ", ".join(f"{name} {format_bytes(size)}" for name, size in plan.cached.items() if size)
-    layers: dict[str, list[Cost]] = {}
+    layers, pairs = dict[str, list[Cost]](), list[str]()
     # A scan with no op that reads along edges is put down to the layer that follows it.
     op = program.edge_ops[-1] if program.edge_ops else None
     for scan, cost in reversed(list(zip(compiled.scans, layout.costs, strict=True))):
         op = scan.edge_op or op
+        if scan.pair_op:
+            pairs.append(f"{scan.pair_op.pairs.count:,} pairs in {cost.passes} pass(es); {_moved([cost])}")
+            continue
         layers.setdefault(f"{op.layer}: {op.schedule}" if op else "rows alone", []).append(cost)
     order = [f"{op.layer}: {op.schedule}" for op in program.edge_ops]
     passes = sum(cost.passes for scan, cost in zip(compiled.scans, layout.costs, strict=True) if scan.edge_op)
@@ -64,6 +67,7 @@ def describe(plan: Plan) -> str:
         f"{len(order)} aggregation(s) in {passes} pass(es) over the tiles, "
         f"blocks of {blocking.rows:,} rows, {blocking.threads} thread(s)",
         *(f"layer {name} schedule; {_moved(layers[name])}" for name in dict.fromkeys(order)),
+        *pairs,
         f"{len(layout.kept)} activation(s) stay in {'the GPU' if blocking.on_gpu else 'memory'} "
         f"and {spilled} may spill; {each} {_moved(layout.costs)}",
     ]

@@ -65,7 +65,7 @@ class Plan:
 
     programs: dict[str, Compiled]  # by name
     blocking: Blocking
-    constants: frozenset[str]  # those kept, among the features, what is computed from them once, and TILES
+    constants: frozenset[str]  # those kept, among the features, what is computed from them once, pairs and TILES
     constant_bytes: int
     layouts: dict[str, Layout]  # by program
     cached: dict[str, int]  # beside a GPU, the bytes on the host of TILES, the features and SPILLS
@@ -214,12 +214,17 @@ class Planner:
             sheets_of(self.graph).sides[side] for side in {each.side for each in sheets_read(self.programs, self.graph)}
         ]
         tiles = sum(3 * PAGE + sum(tile_bytes(self.graph, sheet) for sheet in side.values()) for side in sides)
-        return ({TILES: tiles} if tiles else {}) | {
-            name: self._dense(each, name)
-            for each in self.programs
-            for name, activation in each.program.activations.items()
-            if activation.constant
-        }
+        pairs = {op.pairs.name: op.pairs.nbytes for each in self.programs for op in each.pair_ops if op.pairs.lasting}
+        return (
+            ({TILES: tiles} if tiles else {})
+            | pairs
+            | {
+                name: self._dense(each, name)
+                for each in self.programs
+                for name, activation in each.program.activations.items()
+                if activation.constant
+            }
+        )
 
     def _rows(self, compiled: Compiled, hops: int, domain: int) -> int:
         return self.graph.types[domain].nodes if hops == ALL else self.row_count(compiled.program.target, hops, domain)
@@ -287,6 +292,8 @@ class Planner:
         # A gathered copy lies in the arena wherever its source is.
         gathered = [(scan.edge_op.far, scan.memory.halo_row) for scan in compiled.scans if scan.edge_op]
         most += [self.graph.types[far].nodes * row + self._blocks(far) * PAGE for far, row in gathered if row]
+        if paired := [self._dense(compiled, name) for name in compiled.paired.keys() - kept]:
+            most.append(ceil_div(sum(paired), 3))
         least = self.blocking.least_arena if most else 0
         arena = min((room - extents.high_water) // PAGE * PAGE, round_up(max(least, 3 * max(most, default=0))))
         if arena < least:

@@ -10,6 +10,7 @@ from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_byt
 from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.planner.block_sizes import MOST_PACKED_DENSITY, Blocking, slab_step
 from outcrop.stages.runtime.program.op import EdgeOp
+from outcrop.stages.runtime.program.pairs import ScorePairs
 from outcrop.stages.runtime.program.program import Activation, are_features
 from outcrop.stages.runtime.program.scans import Compiled, Scan
 
@@ -115,7 +116,7 @@ class Traffic:
             elif source and source not in kept:
                 cost = self._slabs(scan, source)
             else:
-                self._occupied = 0
+                cost, self._occupied = self._pairs(scan.pair_op) if scan.pair_op else cost, 0
             passes, spilled = cost.passes, set(scan.stores) - kept
             loads = [name for name in scan.loads if name not in kept and (name != source or passes > 1)]
             cost.read += sum(map(self._size, loads))
@@ -136,6 +137,18 @@ class Traffic:
                 cost.values += passes * sheet.edges * 4
             costs.append(cost)
         return costs
+
+    def _pairs(self, op: ScorePairs) -> Cost:
+        """Return what it costs besides reading each input once and writing each gradient."""
+        slabs, pairs = len(self.compiled.pair_slabs(self.graph, self.kept, self.arena)), op.pairs
+        passes, scores = 2 * slabs - 1 if op.head else slabs, 4 * pairs.count * op.decoder.outputs
+        again = sum(self._size(name) for name in op.inputs if name not in self.kept) * (passes - slabs) // slabs
+        read = again + passes * pairs.nbytes * (pairs.name not in self.kept) + (passes - 1) * scores
+        chunks = passes * ceil_div(pairs.count, op.chunk(self.blocking.rows * self.blocking.threads))
+        written, scratch = (slabs - (not op.head)) * scores * (slabs > 1), scores * (slabs > 1)
+        return Cost(
+            read, written, passes, scratch, 3 * chunks * bool(read), 2 * chunks, values=8 * passes * pairs.count
+        )
 
     def _slabs(self, scan: Scan, source: str) -> Cost:
         compiled, size, arena = self.compiled, self._size(source), self.arena

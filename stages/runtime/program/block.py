@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,7 @@ class Run:
     sums: dict[str, Tensor] = field(default_factory=dict)  # those that ops declare, and derived weights' gradients
     total: float | Tensor = 0.0  # the loss, or the count of right answers; on a GPU, a scalar in its memory
     update_rows: Callable[..., None] | None = None  # changes a block of a table, from (gradient, rows, moments...)
+    pairs: Mapping[str, Any] = field(default_factory=dict)  # a `PairSource` for each name that a pair op has
     _keys: dict[int, int] = field(default_factory=dict)
 
     def random_key(self, layer: int) -> int:

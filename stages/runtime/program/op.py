@@ -76,6 +76,10 @@ class Op:
     exact: ClassVar[bool] = False  # it must see the rows that it was added for, and no more
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.output,) if self.output else ()
+
+    @property
     def changes(self) -> tuple[str, ...]:
         """Name the inputs that it changes in place. They are parts of tables, and it must be added for all rows."""
         return ()

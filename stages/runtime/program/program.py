@@ -7,6 +7,8 @@ from typing import Any
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 from outcrop.stages.runtime.program.derived import Derived
 from outcrop.stages.runtime.program.op import EdgeOp, Op
+from outcrop.stages.runtime.program.pairs import ScorePairs
+from outcrop.stages.runtime.program.row_ops import Add
 
 FEATURES = "features"
 TARGETS = "targets"  # the labels, where they stream like the features
@@ -95,6 +97,21 @@ class Program:
         if op.output:
             self.activations[op.output] = Activation(width, hops, density, constant, domain=domain)
         return op.output or ""
+
+    def add_pairs(self, op: ScorePairs) -> tuple[str, ...]:
+        """Add a pair op on copies of its inputs, which lie as its schedule needs. Return their gradients."""
+
+        def copied(name: str, label: str) -> str:
+            if label not in self.activations:
+                self.add(Add((name,), label), ALL, self.width(name))
+            return label
+
+        ends = tuple(copied(name, f"{name}.paired") for name in dict.fromkeys(op.inputs))
+        changes = tuple(f"d{name}" for name in ends if op.head)
+        self.activations |= {change: self.activations[name] for change, name in zip(changes, ends, strict=False)}
+        self.precise.update(ends, changes)
+        self.ops.append((replace(op, inputs=ends, changes_of=changes), ALL, self.activations[ends[0]].domain))
+        return tuple(copied(name, f"{name}.whole") for name in changes)
 
     def constant(self, name: str, width: int, domain: int = 0) -> str:
         self.activations[name] = Activation(width, ALL, constant=True, domain=domain)

@@ -5,7 +5,7 @@ in cache. Only activations that cross from one scan to another are stored.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,7 +13,8 @@ from outcrop.pipeline.memory.extents import Extents
 from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, ScalingKey
-from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.pairs import ScorePairs, cut_pair_slabs
+from outcrop.stages.runtime.program.program import Activation, Program
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Scan:
     hops: int = 0
     domain: int = 0
     after_pause: bool = False
+    pair_op: ScorePairs | None = None  # which is a scan by itself
     ops: list[Op] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)  # stored activations that the ops read
     stores: list[str] = field(default_factory=list)
@@ -34,15 +36,15 @@ class Scan:
 
     @property
     def all_ops(self) -> list[Op]:
-        return [self.edge_op, *self.ops] if self.edge_op else self.ops
+        return [op for op in (self.edge_op, self.pair_op, *self.ops) if op]
 
     @property
     def own_inputs(self) -> tuple[str, ...]:
-        return self.edge_op.inputs[1:] if self.edge_op else ()
+        return self.edge_op.inputs[1:] if self.edge_op else self.pair_op.inputs if self.pair_op else ()
 
     @property
     def outputs(self) -> list[str]:
-        return [op.output for op in self.all_ops if op.output]
+        return [name for op in self.all_ops for name in op.outputs]
 
     @property
     def changes(self) -> list[str]:
@@ -57,7 +59,7 @@ class Scan:
 
     def takes(self, op: Op, hops: int, domain: int) -> bool:
         """Tell whether a row-wise op can run at this scan's end."""
-        if (self.edge_op and not self.edge_op.blockwise) or any(each.sums() for each in self.ops):
+        if self.pair_op or (self.edge_op and not self.edge_op.blockwise) or any(each.sums() for each in self.ops):
             return False
         if op.changes:  # it may widen the scan to all rows, which spares storing a table's gradient
             widens = not (isinstance(self.edge_op, Reduce) or any(each.exact for each in self.ops))
@@ -90,6 +92,20 @@ class Compiled:
     def regathered(self) -> set[str]:
         """Name the activations that are read through the cache."""
         return {scan.source for scan in self.scans if scan.source and scan.memory.in_waves}
+
+    @cached_property
+    def pair_ops(self) -> list[ScorePairs]:
+        return [scan.pair_op for scan in self.scans if scan.pair_op]
+
+    @cached_property
+    def paired(self) -> dict[str, Activation]:
+        """Return the activations that pair ops read and write, which all have one width."""
+        return {name: self.program.activations[name] for op in self.pair_ops for name in (*op.inputs, *op.outputs)}
+
+    def pair_slabs(self, graph: GraphFacts, kept: Container[str], arena: int) -> list[tuple[int, int]]:
+        """Return the columns that pair ops take at a time. Activations that are `kept` need no room in the arena."""
+        rows = [graph.types[each.domain].nodes for name, each in self.paired.items() if name not in kept]
+        return cut_pair_slabs(rows, max(each.width for each in self.paired.values()), arena)
 
     @cached_property
     def _uses(self) -> Counter[str | None]:
@@ -143,6 +159,9 @@ def compile_program(program: Program) -> Compiled:
     for place, (op, hops, domain) in enumerate(program.ops):
         if isinstance(op, EdgeOp):
             scans.append(Scan(op, hops, domain))
+            continue
+        if isinstance(op, ScorePairs):
+            scans.append(Scan(None, hops, domain, place == program.pause, op))
             continue
         if not scans or place in program.barriers or not scans[-1].takes(op, hops, domain):
             scans.append(Scan(None, hops, domain, place == program.pause))

@@ -3,16 +3,18 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, ScratchFile, Transfer, Transfers
@@ -20,23 +22,25 @@ from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import EdgeSet, Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.kernels.device import Device, Slab
 from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD
 from outcrop.stages.runtime.planner.placement import Planner
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_cpu_ring, fill_gpu_ring
-from outcrop.stages.runtime.program.block import NodeVectors
+from outcrop.stages.runtime.program.block import NodeVectors, Run
 from outcrop.stages.runtime.program.derived import shape_of
 from outcrop.stages.runtime.program.op import EdgeOp, ScalingKey
-from outcrop.stages.runtime.program.program import ALL
+from outcrop.stages.runtime.program.program import ALL, Program
+from outcrop.stages.runtime.program.row_ops import Add, Apply
 from outcrop.stages.runtime.program.scans import Compiled, scalings_of, sheets_read, subsets_of
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.scan.feature_reader import open_codebook
 from outcrop.stages.runtime.scan.host_edges import HostEdges, HostReader
 from outcrop.stages.runtime.scan.nodes import NodeInputs, Nodes, ScanSlot, TileScan, Visit
 from outcrop.stages.runtime.scan.passes import Group, Pass, Slot
-from outcrop.stages.runtime.scan.runner import Ring, Runner, StreamRunner, ThreadRunner
+from outcrop.stages.runtime.scan.runner import Ring, Runner, StreamRunner, ThreadRunner, Work
 from outcrop.stages.runtime.scan.scales import Scales
 from outcrop.stages.runtime.scan.storage import ResidentPart, Staging, Stored
 
@@ -144,6 +148,8 @@ class DeviceGraph:
         self.vectors = [
             NodeVectors(device, device.put(each.ingest_rows), device.put(each.labels), *common) for each in nodes
         ]
+        paired = {each.domain for compiled in programs for each in compiled.paired.values()}
+        self.positions = {domain: device.put(inverse(nodes[domain].ingest_rows)) for domain in paired}
         self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)
@@ -182,6 +188,29 @@ class DeviceGraph:
         if counts.group > 1:
             work = replace(work, group=Group(counts.group, rest, work.subset))
         self._runner.run(work, work.subset.blocks() if blocks is None else blocks, ring)
+
+    def copy(self, source: Stored | None, target: Stored, domain: int) -> None:
+        """With no source, write zeros."""
+        program, subset, width = Program("copy", None), target.subset, target.width
+        loads = {program.constant("source", width): source} if source else {}
+        op = Add(("source",), "target") if source else Apply((), "target", lambda _, out: out.zero_())
+        program.add(op, ALL, width)
+        workspace = {"source": 0, "target": 0}, round_up(4 * subset.most_rows * width)
+        self.scan(
+            Pass(self.vectors[domain], program, Run({}), subset, 0, workspace, None, [op], loads, {"target": target})
+        )
+
+    def stream(
+        self, work: Work, count: int, slot: Callable[[Buffer], object], inbound: int, workspace: int, outbound: int
+    ) -> None:
+        """Take pieces of work through the ring one after another. Each may use all threads, by `side_by_side`."""
+        take, runner = Staging(self._ring).take, StreamRunner(self.device.transfers)
+        ring = Ring([slot(take(inbound)) for _ in range(2)], [take(workspace)], [take(outbound) for _ in range(2)])
+        runner.run(work, range(count), ring)
+        self._waited += runner.seconds_waiting
+
+    def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
+        return self._runner.side_by_side(call, count)
 
     def own_buffers(self, work: Pass, outbound: int) -> tuple[Buffer, Buffer, Sequence[Buffer]]:
         """Return a workspace, an inbound buffer and so many outbound ones, for a scan that the calling thread runs."""

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -51,6 +51,9 @@ class Runner(Protocol):
         That holds too if a signal ends the scan early, since the blocks that were begun are finished first.
         """
 
+    def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
+        """Return call(0), call(1), ..., made on the threads that compute."""
+
 
 def _between_signals(run: Callable[[Iterator[int]], None], blocks: Iterable[int]) -> None:
     """Start no block while a signal waits, and heed it once those that were started are done."""
@@ -87,19 +90,19 @@ class ThreadRunner:
         free: deque[tuple[int, list[Transfer]]] = deque((place, []) for place in range(len(ring.slots)))
         busy: deque[tuple[int, int, Future[Any]]] = deque()
 
-        def wait(transfers: list[Transfer]) -> None:
+        def waited(transfers: list[Transfer]) -> None:
             start = time.perf_counter()
             wait_all(transfers)
             self._waits[self._own.number] += time.perf_counter() - start
 
         def compute(block: int, place: int, reads: list[Transfer], writes: list[Transfer]) -> Any:
             def outbound() -> Buffer:
-                wait(writes)
+                waited(writes)
                 return ring.outbound[place]
 
-            wait(reads)
+            waited(reads)
             result = work.compute(block, ring.slots[place], ring.workspaces[self._own.number], outbound)
-            wait(writes)
+            waited(writes)
             return result
 
         def commit() -> None:
@@ -116,6 +119,11 @@ class ThreadRunner:
             commit()
         wait_all(write for _, writes in free for write in writes)
 
+    def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
+        calls = [self._pool.submit(call, number) for number in range(count)]
+        wait(calls)  # even after an error, none is left writing to a buffer
+        return [each.result() for each in calls]
+
     def close(self) -> None:
         self._pool.close()
 
@@ -129,6 +137,9 @@ class StreamRunner:
 
     def __init__(self, transfers: Transfers) -> None:
         self._transfers, self.seconds_waiting = transfers, 0.0
+
+    def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
+        return list(map(call, range(count)))
 
     def _before_kernels(self, transfers: Iterable[Transfer]) -> None:
         start = time.perf_counter()

@@ -149,3 +149,33 @@ class Spilled(Stored):
         written = self._addresses >= 0
         for address, size in zip(self._addresses[written].tolist(), self._sizes[written].tolist(), strict=True):
             self._space.transfers.give(address, size)
+
+
+class SideBySide(Stored):
+    """Dense slabs of an activation that are spilled apart, so that each can be read or written without the others."""
+
+    def __init__(self, subset: Subset, slabs: list[Columns], space: SpillSpace) -> None:
+        super().__init__(slabs[-1][1], subset)
+        self.parts = [Spilled(subset, [columns], space) for columns in slabs]
+
+    def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
+        fetched = [part.fetch(block, staging) for part in self.parts]
+        return [each for records, _ in fetched for each in records], [each for _, reads in fetched for each in reads]
+
+    def staging_bytes(self) -> int:
+        return sum(part.staging_bytes() for part in self.parts)
+
+    def outbound_bytes(self) -> int:
+        return sum(part.outbound_bytes() for part in self.parts)
+
+    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
+        start = staging.rest
+        return Encoded(start, [part.encode(device, block, staging).sizes[0] for part in self.parts])
+
+    def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
+        take, parts = Staging(encoded.buffer).take, zip(self.parts, encoded.sizes, strict=True)
+        return [write for part, size in parts for write in part.commit(block, Encoded(take(size), [size]))]
+
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()

@@ -121,6 +121,9 @@ class Kept(Stored):
     def in_memory(self) -> bool:
         return True
 
+    def matrix(self, device: Device) -> Tensor:
+        return device.block(self._memory, len(self.subset), self.width)
+
     def _offset(self, block: int) -> int:
         return (int(self.subset.firsts[block]) - self._skipped) * self.width * 4
 
