@@ -201,7 +201,7 @@ def test_decoded_features_are_never_stored(name, features, dropout):
     stage = Train(input="tiles", model={"name": name, "input_dropout": dropout})
     graph = GraphFacts(99, 99, features=features, classes=3, labels="classes", train=9, val=9, test=9, span=2)
     model = make_model(stage.model, graph, 3, 0, training=True)
-    choices = stage.workload(model, graph).choices
+    choices = stage.workload(model, stage.objective(graph)).choices
     programs = [each for programs in choices for each in programs]
     stored = {name: each.width(name) for each in programs for name in compile_program(each).made_in}
     assert stored and all(name.startswith("spread") for name, width in stored.items() if width == features)

@@ -30,7 +30,7 @@ GRAPH = GraphFacts(1_000_000, 29_000_000, symmetric=True, features=128, parts=62
 
 def planner_for(name, device_memory, host):
     stage = Train(input="tiles", model={"name": name, "layers": 3, "hidden": 256, "dropout": 0.5}, epochs=10)
-    workload = stage.workload(stage.build(GRAPH), GRAPH)
+    workload = stage.workload(stage.build(GRAPH), stage.objective(GRAPH))
     machine = hardware.Hardware(Resources(device_memory=device_memory), host, Gpu(0, "", 80 * GIB, 13), 80 * GIB)
     return search.choose_planner(workload, GRAPH, replace(machine, model_bytes=workload.model_bytes(machine)))
 
@@ -51,7 +51,7 @@ def test_many_edge_types_do_not_multiply_the_search(monkeypatch):
     links = [EdgeType(number % 2, f"r{number}", number // 2 % 2, 500_000) for number in range(40)]
     graph = GraphFacts(1_000_000, 20_000_000, relations=40, node_types=types, edge_types=links, parts=62, bands=1)
     stage = Train(input="tiles", model={"name": "sage", "embedding": 64})
-    programs = list(map(compile_program, stage.workload(stage.build(graph), graph).choices[-1]))
+    programs = list(map(compile_program, stage.workload(stage.build(graph), stage.objective(graph)).choices[-1]))
     machine, scans = hardware.Hardware(Resources(), 256 * MIB, None, 0), []
     planner = next(search._planners(programs, graph, machine))
 

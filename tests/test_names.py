@@ -13,8 +13,7 @@ from outcrop.stages.ingest import Ingest, graph_writer
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.models import make_model
 from outcrop.stages.predict import Predict
-from outcrop.stages.train import Train
-from outcrop.stages.train import run_train as training
+from outcrop.stages.train import Train, supervision
 
 COUNT, FEATURES, LABELS = 40, ["a", "b", "c"], ["p", "q", "r"]
 OWN = {"class": "user_habits:Headed", "args": {"features": 3, "classes": 3}}
@@ -126,7 +125,7 @@ def as_released(monkeypatch):
     def run_so(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(graph_writer, "write_feature_names", lambda *_: None)
-            patch.setattr(training, "check_supervision", lambda *_: None)
+            patch.setattr(supervision, "check_supervision", lambda *_: None)
             for module in ("nn.name_matches", "train.run_train"):
                 patch.setattr(f"outcrop.stages.{module}.feature_names", lambda _: None)
             for stage in (Ingest, Train, Predict):

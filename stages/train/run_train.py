@@ -13,11 +13,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_labels
 from outcrop.stages.nn.objectives.loss_probe import ROWS, checked_loss
-from outcrop.stages.nn.objectives.metrics import Scorer
-from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
-from outcrop.stages.nn.objectives.targets import balanced_weights, class_values, load_merged_nodes, spill_targets
 from outcrop.stages.nn.objectives.user_loss import LossFunction, UserLoss
-from outcrop.stages.nn.programs import SCORED
 from outcrop.stages.nn.table_rows import store_tables
 from outcrop.stages.nn.type_matches import check_types, record_types
 from outcrop.stages.nn.weights import (
@@ -29,15 +25,13 @@ from outcrop.stages.nn.weights import (
     shares_projections,
     trained_weights,
 )
-from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.merged_nodes import MergedNodes
-from outcrop.stages.runtime.program.workload import Weights, Workload
-from outcrop.stages.runtime.scan.nodes import NodeInputs
+from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.checkpoints import Checkpoints, State, lineage
-from outcrop.stages.train.label_checks import check_supervision, training_labels
+from outcrop.stages.train.pair_supervision import EdgeSupervision, LinkSupervision
+from outcrop.stages.train.supervision import NodeSupervision, Supervision
 from outcrop.stages.train.tables import Tables
 from outcrop.stages.train.trainer import Trainer
 
@@ -52,29 +46,27 @@ def train(stage: Train, context: Context) -> Outcome:
 
 def _train(stage: Train, function: LossFunction | None, context: Context) -> Outcome:
     whole = context.inputs["input"]
-    graph, source = GraphFacts(**whole.facts), stage.target_nodes(whole)
-    objective = stage.objective(graph)
-    objective.check()
-    check_supervision(stage, source)
-    if objective.task == "multilabel" and objective.graph.labels == "classes":
-        context.say("no node has more than one label. Several in a cell are joined by ';'")
-    user_loss = None if stage.loss is None else _try_loss(function, stage.loss, objective, source)
+    graph, kind = GraphFacts(**whole.facts), EdgeSupervision if stage.level == "edge" else NodeSupervision
+    supervision = (LinkSupervision if stage.task == "link" else kind)(stage, context)
+    user_loss = None if stage.own_loss is None else _try_loss(function, stage.own_loss, supervision)
     model = _build(stage, graph, context)
     model.check()
     context.budget.set_aside(model.held_bytes)
-    (weights, first), names = _first_weights(stage, model, context)
+    (weights, first), names = _first_weights(stage, model, supervision.labelled, context)
+    supervision.gather()
     family = lineage(stage, context.draft.identity)
     # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
     lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
-    folder, workload = context.draft.lasting_folder(family, lowest_revision), stage.workload(model, graph, user_loss)
+    folder = context.draft.lasting_folder(family, lowest_revision)
+    workload = stage.workload(model, supervision.objective, user_loss)
     with Session.of(context) as session:
         tables = Tables(model, workload, session)
         checkpoints = Checkpoints(folder, stage, tables, context)
         state = checkpoints.latest(model.tables) or State(weights)
         del weights
         resumed, rows = state.epoch, tables.arrays(checkpoints.files) or tables.first_rows(context, first)
-        board = _open_board(stage, objective, session, context)
-        trainer = _start(stage, model, objective, workload, state, session, tables, context)
+        board = _open_board(stage, supervision.objective.metric, session, context)
+        trainer = _start(stage, model, supervision, workload, state, session, tables, context)
         try:
             with uninterrupted():
                 tables.load(context, rows)
@@ -94,7 +86,8 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
         checkpoints.hand_over(state, context.folder)
     own = store_tables(context, model.tables.values(), tables.kept(checkpoints.files, of_earlier_epoch), first)
     save_weights(model, weights, own, context.folder / WEIGHTS_FILE)
-    context.draft.cold("classes").save(source.cold("classes").load())
+    if supervision.labelled:
+        context.draft.cold("classes").save(supervision.labelled.cold("classes").load())
     if names:
         context.draft.cold("feature_names").save(np.array(names, np.dtypes.StringDType()))
     record_types(whole, context.draft)
@@ -105,23 +98,19 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
 
 
-def _try_loss(function: Any, name: str, objective: Objective, graph: Result) -> UserLoss:
-    examples = None
-    if objective.task == "regression" and objective.graph.labels != "lists":
-        labels = next(filter(len, training_labels(graph)))[:ROWS]
-        values = class_values(graph, objective)[labels, None] if objective.graph.labels == "classes" else labels
-        examples = torch.tensor(values)
-    return checked_loss(function, objective, name, examples)
+def _try_loss(function: Any, name: str, supervision: Supervision) -> UserLoss:
+    labels = supervision.labels
+    assert labels
+    numbers = labels.task == "regression" and labels.graph.labels != "lists"
+    return checked_loss(function, labels, name, torch.tensor(supervision.examples(ROWS)) if numbers else None)
 
 
-def _open_board(stage: Train, objective: Objective, session: Session, context: Context) -> "Board | None":
+def _open_board(stage: Train, metric: str, session: Session, context: Context) -> "Board | None":
     if not stage.tensorboard:
         return None
     from outcrop.stages.train.tensorboard_log import open_board
 
-    return session.enter_context(
-        open_board(stage.tensorboard, context.progress.title, context.draft.key, objective.metric)
-    )
+    return session.enter_context(open_board(stage.tensorboard, context.progress.title, context.draft.key, metric))
 
 
 def _build(stage: Train, graph: GraphFacts, context: Context) -> Model:
@@ -134,16 +123,18 @@ def _build(stage: Train, graph: GraphFacts, context: Context) -> Model:
     return model
 
 
-def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Start, list[str] | None]:
+def _first_weights(
+    stage: Train, model: Model, labelled: Result | None, context: Context
+) -> tuple[Start, list[str] | None]:
     """Return them, and the names of the features in the order in which they take those."""
     graph, names = context.inputs["input"], feature_names(context.inputs["input"])
     if not isinstance(stage.init, Trained):
         return load_weights(model, stage.init.path) if stage.init else initial_weights(model), names
     trained = context.inputs["init"]
     check_types(trained, graph)
-    outputs = match_labels(trained, stage.target_nodes(graph), stage.task)
+    outputs = match_labels(trained, labelled, stage.task) if labelled and _same_level(trained, model) else None
     start = trained_weights(model, trained, context, goes_on=True)
-    if outputs and (stage.task == "binary" or not model.knows_its_weights):
+    if outputs and (stage.task == "binary" or not (model.knows_its_weights or model.decoder)):
         raise InputError(
             f"the graph has the labels of {stage.init.stage!r} in another order, and the outputs of this model cannot "
             f"be reordered. List them in `nodes.label` as {trained.cold('classes').load().tolist()}."
@@ -153,47 +144,25 @@ def _first_weights(stage: Train, model: Model, context: Context) -> tuple[Start,
     return start, names if model.knows_its_weights else feature_names(trained) or names
 
 
+def _same_level(trained: Result, model: Model) -> bool:
+    """Tell whether a result's outputs are labels of the same things as the model's: of nodes, or of edges."""
+    return trained.has("classes") and ("decoder" in trained.facts) == bool(model.decoder)
+
+
 def _start(
     stage: Train,
     model: Model,
-    objective: Objective,
+    supervision: Supervision,
     workload: Workload,
     state: State,
     session: Session,
     tables: Tables,
     context: Context,
 ) -> Trainer:
-    whole, tasks, graph = context.inputs["input"], context.tasks, objective.graph
-    source = stage.target_nodes(whole)
-    given, merged, balance = NodeInputs(labelled=True), dict[str, MergedNodes](), None
-    fixed = graph.original_nodes * TARGET_BYTES_PER_NODE
-    if objective.balanced:
-        balance = tasks.run_one("weighing classes", partial(balanced_weights, source, objective), fixed=fixed, useful=0)
-    if graph.members:
-        session.reserve(objective.merged_bytes)
-        load = partial(load_merged_nodes, source, objective, tasks.scratch)
-        marks, merged = tasks.run_one("ordering labels", load, fixed=fixed, useful=0)
-        given = NodeInputs(labelled=False, marks=marks)
-    elif not (objective.fused_loss and objective.fused_score):
-        given = NodeInputs(labelled=True, targets=spill_targets(tasks, source, objective))
-    room = objective.scoring_room(context.budget.free)
-    session.reserve(room + objective.ranking_bytes)
-    session.prepare(workload, given)
+    supervision.prepare(session, model, workload)
     for line in session.describe().splitlines():
         context.say(line)
     state.move(session.place_weights)
-    class_weights = None if balance is None else session.device.place(torch.from_numpy(balance))
     for program in model.setup():
         session.run(program.name, Run(state.weights))
-
-    def score(split: str, weights: Weights) -> float | None:
-        if objective.fused_score:
-            return float(session.run(split, Run(weights)).total) / getattr(objective.graph, split)
-        scorer = Scorer(objective, tasks.scratch, room * 3 // 4 if merged else room)
-        receive: Receiver = scorer.add
-        if own := merged.get(split):
-            receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
-        session.run(split, Run(weights), {SCORED: receive})
-        return scorer.score()
-
-    return Trainer(stage, model, objective, session, tables, score, class_weights, merged.get("train"), context)
+    return Trainer(stage, model, supervision, session, tables, context)

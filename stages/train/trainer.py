@@ -2,24 +2,22 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from outcrop.pipeline.stage import Context, InputError
 from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.links.objective import PairObjective
 from outcrop.stages.nn.objectives.objective import METRICS, Objective
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 from outcrop.stages.runtime.program.tables import SQUARES
 from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train
 from outcrop.stages.train.checkpoints import Checkpoints, State
 from outcrop.stages.train.optimizer import Optimizer
+from outcrop.stages.train.supervision import Supervision
 from outcrop.stages.train.tables import Tables
 
 if TYPE_CHECKING:
@@ -38,13 +36,14 @@ class Trainer:
 
     stage: Train
     model: Model
-    objective: Objective
+    supervision: Supervision
     session: Session
     tables: Tables
-    score_on: Callable[[str, Weights], float | None]
-    class_weights: Tensor | None
-    merged: MergedNodes | None
     context: Context
+
+    @property
+    def objective(self) -> Objective | PairObjective:
+        return self.supervision.objective
 
     def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
         stage, saved_at = self.stage, time.monotonic()
@@ -77,20 +76,23 @@ class Trainer:
             self.tables.keep_best()
         stage, epoch, before = self.stage, state.epoch + 1, self._meters()
         optimizer.begin(epoch, stage.lr * stage.lr_schedule.scale(epoch, stage.epochs))
-        run = Run(state.weights, optimizer.gradients, stage.seed, epoch, self.class_weights, self.merged)
+        run = Run(state.weights, optimizer.gradients, stage.seed, epoch)
+        self.supervision.supply(run)
         run.update_rows = optimizer.update_rows
         for _ in self.session.start("train", run):  # it pauses if its tables wait for the norm of all gradients
             optimizer.clip(run.sums[SQUARES])
         optimizer.step()
         self.session.update("train", state.weights, run)
-        advice = " Check too that `loss` and its gradient are finite for any output." if stage.loss else ""
+        advice = " Check too that `loss` and its gradient are finite for any output." if stage.own_loss else ""
         state.losses.append(_finite(float(run.total), "the loss", epoch, advice))  # on a GPU, the epoch's one wait
         state.costs.append({name: after - before[name] for name, after in self._meters().items()})
 
     def _score(self, split: str, weights: Weights, epoch: int) -> float | None:
-        if (value := self.score_on(split, weights)) is not None:
+        if (value := self.supervision.score(split, weights)) is not None:
             return _finite(value, "a logit", epoch)
-        undefined = f"{self.objective.metric} is undefined, because the {split} nodes all have the same label"
+        undefined = (
+            f"{self.objective.metric} is undefined, because the {split} {self.supervision.noun} all have the same label"
+        )
         if split == "val":
             raise InputError(f"{undefined}. Change the split, or `metric`.")
         self.context.say(f"warning: {undefined}")
@@ -103,7 +105,7 @@ class Trainer:
     def _evaluate(self, state: State) -> None:
         if not self.objective.graph.val or (state.history and state.history[-1]["epoch"] == state.epoch):
             return
-        sign = -1 if METRICS[self.objective.metric].lower_is_better else 1
+        sign = -1 if self.objective.metric in METRICS and METRICS[self.objective.metric].lower_is_better else 1
         state.history.append({"epoch": state.epoch, "score": self._score("val", state.weights, state.epoch)})
         if state.best < 0 or sign * state.history[-1]["score"] > sign * state.history[state.best]["score"]:
             state.best = len(state.history) - 1
@@ -129,6 +131,7 @@ class Trainer:
                 "metric": self.objective.metric,
                 "val": state.history[state.best]["score"] if state.history else None,
                 "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
+                **self.supervision.baselines(),
                 "history": state.history,
                 **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
                 **self.session.device_metrics(),

@@ -28,7 +28,7 @@ class MetricTraits(NamedTuple):
     ranks: bool = False  # it needs all scores in order, and so keeps a key for each node
 
 
-METRICS: dict[Metric, MetricTraits] = {
+METRICS: dict[str, MetricTraits] = {
     "accuracy": MetricTraits(),
     "roc_auc": MetricTraits(ranks=True),
     "average_precision": MetricTraits(ranks=True),

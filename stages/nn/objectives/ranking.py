@@ -13,7 +13,6 @@ from numba import int64
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import Spool
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.nn.objectives.objective import Metric
 
 
 class Ranking:
@@ -51,7 +50,7 @@ class Ranking:
             yield from group[: high - low]
         spilled.delete()
 
-    def mean(self, metric: Metric) -> float | None:
+    def mean(self, metric: str) -> float | None:
         """Leave out the columns that have only positives or only negatives, as OGB does."""
         score, scores = {"roc_auc": _roc_auc, "average_precision": _average_precision}[metric], []
         for keys in self._columns():

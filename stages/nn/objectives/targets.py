@@ -98,6 +98,11 @@ def balanced_weights(graph: Result, objective: Objective, room: int) -> np.ndarr
             rows = batch[training[first : first + len(batch)]]
             counts += np.unpackbits(rows, 1, facts.classes, "little").sum(0, dtype=np.int64)
             first += len(batch)
+    return weights_from_counts(counts, objective)
+
+
+def weights_from_counts(counts: np.ndarray, objective: Objective) -> np.ndarray:
+    facts = objective.graph
     if objective.task != "multiclass":
         counts = counts[:, None] if objective.task == "binary" else np.stack([facts.train - counts, counts])
     return (facts.train / (np.count_nonzero(counts, axis=0) * counts.clip(1))).astype(np.float32)

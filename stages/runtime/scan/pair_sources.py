@@ -1,6 +1,6 @@
 """Where a pair op gets its pairs: from lists, or from groups whose negatives are drawn as they are needed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, read_whole
 from outcrop.stages.graph.pair_groups import FIRST, KNOWN_HIGH, KNOWN_LOW, PairGroups
+from outcrop.stages.kernels.cpu.device import CpuKernels
 from outcrop.stages.kernels.device import Device, Draw
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.pairs import PairShape
@@ -124,10 +125,27 @@ class DrawnPairs(PairSource):
             group, first = group + used - int(window[used, FIRST] > stop), stop
         return chunks
 
+    def _draw(self, key: int, ends: Ends, chunk: Chunk, views: list[Buffer], low: int) -> Draw:
+        skipped, (_, (_, first, _), (_, first_known, _)) = low // self.shape.group, chunk.spans
+        spans = views[0], views[1][4 * skipped :], views[2], first + skipped, first_known
+        return Draw(*spans, self._tags, self.shape.nodes, ends.one_type, key, ends.ingest_rows, ends.positions[1])
+
     def fill(
         self, device: Device, run: Run, ends: Ends, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
     ) -> None:
-        skipped, (_, (_, first, _), (_, first_known, _)) = low // self.shape.group, chunk.spans
-        spans = views[0], views[1][4 * skipped :], views[2], first + skipped, first_known
-        nodes = self._tags, self.shape.nodes, ends.one_type, run.random_key(NEGATIVES)
-        device.draw_pairs(Draw(*spans, *nodes, ends.ingest_rows, ends.positions[1]), out.view(-1, self.shape.group, 3))
+        draw = self._draw(run.random_key(NEGATIVES), ends, chunk, views, low)
+        device.draw_pairs(draw, out.view(-1, self.shape.group, 3))
+
+    def on_host(self, size: int, key: int, one_type: bool) -> Iterator[np.ndarray]:
+        """Yield batches of (pairs, 1 + negatives, 3) ingest rows, from groups whose anchors are ingest rows too.
+
+        With the key `stream(seed, epoch, NEGATIVES)`, they are those that training draws.
+        """
+        ends = Ends(none := np.empty(0, np.int32), (none, none), one_type)
+        for chunk in self.chunks(size):
+            views = [
+                self._arrays[number].read(low, high).reshape(-1).view(np.uint8) for number, low, high in chunk.spans
+            ]
+            out = np.empty((chunk.count // self.shape.group, self.shape.group, 3), np.int32)
+            CpuKernels().draw_pairs(self._draw(key, ends, chunk, views, 0), torch.from_numpy(out))
+            yield out

@@ -1,0 +1,147 @@
+"""What a link or edge task asks of a model, its programs, and the memory that it takes besides them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.stage import Estimate, InputError
+from outcrop.stages.graph.facts import GraphFacts, PairFacts
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.links.decoder import Decoder, DecoderName
+from outcrop.stages.nn.links.losses import LinkLoss, LinkLossName
+from outcrop.stages.nn.objectives.losses import Loss
+from outcrop.stages.nn.objectives.objective import LEAST_SCORING_ROOM, METRICS, Objective
+from outcrop.stages.runtime.program.op import Op
+from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, SCORES, PairShape, ScorePairs
+from outcrop.stages.runtime.program.program import TARGETS, Program
+
+if TYPE_CHECKING:
+    from outcrop.stages.nn.objectives.user_loss import UserLoss
+
+AREA_METRICS = "roc_auc", "average_precision"
+LINK_METRICS = *AREA_METRICS, "mrr", "hits@K", "recall@K", "ndcg@K"
+SORTING_BYTES_PER_NODE = 12  # as in `pair_groups`
+SCRATCH_BYTES_PER_PAIR = 64  # to sort it under both of its ends
+
+
+def link_metric(name: str) -> tuple[str, int] | None:
+    """Return a metric's entry in LINK_METRICS and its K, if it is one of them."""
+    found = re.fullmatch(r"([a-z]+)@([1-9]\d{0,8})", name)
+    kind, k = (f"{found[1]}@K", int(found[2])) if found else (name, 0)
+    return (kind, k) if kind in LINK_METRICS and ("@" in kind) == bool(k) else None
+
+
+def pairs_program(name: str, model: Model, pairs: PairShape, runs: int = 1) -> Program:
+    """Return a program that hands the scores of some pairs, with any TARGETS, to the receiver of their name."""
+    assert model.decoder
+    program = Program(name, None, runs)
+    program.add_pairs(ScorePairs(model.forward(program).ends, None, model.decoder, pairs))
+    return program
+
+
+@dataclass(frozen=True)
+class PairObjective:
+    whole: GraphFacts
+    pairs: PairFacts
+    decoder_name: DecoderName
+    metric: str
+    labels: Objective | None = None  # of an edge task
+    loss: LinkLossName = "bce"
+    negatives: int = 1  # for each training pair; 0 if they are listed
+    candidates: int = 0
+    shapes: Mapping[str, PairShape] = field(default_factory=dict)  # by split, once the pairs are counted
+    listed_negatives: int = 0
+
+    @property
+    def graph(self) -> GraphFacts:
+        """Return the pairs as if they were labelled nodes, for their numbers in each split."""
+        pairs = self.pairs
+        return self.labels.graph if self.labels else GraphFacts(0, 0, train=pairs.train, val=pairs.val, test=pairs.test)
+
+    @property
+    def outputs(self) -> int:
+        return max(1, self.labels.outputs) if self.labels else 1
+
+    @property
+    def decoder(self) -> Decoder:
+        link, relations = self.whole.links[self.pairs.link], 0 if self.labels else self.pairs.relations
+        relations *= self.decoder_name != "dot"
+        return Decoder(self.decoder_name, link.source, link.target, relations, self.outputs)
+
+    @property
+    def nodes(self) -> tuple[int, int]:
+        """Return how many there are of src's type, and of dst's."""
+        return self.whole.types[self.decoder.source].nodes, self.whole.types[self.decoder.target].nodes
+
+    @property
+    def ranks_all(self) -> bool:
+        """Tell whether the metric scores every node for each held-out pair."""
+        return not (self.labels or self.candidates or self.metric in AREA_METRICS)
+
+    def check(self) -> None:
+        if self.labels:
+            self.labels.check()
+        if self.outputs > 1 and self.decoder_name == "dot":
+            raise InputError(
+                f"`decoder: dot` gives one number for an edge, and the task needs {self.outputs}. Use mlp or distmult."
+            )
+
+    def shape(self, split: str) -> PairShape:
+        if split in self.shapes:
+            return self.shapes[split]
+        pairs, count = self.pairs, getattr(self.graph, split)
+        if self.labels:
+            return PairShape(split, count, targets=self.labels.target_width)
+        ends = 1 + bool(pairs.undirected or pairs.relations)
+        if split == "train" and self.negatives:
+            (sources, targets), group = self.nodes, 1 + self.negatives
+            anchors, sure = min(count, sources * max(1, 2 * pairs.relations)) + 1, not self.whole.guessed
+            return PairShape(split, count * group, group, known=ends * count, nodes=targets * sure, anchors=anchors)
+        if split != "train" and self.candidates:
+            return PairShape(split, ends * count * (1 + self.candidates), 1 + self.candidates, targets=1)
+        return PairShape(split, 2 * count)
+
+    def training_program(self, model: Model, runs: int, recompute: bool, user_loss: UserLoss | None) -> Program:
+        program, pairs, decoder = Program("train", None, runs, training=True), self.shape("train"), self.decoder
+        forward = model.forward(program, recompute)
+        head: Op = LinkLoss((SCORES,), SCORE_GRADIENTS, self.loss, pairs.group, self.listed_negatives)
+        if self.labels:
+            head = Loss((SCORES, TARGETS), SCORE_GRADIENTS, self.labels, user_loss)
+        trained = tuple(filter(None, (decoder.weight, decoder.bias)))
+        forward.backward(*program.add_pairs(ScorePairs(forward.ends, None, decoder, pairs, head, trained=trained)))
+        return program
+
+    def scoring_program(self, model: Model, split: str, runs: int) -> Program:
+        return pairs_program(split, model, self.shape(split), runs)
+
+    def scoring_room(self, free: int) -> int:
+        """Return the bytes for scoring on the host, besides `ranking_bytes`."""
+        held_out = max(self.graph.val, self.graph.test)
+        return held_out and max(LEAST_SCORING_ROOM, min(128 * held_out * self.outputs, 16 * MIB, free // 16))
+
+    @property
+    def ranking_bytes(self) -> int:
+        """Return the bytes for the keys of one column of scores, if the metric needs them all in order."""
+        splits = [split for split in ("val", "test") if getattr(self.graph, split)]
+        ordered = self.metric in METRICS and METRICS[self.metric].ranks
+        return 8 * max((self.shape(split).count for split in splits), default=0) * ordered
+
+    def added_to(self, estimate: Estimate, buffers: int) -> Estimate:
+        """Add what sorting the pairs and scoring take."""
+        graph, sure = self.graph, not self.whole.guessed
+        held, sorting = self.ranking_bytes * sure, SORTING_BYTES_PER_NODE * max(self.nodes) * sure
+        listed = 16 * (graph.val + graph.test) * (2 + 2 * self.candidates)
+        scratch = SCRATCH_BYTES_PER_PAIR * (graph.train + graph.val + graph.test) * (not self.labels) + listed
+        return replace(
+            estimate,
+            least_buffers=max(estimate.least_buffers + self.scoring_room(0) + held, sorting + LEAST_ROOM),
+            buffers=min(
+                buffers, max(estimate.buffers + self.scoring_room(buffers) + held, 2 * (sorting + 4 * scratch))
+            ),
+            scratch_bytes=estimate.scratch_bytes + scratch,
+        )
