@@ -16,7 +16,7 @@ from outcrop.pipeline.memory.resources import Resources
 
 
 def link_graph(folder, nodes=120, edges=500, relations=0, undirected=False, seed=0, features=6, **columns):
-    """Write a graph with a hub, loops, repeats and isolated nodes, whose ids are its ingest rows. Return ingest's keys."""
+    """Write a graph with a hub, loops, repeats and isolated nodes, whose ids are its rows. Return ingest's keys."""
     rng = np.random.default_rng(seed)
     src, dst = rng.integers(nodes - 3, size=(2, edges))
     src[: edges // 8], dst[-5:] = 0, src[-5:]
@@ -24,7 +24,11 @@ def link_graph(folder, nodes=120, edges=500, relations=0, undirected=False, seed
     pq.write_table(pa.table(table), folder / "edges.parquet")
     np.save(folder / "x.npy", rng.standard_normal((nodes, features), np.float32))
     named = {name: name for name in table if name not in ("src", "dst")}
-    return {"edges": {"path": folder / "edges.parquet", **named}, "features": folder / "x.npy", "undirected": undirected}
+    return {
+        "edges": {"path": folder / "edges.parquet", **named},
+        "features": folder / "x.npy",
+        "undirected": undirected,
+    }
 
 
 def link_stages(ingest, parts=3, split=None, **train):
@@ -87,7 +91,9 @@ class PlainDecoder(torch.nn.Module):
         a, b = sources[src], targets[dst]
         if self.name == "dot":
             return (a * b).sum(1, keepdim=True)
-        scores = self.lin_out((self.lin_src(a) + self.lin_dst(b)).relu()) if self.name == "mlp" else (a * b) @ self.rel_emb.T
+        scores = (
+            self.lin_out((self.lin_src(a) + self.lin_dst(b)).relu()) if self.name == "mlp" else (a * b) @ self.rel_emb.T
+        )
         return scores.gather(1, relation[:, None]) if self.relational else scores
 
 

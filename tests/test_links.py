@@ -4,13 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from graphs import pyg_model, run_stages
 from links import Held, PlainDecoder, check_trains_alike, link_graph, link_loss, link_stages, write_pairs
-from sklearn import metrics as sk
 
-from outcrop.pipeline import InputError
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.nn.links import negatives
 from outcrop.stages.runtime.scan.pair_sources import NEGATIVES
@@ -49,7 +45,10 @@ def check_fixed(graph, decoder, loss, resources):
     )
 
 
-CASES = [(*each, 3 * (number % 2)) for number, each in enumerate(itertools.product(("dot", "distmult", "mlp"), ("bce", "bpr", "softmax")))]
+CASES = [
+    (*each, 3 * (number % 2))
+    for number, each in enumerate(itertools.product(("dot", "distmult", "mlp"), ("bce", "bpr", "softmax")))
+]
 
 
 @pytest.mark.parametrize(("decoder", "loss", "relations"), CASES)
