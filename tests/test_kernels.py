@@ -19,7 +19,7 @@ from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.device import Attention, Scaling, Slab
 from outcrop.stages.kernels.record_sizes import most_record_bytes
-from outcrop.stages.kernels.reference import checks, inputs
+from outcrop.stages.kernels.reference import checks, inputs, pair_checks
 
 WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300])
 
@@ -174,3 +174,16 @@ def test_dropout_is_unbiased_and_independent(rate):
     others = [np.roll(drawn, 1, 0), *(mask(rate, stream(*key), names) for key in [(1, 1, 1), (0, 2, 1), (0, 1, 2)])]
     assert all(abs(np.corrcoef(drawn.ravel(), other.ravel())[0, 1]) < 4 / drawn.size**0.5 for other in others)
     np.testing.assert_array_equal(mask(rate, stream(0, 1, 1), [3999, 5], 20), drawn[[3999, 5], :20])
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(1, 70), st.booleans(), st.sampled_from([0, 1, 3]), st.booleans(), st.sampled_from([1, 256, 257, 1300])
+)
+def test_pairs_forward_and_backward(device, width, rectified, rows, relational, count):
+    pair_checks.check_pairs(device, width, rectified and rows > 0, rows, relational and rows > 0, count)
+
+
+@pytest.mark.parametrize(("negatives", "one_type", "tags"), [(1, True, 1), (2, False, 1), (5, True, 4), (20, True, 1)])
+def test_negatives_are_drawn_as_from_a_list_of_all_non_edges(device, negatives, one_type, tags):
+    pair_checks.check_draws(device, negatives, one_type, tags)

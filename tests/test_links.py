@@ -9,6 +9,7 @@ from links import Held, PlainDecoder, check_trains_alike, link_graph, link_loss,
 
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.nn.links import negatives
+from outcrop.stages.runtime.program import pairs, scans
 from outcrop.stages.runtime.scan.pair_sources import NEGATIVES
 from outcrop.stages.runtime.schedules import pairs as schedule
 
@@ -24,6 +25,14 @@ def graphs(tmp_path_factory):
         ingest = link_graph(folder := tmp_path_factory.mktemp("links"), relations=relations, undirected=True)
         found[relations] = folder, ingest, Held.of(folder, link_stages(ingest))
     return found
+
+
+@pytest.fixture
+def sliced(starved, monkeypatch):
+    """Keep nothing, and give the pair op its narrowest slabs, several chunks and a share for each thread."""
+    monkeypatch.setattr(scans, "cut_pair_slabs", lambda rows, width, arena: pairs.cut_pair_slabs(rows, width, 0))
+    monkeypatch.setattr(pairs, "MOST_CHUNK", 500)
+    monkeypatch.setattr(schedule, "LEAST_SHARE", 64)
 
 
 def twins(held, decoder, relations=0, outputs=1):
@@ -52,13 +61,12 @@ CASES = [
 
 
 @pytest.mark.parametrize(("decoder", "loss", "relations"), CASES)
-def test_every_decoder_and_loss_matches_pyg_out_of_core(graphs, starved, monkeypatch, decoder, loss, relations):
-    monkeypatch.setattr(schedule, "LEAST_SHARE", 64)
+def test_every_decoder_and_loss_matches_pyg_out_of_core(graphs, sliced, decoder, loss, relations):
     check_fixed(graphs[relations], decoder, loss, {"threads": 2})
 
 
 @pytest.mark.parametrize(("decoder", "loss", "relations"), CASES)
-def test_every_decoder_and_loss_matches_pyg_on_a_gpu(graphs, gpu, starved, decoder, loss, relations):
+def test_every_decoder_and_loss_matches_pyg_on_a_gpu(graphs, gpu, sliced, decoder, loss, relations):
     check_fixed(graphs[relations], decoder, loss, {"device": "cuda"})
 
 
@@ -77,7 +85,7 @@ def watch_draws(monkeypatch, make):
 
 
 @pytest.mark.parametrize(("relations", "loss"), [(0, "bce"), (3, "softmax")])
-@pytest.mark.parametrize("where", ["held", "starved", "gpu"])
+@pytest.mark.parametrize("where", ["held", "sliced", "gpu"])
 def test_drawn_negatives_are_fresh_no_training_edges_and_the_same_anywhere(
     graphs, request, monkeypatch, relations, loss, where
 ):
@@ -95,7 +103,7 @@ def test_drawn_negatives_are_fresh_no_training_edges_and_the_same_anywhere(
     moved = (epochs[0][:, 1] != epochs[0][:, 0]).mean(0)
     assert moved.tolist() == pytest.approx([0.5, 0.5, 0] if relations else [0, 1, 0], abs=0.1)
 
-    for fixture in {"held": (), "starved": ["starved"], "gpu": ["simulated"]}[where]:
+    for fixture in {"held": (), "sliced": ["sliced"], "gpu": ["simulated"]}[where]:
         request.getfixturevalue(fixture)
     *modules, score = twins(held, "mlp", relations)
 

@@ -21,6 +21,7 @@ from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.device import Attention, Codebook, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes
 from outcrop.stages.kernels.reference.inputs import rows_of, strips_of
+from outcrop.stages.kernels.reference.pair_checks import check_draws, check_pairs
 
 
 def _place(device: Device, values: np.ndarray) -> Tensor:
@@ -304,5 +305,10 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
     ],
     "bias, ReLU and dropout": [partial(check_activation, width=75, dropout=dropout) for dropout in (0, 0.3)],
     "sums and products": [partial(check_sums, width=136)],
+    "pairs": [
+        partial(check_pairs, width=37, rectified=rectified, rows=rows, relational=relational)
+        for rectified, rows, relational in ((False, 0, False), (False, 3, True), (True, 2, False))
+    ],
+    "negatives": [partial(check_draws, negatives=3, one_type=True, tags=4)],
     "loss and accuracy": [partial(check_loss, width=width) for width in (7, 75)],
 }
