@@ -24,7 +24,7 @@ from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.executor import Executor, Receiver
 from outcrop.stages.runtime.planner.estimate import describe
-from outcrop.stages.runtime.planner.search import choose_planner
+from outcrop.stages.runtime.planner.search import choose_planner, set_aside
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.workload import Weights, Workload
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
@@ -55,10 +55,12 @@ class Session(Pool):
         hardware = replace(hardware, buffers=budget.free, model_bytes=model_bytes)
         if inputs.features is not None:
             facts = facts.with_dense(inputs.features.shape[1], inputs.features.dtype.itemsize)
+        self.hardware = hardware
+        self.aside, hardware = set_aside(workload, facts, hardware)
         planner = choose_planner(workload, facts, hardware)
         if not (blocking := planner.blocking).fits(hardware):
-            budget.require(hardware.least_buffers(blocking.least, blocking.least_host), about_hub)
-        self.reserve((blocking.host or blocking.resident) - blocking.host_strip)
+            budget.require(hardware.least_buffers(blocking.least, blocking.least_host) + self.aside.host, about_hub)
+        self.reserve(self.aside.host + (blocking.host or blocking.resident) - blocking.host_strip)
         graph = DeviceGraph(self, budget, self._scratch, self._graph, self.device, planner, workload, inputs)
         # The blocks were sized from a guess at the rows within reach of each split. Now those have been counted.
         self._plan = replace(planner, row_count=graph.row_count).place()

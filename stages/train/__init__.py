@@ -22,6 +22,7 @@ from outcrop.pipeline.stage.user_modules import module_files
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn import revisions
@@ -238,7 +239,8 @@ class Train(Stage):
     def libraries(self, resources: Resources) -> set[str]:
         wanted: dict[str, object] = {"torch_geometric": self.model.path, "tensorboard": self.tensorboard}
         wanted["pyarrow"] = isinstance(self.negatives, PairFile)
-        return session_libraries(resources) | {name for name in wanted if wanted[name]}
+        ranking = kernel_libraries("nn/retrieval") if self.task == "link" else set()
+        return session_libraries(resources) | ranking | {name for name in wanted if wanted[name]}
 
     @property
     def _moments(self) -> int:
@@ -264,7 +266,9 @@ class Train(Stage):
         if self.precision == "bfloat16":
             for program in (*trainings, *programs):
                 program.halve()
-        return model.workload(*([training, *programs] for training in trainings))
+        workload = model.workload(*([each, *programs] for each in trainings))
+        pairs = isinstance(objective, PairObjective) and objective
+        return replace(workload, aside=partial(pairs.scoring_rooms, model.width)) if pairs else workload
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
@@ -285,6 +289,8 @@ class Train(Stage):
             store_bytes=STORED_COPIES * workload.weight_bytes + 2 * saved,  # a checkpoint, and the one before it
             scratch_bytes=max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes,  # to reorder them
         )
+        if isinstance(objective, PairObjective) and objective.ranks_all:
+            estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 4 * model.width * sum(objective.nodes))
         return objective.added_to(estimate, buffers)
 
     def load(self) -> Callable[..., Any]:
@@ -292,6 +298,8 @@ class Train(Stage):
 
         if self.tensorboard:
             import outcrop.stages.train.tensorboard_log
+        if self.scores_pairs:
+            import outcrop.stages.train.pair_supervision
         if isinstance(self.negatives, PairFile):
             import outcrop.stages.io.ids.pair_tables  # noqa: F401
         with self.imported_loss():  # so that the budget counts the libraries that it loads

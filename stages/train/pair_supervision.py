@@ -19,6 +19,8 @@ from outcrop.stages.nn.links.pair_scores import AmongCandidates, Area
 from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.targets import class_values, weights_from_counts
+from outcrop.stages.nn.retrieval.ends import spill_ends
+from outcrop.stages.nn.retrieval.metrics import RankingMetric
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.workload import Weights, Workload
 from outcrop.stages.runtime.scan.nodes import NodeInputs
@@ -48,8 +50,7 @@ class PairSupervision(Supervision):
             )
 
     def prepare(self, session: Session, model: Model, workload: Workload) -> None:
-        self._room = self.objective.scoring_room(self._context.budget.free)
-        session.reserve(self._room + self.objective.ranking_bytes)
+        session.reserve(self.objective.ranking_bytes)
         self._plan(session, workload, NodeInputs(labelled=False))
 
     def supply(self, run: Run) -> None:
@@ -82,7 +83,12 @@ class LinkSupervision(PairSupervision):
             given = read_pairs(tasks, self._graph, table, "negatives", ends, objective.pairs.relations)
             sources["train"] = negatives.listed(given, str(table.path), grouped=objective.loss != "bce")
             listed = len(given) * (objective.loss == "bce")
-        for split in (each for each in ("val", "test") if each in lists and not objective.ranks_all):
+        self._held_out, self._ranking = [each for each in ("val", "test") if each in lists], None
+        if objective.ranks_all and self._held_out:
+            self._ranking = RankingMetric.prepare(
+                tasks, self._graph, objective.decoder, objective.metric, self._held_out
+            )
+        for split in () if objective.ranks_all else self._held_out:
             if self._kind in AREA_METRICS:
                 self._negatives[split] = len(pool := negatives.non_edges(split))
                 sources[split] = ListedPairs(split, [pool, lists[split]])
@@ -91,9 +97,29 @@ class LinkSupervision(PairSupervision):
         shapes = {split: each.shape for split, each in sources.items()}
         self.objective = replace(objective, shapes=shapes, listed_negatives=listed)
 
+    def prepare(self, session: Session, model: Model, workload: Workload) -> None:
+        super().prepare(session, model, workload)
+        self._programs = {each.name: each for each in workload.choices[-1]}
+        self._sizes = self.objective.ranking_memory(model.width, session.hardware).sizes(session.aside)
+
+    def score(self, split: str, weights: Weights) -> float | None:
+        if not self._ranking:
+            return super().score(split, weights)
+        ends = spill_ends(self._session, self._programs[split], Run(weights), self._context.tasks.scratch)
+        try:
+            return self._ranking.score(split, self._session.device, self._sizes, ends, weights)
+        finally:
+            for each in ends:
+                each.delete()
+
+    def baselines(self) -> dict[str, float]:
+        if not (ranking := self._ranking):
+            return {}
+        return {split: ranking.baseline(split, self._session.device, self._sizes) for split in self._held_out}
+
     def _scorer(self, split: str) -> Any:
         if self._kind in AREA_METRICS:
-            return Area(self._negatives[split], self._kind, self._context.tasks.scratch, self._room)
+            return Area(self._negatives[split], self._kind, self._context.tasks.scratch, self._session.aside.host)
         return AmongCandidates(self._sources[split].shape.group, self._kind, self._k)
 
 
@@ -131,7 +157,7 @@ class EdgeSupervision(PairSupervision):
             self._sources[split] = ListedPairs(split, [self._graph.raw(f"labelled_pairs_{split}")], targets=targets)
 
     def _scorer(self, split: str) -> Any:
-        return Scorer(self.labels, self._context.tasks.scratch, self._room)
+        return Scorer(self.labels, self._context.tasks.scratch, self._session.aside.host)
 
 
 def _survey(targets: DiskArray, labels: Objective, room: int) -> tuple[bool, list[int]]:

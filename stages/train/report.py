@@ -10,6 +10,9 @@ from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Lin
 
 def headline(metrics: Mapping[str, Any]) -> dict[str, float]:
     figures = {split: metrics[split] for split in ("val", "test") if metrics[split] is not None}
+    figures |= {
+        f"baseline {split}": metrics[key] for split in ("val", "test") if (key := f"baseline_{split}") in metrics
+    }
     if metrics["loss"]:
         figures |= {"last loss": metrics["loss"][-1], "epoch seconds": fmean(metrics["epoch_seconds"])}
     return figures
@@ -29,6 +32,8 @@ def _row(entry: Entry) -> dict[str, str]:
 
 def sections(entries: Sequence[Entry]) -> Iterator[Section]:
     remark = "With the keys in which they differ. Scores are those of the kept weights, and bytes are for an epoch."
+    if any(key.startswith("baseline") for each in entries for key in each.result.metrics):
+        remark += " A baseline is the score of recommending the nodes that have the most training edges."
     yield Section("Training runs", remark, [Table(list(map(_row, entries)))])
     runs = {each.label: each.result.metrics for each in entries[-MOST_CHARTED:] if each.result.metrics["loss"]}
     if not runs:
@@ -39,6 +44,9 @@ def sections(entries: Sequence[Entry]) -> Iterator[Section]:
         if history := run["history"]:
             epochs, values = ([each[key] for each in history] for key in ("epoch", "score"))
             scores.setdefault(run["metric"], {})[label] = epochs, values
+            if "baseline_val" in run:  # runs on one split share a line
+                flat = [epochs[0], epochs[-1]], [run["baseline_val"]] * 2
+                scores[run["metric"]].setdefault(f"most popular, {run['baseline_val']:.3f}", flat)
     charts = [Lines("epoch", f"validation {metric}", series) for metric, series in scores.items()]
     remark = f"Of the newest {MOST_CHARTED} runs." if len(entries) > MOST_CHARTED else ""
     yield Section("Loss and validation", remark, [Lines("epoch", "training loss", losses), *charts])

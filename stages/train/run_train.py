@@ -30,7 +30,6 @@ from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train, Trained
 from outcrop.stages.train.checkpoints import Checkpoints, State, lineage
-from outcrop.stages.train.pair_supervision import EdgeSupervision, LinkSupervision
 from outcrop.stages.train.supervision import NodeSupervision, Supervision
 from outcrop.stages.train.tables import Tables
 from outcrop.stages.train.trainer import Trainer
@@ -46,8 +45,7 @@ def train(stage: Train, context: Context) -> Outcome:
 
 def _train(stage: Train, function: LossFunction | None, context: Context) -> Outcome:
     whole = context.inputs["input"]
-    graph, kind = GraphFacts(**whole.facts), EdgeSupervision if stage.level == "edge" else NodeSupervision
-    supervision = (LinkSupervision if stage.task == "link" else kind)(stage, context)
+    graph, supervision = GraphFacts(**whole.facts), _supervision(stage, context)
     user_loss = None if stage.own_loss is None else _try_loss(function, stage.own_loss, supervision)
     model = _build(stage, graph, context)
     model.check()
@@ -96,6 +94,14 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
     facts = model.facts() | {"task": stage.task, "lineage": family}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
+
+
+def _supervision(stage: Train, context: Context) -> Supervision:
+    if not stage.scores_pairs:
+        return NodeSupervision(stage, context)
+    from outcrop.stages.train.pair_supervision import EdgeSupervision, LinkSupervision
+
+    return (LinkSupervision if stage.task == "link" else EdgeSupervision)(stage, context)
 
 
 def _try_loss(function: Any, name: str, supervision: Supervision) -> UserLoss:

@@ -1,7 +1,6 @@
 """What a run learns from and is scored on: here labelled nodes, and in `pair_supervision` pairs of nodes."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -59,8 +58,8 @@ class Supervision:
         """Return NaN if an output is not finite, and None if the labels leave the metric undefined."""
         raise NotImplementedError
 
-    def baselines(self) -> dict[str, Any]:
-        """Return further metrics, to compare the scores with."""
+    def baselines(self) -> dict[str, float]:
+        """Return, by split, the score of recommending the most popular nodes, if the metric has such."""
         return {}
 
 

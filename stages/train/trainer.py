@@ -122,6 +122,13 @@ class Trainer:
         kept = state.kept or state.weights
         _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", state.epoch)
         means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.session.meters()}
+        scores = {
+            "val": state.history[state.best]["score"] if state.history else None,
+            "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
+        }
+        for split, baseline in self.supervision.baselines().items():
+            own, scores[f"baseline_{split}"] = scores[split], baseline
+            self.context.say(f"{split} {self.objective.metric} {own:.4f}; the most popular nodes score {baseline:.4f}")
         return (
             kept,
             state.is_past_best,
@@ -129,9 +136,7 @@ class Trainer:
                 "loss": state.losses,
                 "epoch_seconds": [cost["seconds"] for cost in state.costs],
                 "metric": self.objective.metric,
-                "val": state.history[state.best]["score"] if state.history else None,
-                "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
-                **self.supervision.baselines(),
+                **scores,
                 "history": state.history,
                 **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
                 **self.session.device_metrics(),

@@ -20,7 +20,7 @@ _I1, _I16, _I32, _I64, _FLOAT = *map(ir.IntType, (1, 16, 32, 64)), ir.FloatType(
 _FUSED = {"flags": ["contract"]}
 
 
-class _Code:
+class Code:
     """One call's code. `arguments` has each array as a pointer to its data."""
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -125,11 +125,11 @@ class _Code:
         return builder.select(absent, vector(None), self.permute(self.load(pointer, 8), lanes))
 
 
-def _defined(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
+def defined(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> Any:
     """Return what an intrinsic must. Its integers become int64."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        code = _Code(context, builder, signature, values)
+        code = Code(context, builder, signature, values)
         return emit(code, *code.arguments) or context.get_dummy_value()
 
     return result(*(types.int64 if isinstance(each, types.Integer) else each for each in arguments)), generate
@@ -144,9 +144,9 @@ def _adding_dense(half: bool) -> Any:
 
         It prefetches for `places[e + AHEAD]`, so `places` must be that much longer than its entries.
         """
-        return _defined(types.void, (out, at, memory, first, columns, places, weights, low, high), emit)
+        return defined(types.void, (out, at, memory, first, columns, places, weights, low, high), emit)
 
-    def emit(code: _Code, out: Any, at: Any, memory: Any, first: Any, columns: Any, *queue: Any) -> None:
+    def emit(code: Code, out: Any, at: Any, memory: Any, first: Any, columns: Any, *queue: Any) -> None:
         builder, (places, weights, low, high) = code.builder, queue
 
         def run(column: Any, size: int) -> None:
@@ -176,9 +176,9 @@ def _adding_packed(half: bool) -> Any:
 
         The queue has two numbers for an edge: its row's first word, and its next value, which this moves on.
         """
-        return _defined(types.void, (out, at, memory, columns, lines, queue, weights, low, high), emit)
+        return defined(types.void, (out, at, memory, columns, lines, queue, weights, low, high), emit)
 
-    def emit(code: _Code, out: Any, at: Any, memory: Any, columns: Any, lines: Any, *edges: Any) -> None:
+    def emit(code: Code, out: Any, at: Any, memory: Any, columns: Any, lines: Any, *edges: Any) -> None:
         builder, (queue, weights, low, high) = code.builder, edges
 
         def line_of(column: Any) -> Any:
@@ -212,14 +212,14 @@ add_packed, add_packed_half = map(_adding_packed, (False, True))
 def compress_8(_: Any, out: Any, at: Any, values: Any, index: Any) -> Any:
     """Write the non-zeros of values[index : index + 8] to out[at : at + 8], junk after them; return their mask."""
 
-    def emit(code: _Code, out: Any, at: Any, values: Any, index: Any) -> Any:
+    def emit(code: Code, out: Any, at: Any, values: Any, index: Any) -> Any:
         builder, eight = code.builder, code.load(code.at(values, index), 8)
         mask = builder.bitcast(builder.fcmp_unordered("!=", eight, eight.type(None)), ir.IntType(8))
         lanes = code.lookup("outcrop_compress", lambda present: (present + [0] * 8)[:8], mask)
         code.store(code.permute(eight, lanes), code.at(out, at))
         return builder.zext(mask, _I64)
 
-    return _defined(types.int64, (out, at, values, index), emit)
+    return defined(types.int64, (out, at, values, index), emit)
 
 
 def _crossing(dots: bool) -> Any:
@@ -231,9 +231,9 @@ def _crossing(dots: bool) -> Any:
 
         With `dots`, parts[16 e] becomes that row · own[at:][:columns]. Each row is loaded once for both.
         """
-        return _defined(types.void, (out, own, at, memory, columns, starts, scales, count, parts), emit)
+        return defined(types.void, (out, own, at, memory, columns, starts, scales, count, parts), emit)
 
-    def emit(code: _Code, out: Any, own: Any, at: Any, memory: Any, columns: Any, *entries: Any) -> None:
+    def emit(code: Code, out: Any, own: Any, at: Any, memory: Any, columns: Any, *entries: Any) -> None:
         builder, (starts, scales, count, parts) = code.builder, entries
 
         def part(entry: Any) -> Any:

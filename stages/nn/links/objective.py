@@ -11,14 +11,18 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, InputError
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
+from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.decoder import Decoder, DecoderName
 from outcrop.stages.nn.links.losses import LinkLoss, LinkLossName
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import LEAST_SCORING_ROOM, METRICS, Objective
+from outcrop.stages.nn.retrieval.memory import RankingMemory, metric_memory
+from outcrop.stages.nn.retrieval.program import ends_program
 from outcrop.stages.runtime.program.op import Op
 from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, SCORES, PairShape, ScorePairs
 from outcrop.stages.runtime.program.program import TARGETS, Program
+from outcrop.stages.runtime.program.workload import Room
 
 if TYPE_CHECKING:
     from outcrop.stages.nn.objectives.user_loss import UserLoss
@@ -117,12 +121,20 @@ class PairObjective:
         return program
 
     def scoring_program(self, model: Model, split: str, runs: int) -> Program:
+        if self.ranks_all:
+            return replace(ends_program(model, runs), name=split)
         return pairs_program(split, model, self.shape(split), runs)
 
-    def scoring_room(self, free: int) -> int:
-        """Return the bytes for scoring on the host, besides `ranking_bytes`."""
-        held_out = max(self.graph.val, self.graph.test)
-        return held_out and max(LEAST_SCORING_ROOM, min(128 * held_out * self.outputs, 16 * MIB, free // 16))
+    def ranking_memory(self, width: int, hardware: Hardware) -> RankingMemory:
+        return metric_memory(self.whole, self.metric, width, hardware.threads, bool(hardware.gpu))
+
+    def scoring_rooms(self, width: int, hardware: Hardware) -> tuple[Room, Room]:
+        """Return the least and the most for scoring, besides `ranking_bytes`."""
+        if not (held_out := max(self.graph.val, self.graph.test)):
+            return Room(), Room()
+        if self.ranks_all:
+            return (memory := self.ranking_memory(width, hardware)).least, memory.useful
+        return Room(LEAST_SCORING_ROOM), Room(max(LEAST_SCORING_ROOM, min(128 * held_out * self.outputs, 16 * MIB)))
 
     @property
     def ranking_bytes(self) -> int:
@@ -139,9 +151,7 @@ class PairObjective:
         scratch = SCRATCH_BYTES_PER_PAIR * (graph.train + graph.val + graph.test) * (not self.labels) + listed
         return replace(
             estimate,
-            least_buffers=max(estimate.least_buffers + self.scoring_room(0) + held, sorting + LEAST_ROOM),
-            buffers=min(
-                buffers, max(estimate.buffers + self.scoring_room(buffers) + held, 2 * (sorting + 4 * scratch))
-            ),
+            least_buffers=max(estimate.least_buffers + held, sorting + LEAST_ROOM),
+            buffers=min(buffers, max(estimate.buffers + held, 2 * (sorting + 4 * scratch))),
             scratch_bytes=estimate.scratch_bytes + scratch,
         )

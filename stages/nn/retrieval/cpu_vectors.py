@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from outcrop.stages.kernels.cpu.simd import _Code, _defined
+from outcrop.stages.kernels.cpu.simd import Code, defined
 from outcrop.stages.nn.retrieval.memory import STRIP
 
 GROUP, RECTIFIED_STRIP = 16, 4  # a rectified term needs more registers, which leaves fewer for sums
@@ -19,7 +19,7 @@ WORD = 64  # values that are compared at once
 _I32, _I64, _FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
-def _add_term(code: _Code, total: Any, own: Any, weight: Any, other: Any) -> Any:
+def _add_term(code: Code, total: Any, own: Any, weight: Any, other: Any) -> Any:
     """Return the sums with one more column."""
     builder, kind = code.builder, total.type
     if weight is not None:
@@ -46,9 +46,9 @@ def _scoring(rectified: bool, strip: int) -> Any:
 
         It fills a whole strip of rows, repeating query high - 1 if they run out.
         """
-        return _defined(types.void, (out, stride, vectors, weights, low, high, width, panel, count), emit)
+        return defined(types.void, (out, stride, vectors, weights, low, high, width, panel, count), emit)
 
-    def emit(code: _Code, out: Any, stride: Any, vectors: Any, weights: Any, low: Any, high: Any, *tile: Any) -> None:
+    def emit(code: Code, out: Any, stride: Any, vectors: Any, weights: Any, low: Any, high: Any, *tile: Any) -> None:
         builder, lanes, (width, panel, count) = code.builder, code.lanes, tile
         across, zeros = WORD if lanes == GROUP else GROUP, ir.VectorType(_FLOAT, lanes)(None)
         last, queries = builder.sub(high, _I64(1)), [builder.add(low, _I64(row)) for row in range(strip)]
@@ -78,19 +78,19 @@ score_strip, score_rectified_strip = _scoring(False, STRIP), _scoring(True, RECT
 def multiply_add(_: Any, left: Any, right: Any, total: Any) -> Any:
     """Return left × right + total, rounded as in a strip."""
 
-    def emit(code: _Code, *values: Any) -> Any:
+    def emit(code: Code, *values: Any) -> Any:
         return code.call("llvm.fmuladd.f32", _FLOAT, *values)
 
-    return _defined(types.float32, (types.float32,) * 3, emit)
+    return defined(types.float32, (types.float32,) * 3, emit)
 
 
 def _comparing(sign: str) -> Any:
     @intrinsic
     def compare(_: Any, values: Any, at: Any, bound: Any) -> Any:
         """Return a bit for each of values[at : at + WORD], which are float32 or int32. That of a NaN is never set."""
-        return _defined(types.uint64, (values, at, bound), emit)
+        return defined(types.uint64, (values, at, bound), emit)
 
-    def emit(code: _Code, values: Any, at: Any, bound: Any) -> Any:
+    def emit(code: Code, values: Any, at: Any, bound: Any) -> Any:
         builder, kind = code.builder, ir.VectorType(values.type.pointee, WORD)
         found, floats = (
             builder.load(builder.bitcast(code.at(values, at), kind.as_pointer()), align=4),

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from outcrop.pipeline.base.sizes import GIB, KIB, MIB, PAGE, round_up
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.runtime.program.workload import Room
 
 SEGMENT = 128  # candidates; a tile has a whole number of these, as in ranking.cu
 STRIP = 6  # the most queries that a CPU scores at once
@@ -16,11 +17,6 @@ QUERIES_PER_THREAD, CPU_CHUNK = 1 << 15, 1 << 14
 GPU_QUERIES, GPU_CHUNK, GPU_SCORES = 1 << 17, 1 << 16, 1 << 26
 MOST_LISTED = 1 << 22
 INDEX_BYTES, BYTES_PER_RANK = 256, 48  # of a query: its ranges and places; and each of its top k as they are handed out
-
-
-class Room(NamedTuple):
-    host: int
-    device: int = 0  # on a GPU
 
 
 class Sizes(NamedTuple):

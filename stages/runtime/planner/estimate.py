@@ -10,7 +10,7 @@ from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.planner.block_sizes import leanest_blocking
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
-from outcrop.stages.runtime.planner.search import choose_planner
+from outcrop.stages.runtime.planner.search import choose_planner, set_aside
 from outcrop.stages.runtime.planner.traffic import Cost
 from outcrop.stages.runtime.program.scans import compile_program
 from outcrop.stages.runtime.program.workload import Workload
@@ -28,6 +28,8 @@ def estimate_session(workload: Workload, graph: GraphFacts, buffers: int, resour
     if buffers != resources.buffers:  # it is what `memory` leaves, which the model shares
         buffers = max(0, buffers - model_bytes)
     hardware = replace(hardware, buffers=buffers, model_bytes=model_bytes)
+    least_aside = workload.aside(hardware)[0].host if workload.aside else 0
+    aside, hardware = set_aside(workload, graph, hardware)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
     least = leanest_blocking(list(map(compile_program, workload.choices[-1])), sure, hardware)
     least_buffers = hardware.least_buffers(least.least, least.least_host)
@@ -37,8 +39,8 @@ def estimate_session(workload: Workload, graph: GraphFacts, buffers: int, resour
     return Estimate(
         {},
         schedule=f"{choice}\n{describe(plan)}",
-        least_buffers=least_buffers,
-        buffers=on_host if choice.gpu else memory,
+        least_buffers=least_buffers + least_aside,
+        buffers=aside.host + (on_host if choice.gpu else memory),
         store_bytes=0,
         scratch_bytes=max(0, max(layout.scratch for layout in plan.layouts.values()) - plan.cached[SPILLS]),
         other_memory=model_bytes,

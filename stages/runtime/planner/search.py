@@ -9,8 +9,9 @@ from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.planner.block_sizes import blockings, leanest_blocking
 from outcrop.stages.runtime.planner.placement import WORST, Planner, Rank
 from outcrop.stages.runtime.program.scans import Compiled, compile_program
-from outcrop.stages.runtime.program.workload import Workload
+from outcrop.stages.runtime.program.workload import Room, Workload
 
+ASIDE_SHARE = 8
 MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
 
 
@@ -44,6 +45,26 @@ def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Planner | None]:
         if (False, planner.least_seconds()) < best and ((rank := planner.rank()) < best or not chosen):
             best, chosen = rank, planner
     return best, chosen and replace(chosen, looks_ahead=True)
+
+
+def set_aside(workload: Workload, graph: GraphFacts, hardware: Hardware) -> tuple[Room, Hardware]:
+    """Return the caller's room, and what that leaves. It gets its least, and a share of what the programs can spare."""
+    if not workload.aside:
+        return Room(), hardware
+    lean, (least, useful) = (
+        leanest_blocking(list(map(compile_program, workload.choices[-1])), graph, hardware),
+        workload.aside(hardware),
+    )
+    spare = hardware.buffers - (lean.least_host or lean.least), hardware.memory - lean.least
+    room = Room(
+        *(
+            min(most, low + max(0, left - low) // ASIDE_SHARE)
+            for low, most, left in zip(least, useful, spare, strict=True)
+        )
+    )
+    return room, replace(
+        hardware, buffers=max(0, hardware.buffers - room.host), model_bytes=hardware.model_bytes + room.device
+    )
 
 
 def choose_planner(workload: Workload, graph: GraphFacts, hardware: Hardware) -> Planner:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD, Hardware, blas_workspace
 from outcrop.stages.runtime.program.program import Program
@@ -17,6 +17,11 @@ Weights = dict[str, "Tensor"]
 WEIGHT_COPIES = 7  # weights, gradients, two moments, the best so far, and the optimiser's temporaries
 
 
+class Room(NamedTuple):
+    host: int = 0
+    device: int = 0  # on a GPU
+
+
 @dataclass(frozen=True)
 class Workload:
     # Each choice is a list of programs, and all choices compute the same. The last one stores the least.
@@ -26,6 +31,8 @@ class Workload:
     in_turn: frozenset[str] = frozenset()  # those whose gradient a block adds straight to, as it touches little of it
     by_autograd: frozenset[str] = frozenset()  # those whose gradient torch finds
     fixed: Weights = field(default_factory=dict)  # tensors that every run has among its weights
+    # Gives the least that the caller needs for itself between programs, and the most that it has a use for.
+    aside: Callable[[Hardware], tuple[Room, Room]] | None = None
 
     @property
     def weight_bytes(self) -> int:
