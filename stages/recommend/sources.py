@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,8 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.recommend import BYTES_PER_NODE, Recommend
 
+Marks = DiskArray | ColdArray | None  # a byte for each ingest row; None where all are sources
+
 
 @dataclass(frozen=True)
 class Sources:
@@ -38,7 +40,7 @@ def find_sources(
 ) -> Sources:
     """Leave out the first `done`."""
     ends = [node_types(graph)[end] for end in (decoder.source, decoder.target)]
-    marks: DiskArray | ColdArray | None = ends[0].cold("split") if stage.split else None
+    marks: Marks = ends[0].cold("split") if stage.split else None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
 
@@ -52,23 +54,40 @@ def find_sources(
     if pairs := stage.excluded(GraphFacts(**graph.facts), decoder):
         lists = [own for split, own in stored_pairs(tasks, graph).items() if stage.exclude in ("all", split)]
         plain = replace(pairs, relations=0, undirected=pairs.undirected and not pairs.relations)
-        turn = partial(_along, plain, relation)
+        turn = _Known(plain, relation, marks, bits).turn
         known = index_pairs(tasks, "known pairs", graph, plain, lists, turn, distinct=True, by_position=(False, True))
     return Sources(group_pairs(tasks, "sources", plain, wanted, known), positions, order)
 
 
-def _along(pairs: PairFacts, relation: int | None, batch: np.ndarray, first: int) -> np.ndarray:
-    """Return the pairs of one relation, or of all, as pairs that have none."""
-    own = batch if relation is None else batch[batch[:, 2] == relation]
-    return from_both_ends(pairs, own * np.array([1, 1, 0], np.int32))
+@dataclass
+class _Known:
+    """Turns the pairs of one relation, or of all, into pairs that have none. It keeps only those of the sources."""
+
+    pairs: PairFacts
+    relation: int | None
+    marks: Marks
+    bits: int
+
+    @cached_property
+    def _marked(self) -> np.ndarray | None:
+        return _load(self.marks)
+
+    def turn(self, batch: np.ndarray, first: int) -> np.ndarray:
+        own = batch if self.relation is None else batch[batch[:, 2] == self.relation]
+        turned = from_both_ends(self.pairs, own * np.array([1, 1, 0], np.int32))
+        return turned if self._marked is None else turned.compress(self._marked[turned[:, 0]] & self.bits, 0)
+
+
+def _load(marks: Marks) -> np.ndarray | None:
+    return None if marks is None else marks.load() if isinstance(marks, ColdArray) else marks.read()
 
 
 def _list_sources(
-    orders: Sequence[ColdArray], marks: DiskArray | ColdArray | None, bits: int, done: int, folder: Path, room: int
+    orders: Sequence[ColdArray], marks: Marks, bits: int, done: int, folder: Path, room: int
 ) -> tuple[PairIndex, PairIndex, DiskArray, DiskArray]:
     """Return the sources as groups with no pairs; an index with no groups; and the two arrays of `Sources`."""
     positions, order = spill(folder, inverse(orders[0].load()), room // 2), spill(folder, orders[1].load(), room // 2)
-    marked = None if marks is None else marks.load() if isinstance(marks, ColdArray) else marks.read()
+    marked = _load(marks)
     spool, end = Spool(folder, np.int64, room // 4, (2,)), np.array([[MOST_PLACES, 0]])
     for low, high in ranges(0, len(positions), room // 64):
         rows = np.arange(low, high) if marked is None else low + np.flatnonzero(marked[low:high] & bits)

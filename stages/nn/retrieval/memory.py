@@ -83,7 +83,11 @@ class RankingMemory:
             host, device = self._room(self._sizes(kibibytes * KIB))
             return host > room.host or device > room.device
 
-        return self._sizes(KIB * max(0, bisect_right(range(GIB // 8 // KIB + 1), False, key=exceeds) - 1))
+        sizes = self._sizes(KIB * max(0, bisect_right(range(GIB // 8 // KIB + 1), False, key=exceeds) - 1))
+        if not self.on_gpu:
+            return sizes
+        spare = max(0, room.device - self._room(sizes).device) // (5 * SEGMENT) * SEGMENT  # if the host is the limit
+        return sizes._replace(tile=min(sizes.tile + spare, GPU_SCORES, sizes.queries * sizes.chunk))
 
 
 def top_count(metric: str) -> int:
