@@ -111,20 +111,27 @@ def trained_decoder(facts: Facts, graph: GraphFacts) -> Decoder | None:
     return decoder
 
 
-def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False) -> Model:
-    """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`."""
+def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False, node_type: str | None = None) -> Model:
+    """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`.
+
+    `node_type` names the end whose embeddings are wanted.
+    """
     if bool(graph.node_types) != ("target" in facts):
         kinds = ("one kind of node", "`node_types`")[:: 1 if graph.node_types else -1]
         raise InputError(
             f"the model was trained on a graph with {kinds[0]}, and this one has {kinds[1]}. Ingest it alike."
         )
-    target = type_number(graph, facts["target"], "target") if graph.node_types else 0
+    name, decoder = node_type or facts.get("target"), trained_decoder(facts, graph)
+    target = type_number(graph, name, "target") if name else 0
+    if decoder and target not in (decoder.source, decoder.target):
+        ends = " or ".join(dict.fromkeys(facts["decoder"][end] for end in ("source", "target")))
+        raise InputError(f"the model gives no rows for {name!r}, which is no end of its pairs. Set `target` to {ends}.")
     keys = trained_keys(facts, folder)
     graph = graph if graph.node_types else replace(graph, features=facts["features"])
     named = {
         "task": facts["task"],
         "embeddings": embeddings,
         "target": target,
-        "decoder": trained_decoder(facts, graph),
+        "decoder": decoder,
     }
     return make_model(keys, graph, facts["classes"], facts["seed"], False, **named)

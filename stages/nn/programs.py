@@ -48,7 +48,8 @@ def scoring_program(model: Model, objective: Objective, split: str, runs: int) -
 def prediction_program(model: Model, split: str | None, embeddings: bool) -> Program:
     program = Program("predict", split, domain=model.target)
     forward = model.forward(program)
-    sources = {"logits": forward.logits} | ({"embeddings": forward.embedding} if embeddings else {})
+    sources = {} if model.decoder else {"logits": forward.logits}
+    sources |= ({"embeddings": forward.embedding} if embeddings else {})
     program.results = tuple(
         program.add(Output((source,), name), 0, program.width(source)) for name, source in sources.items()
     )

@@ -19,12 +19,12 @@ from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.runtime.session import Session
 
 
-def checked_model(context: Context, names: Mapping[str, str], folder: Path, embeddings: bool = False) -> Model:
+def checked_model(context: Context, names: Mapping[str, str], folder: Path, embeddings: bool = False, node_type: str | None = None) -> Model:
     """Rebuild the model, and refuse a graph or a module that it does not fit. `names` are the stage's references."""
     source, trained = context.inputs["input"], context.inputs["trained"]
     graph = GraphFacts(**source.facts)
     check_types(trained, source)
-    model = trained_model(trained.facts, folder, graph, embeddings)
+    model = trained_model(trained.facts, folder, graph, embeddings, node_type)
     check_trained_rightly(trained, model)
     if reads_features(trained) and not graph.node_types and graph.features != (known := trained.facts["features"]):
         match_features(trained, source)  # which names the difference, if it can

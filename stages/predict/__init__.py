@@ -6,11 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result, recipe_folder, suggest
-from outcrop.stages.base.table_stage import TableStage
+from outcrop.stages.base.trained_stage import Nodes, TrainedStage
+from outcrop.stages.io.formats.pair_keys import PairFile
+from outcrop.stages.nn.links.objective import pairs_program
+from outcrop.stages.runtime.program.pairs import PairShape
+from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn import revisions
@@ -22,80 +26,88 @@ from outcrop.stages.runtime.planner.estimate import estimate_session, session_li
 from outcrop.stages.runtime.program.program import LISTED, Program
 
 BYTES_PER_NODE = 24  # sorting the rows back into ingest order
+SPOOL_BYTES = 256 * KIB
+GUESSED_PAIR_BYTES = 8  # in a file
+PAIRS = "pairs"  # the name of a program, of its pairs, and of their array
 
 
-class Predict(TableStage):
+class Predict(TrainedStage):
     version = 2
     revision = 1
-    takes: ClassVar = {"input": "tiles", "trained": "model"}
-    header = "id,prediction(,logits)?(,probabilities)?(,embedding)?"
+    header = (
+        "(id|src,dst(,relation)?),prediction(,logits)?(,probabilities)?(,embedding)?"
+        "|id,embedding|src,dst(,relation)?,score(,probability)?"
+    )
 
     input: str
     """A `bcsr` result: any graph with [the features](#matching-by-name) of the one trained on."""
     trained: str
     """A `train` result."""
-    nodes: SerializeAsAny[Literal["all", "train", "val", "test"] | File] = "all"
+    nodes: Nodes = "all"
     """Which nodes to predict: all, a split, or a file of ids. In a typed graph they are of the model's `target`."""
+    pairs: SerializeAsAny[Literal["train", "val", "test"] | PairFile | None] = None
+    """For a model of [links or edges](links.md#predicting-pairs): the pairs to score, as a table of `src` and `dst`, or
+    as a split of `split_edges`."""
     logits: bool = True
     """Whether to write the model's raw outputs, as the column `logits`."""
     probabilities: bool = False
     """Whether to write the column `probabilities`: the softmax of the logits in `multiclass`, and their sigmoid in
-    `binary` and `multilabel`. Not for `regression`."""
+    `binary` and `multilabel`. Not for `regression`. For `link` it is `probability`, the sigmoid of the score."""
     embeddings: bool = False
-    """Whether to write the last layer's input."""
+    """Whether to write the last layer's input; of a model that scores pairs, the rows that its decoder reads."""
+    node_type: str | None = Field(None, alias="target")
+    """For the `embeddings` of such a model on a typed graph: which end's node type to write. By default, `src`'s."""
 
-    _folder: Path = PrivateAttr()
-
-    @model_validator(mode="after")
-    def _remember_folder(self, info: ValidationInfo) -> Self:
-        self._folder = recipe_folder(info)
-        return self
-
-    @field_validator("nodes", mode="plain")
+    @field_validator("pairs", mode="plain")
     @classmethod
-    def _split_or_file(cls, value: Any, info: ValidationInfo) -> Any:
-        if value in ("all", *SPLITS):
+    def _split_or_table(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or (isinstance(value, str) and value in SPLITS):
             return value
-        file = File.model_validate(value, context=info.context)
+        file = PairFile.model_validate(value, context=info.context)
         if isinstance(value, str) and value.isalpha() and not file.path.exists():
-            raise ValueError(
-                f"{value!r} is no split and no file. {suggest(value, ['all', *SPLITS])[:-1]}, or a file of ids"
-            )
+            raise ValueError(f"{value!r} is no split and no file. {suggest(value, SPLITS)[:-1]}, or a table of pairs")
         return file
 
-    @property
-    def folder(self) -> Path:
-        return self._folder
+    @model_validator(mode="after")
+    def _pairs_or_nodes(self) -> Self:
+        for key, given in {"nodes": self.nodes != "all", "embeddings": self.embeddings, "target": self.node_type}.items():
+            if self.pairs and given:
+                raise ValueError(f"`{key}` is for a table of nodes, not of `pairs`. Give it a `predict` of its own")
+        return self
 
-    def libraries(self, resources: Resources) -> set[str]:
-        return {*session_libraries(resources), "pyarrow"}
+    def check_model(self, trained: Facts) -> None:
+        name, task, scores_pairs = repr(self.trained), trained["task"], "decoder" in trained
+        if self.probabilities and task == "regression":
+            raise InputError(f"{name} is a regression, whose outputs are no probabilities. Remove `probabilities`.")
+        if not scores_pairs and (self.pairs or self.node_type):
+            key = "pairs" if self.pairs else "target"
+            raise InputError(f"{name} predicts nodes. Remove `{key}`, or train with `task: link` or `level: edge`.")
+        if scores_pairs and not self.pairs and (self.probabilities or not self.embeddings):
+            raise InputError(
+                f"{name} scores pairs of nodes. Give `pairs` a table of `src` and `dst`, or a split such as test; or "
+                "for each node's row, give `embeddings: true` alone."
+            )
 
     def model(self, facts: Facts, graph: GraphFacts) -> Model:
-        return trained_model(facts, self._folder, graph, self.embeddings)
+        return trained_model(facts, self.folder, graph, self.embeddings, self.node_type)
 
     def program(self, model: Model) -> Program:
-        split = LISTED if isinstance(self.nodes, File) else None if self.nodes == "all" else self.nodes
-        return prediction_program(model, split, self.embeddings)
+        return prediction_program(model, LISTED if isinstance(self.nodes, File) else self.split, self.embeddings)
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
-        keys = trained_keys(trained, self._folder) if trained else None
+        keys = trained_keys(trained, self.folder) if trained else None
         return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
 
     def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
-        if self.probabilities and trained["task"] == "regression":
-            raise InputError(
-                f"{self.trained!r} is a regression, whose outputs are no probabilities. Remove `probabilities`."
-            )
+        self.check_model(trained)
         model = self.model(trained, graph)
+        if self.pairs:
+            return self._estimate_pairs(graph, model, buffers, resources)
         program = self.program(model)
         estimate = estimate_session(model.workload([program]), graph, buffers, resources)
-        graph, most = graph.types[model.target], graph.index_bytes
-        rows = (
-            graph.original_nodes if self.nodes == "all" or isinstance(self.nodes, File) else getattr(graph, self.nodes)
-        )
-        sure = 0 if graph.guessed else graph.original_nodes
-        finding = (max(most, graph.index_bytes) + 2 * sure) * isinstance(self.nodes, File)
+        finding, graph = self.finding_bytes(graph, graph.types[model.target]), graph.types[model.target]
+        rows, sure = self.most_nodes(graph), 0 if graph.guessed else graph.original_nodes
         size = rows * 4 * (sum(map(program.width, program.results)) + model.classes * self.probabilities)
         return replace(
             estimate,
@@ -106,12 +118,32 @@ class Predict(TableStage):
             scratch_bytes=size + max(size, estimate.scratch_bytes) + 2 * model.table_bytes,
         )
 
+    def _estimate_pairs(self, graph: GraphFacts, model: Model, buffers: int, resources: Resources) -> Estimate:
+        if isinstance(self.pairs, PairFile):
+            count = sum(each.stat().st_size for each in self.pairs.files()) // GUESSED_PAIR_BYTES
+            finding = max(graph.index_bytes, sum(graph.types[each].index_bytes for each in model.domains))
+        else:
+            count, finding = getattr(graph.pairs, self.pairs or "", 0), 0
+        program = pairs_program(PAIRS, model, PairShape(PAIRS, max(1, count), lasting=False))
+        estimate = estimate_session(model.workload([program]), graph, buffers, resources)
+        size = count * (16 + 4 * model.classes * (1 + self.probabilities))
+        reordering = (each.reordering_bytes for each in model.tables.values() if not graph.guessed)
+        return replace(
+            estimate,
+            least_buffers=max(estimate.least_buffers, finding, *reordering) + LEAST_ROOM,
+            buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, finding + 32 * MIB)),
+            store_bytes=size,
+            scratch_bytes=size + estimate.scratch_bytes + 2 * model.table_bytes,
+        )
+
     def load(self) -> Callable[..., Any]:
         import outcrop.stages.predict.prediction_table
         from outcrop.stages.predict.run_predict import predict
 
         if isinstance(self.nodes, File):
             import outcrop.stages.io.ids.id_lists  # noqa: F401
+        if isinstance(self.pairs, PairFile):
+            import outcrop.stages.io.ids.pair_tables  # noqa: F401
         return predict
 
     def doubt(self, result: Result) -> str | None:

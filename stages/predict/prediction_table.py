@@ -9,24 +9,48 @@ from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.names import Names
 from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, write_table
+from outcrop.stages.nn.type_matches import RELATION_NAMES
+from outcrop.stages.predict import PAIRS
 
-VECTORS = {"logits": "logits", "probabilities": "probabilities", "embeddings": "embedding"}  # array -> column
+# By the name of the array.
+COLUMNS = {"predictions": "prediction", "logits": "logits", "probabilities": "probabilities", "embeddings": "embedding"}
+LINK_COLUMNS = {"predictions": "score", "probabilities": "probability", "embeddings": "embedding"}
+
+
+def _row_names(result: Result, to: Export) -> dict[str, Names]:
+    """Return the first columns, which say what each row is about."""
+
+    def ids(kind: str | None, room: int) -> Names:
+        return Names((result.member(kind, {}) if kind else result).cold("ids"), to.scratch, room)
+
+    if not (ends := result.facts.get("ends")):
+        return {"id": ids(result.facts.get("target"), 0)}  # the rows ascend, so they are quick to read from a file
+    types = {kind: ids(kind, to.room // 2 // len(set(ends))) for kind in set(ends)}
+    relations = {"relation": Names(result.cold(RELATION_NAMES), to.scratch, to.room // 8)} if result.has(RELATION_NAMES) else {}
+    return {"src": types[ends[0]], "dst": types[ends[1]]} | relations
 
 
 def write_predictions(result: Result, to: Export) -> None:
-    task, rows, predictions = result.facts["task"], result.raw("rows"), result.raw("predictions")
-    vectors = {column: result.raw(array) for array, column in VECTORS.items() if result.has(array)}
-    nodes = result.member(result.facts["target"], {}) if "target" in result.facts else result
-    names = {"id": Names(nodes.cold("ids"), to.scratch, 0)}  # the rows ascend, so they are quick to read from a file
-    if task != "regression":
-        names["prediction"] = Names(result.cold("classes"), to.scratch, to.room // 2)
+    task, names, on_pairs = result.facts["task"], _row_names(result, to), "ends" in result.facts
+    rows = result.raw(PAIRS if on_pairs else "rows")
+    leading = ["src", "dst", *["relation"] * result.facts["relations"]] if on_pairs else ["id"]
+    columns = LINK_COLUMNS if task == "link" else COLUMNS
+    arrays = {column: result.raw(array) for array, column in columns.items() if result.has(array)}
+    if "prediction" in arrays and task != "regression":
+        names["prediction"] = Names(result.cold("classes"), to.scratch, to.room // (8 if on_pairs else 2))
+
+    def cells(column: str, values: np.ndarray) -> pa.Array:
+        if column == "prediction":
+            return _predicted(task, values, names)
+        return as_lists(values) if column in COLUMNS.values() else pa.array(values[:, 0])
 
     def batch(low: int, high: int) -> pa.RecordBatch:
-        columns = {"id": rows.read(low, high), "prediction": _predicted(task, predictions.read(low, high), names)}
-        return pa.record_batch(columns | {name: as_lists(array.read(low, high)) for name, array in vectors.items()})
+        first = dict(zip(leading, np.atleast_2d(rows.read(low, high).T), strict=False))
+        return pa.record_batch(first | {name: cells(name, array.read(low, high)) for name, array in arrays.items()})
 
-    unpacked = predictions.row_bytes * (64 if task == "multilabel" else 8)
-    size = max(1, batch_bytes(to.path) // (32 + unpacked + sum(array.row_bytes for array in vectors.values())))
+    copies = {"prediction": 64 if task == "multilabel" else 8}
+    row = 32 * len(leading) + sum(array.row_bytes * copies.get(name, 1) for name, array in arrays.items())
+    size = max(1, batch_bytes(to.path) // row)
     write_table(starmap(batch, chain([(0, 0)], ranges(0, len(rows), size))), names, to.path)
 
 

@@ -14,50 +14,38 @@ from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.trained import checked_model, load_trained
-from outcrop.stages.predict import BYTES_PER_NODE, Predict
+from outcrop.stages.predict import BYTES_PER_NODE, SPOOL_BYTES, Predict
+from outcrop.stages.predict.answers import answers
+from outcrop.stages.predict.pair_predictions import predict_pairs
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 
-SPOOL_BYTES = 256 * KIB
 
 
 def predict(stage: Predict, context: Context) -> Outcome:
     source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
-    graph = GraphFacts(**source.facts)
-    model = checked_model(context, stage.references(), stage.folder, stage.embeddings)
-    source = node_types(source)[model.target]
-    if isinstance(stage.nodes, str) and stage.nodes != "all" and not source.has("split"):
-        raise InputError(f"{stage.input!r} has no split, so no {stage.nodes} nodes. Remove `nodes`, or give a split.")
-
-    ingest_rows, outputs, metrics = _forward(stage, model, context)
+    stage.check_model(trained.facts)
+    model = checked_model(context, stage.references(), stage.folder, stage.embeddings, stage.node_type)
+    if stage.pairs:
+        return predict_pairs(stage, model, context)
+    stage.check_split(source := node_types(source)[model.target])
+    ingest_rows, wanted, metrics = _forward(stage, model, context)
     count, task = len(ingest_rows), trained.facts["task"]
-    fixed = count * BYTES_PER_NODE
-    choose = partial(_choose, task, outputs["logits"], tasks.scratch)
-    wanted = {name: rows for name, rows in outputs.items() if name != "logits" or stage.logits}
-    wanted["predictions"] = tasks.run_one(
-        "predicting", choose, fixed=8 * model.classes, useful=outputs["logits"].nbytes
-    )
-    if stage.probabilities:
-        convert = partial(_probabilities, task, outputs["logits"], tasks.scratch)
-        wanted["probabilities"] = tasks.run_one(
-            "finding probabilities", convert, fixed=16 * model.classes, useful=outputs["logits"].nbytes
-        )
-    if not stage.logits and wanted["predictions"] is not outputs["logits"]:
-        outputs["logits"].delete()
-    for name, rows in {**wanted, "rows": ingest_rows}.items():
-        permute_rows(
-            tasks, name, rows, partial(read_ascending, ingest_rows), draft.raw(name, rows.shape, rows.dtype), fixed
-        )
-        if name in ("embeddings", "probabilities") or (name == "logits" and task != "regression"):
+    if "logits" in wanted:
+        wanted |= answers(stage, task, wanted.pop("logits"), tasks)
+        draft.refer(trained, "classes")
+    origins = partial(read_ascending, ingest_rows)
+    for name, rows in (left := {**wanted, "rows": ingest_rows}).copy().items():
+        permute_rows(tasks, name, rows, origins, draft.raw(name, rows.shape, rows.dtype), count * BYTES_PER_NODE)
+        del left[name]
+        if rows not in left.values():
             rows.delete()
     draft.refer(source, "ids")
-    draft.refer(trained, "classes")
-    return Outcome(
-        {"task": task} | ({"target": source.facts["name"]} if graph.node_types else {}), {"rows": count, **metrics}
-    )
+    target = {"target": source.facts["name"]} if model.graph.node_types else {}
+    return Outcome({"task": task} | target, {"rows": count, **metrics})
 
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
@@ -99,29 +87,3 @@ def _find_merged_nodes(
 
 def _receiver(spool: Spool, merged: MergedNodes | None) -> Receiver:
     return merged.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if merged else spool.append
-
-
-def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
-    """Return class numbers; for multilabel, a bit for each label; for regression, the outputs themselves."""
-    if task == "regression":
-        return logits
-    several = task == "multilabel"
-    spool = Spool(folder, np.uint8 if several else np.int32, room // 4, (ceil_div(logits.shape[1], 8),) * several)
-    for batch in logits.batches(max(1, room // (2 * logits.row_bytes + 32))):
-        if several:
-            spool.append(np.packbits(batch > 0, 1, "little"))
-        else:
-            spool.append(batch[:, 0] > 0 if task == "binary" else batch.argmax(1))
-    return spool.close()
-
-
-def _probabilities(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
-    """Return the softmax of each row for multiclass, and otherwise the sigmoid, in forms that cannot overflow."""
-    spool = Spool(folder, np.float32, room // 4, logits.shape[1:])
-    for batch in logits.batches(max(1, room // (8 * logits.row_bytes + 32))):
-        if task == "multiclass":
-            powers = np.exp(batch - batch.max(1, keepdims=True))
-            spool.append(powers / powers.sum(1, keepdims=True))
-        else:
-            spool.append(np.exp(-np.logaddexp(0, -batch)))
-    return spool.close()

@@ -1,0 +1,79 @@
+"""Run `predict` on pairs: one forward pass, whose ends the pairs then stream past in their own order."""
+
+from functools import partial
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
+from outcrop.pipeline.store.arrays import RawArray
+from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.io.formats.pair_keys import PairFile
+from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.links.objective import pairs_program
+from outcrop.stages.nn.trained import load_trained
+from outcrop.stages.nn.type_matches import RELATION_NAMES
+from outcrop.stages.predict import PAIRS, SPOOL_BYTES, Predict
+from outcrop.stages.predict.answers import answers
+from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.program.pairs import PairShape
+from outcrop.stages.runtime.scan.nodes import NodeInputs
+from outcrop.stages.runtime.scan.pair_sources import ListedPairs
+from outcrop.stages.runtime.session import Session
+
+
+def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
+    graph, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
+    (pairs, relations), task = _wanted_pairs(stage, model, context), trained.facts["task"]
+    logits, metrics = _scores(model, pairs, context)
+    for name, rows in (answers(stage, task, logits, tasks) | {PAIRS: pairs}).items():
+        copy = partial(_copy, rows, draft.raw(name, rows.shape, rows.dtype))
+        tasks.run_one(f"storing {name}", copy, fixed=4 * rows.row_bytes, useful=min(2 * rows.nbytes, 16 * MIB))
+    for domain in model.domains:
+        draft.refer(node_types(graph)[domain], "ids")
+    if relations and graph.has(RELATION_NAMES):
+        draft.refer(graph, RELATION_NAMES)
+    if task != "link":
+        draft.refer(trained, "classes")
+    ends = [trained.facts["decoder"][end] for end in ("source", "target")]
+    return Outcome({"task": task, "ends": ends, "relations": relations}, {"rows": len(pairs), **metrics})
+
+
+def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, bool]:
+    """Return them, and whether they have relations."""
+    assert model.decoder
+    graph, ends, relations = context.inputs["input"], (model.decoder.source, model.decoder.target), model.decoder.relations
+    if isinstance(stage.pairs, PairFile):
+        from outcrop.stages.io.ids.pair_tables import read_pairs
+
+        return read_pairs(context.tasks, graph, stage.pairs, "pairs", ends, relations), bool(relations)
+    if not (held := model.graph.pairs) or not getattr(held, stage.pairs or ""):
+        raise InputError(
+            f"{stage.input!r} has no {stage.pairs} pairs. Hold some out with `split_edges`, or give `pairs` a table."
+        )
+    if ((link := model.graph.links[held.link]).source, link.target) != ends:
+        raise InputError(
+            f"the pairs of {stage.input!r} are {model.graph.triple(held.link)}, and {stage.trained!r} scores other node "
+            "types. Split the edge type that it was trained on, or give `pairs` a table."
+        )
+    return graph.raw(f"pairs_{stage.pairs}"), bool(held.relations)
+
+
+def _scores(model: Model, pairs: DiskArray, context: Context) -> tuple[DiskArray, Facts]:
+    assert model.decoder
+    spool = partial(Spool, context.tasks.scratch, np.float32, SPOOL_BYTES, (model.decoder.outputs,))
+    if not len(pairs):
+        return spool().close(), {}
+    shape = PairShape(PAIRS, len(pairs), lasting=False)
+    loaded = load_trained(context, model, lambda model: pairs_program(PAIRS, model, shape))
+    with Session.of(context) as session:
+        session.reserve(SPOOL_BYTES)
+        session.prepare(model.workload([loaded.program]), NodeInputs(labelled=False))
+        run, scores = Run(loaded.place(session), pairs={PAIRS: ListedPairs(PAIRS, [pairs])}), spool()
+        session.run(PAIRS, run, {PAIRS: scores.append})
+        return scores.close(), session.device_metrics()
+
+
+def _copy(source: DiskArray, target: RawArray, room: int) -> None:
+    target.write(0, len(source), source.batches(max(1, room // (2 * source.row_bytes))))
