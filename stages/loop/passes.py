@@ -1,6 +1,8 @@
 """One call of a bound model: its forward pass, and the backward pass that autograd asks for."""
 
-from collections.abc import Callable, Generator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from outcrop.stages.loop.jobs import RESULT, Job
+from outcrop.stages.loop.jobs import GRADIENT, RESULT, Job
+from outcrop.pipeline.memory.disk import DiskArray, spill
+from outcrop.pipeline.base.sizes import MIB
+from outcrop.stages.runtime.scan.pair_sources import ListedPairs
 from outcrop.stages.loop.planned import Planned
 from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
@@ -32,17 +37,18 @@ class Call:
             name: each.detach() if isinstance(each, nn.Parameter) else each.detach().clone()
             for name, each in tensors.items()
         }
+        self._sources: dict[str, ListedPairs] = {}
         self._running: Generator[None] | None = None
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [self._tensors[name] for name in self.job.variant.trained] * self.job.differentiated
+        return [self._tensors[name] for name in self.job.trained]
 
     def _start(self, planned: Planned, receive: Receiver) -> None:
         session, job = planned.ready(self.job), self.job
         weights = session.place_weights(self._weights)
-        gradients = {name: torch.zeros_like(weights[name]) for name in job.variant.trained if job.differentiated}
-        self._run = Run(weights, gradients, self._seed)
+        gradients = {name: torch.zeros_like(weights[name]) for name in job.trained}
+        self._run = Run(weights, gradients, self._seed, pairs=self._sources)
         planned.paused = self._running = session.start(planned.names[job], self._run, {RESULT: receive})
         next(self._running, None)
 
@@ -74,12 +80,21 @@ class Call:
         if not self._running or planned.paused is not self._running:
             self._start(planned, lambda block: None)
         assert self._running
-        planned.exchange.order, planned.exchange.gradient = planned.order(self.job), gradient.cpu()
         try:
-            next(self._running, None)
+            with self._giving(planned, gradient.cpu()):
+                next(self._running, None)
         finally:
-            planned.paused, planned.exchange.gradient = None, gradient.new_empty(0)
+            planned.paused = None
         return self._gradients()
+
+    @contextmanager
+    def _giving(self, planned: Planned, gradient: Tensor) -> Iterator[None]:
+        """Put the gradient of the results where the backward scans look for it."""
+        planned.exchange.order, planned.exchange.gradient = planned.order(self.job), gradient
+        try:
+            yield
+        finally:
+            planned.exchange.gradient = gradient.new_empty(0)
 
     def mean_loss(self, planned: Planned, loss: Any) -> tuple[Tensor, list[Tensor]]:
         """The gradients are found at once, as a recipe's epoch finds them."""
@@ -87,6 +102,33 @@ class Call:
         self._start(planned, lambda block: None)
         self._update_buffers(planned)
         return torch.tensor(float(self._run.total), dtype=torch.float32, device=self._device), self._gradients()
+
+
+class PairCall(Call):
+    def give(self, pairs: DiskArray) -> None:
+        """The list is deleted with the call."""
+        self._pairs, self._sources[RESULT] = pairs, ListedPairs(RESULT, [pairs])
+        weakref.finalize(self, pairs.delete)
+
+    def results(self, planned: Planned) -> Tensor:
+        scores, filled = torch.empty(len(self._pairs), dtype=torch.float32), 0
+
+        def receive(block: np.ndarray) -> None:
+            nonlocal filled
+            scores.numpy()[filled : (filled := filled + len(block))] = block[:, 0]
+
+        self._start(planned, receive)
+        self._update_buffers(planned)
+        return scores.to(self._device)
+
+    @contextmanager
+    def _giving(self, planned: Planned, gradient: Tensor) -> Iterator[None]:
+        given = spill(self._pairs.path.parent, gradient.detach().numpy()[:, None], MIB)
+        self._sources[GRADIENT] = ListedPairs(GRADIENT, [self._pairs], targets=given)
+        try:
+            yield
+        finally:
+            given.delete()
 
 
 class Results(torch.autograd.Function):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,10 +17,9 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
-from outcrop.stages.loop.jobs import Exchange, Job
+from outcrop.stages.loop.jobs import Exchange, Job, PairJob
 from outcrop.stages.loop.node_sets import MOST_SETS
 from outcrop.stages.nn.core.model import lower, may_recompute, setup_programs, workload_of
-from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.targets import spill_targets
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.features import feature_source
@@ -27,6 +27,8 @@ from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 
 BYTES_PER_NODE = 8  # to read the labels and the split
+
+Found = TypeVar("Found")
 
 
 class Planned(ExitStack):
@@ -39,6 +41,7 @@ class Planned(ExitStack):
         self._graph, self._facts, self._resources = graph, GraphFacts(**graph.facts), resources
         self._nodes, self._scratch, self._say = node_types(graph)[target], scratch, say
         self._recent: list[Job] = []
+        self._calls = 0  # of `with_tasks`
         self._targets: DiskArray | None = None
         self.names: dict[Job, str] = {}  # of the programs that are planned
         self.exchange, self.peak_buffer_bytes = Exchange(), 0
@@ -52,11 +55,11 @@ class Planned(ExitStack):
     def ready(self, job: Job) -> Session:
         """Return a session that can run the job now."""
         self.interrupt()
-        shapes = job.variant.shapes
+        shapes = job.shapes
         fitting = [
             each
             for each in self._recent
-            if all(shapes.get(name, shape) == shape for name, shape in each.variant.shapes.items())
+            if all(shapes.get(name, shape) == shape for name, shape in each.shapes.items())
         ]
         self._recent = [*(each for each in fitting if each != job), job][-MOST_SETS:]
         if job not in self.names:
@@ -75,21 +78,25 @@ class Planned(ExitStack):
             self._orders[job] = rows if job.nodes.rows is None else np.searchsorted(job.nodes.rows, rows)
         return self._orders[job]
 
-    def _spill_targets(self, objective: Objective) -> DiskArray:
+    def with_tasks(self, call: Callable[[Tasks], Found]) -> Found:
+        """The tasks have the whole budget, so what was planned is given up."""
+        self.close()
+        self._calls += 1
         with Workers(self._resources, threads := self._resources.thread_count(), measured_overhead(threads)) as workers:
             tasks = Tasks(
                 workers, self._scratch, Progress("session", bars=False), Journal(self._scratch, self._scratch)
             )
-            return spill_targets(tasks, self._nodes, objective)
+            with tasks.scope(f"call {self._calls}"):
+                return call(tasks)
 
     def _inputs(self, jobs: list[Job]) -> NodeInputs:
         sets = {job.target: job.nodes.rows for job in jobs if job.target}
         bits, marks = {name: 1 << at for at, name in enumerate(sets)}, np.zeros(self._nodes.facts["nodes"], np.uint8)
         for name, rows in sets.items():
             marks[rows] |= bits[name]
+        if (objective := next((job.objective for job in jobs if job.objective), None)) and not self._targets:
+            self._targets = self.with_tasks(lambda tasks: spill_targets(tasks, self._nodes, objective))
         self.callback((spilled := spill(self._scratch, marks, LEAST_ROOM)).delete)
-        if objective := next((job.objective for job in jobs if job.objective), None):
-            self._targets = self._targets or self._spill_targets(objective)
         return NodeInputs(False, self._targets if objective else None, spilled, bits=bits)
 
     def _forget(self) -> None:
@@ -109,7 +116,7 @@ class Planned(ExitStack):
         choices = [
             [*setup, *(job.program(names[job], flow, self.exchange, way) for job, flow in pairs)] for way in ways
         ]
-        shapes = {name: shape for job in jobs for name, shape in job.variant.shapes.items()}
+        shapes = {name: shape for job in jobs for name, shape in job.shapes.items()}
         constants = {name: tensor for job in jobs for name, tensor in job.variant.constants.items()}
         system.release_freed_memory()
         budget = Budget(self._resources, measured_overhead(self._resources.thread_count()))
@@ -118,7 +125,9 @@ class Planned(ExitStack):
         )
         self.callback(self._forget)
         results = sum(job.host_bytes for job in jobs)
-        budget.require(results, " Results take that, with their gradients. Ask for fewer nodes, or use `mean_loss`.")
+        paired = any(isinstance(job, PairJob) for job in jobs)
+        advice = "Score fewer pairs in a call" if paired else "Ask for fewer nodes, or use `mean_loss`"
+        budget.require(results, f" Results take that, with their gradients. {advice}.")
         session.reserve(results + self._nodes.facts["nodes"] * BYTES_PER_NODE)
         session.prepare(workload_of(flows, choices, shapes, constants), inputs)
         for program in setup:

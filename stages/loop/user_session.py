@@ -22,6 +22,7 @@ from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.loop.bound_model import BoundModel
 from outcrop.stages.loop.labels import Labels
 from outcrop.stages.loop.node_sets import NodeSets
+from outcrop.stages.loop.pair_lists import Columns, PairLists, link_of
 from outcrop.stages.loop.planned import Planned
 from outcrop.stages.nn.recording.stand_ins import has_lazy_tensors
 
@@ -45,10 +46,11 @@ class Session:
     """The keywords are keys of a recipe's `resources`. Use it in a `with` block, or call `close`.
 
     On a graph with node types, nodes and labels are those of the `target` type: by default, the only one with labels.
+    Pairs are of the `edge_type`: by default, the one that was split, or the only one.
     Its work runs on a thread of its own, so that the caller's streams, modes and number of threads stay as they are.
     """
 
-    def __init__(self, graph: Graph, *, target: str | None = None, **resources: Any) -> None:
+    def __init__(self, graph: Graph, *, target: str | None = None, edge_type: Any = None, **resources: Any) -> None:
         if not isinstance(graph, Graph) or "tiles" not in graph.result.kinds:
             found = f"the result of {graph.result.use}" if isinstance(graph, Graph) else f"a {type(graph).__name__}"
             raise InputError(
@@ -56,11 +58,16 @@ class Session:
             )
         result, limits = graph.result, _resources(resources)
         self._facts = GraphFacts(**result.facts)
-        self._target = target_type(self._facts, target)
+        self._target, link = target_type(self._facts, target), link_of(self._facts, edge_type)
+        if target is None and self._facts.node_types[1:] and self._facts.types[self._target].labels == "none":
+            if link is None:
+                raise InputError(
+                    'no node type has labels. Name the one whose rows the loop wants, as in `target="user"`, or the '
+                    "`edge_type` whose pairs it scores."
+                )
+            self._target = self._facts.links[link].source
         nodes = node_types(result)[self._target]
         self._sets, self._labels = NodeSets(nodes), Labels(nodes)
-        if target is None and self._facts.node_types[1:] and self._facts.types[self._target].labels == "none":
-            raise InputError('no node type has labels. Name the one whose rows the loop wants, as in `target="user"`.')
         if self._facts.span:
             raise InputError("a model of your own cannot run on a compressed graph. Give the graph before `compress`.")
         self._bound: BoundModel | None = None
@@ -70,6 +77,7 @@ class Session:
         scratch = self._stack.enter_context(claimed(folder))
         self._thread = self._stack.enter_context(Threads(1, "stage"))
         self._planned = Planned(result, self._target, limits, scratch, cache(Progress("session").say))
+        self._pairs = PairLists(result, link, scratch, lambda call: self._on_thread(lambda planned: planned.with_tasks(call)))
 
     def _on_thread(self, work: Callable[[Planned], Any]) -> Any:
         def run() -> Any:
@@ -88,7 +96,7 @@ class Session:
             raise InputError(
                 f"`bind` takes a torch.nn.Module, and got a {type(model).__name__}. Build the model first."
             )
-        self._bound = BoundModel(model, self._facts, self._target, self._sets, self._labels, self._on_thread)
+        self._bound = BoundModel(model, self._facts, self._target, self._sets, self._labels, self._pairs, self._on_thread)
         if has_lazy_tensors(model):
             self._bound.variant()
         return self._bound
@@ -100,6 +108,14 @@ class Session:
     def ids(self, nodes: Any = None) -> np.ndarray:
         """Return the ids of some nodes, in the order of `net(nodes)`."""
         return self._sets.ids(self._sets.find(nodes))
+
+    def pairs(self, split: str = "train") -> Columns:
+        """Return the ids of a split's `src` and `dst`, and if the graph has relations, their numbers."""
+        return self._pairs.pairs(split)
+
+    def negatives(self, split: str = "train", count: int = 1) -> Columns:
+        """Return pairs likewise: `count` in turn for each training pair, drawn afresh, or a held-out split's fixed ones."""
+        return self._pairs.negatives(split, count)
 
     def describe(self) -> str:
         """Say how the calls so far run: the schedule of each layer, and what stays in memory."""

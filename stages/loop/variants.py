@@ -18,11 +18,12 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.nn.core.refusal import refusal
-from outcrop.stages.nn.lowering.flow import LOGITS, Ways
+from outcrop.stages.nn.lowering.flow import DST, LOGITS, Ways
 from outcrop.stages.nn.recording.calls import Recording, Use
 from outcrop.stages.nn.recording.stand_ins import StandIns
 from outcrop.stages.nn.rules.shapes import cast
 from outcrop.stages.nn.traced.attempts import trace
+from outcrop.stages.nn.traced.outputs import find_ends
 from outcrop.stages.nn.traced.trace import Shapes, Trace, first_recording
 from outcrop.stages.nn.tracing.applied import Template, reshaped
 from outcrop.stages.nn.tracing.locality import applied, call
@@ -36,7 +37,7 @@ MOST_VARIANTS = 16
 
 @dataclass(frozen=True)
 class Variant:
-    """Its logits are all of the model's results, side by side."""
+    """Its logits are all of the model's results, side by side; or for scoring pairs, it has two ends."""
 
     keys: tuple[str, ...]  # of its steps
     ways: Ways = field(compare=False)
@@ -81,9 +82,8 @@ def _as_columns(value: Value, target: int) -> Value:
     return reshaped(value, matrix.shape) if plain else applied(Template("rows", value.form.as_rows, (value,), {}))
 
 
-def _variant(found: Trace, target: int) -> Variant:
-    first, *others = columns = [_as_columns(value, target) for value in found.outputs.values()]
-    ways, constants = found.steps({LOGITS: call("cat", columns, 1) if others else first})
+def _variant(found: Trace, outputs: Mapping[str, Value]) -> Variant:
+    ways, constants = found.steps(outputs)
     tensors = found.stand_ins.tensors
     weights = sorted(found.weights | found.idle)
     shapes = {name: tuple(tensors[name].shape) for name in weights if tensors[name].requires_grad}
@@ -101,10 +101,19 @@ def _signature(recording: Recording, stand_ins: StandIns, differentiated: bool) 
 
 
 class Variants:
-    def __init__(self, model: nn.Module, graph: GraphFacts, target: int) -> None:
-        self._model, self._graph, self._target = model, graph, target
+    """Those that give the model's results for the nodes of one type."""
+
+    def __init__(self, model: nn.Module, graph: GraphFacts, *domains: int) -> None:
+        self._model, self._graph, self._domains = model, graph, domains
         self._known: dict[str, Variant] = {}
         self._last: Trace | None = None
+
+    def _choose(self, shapes: Shapes, counts: Sequence[Pair]) -> list[int]:
+        return _choose(self._domains[0], shapes, counts)
+
+    def _outputs(self, found: Trace) -> dict[str, Value]:
+        first, *others = columns = [_as_columns(value, self._domains[0]) for value in found.outputs.values()]
+        return {LOGITS: call("cat", columns, 1) if others else first}
 
     def now(self, differentiated: bool) -> Variant:
         with suppress(InputError), torch.inference_mode(False):
@@ -112,14 +121,30 @@ class Variants:
                 recording = first_recording(stand_ins := replace(last.stand_ins), last.probe, last.opaque)
                 if known := self._known.get(_signature(recording, stand_ins, differentiated)):
                     return known
-        self._last = found = trace(self._model, self._graph, partial(_choose, self._target), differentiated)
+        self._last = found = trace(self._model, self._graph, self._choose, differentiated)
         for name in found.stashed if differentiated else ():
             advice = "Return it too, as in `return out, penalty`; or if it needs no gradient, `detach()` it."
             raise refusal(f"leaves a number in `{name}`, where the loop would not find it", advice)
         with torch.inference_mode(False):
             self._known[_signature(found.recording, found.stand_ins, differentiated)] = variant = _variant(
-                found, self._target
+                found, self._outputs(found)
             )
         if len(self._known) > MOST_VARIANTS:
             del self._known[next(iter(self._known))]
         return variant
+
+
+class EndVariants(Variants):
+    """Those that give the rows of src's node type and of dst's."""
+
+    def _choose(self, shapes: Shapes, counts: Sequence[Pair]) -> list[int]:
+        return find_ends(shapes, {self._graph.types[each].name: counts[each] for each in self._domains})
+
+    def _outputs(self, found: Trace) -> dict[str, Value]:
+        src, *_ = rows = [cast(each, torch.float32) for each in found.outputs.values()]
+        if src.form.width != rows[-1].form.width:
+            raise InputError(
+                f"a score multiplies rows of equal width, and the model returns {src.form.width} for src and "
+                f"{rows[-1].form.width} for dst. Make them equal."
+            )
+        return {LOGITS: src, DST: rows[-1]}
