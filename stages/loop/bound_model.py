@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.loop.jobs import PAIR_WEIGHT, GivenWeight, Job, PairJob
-from outcrop.stages.loop.pair_lists import PairLists, broadcast
-from outcrop.pipeline.base.sizes import round_up
 from outcrop.stages.loop.labels import Labels
 from outcrop.stages.loop.node_sets import NodeSet, NodeSets
+from outcrop.stages.loop.pair_lists import PairLists, broadcast
 from outcrop.stages.loop.passes import Call, MeanLoss, OnThread, PairCall, Results
 from outcrop.stages.loop.variants import EndVariants, Variant, Variants
 from outcrop.stages.nn.objectives.loss_probe import checked_loss
 from outcrop.stages.nn.recording.stand_ins import tensors_of
-
 
 LEAST_PAIRS = 4096  # that a call is planned for
 
@@ -30,8 +29,17 @@ def _most_pairs(count: int) -> int:
 
 def _checked_weight(weight: Any, width: int, relational: bool) -> Tensor:
     """Return it with a row for each relation."""
-    if not isinstance(weight, Tensor) or weight.dtype != torch.float32 or weight.shape[-1:] != (width,) or weight.dim() > 2:
-        found = f"{weight.dtype} of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else f"a {type(weight).__name__}"
+    if (
+        not isinstance(weight, Tensor)
+        or weight.dtype != torch.float32
+        or weight.shape[-1:] != (width,)
+        or weight.dim() > 2
+    ):
+        found = (
+            f"{weight.dtype} of shape {tuple(weight.shape)}"
+            if isinstance(weight, Tensor)
+            else f"a {type(weight).__name__}"
+        )
         raise InputError(f"`weight` is {found}. Give a float32 tensor of shape (relations, {width}).")
     if len(rows := weight.reshape(-1, width)) != 1 and not relational:
         raise InputError(f"`weight` has {len(rows)} rows. Give `relation` too, to choose one for each pair.")
@@ -42,7 +50,14 @@ class BoundModel:
     """It uses the model's own parameters and buffers, as they are at each call, and follows its modes."""
 
     def __init__(
-        self, model: nn.Module, graph: GraphFacts, target: int, sets: NodeSets, labels: Labels, pairs: PairLists, on_thread: OnThread
+        self,
+        model: nn.Module,
+        graph: GraphFacts,
+        target: int,
+        sets: NodeSets,
+        labels: Labels,
+        pairs: PairLists,
+        on_thread: OnThread,
     ) -> None:
         self.model, self._variants = model, Variants(model, graph, target)
         self._sets, self._labels, self._on_thread = sets, labels, on_thread

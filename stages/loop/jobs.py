@@ -1,4 +1,4 @@
-"""A job is one kind of call in a user's loop: a model's results, or their mean loss for some nodes, or pairs' scores."""
+"""A job is one kind of call in a user's loop: some nodes' results or their mean loss, or some pairs' scores."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,12 +12,12 @@ from outcrop.stages.loop.node_sets import NodeSet
 from outcrop.stages.loop.variants import Variant
 from outcrop.stages.nn.core.model import Shapes, add_forward
 from outcrop.stages.nn.links.decoder import Decoder
-from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, PairShape, ScorePairs
 from outcrop.stages.nn.lowering.flow import LOGITS, Flow
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.user_loss import UserLoss
 from outcrop.stages.runtime.program.block import Block
+from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, PairShape, ScorePairs
 from outcrop.stages.runtime.program.program import TARGETS, Program
 from outcrop.stages.runtime.program.row_ops import Add, Apply, Output
 

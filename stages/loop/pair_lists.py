@@ -93,9 +93,9 @@ class PairLists:
         cells = to_arrow(whole)
         rows = self._indexes[side].find(cells if whole.dtype.kind in "iu" else cells.cast(pa.large_string()))
         if rows.min() < 0:
-            kind = f"{name} " * bool(name := self._facts.types[self.ends[side]].name)
+            kind = f"{self._facts.types[self.ends[side]].name} node".strip()
             raise InputError(
-                f"`{('src', 'dst')[side]}` has {ids.tolist()[rows.argmin()]!r}, which is the id of no {kind}node."
+                f"`{('src', 'dst')[side]}` has {ids.tolist()[rows.argmin()]!r}, which is the id of no {kind}."
             )
         return rows
 
@@ -108,8 +108,8 @@ class PairLists:
             relations = np.array([places[name] for name in given])
         if relations.dtype.kind not in "iu" or relations.min() < 0 or relations.max() >= rows:
             raise InputError(
-                f"`relation` has {relations.dtype} from {relations.min()} to {relations.max()}, and `weight` has {rows} "
-                "rows. Give each pair the number of its row."
+                f"`relation` has {relations.dtype} from {relations.min()} to {relations.max()}, and `weight` has "
+                f"{rows} rows. Give each pair the number of its row."
             )
         return relations
 

@@ -77,7 +77,9 @@ class Session:
         scratch = self._stack.enter_context(claimed(folder))
         self._thread = self._stack.enter_context(Threads(1, "stage"))
         self._planned = Planned(result, self._target, limits, scratch, cache(Progress("session").say))
-        self._pairs = PairLists(result, link, scratch, lambda call: self._on_thread(lambda planned: planned.with_tasks(call)))
+        self._pairs = PairLists(
+            result, link, scratch, lambda call: self._on_thread(lambda planned: planned.with_tasks(call))
+        )
 
     def _on_thread(self, work: Callable[[Planned], Any]) -> Any:
         def run() -> Any:
@@ -96,7 +98,9 @@ class Session:
             raise InputError(
                 f"`bind` takes a torch.nn.Module, and got a {type(model).__name__}. Build the model first."
             )
-        self._bound = BoundModel(model, self._facts, self._target, self._sets, self._labels, self._pairs, self._on_thread)
+        self._bound = BoundModel(
+            model, self._facts, self._target, self._sets, self._labels, self._pairs, self._on_thread
+        )
         if has_lazy_tensors(model):
             self._bound.variant()
         return self._bound
@@ -114,7 +118,7 @@ class Session:
         return self._pairs.pairs(split)
 
     def negatives(self, split: str = "train", count: int = 1) -> Columns:
-        """Return pairs likewise: `count` in turn for each training pair, drawn afresh, or a held-out split's fixed ones."""
+        """Return likewise `count` fresh ones for each training pair in turn, or a held-out split's fixed ones."""
         return self._pairs.negatives(split, count)
 
     def describe(self) -> str:

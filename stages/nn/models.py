@@ -111,7 +111,9 @@ def trained_decoder(facts: Facts, graph: GraphFacts) -> Decoder | None:
     return decoder
 
 
-def trained_model(facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False, node_type: str | None = None) -> Model:
+def trained_model(
+    facts: Facts, folder: Path, graph: GraphFacts, embeddings: bool = False, node_type: str | None = None
+) -> Model:
     """Rebuild the model of a `train` result, to run on `graph`. A user's module is looked for in `folder`.
 
     `node_type` names the end whose embeddings are wanted.

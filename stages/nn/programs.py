@@ -49,7 +49,7 @@ def prediction_program(model: Model, split: str | None, embeddings: bool) -> Pro
     program = Program("predict", split, domain=model.target)
     forward = model.forward(program)
     sources = {} if model.decoder else {"logits": forward.logits}
-    sources |= ({"embeddings": forward.embedding} if embeddings else {})
+    sources |= {"embeddings": forward.embedding} if embeddings else {}
     program.results = tuple(
         program.add(Output((source,), name), 0, program.width(source)) for name, source in sources.items()
     )

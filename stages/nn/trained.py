@@ -19,7 +19,9 @@ from outcrop.stages.runtime.program.workload import Weights
 from outcrop.stages.runtime.session import Session
 
 
-def checked_model(context: Context, names: Mapping[str, str], folder: Path, embeddings: bool = False, node_type: str | None = None) -> Model:
+def checked_model(
+    context: Context, names: Mapping[str, str], folder: Path, embeddings: bool = False, node_type: str | None = None
+) -> Model:
     """Rebuild the model, and refuse a graph or a module that it does not fit. `names` are the stage's references."""
     source, trained = context.inputs["input"], context.inputs["trained"]
     graph = GraphFacts(**source.facts)

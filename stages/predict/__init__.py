@@ -3,26 +3,25 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result, recipe_folder, suggest
-from outcrop.stages.base.trained_stage import Nodes, TrainedStage
-from outcrop.stages.io.formats.pair_keys import PairFile
-from outcrop.stages.nn.links.objective import pairs_program
-from outcrop.stages.runtime.program.pairs import PairShape
 from outcrop.pipeline.base.sizes import KIB, MIB
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result, suggest
+from outcrop.stages.base.trained_stage import Nodes, TrainedStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
+from outcrop.stages.nn.links.objective import pairs_program
 from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys, trained_model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
-from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
+from outcrop.stages.runtime.planner.estimate import estimate_session
+from outcrop.stages.runtime.program.pairs import PairShape
 from outcrop.stages.runtime.program.program import LISTED, Program
 
 BYTES_PER_NODE = 24  # sorting the rows back into ingest order
@@ -70,7 +69,11 @@ class Predict(TrainedStage):
 
     @model_validator(mode="after")
     def _pairs_or_nodes(self) -> Self:
-        for key, given in {"nodes": self.nodes != "all", "embeddings": self.embeddings, "target": self.node_type}.items():
+        for key, given in {
+            "nodes": self.nodes != "all",
+            "embeddings": self.embeddings,
+            "target": self.node_type,
+        }.items():
             if self.pairs and given:
                 raise ValueError(f"`{key}` is for a table of nodes, not of `pairs`. Give it a `predict` of its own")
         return self
@@ -141,7 +144,7 @@ class Predict(TrainedStage):
         from outcrop.stages.predict.run_predict import predict
 
         if isinstance(self.nodes, File):
-            import outcrop.stages.io.ids.id_lists  # noqa: F401
+            import outcrop.stages.io.ids.id_lists
         if isinstance(self.pairs, PairFile):
             import outcrop.stages.io.ids.pair_tables  # noqa: F401
         return predict

@@ -43,7 +43,11 @@ def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
 def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, bool]:
     """Return them, and whether they have relations."""
     assert model.decoder
-    graph, ends, relations = context.inputs["input"], (model.decoder.source, model.decoder.target), model.decoder.relations
+    graph, ends, relations = (
+        context.inputs["input"],
+        (model.decoder.source, model.decoder.target),
+        model.decoder.relations,
+    )
     if isinstance(stage.pairs, PairFile):
         from outcrop.stages.io.ids.pair_tables import read_pairs
 
@@ -54,8 +58,8 @@ def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskA
         )
     if ((link := model.graph.links[held.link]).source, link.target) != ends:
         raise InputError(
-            f"the pairs of {stage.input!r} are {model.graph.triple(held.link)}, and {stage.trained!r} scores other node "
-            "types. Split the edge type that it was trained on, or give `pairs` a table."
+            f"the pairs of {stage.input!r} are {model.graph.triple(held.link)}, and {stage.trained!r} scores other "
+            "node types. Split the edge type that it was trained on, or give `pairs` a table."
         )
     return graph.raw(f"pairs_{stage.pairs}"), bool(held.relations)
 

@@ -26,7 +26,9 @@ def _row_names(result: Result, to: Export) -> dict[str, Names]:
     if not (ends := result.facts.get("ends")):
         return {"id": ids(result.facts.get("target"), 0)}  # the rows ascend, so they are quick to read from a file
     types = {kind: ids(kind, to.room // 2 // len(set(ends))) for kind in set(ends)}
-    relations = {"relation": Names(result.cold(RELATION_NAMES), to.scratch, to.room // 8)} if result.has(RELATION_NAMES) else {}
+    relations = (
+        {"relation": Names(result.cold(RELATION_NAMES), to.scratch, to.room // 8)} if result.has(RELATION_NAMES) else {}
+    )
     return {"src": types[ends[0]], "dst": types[ends[1]]} | relations
 
 

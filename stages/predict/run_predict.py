@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import KIB, ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
-from outcrop.pipeline.stage import Context, Facts, InputError, Outcome, Result
-from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.pipeline.stage import Context, Facts, Outcome, Result
+from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
@@ -22,7 +21,6 @@ from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
-
 
 
 def predict(stage: Predict, context: Context) -> Outcome:

@@ -12,14 +12,13 @@ from outcrop.stages.nn.core.decoder_weights import Draws, decoder_draws, decoder
 from outcrop.stages.nn.lowering import batch_norm
 from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.builder import Builder
-from outcrop.stages.nn.lowering.flow import DST, EMBEDDING, LOGITS, Flow, Ways
+from outcrop.stages.nn.lowering.flow import EMBEDDING, LOGITS, Flow, Ways
 from outcrop.stages.nn.lowering.row_steps import Table
 from outcrop.stages.nn.lowering.step import Step, name_of
 from outcrop.stages.nn.lowering.tables import TableFacts, embeddings_of, with_tables
 from outcrop.stages.runtime.program.derived import parts_of
 from outcrop.stages.runtime.program.features import FeatureSource
 from outcrop.stages.runtime.program.program import Program
-from outcrop.stages.runtime.program.row_ops import Add
 from outcrop.stages.runtime.program.workload import Weights, Workload
 
 if TYPE_CHECKING:
@@ -53,19 +52,11 @@ def add_forward(flow: Flow, program: Program, trained: Set[str], recompute: bool
     builder.forward(flow.outputs.values())
     names = {name: builder.rows(step) for name, step in flow.outputs.items()}
     ends = [builder.rows(step) for step in flow.ends]
-    if DST in names:
-        ends = [_staged(program, name) for name in ends]
 
     def backward(*gradients: str) -> None:
         builder.backward(dict(zip(flow.ends, gradients, strict=True)))
 
     return Forward(names.get(EMBEDDING, ""), (ends[0], ends[-1]), backward)
-
-
-def _staged(program: Program, name: str) -> str:
-    """Pairs read an end in slabs, so one that outlives the program is copied."""
-    rows = program.activations[name]
-    return program.add(Add((name,), f"copy of {name}"), 0, rows.width) if rows.constant else name
 
 
 def _all(flows: Iterable[Flow]) -> list[Flow]:
