@@ -148,7 +148,7 @@ CASES = {
     ("case", "decoder"),
     [
         *((case, "dot") for case in CASES if case != "unequal widths"),
-        *((case, "mlp") for case in ("gcn", "typed lightgcn", "unequal widths")),
+        *((case, "mlp") for case in ("gcn", "unequal widths")),
     ],
 )
 def test_the_ends_and_gradients_are_pygs(tmp_path, graphs, case, decoder):

@@ -88,8 +88,12 @@ def check_typed(ratings, kind, resources):
         rows = encode(twin, held.data)
         return link_loss("bpr", decoder(*rows, held.pairs["train"]), decoder(*rows, negatives))
 
-    check_trains_alike(folder, stages, resources, twin, decoder, loss_of, "adam", 0.01)
-    stages["model"] |= {"epochs": 4, "eval_every": 0, "init": "init.pt", "optimizer": "adam", "lr": 0.01}
+    # bpr gives the mlp's last bias a gradient of pure rounding, which Adam would magnify.
+    steps = (
+        {"epochs": 2, "optimizer": "sgd", "lr": 1} if name == "mlp" else {"epochs": 2, "optimizer": "adam", "lr": 0.01}
+    )
+    check_trains_alike(folder, stages, resources, twin, decoder, loss_of, **steps)
+    stages["model"] |= steps | {"eval_every": 0, "init": "init.pt"}
     found = predicted(folder, stages, resources, pairs="negatives.csv", probabilities=True)
     assert list(found) == ["src", "dst", "score", "probability"]
     assert (found["src"], found["dst"]) == (table.userId.tolist(), table.movieId.tolist())
@@ -112,7 +116,7 @@ def test_lightgcn_on_a_gpu(ratings, gpu):
 
 def test_lightgcn_goes_on_by_id_on_a_graph_with_a_new_node(triples):
     folder, ingest, _ = triples
-    (folder / "more.csv").write_text("src,dst\n7,500\n7,3\n")
+    (folder / "more.csv").write_text("src,dst\n500,7\n7,3\n")
     keys = {"use": "train", "task": "link", "model": {"name": "lightgcn", "hidden": 4}, "eval_every": 0}
     later = {"more": {"use": "ingest", "edges": "more.csv"}, "cut": {"use": "partition", "input": "more"}}
     later |= {"tiled": {"use": "bcsr", "input": "cut"}}

@@ -106,7 +106,7 @@ class Program:
                 self.add(Add((name,), label), ALL, self.width(name))
             return label
 
-        ends = tuple(copied(name, f"{name}.paired") for name in dict.fromkeys(op.inputs))
+        ends = tuple(copied(name, f"paired {name}") for name in dict.fromkeys(op.inputs))
         changes = tuple(f"d{name}" for name in ends if op.head)
         self.activations |= {change: self.activations[name] for change, name in zip(changes, ends, strict=False)}
         self.precise.update(ends, changes)
