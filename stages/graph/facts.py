@@ -55,6 +55,13 @@ class RowFacts:
     labels: str = "none"  # as for nodes
     classes: int = 0
     copies: Sequence[str] = ()  # which of `weight`, `feature` and `relation` is the label too
+    val_negatives: int = 0  # these three are as in `PairFacts`
+    test_negatives: int = 0
+    candidates: int = 0
+
+    @property
+    def negatives(self) -> Facts:
+        return {name: getattr(self, name) for name in ("val_negatives", "test_negatives", "candidates")}
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,9 @@ class PairFacts:
     relations: int = 0  # without the inverses that `undirected` adds
     undirected: bool = False  # (u, v) and (v, u) are one pair
     labelled: GraphFacts | None = None  # those with a label, as if they were the nodes of a graph with no edges
+    val_negatives: int = 0  # the length of a data set's fixed list, if it has one
+    test_negatives: int = 0
+    candidates: int = 0  # its negatives for each held-out pair; with 0, all pairs share one pool
 
     def __post_init__(self) -> None:
         if isinstance(self.labelled, dict):

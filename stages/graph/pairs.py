@@ -7,6 +7,11 @@ A list of pairs is (count, 3) int32: the ingest rows of `src` and `dst` within t
     labelled_pairs_SPLIT  those that an edge task scores
     edge_targets_SPLIT    their labels, as float32: a class number, some numbers, or a bit for each label, 16 to a value
     classes_of_edges      what each class or column is called, as `classes` has it for nodes
+
+`ingest` stores a data set's fixed negatives. They count only where `PairFacts` says so, which is for its own split:
+
+    negatives_SPLIT       a pool that all held-out pairs share
+    candidates_SPLIT      or each held-out pair, followed by its own negatives; twice if it has some for either end
 """
 
 from collections.abc import Iterator

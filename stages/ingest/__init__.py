@@ -38,6 +38,7 @@ class Ingest(IngestKeys, GraphStage):
         graph = survey(opened := GraphInputs.open(self), inputs.get("encode"))
         edge_bytes = graph.edge_bytes + graph.edge_data_bytes
         kept = sum(each.rows * (33 + 4 * graph.links[each.link].features) for each in graph.rows)
+        negatives = 12 * sum(each.val_negatives + each.test_negatives for each in graph.rows)
         useful = 8 * edge_bytes + graph.all_feature_bytes
         sorting = 8 * graph.edges + 2 * edge_bytes + 40 * graph.nodes
         # Columns that are joined or encoded are spilled first, a category as one number.
@@ -49,7 +50,7 @@ class Ingest(IngestKeys, GraphStage):
             schedule=f"sort about {graph.edges:,} edges of {'about ' * graph.guessed}{graph.nodes:,} nodes on disk",
             least_buffers=least + least_sorting_room(graph),
             buffers=task_buffers(buffers, resources.thread_count(), graph.nodes * BYTES_PER_NODE, useful),
-            store_bytes=edge_bytes + kept + graph.all_feature_bytes + 21 * graph.nodes,
+            store_bytes=edge_bytes + kept + negatives + graph.all_feature_bytes + 21 * graph.nodes,
             scratch_bytes=max(sorting, kept, 3 * graph.all_feature_bytes * graph.sparse) + words,
             rough=graph.guessed or graph.guessed_width or not all(link.edges.table.counted for link in opened.links),
         )

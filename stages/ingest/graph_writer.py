@@ -11,6 +11,8 @@ from outcrop.stages.graph.encodings import ENCODING
 from outcrop.stages.graph.facts import GraphFacts, RowFacts
 from outcrop.stages.ingest import Ingest
 from outcrop.stages.ingest.column_encoding import Encodable, find_encoding
+from outcrop.stages.ingest.datasets.link_table import LinkTable
+from outcrop.stages.ingest.datasets.negatives import store_negatives
 from outcrop.stages.ingest.edge_rows import link_rules, store_edges
 from outcrop.stages.ingest.edges.shares import Ends
 from outcrop.stages.ingest.encoding.encoding import Encoding, feature_names
@@ -59,6 +61,12 @@ def ingest(stage: Ingest, context: Context) -> Outcome:
     depends_on += [[each.name, nodes.count] for each, nodes in zip(inputs.types, sets, strict=True) if each.name]
     found = dict(context.draft.piece("edges", depends_on, partial(store_edges, inputs, sets, context)))
     context.tasks.wait()  # for the ids and the features, if the edges were taken from an earlier result
+    for link in links:
+        if isinstance(table := link.edges.table, LinkTable) and any(table.negatives.values()):
+            with within(context, link) as own:
+                pairs, counts = own.draft.made("row_pairs"), (sets[link.source].count, sets[link.target].count)
+            write = partial(store_negatives, table, pairs, counts, context)
+            context.draft.piece("negatives", depends_on, write, slow=False)
 
     sizes, widths = found.pop("sizes", [found["edges"]]), [link.values.width for link in links]
     ordered, rows = [types[number] for number in range(len(sets))], [RowFacts(**each) for each in found.pop("rows", ())]

@@ -60,7 +60,8 @@ class SplitEdges(GraphStage, TableStage):
         if self.edge_type is not None:
             return edge_type_number(graph, self.edge_type)
         links = forward_types(graph)
-        having = [each.link for each in graph.rows if {"time": each.time, "column": each.split}.get(self.by or "")]
+        by = self.by or ("column" if (self.val, self.test) == (None, None) else "random")
+        having = [each.link for each in graph.rows if {"time": each.time, "column": each.split}.get(by)]
         if (links := [at for at in links if at in having] or links)[1:]:
             raise InputError(f"the graph has the edge types {listed(graph, links)}. Name one in `edge_type`.")
         return links[0]
@@ -87,8 +88,8 @@ class SplitEdges(GraphStage, TableStage):
         return self.supervision or (SUPERVISION if rows.copies else None)
 
     def _projected_pairs(self, graph: GraphFacts) -> PairFacts:
-        link, _, rows = self.way(graph)
-        pairs = all_pairs(graph, link)
+        link, by, rows = self.way(graph)
+        pairs = replace(all_pairs(graph, link), **(rows.negatives if rows and by == "column" else {}))
         total = rows.rows if rows else pairs.train
         val, test = (min(total, max(bool(share), round(share * total))) for share in self.shares)
         pairs = replace(pairs, train=max(1, total - val - test), val=val, test=test)

@@ -124,7 +124,9 @@ class RowSplit:
         rows, context = self._rows, self._context
         sources = [partial(_listed, self._rule, *span) for span in self._spans]
         counts: dict[str, Any] = write_lists("pairs", {"pairs": (np.int32, 3)}, sources, context)
-        pairs = replace(all_pairs(self._graph, rows.link), **counts)
+        pairs = replace(
+            all_pairs(self._graph, rows.link), **counts, **(rows.negatives if self._rule.by == "column" else {})
+        )
         if rows.labels == "none":
             return pairs
         shapes = {"labelled_pairs": (np.int32, 3), "edge_targets": (np.float32, label_words(rows))}

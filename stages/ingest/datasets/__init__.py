@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from outcrop.pipeline.base.sources import Source, find_sources
 from outcrop.pipeline.stage import InputError
@@ -17,7 +18,7 @@ def is_dataset(folder: Path) -> bool:
 class Dataset(Source):
     """Where a data set has several splits, tasks or node features, a key names one."""
 
-    split: str | None = None
+    split: str | Literal[False] | None = None  # false: read none
     task: str | None = None
     features: str | None = None
     edge_features: bool = False  # whether to read those of an OGB folder
@@ -33,9 +34,16 @@ class Dataset(Source):
                 )
             return graphbolt.read(metadata, self.task, self.features)
         if raw := ogb.raw_folder(self.path):
-            self._refuse("OGB", "task", "features")
-            return ogb.read(raw, self.split, self.edge_features)
+            found = ogb.read(raw, self.split, self.edge_features)
+            self._refuse("OGB", "features", *["task"] * (not found.held_out or "" in found.node_types))
+            return found
         raise self._unknown_layout()
+
+    def opened(self) -> Contents:
+        """Unlike `contents`, this looks into a split of edges, and makes one table of all that each edge has."""
+        from outcrop.stages.ingest.datasets.link_table import with_links
+
+        return with_links(self.contents(), self.task, bool(self.split))
 
     def _unknown_layout(self) -> InputError:
         return InputError(

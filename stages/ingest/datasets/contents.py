@@ -24,6 +24,7 @@ class EdgeContents(Parameters):
     edges: EdgeFile
     count: File | None = None
     features: File | None = None  # only if they were asked for
+    values: dict[str, File] = {}  # the `weight`, `year` and `relation` of each edge  # noqa: RUF012
 
 
 class Contents(Parameters):
@@ -31,6 +32,8 @@ class Contents(Parameters):
     node_types: dict[str, NodeContents]  # without types, the one name is ""
     edge_types: list[EdgeContents]
     indexes: Sequence[File] = ()  # that name the others
+    held_out: Sequence[File] = ()  # of a split of the edges
+    split_name: str = ""
     remarks: Sequence[str] = ()
 
 

@@ -1,11 +1,13 @@
-"""The node-property folders of the Open Graph Benchmark, as `ogb.io.read_graph_raw` reads them."""
+"""The node and link folders of the Open Graph Benchmark, as `ogb.io.read_graph_raw` reads them."""
 
 import csv
 import gzip
+import re
 import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, NodeContents, choose
@@ -15,6 +17,8 @@ from outcrop.stages.io.formats.file_keys import File
 
 EDGES, DATA, TRIPLES, EDGES_BY_TYPE = "edge.csv.gz", "data.npz", "triplet-type-list.csv.gz", "edge_index_dict.npz"
 SPLIT_FILES = {"train": "train", "val": "valid", "test": "test"}
+EDGE_VALUES = {"weight": "edge_weight", "year": "edge_year", "relation": "edge_reltype"}
+HELD_OUT = r"(train|valid|test)(?:[-_/](\w+))?\.(?:pt|npz|npy|csv|csv\.gz)"
 
 
 class _Files(NamedTuple):
@@ -72,6 +76,7 @@ def _edges_as_text(folder: Path, triple: tuple[str, str, str] = ("", "", "")) ->
         edges=EdgeFile(path=folder / EDGES, header=False, delimiter=","),
         count=_text(folder / "num-edge-list.csv.gz"),
         features=_text_if_any(folder / "edge-feat.csv.gz"),
+        values={key: file for key, name in EDGE_VALUES.items() if (file := _text_if_any(folder / f"{name}.csv.gz"))},
     )
 
 
@@ -87,7 +92,10 @@ def _untyped_arrays(raw: Path) -> _Files:
     label_file = File(path=labels, array="node_label") if labels.exists() else None
     nodes = NodeContents(count=counts[0], features=arrays.get("node_feat"), labels=label_file)
     edges = EdgeContents(
-        edges=EdgeFile(path=data, array="edge_index"), count=counts[1], features=arrays.get("edge_feat")
+        edges=EdgeFile(path=data, array="edge_index"),
+        count=counts[1],
+        features=arrays.get("edge_feat"),
+        values={key: arrays[name] for key, name in EDGE_VALUES.items() if name in arrays},
     )
     return _Files({"": nodes}, [edges], [])
 
@@ -116,6 +124,7 @@ def _typed_text(raw: Path) -> _Files:
 
 def _typed_arrays(raw: Path) -> _Files:
     names = ("num_nodes_dict", "num_edges_dict", "node_feat", "node-label", "edge_feat")
+    relations = _arrays(raw / "edge_reltype.npz")
     counts, edge_counts, features, labels, edge_features = (_arrays(raw / f"{name}.npz") for name in names)
     nodes = {
         name: NodeContents(count=counts[name], features=features.get(name), labels=labels.get(name))
@@ -127,28 +136,60 @@ def _typed_arrays(raw: Path) -> _Files:
             edges=EdgeFile(path=file.path, array=key),
             count=edge_counts.get(key),
             features=edge_features.get(key),
+            values={"relation": relations[key]} if key in relations else {},
         )
         for key, file in _arrays(raw / EDGES_BY_TYPE).items()
     ]
     return _Files(nodes, sorted(edges, key=lambda each: each.triple), [])
 
 
+def _lists_nodes(path: Path) -> bool:
+    with suppress(OSError, EOFError, zlib.error), gzip.open(path) as lines:
+        return b"," not in lines.readline(256)
+    return path.exists()
+
+
 def _split(folder: Path | None, node_type: str) -> SplitFiles | None:
-    if not (folder and (folder / node_type / "train.csv.gz").exists()):
+    if not (folder and _lists_nodes(folder / node_type / "train.csv.gz")):
         return None
     return SplitFiles.model_validate(
         {key: _text(folder / node_type / f"{name}.csv.gz") for key, name in SPLIT_FILES.items()}
     )
 
 
-def read(raw: Path, split_name: str | None, with_edge_features: bool) -> Contents:
+def split_and_key(path: Path, folder: str) -> tuple[str, str] | None:
+    """Say which split a file of `split/NAME` is about, and which of OGB's keys it holds if it is one array."""
+    if path.name == "split_dict.pt":
+        return "all", ""
+    found = re.fullmatch(HELD_OUT, path.name) if path.parent.name == folder else None
+    if not (found := found or re.fullmatch(HELD_OUT, f"{path.parent.name}/{path.name}")):
+        return None
+    return found[1], {None: "edge", "neg": "edge_neg"}.get(found[2], found[2])
+
+
+def _held_out(folder: Path) -> list[File]:
+    """Return the files of a split of edges. Its pickles count only if nothing else is there."""
+    paths = sorted(path for path in (*folder.glob("*"), *folder.glob("*/*")) if split_and_key(path, folder.name))
+    plain = [path for path in paths if path.suffix != ".pt"]
+    if not plain:
+        return [File(path=path) for path in [path for path in paths if path.name == "split_dict.pt"] or paths]
+    archives = (file for path in plain if path.suffix == ".npz" for file in _arrays(path).values())
+    return [
+        *archives,
+        *(File(path=path) if path.suffix == ".npy" else _text(path) for path in plain if path.suffix != ".npz"),
+    ]
+
+
+def read(raw: Path, split_name: str | Literal[False] | None, with_edge_features: bool) -> Contents:
     layouts = {EDGES_BY_TYPE: _typed_arrays, TRIPLES: _typed_text, DATA: _untyped_arrays, EDGES: _untyped_text}
     nodes, edges, indexes = next(layout for mark, layout in layouts.items() if (raw / mark).is_file())(raw)
-    splits = {
-        path.name: path for path in sorted(raw.parent.glob("split/*")) if any(_split(path, name) for name in nodes)
-    }
-    split, remarks = choose(splits, split_name, "split", raw.parent), []
-    if not split and any(raw.parent.glob("split/*/*.pt")):
+    folders = [] if split_name is False else sorted(raw.parent.glob("split/*"))
+    splits, remarks = {path.name: path for path in folders if any(_split(path, name) for name in nodes)}, []
+    labelled = splits or any(each.labels for each in nodes.values())
+    links = {} if labelled else {path.name: (path.name, files) for path in folders if (files := _held_out(path))}
+    link_split, held_out = choose(links, split_name or None, "split", raw.parent) or ("", []) if links else ("", [])
+    split = None if links else choose(splits, split_name or None, "split", raw.parent)
+    if not (split or links) and any(any(folder.glob("*.pt")) for folder in folders):
         remarks.append("its split is a pickle, which is never loaded; give `split`")
     has_edge_features = any(each.features for each in edges)
     if with_edge_features and not has_edge_features:
@@ -157,4 +198,12 @@ def read(raw: Path, split_name: str | None, with_edge_features: bool) -> Content
         remarks.append("its edge features are not read; for those, set `dataset.edge_features: true`")
         edges = [each.model_copy(update={"features": None}) for each in edges]
     nodes = {name: each.model_copy(update={"split": _split(split, name)}) for name, each in nodes.items()}
-    return Contents(layout="OGB", node_types=nodes, edge_types=edges, indexes=indexes, remarks=remarks)
+    return Contents(
+        layout="OGB",
+        node_types=nodes,
+        edge_types=edges,
+        indexes=indexes,
+        remarks=remarks,
+        held_out=held_out,
+        split_name=link_split,
+    )

@@ -1,12 +1,15 @@
 """The keys under `edges`."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import BeforeValidator, model_validator
 
 from outcrop.stages.ingest.nodes.node_keys import LabelType, Unlabelled
 from outcrop.stages.io.formats.file_keys import Column, Columns, File, check_column, first_bytes
+
+if TYPE_CHECKING:
+    from outcrop.stages.io.formats.table import Promise, Table
 
 KONECT_EXTRAS = ("README.", "meta.", "ent.", "rel.")
 
@@ -34,6 +37,10 @@ class EdgeFile(File):
             if getattr(self, key) is not None and getattr(self, column) is None:
                 raise ValueError(f"`edges.{key}` is about the column `edges.{column}`. Name that, or remove it")
         return self
+
+    def assembled(self, promised: "Promise | None") -> "Table | None":
+        """Return the table, where a data set puts it together from several files."""
+        return None
 
     def files(self) -> list[Path]:
         """In a folder of KONECT's, only `out.NAME` has edges."""

@@ -21,6 +21,8 @@ Ends = tuple[str, str]  # the node types of the sources and the targets, which a
 
 
 def open_edge_table(file: EdgeFile, promised: Promise | None = None, types: Ends = ("", "")) -> tuple[Table, Preamble]:
+    if table := file.assembled(promised):
+        return table, Preamble()
     if reader_of(file).array:
         return _as_table(open_array(file))
     named = {name.lower() for name in (file.src, file.dst, file.weight) if isinstance(name, str)}

@@ -9,6 +9,7 @@ from outcrop.pipeline.base.errors import placed
 from outcrop.pipeline.stage import InputError, suggest
 from outcrop.stages.graph.facts import EdgeType, GraphFacts, RowFacts
 from outcrop.stages.ingest.datasets.contents import Contents
+from outcrop.stages.ingest.datasets.link_table import LinkTable
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.inputs.edge_values import EdgeValues
@@ -72,7 +73,10 @@ class Link:
         edges, features = self.edges, self.values.columns.columns if self.values.columns else self.edges.features
         uses = {"weight": [edges.weight], "feature": features, "relation": [edges.relation]}
         copies = [name for name, columns in uses.items() if any(at in columns for at in edges.label)]
-        return RowFacts(number, rows, self.merges, edges.time is not None, edges.split is not None, copies=copies)
+        more: dict[str, Any] = {"copies": copies} | (
+            edges.table.negatives if isinstance(edges.table, LinkTable) else {}
+        )
+        return RowFacts(number, rows, self.merges, edges.time is not None, edges.split is not None, **more)
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class GraphInputs:
 
     @classmethod
     def open(cls, stage: IngestKeys) -> "GraphInputs":
-        found = stage.dataset.contents() if stage.dataset else None
+        found = stage.dataset.opened() if stage.dataset else None
         keys = _node_keys(stage, found)
         numbers, links, types = {name: at for at, name in enumerate(keys)}, [], []
         for triple, own, count in _edge_keys(stage, found):
