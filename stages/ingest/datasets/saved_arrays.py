@@ -148,7 +148,9 @@ class _Reader(pickle._Unpickler):
             "numpy.ndarray": lambda: None,
             "numpy.core.multiarray.scalar": lambda *_: None,
             "numpy.core.multiarray._reconstruct": partial(SavedArray, self._path),
-            "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: SavedArray(self._path).fill(data, dtype, shape, order == "F"),
+            "numpy.core.numeric._frombuffer": lambda data, dtype, shape, order: SavedArray(self._path).fill(
+                data, dtype, shape, order == "F"
+            ),
             "torch._utils._rebuild_tensor_v2": lambda storage, *each: SavedArray(self._path).lay_out(
                 *storage, *each[:3]
             ),
