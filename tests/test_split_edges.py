@@ -1,7 +1,8 @@
 """`split_edges`, against plain sets of edges, and against ingesting the training rows alone."""
 
 from collections import Counter
-from itertools import pairwise
+from contextlib import suppress
+from itertools import count, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +12,17 @@ import pytest
 from graphs import DATA, TINY, arrays_of, run_stages
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_budget import NOT_GRAPH_DATA, traced  # noqa: F401
 
 from outcrop.pipeline import open_store
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.disk import spill
+from outcrop.pipeline.tasks.journal import Journal
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.pairs import DistinctPairs, labelled_edges, stored_pairs
 from outcrop.stages.graph.sort import external_sort
-from outcrop.stages.split_edges.bounds import BYTES_PER_KEY, NONE, Keys
+from outcrop.stages.split_edges.bounds import BYTES_PER_KEY, HISTOGRAM_BYTES, NONE, Keys
 
 NODES = 14
 
@@ -247,24 +250,46 @@ def test_labels_are_read_as_those_of_nodes(tmp_path, cells, keys, kind, classes,
     assert listed[-1] == {"src": 2, "dst": 3, "split": "test"}
 
 
-@pytest.mark.parametrize("keys", [{"relation": "r"}, {"weight": "r", "label": "r", "time": "t"}])
-def test_the_budget_and_the_threads_change_nothing(tmp_path, monkeypatch, keys):
-    recipe = stages(tmp_path, random_rows(3, 30_000, 150), {"edges": table(**keys), "undirected": True})
+@pytest.mark.parametrize("keys", [{"relation": "r"}, {"weight": "row", "label": "scaled", "time": "t"}])
+def test_the_budget_the_threads_and_stopping_change_nothing(tmp_path, monkeypatch, keys):
+    rows, add, turns = random_rows(3, 30_000, 150), Journal.add, count(1)
+    recipe = stages(tmp_path, rows | {"scaled": rows["row"] / 4}, {"edges": table(**keys), "undirected": True})
     roomy = run_stages(tmp_path, recipe, {"threads": 1}, "roomy.store")["held"]
+
+    def adding(journal, name, done):
+        if "#" in name and next(turns) % 11 == 0:
+            raise KeyboardInterrupt
+        add(journal, name, done)
+
+    monkeypatch.setattr(Journal, "add", adding)
     monkeypatch.setattr(external_sort, "LEAST_PER_TASK", 1000)
-    tight = run_stages(tmp_path, recipe, TINY | {"threads": 3}, "tight.store")["held"]
+    tight = None
+    while not tight:
+        with suppress(KeyboardInterrupt):
+            tight = run_stages(tmp_path, recipe, TINY | {"threads": 3}, "tight.store")["held"]
     np.testing.assert_equal(arrays_of(tight), arrays_of(roomy))
+
+
+def test_it_allocates_no_more_than_it_counts(tmp_path, traced):  # noqa: F811
+    def recipe(rows):
+        labelled = stages(tmp_path, rows, {"edges": table(features=["f", "r"], label="r", time="t")}, by="time")
+        plain = {"use": "ingest", "edges": table(), "undirected": True}
+        return labelled | {"plain": plain, "pairs": {"use": "split_edges", "input": "plain"}}
+
+    run_stages(tmp_path, recipe(random_rows()))  # so that lazy imports are behind us
+    for name, report in run_stages(tmp_path, recipe(random_rows(0, 250_000, 5000)), TINY).items():
+        assert traced[name] <= report["peak_buffer_bytes"] + NOT_GRAPH_DATA, name
 
 
 @settings(max_examples=40)
 @given(st.lists(st.integers(NONE, -NONE - 2) | st.integers(-3, 3), min_size=1, max_size=40), st.integers(1, 40))
 def test_a_cut_parts_no_equal_keys_and_misses_by_no_more_than_they_force(tmp_path_factory, values, wanted):
     array, real = spill(tmp_path_factory.getbasetemp(), np.array(values), 1 << 16), sorted(set(values) - {NONE})
-    keys = Keys([array], 3 * BYTES_PER_KEY)
+    keys = Keys([array], HISTOGRAM_BYTES + 3 * BYTES_PER_KEY)
     bound, below = keys.cut(wanted, -NONE - 1, keys.count)
     assert below == sum(NONE < value < bound for value in values)
     possible = [sum(value >= start for value in values) for start in real[1:] or real] or [0]
-    assert abs(keys.count - below - wanted) == min(abs(count - wanted) for count in possible)
+    assert abs(keys.count - below - wanted) == min(abs(each - wanted) for each in possible)
 
 
 def test_later_stages_see_no_held_out_edge(tmp_path):

@@ -60,8 +60,16 @@ def write_edges(
 
     A payload is stored beside them. `rows` is for a matrix of features, which is not square.
     """
+    label = "features" if rows else "edges"
+    entries = sort_entries(context.tasks, label, sources, rules, expected=expected, fixed=fixed)
+    return write_sorted(context, entries, rules, names, rows)
+
+
+def write_sorted(
+    context: Context, entries: SortedEntries, rules: Rules, names: Sequence[str] = EDGES, rows: int = 0
+) -> Facts:
+    """Do as `write_edges` does with entries that are in order, and delete those."""
     tasks, draft, nodes, label = context.tasks, context.draft, rows or rules.width, "features" if rows else "edges"
-    entries = sort_entries(tasks, label, sources, rules, expected=expected, fixed=fixed)  # only now is the length known
     count = partial(_write_offsets, entries, draft.raw(names[0], (nodes + 1,), np.int64), rules.mirror or rows > 0)
     counted = tasks.add("counting rows", [count], fixed=9 * nodes, useful=32 * len(entries), frees=entries.row_spills)
     pairs = [(entries.columns, draft.raw(names[1], (len(entries),), np.int32))]

@@ -10,8 +10,10 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 
 NONE = np.iinfo(np.int64).min  # the key of a row that is in no split
 END = np.iinfo(np.int64).max  # above every key
-BITS = 12  # of the keys, that one pass settles
+BITS = 10  # of the keys, that one pass settles
+HISTOGRAM_BYTES = 16 * 8 << BITS  # for all passes of two searches
 BYTES_PER_KEY = 48
+CACHED_KEYS = 1 << 17  # a larger batch falls out of the cache
 
 
 @dataclass(frozen=True)
@@ -30,28 +32,37 @@ class Keys:
     """Finds keys by rank in a few passes, each of which narrows their range. Equal keys are never parted."""
 
     def __init__(self, arrays: Sequence[DiskArray], room: int) -> None:
-        self._arrays, self._size = arrays, max(1, room // BYTES_PER_KEY)
+        self._arrays, self._size = arrays, max(1, (room - HISTOGRAM_BYTES) // BYTES_PER_KEY)
+        self._histograms: dict[tuple[int, int], np.ndarray] = {}
         self.count, self.lowest, self.highest = 0, END, NONE
         for keys in filter(len, self._within(NONE + 1, END)):
             self.count += len(keys)
             self.lowest, self.highest = min(self.lowest, int(keys.min())), max(self.highest, int(keys.max()))
 
     def _within(self, low: int, high: int) -> Iterator[np.ndarray]:
-        return (keys[(keys >= low) & (keys <= high)] for keys in joined_batches(self._arrays, self._size))
+        for keys in joined_batches(self._arrays, min(self._size, CACHED_KEYS)):
+            inside = (keys >= low) & (keys <= high)
+            yield keys if inside.all() else keys[inside]
+
+    def _histogram(self, low: int, high: int, shift: int) -> np.ndarray:
+        """Count the keys of a range by their leading bits. Every search begins with the same range."""
+        if (low, high) not in self._histograms:
+            counts = self._histograms[low, high] = np.zeros(1 << BITS, np.int64)
+            for keys in self._within(low, high):
+                counts += np.bincount(((keys - low).view(np.uint64) >> shift).view(np.int64), minlength=len(counts))
+        return self._histograms[low, high]
 
     def _ranked(self, rank: int) -> tuple[int, int, int]:
         """Return the key of this rank, how many are below it, and how many equal it."""
         low, high, below, count = self.lowest, self.highest, 0, self.count
         while count > self._size and low < high:
-            shift, counts = max(0, (high - low).bit_length() - BITS), np.zeros(1 << BITS, np.int64)
-            for keys in self._within(low, high):
-                counts += np.bincount(((keys - low).view(np.uint64) >> shift).view(np.int64), minlength=len(counts))
+            counts = self._histogram(low, high, shift := max(0, (high - low).bit_length() - BITS))
             at = int(np.searchsorted(counts.cumsum(), rank - below, "right"))
             below, count = below + int(counts[:at].sum()), int(counts[at])
             low, high = low + (at << shift), min(high, low + (at + 1 << shift) - 1)
         if low == high:
             return low, below, count
-        keys = np.sort(np.concatenate([each for each in self._within(low, high) if len(each)]))
+        keys = np.sort(np.concatenate([each.copy() for each in self._within(low, high) if len(each)]))
         first, stop = (int(np.searchsorted(keys, keys[rank - below], side)) for side in ("left", "right"))
         return int(keys[first]), below + first, stop - first
 

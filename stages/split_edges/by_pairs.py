@@ -17,7 +17,7 @@ from outcrop.stages.split_edges import SplitEdges
 from outcrop.stages.split_edges.bounds import Bounds, find_bounds, spill_keys
 from outcrop.stages.split_edges.draws import HOLDING, pair_draws
 from outcrop.stages.split_edges.lists import write_lists
-from outcrop.stages.split_edges.messages import as_they_are, stored_edges, write_messages
+from outcrop.stages.split_edges.messages import stored_edges, write_in_order
 from outcrop.stages.split_edges.reverses import has_listed_inverses, listed_reverses
 
 
@@ -56,7 +56,7 @@ class PairSplit:
 
     def write_messages(self) -> Facts:
         keep = partial(_is_message, self._draw, self._bounds, self._losing if self._graph.node_types else None)
-        return write_messages(self._graph, stored_edges(self._context, keep), as_they_are(self._graph), self._context)
+        return write_in_order(self._graph, stored_edges(self._context, keep), self._context)
 
 
 def _keyed(distinct: DistinctPairs, draw: _Draw, low: int, high: int, room: int) -> Iterator[tuple[np.ndarray, ...]]:

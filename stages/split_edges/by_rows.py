@@ -24,7 +24,7 @@ from outcrop.stages.split_edges import SplitEdges, Way, label_words, labelled_fa
 from outcrop.stages.split_edges.bounds import END, NONE, Bounds, Keys, find_bounds, spill_keys
 from outcrop.stages.split_edges.draws import HOLDING, SCORING, pair_draws, row_draws
 from outcrop.stages.split_edges.lists import write_lists
-from outcrop.stages.split_edges.messages import EdgeSource, as_they_are, stored_edges, write_messages
+from outcrop.stages.split_edges.messages import EdgeSource, as_they_are, sort_and_write, stored_edges
 from outcrop.stages.split_edges.reverses import listed_reverses
 
 BY_COLUMN = Bounds(SPLITS["val"], SPLITS["test"])
@@ -153,7 +153,7 @@ class RowSplit:
         sources: list[EdgeSource] = [partial(_messages, self._rule, copies, graph, *span) for span in self._spans]
         if not remade.all():
             sources += stored_edges(self._context, partial(_is_of_types, ~remade))
-        return write_messages(graph, sources, kinds, self._context)
+        return sort_and_write(graph, sources, kinds, self._context)
 
 
 def _gaps(rule: _Rule, count: int, room: int) -> tuple[int, int]:
