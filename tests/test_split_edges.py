@@ -19,7 +19,7 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.tasks.journal import Journal
 from outcrop.stages.graph.edge_types import pair_facts
-from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.facts import SPLITS, EdgeType, GraphFacts, PairFacts
 from outcrop.stages.graph.pairs import DistinctPairs, labelled_edges, stored_pairs
 from outcrop.stages.graph.sort import external_sort
 from outcrop.stages.split_edges.bounds import BYTES_PER_KEY, HISTOGRAM_BYTES, NONE, Keys
@@ -146,6 +146,14 @@ def test_the_reverse_types_lose_the_same_pairs(tmp_path, types, keys, losing):
     lost = {name: out if name == "rev_by" else back for name in losing} | {"rates": out if losing else out | back}
     assert out and edges(held) == [each for each in edges(whole) if each[:2] not in lost.get(each[2], ())]
     assert [each.reverse for each in facts_of(held).links] == [each.reverse for each in facts_of(whole).links]
+
+
+def test_a_graph_that_was_never_split_must_have_one_edge_type():
+    nodes, rates = [GraphFacts(5, 0, name=name) for name in "um"], EdgeType(0, "rates", 1, 7)
+    types = [EdgeType(1, "rev_rates", 0, 7), rates]
+    assert pair_facts(GraphFacts(10, 14, relations=2, node_types=nodes, edge_types=types)) == PairFacts(1, 7)
+    with pytest.raises(InputError, match=r"rates, tags\. Put `split_edges`"):
+        pair_facts(GraphFacts(10, 21, node_types=nodes, edge_types=[*types, EdgeType(0, "tags", 1, 7)]))
 
 
 def test_inverses_that_the_user_listed_follow_their_triples(tmp_path):

@@ -74,7 +74,7 @@ class Graph:
         rows, link = self.result.raw(f"pairs_{split}").read(), self._facts.links[facts.link]
         ids = [node_types(self.result)[end].cold("ids").load() for end in (link.source, link.target)]
         columns = {"src": ids[0][rows[:, 0]], "dst": ids[1][rows[:, 1]]}
-        if self.result.has("relation_names"):
+        if facts.relations and self.result.has("relation_names"):
             return columns | {"relation": self.result.cold("relation_names").load()[rows[:, 2]]}
         return columns | ({"relation": rows[:, 2].astype(np.int64)} if facts.relations else {})
 
