@@ -289,7 +289,7 @@ class Train(Stage):
             store_bytes=STORED_COPIES * workload.weight_bytes + 2 * saved,  # a checkpoint, and the one before it
             scratch_bytes=max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes,  # to reorder them
         )
-        if isinstance(objective, PairObjective) and objective.ranks_all:
+        if isinstance(objective, PairObjective) and objective.ranks_any:
             estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 4 * model.width * sum(objective.nodes))
         return objective.added_to(estimate, buffers)
 

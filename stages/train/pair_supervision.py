@@ -15,7 +15,7 @@ from outcrop.stages.graph.pairs import labelled_edges, stored_pairs
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.negatives import Negatives
 from outcrop.stages.nn.links.objective import AREA_METRICS, PairObjective, link_metric
-from outcrop.stages.nn.links.pair_scores import AmongCandidates, Area
+from outcrop.stages.nn.links.pair_scores import AmongCandidates, Area, PoolHits
 from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.targets import class_values, weights_from_counts
@@ -83,17 +83,21 @@ class LinkSupervision(PairSupervision):
             given = read_pairs(tasks, self._graph, table, "negatives", ends, objective.pairs.relations)
             sources["train"] = negatives.listed(given, str(table.path), grouped=objective.loss != "bce")
             listed = len(given) * (objective.loss == "bce")
-        self._held_out, self._ranking = [each for each in ("val", "test") if each in lists], None
-        if objective.ranks_all and self._held_out:
-            self._ranking = RankingMetric.prepare(
-                tasks, self._graph, objective.decoder, objective.metric, self._held_out
-            )
-        for split in () if objective.ranks_all else self._held_out:
-            if self._kind in AREA_METRICS:
-                self._negatives[split] = len(pool := negatives.non_edges(split))
-                sources[split] = ListedPairs(split, [pool, lists[split]])
+        held_out = [each for each in ("val", "test") if each in lists]
+        self._ranked, self._ranking = list(filter(objective.ranks_all, held_out)), None
+        if self._ranked:
+            self._ranking = RankingMetric.prepare(tasks, self._graph, objective.decoder, objective.metric, self._ranked)
+        for split in (each for each in held_out if each not in self._ranked):
+            own, each = objective.given_negatives(split), objective.pairs.candidates
+            if own and each:
+                sources[split] = ListedPairs(split, [self._graph.raw(f"candidates_{split}")], 1 + each)
+            elif own or self._kind in AREA_METRICS:
+                pool = self._graph.raw(f"negatives_{split}") if own else negatives.non_edges(split)
+                self._negatives[split], sources[split] = len(pool), ListedPairs(split, [pool, lists[split]])
             else:
                 sources[split] = negatives.candidates(split, objective.candidates, self._kind in ("recall@K", "ndcg@K"))
+            if own:
+                self._context.say(f"the {split} pairs are scored against the data set's own negatives")
         shapes = {split: each.shape for split, each in sources.items()}
         self.objective = replace(objective, shapes=shapes, listed_negatives=listed)
 
@@ -103,7 +107,7 @@ class LinkSupervision(PairSupervision):
         self._sizes = self.objective.ranking_memory(model.width, session.hardware).sizes(session.aside)
 
     def score(self, split: str, weights: Weights) -> float | None:
-        if not self._ranking:
+        if not (self._ranking and split in self._ranked):
             return super().score(split, weights)
         ends = spill_ends(self._session, self._programs[split], Run(weights), self._context.tasks.scratch)
         try:
@@ -115,11 +119,13 @@ class LinkSupervision(PairSupervision):
     def baselines(self) -> dict[str, float]:
         if not (ranking := self._ranking):
             return {}
-        return {split: ranking.baseline(split, self._session.device, self._sizes) for split in self._held_out}
+        return {split: ranking.baseline(split, self._session.device, self._sizes) for split in self._ranked}
 
     def _scorer(self, split: str) -> Any:
         if self._kind in AREA_METRICS:
             return Area(self._negatives[split], self._kind, self._context.tasks.scratch, self._session.aside.host)
+        if split in self._negatives:
+            return PoolHits(self._negatives[split], self._k)
         return AmongCandidates(self._sources[split].shape.group, self._kind, self._k)
 
 

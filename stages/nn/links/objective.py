@@ -82,10 +82,23 @@ class PairObjective:
         """Return how many there are of src's type, and of dst's."""
         return self.whole.types[self.decoder.source].nodes, self.whole.types[self.decoder.target].nodes
 
+    def given_negatives(self, split: str) -> int:
+        """Return the rows of the data set's own list that a split is scored against, if the metric can use one.
+
+        That is a pool for all pairs, or with `pairs.candidates` each pair followed by its own.
+        """
+        usable = ("mrr", "hits") if self.pairs.candidates else (*AREA_METRICS, "hits")
+        wanted = self.metric.startswith(usable) and not (self.labels or self.candidates)
+        return int(getattr(self.pairs, f"{split}_negatives", 0)) * wanted
+
+    def ranks_all(self, split: str) -> bool:
+        """Tell whether the metric scores every node for each of a split's pairs."""
+        listed = self.labels or self.candidates or self.metric in AREA_METRICS or self.given_negatives(split)
+        return bool(getattr(self.graph, split)) and not listed
+
     @property
-    def ranks_all(self) -> bool:
-        """Tell whether the metric scores every node for each held-out pair."""
-        return not (self.labels or self.candidates or self.metric in AREA_METRICS)
+    def ranks_any(self) -> bool:
+        return self.ranks_all("val") or self.ranks_all("test")
 
     def check(self) -> None:
         if self.labels:
@@ -106,6 +119,8 @@ class PairObjective:
             (sources, targets), group = self.nodes, 1 + self.negatives
             anchors, sure = min(count, sources * max(1, 2 * pairs.relations)) + 1, not self.whole.guessed
             return PairShape(split, count * group, group, known=ends * count, nodes=targets * sure, anchors=anchors)
+        if given := self.given_negatives(split):
+            return PairShape(split, given + count * (not pairs.candidates), 1 + pairs.candidates)
         if split != "train" and self.candidates:
             return PairShape(split, ends * count * (1 + self.candidates), 1 + self.candidates, targets=1)
         return PairShape(split, 2 * count)
@@ -121,7 +136,7 @@ class PairObjective:
         return program
 
     def scoring_program(self, model: Model, split: str, runs: int) -> Program:
-        if self.ranks_all:
+        if self.ranks_all(split):
             return replace(ends_program(model, runs), name=split)
         return pairs_program(split, model, self.shape(split), runs)
 
@@ -132,7 +147,7 @@ class PairObjective:
         """Return the least and the most for scoring, besides `ranking_bytes`."""
         if not (held_out := max(self.graph.val, self.graph.test)):
             return Room(), Room()
-        if self.ranks_all:
+        if self.ranks_any:
             return (memory := self.ranking_memory(width, hardware)).least, memory.useful
         return Room(LEAST_SCORING_ROOM), Room(max(LEAST_SCORING_ROOM, min(128 * held_out * self.outputs, 16 * MIB)))
 
