@@ -276,11 +276,11 @@ class CpuKernels:
     def pairs_back(
         self, pairs: Tensor, terms: Terms, gradient: Tensor, changes: Sequence[Tensor | None], share: int, shares: int
     ) -> None:
-        ends, queue = (_matrix(terms.left), _matrix(terms.right)), np.empty(pair_kernels.QUEUE, np.int32)
+        ends, queues = (_matrix(terms.left), _matrix(terms.right)), pair_kernels.queues()
         for side, outs in enumerate(((changes[0], changes[2]), (changes[1], None))):
             if any(each is not None for each in outs):
                 given = ends[side], ends[1 - side], *_form(terms), gradient.numpy()
-                pair_kernels.back(pairs.numpy(), side, *given, *map(_matrix, outs), share, shares, queue)
+                pair_kernels.back(pairs.numpy(), side, *given, *map(_matrix, outs), share, shares, *queues)
 
     def place_pairs(self, pairs: Tensor, sources: np.ndarray, targets: np.ndarray, out: Tensor) -> None:
         pair_kernels.place(pairs.numpy(), sources, targets, out.numpy())

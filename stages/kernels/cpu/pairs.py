@@ -11,12 +11,19 @@ from numba import boolean, float32, int32, int64, types
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, prefetch
 from outcrop.stages.graph.jit.rng import draw64, uniform
+from outcrop.stages.kernels.cpu.records import run_end
+from outcrop.stages.kernels.cpu.simd import add_dense
 from outcrop.stages.graph.pair_groups import FIRST, KEY, KNOWN_HIGH, KNOWN_LOW
 
 Matrix = tuple[np.ndarray, int]
 READ, WRITTEN = types.Tuple((given(float32), int64)), types.Tuple((float32[::1], int64))
 TERMS = READ, READ, READ, int64, boolean, boolean  # both ends, the weight, their width, rectified, relational
 QUEUE = 2048
+
+
+def queues() -> list[np.ndarray]:
+    """Return the last three arguments of `back`."""
+    return [np.zeros(QUEUE + AHEAD, dtype) for dtype in (np.int32, np.int64, np.float32)]
 
 
 @inline
@@ -65,6 +72,30 @@ def score(
             scores[at, output] = scores[at, output] + total if add else total
 
 
+@inline
+def _add_far_rows(
+    pairs: np.ndarray,
+    side: int,
+    far: Matrix,
+    width: int,
+    gradient: np.ndarray,
+    change: Matrix,
+    queue: np.ndarray,
+    places: np.ndarray,
+    scales: np.ndarray,
+) -> None:
+    """With no weight, going back is an aggregation along the queued pairs."""
+    for place in range(len(queue)):
+        at = np.uintp(queue[place])
+        places[place], scales[place], queue[place] = pairs[at, 1 - side] * far[1] << 16, gradient[at, 0], pairs[at, side]
+    low = 0
+    while low < len(queue):
+        high = run_end(queue, low, len(queue))
+        _ask(change, queue[min(high + AHEAD, len(queue)) - 1], width)
+        add_dense(change[0], queue[low] * change[1], far[0], 0, width, places, scales, low, high)
+        low = high
+
+
 @kernel(
     given(int32, 2),
     int64,
@@ -74,7 +105,7 @@ def score(
     WRITTEN,
     int64,
     int64,
-    int32[::1],
+    *(int32[::1], int64[::1], float32[::1]),
     fast=True,
     slices=True,
 )
@@ -93,6 +124,8 @@ def back(
     share: int,
     shares: int,
     queue: np.ndarray,
+    places: np.ndarray,
+    scales: np.ndarray,
 ) -> None:
     """Add to the gradient of the ends in column `side`, and to the weight's. Either may be empty."""
     zero = np.float32(0)
@@ -101,6 +134,9 @@ def back(
         for at in range(low, min(low + QUEUE, len(pairs))):
             node, queue[count] = pairs[at, side], at
             count += (node >= 0) & (((node >> 3) * 0x9E3779B1 & 0xFFFFFFFF) * shares >> 32 == share)
+        if not len(weight[0]):
+            _add_far_rows(pairs, side, far, width, gradient, change, queue[:count], places, scales)
+            continue
         for place in range(count):
             at, soon = queue[place], queue[min(place + AHEAD, count - 1)]
             _ask(change, pairs[soon, side], width)
@@ -108,11 +144,6 @@ def back(
             if rectified or len(weight_change[0]):
                 _ask(own, pairs[soon, side], width)
             out, b = _row(change, pairs[at, side], width), _row(far, pairs[at, 1 - side], width)
-            if not len(weight[0]):
-                g = gradient[at, 0]
-                for column in range(width):
-                    out[column] += g * b[column]
-                continue
             a = _row(own, pairs[at, side], width)
             for output in range(gradient.shape[1]):
                 g, row = gradient[at, output], pairs[at, 2] if relational else output
@@ -138,11 +169,13 @@ def place(pairs: np.ndarray, sources: np.ndarray, targets: np.ndarray, out: np.n
 def _free_before(known: np.ndarray, free: int) -> int:
     """Return how many of the ascending `known` come before the node that has `free` unknown ones before it."""
     low, size = 0, len(known)
-    while size:
+    while size > 32:
         half = size >> 1
-        passed = known[np.uintp(low + half)] - (low + half) <= free
-        low, size = low + (half + 1) * passed, (size - half - 1 if passed else half)
-    return low
+        low, size = low + half * (known[np.uintp(low + half)] - (low + half) <= free), size - half
+    passed = low
+    for at in range(low, low + size):
+        passed += known[np.uintp(at)] - at <= free
+    return passed
 
 
 @kernel(
