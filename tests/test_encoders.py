@@ -17,8 +17,8 @@ from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.stage import InputError, Resources
 from outcrop.stages.graph.facts import EdgeType, GraphFacts
 from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.models import make_model, trained_model
 from outcrop.stages.nn.weights import initial_weights, load_weights, save_weights
 from outcrop.stages.runtime.program.block import Run

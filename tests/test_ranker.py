@@ -11,7 +11,7 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import spill
 from outcrop.stages.graph.pair_groups import PairGroups
 from outcrop.stages.kernels.cpu.device import CpuKernels
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.retrieval.memory import RankingMemory, Room, Sizes
 from outcrop.stages.nn.retrieval.metrics import rank_values
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker

@@ -9,7 +9,7 @@ from ranked_graphs import KINDS, linked_graph
 
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import spill
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.retrieval.memory import metric_memory
 from outcrop.stages.nn.retrieval.metrics import RankingMetric
 

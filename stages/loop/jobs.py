@@ -10,8 +10,8 @@ from torch import Tensor
 
 from outcrop.stages.loop.node_sets import NodeSet
 from outcrop.stages.loop.variants import Variant
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Shapes, add_forward
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.lowering.flow import LOGITS, Flow
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import Objective

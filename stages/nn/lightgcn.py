@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.edge_sets import EdgeSet, edge_sets
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.lowering.flow import EMBEDDING
 from outcrop.stages.nn.lowering.neighbours import Spread
 from outcrop.stages.nn.lowering.row_steps import Features, Scaled, Sum, added

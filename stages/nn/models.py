@@ -9,10 +9,10 @@ from pathlib import Path
 from outcrop.pipeline.stage import Estimate, Facts, InputError
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import type_number
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.lightgcn import LightGcn
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.named import NamedModel
 from outcrop.stages.nn.objectives.objective import Task
 from outcrop.stages.runtime.program.features import feature_source

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from outcrop.pipeline.stage import Context, InputError, Result
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.decoder_weights import decoder_draws
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.state_files import (
@@ -21,7 +22,6 @@ from outcrop.stages.nn.core.state_files import (
     saved_rows,
     untouched,
 )
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.name_matches import feature_names, match_features, reads_features
 from outcrop.stages.nn.table_rows import DrawnRows, trained_embedding
 from outcrop.stages.runtime.program.workload import Weights

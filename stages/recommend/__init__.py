@@ -16,8 +16,8 @@ from outcrop.stages.graph.facts import GraphFacts, PairFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.kernels.hardware import Hardware
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys, trained_model
 from outcrop.stages.nn.retrieval.memory import RankingMemory
 from outcrop.stages.nn.retrieval.program import ends_program

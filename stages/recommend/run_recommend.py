@@ -17,8 +17,8 @@ from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.locks import clear
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.retrieval.ends import SPOOL_BYTES, Ends, spill_ends
 from outcrop.stages.nn.retrieval.memory import Room
 from outcrop.stages.nn.retrieval.program import ends_program

@@ -19,7 +19,7 @@ from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import MOST_PLACES
 from outcrop.stages.io.formats.file_keys import File
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.recommend import BYTES_PER_NODE, Recommend
 
 Marks = DiskArray | ColdArray | None  # a byte for each ingest row; None where all are sources

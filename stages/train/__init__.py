@@ -26,9 +26,9 @@ from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn import revisions
+from outcrop.stages.nn.core.decoder import DecoderName
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
-from outcrop.stages.nn.links.decoder import DecoderName
 from outcrop.stages.nn.links.losses import LinkLossName
 from outcrop.stages.nn.links.objective import PairObjective
 from outcrop.stages.nn.models import estimate_if_it_fits, make_model

@@ -11,9 +11,9 @@ from numba import boolean, float32, int32, int64, types
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, prefetch
 from outcrop.stages.graph.jit.rng import draw64, uniform
+from outcrop.stages.graph.pair_groups import FIRST, KEY, KNOWN_HIGH, KNOWN_LOW
 from outcrop.stages.kernels.cpu.records import run_end
 from outcrop.stages.kernels.cpu.simd import add_dense
-from outcrop.stages.graph.pair_groups import FIRST, KEY, KNOWN_HIGH, KNOWN_LOW
 
 Matrix = tuple[np.ndarray, int]
 READ, WRITTEN = types.Tuple((given(float32), int64)), types.Tuple((float32[::1], int64))
@@ -87,7 +87,11 @@ def _add_far_rows(
     """With no weight, going back is an aggregation along the queued pairs."""
     for place in range(len(queue)):
         at = np.uintp(queue[place])
-        places[place], scales[place], queue[place] = pairs[at, 1 - side] * far[1] << 16, gradient[at, 0], pairs[at, side]
+        places[place], scales[place], queue[place] = (
+            pairs[at, 1 - side] * far[1] << 16,
+            gradient[at, 0],
+            pairs[at, side],
+        )
     low = 0
     while low < len(queue):
         high = run_end(queue, low, len(queue))

@@ -1,7 +1,7 @@
 """A decoder's part of a model: its weights, and the steps that take an encoder's rows to its ends."""
 
 from outcrop.pipeline.base.files import digest
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.lowering.flow import DST, LOGITS
 from outcrop.stages.nn.lowering.row_steps import product
 from outcrop.stages.nn.lowering.step import Step

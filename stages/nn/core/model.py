@@ -24,9 +24,9 @@ from outcrop.stages.runtime.program.workload import Weights, Workload
 if TYPE_CHECKING:
     from outcrop.pipeline.stage import Facts
     from outcrop.stages.graph.facts import GraphFacts
+    from outcrop.stages.nn.core.decoder import Decoder
     from outcrop.stages.nn.core.model_keys import ModelKeys
     from outcrop.stages.nn.core.state_files import Rows
-    from outcrop.stages.nn.links.decoder import Decoder
 
 Shapes = Mapping[str, tuple[int, ...]]
 

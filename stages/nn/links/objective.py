@@ -12,8 +12,8 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, InputError
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
 from outcrop.stages.kernels.hardware import Hardware
+from outcrop.stages.nn.core.decoder import Decoder, DecoderName
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.links.decoder import Decoder, DecoderName
 from outcrop.stages.nn.links.losses import LinkLoss, LinkLossName
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import LEAST_SCORING_ROOM, METRICS, Objective

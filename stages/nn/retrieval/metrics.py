@@ -21,7 +21,7 @@ from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, from_source, group_pairs, index_pairs
 from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.kernels.device import Device
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.retrieval.ends import Ends
 from outcrop.stages.nn.retrieval.memory import Sizes, top_count
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker

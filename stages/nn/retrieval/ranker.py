@@ -12,7 +12,7 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.stages.graph.pair_groups import PairGroups
 from outcrop.stages.kernels.cuda.launcher import Launcher
 from outcrop.stages.kernels.device import Device
-from outcrop.stages.nn.links.decoder import Decoder
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.retrieval.cpu_kernels import find_members
 from outcrop.stages.nn.retrieval.cpu_scan import CpuScan
 from outcrop.stages.nn.retrieval.ends import Ends

@@ -9,11 +9,11 @@ from torch.nn.parameter import is_lazy
 from outcrop.pipeline.stage import InputError
 from outcrop.pipeline.stage.user_imports import beside, import_named
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Habit, Model
 from outcrop.stages.nn.core.model_keys import ModelKeys
 from outcrop.stages.nn.core.refusal import blaming, refusal
 from outcrop.stages.nn.core.state_files import HeldRows, Rows, without_lazy
-from outcrop.stages.nn.links.decoder import Decoder
 from outcrop.stages.nn.lowering.flow import DST, EMBEDDING, LOGITS, Ways
 from outcrop.stages.nn.lowering.rewrites import substituted
 from outcrop.stages.nn.lowering.row_steps import Features, Reordered
