@@ -11,7 +11,8 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import GCN, GraphSAGE, LightGCN, to_hetero
 from torch_geometric.transforms import ToUndirected
 
-from outcrop import from_pyg
+import outcrop
+from outcrop import from_pyg, open_store
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.stage import InputError, Resources
@@ -167,6 +168,15 @@ def test_the_ends_and_gradients_are_pygs(tmp_path, graphs, case, decoder):
     for name, each in (dict(twin.named_parameters()) | own).items():
         if each.grad is not None:
             assert (gradients[name] - each.grad).norm() <= 1e-4 * each.grad.norm(), name
+
+
+def test_a_loop_names_its_edge_type_among_several(graphs):
+    graph, data = open_store(graphs["social"][0].store)["tiles"], graphs["social"][1]
+    with pytest.raises(InputError, match="`edge_type`"):
+        outcrop.Session(graph)
+    with outcrop.Session(graph, edge_type="rates") as session:
+        found = np.unique(np.stack(session.pairs()), axis=1)
+    np.testing.assert_array_equal(found, data["rates"].edge_index)
 
 
 def test_an_mlp_has_a_tower_for_each_type(graphs):

@@ -132,6 +132,9 @@ def test_triples_are_scored_under_their_relations(triples):
     state = weights_of(run_stages(folder, stages)["model"])
     relations, twin = state.pop("decoder.rel_emb"), GCN(6, 8, 2)
     twin.load_state_dict(state)
+    other = stages["model"] | {"decoder": "mlp", "init": {"stage": "model"}, "epochs": 0}
+    taken = weights_of(run_stages(folder, stages | {"other": other})["other"])
+    torch.testing.assert_close({name: taken[name] for name in state}, state)
     rows, (src, dst, relation) = twin(held.data.x.float(), held.data.edge_index).detach(), held.pairs["test"].T
     found = predicted(folder, stages, pairs="test")
     np.testing.assert_allclose(found.pop("score"), (rows[src] * relations[relation] * rows[dst]).sum(1), atol=1e-5)
