@@ -73,7 +73,7 @@ class Train(Stage):
     level: Literal["node", "edge"] = "node"
     """With `edge`, the task is on [the labels of edges](links.md#labels-on-edges)."""
     metric: str | None = None
-    """What to score the model by. Each [task](#tasks) has a default, and links have [their own](links.md#metrics)."""
+    """What to score the model by: one of [the task's](#tasks), or [of links](links.md#metrics). Each has a default."""
     loss: str | None = None
     """[Your own loss](#your-own-loss), as `module:function`, in place of the task's. For links: `bce` (the default),
     `bpr` or `softmax`."""
