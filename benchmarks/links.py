@@ -78,9 +78,12 @@ def large(folder: Path, args: argparse.Namespace) -> list[Row]:
     stages = held_out(made_graph(folder, "M", "gcn", 0))
     keys = {"model": stages["model"]["model"] | {"hidden": args.hidden, "out": 64}, "lr": 0.01, "epochs": 4}
     del stages["scores"]
-    done = run_recipe(folder, stages | {"model": training(keys | {"eval_every": 0})}, {"memory": GIB})
-    theirs = watch(PYG, "epoch_seconds", folder / "recipe.store", json.dumps(keys | {"epochs": 3}), "1")
+    resources = {"memory": GIB} if args.device == "cpu" else {"device": args.device}
+    done = run_recipe(folder, stages | {"model": training(keys | {"eval_every": 0})}, resources)
+    theirs = watch(PYG, "epoch_seconds", folder / "recipe.store", json.dumps(keys | {"device": args.device}), "1")
     ours, (peer,) = epoch_seconds(done.answer["stages"]["model"]["metrics"]), theirs.answer
+    if args.device != "cpu":
+        return [("M: an epoch, held on the GPU", f"{1e3 * ours:.0f} ms", f"PyG's {1e3 * peer:.0f} ms", ours < peer)]
     memory = f"1GiB; PyG takes {format_bytes(theirs.peak_memory)}"
     return [
         ("M: peak memory", f"{done.peak_memory / MIB:.0f} MiB", memory, done.peak_memory <= GIB),
@@ -96,6 +99,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder with the public graphs")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--hidden", type=int, default=256, help="on M")
+    parser.add_argument("--device", default="cpu", help="on M")
     args, rows = parser.parse_args(), []
     args.data = args.data.resolve()
     for name in args.names or parts:

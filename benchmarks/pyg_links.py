@@ -20,7 +20,7 @@ from torch_geometric.utils import negative_sampling
 
 import outcrop
 
-CHUNK = 1 << 18  # pairs that the decoder takes at a time, on a large graph
+CHUNKS = {"cpu": 1 << 14, "cuda": 1 << 22}  # pairs that the decoder takes at a time; a CPU's stay in its cache
 
 
 def bce(positive: Tensor, negative: Tensor) -> Tensor:
@@ -151,19 +151,21 @@ def epoch_seconds(graph, pairs: dict[str, Tensor], keys: dict) -> float:
     adjacency = torch.sparse_csr_tensor(rows, columns, torch.from_numpy(matrix.data), matrix.shape)
     x, seconds = torch.from_numpy(np.asarray(graph.features)), []
     model = GCN(x.shape[1], sizes["hidden"], sizes["layers"], sizes["out"], sizes["dropout"], normalize=False)
-    optimizer = torch.optim.Adam(model.parameters(), keys["lr"])
+    model, x, adjacency, src, dst = (each.to(keys["device"]) for each in (model, x, adjacency, src, dst))
+    optimizer, size = torch.optim.Adam(model.parameters(), keys["lr"]), CHUNKS[x.device.type]
     for _ in range(keys["epochs"]):
         start = time.perf_counter()
         optimizer.zero_grad()
-        z, drawn = model(x, adjacency), torch.randint(len(x), src.shape)
+        z, drawn = model(x, adjacency), torch.randint_like(src, len(x))
         change = torch.zeros_like(z)
-        for ends in zip(src.split(CHUNK), dst.split(CHUNK), drawn.split(CHUNK), strict=True):
+        for ends in zip(src.split(size), dst.split(size), drawn.split(size), strict=True):
             a, b, c = leaves = [z.detach().index_select(0, each).requires_grad_() for each in ends]
             (bce((a * b).sum(1), (a * c).sum(1)) * len(a) / len(src)).backward()
             for each, leaf in zip(ends, leaves, strict=True):
                 change.index_add_(0, each, leaf.grad)
         z.backward(change)
         optimizer.step()
+        z[0, 0].item()  # wait for a GPU
         seconds.append(time.perf_counter() - start)
     return statistics.median(seconds[1:])
 

@@ -43,13 +43,25 @@ def dense_seconds(count: int, nodes: int, threads: int) -> float:
     return products(rows[:count], rows, block, threads, apart)
 
 
+def dense_seconds_on_gpu(count: int, nodes: int, device: str) -> float:
+    rows, out = torch.randn(nodes, WIDTH, device=device), torch.empty(1024, nodes, device=device)
+    for wanted in (1024, count):  # the first warms up
+        start = time.perf_counter()
+        for some in rows[:wanted].split(len(out)):
+            torch.mm(some, rows.T, out=out[: len(some)])
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="M")
     parser.add_argument("--sources", type=int, default=100_000)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the store goes meanwhile; 3 GB")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    nodes, resources = SIZES[arguments.size], {"memory": GIB}
+    nodes, on_gpu = SIZES[arguments.size], arguments.device != "cpu"
+    resources = {"device": arguments.device, "device_memory" if on_gpu else "memory": GIB}
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         write_graph(folder := Path(name), arguments.size)
         np.save(folder / "sources.npy", np.random.default_rng(0).choice(nodes, arguments.sources, replace=False))
@@ -64,6 +76,9 @@ def main() -> None:
         run_recipe(folder, stages | {"top": top | {"nodes": "first.npy"}}, resources, quiet=True)
         done = run_recipe(folder, stages | {"top": top | {"to": "top.parquet"}}, resources, quiet=True)
     metrics = done.answer["stages"]["top"]["metrics"]
+    if on_gpu:
+        ours, dense = metrics["ranking_seconds"], dense_seconds_on_gpu(arguments.sources, nodes, arguments.device)
+        report([("Ranking on the GPU", f"{ours:.2f} s", f"1.3 times the products' {dense:.2f} s", ours <= 1.3 * dense)])
     dense = dense_seconds(arguments.sources, nodes, Resources().thread_count())
     print(f"{metrics['rows']:,} rows. Ranking takes {metrics['ranking_seconds']:.1f} s of the whole command")
     report(

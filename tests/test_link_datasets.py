@@ -9,6 +9,7 @@ import pytest
 import torch
 from graphs import run_stages
 from ingesting import write_files
+from links import link_stages
 from test_datasets import csv
 
 from outcrop.pipeline import InputError, open_store
@@ -180,3 +181,32 @@ def test_a_typed_folder_is_split_by_the_edge_type_that_is_named(tmp_path, capsys
 def test_a_wrong_split_is_named(tmp_path, valid, message):
     with pytest.raises(InputError, match=message):
         split(tmp_path, raw() | {"split/time/valid.npz": valid})
+
+
+def ogb_scores(folder, files, metric):
+    """Score by dot products of small whole numbers, which tie often. Return the metrics, and the nodes' rows."""
+    rows = np.arange(NODES * 3).reshape(NODES, 3) ** 2 % 101 % 5 - 2.0
+    write_files(folder / "ogbl", files | {"raw/node-feat.csv.gz": csv(rows)})
+    torch.save({"lins.0.weight": torch.eye(3), "lins.0.bias": torch.zeros(3)}, folder / "init.pt")
+    keys = {"model": {"name": "mlp", "layers": 1, "out": 3}, "epochs": 0, "init": "init.pt", "metric": metric}
+    return run_stages(folder, link_stages({"dataset": "ogbl"}, **keys))["model"]["metrics"], rows
+
+
+@pytest.mark.parametrize("k", [1, 20, 90, 91])
+def test_hits_against_a_pool_are_ogbs(tmp_path, k):
+    files = raw() | {f"split/target/{name}": each for name, each in FORMS["pt"].items()}
+    metrics, rows = ogb_scores(tmp_path, files, f"hits@{k}")
+    for ours, theirs in HELD.items():
+        positive, pool = (rows[POOLED[theirs][key]].prod(1).sum(1) for key in ("edge", "edge_neg"))
+        assert metrics[ours] == (1 if len(pool) < k else (positive > np.sort(pool)[-k]).mean())
+
+
+@pytest.mark.parametrize("metric", ["mrr", "hits@3"])
+def test_ranks_among_a_data_sets_candidates_are_ogbs(tmp_path, metric):
+    files = {f"split/time/{name}.pt": saved(triples(name)) for name in HELD.values()}
+    metrics, rows = ogb_scores(tmp_path, raw(edge_reltype=triples("train")["relation"]) | files, metric)
+    groups = np.array(expected_candidates(triples("test"), range(120), [0] * 120))
+    own, others = np.split(rows[groups[:, :2]].prod(1).sum(1).reshape(-1, 6), [1], 1)
+    ranks = 1 + ((others > own).sum(1) + (others >= own).sum(1)) / 2
+    assert (ranks % 1).any()
+    assert metrics["test"] == pytest.approx((1 / ranks if metric == "mrr" else ranks <= 3).mean())

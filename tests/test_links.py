@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import REAL
 from graphs import pyg_model, run_stages, weights_of
 from links import Held, PlainDecoder, check_trains_alike, link_graph, link_loss, link_stages, write_pairs
 from sklearn import metrics as sk
@@ -72,6 +73,8 @@ def test_every_decoder_and_loss_matches_pyg_out_of_core(graphs, sliced, decoder,
 
 @pytest.mark.parametrize(("decoder", "loss", "relations"), CASES)
 def test_every_decoder_and_loss_matches_pyg_on_a_gpu(graphs, gpu, sliced, decoder, loss, relations):
+    if gpu:
+        gpu.hasty = {"bce": None, "bpr": "kernels", "softmax": "transfers"}[loss]
     check_fixed(graphs[relations], decoder, loss, {"device": "cuda"})
 
 
@@ -90,7 +93,7 @@ def watch_draws(monkeypatch, make):
 
 
 @pytest.mark.parametrize(("relations", "loss"), [(0, "bce"), (3, "softmax")])
-@pytest.mark.parametrize("where", ["held", "sliced", "gpu"])
+@pytest.mark.parametrize("where", ["held", "sliced", "simulated", REAL])
 def test_drawn_negatives_are_fresh_no_training_edges_and_the_same_anywhere(
     graphs, request, monkeypatch, relations, loss, where
 ):
@@ -108,14 +111,14 @@ def test_drawn_negatives_are_fresh_no_training_edges_and_the_same_anywhere(
     moved = (epochs[0][:, 1] != epochs[0][:, 0]).mean(0)
     assert moved.tolist() == pytest.approx([0.5, 0.5, 0] if relations else [0, 1, 0], abs=0.1)
 
-    for fixture in {"held": (), "sliced": ["sliced"], "gpu": ["simulated"]}[where]:
-        request.getfixturevalue(fixture)
+    if where in ("sliced", "simulated"):
+        request.getfixturevalue(where)
     *modules, score = twins(held, "mlp", relations)
 
     def loss_of(epoch):
         return link_loss(loss, score(epochs[epoch - 1][:, 0]), score(epochs[epoch - 1][:, 1:].reshape(-1, 3)))
 
-    check_trains_alike(folder, stages, {"device": "cuda" if where == "gpu" else "cpu"}, *modules, loss_of)
+    check_trains_alike(folder, stages, {"device": "cpu" if where in ("held", "sliced") else "cuda"}, *modules, loss_of)
 
 
 def final_scores(folder, held, report, decoder, relations):
@@ -196,16 +199,17 @@ def test_nothing_leaks_on_a_random_graph(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "decoder", "keys"),
+    ("task", "decoder", "keys", "where"),
     [
-        ("multiclass", "mlp", {"class_weight": "balanced", "metric": "f1_macro"}),
-        ("multiclass", "distmult", {}),
-        ("binary", "dot", {}),
-        ("regression", "mlp", {}),
-        ("multilabel", "mlp", {}),
+        ("multiclass", "mlp", {"class_weight": "balanced", "metric": "f1_macro"}, "simulated"),
+        pytest.param("multiclass", "mlp", {}, "real", marks=pytest.mark.gpu),
+        ("multiclass", "distmult", {}, "cpu"),
+        ("binary", "dot", {}, "cpu"),
+        ("regression", "mlp", {}, "simulated"),
+        ("multilabel", "mlp", {}, "cpu"),
     ],
 )
-def test_edge_tasks_match_pyg(tmp_path, request, sliced, task, decoder, keys):
+def test_edge_tasks_match_pyg(tmp_path, request, sliced, task, decoder, keys, where):
     numbers = np.random.default_rng(0).choice(3, 500, p=[0.6, 0.3, 0.1]) % (2 if task == "binary" else 3)
     labels = {"regression": 2 * numbers + 1, "multilabel": np.array(["a", "a;b", "b;c"])[numbers]}.get(task, numbers)
     stages = link_stages(
@@ -226,8 +230,9 @@ def test_edge_tasks_match_pyg(tmp_path, request, sliced, task, decoder, keys):
             return F.cross_entropy(logits, truth, 1 / truth.bincount().double() if keys else None)
         return (F.mse_loss if task == "regression" else F.binary_cross_entropy_with_logits)(logits, truth)
 
-    on_gpu = task in ("multiclass", "regression") and decoder == "mlp" and request.getfixturevalue("simulated")
-    report = check_trains_alike(tmp_path, stages, {"device": "cuda" if on_gpu else "cpu"}, *modules, loss_of)
+    if where == "simulated":
+        request.getfixturevalue(where)
+    report = check_trains_alike(tmp_path, stages, {"device": "cpu" if where == "cpu" else "cuda"}, *modules, loss_of)
     logits, truth = (each.detach().numpy() for each in labelled("test"))
     expected = {
         "multiclass": lambda: sk.f1_score(truth, logits.argmax(1), average="macro" if keys else "micro"),

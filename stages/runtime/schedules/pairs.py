@@ -6,8 +6,8 @@ go back in reverse, so s slabs take 2s − 1 passes. Negatives are drawn again i
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,16 @@ from outcrop.stages.runtime.scan.spills import SideBySide
 from outcrop.stages.runtime.scan.storage import Columns, Kept, Staging, Stored
 
 LEAST_SHARE = 8192  # pairs that are worth a thread
+
+
+class _Trip(NamedTuple):
+    """What one pass does for a slab."""
+
+    slab: int
+    forward: bool = False
+    head: bool = False
+    backward: bool = False
+    writes: bool = False  # the scores so far, or their gradients, for later passes
 
 
 @dataclass
@@ -46,11 +56,9 @@ class _Pass:
     size: int  # of a chunk
     receive: Callable[[np.ndarray], None] | None
     addresses: dict[int, int]  # of each chunk's spill
+    trip: _Trip
     terms: Terms
-    changes: Sequence[Tensor | None] = ()  # for these columns: of both ends, and of the weight
-    forward: bool = False
-    head: bool = False
-    writes: bool = False
+    changes: tuple[Tensor, Tensor, Tensor | None] | None  # for these columns: of both ends, and of the weight
 
     def _spilled_bytes(self, chunk: Chunk) -> int:
         return self.op.score_bytes(chunk.count)
@@ -65,10 +73,10 @@ class _Pass:
         chunk, device, take = self.source.chunks(self.size)[index], self.graph.device, Staging(workspace).take
         pairs = device.block(take(12 * chunk.count), chunk.count, 3).view(torch.int32)
         shape, size = (chunk.count, self.op.decoder.outputs), self._spilled_bytes(chunk)
-        out = outbound()[:size] if self.writes else take(size)
+        out = outbound()[:size] if self.trip.writes else take(size)
         found = device.block(out, *shape)
         earlier = None if slot.spilled is None else device.block(slot.spilled, *shape)
-        scores = device.block(take(size), *shape) if self.head else found
+        scores = device.block(take(size), *shape) if self.trip.head else found
         shares = min(self.graph.blocking.threads, ceil_div(chunk.count, LEAST_SHARE))
         spans = list(ranges(0, chunk.count, round_up(ceil_div(chunk.count, shares), self.source.shape.group)))
 
@@ -76,21 +84,21 @@ class _Pass:
             own, (low, high) = slice(*spans[share]), spans[share]
             block = Block(self.run, self.graph.vectors[0], None, self.source.shape.count)
             targets = self.source.fill(device, self.run, self.ends, chunk, slot.views, low, pairs[own])
-            if self.forward:
+            if self.trip.forward:
                 begun = self._begin(pairs[own], None if earlier is None else earlier[own], scores[own])
                 device.score_pairs(pairs[own], self.terms, scores[own], begun)
             block.update({SCORES: scores[own]} | ({} if targets is None else {TARGETS: targets}))
-            if self.head and self.op.head:
+            if self.trip.head and self.op.head:
                 block[SCORE_GRADIENTS], block.rows = found[own], Rows(None, None, chunk.first + low, 0, 0, high - low)
                 self.op.head.run(block)
             return block
 
         for block in self.graph.side_by_side(forward, len(spans)):
             block.commit()
-            if self.head and self.receive:
+            if self.trip.head and self.receive:
                 self.receive(np.hstack([device.get(each) for each in block.values()]))
         if self.changes:
-            self._back(pairs, found if self.head or earlier is None else earlier, shares)
+            self._back(self.changes, pairs, found if self.trip.head or earlier is None else earlier, shares)
         return out
 
     def _begin(self, pairs: Tensor, earlier: Tensor | None, scores: Tensor) -> bool:
@@ -102,9 +110,10 @@ class _Pass:
             scores.copy_(earlier)
         return earlier is not None
 
-    def _back(self, pairs: Tensor, gradient: Tensor, shares: int) -> None:
-        device, (left, right, weight) = self.graph.device, self.changes
-        assert left is not None and right is not None
+    def _back(
+        self, changes: tuple[Tensor, Tensor, Tensor | None], pairs: Tensor, gradient: Tensor, shares: int
+    ) -> None:
+        device, (left, right, weight) = self.graph.device, changes
 
         def back(share: int) -> Tensor | None:
             own = weight if weight is None or not share else torch.zeros_like(weight)
@@ -114,7 +123,7 @@ class _Pass:
         for own in self.graph.side_by_side(back, shares)[1:]:
             if weight is not None and own is not None:
                 weight.add_(own)
-        if self.head and (name := self.op.decoder.bias) in self.op.trained:
+        if self.trip.head and (name := self.op.decoder.bias) in self.op.trained:
             # It is the weight of a column whose term is always 1.
             ones, change = gradient.new_ones(1, 1), self.run.gradients[name or ""][:, None]
             constant = Terms(
@@ -123,12 +132,20 @@ class _Pass:
             device.pairs_back(pairs, constant, gradient, (None, None, change), 0, 1)
 
     def commit(self, index: int, out: Buffer) -> list[Transfer]:
-        if not self.writes:
+        if not self.trip.writes:
             return []
         transfers = self.graph.device.transfers
         if index not in self.addresses:
             self.addresses[index] = transfers.take(len(out))
         return [transfers.write(self.addresses[index], out)]
+
+
+def _trips(op: ScorePairs, slabs: int) -> list[_Trip]:
+    *earlier, last = range(slabs)
+    scoring, learning = not op.head or SCORES in op.head.inputs, bool(op.head)
+    out = [_Trip(slab, forward=True, writes=True) for slab in earlier if scoring]
+    back = [_Trip(slab, backward=True) for slab in reversed(earlier) if learning]
+    return [*out, _Trip(last, scoring, head=True, backward=learning, writes=bool(back)), *back]
 
 
 def score_pairs(
@@ -142,46 +159,35 @@ def score_pairs(
     receive: Callable[[np.ndarray], None] | None,
 ) -> None:
     """Each of the op's activations is `Kept` whole, or lies `SideBySide` in these slabs."""
-    device, source, blocking = graph.device, run.pairs[op.pairs.name], graph.blocking
-    size, names = op.chunk(blocking.rows * blocking.threads), (*op.inputs, *op.outputs)
-    domains = {name: program.activations[name].domain for name in names}
+    device, source, weight = graph.device, run.pairs[op.pairs.name], op.decoder.weight
+    size, addresses = op.chunk(graph.blocking.rows * graph.blocking.threads), dict[int, int]()
+    domains = {name: program.activations[name].domain for name in (*op.inputs, *op.outputs)}
     first, last = domains[op.inputs[0]], domains[op.inputs[-1]]
     ends = Ends(graph.vectors[first].ingest_rows, (graph.positions[first], graph.positions[last]), first == last)
-    addresses: dict[int, int] = {}
-    start = partial(_Pass, graph, op, run, source, ends, size, receive, addresses)
-    scoring, final = not op.head or SCORES in op.head.inputs, len(slabs) - 1
-    for slab, turning in [*((each, -1) for each in range(final * scoring)), (final, 0), *_way_back(op, final)]:
-        columns, take = slice(*slabs[slab]), Staging(arena).take
-        matrices, copies = dict[str, Tensor](), dict[str, tuple[Stored, Kept]]()
-        for name in op.inputs if turning < 0 else names:
-            whole, count = stored[name], graph.nodes[domains[name]].count
-            if isinstance(whole, SideBySide):
-                part = whole.parts[slab]
-                copies[name] = part, (held := Kept(part.width, part.subset, take(4 * count * part.width)))
-                matrices[name] = held.matrix(device)
+    buffers = op.pairs.staging_bytes(size) + op.score_bytes(size), op.workspace_bytes(size), op.score_bytes(size)
+    for trip in _trips(op, len(slabs)):
+        columns, take = slice(*slabs[trip.slab]), Staging(arena).take
+        matrices, spilled = dict[str, Tensor](), dict[str, tuple[Stored, Kept]]()
+        for name in domains if trip.backward else op.inputs:
+            if isinstance(whole := stored[name], SideBySide):
+                part = whole.parts[trip.slab]
+                held = Kept(part.width, part.subset, take(4 * len(part.subset) * part.width))
+                matrices[name], spilled[name] = held.matrix(device), (part, held)
             else:
                 assert isinstance(whole, Kept)
                 matrices[name] = whole.matrix(device)[:, columns]
             if name in op.outputs:
                 matrices[name].zero_()
-            elif name in copies:
-                graph.copy(*copies[name], domains[name])
-        weight, rows = op.decoder.weight, (matrices[op.inputs[0]], matrices[op.inputs[-1]])
-        terms = Terms(
-            *rows, run.weights[weight][:, columns] if weight else None, op.decoder.rectified, op.decoder.relations > 0
-        )
-        work = replace(start(terms), forward=scoring and turning <= 0, head=not turning)
-        if op.head and turning >= 0:
+            elif name in spilled:
+                graph.copy(*spilled[name], domains[name])
+        rows = matrices[op.inputs[0]], matrices[op.inputs[-1]], run.weights[weight][:, columns] if weight else None
+        terms, changes = Terms(*rows, op.decoder.rectified, op.decoder.relations > 0), None
+        if trip.backward:
             change = run.gradients[weight][:, columns] if weight and weight in op.trained else None
-            work = replace(work, changes=(matrices[op.outputs[0]], matrices[op.outputs[-1]], change))
-        work = replace(work, writes=turning < 0 or bool(not turning and final and op.head))
-        buffers = op.pairs.staging_bytes(size) + op.score_bytes(size), op.workspace_bytes(size), op.score_bytes(size)
+            changes = matrices[op.outputs[0]], matrices[op.outputs[-1]], change
+        work = _Pass(graph, op, run, source, ends, size, receive, addresses, trip, terms, changes)
         graph.stream(work, len(source.chunks(size)), _Slot, *buffers)
-        for name in copies.keys() & op.outputs:
-            graph.copy(copies[name][1], copies[name][0], domains[name])
+        for name in (each for each in op.outputs if each in spilled):
+            graph.copy(spilled[name][1], spilled[name][0], domains[name])
     for index, address in addresses.items():
         device.transfers.give(address, op.score_bytes(source.chunks(size)[index].count))
-
-
-def _way_back(op: ScorePairs, final: int) -> list[tuple[int, int]]:
-    return [(slab, 1) for slab in reversed(range(final))] if op.head else []
