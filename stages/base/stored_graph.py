@@ -12,9 +12,10 @@ from outcrop.pipeline.store.chunks import CHUNK_BYTES
 from outcrop.stages.base.node_values import NodeValues
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.codes import ProductCodes
+from outcrop.stages.graph.edge_types import RELATION_NAMES, relation_names
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.features import dense_features
-from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.node_types import end_types, node_types
 
 
 class Graph:
@@ -63,7 +64,7 @@ class Graph:
     @property
     def relation_names(self) -> list[Any] | None:
         """What `edges.relation` called each relation. The inverses that `undirected` adds are not listed."""
-        return self.result.cold("relation_names").load().tolist() if self.result.has("relation_names") else None
+        return relation_names(self.result) or None
 
     def pairs(self, split: str) -> dict[str, np.ndarray]:
         """Return the ids in `src` and `dst`, and any `relation`, of the pairs that `split_edges` put in a split."""
@@ -72,10 +73,10 @@ class Graph:
         if split not in SPLITS:
             raise InputError(f"there is no split {split!r}. {suggest(split, SPLITS)}")
         rows, link = self.result.raw(f"pairs_{split}").read(), self._facts.links[facts.link]
-        ids = [node_types(self.result)[end].cold("ids").load() for end in (link.source, link.target)]
+        ids = [nodes.cold("ids").load() for nodes in end_types(self.result, link.ends)]
         columns = {"src": ids[0][rows[:, 0]], "dst": ids[1][rows[:, 1]]}
-        if facts.relations and self.result.has("relation_names"):
-            return columns | {"relation": self.result.cold("relation_names").load()[rows[:, 2]]}
+        if facts.relations and self.result.has(RELATION_NAMES):
+            return columns | {"relation": self.result.cold(RELATION_NAMES).load()[rows[:, 2]]}
         return columns | ({"relation": rows[:, 2].astype(np.int64)} if facts.relations else {})
 
     def _read_features(self, low: int, high: int) -> np.ndarray:

@@ -1,9 +1,18 @@
 """Which edges of a graph a link or edge task is about. Planning asks, so this imports nothing large."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from outcrop.pipeline.stage import InputError, suggest
+from outcrop.pipeline.stage import InputError, Result, suggest
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
+
+RELATION_NAMES = "relation_names"  # the array, where `edges.relation` spelt them
+POSITION_BYTES = 12  # for each node, while the positions of both ends' types are found
+
+
+def relation_names(result: Result) -> list[Any]:
+    """Return them as they were spelt, without the inverses that `undirected` adds; or none, if they were numbered."""
+    return list(result.cold(RELATION_NAMES).load().tolist()) if result.has(RELATION_NAMES) else []
 
 
 def is_added(graph: GraphFacts, link: int) -> bool:

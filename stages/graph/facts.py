@@ -42,6 +42,10 @@ class EdgeType:
     features: int = 0  # the leading columns of the graph's `edge_features` that are its own
     reverse: int = -1  # the edge type that has exactly its edges turned round, which may be itself; or -1
 
+    @property
+    def ends(self) -> tuple[int, int]:
+        return self.source, self.target
+
 
 @dataclass(frozen=True)
 class RowFacts:
@@ -82,6 +86,20 @@ class PairFacts:
     def __post_init__(self) -> None:
         if isinstance(self.labelled, dict):
             object.__setattr__(self, "labelled", GraphFacts(**self.labelled))
+
+    @property
+    def total(self) -> int:
+        return self.train + self.val + self.test
+
+    @property
+    def anchors_each(self) -> int:
+        """Return how many of a pair's ends can be its anchor. `dst` can if the pair is undirected or has a relation."""
+        return 2 if self.undirected or self.relations else 1
+
+    @property
+    def tags(self) -> int:
+        """Return how many groups an anchor may have: one for each relation and direction. See `pair_groups`."""
+        return max(1, 2 * self.relations)
 
     def as_facts(self) -> Facts:
         return vars(self) | {"labelled": self.labelled and self.labelled.with_()}

@@ -1,5 +1,7 @@
 """The node types of a stored graph. Each has arrays of its own, such as `ids/paper` and `features/paper`."""
 
+from collections.abc import Iterable
+
 from outcrop.pipeline.stage import InputError, Result, suggest
 from outcrop.stages.graph.facts import GraphFacts
 
@@ -7,6 +9,12 @@ from outcrop.stages.graph.facts import GraphFacts
 def node_types(graph: Result) -> list[Result]:
     """Return each type as a graph of its nodes alone, numbered from 0. A graph that names none is its own one type."""
     return [graph.member(each["name"], each) for each in graph.facts.get("node_types", ())] or [graph]
+
+
+def end_types(graph: Result, ends: Iterable[int]) -> list[Result]:
+    """Return the node types of these numbers, such as those of a pair's `src` and `dst`."""
+    types = node_types(graph)
+    return [types[end] for end in ends]
 
 
 def type_number(graph: GraphFacts, name: str, key: str) -> int:

@@ -16,6 +16,7 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 from outcrop.pipeline.stage import InputError, Result
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.edge_types import POSITION_BYTES
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import inverse
@@ -31,14 +32,9 @@ from outcrop.stages.graph.sort.runs import NO_VALUES
 
 KEY, FIRST, KNOWN_LOW, KNOWN_HIGH = range(4)  # the columns of `PairGroups.groups`
 BYTES_PER_PAIR = 192  # of a batch, as it is turned and keyed
-BYTES_PER_NODE = 12  # the positions of both ends' types, as they are found
 
 # Takes a batch of a list and the number of its first pair, and returns rows of (anchor, other end, tag).
 Turn = Callable[[np.ndarray, int], np.ndarray]
-
-
-def tag_count(pairs: PairFacts) -> int:
-    return max(1, 2 * pairs.relations)
 
 
 def from_source(batch: np.ndarray, first: int = 0) -> np.ndarray:
@@ -46,9 +42,9 @@ def from_source(batch: np.ndarray, first: int = 0) -> np.ndarray:
 
 
 def from_both_ends(pairs: PairFacts, batch: np.ndarray, first: int = 0) -> np.ndarray:
-    """Return each pair under every anchor that it has: `dst` is one if the pair is undirected or has a relation."""
+    """Return each pair under every anchor that it has."""
     forward = from_source(batch)
-    if not (pairs.undirected or pairs.relations):
+    if pairs.anchors_each == 1:
         return forward
     return np.concatenate([forward, forward[:, [1, 0, 2]] + np.array([0, 0, bool(pairs.relations)], np.int32)])
 
@@ -59,10 +55,6 @@ class PairIndex:
 
     rows: DiskArray  # (groups + 1, 2) int64: each key, ascending, and its first entry; the last row has the count
     others: DiskArray  # int32, ascending within a group
-
-    def delete(self) -> None:
-        self.rows.delete()
-        self.others.delete()
 
 
 @dataclass(frozen=True)
@@ -87,15 +79,15 @@ def index_pairs(
     by_position: tuple[bool, bool],
 ) -> PairIndex:
     """Sort some lists, of which there may be none. `by_position` is for the anchors, and for the other ends."""
-    facts, tags, count = GraphFacts(**graph.facts), tag_count(pairs), sum(map(len, lists))
-    ends = facts.links[pairs.link].source, facts.links[pairs.link].target
+    facts, tags, count = GraphFacts(**graph.facts), pairs.tags, sum(map(len, lists))
+    ends = facts.links[pairs.link].ends
     anchors, width = (facts.types[end].nodes for end in ends)
     if anchors * tags * width >= MOST_PLACES:
         raise InputError(f"{pairs.relations:,} relations over {width:,} nodes are too many to sort. Join some of them.")
     orders = [node_types(graph)[end].cold("order") if own else None for end, own in zip(ends, by_position, strict=True)]
     shares = task_ranges(tasks, count, count) or [(0, 0)]
     sources = [partial(_entries, lists, *share, turn, orders, tags) for share in shares]
-    fixed = BYTES_PER_NODE * max(anchors, width)
+    fixed = POSITION_BYTES * max(anchors, width)
     entries = sort_entries(tasks, label, sources, Rules(width, False, distinct), expected=2 * count, fixed=fixed)
     spills = [*entries.row_spills, *entries.columns]
     return tasks.run_one(f"indexing {label}", partial(_index, entries, tasks.scratch), useful=64 * count, frees=spills)
@@ -136,7 +128,7 @@ def group_pairs(tasks: Tasks, label: str, pairs: PairFacts, wanted: PairIndex, k
     """Find each group of `wanted` in `known`. Both must number their anchors alike."""
     join = partial(_join, wanted.rows, known.rows, tasks.scratch)
     groups = tasks.run_one(f"grouping {label}", join, useful=256 * (len(wanted.rows) + len(known.rows)))
-    return PairGroups(groups, wanted.others, known.others, tag_count(pairs))
+    return PairGroups(groups, wanted.others, known.others, pairs.tags)
 
 
 def _join(wanted: DiskArray, known: DiskArray, folder: Path, room: int) -> DiskArray:

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.sort.external_sort import MOST_PLACES, Entries, Kind, Rules
 from outcrop.stages.graph.sort.payload import Payload
@@ -15,11 +16,7 @@ from outcrop.stages.ingest.edge_reader import EdgeReader
 from outcrop.stages.ingest.edges.relations import MOST_BYTES, find_relations
 from outcrop.stages.ingest.edges.shares import Ends, Indexes, bundle, cut
 from outcrop.stages.ingest.edges.unknown_ids import count_dropped
-from outcrop.stages.ingest.inputs.edge_values import (
-    EdgeValues,
-    Rows,
-    count_types,
-)
+from outcrop.stages.ingest.inputs.edge_values import EdgeValues, Rows, count_types
 from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link, naming
 from outcrop.stages.ingest.kept_rows import store_rows
 from outcrop.stages.ingest.nodes.matrices import as_array
@@ -98,7 +95,7 @@ def _with_values(reader: EdgeReader, values: EdgeValues, spills: ExitStack, cont
         count = tasks.run_one("counting types", partial(count_types, types), fixed=types.row_bytes, useful=0)
         reader = replace(reader, types=types, type_count=count)
     if column is not None:
-        find = partial(find_relations, table, column, context.draft.cold("relation_names").path)
+        find = partial(find_relations, table, column, context.draft.cold(RELATION_NAMES).path)
         relations = tasks.run_one("finding the relations", find, fixed=table.working_bytes, useful=2 * MOST_BYTES)
         reader = replace(reader, relations=relations, type_count=relations.count)
     return replace(reader, columns=values.columns)

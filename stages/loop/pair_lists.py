@@ -13,7 +13,14 @@ from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import InputError, Result, suggest
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph.edge_types import all_pairs, edge_type_number, forward_types, listed, pair_facts
+from outcrop.stages.graph.edge_types import (
+    all_pairs,
+    edge_type_number,
+    forward_types,
+    listed,
+    pair_facts,
+    relation_names,
+)
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.pairs import DistinctPairs, stored_pairs
@@ -77,7 +84,7 @@ class PairLists:
 
     @property
     def ends(self) -> tuple[int, int]:
-        return (link := self._facts.links[self.link]).source, link.target
+        return self._facts.links[self.link].ends
 
     @cached_property
     def _indexes(self) -> list[Index]:
@@ -101,7 +108,7 @@ class PairLists:
 
     def _numbers(self, relations: np.ndarray, rows: int) -> np.ndarray:
         if relations.dtype.kind in "OUT":
-            names = self._graph.cold("relation_names").load().tolist() if self._graph.has("relation_names") else []
+            names = relation_names(self._graph)
             places, given = {str(name): at for at, name in enumerate(names)}, list(map(str, relations.tolist()))
             for name in sorted(set(given) - places.keys()):
                 raise InputError(f"the graph has no relation {name!r}. {suggest(name, list(places)[:200])}")

@@ -125,15 +125,10 @@ def trained_model(
         )
     name, decoder = node_type or facts.get("target"), trained_decoder(facts, graph)
     target = type_number(graph, name, "target") if name else 0
-    if decoder and target not in (decoder.source, decoder.target):
+    if decoder and target not in decoder.node_types:
         ends = " or ".join(dict.fromkeys(facts["decoder"][end] for end in ("source", "target")))
         raise InputError(f"the model gives no rows for {name!r}, which is no end of its pairs. Set `target` to {ends}.")
     keys = trained_keys(facts, folder)
     graph = graph if graph.node_types else replace(graph, features=facts["features"])
-    named = {
-        "task": facts["task"],
-        "embeddings": embeddings,
-        "target": target,
-        "decoder": decoder,
-    }
+    named = {"task": facts["task"], "embeddings": embeddings, "target": target, "decoder": decoder}
     return make_model(keys, graph, facts["classes"], facts["seed"], False, **named)

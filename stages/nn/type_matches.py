@@ -4,11 +4,10 @@ import numpy as np
 
 from outcrop.pipeline.stage import Facts, InputError, Result
 from outcrop.pipeline.stage.draft import Draft
+from outcrop.stages.graph.edge_types import RELATION_NAMES, relation_names
 from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.nn.name_matches import feature_names, match_features, reads_features
-
-RELATION_NAMES = "relation_names"
 
 
 def record_types(graph: Result, draft: Draft) -> None:
@@ -28,7 +27,7 @@ def _member(result: Result, name: str, facts: Facts) -> Result:
 
 
 def _relations(result: Result) -> list[str]:
-    return list(map(str, result.cold(RELATION_NAMES).load().tolist())) if result.has(RELATION_NAMES) else []
+    return list(map(str, relation_names(result)))
 
 
 def _compare(known: list[str], found: list[str], what: str, model: str, ordered: bool) -> None:

@@ -8,12 +8,12 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.pipeline.store.arrays import RawArray
+from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.objective import pairs_program
 from outcrop.stages.nn.trained import load_trained
-from outcrop.stages.nn.type_matches import RELATION_NAMES
 from outcrop.stages.predict import PAIRS, SPOOL_BYTES, Predict
 from outcrop.stages.predict.answers import answers
 from outcrop.stages.runtime.program.block import Run
@@ -43,11 +43,7 @@ def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
 def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, bool]:
     """Return them, and whether they have relations."""
     assert model.decoder
-    graph, ends, relations = (
-        context.inputs["input"],
-        (model.decoder.source, model.decoder.target),
-        model.decoder.relations,
-    )
+    graph, ends, relations = context.inputs["input"], model.decoder.node_types, model.decoder.relations
     if isinstance(stage.pairs, PairFile):
         from outcrop.stages.io.ids.pair_tables import read_pairs
 
@@ -56,7 +52,7 @@ def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskA
         raise InputError(
             f"{stage.input!r} has no {stage.pairs} pairs. Hold some out with `split_edges`, or give `pairs` a table."
         )
-    if ((link := model.graph.links[held.link]).source, link.target) != ends:
+    if model.graph.links[held.link].ends != ends:
         raise InputError(
             f"the pairs of {stage.input!r} are {model.graph.triple(held.link)}, and {stage.trained!r} scores other "
             "node types. Split the edge type that it was trained on, or give `pairs` a table."

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.stage import Export, Result
+from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.io.export.names import Names
 from outcrop.stages.io.export.table_writer import as_lists, batch_bytes, write_table
-from outcrop.stages.nn.type_matches import RELATION_NAMES
 from outcrop.stages.predict import PAIRS
 
 # By the name of the array.

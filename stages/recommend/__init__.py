@@ -11,7 +11,7 @@ from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.memory.devices import choose_device
 from outcrop.pipeline.stage import Count, Estimate, Export, Facts, InputError, Resources, Result
 from outcrop.stages.base.trained_stage import Nodes, TrainedStage
-from outcrop.stages.graph.edge_types import pair_facts
+from outcrop.stages.graph.edge_types import POSITION_BYTES, pair_facts
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.io.formats.file_keys import File
@@ -23,7 +23,6 @@ from outcrop.stages.nn.retrieval.memory import RankingMemory
 from outcrop.stages.nn.retrieval.program import ends_program
 from outcrop.stages.runtime.planner.estimate import estimate_session
 
-BYTES_PER_NODE = 12  # the positions of both ends' types, as they are found
 BYTES_PER_ROW = 16
 
 
@@ -62,8 +61,8 @@ class Recommend(TrainedStage):
         if self.exclude == "none":
             return None
         link = graph.links[(pairs := pair_facts(graph)).link]
-        if (link.source, link.target) != (decoder.source, decoder.target):
-            source, target = (graph.types[end].name for end in (decoder.source, decoder.target))
+        if link.ends != decoder.node_types:
+            source, target = (graph.types[end].name for end in decoder.node_types)
             raise InputError(
                 f"{self.trained!r} joins {source} to {target}, and the pairs of {self.input!r} are of the edge type "
                 f"{graph.link_names[pairs.link]!r}. Give `split_edges` the `edge_type` that was trained on."
@@ -73,7 +72,7 @@ class Recommend(TrainedStage):
     def memory(self, graph: GraphFacts, model: Model, sources: int, hardware: Hardware) -> RankingMemory:
         assert model.decoder
         pairs, nodes = self.excluded(graph, model.decoder), graph.types[model.decoder.target].nodes
-        known = (pairs.train + pairs.val + pairs.test) * (1 + pairs.undirected) if pairs else 0
+        known = pairs.total * (1 + pairs.undirected) if pairs else 0
         return RankingMemory(nodes, model.width, sources, known, self.k, hardware.threads, bool(hardware.gpu))
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
@@ -85,7 +84,7 @@ class Recommend(TrainedStage):
         self.check(graph, trained)
         model, gpu = trained_model(trained, self.folder, graph), choose_device(resources).gpu
         assert model.decoder
-        program, ends = ends_program(model), [graph.types[end] for end in (model.decoder.source, model.decoder.target)]
+        program, ends = ends_program(model), [graph.types[end] for end in model.decoder.node_types]
         forward = estimate_session(model.workload([program]), graph, buffers, resources)
         hardware, sources = Hardware(resources, buffers, gpu, gpu.memory if gpu else 0), self.most_nodes(ends[0])
         memory = self.memory(graph, model, sources, hardware)
@@ -93,7 +92,7 @@ class Recommend(TrainedStage):
         needs = (
             forward.least_buffers + LEAST_ROOM,
             hardware.least_buffers(least.device or least.host, least.host),
-            max(self.finding_bytes(graph, ends[0]), *(BYTES_PER_NODE * end.sure_nodes for end in ends)) + LEAST_ROOM,
+            max(self.finding_bytes(graph, ends[0]), *(POSITION_BYTES * end.sure_nodes for end in ends)) + LEAST_ROOM,
         )
         size = BYTES_PER_ROW * sources * min(self.k, memory.nodes)
         spilled = 4 * model.width * sum(graph.types[program.activations[end].domain].nodes for end in program.results)

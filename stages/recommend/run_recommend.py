@@ -15,12 +15,12 @@ from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome, Result, suggest
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.locks import clear
+from outcrop.stages.graph.edge_types import relation_names
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.node_types import end_types
 from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.retrieval.ends import SPOOL_BYTES, Ends, spill_ends
-from outcrop.stages.nn.retrieval.memory import Room
 from outcrop.stages.nn.retrieval.program import ends_program
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 from outcrop.stages.nn.trained import checked_model, load_trained
@@ -29,7 +29,7 @@ from outcrop.stages.recommend.found_rows import COLUMNS, FoundRows
 from outcrop.stages.recommend.sources import Sources, find_sources
 from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.program.block import Run
-from outcrop.stages.runtime.program.workload import Weights
+from outcrop.stages.runtime.program.workload import Room, Weights
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 
@@ -40,7 +40,7 @@ def recommend(stage: Recommend, context: Context) -> Outcome:
     model = checked_model(context, stage.references(), stage.folder)
     decoder = model.decoder
     assert decoder
-    types = [node_types(graph)[end] for end in (decoder.source, decoder.target)]
+    types = end_types(graph, decoder.node_types)
     stage.check_split(types[0])
     relation, folder = _relation(stage, graph, decoder), draft.lasting_folder(draft.key, 0)
     with closing(FoundRows(folder, context.resources.checkpoint_seconds, draft.afresh)) as found:
@@ -70,7 +70,7 @@ def _relation(stage: Recommend, graph: Result, decoder: Decoder) -> int | None:
     if stage.relation is None and not decoder.relations:
         return None
     count = decoder.relations or graph.facts["relations"]
-    names = [*map(str, graph.cold("relation_names").load().tolist() if graph.has("relation_names") else range(count))]
+    names = [*map(str, relation_names(graph) or range(count))]
     if stage.relation is None:
         some = ", ".join(map(repr, names[:5])) + f" and {len(names) - 5:,} more" * (len(names) > 5)
         raise InputError(f"{stage.trained!r} scores a pair under a relation. Set `relation` to one of {some}.")

@@ -12,15 +12,16 @@ from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.stage import Result
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.edge_types import POSITION_BYTES
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
-from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.node_types import end_types
 from outcrop.stages.graph.pair_groups import PairGroups, PairIndex, from_both_ends, group_pairs, index_pairs
 from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import MOST_PLACES
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.core.decoder import Decoder
-from outcrop.stages.recommend import BYTES_PER_NODE, Recommend
+from outcrop.stages.recommend import Recommend
 
 Marks = DiskArray | ColdArray | None  # a byte for each ingest row; None where all are sources
 
@@ -39,7 +40,7 @@ def find_sources(
     stage: Recommend, tasks: Tasks, graph: Result, decoder: Decoder, relation: int | None, done: int
 ) -> Sources:
     """Leave out the first `done`."""
-    ends = [node_types(graph)[end] for end in (decoder.source, decoder.target)]
+    ends = end_types(graph, decoder.node_types)
     marks: Marks = ends[0].cold("split") if stage.split else None
     if isinstance(stage.nodes, File):
         from outcrop.stages.io.ids.id_lists import mark_listed
@@ -48,7 +49,7 @@ def find_sources(
     nodes, bits = max(end.facts["nodes"] for end in ends), SPLITS[stage.split] if stage.split else 1
     find = partial(_list_sources, [end.cold("order") for end in ends], marks, bits, done, tasks.scratch)
     wanted, nothing, positions, order = tasks.run_one(
-        "listing sources", find, fixed=BYTES_PER_NODE * nodes, useful=64 * nodes
+        "listing sources", find, fixed=POSITION_BYTES * nodes, useful=64 * nodes
     )
     known, plain = nothing, PairFacts(0, 0)
     if pairs := stage.excluded(GraphFacts(**graph.facts), decoder):

@@ -105,7 +105,7 @@ class SplitEdges(GraphStage, TableStage):
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         graph = GraphFacts(**inputs["input"])
         pairs, (link, by, rows) = self._projected_pairs(graph), self.way(graph)
-        total, sizes = pairs.train + pairs.val + pairs.test, [each.edges for each in graph.links]
+        total, sizes = pairs.total, [each.edges for each in graph.links]
         for at in {link, graph.links[link].reverse} - {-1}:
             sizes[at] = sizes[at] * pairs.train // total
         held = with_pairs(graph, sizes, pairs)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from outcrop.pipeline.stage import Export, Result
+from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.export.names import Names
@@ -28,6 +29,6 @@ def write_pairs(result: Result, to: Export) -> None:
     ends = {link.source, link.target}
     ids = {end: node_ids(node_types(result)[end], to, len(ends)) for end in ends}
     names = {"src": ids[link.source], "dst": ids[link.target]}
-    if result.has("relation_names"):
-        names["relation"] = Names(result.cold("relation_names"), to.scratch, to.room // 16)
+    if result.has(RELATION_NAMES):
+        names["relation"] = Names(result.cold(RELATION_NAMES), to.scratch, to.room // 16)
     write_table(chain.from_iterable(map(batches, SPLITS)), names, to.path)

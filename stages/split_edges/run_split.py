@@ -1,6 +1,7 @@
 """Run `split_edges`. The result has new edges and the lists of pairs, and refers to the input for all about nodes."""
 
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
+from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.split_edges import SplitEdges, with_pairs
 from outcrop.stages.split_edges.by_pairs import PairSplit
@@ -17,8 +18,8 @@ def split_edges(stage: SplitEdges, context: Context) -> Outcome:
     if by == "random" and any(each.link == link and each.split for each in graph.rows):
         context.say("`edges.split` is not used; `by: column` holds out the rows that it names")
     draft.refer_without(source, "edges")
-    if source.has("relation_names"):
-        draft.refer(source, "relation_names")
+    if source.has(RELATION_NAMES):
+        draft.refer(source, RELATION_NAMES)
 
     split = RowSplit(stage, graph, by, rows, context) if rows else PairSplit(stage, graph, link, context)
 

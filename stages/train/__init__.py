@@ -33,6 +33,7 @@ from outcrop.stages.nn.links.losses import LinkLossName
 from outcrop.stages.nn.links.objective import PairObjective
 from outcrop.stages.nn.models import estimate_if_it_fits, make_model
 from outcrop.stages.nn.name_matches import match_features, match_labels
+from outcrop.stages.nn.objectives.link_metrics import DEFAULT_LINK_METRIC
 from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, Metric, Objective, Task
 from outcrop.stages.nn.programs import scoring_program, training_program
 from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
@@ -216,7 +217,7 @@ class Train(Stage):
                 self.negatives if isinstance(self.negatives, int) else 0,
                 cast(LinkLossName, self.loss or "bce"),
             )
-            named = self.decoder or "dot", self.metric or "roc_auc"
+            named = self.decoder or "dot", self.metric or DEFAULT_LINK_METRIC
             return PairObjective(graph, pair_facts(graph), *named, None, loss, drawn, self.candidates or 0)
         if not (graph.pairs and graph.pairs.labelled):
             raise InputError(

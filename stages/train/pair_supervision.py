@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -14,8 +14,9 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.pairs import labelled_edges, stored_pairs
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.negatives import Negatives
-from outcrop.stages.nn.links.objective import AREA_METRICS, PairObjective, link_metric
+from outcrop.stages.nn.links.objective import PairObjective
 from outcrop.stages.nn.links.pair_scores import AmongCandidates, Area, PoolHits
+from outcrop.stages.nn.objectives.link_metrics import AREA_METRICS, cutoff, is_by_source
 from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.nn.objectives.targets import class_values, weights_from_counts
@@ -28,6 +29,11 @@ from outcrop.stages.runtime.scan.pair_sources import ListedPairs, PairSource
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train
 from outcrop.stages.train.supervision import Supervision
+
+
+class PairScorer(Protocol):
+    def add(self, rows: np.ndarray, /) -> None: ...
+    def score(self) -> float | None: ...
 
 
 class PairSupervision(Supervision):
@@ -57,14 +63,13 @@ class PairSupervision(Supervision):
         super().supply(run)
         run.pairs = self._sources
 
-    def _scorer(self, split: str) -> Any:
+    def _scorer(self, split: str) -> PairScorer:
         raise NotImplementedError
 
     def score(self, split: str, weights: Weights) -> float | None:
         scorer = self._scorer(split)
         self._session.run(split, Run(weights, pairs=self._sources), {split: scorer.add})
-        score: float | None = scorer.score()
-        return score
+        return scorer.score()
 
 
 class LinkSupervision(PairSupervision):
@@ -72,14 +77,13 @@ class LinkSupervision(PairSupervision):
         objective, tasks, sources = self.objective, self._context.tasks, self._sources
         lists = stored_pairs(tasks, self._graph)
         negatives, listed = Negatives(tasks, self._graph, objective.pairs, lists), 0
-        self._kind, self._k = link_metric(objective.metric) or ("", 0)
         self._negatives: dict[str, int] = {}  # that come before the held-out pairs of each split
         if isinstance(table := self._stage.negatives, int):
             sources["train"] = negatives.drawn(table)
         else:
             from outcrop.stages.io.ids.pair_tables import read_pairs
 
-            ends = objective.decoder.source, objective.decoder.target
+            ends = objective.decoder.node_types
             given = read_pairs(tasks, self._graph, table, "negatives", ends, objective.pairs.relations)
             sources["train"] = negatives.listed(given, str(table.path), grouped=objective.loss != "bce")
             listed = len(given) * (objective.loss == "bce")
@@ -91,11 +95,11 @@ class LinkSupervision(PairSupervision):
             own, each = objective.given_negatives(split), objective.pairs.candidates
             if own and each:
                 sources[split] = ListedPairs(split, [self._graph.raw(f"candidates_{split}")], 1 + each)
-            elif own or self._kind in AREA_METRICS:
+            elif own or objective.metric in AREA_METRICS:
                 pool = self._graph.raw(f"negatives_{split}") if own else negatives.non_edges(split)
                 self._negatives[split], sources[split] = len(pool), ListedPairs(split, [pool, lists[split]])
             else:
-                sources[split] = negatives.candidates(split, objective.candidates, self._kind in ("recall@K", "ndcg@K"))
+                sources[split] = negatives.candidates(split, objective.candidates, is_by_source(objective.metric))
             if own:
                 self._context.say(f"the {split} pairs are scored against the data set's own negatives")
         shapes = {split: each.shape for split, each in sources.items()}
@@ -121,12 +125,12 @@ class LinkSupervision(PairSupervision):
             return {}
         return {split: ranking.baseline(split, self._session.device, self._sizes) for split in self._ranked}
 
-    def _scorer(self, split: str) -> Any:
-        if self._kind in AREA_METRICS:
-            return Area(self._negatives[split], self._kind, self._context.tasks.scratch, self._session.aside.host)
+    def _scorer(self, split: str) -> PairScorer:
+        if (metric := self.objective.metric) in AREA_METRICS:
+            return Area(self._negatives[split], metric, self._context.tasks.scratch, self._session.aside.host)
         if split in self._negatives:
-            return PoolHits(self._negatives[split], self._k)
-        return AmongCandidates(self._sources[split].shape.group, self._kind, self._k)
+            return PoolHits(self._negatives[split], cutoff(metric))
+        return AmongCandidates(self._sources[split].shape.group, metric)
 
 
 class EdgeSupervision(PairSupervision):
@@ -162,7 +166,7 @@ class EdgeSupervision(PairSupervision):
                 targets = tasks.run_one(f"reading {split} labels", look_up, useful=16 * targets.nbytes)
             self._sources[split] = ListedPairs(split, [self._graph.raw(f"labelled_pairs_{split}")], targets=targets)
 
-    def _scorer(self, split: str) -> Any:
+    def _scorer(self, split: str) -> PairScorer:
         return Scorer(self.labels, self._context.tasks.scratch, self._session.aside.host)
 
 

@@ -1,10 +1,17 @@
 """Refuse keys of `train` that do not go with its task."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, get_args
 
 from outcrop.pipeline.base.errors import suggest
 from outcrop.stages.nn.links.losses import LinkLossName
-from outcrop.stages.nn.links.objective import AREA_METRICS, LINK_METRICS, link_metric
+from outcrop.stages.nn.objectives.link_metrics import (
+    AREA_METRICS,
+    DEFAULT_LINK_METRIC,
+    LINK_METRICS,
+    RANKING_METRICS,
+    is_link_metric,
+)
 from outcrop.stages.nn.objectives.objective import METRICS
 
 if TYPE_CHECKING:
@@ -13,12 +20,12 @@ if TYPE_CHECKING:
 LINK_LOSSES = get_args(LinkLossName)
 
 
-def _either(names: list[str]) -> str:
+def _either(names: Sequence[str]) -> str:
     return f"{', '.join(names[:-1])} or {names[-1]}"
 
 
 def check_metric(name: str) -> None:
-    if name in METRICS or link_metric(name):
+    if name in METRICS or is_link_metric(name):
         return
     if (kind := f"{name.partition('@')[0].lower()}@K") in LINK_METRICS:
         raise ValueError(f"{name!r} needs a whole number of at least 1 for K. Write it like {kind[:-1]}20")
@@ -42,10 +49,10 @@ def check_task(stage: "Train") -> None:
     if link and stage.loss and stage.loss not in LINK_LOSSES:
         raise ValueError(f"`loss` is {stage.loss!r}, which is none for links. {suggest(stage.loss, LINK_LOSSES)[:-1]}")
     fitting = list(LINK_METRICS) if link else [name for name, traits in METRICS.items() if stage.task in traits.tasks]
-    if stage.metric and not (link_metric(stage.metric) if link else stage.metric in fitting):
+    if stage.metric and not (is_link_metric(stage.metric) if link else stage.metric in fitting):
         task = f"a {stage.task} task"
         raise ValueError(f"`metric: {stage.metric}` does not score {task}. Use {_either(fitting)}, or set `task`")
-    if stage.candidates and (stage.metric or AREA_METRICS[0]) in AREA_METRICS:
-        raise ValueError(f"`candidates` is for a metric that ranks. Remove it, or use {_either(fitting[2:])}")
+    if stage.candidates and (stage.metric or DEFAULT_LINK_METRIC) in AREA_METRICS:
+        raise ValueError(f"`candidates` is for a metric that ranks. Remove it, or use {_either(RANKING_METRICS)}")
     if stage.task == "regression" and stage.class_weight:
         raise ValueError("a regression task has no classes to weigh. Remove `class_weight`")

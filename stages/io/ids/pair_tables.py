@@ -14,6 +14,7 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import InputError, Result, suggest
 from outcrop.pipeline.tasks.stage_tasks import Tasks
+from outcrop.stages.graph.edge_types import relation_names
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.formats.array import Array, ArrayTable
 from outcrop.stages.io.formats.column_names import find_endpoints, find_type, is_attribute
@@ -178,7 +179,7 @@ def read_pairs(tasks: Tasks, graph: Result, file: PairFile, key: str, ends: Sequ
             sets[-1] = replace(nodes, origin=f"those of the type {name!r}")
     if file.relation is not None and not relations:
         raise InputError(f"the model scores a pair alike under any relation. Remove `{key}.relation`.")
-    names = graph.cold("relation_names").load().tolist() if graph.has("relation_names") else list(range(relations))
+    names = relation_names(graph) or list(range(relations))
     src, dst = (types[end].facts.get("name", "") for end in ends)
     wanted = _Wanted(key, file, (src, dst), names[:relations], _ingested_columns(graph))
     fixed = sum(each.index_bytes for each in sets) + _working_bytes(file)

@@ -23,6 +23,10 @@ class Decoder:
     outputs: int = 1  # for each pair; over 1 only without `relations`
 
     @property
+    def node_types(self) -> tuple[int, int]:
+        return self.source, self.target
+
+    @property
     def rows(self) -> int:
         return max(self.relations, self.outputs)
 

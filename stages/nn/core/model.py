@@ -143,7 +143,7 @@ class Model:
     @property
     def domains(self) -> list[int]:
         """List the node types whose rows it gives."""
-        return list(dict.fromkeys([self.decoder.source, self.decoder.target] if self.decoder else [self.target]))
+        return list(dict.fromkeys(self.decoder.node_types if self.decoder else [self.target]))
 
     @property
     def width(self) -> int:

@@ -13,7 +13,7 @@ from outcrop.pipeline.stage import InputError, Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.graph.jit.rng import draws, stream
-from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.node_types import end_types
 from outcrop.stages.graph.pair_groups import (
     FIRST,
     KNOWN_HIGH,
@@ -64,7 +64,7 @@ class Negatives:
 
     def __post_init__(self) -> None:
         link = GraphFacts(**self.graph.facts).links[self.pairs.link]
-        self._types = [node_types(self.graph)[end] for end in (link.source, link.target)]
+        self._types = end_types(self.graph, link.ends)
         self._nodes, self._one_type = self._types[1].facts["nodes"], link.source == link.target
 
     def _index(
@@ -115,7 +115,7 @@ class Negatives:
         find = partial(_first_common, given, self._training_known, self._nodes)
         if (found := tasks.run_one("checking negatives", find, useful=256 * len(negatives))) >= 0:
             key, other = divmod(found, self._nodes)
-            rows = key // max(1, 2 * self.pairs.relations), other
+            rows = key // self.pairs.tags, other
             src, dst = (each.cold("ids").item(row) for each, row in zip(self._types, rows, strict=True))
             raise InputError(f"{source} lists ({src}, {dst}), which is a training edge and no negative. Remove it.")
         if not grouped:

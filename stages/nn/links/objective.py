@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -10,11 +9,13 @@ from typing import TYPE_CHECKING
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, InputError
+from outcrop.stages.graph.edge_types import POSITION_BYTES
 from outcrop.stages.graph.facts import GraphFacts, PairFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.nn.core.decoder import Decoder, DecoderName
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.losses import LinkLoss, LinkLossName
+from outcrop.stages.nn.objectives.link_metrics import AREA_METRICS, general_name
 from outcrop.stages.nn.objectives.losses import Loss
 from outcrop.stages.nn.objectives.objective import LEAST_SCORING_ROOM, METRICS, Objective
 from outcrop.stages.nn.retrieval.memory import RankingMemory, metric_memory
@@ -27,17 +28,7 @@ from outcrop.stages.runtime.program.workload import Room
 if TYPE_CHECKING:
     from outcrop.stages.nn.objectives.user_loss import UserLoss
 
-AREA_METRICS = "roc_auc", "average_precision"
-LINK_METRICS = *AREA_METRICS, "mrr", "hits@K", "recall@K", "ndcg@K"
-SORTING_BYTES_PER_NODE = 12  # as in `pair_groups`
 SCRATCH_BYTES_PER_PAIR = 64  # to sort it under both of its ends
-
-
-def link_metric(name: str) -> tuple[str, int] | None:
-    """Return a metric's entry in LINK_METRICS and its K, if it is one of them."""
-    found = re.fullmatch(r"([a-z]+)@([1-9]\d{0,8})", name)
-    kind, k = (f"{found[1]}@K", int(found[2])) if found else (name, 0)
-    return (kind, k) if kind in LINK_METRICS and ("@" in kind) == bool(k) else None
 
 
 def pairs_program(name: str, model: Model, pairs: PairShape, runs: int = 1) -> Program:
@@ -87,8 +78,8 @@ class PairObjective:
 
         That is a pool for all pairs, or with `pairs.candidates` each pair followed by its own.
         """
-        usable = ("mrr", "hits") if self.pairs.candidates else (*AREA_METRICS, "hits")
-        wanted = self.metric.startswith(usable) and not (self.labels or self.candidates)
+        usable = ("mrr", "hits@K") if self.pairs.candidates else (*AREA_METRICS, "hits@K")
+        wanted = general_name(self.metric) in usable and not (self.labels or self.candidates)
         return int(getattr(self.pairs, f"{split}_negatives", 0)) * wanted
 
     def ranks_all(self, split: str) -> bool:
@@ -114,10 +105,10 @@ class PairObjective:
         pairs, count = self.pairs, getattr(self.graph, split)
         if self.labels:
             return PairShape(split, count, targets=self.labels.target_width)
-        ends = 1 + bool(pairs.undirected or pairs.relations)
+        ends = pairs.anchors_each
         if split == "train" and self.negatives:
             (sources, targets), group = self.nodes, 1 + self.negatives
-            anchors, sure = min(count, sources * max(1, 2 * pairs.relations)) + 1, not self.whole.guessed
+            anchors, sure = min(count, sources * pairs.tags) + 1, not self.whole.guessed
             return PairShape(split, count * group, group, known=ends * count, nodes=targets * sure, anchors=anchors)
         if given := self.given_negatives(split):
             return PairShape(split, given + count * (not pairs.candidates), 1 + pairs.candidates)
@@ -161,9 +152,9 @@ class PairObjective:
     def added_to(self, estimate: Estimate, buffers: int) -> Estimate:
         """Add what sorting the pairs and scoring take."""
         graph, sure = self.graph, not self.whole.guessed
-        held, sorting = self.ranking_bytes * sure, SORTING_BYTES_PER_NODE * max(self.nodes) * sure
+        held, sorting = self.ranking_bytes * sure, POSITION_BYTES * max(self.nodes) * sure
         listed = 16 * (graph.val + graph.test) * (2 + 2 * self.candidates)
-        scratch = SCRATCH_BYTES_PER_PAIR * (graph.train + graph.val + graph.test) * (not self.labels) + listed
+        scratch = SCRATCH_BYTES_PER_PAIR * self.pairs.total * (not self.labels) + listed
         return replace(
             estimate,
             least_buffers=max(estimate.least_buffers + held, sorting + LEAST_ROOM),

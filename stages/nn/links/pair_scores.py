@@ -7,6 +7,7 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.stages.nn.objectives.ranking import Ranking
+from outcrop.stages.nn.retrieval.metrics import rank_values
 
 
 class AgainstNegatives:
@@ -71,16 +72,14 @@ class AmongCandidates:
     A rank is the mean of the best and the worst that ties allow, as in OGB's MRR evaluator.
     """
 
-    def __init__(self, group: int, kind: str, k: int) -> None:
-        self._group, self._kind, self._k, self._total, self._weight = group, kind, k, 0.0, 0.0
+    def __init__(self, group: int, metric: str) -> None:
+        self._group, self._metric, self._total, self._weight = group, metric, 0.0, 0.0
 
     def add(self, rows: np.ndarray) -> None:
         scores = rows[:, 0].reshape(-1, self._group)
         own, others = scores[:, :1], scores[:, 1:]
         ranks = 1 + (np.count_nonzero(others > own, axis=1) + np.count_nonzero(others >= own, axis=1)) / 2
-        gains = (
-            1 / ranks if self._kind == "mrr" else (ranks <= self._k) / np.log2(1 + ranks) ** (self._kind == "ndcg@K")
-        )
+        gains = rank_values(self._metric, ranks)
         weights = rows[:: self._group, 1] if rows.shape[1] > 1 else np.ones(len(ranks))
         self._total += float(gains @ weights) if np.isfinite(own).all() and (others < np.inf).all() else math.nan
         self._weight += float(weights.sum(dtype=np.float64))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from outcrop.pipeline.base.sizes import GIB, KIB, MIB, PAGE, round_up
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.objectives.link_metrics import cutoff, is_by_source
 from outcrop.stages.runtime.program.workload import Room
 
 SEGMENT = 128  # candidates; a tile has a whole number of these, as in ranking.cu
@@ -90,18 +91,12 @@ class RankingMemory:
         return sizes._replace(tile=min(sizes.tile + spare, GPU_SCORES, sizes.queries * sizes.chunk))
 
 
-def top_count(metric: str) -> int:
-    """Return the K of recall@K or ndcg@K, and 0 for mrr and hits@K, which rank given pairs."""
-    kind, _, count = metric.partition("@")
-    return int(count) if kind in ("recall", "ndcg") else 0
-
-
 def metric_memory(graph: GraphFacts, metric: str, width: int, threads: int, on_gpu: bool) -> RankingMemory:
     """Return what a `RankingMetric` takes, for ends of this width. That covers spilling them, and the baseline."""
     pairs = pair_facts(graph)
-    link, ways = graph.links[pairs.link], 2 if pairs.undirected or pairs.relations else 1
-    nodes = max(graph.types[end].nodes for end in (link.source, link.target))
-    queries, known = ways * max(pairs.val, pairs.test), ways * (pairs.train + pairs.val + pairs.test)
-    if k := top_count(metric):
+    link, k = graph.links[pairs.link], cutoff(metric) if is_by_source(metric) else 0
+    nodes = max(graph.types[end].nodes for end in link.ends)
+    queries, known = pairs.anchors_each * max(pairs.val, pairs.test), pairs.anchors_each * pairs.total
+    if k:
         queries = min(queries, graph.types[link.source].nodes * max(1, pairs.relations))
     return RankingMemory(nodes, max(2, width), queries, known, k, threads, on_gpu)

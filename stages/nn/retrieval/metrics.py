@@ -17,25 +17,29 @@ from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.node_types import node_types
+from outcrop.stages.graph.node_types import end_types
 from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, from_source, group_pairs, index_pairs
 from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.core.decoder import Decoder
+from outcrop.stages.nn.objectives.link_metrics import cutoff, general_name, is_by_source
 from outcrop.stages.nn.retrieval.ends import Ends
-from outcrop.stages.nn.retrieval.memory import Sizes, top_count
+from outcrop.stages.nn.retrieval.memory import Sizes
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 from outcrop.stages.runtime.program.workload import Weights
 
 
 def rank_values(metric: str, ranks: np.ndarray) -> np.ndarray:
-    """Return what mrr or hits@K is the mean of."""
-    return 1 / ranks if metric == "mrr" else (ranks <= int(metric.partition("@")[2])).astype(np.float64)
+    """Return what a pair adds to a ranking metric, if it has this rank and no other held-out pair is its rival."""
+    if metric == "mrr":
+        return 1 / ranks
+    hits = (ranks <= cutoff(metric)).astype(np.float64)
+    return hits / np.log2(1 + ranks) if general_name(metric) == "ndcg@K" else hits
 
 
 def top_values(metric: str, hits: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """Return each source's recall@K or ndcg@K, from which of its top K are held out, and how many are in all."""
-    if metric.startswith("recall"):
+    if general_name(metric) == "recall@K":
         return hits.sum(1) / held_out
     gains = 1 / np.log2(np.arange(hits.shape[1]) + 2)
     return (hits * gains).sum(1) / gains.cumsum()[held_out.clip(max=len(gains)) - 1]
@@ -63,7 +67,7 @@ class RankingMetric:
     @classmethod
     def prepare(cls, tasks: Tasks, graph: Result, decoder: Decoder, metric: str, splits: Sequence[str]) -> Self:
         """Sort the pairs of those splits that have any. Call this before a session takes the budget."""
-        pairs, lists, top = pair_facts(GraphFacts(**graph.facts)), stored_pairs(tasks, graph), bool(top_count(metric))
+        pairs, lists, top = pair_facts(GraphFacts(**graph.facts)), stored_pairs(tasks, graph), is_by_source(metric)
         index, both = partial(index_pairs, tasks, graph=graph, pairs=pairs), partial(from_both_ends, pairs)
         # An undirected pair is ranked once, as it is listed, though both its ends are sources.
         turn = both if (pairs.undirected and not pairs.relations if top else pairs.relations) else from_source
@@ -76,7 +80,7 @@ class RankingMetric:
             label = f"{split} pairs to rank"
             wanted = index(label, lists=[lists[split]], turn=turn, distinct=top, by_position=(True, not top))
             groups[split] = group_pairs(tasks, label, pairs, wanted, known)
-        ends = [node_types(graph)[end] for end in (decoder.source, decoder.target)]
+        ends = end_types(graph, decoder.node_types)
         count = partial(
             _popularity, lists.get("train"), [end.cold("order") for end in ends], pairs.undirected, tasks.scratch
         )
@@ -92,7 +96,7 @@ class RankingMetric:
 
     def baseline(self, split: str, device: Device, sizes: Sizes) -> float:
         """Return the metric where every node scores its number of training edges: the most popular items."""
-        decoder = Decoder("dot", self.decoder.source, self.decoder.target)
+        decoder = Decoder("dot", *self.decoder.node_types)
         return self._score(self.groups[split], device, sizes, self.popularity, decoder, {})
 
     def _score(
@@ -105,8 +109,8 @@ class RankingMetric:
             return math.nan
 
     def _values(self, ranker: Ranker, groups: PairGroups) -> Iterator[np.ndarray]:
-        if k := top_count(self.metric):
-            tops = ranker.top(groups, k, self.order)
+        if is_by_source(self.metric):
+            tops = ranker.top(groups, cutoff(self.metric), self.order)
             return (top_values(self.metric, ranker.hits(groups, top), top.batch.others.counts) for top in tops)
         return (rank_values(self.metric, ranks) for ranks in ranker.ranks(groups))
 
