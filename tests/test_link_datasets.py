@@ -13,6 +13,7 @@ from links import link_stages
 from test_datasets import csv
 
 from outcrop.pipeline import InputError, open_store
+from outcrop.pipeline.cli.commands import write_starter
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.ingest.datasets.saved_arrays import NotPlainError, saved_arrays
 
@@ -165,6 +166,8 @@ def test_a_typed_folder_is_split_by_the_edge_type_that_is_named(tmp_path, capsys
     )
     split(tmp_path, files, held={"edge_type": "like"})
     assert "name that in `dataset.task`" in capsys.readouterr().err
+    text = write_starter(tmp_path / "ogbl").read_text()
+    assert "task: treats" in text and "by: column, edge_type: treats" in text and "metric: mrr" in text
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from graphs import ROOT, preprocessing, run_stages, weights_of
@@ -23,6 +24,7 @@ from outcrop.pipeline.recipe.yaml_document import parse_yaml
 from outcrop.recipes.make_tables import make_tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RECOMMEND = ROOT / "recipes/recommend.yaml"  # its tutorial runs it
 
 
 def blocks(page, *kinds):
@@ -78,6 +80,18 @@ def test_the_example_with_types(tmp_path, monkeypatch, capsys):
     score, shown = capsys.readouterr().out.splitlines()
     assert float(score) > 0.9 and shown == "('user', 'watched', 'movie') [0 1 2]"
     assert pq.read_table("genres.parquet")["id"].to_pylist() == list(range(1500))
+
+
+def test_the_tutorial_on_ratings(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow("docs/recommending.md", monkeypatch)
+    assert parse_yaml(Path("recipe.yaml").read_text(), "") == parse_yaml(RECOMMEND.read_text(), "")
+    assert capsys.readouterr().out.startswith("1 1 ")
+    scores = run("recipe.yaml")["model"]["metrics"]
+    assert scores["test"] > 0.28 and scores["baseline_test"] < 0.1
+    top, rated = pq.read_table("top.parquet").to_pandas(), pd.read_csv("ratings.csv")
+    assert top["rank"].tolist() == list(range(1, 11)) * 1000
+    assert top.merge(rated, left_on=["src", "dst"], right_on=["user_id", "movie_id"]).empty
 
 
 @pytest.mark.parametrize("page", ["docs/products.md", "docs/sampling.md", "docs/compression.md"])
@@ -143,7 +157,7 @@ def test_links_and_named_scripts_exist(page):
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("shipped", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("shipped", sorted({*ROOT.glob("recipes/*.yaml")} - {RECOMMEND}), ids=lambda path: path.stem)
 def test_every_shipped_recipe(tmp_path, shipped):
     recipe, stages = shutil.copy(shipped, tmp_path), parse_yaml(shipped.read_text(), shipped.name)["stages"]
     overrides = {"stages.graph.nodes": 6000, "stages.graph.edges": 60_000}

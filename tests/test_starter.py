@@ -78,7 +78,7 @@ def test_other_folders(tmp_path, files, metric, features):
     assert (reports["model"]["metrics"]["metric"], reports["graph"]["metrics"]["features"]) == (metric, features)
 
 
-def test_without_labels_it_stops_at_the_tiles_and_overwrites_nothing(tmp_path):
+def test_with_no_labels_and_few_edges_it_stops_at_the_tiles_and_overwrites_nothing(tmp_path):
     assert "no file of edges" in init(tmp_path).stderr
     write_files(tmp_path, {"web.txt": "# a list\n1 2\n", "README.txt": "About it."})
     assert init(tmp_path).exit_code == 0

@@ -147,11 +147,15 @@ def _as_links(edges: EdgeContents, found: Contents | None, typed: bool) -> EdgeC
     return edges.model_copy(update={"edges": file, "features": None})
 
 
+def task_name(triple: tuple[str, str, str], triples: Sequence[tuple[str, str, str]]) -> str:
+    """Return what `dataset.task` calls an edge type: its name, or if another shares that, its folder's."""
+    return triple[1] if sum(each[1] == triple[1] for each in triples) == 1 else "___".join(triple)
+
+
 def _split_type(found: Contents, splits: Sequence[HeldOut], wanted: str | None) -> tuple[EdgeContents | None, str]:
     """Return the edge type that gets its held-out edges, or why none does."""
-    types = {each.triple[1]: each for each in found.edge_types}
-    if len(types) < len(found.edge_types):
-        types = {"___".join(each.triple): each for each in found.edge_types}
+    triples = [each.triple for each in found.edge_types]
+    types = {task_name(each.triple, triples): each for each in found.edge_types}
     if wanted is not None or len(types) == 1:
         chosen = choose(types, wanted, "task", splits[0].path.parent)
         if len(types) > 1 and not all({"head_type", "tail_type"} <= each.arrays.keys() for each in splits):

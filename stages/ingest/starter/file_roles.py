@@ -19,7 +19,7 @@ from outcrop.stages.io.text.lines import COMPRESSIONS, NUMBER
 # A file has the first role that a word of its name fits.
 ROLES = {
     "other": r"readme|licen[cs]e|predictions?|submission|solution|store|requirements|names"
-    r"|edge_(feat\w*|attr|weights?|labels?|types?)",
+    r"|edge_(feat\w*|attr|weights?|labels?|types?)|^top(_new)*_parquet",
     "edges": r"edges?|edge_?list|links?|cites|adj(acency)?|mtx|konect|out|relationships",
     "train": r"train(ing)?(set|ids?|idx)?",
     "val": r"(val|valid|validation|dev)(set|ids?|idx)?",

@@ -32,7 +32,7 @@ from outcrop.stages.io.text.headers import is_counting_row, judge_counting_row
 
 ROOM = 16 * MIB
 SAMPLE_EDGES = 1024
-KIND_NAMES = r"(node|entity|n)?[_ ]?(type|kind)|.*:label"
+KIND_NAMES = r"(node|entity|n)?[_ ]?(type|kind|name)|.*:label"
 RELATION_NAMES = r"rel(ation(ship)?)?([_ ]?(type|id|name))?|predicate|(edge|link|e)[_ ]?type|.*:type"
 
 
@@ -86,7 +86,7 @@ def guess_keys(folder: Path) -> Guess:
 
 
 def _without_kinds(keys: dict[str, Any]) -> dict[str, Any]:
-    """Drop the features if they say only what kind an entity is. Its relations say that too, and an embedding more."""
+    """Drop the features if they are only an entity's name or kind. Its relations and an embedding say more."""
     nodes = keys.get("nodes")
     features = nodes.get("features", ()) if isinstance(nodes, dict) else ()
     if not (nodes and features and all(re.fullmatch(KIND_NAMES, str(each), re.IGNORECASE) for each in features)):

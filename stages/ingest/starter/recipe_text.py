@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from outcrop.stages.ingest.starter.link_task import LEAST_ROWS, MANY_ROWS, LinkTask
+
 TRAINING = """\
   model:
     use: train
@@ -20,11 +22,33 @@ TRAINING = """\
     # patience: 20  # stop after this many evaluations with no better validation score
   scores: {{use: predict, input: tiles, trained: model, {probabilities}to: {output}}}
 """
+LINKS = """\
+  model:
+    use: train
+    input: tiles
+{task}\
+    model: {{name: {model}, {sizes}}}  # {choice}
+{scoring}\
+    epochs: 100
+    lr: 0.01
+    eval_every: 10
+"""
+BY = {
+    "random": "a random 5% of the pairs validate and 10% test, and carry no messages",
+    "time": "the latest 10% of the edges test and the 5% before them validate; or `by: random`",
+    "column": "the edges that are marked val or test carry no messages",
+}
+RATING = """\
+  # Every row counts as a link, whatever {0} says. To learn from the good ones alone, remove the others from the file.
+  # To predict {0} itself, give `edges` `label: {0}` and `label_type: number`, and train with `level: edge` and
+  # `task: regression`.
+"""
 DECAY = "    weight_decay: 0.005  # so that the model does not learn from the many features that say nothing\n"
 RARE_METRIC = "    metric: f1_macro  # roc_auc needs both classes in each split, and one has very few nodes\n"
 ONE_KIND = "gcn, sage, gat or gin; only gcn uses weights"
 CHOICES = {"rgcn": "one matrix for each relation; `bases: 30` shares them"}
 BY_TYPE = "sage, gat or gin, with weights for each edge type"
+LIGHTGCN = "it learns a row for each node, and suits who-chose-what; sage with an `embedding` uses features too"
 EMBEDDING = "; `embedding` learns a row for each node that has no features"
 
 
@@ -35,7 +59,7 @@ class Starter:
     keys: dict[str, Any]  # of `ingest`
     remarks: dict[Any, str]  # by key, or by a pair of a key and a type
     unused: list[str]
-    task: str | None  # None if there are no labels
+    task: str | LinkTask  # the latter if no node has a label
     model: str
     encodes: bool = False
     has_rare_class: bool = False  # in a split that is drawn
@@ -69,27 +93,83 @@ def _entry(key: str, value: Any, remarks: dict[Any, str]) -> str:
     return f"    {key}: {flow(value)}{comment(key)}\n"
 
 
+def _unused_name(folder: Path, stem: str) -> str:
+    return next(name for name in (f"{stem}{'_new' * n}.parquet" for n in range(99)) if not (folder / name).exists())
+
+
+def _tiles(graph: str) -> str:
+    return f"  parts: {{use: partition, input: {graph}}}\n  tiles: {{use: bcsr, input: parts}}\n"
+
+
+def _commented(text: str) -> str:
+    return re.sub(r"(?m)^  ", "  # ", text)
+
+
+def _link_scoring(links: LinkTask) -> str:
+    if links.task != "link":
+        return ""
+    keys = {"decoder": "distmult"} if links.relation else {"loss": "bpr"} if links.two_kinds else {}
+    if links.fixed_metric:
+        keys["metric"] = f"{links.fixed_metric}  # against the data set's own negatives; use the one that it publishes"
+    elif links.relation:
+        keys |= {"metric": "mrr"} | ({"candidates": "1000  # in place of all nodes"} if links.rows > MANY_ROWS else {})
+    else:
+        keys["metric"] = "recall@20" if links.two_kinds else "roc_auc  # or mrr, hits@K or recall@K, among all nodes"
+    return "".join(f"    {key}: {value}\n" for key, value in keys.items())
+
+
+def _link_output(folder: Path, links: LinkTask) -> str:
+    if links.task != "link":
+        keys = "probabilities: true, " * (links.task == "binary") + f"to: {_unused_name(folder, 'predictions')}"
+        return f"  scores: {{use: predict, input: tiles, trained: model, pairs: test, {keys}}}  # or a table of pairs\n"
+    keys = f"relation: {flow(links.relation)}, " * bool(links.relation) + f"to: {_unused_name(folder, 'top')}"
+    top = f"  top: {{use: recommend, input: tiles, trained: model, k: 10, {keys}}}"
+    if links.rows > MANY_ROWS:
+        return f"  # This scores all pairs of nodes, unless `nodes` names a file of some sources:\n{_commented(top)}\n"
+    return f"{top}  # the best new links of each node\n"
+
+
+def _link_training(folder: Path, starter: Starter, links: LinkTask) -> str:
+    task, aim = "    task: link\n", "predicts links"
+    if links.task != "link":
+        task = f"    level: edge\n    task: {links.task}  # a guess from the labels of the edges\n"
+        aim = f"predicts the edges' {flow(links.keys['label'])}"
+    held: dict[str, Any] = {"use": "split_edges", "input": "graph", "by": links.by}
+    held |= {"edge_type": links.edge_type} if links.edge_type else {}
+    rivals = f"; {' or '.join(map(flow, links.rivals[:8]))} could be split instead" * bool(links.rivals)
+    light, sizes = starter.model == "lightgcn", "layers: 2, hidden: 64" + ", embedding: 64" * starter.embeds
+    choice = BY_TYPE if starter.target else CHOICES.get(starter.model, ONE_KIND)
+    training = LINKS.format(
+        task=task,
+        model=starter.model,
+        sizes="layers: 2, out: 64" if light else sizes,
+        choice=LIGHTGCN if light else choice + EMBEDDING * starter.embeds,
+        scoring=_link_scoring(links),
+    )
+    stages = f"  held: {flow(held)}  # {BY[links.by]}{rivals}\n{_tiles('held')}{training}{_link_output(folder, links)}"
+    nodes = f"give {'one node type ' * bool(starter.target)}`nodes.label` or `labels`, and a `split`"
+    if links.rows < LEAST_ROWS:
+        return f"{_tiles('graph')}  # No labels were found, and too few edges to hold some out. To train, {nodes}.\n"
+    rating = RATING.format(flow(links.rating)) * (links.rating is not None and links.task == "link")
+    return f"  # No labels were found on nodes, so this {aim}. For a task on nodes, {nodes}.\n{rating}{stages}"
+
+
 def _training(folder: Path, starter: Starter) -> str:
-    task, outputs = starter.task, (f"predictions{'_new' * n}.parquet" for n in range(99))
+    if isinstance(task := starter.task, LinkTask):
+        return _link_training(folder, starter, task)
     rivals = f"; {' and '.join(starter.rivals)} could be it too" * bool(starter.rivals)
     choice = BY_TYPE if starter.target else CHOICES.get(starter.model, ONE_KIND)
-    training = TRAINING.format(
-        task=task or "multiclass",
+    return _tiles("graph") + TRAINING.format(
+        task=task,
         target=f"    target: {flow(starter.target)}  # the node type to learn{rivals}\n" * bool(starter.target),
         model=starter.model,
         dropout=0.5 if task == "multiclass" else 0,
         embedding=", embedding: 64" * starter.embeds,
         choice=choice + EMBEDDING * starter.embeds,
-        output=next(name for name in outputs if not (folder / name).exists()),
+        output=_unused_name(folder, "predictions"),
         probabilities="probabilities: true, " * (task == "binary"),
         decay=DECAY * starter.encodes,
         metric=RARE_METRIC * starter.has_rare_class,
-    )
-    if task:
-        return training
-    wanted = "one node type `nodes.label` or `labels`," if starter.target else "`nodes.label` or `labels`, features"
-    return f"  # No labels were found. Give {wanted} and a `split`, and then train:\n" + re.sub(
-        r"(?m)^  ", "  # ", training
     )
 
 
@@ -106,6 +186,4 @@ stages:
   graph:
     use: ingest
 {ingest}\
-  parts: {{use: partition, input: graph}}
-  tiles: {{use: bcsr, input: parts}}
 {_training(folder, starter)}"""

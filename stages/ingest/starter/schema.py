@@ -19,6 +19,10 @@ class Link:
     doubt: str = ""  # what was guessed from little
     is_key: bool = False  # its table lists the source nodes, and has the target in a column
 
+    @property
+    def triple(self) -> tuple[str, str, str]:
+        return self.types[0], self.name, self.types[1]
+
 
 @dataclass
 class Schema:

@@ -36,7 +36,7 @@ def guess_task(inputs: NodeInputs) -> Task | None:
     if isinstance(labels, SparseFile):
         return Task("multiclass" if labels.count == labels.shape[0] else "multilabel")
     source = Columns(ArrayTable(labels), list(range(labels.width))) if isinstance(labels, Array) else labels
-    return _of_matrix(source) if len(source.columns) > 1 or holds_vectors(source) else _of_column(source)
+    return _of_matrix(source) if len(source.columns) > 1 or holds_vectors(source) else task_of_column(source)
 
 
 def _of_matrix(source: Columns) -> Task:
@@ -54,7 +54,7 @@ def _of_matrix(source: Columns) -> Task:
     return Task("multiclass", 0 in ones) if ones - {0} == {1} else Task("multilabel")
 
 
-def _of_column(source: Columns) -> Task | None:
+def task_of_column(source: Columns) -> Task | None:
     several, counts = False, Counter[Any]()
     # Two classes are certain only once the whole column is read: files are often sorted by label.
     for first, (cells,) in source.table.read(source.columns, 16 * MIB):
