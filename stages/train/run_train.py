@@ -28,10 +28,11 @@ from outcrop.stages.nn.weights import (
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.session import Session
-from outcrop.stages.train import Train, Trained
+from outcrop.stages.train import Train
 from outcrop.stages.train.checkpoints import Checkpoints, State, lineage
 from outcrop.stages.train.supervision import NodeSupervision, Supervision
 from outcrop.stages.train.tables import Tables
+from outcrop.stages.train.train_keys import Trained
 from outcrop.stages.train.trainer import Trainer
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from outcrop.stages.nn.objectives.link_metrics import (
 from outcrop.stages.nn.objectives.objective import METRICS
 
 if TYPE_CHECKING:
-    from outcrop.stages.train import Train
+    from outcrop.stages.train.train_keys import TrainKeys
 
 LINK_LOSSES = get_args(LinkLossName)
 
@@ -32,7 +32,7 @@ def check_metric(name: str) -> None:
     raise ValueError(f"{name!r} is no metric. {suggest(name, {*METRICS, *LINK_METRICS})[:-1]}")
 
 
-def check_task(stage: "Train") -> None:
+def check_task(stage: "TrainKeys") -> None:
     link, pairs = stage.task == "link", "`task: link` and `level: edge`"
     if link and stage.level == "edge":
         raise ValueError("`level: edge` predicts the labels of edges, and `task: link` which exist. Remove one of them")
