@@ -12,11 +12,11 @@ from outcrop.pipeline.memory.disk import spill
 from outcrop.stages.graph.pair_groups import PairGroups
 from outcrop.stages.kernels.cpu.device import CpuKernels
 from outcrop.stages.nn.core.decoder import Decoder
-from outcrop.stages.nn.retrieval.memory import RankingMemory, Room, Sizes
+from outcrop.stages.nn.retrieval.memory import RankingMemory, RankingSizes, Room
 from outcrop.stages.nn.retrieval.metrics import rank_values
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 
-GENEROUS, STARVED = Sizes(200, 512, 9999, 2, 512), Sizes(7, 128, 300, 2, 128)
+GENEROUS, STARVED = RankingSizes(200, 512, 9999, 2, 512), RankingSizes(7, 128, 300, 2, 128)
 DECODERS = {
     "dot": Decoder("dot"),
     "bipartite": Decoder("dot", 0, 1),
@@ -127,7 +127,7 @@ def test_several_blocks_of_queries_and_more_places_than_candidates(device, tmp_p
 
 
 def test_a_line_of_many_segments(device, tmp_path):
-    case, sizes = make_case(DECODERS["dot"], nodes=4500, width=3, queries=2), Sizes(2, 4608, 99, 1, 2048)
+    case, sizes = make_case(DECODERS["dot"], nodes=4500, width=3, queries=2), RankingSizes(2, 4608, 99, 1, 2048)
     assert found_ranks(case, tmp_path, device, sizes) == sorted(case.ranks())
     check_top(case, tmp_path, device, sizes, 3)
 

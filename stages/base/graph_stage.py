@@ -12,6 +12,7 @@ from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.graph.node_types import node_types
 
 SORTING_BYTES_PER_WORD = 512  # of an edge's payload: a few edges from each of two runs, and one being read
+OFFSET_BYTES = 12  # for each node of any type, while the edges' offsets are made
 
 
 def census_of(graph: Result) -> Census:

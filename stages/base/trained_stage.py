@@ -1,17 +1,30 @@
-"""Stages that run a trained model on a graph, for some of its nodes."""
+"""Stages that run a trained model on a graph, for some of its nodes. `nn/trained.py` loads it for their runs."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.stage import InputError, Resources, Result, recipe_folder, suggest
+from outcrop.pipeline.stage import Estimate, Facts, InputError, Resources, Result, recipe_folder, suggest
 from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys
 from outcrop.stages.runtime.planner.estimate import session_libraries
 
 Nodes = SerializeAsAny[Literal["all", "train", "val", "test"] | File]
+
+
+def split_or_file(value: Any, info: ValidationInfo, splits: Sequence[str], form: type[File], what: str) -> str | File:
+    """Read a key that names a split or a file. `what` says what such a file is."""
+    if isinstance(value, str) and value in splits:
+        return value
+    file = form.model_validate(value, context=info.context)
+    if isinstance(value, str) and value.isalpha() and not file.path.exists():
+        raise ValueError(f"{value!r} is no split and no file. {suggest(value, splits)[:-1]}, or {what}")
+    return file
 
 
 class TrainedStage(TableStage):
@@ -33,14 +46,7 @@ class TrainedStage(TableStage):
     @field_validator("nodes", mode="plain")
     @classmethod
     def _split_or_file(cls, value: Any, info: ValidationInfo) -> Any:
-        if value in ("all", *SPLITS):
-            return value
-        file = File.model_validate(value, context=info.context)
-        if isinstance(value, str) and value.isalpha() and not file.path.exists():
-            raise ValueError(
-                f"{value!r} is no split and no file. {suggest(value, ['all', *SPLITS])[:-1]}, or a file of ids"
-            )
-        return file
+        return split_or_file(value, info, ["all", *SPLITS], File, "a file of ids")
 
     @property
     def folder(self) -> Path:
@@ -54,6 +60,14 @@ class TrainedStage(TableStage):
 
     def libraries(self, resources: Resources) -> set[str]:
         return {*session_libraries(resources), "pyarrow"}
+
+    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
+        keys = trained_keys(trained, self.folder) if trained else None
+        return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
+
+    def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
+        raise NotImplementedError
 
     def check_split(self, nodes: Result) -> None:
         if self.split and not nodes.has("split"):

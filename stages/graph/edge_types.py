@@ -34,7 +34,7 @@ def forward_types(graph: GraphFacts) -> list[int]:
     return [at for at in numbers if at not in reverses]
 
 
-def listed(graph: GraphFacts, links: Sequence[int]) -> str:
+def listed_types(graph: GraphFacts, links: Sequence[int]) -> str:
     return ", ".join(graph.link_names[at] for at in links[:8]) + " and more" * (len(links) > 8)
 
 
@@ -45,7 +45,9 @@ def edge_type_number(graph: GraphFacts, name: str | Sequence[str]) -> int:
     name = name if isinstance(name, str) else "__".join(name)
     found = [at for at, each in enumerate(graph.links) if name in (each.name, "__".join(graph.triple(at)))]
     if found[1:]:
-        raise InputError(f"several edge types are called {name!r}. Set `edge_type` to one of {listed(graph, found)}.")
+        raise InputError(
+            f"several edge types are called {name!r}. Set `edge_type` to one of {listed_types(graph, found)}."
+        )
     if not found:
         raise InputError(f"`edge_type` is {name!r}, which is no edge type. {suggest(name, graph.link_names)}")
     return found[0]
@@ -71,7 +73,7 @@ def pair_facts(graph: GraphFacts) -> PairFacts:
         )
     if (links := forward_types(graph))[1:]:
         raise InputError(
-            f"the graph has the edge types {listed(graph, links)}. Put `split_edges` before `partition`, and name one "
+            f"the graph has the edge types {listed_types(graph, links)}. Put `split_edges` before `partition`, and name one "
             "in its `edge_type`. With `val: 0` and `test: 0`, it holds none out."
         )
     return all_pairs(graph, links[0])

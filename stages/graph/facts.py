@@ -19,6 +19,7 @@ OMITTED_IF_ZERO = (
     *("index_bytes", "edge_features", "relations", "guessed_width"),
     *("name", "learned", "node_types", "edge_types", "pairs", "inverses", "rows"),
 )
+LABEL_BITS = 16  # of a list of labels, in each float32
 ENTRIES = 16  # of a codebook; see `codes`
 
 
@@ -191,6 +192,11 @@ class GraphFacts:
 
     def with_dense(self, features: int, feature_bytes: int = 4) -> GraphFacts:
         return replace(self, features=features, feature_bytes=feature_bytes, fullest=())
+
+    @property
+    def target_width(self) -> int:
+        """Return the float32 values that a label streams as."""
+        return {"lists": -(-self.classes // LABEL_BITS), "numbers": self.classes}.get(self.labels, 1)
 
     @property
     def sure_nodes(self) -> int:

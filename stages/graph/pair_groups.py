@@ -49,6 +49,15 @@ def from_both_ends(pairs: PairFacts, batch: np.ndarray, first: int = 0) -> np.nd
     return np.concatenate([forward, forward[:, [1, 0, 2]] + np.array([0, 0, bool(pairs.relations)], np.int32)])
 
 
+def ranked_from(pairs: PairFacts, by_source: bool) -> Turn:
+    """Return how a ranking metric anchors held-out pairs. One that is `by_source` has a top k for each source.
+
+    Both ends of an undirected pair are sources. Other metrics rank it once, as it is listed, and a triple both ways.
+    """
+    both = pairs.undirected and not pairs.relations if by_source else pairs.relations
+    return partial(from_both_ends, pairs) if both else from_source
+
+
 @dataclass(frozen=True)
 class PairIndex:
     """A matrix of which only the rows with entries are listed."""

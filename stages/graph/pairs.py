@@ -110,6 +110,11 @@ def stored_pairs(tasks: Tasks, graph: Result) -> dict[str, DiskArray]:
     facts = pair_facts(whole := GraphFacts(**graph.facts))
     if whole.pairs:
         return {split: graph.raw(f"pairs_{split}") for split in SPLITS if getattr(facts, split)}
+    return unsplit_pairs(tasks, graph, facts)
+
+
+def unsplit_pairs(tasks: Tasks, graph: Result, facts: PairFacts) -> dict[str, DiskArray]:
+    """Do as `stored_pairs` does for an edge type that was not split, whose pairs are all for training."""
     spill = partial(DistinctPairs.of(graph, facts).spill, tasks.scratch)
-    found = tasks.run_one("listing pairs", spill, useful=min(USEFUL_ROOM, 256 * whole.edges))
+    found = tasks.run_one("listing pairs", spill, useful=min(USEFUL_ROOM, 256 * graph.facts["edges"]))
     return {"train": found} if len(found) else {}

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 
 from outcrop.pipeline.stage import Census, Estimate, Facts, Resources, Result
 from outcrop.pipeline.stage.report_content import Entry, Section
-from outcrop.stages.base.graph_stage import GraphStage, least_sorting_room, task_buffers
+from outcrop.stages.base.graph_stage import OFFSET_BYTES, GraphStage, least_sorting_room, task_buffers
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.ingest.inputs.stage_keys import IngestKeys
 
 BYTES_PER_NODE = 24  # of one type, for labels and splits while they are made
-OFFSET_BYTES = 12  # for each node of any type, while the edges' offsets are made
+KEPT_ROW_BYTES = 33  # besides its features: the pair, weight, time, split, label and target
 
 
 class Ingest(IngestKeys, GraphStage):
@@ -37,7 +37,7 @@ class Ingest(IngestKeys, GraphStage):
 
         graph = survey(opened := GraphInputs.open(self), inputs.get("encode"))
         edge_bytes = graph.edge_bytes + graph.edge_data_bytes
-        kept = sum(each.rows * (33 + 4 * graph.links[each.link].features) for each in graph.rows)
+        kept = sum(each.rows * (KEPT_ROW_BYTES + 4 * graph.links[each.link].features) for each in graph.rows)
         negatives = 12 * sum(each.val_negatives + each.test_negatives for each in graph.rows)
         useful = 8 * edge_bytes + graph.all_feature_bytes
         sorting = 8 * graph.edges + 2 * edge_bytes + 40 * graph.nodes

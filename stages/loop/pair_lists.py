@@ -1,9 +1,9 @@
 """The pairs of a user's loop: from ids to the lists that the pair op reads, and the graph's own pairs as ids."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +17,13 @@ from outcrop.stages.graph.edge_types import (
     all_pairs,
     edge_type_number,
     forward_types,
-    listed,
+    listed_types,
     pair_facts,
     relation_names,
 )
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts
 from outcrop.stages.graph.node_types import node_types
-from outcrop.stages.graph.pairs import DistinctPairs, stored_pairs
+from outcrop.stages.graph.pairs import stored_pairs, unsplit_pairs
 from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.ids.id_lists import stored_nodes
 from outcrop.stages.io.ids.node_set import Index
@@ -32,10 +32,16 @@ from outcrop.stages.runtime.scan.pair_sources import DrawnPairs
 
 BATCH = 1 << 15  # pairs
 Columns = tuple[np.ndarray, ...]  # the ids of src and dst, and any relations' numbers
-WithTasks = Callable[[Callable[[Tasks], Any]], Any]  # makes a call that has the whole budget for its tasks
+Found = TypeVar("Found")
 
 
-def link_of(graph: GraphFacts, edge_type: Any) -> int | None:
+class WithTasks(Protocol):
+    """Makes a call that has the whole budget for its tasks."""
+
+    def __call__(self, call: Callable[[Tasks], Found], /) -> Found: ...
+
+
+def link_of(graph: GraphFacts, edge_type: str | Sequence[str] | None) -> int | None:
     """Return the edge type whose pairs a loop scores, if that is clear."""
     if edge_type is not None:
         return edge_type_number(graph, edge_type)
@@ -78,7 +84,7 @@ class PairLists:
     @property
     def link(self) -> int:
         if self._link is None:
-            names = listed(self._facts, forward_types(self._facts))
+            names = listed_types(self._facts, forward_types(self._facts))
             raise InputError(f"the graph has the edge types {names}. Give Session the one to score as `edge_type`.")
         return self._link
 
@@ -138,22 +144,20 @@ class PairLists:
         relations = [pairs[:, 2].astype(np.int64)] if self._negatives.pairs.relations else []
         return ids(0, pairs[:, 0]), ids(-1, pairs[:, 1]), *relations
 
-    def _stored(self, tasks: Tasks) -> tuple[PairFacts, dict[str, DiskArray]]:
+    def _stored(self, link: int, tasks: Tasks) -> tuple[PairFacts, dict[str, DiskArray]]:
         """All edges of a type that was not split are training pairs."""
-        if self._link == link_of(self._facts, None):
+        if link == link_of(self._facts, None):
             return pair_facts(self._facts), stored_pairs(tasks, self._graph)
-        facts = all_pairs(self._facts, self.link)
-        spill = partial(DistinctPairs.of(self._graph, facts).spill, tasks.scratch)
-        return facts, {"train": tasks.run_one("listing pairs", spill, useful=256 * self._facts.edges)}
+        facts = all_pairs(self._facts, link)
+        return facts, unsplit_pairs(tasks, self._graph, facts)
 
     @cached_property
     def _negatives(self) -> Negatives:
-        self.link  # noqa: B018  (it refuses an unclear edge type)
-        found: Negatives = self._with_tasks(lambda tasks: Negatives(tasks, self._graph, *self._stored(tasks)))
-        return found
+        stored = partial(self._stored, self.link)
+        return self._with_tasks(lambda tasks: Negatives(tasks, self._graph, *stored(tasks)))
 
-    def _sampling(self, call: Callable[[Negatives], Any]) -> Any:
-        def with_these(negatives: Negatives, tasks: Tasks) -> Any:
+    def _sampling(self, call: Callable[[Negatives], Found]) -> Found:
+        def with_these(negatives: Negatives, tasks: Tasks) -> Found:
             negatives.tasks = tasks
             return call(negatives)
 

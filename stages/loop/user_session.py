@@ -1,7 +1,7 @@
 """`outcrop.Session`: a stored graph, a budget and a device, for a training loop of the user's own."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
 from typing import Any, Self
@@ -50,7 +50,9 @@ class Session:
     Its work runs on a thread of its own, so that the caller's streams, modes and number of threads stay as they are.
     """
 
-    def __init__(self, graph: Graph, *, target: str | None = None, edge_type: Any = None, **resources: Any) -> None:
+    def __init__(
+        self, graph: Graph, *, target: str | None = None, edge_type: str | Sequence[str] | None = None, **resources: Any
+    ) -> None:
         if not isinstance(graph, Graph) or "tiles" not in graph.result.kinds:
             found = f"the result of {graph.result.use}" if isinstance(graph, Graph) else f"a {type(graph).__name__}"
             raise InputError(

@@ -44,7 +44,7 @@ def checked_model(
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     program: Program
     weights: Weights
     tables: dict[str, DiskArray]  # those that the program reads, by activation
@@ -58,10 +58,12 @@ class Loaded:
         return weights
 
 
-def load_trained(context: Context, model: Model, build: Callable[[Model], Program]) -> Loaded:
+def load_trained(context: Context, model: Model, build: Callable[[Model], Program]) -> LoadedModel:
     """Loading may change the model, so its program is built afterwards. This needs the budget before any session."""
     context.budget.set_aside(model.held_bytes)
     weights, first = trained_weights(model, context.inputs["trained"], context, goes_on=False)
     program = build(model)
     read = (table for table in model.tables.values() if table.activation in program.activations)
-    return Loaded(program, weights, {each.activation: by_position(context, each, first[each.weight]) for each in read})
+    return LoadedModel(
+        program, weights, {each.activation: by_position(context, each, first[each.weight]) for each in read}
+    )

@@ -2,22 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
-from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result, suggest
-from outcrop.stages.base.trained_stage import Nodes, TrainedStage
+from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result
+from outcrop.stages.base.trained_stage import Nodes, TrainedStage, split_or_file
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.objective import pairs_program
-from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys, trained_model
+from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
 from outcrop.stages.runtime.planner.estimate import estimate_session
@@ -60,20 +59,11 @@ class Predict(TrainedStage):
     @field_validator("pairs", mode="plain")
     @classmethod
     def _split_or_table(cls, value: Any, info: ValidationInfo) -> Any:
-        if value is None or (isinstance(value, str) and value in SPLITS):
-            return value
-        file = PairFile.model_validate(value, context=info.context)
-        if isinstance(value, str) and value.isalpha() and not file.path.exists():
-            raise ValueError(f"{value!r} is no split and no file. {suggest(value, SPLITS)[:-1]}, or a table of pairs")
-        return file
+        return None if value is None else split_or_file(value, info, list(SPLITS), PairFile, "a table of pairs")
 
     @model_validator(mode="after")
     def _pairs_or_nodes(self) -> Self:
-        for key, given in {
-            "nodes": self.nodes != "all",
-            "embeddings": self.embeddings,
-            "target": self.node_type,
-        }.items():
+        for key, given in (("nodes", self.nodes != "all"), ("embeddings", self.embeddings), ("target", self.node_type)):
             if self.pairs and given:
                 raise ValueError(f"`{key}` is for a table of nodes, not of `pairs`. Give it a `predict` of its own")
         return self
@@ -96,11 +86,6 @@ class Predict(TrainedStage):
 
     def program(self, model: Model) -> Program:
         return prediction_program(model, LISTED if isinstance(self.nodes, File) else self.split, self.embeddings)
-
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
-        keys = trained_keys(trained, self.folder) if trained else None
-        return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
 
     def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
         self.check_model(trained)
@@ -137,6 +122,7 @@ class Predict(TrainedStage):
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, finding + 32 * MIB)),
             store_bytes=size,
             scratch_bytes=size + estimate.scratch_bytes + 2 * model.table_bytes,
+            rough=isinstance(self.pairs, PairFile),
         )
 
     def load(self) -> Callable[..., Any]:

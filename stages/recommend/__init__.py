@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import StrictInt
@@ -18,12 +17,13 @@ from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys, trained_model
+from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.retrieval.memory import RankingMemory
 from outcrop.stages.nn.retrieval.program import ends_program
 from outcrop.stages.runtime.planner.estimate import estimate_session
 
-BYTES_PER_ROW = 16
+BYTES_PER_ROW = 16  # of the result
+BYTES_PER_SOURCE, BYTES_PER_KNOWN = 48, 16  # of scratch: its group; and each node that it is not recommended
 
 
 class Recommend(TrainedStage):
@@ -75,11 +75,6 @@ class Recommend(TrainedStage):
         known = pairs.total * (1 + pairs.undirected) if pairs else 0
         return RankingMemory(nodes, model.width, sources, known, self.k, hardware.threads, bool(hardware.gpu))
 
-    def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
-        keys = trained_keys(trained, self.folder) if trained else None
-        return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
-
     def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
         self.check(graph, trained)
         model, gpu = trained_model(trained, self.folder, graph), choose_device(resources).gpu
@@ -96,6 +91,7 @@ class Recommend(TrainedStage):
         )
         size = BYTES_PER_ROW * sources * min(self.k, memory.nodes)
         spilled = 4 * model.width * sum(graph.types[program.activations[end].domain].nodes for end in program.results)
+        scratch = spilled + BYTES_PER_SOURCE * sources + BYTES_PER_KNOWN * memory.known
         whom = f"{'at most ' * isinstance(self.nodes, File)}{sources:,} sources"
         return replace(
             forward,
@@ -103,10 +99,7 @@ class Recommend(TrainedStage):
             least_buffers=max(needs),
             buffers=min(buffers, max(*needs, forward.buffers + LEAST_ROOM, useful.host, 32 * memory.known)),
             store_bytes=size,
-            scratch_bytes=spilled
-            + 48 * sources
-            + max(size, forward.scratch_bytes + 2 * model.table_bytes)
-            + 16 * memory.known,
+            scratch_bytes=scratch + max(size, forward.scratch_bytes + 2 * model.table_bytes),
             device_bytes=max(forward.device_bytes, min(useful.device, hardware.gpu_limit)),
         )
 

@@ -20,7 +20,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import end_types
 from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.core.model import Model
-from outcrop.stages.nn.retrieval.ends import SPOOL_BYTES, Ends, spill_ends
+from outcrop.stages.nn.retrieval.ends import SPOOL_BYTES, SpilledEnds, spill_ends
 from outcrop.stages.nn.retrieval.program import ends_program
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 from outcrop.stages.nn.trained import checked_model, load_trained
@@ -49,7 +49,7 @@ def recommend(stage: Recommend, context: Context) -> Outcome:
         sources = find_sources(stage, tasks, graph, decoder, relation, resumed)
         ends, weights, metrics = _forward(model, context)
         row = relation if relation and decoder.relations else 0
-        weights = {name: weights[name][row : row + 1] for name in (decoder.weight, decoder.bias) if name}
+        weights = {name: weights[name][row : row + 1] for name in decoder.row_weights}
         began = time.perf_counter()
         peak = _rank(stage, model, sources, ends, weights, found, context)
     metrics |= {"ranking_seconds": time.perf_counter() - began}
@@ -79,7 +79,7 @@ def _relation(stage: Recommend, graph: Result, decoder: Decoder) -> int | None:
     return names.index(name)
 
 
-def _forward(model: Model, context: Context) -> tuple[Ends, Weights, Facts]:
+def _forward(model: Model, context: Context) -> tuple[SpilledEnds, Weights, Facts]:
     """Return the ends, the weights on the host, and metrics."""
     loaded = load_trained(context, model, ends_program)
     with Session.of(context) as session:
@@ -90,7 +90,13 @@ def _forward(model: Model, context: Context) -> tuple[Ends, Weights, Facts]:
 
 
 def _rank(
-    stage: Recommend, model: Model, sources: Sources, ends: Ends, weights: Weights, found: FoundRows, context: Context
+    stage: Recommend,
+    model: Model,
+    sources: Sources,
+    ends: SpilledEnds,
+    weights: Weights,
+    found: FoundRows,
+    context: Context,
 ) -> int:
     """Return the most that it held on a GPU. `weights` have only the row that is wanted."""
     budget, resources, graph = context.budget, context.resources, GraphFacts(**context.inputs["input"].facts)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Number, Resources, Result, Seed
-from outcrop.stages.base.graph_stage import GraphStage, least_sorting_room, task_buffers
+from outcrop.stages.base.graph_stage import OFFSET_BYTES, GraphStage, least_sorting_room, task_buffers
 from outcrop.stages.base.table_stage import TableStage
-from outcrop.stages.graph.edge_types import all_pairs, edge_type_number, forward_types, listed
+from outcrop.stages.graph.edge_types import all_pairs, edge_type_number, forward_types, listed_types
 from outcrop.stages.graph.facts import SPLITS, GraphFacts, PairFacts, RowFacts
 from outcrop.stages.io.export.signatures import is_written_as_ours
 
@@ -18,7 +18,6 @@ Share = Annotated[Number, Field(ge=0, lt=1)]
 Way = Literal["random", "time", "column"]
 
 VAL, TEST, SUPERVISION = 0.05, 0.1, 0.3
-OFFSET_BYTES = 12  # for each node, while the edges' offsets are made
 
 
 class SplitEdges(GraphStage, TableStage):
@@ -63,8 +62,12 @@ class SplitEdges(GraphStage, TableStage):
         by = self.by or ("column" if (self.val, self.test) == (None, None) else "random")
         having = [each.link for each in graph.rows if {"time": each.time, "column": each.split}.get(by)]
         if (links := [at for at in links if at in having] or links)[1:]:
-            raise InputError(f"the graph has the edge types {listed(graph, links)}. Name one in `edge_type`.")
+            raise InputError(f"the graph has the edge types {listed_types(graph, links)}. Name one in `edge_type`.")
         return links[0]
+
+    def name_of(self, graph: GraphFacts, link: int) -> str:
+        """Say in a message whose edges are split."""
+        return f"the edge type {graph.link_names[link]!r}" if graph.node_types else repr(self.input)
 
     def way(self, graph: GraphFacts) -> tuple[int, Way, RowFacts | None]:
         """Return the edge type, how it is split, and its rows if those are held out in place of pairs."""
@@ -73,7 +76,7 @@ class SplitEdges(GraphStage, TableStage):
         link = self.link(graph)
         rows = next((each for each in graph.rows if each.link == link), RowFacts(link, 0, False))
         by = self.by or ("column" if rows.split and (self.val, self.test) == (None, None) else "random")
-        whose = f"the edge type {graph.link_names[link]!r}" if graph.node_types else repr(self.input)
+        whose = self.name_of(graph, link)
         for key, column, lacks in (
             ("by: time", "time", by == "time" and not rows.time),
             ("by: column", "split", by == "column" and not rows.split),
@@ -110,7 +113,7 @@ class SplitEdges(GraphStage, TableStage):
             sizes[at] = sizes[at] * pairs.train // total
         held = with_pairs(graph, sizes, pairs)
         edge_bytes = held.edge_bytes + held.edge_data_bytes
-        list_bytes = total * (12 + (12 + 4 * label_words(rows) if rows and pairs.labelled else 0))
+        list_bytes = total * (12 + (12 + 4 * pairs.labelled.target_width if pairs.labelled else 0))
         return Estimate(
             held.with_(),
             schedule=f"hold out about {pairs.val + pairs.test:,} of {total:,} {'rows' if rows else 'pairs'}, by {by}",
@@ -135,11 +138,6 @@ class SplitEdges(GraphStage, TableStage):
         from outcrop.stages.split_edges.pair_table import write_pairs
 
         write_pairs(result, to)
-
-
-def label_words(rows: RowFacts) -> int:
-    """Return the float32 values that a row's label is stored as."""
-    return {"lists": -(-rows.classes // 16), "numbers": rows.classes}.get(rows.labels, 1)
 
 
 def labelled_facts(rows: RowFacts, counts: Mapping[str, Any]) -> GraphFacts:

@@ -20,7 +20,7 @@ from outcrop.stages.graph.pairs import OF_EDGES, USEFUL_ROOM
 from outcrop.stages.graph.sort.external_sort import Kind, task_ranges
 from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.graph.split_bits import format_time
-from outcrop.stages.split_edges import SplitEdges, Way, label_words, labelled_facts
+from outcrop.stages.split_edges import SplitEdges, Way, labelled_facts
 from outcrop.stages.split_edges.bounds import END, NONE, Bounds, Keys, find_bounds, spill_keys
 from outcrop.stages.split_edges.draws import HOLDING, SCORING, pair_draws, row_draws
 from outcrop.stages.split_edges.lists import write_lists
@@ -81,10 +81,8 @@ class RowSplit:
     def __init__(self, stage: SplitEdges, graph: GraphFacts, by: Way, rows: RowFacts, context: Context) -> None:
         self._graph, self._rows, self._context, tasks = graph, rows, context, context.tasks
         self._reverses, link = listed_reverses(graph, rows.link, True, context), graph.links[rows.link]
-        self._spans, kept = (
-            task_ranges(tasks, rows.rows, rows.rows),
-            KeptRows.stored(context.inputs["input"], rows.link),
-        )
+        self._spans = task_ranges(tasks, rows.rows, rows.rows)
+        kept = KeptRows.stored(context.inputs["input"], rows.link)
         self._rule = _Rule(kept, by, stage.seed, (graph.firsts[link.source], graph.firsts[link.target]))
         if by != "random":
             self._check_gaps()
@@ -129,7 +127,8 @@ class RowSplit:
         )
         if rows.labels == "none":
             return pairs
-        shapes = {"labelled_pairs": (np.int32, 3), "edge_targets": (np.float32, label_words(rows))}
+        width = labelled_facts(rows, {}).target_width
+        shapes = {"labelled_pairs": (np.int32, 3), "edge_targets": (np.float32, width)}
         labelled = [partial(_labelled, self._rule, rows, *span) for span in self._spans]
         counts = write_lists("labels", shapes, labelled, context)
         classes = rows_of(context.inputs["input"], rows.link).cold("row_classes")
@@ -145,10 +144,8 @@ class RowSplit:
             link = graph.links[at]
             mirror = at if both_ways else link.reverse
             for each in {mirror, at} - {-1}:
-                kinds[each], remade[each] = (
-                    Kind(link.weighted, self._rows.merge, mirror if each == at else -1, False),
-                    True,
-                )
+                kinds[each] = Kind(link.weighted, self._rows.merge, mirror if each == at else -1, drop_loops=False)
+                remade[each] = True
             copies.append(_Copy(at, at != own, link.features > 0))
         sources: list[EdgeSource] = [partial(_messages, self._rule, copies, graph, *span) for span in self._spans]
         if not remade.all():

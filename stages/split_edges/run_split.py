@@ -12,7 +12,7 @@ def split_edges(stage: SplitEdges, context: Context) -> Outcome:
     source, draft = context.inputs["input"], context.draft
     graph = GraphFacts(**source.facts)
     link, by, rows = stage.way(graph)
-    whose = f"the edge type {graph.link_names[link]!r}" if graph.node_types else repr(stage.input)
+    whose = stage.name_of(graph, link)
     if not graph.links[link].edges:
         raise InputError(f"{whose} has no edges to split. Check what was ingested.")
     if by == "random" and any(each.link == link and each.split for each in graph.rows):

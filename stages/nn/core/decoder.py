@@ -43,3 +43,8 @@ class Decoder:
     @property
     def bias(self) -> str | None:
         return "decoder.lin_out.bias" if self.name == "mlp" else None
+
+    @property
+    def row_weights(self) -> tuple[str, ...]:
+        """Name those of the weight and the bias that it has. Each has a row for every relation or output."""
+        return tuple(filter(None, (self.weight, self.bias)))

@@ -235,5 +235,5 @@ class Model:
     def reorder_outputs(self, weights: Weights, order: Sequence[int]) -> None:
         """Make output j the one that was at `order[j]`, in a model that has a decoder or `knows_its_weights`."""
         assert self.decoder
-        for name in filter(None, (self.decoder.weight, self.decoder.bias)):
+        for name in self.decoder.row_weights:
             weights[name] = weights[name][list(order)]

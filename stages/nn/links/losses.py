@@ -35,11 +35,9 @@ class LinkLoss(Op):
         import torch
 
         scores, gradient = (block[name].view(-1, self.group) for name in (self.inputs[0], self.output))
-        groups, (terms, each) = (
-            block.target_count // self.group,
-            getattr(self, f"_{self.name}")(block, scores, gradient),
-        )
-        gradient.mul_(scale := 1 / (groups * each))
+        loss = {"bce": self._bce, "bpr": self._bpr, "softmax": self._softmax}[self.name]
+        terms, each = loss(block, scores, gradient)
+        gradient.mul_(scale := 1 / (block.target_count // self.group * each))
         block.totals.append(terms.sum(dtype=torch.float64).mul_(scale))
 
     # Each writes the gradient of its terms' sum, and returns the terms and how many of them a group has.

@@ -25,6 +25,7 @@ from outcrop.stages.graph.pair_groups import (
     from_source,
     group_pairs,
     index_pairs,
+    ranked_from,
 )
 from outcrop.stages.runtime.scan.pair_sources import NEGATIVES, DrawnPairs, ListedPairs
 
@@ -95,9 +96,8 @@ class Negatives:
         known = self._known("training edges by position", ["train"], True) if placed else self._training_known
         groups = group_pairs(self.tasks, "training pairs", self.pairs, wanted, known)
         count_full = partial(_count_full, groups, self._nodes - self._one_type)
-        if 2 * self.tasks.run_one("counting non-edges", count_full, useful=4 * groups.groups.nbytes) > len(
-            groups.others
-        ):
+        full = self.tasks.run_one("counting non-edges", count_full, useful=4 * groups.groups.nbytes)
+        if 2 * full > len(groups.others):
             raise _too_dense("negatives")
         return DrawnPairs("train", groups, count, self._nodes)
 
@@ -143,9 +143,7 @@ class Negatives:
 
     def candidates(self, split: str, count: int, by_source: bool) -> ListedPairs:
         """Return each held-out pair, followed by those that it is ranked among. TARGETS weigh each source alike."""
-        both = self.pairs.relations if not by_source else self.pairs.undirected
-        turn = partial(from_both_ends, self.pairs) if both else from_source
-        pairs, weights = self._fixed(split, turn, count, by_source, alone=False)
+        pairs, weights = self._fixed(split, ranked_from(self.pairs, by_source), count, by_source, alone=False)
         return ListedPairs(split, [pairs], 1 + count, weights if by_source else None)
 
 

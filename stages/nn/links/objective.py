@@ -122,8 +122,8 @@ class PairObjective:
         head: Op = LinkLoss((SCORES,), SCORE_GRADIENTS, self.loss, pairs.group, self.listed_negatives)
         if self.labels:
             head = Loss((SCORES, TARGETS), SCORE_GRADIENTS, self.labels, user_loss)
-        trained = tuple(filter(None, (decoder.weight, decoder.bias)))
-        forward.backward(*program.add_pairs(ScorePairs(forward.ends, None, decoder, pairs, head, trained=trained)))
+        op = ScorePairs(forward.ends, None, decoder, pairs, head, trained=decoder.row_weights)
+        forward.backward(*program.add_pairs(op))
         return program
 
     def scoring_program(self, model: Model, split: str, runs: int) -> Program:

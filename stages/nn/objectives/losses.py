@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from outcrop.stages.nn.objectives.objective import BITS, Objective
+from outcrop.stages.graph.facts import LABEL_BITS
+from outcrop.stages.nn.objectives.objective import Objective
 from outcrop.stages.runtime.program.op import Memory, Op, Widths
 
 if TYPE_CHECKING:
@@ -54,9 +55,9 @@ class Loss(Op):
     def memory(self, width: Widths) -> Memory:
         outputs = max(width(self.inputs[0]), self.objective.outputs)
         if not self.objective.has_user_loss:
-            return Memory(5 * outputs + 3 * BITS)
+            return Memory(5 * outputs + 3 * LABEL_BITS)
         own = self.user_loss.temporaries if self.user_loss else USUAL_USER_TEMPORARIES * outputs
-        return Memory(2 * outputs + 3 * BITS + own)
+        return Memory(2 * outputs + 3 * LABEL_BITS + own)
 
     def run(self, block: Block) -> None:
         self._add_terms(block, block[self.inputs[0]], block[self.inputs[1]], block.get(self.output))

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div
+from outcrop.pipeline.base.sizes import KIB, MIB
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, InputError
-from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.facts import LABEL_BITS, GraphFacts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,7 +43,6 @@ DEFAULT_METRICS: dict[Task, Metric] = {
     "multilabel": "f1_micro",
     "regression": "rmse",
 }
-BITS = 16
 LEAST_SCORING_ROOM = 512 * KIB
 TARGET_BYTES_PER_NODE = 24  # to put them in partition order
 
@@ -63,7 +62,7 @@ class Objective:
 
     @property
     def target_width(self) -> int:
-        return {"lists": ceil_div(self.graph.classes, BITS), "numbers": self.graph.classes}.get(self.graph.labels, 1)
+        return self.graph.target_width
 
     @property
     def fused_loss(self) -> bool:
@@ -124,7 +123,7 @@ class Objective:
     def expand(self, targets: Tensor) -> Tensor:
         """Return TARGETS with a column for each output; for multiclass, the class numbers."""
         if self.graph.labels == "lists":
-            shifts = _counting(targets, BITS).int()
+            shifts = _counting(targets, LABEL_BITS).int()
             return ((targets.int()[:, :, None] >> shifts) & 1).flatten(1)[:, : self.outputs].float()
         if self.task == "multilabel":
             return (targets == _counting(targets, self.outputs)).float()

@@ -31,9 +31,8 @@ LACKING = {
     "edge_type": "has no edge types in one `edge_index`. Ingest one kind of node, with `edges.relation` or `edge_type`",
 }
 KNOWN = ("x", "edge_index", "adj_t", "data", *LACKING)
-PAIRS = re.compile(
-    r"(edge_)?label_index|(pos|neg)(itive|ative)?_.*|pairs?|src|dst|(head|tail)(_index)?"
-)  # as arguments
+# The arguments by which a model takes pairs of nodes.
+PAIRS = re.compile(r"(edge_)?label_index|(pos|neg)(itive|ative)?_.*|pairs?|src|dst|(head|tail)(_index)?")
 NAME_THE_ENCODER = (
     "Outcrop scores the pairs. Name only the encoder, which returns a row for each node (on node types, a dict of "
     "those), or give the model a method `encode` that does and no `forward`."

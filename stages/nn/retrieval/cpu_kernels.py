@@ -116,7 +116,7 @@ def scan_candidates(
     scores: np.ndarray,
     tile_names: np.ndarray,
 ) -> None:
-    """Take queries [low, high) past some candidates; see `Scan`. `cursors` has each query's next entry of `known`.
+    """Take queries [low, high) past some candidates. `cursors` has each query's next entry of `known`.
 
     With `heaps`, marks[q] is the least score of q's heap. Without, marks[p] is the score of pair p.
     """

@@ -11,7 +11,7 @@ from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.nn.retrieval.cpu_kernels import scan_candidates, score_pairs
-from outcrop.stages.nn.retrieval.memory import STRIP, Sizes
+from outcrop.stages.nn.retrieval.memory import STRIP, RankingSizes
 from outcrop.stages.nn.retrieval.scan import NO_KEY, Queries
 
 MOST_PER_CALL = 4096  # queries. Each call packs the tiles for itself, which takes as long as about 20 queries
@@ -21,7 +21,7 @@ class CpuScan:
     _state: tuple[np.ndarray, ...]  # what `scan_candidates` takes of a batch
     _result: np.ndarray
 
-    def __init__(self, sizes: Sizes, width: int) -> None:
+    def __init__(self, sizes: RankingSizes, width: int) -> None:
         self._threads, self._own, self._running = sizes.threads, threading.local(), list[Future[None]]()
 
         def start() -> None:

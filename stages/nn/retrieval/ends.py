@@ -8,11 +8,11 @@ from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.program import Program
 from outcrop.stages.runtime.session import Session
 
-Ends = tuple[DiskArray, DiskArray]  # the rows of `src` and of `dst`: float32, by position. They may be one array
+SpilledEnds = tuple[DiskArray, DiskArray]  # the rows of `src` and of `dst`: float32, by position. They may be one array
 SPOOL_BYTES = 256 * KIB  # for each end; the least room of a ranking covers both
 
 
-def spill_ends(session: Session, program: Program, run: Run, folder: Path) -> Ends:
+def spill_ends(session: Session, program: Program, run: Run, folder: Path) -> SpilledEnds:
     """Run an `ends_program`. The caller deletes the spills."""
     spools = {name: Spool(folder, "float32", SPOOL_BYTES, (program.width(name),)) for name in program.results}
     session.run(program.name, run, {name: spool.append for name, spool in spools.items()})

@@ -7,7 +7,7 @@ from torch import Tensor
 from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
 from outcrop.stages.kernels.cuda.kernel_source import THREADS
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher
-from outcrop.stages.nn.retrieval.memory import SEGMENT, Sizes
+from outcrop.stages.nn.retrieval.memory import SEGMENT, RankingSizes
 from outcrop.stages.nn.retrieval.scan import NO_KEY, Queries
 
 BLOCK_QUERIES = 64  # as in ranking.cu
@@ -20,7 +20,7 @@ def _at(tensor: Tensor, row: int) -> int:
 
 
 class GpuScan:
-    def __init__(self, gpu: Launcher, sizes: Sizes, width: int) -> None:
+    def __init__(self, gpu: Launcher, sizes: RankingSizes, width: int) -> None:
         self._gpu, self._width = gpu, width
         self._scores, self._flags = gpu.empty(torch.float32, sizes.tile), gpu.empty(torch.uint8, sizes.tile // SEGMENT)
         self._rows, self._names = gpu.empty(torch.float32, sizes.chunk, width), gpu.empty(torch.int32, sizes.chunk)

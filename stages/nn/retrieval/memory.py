@@ -20,7 +20,7 @@ MOST_LISTED = 1 << 22
 INDEX_BYTES, BYTES_PER_RANK = 256, 48  # of a query: its ranges and places; and each of its top k as they are handed out
 
 
-class Sizes(NamedTuple):
+class RankingSizes(NamedTuple):
     queries: int  # in a batch, which takes one pass over the candidates; its pairs are no more
     chunk: int  # candidates that are read at a time
     listed: int  # known nodes of a batch's queries
@@ -44,7 +44,7 @@ class RankingMemory:
     def _workspace(self, tile: int) -> int:
         return 4 * tile * (self.width + STRIP) + 2 * PAGE
 
-    def _sizes(self, share: int) -> Sizes:
+    def _sizes(self, share: int) -> RankingSizes:
         """Give each part about `share` bytes, and the queries several times that."""
 
         def within(least: int, wanted: int, most: int) -> int:
@@ -56,12 +56,12 @@ class RankingMemory:
         chunk = within(SEGMENT, share // row, min(nodes, GPU_CHUNK if self.on_gpu else CPU_CHUNK))
         listed = min(self.known, max(self.nodes, min(share // 4, MOST_LISTED)))  # a hub's list is held whole
         if self.on_gpu:
-            return Sizes(queries, chunk, listed, 1, within(SEGMENT, 2 * share, min(GPU_SCORES, queries * chunk)))
+            return RankingSizes(queries, chunk, listed, 1, within(SEGMENT, 2 * share, min(GPU_SCORES, queries * chunk)))
         threads = within(1, 2 * share // self._workspace(SEGMENT), self.threads)
         tile = within(SEGMENT, min(CACHED_BYTES, 2 * share // threads) // row, min(chunk, MOST_TILE))
-        return Sizes(queries, chunk, listed, threads, tile)
+        return RankingSizes(queries, chunk, listed, threads, tile)
 
-    def _room(self, sizes: Sizes) -> Room:
+    def _room(self, sizes: RankingSizes) -> Room:
         chunk, lists = sizes.chunk * 4 * (self.width + 1) + 6 * PAGE, 4 * sizes.listed + 4 * PAGE
         host = sizes.queries * self._query_bytes() + 3 * chunk + lists * (2 if self.k else 1) + 64 * KIB
         if not self.on_gpu:
@@ -79,7 +79,7 @@ class RankingMemory:
         """Return the room beyond which it is no faster."""
         return Room(*map(max, self.least, self._room(self._sizes(GIB // 8))))
 
-    def sizes(self, room: Room) -> Sizes:
+    def sizes(self, room: Room) -> RankingSizes:
         def exceeds(kibibytes: int) -> bool:
             host, device = self._room(self._sizes(kibibytes * KIB))
             return host > room.host or device > room.device

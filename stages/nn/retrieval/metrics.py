@@ -18,13 +18,13 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.edge_types import pair_facts
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import end_types
-from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, from_source, group_pairs, index_pairs
+from outcrop.stages.graph.pair_groups import PairGroups, from_both_ends, group_pairs, index_pairs, ranked_from
 from outcrop.stages.graph.pairs import stored_pairs
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.objectives.link_metrics import cutoff, general_name, is_by_source
-from outcrop.stages.nn.retrieval.ends import Ends
-from outcrop.stages.nn.retrieval.memory import Sizes
+from outcrop.stages.nn.retrieval.ends import SpilledEnds
+from outcrop.stages.nn.retrieval.memory import RankingSizes
 from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
 from outcrop.stages.runtime.program.workload import Weights
 
@@ -62,15 +62,14 @@ class RankingMetric:
     decoder: Decoder
     groups: dict[str, PairGroups]  # by split
     order: DiskArray  # the ingest row of each position of `dst`'s type
-    popularity: Ends
+    popularity: SpilledEnds
 
     @classmethod
     def prepare(cls, tasks: Tasks, graph: Result, decoder: Decoder, metric: str, splits: Sequence[str]) -> Self:
         """Sort the pairs of those splits that have any. Call this before a session takes the budget."""
         pairs, lists, top = pair_facts(GraphFacts(**graph.facts)), stored_pairs(tasks, graph), is_by_source(metric)
         index, both = partial(index_pairs, tasks, graph=graph, pairs=pairs), partial(from_both_ends, pairs)
-        # An undirected pair is ranked once, as it is listed, though both its ends are sources.
-        turn = both if (pairs.undirected and not pairs.relations if top else pairs.relations) else from_source
+        turn = ranked_from(pairs, top)
         filtered = [own for split, own in lists.items() if split == "train" or not top]
         known = index(
             "known pairs", lists=filtered, turn=turn if top else both, distinct=True, by_position=(True, True)
@@ -90,17 +89,23 @@ class RankingMetric:
         )
         return cls(metric, decoder, groups, order, (popularity[0], popularity[1]))
 
-    def score(self, split: str, device: Device, sizes: Sizes, ends: Ends, weights: Weights) -> float:
+    def score(self, split: str, device: Device, sizes: RankingSizes, ends: SpilledEnds, weights: Weights) -> float:
         """Return NaN if a score is not finite. `sizes` come from `metric_memory`, and `weights` are on the device."""
         return self._score(self.groups[split], device, sizes, ends, self.decoder, weights)
 
-    def baseline(self, split: str, device: Device, sizes: Sizes) -> float:
+    def baseline(self, split: str, device: Device, sizes: RankingSizes) -> float:
         """Return the metric where every node scores its number of training edges: the most popular items."""
         decoder = Decoder("dot", *self.decoder.node_types)
         return self._score(self.groups[split], device, sizes, self.popularity, decoder, {})
 
     def _score(
-        self, groups: PairGroups, device: Device, sizes: Sizes, ends: Ends, decoder: Decoder, weights: Weights
+        self,
+        groups: PairGroups,
+        device: Device,
+        sizes: RankingSizes,
+        ends: SpilledEnds,
+        decoder: Decoder,
+        weights: Weights,
     ) -> float:
         try:
             with Ranker(device, sizes, ends, decoder, weights) as ranker:

@@ -15,11 +15,11 @@ from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.retrieval.cpu_kernels import find_members
 from outcrop.stages.nn.retrieval.cpu_scan import CpuScan
-from outcrop.stages.nn.retrieval.ends import Ends
+from outcrop.stages.nn.retrieval.ends import SpilledEnds
 from outcrop.stages.nn.retrieval.gpu_scan import GpuScan
-from outcrop.stages.nn.retrieval.memory import Sizes
+from outcrop.stages.nn.retrieval.memory import RankingSizes
 from outcrop.stages.nn.retrieval.queries import Batch, Chunks, batches
-from outcrop.stages.nn.retrieval.scan import Queries, Scan, read_heaps
+from outcrop.stages.nn.retrieval.scan import CandidateScan, Queries, read_heaps
 from outcrop.stages.runtime.program.workload import Weights
 
 
@@ -39,7 +39,9 @@ class Ranker:
     Known nodes are numbered by position, and so are anchors unless `top` is told otherwise.
     """
 
-    def __init__(self, device: Device, sizes: Sizes, ends: Ends, decoder: Decoder, weights: Weights) -> None:
+    def __init__(
+        self, device: Device, sizes: RankingSizes, ends: SpilledEnds, decoder: Decoder, weights: Weights
+    ) -> None:
         self._sizes, self._ends, self._decoder, width = sizes, ends, decoder, ends[0].shape[1]
         self._largest = math.sqrt(np.finfo(np.float32).max / (4 * width))
         self._weight, self._bias = (
@@ -48,7 +50,7 @@ class Ranker:
         )
         self._rows, self._names = Chunks(sizes.chunk, 4 * width), Chunks(sizes.chunk, 4)
         self._checked: set[DiskArray] = set()
-        self._scan: Scan = (
+        self._scan: CandidateScan = (
             CpuScan(sizes, width) if device.name == "cpu" else GpuScan(cast(Launcher, device), sizes, width)
         )
 

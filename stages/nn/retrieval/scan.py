@@ -22,7 +22,7 @@ class Queries(NamedTuple):
     known: np.ndarray  # int32: further positions that are no candidates, ascending for each query
 
 
-class Scan(Protocol):
+class CandidateScan(Protocol):
     def start_top(self, queries: Queries, k: int) -> None:
         """`finish` will return the heaps, as (queries, k) int64."""
 

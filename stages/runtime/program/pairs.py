@@ -77,12 +77,12 @@ class ScorePairs(Op):
     decoder: Decoder
     pairs: PairShape
     head: Op | None = None
-    changes_of: tuple[str, ...] = ()  # the gradient of each input, if there is a head
+    input_gradients: tuple[str, ...] = ()  # the gradient of each input, if there is a head
     trained: tuple[str, ...] = ()  # those of the decoder's weights that it adds to the gradients of
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return self.changes_of
+        return self.input_gradients
 
     def gradients(self) -> tuple[str, ...]:
         return self.trained

@@ -110,7 +110,7 @@ class Program:
         changes = tuple(f"d{name}" for name in ends if op.head)
         self.activations |= {change: self.activations[name] for change, name in zip(changes, ends, strict=False)}
         self.precise.update(ends, changes)
-        self.ops.append((replace(op, inputs=ends, changes_of=changes), ALL, self.activations[ends[0]].domain))
+        self.ops.append((replace(op, inputs=ends, input_gradients=changes), ALL, self.activations[ends[0]].domain))
         return tuple(copied(name, f"{name}.whole") for name in changes)
 
     def constant(self, name: str, width: int, domain: int = 0) -> str:
