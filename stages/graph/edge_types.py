@@ -73,7 +73,7 @@ def pair_facts(graph: GraphFacts) -> PairFacts:
         )
     if (links := forward_types(graph))[1:]:
         raise InputError(
-            f"the graph has the edge types {listed_types(graph, links)}. Put `split_edges` before `partition`, and name one "
-            "in its `edge_type`. With `val: 0` and `test: 0`, it holds none out."
+            f"the graph has the edge types {listed_types(graph, links)}. Put `split_edges` before `partition`, and "
+            "name one in its `edge_type`. With `val: 0` and `test: 0`, it holds none out."
         )
     return all_pairs(graph, links[0])

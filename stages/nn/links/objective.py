@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from outcrop.stages.nn.objectives.user_loss import UserLoss
 
 SCRATCH_BYTES_PER_PAIR = 64  # to sort it under both of its ends
+SCRATCH_BYTES_PER_GROUP = 48  # its rows in the indexes. With many relations, there are about as many groups as pairs
 
 
 def pairs_program(name: str, model: Model, pairs: PairShape, runs: int = 1) -> Program:
@@ -154,7 +155,9 @@ class PairObjective:
         graph, sure = self.graph, not self.whole.guessed
         held, sorting = self.ranking_bytes * sure, POSITION_BYTES * max(self.nodes) * sure
         listed = 16 * (graph.val + graph.test) * (2 + 2 * self.candidates)
-        scratch = SCRATCH_BYTES_PER_PAIR * self.pairs.total * (not self.labels) + listed
+        groups = min(self.pairs.anchors_each * self.pairs.total, max(self.nodes) * self.pairs.tags)
+        indexes = SCRATCH_BYTES_PER_PAIR * self.pairs.total + SCRATCH_BYTES_PER_GROUP * groups
+        scratch = indexes * (not self.labels) + listed
         return replace(
             estimate,
             least_buffers=max(estimate.least_buffers + held, sorting + LEAST_ROOM),
