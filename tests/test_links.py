@@ -1,6 +1,7 @@
 """Link and edge tasks against PyG, and their metrics against brute force."""
 
 import itertools
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -271,3 +272,12 @@ def test_a_complete_graph_is_refused(tmp_path, split, what):
     stages = link_stages({"edges": tmp_path / "edges.npy", "undirected": True}, split=split, model={"name": "lightgcn"})
     with pytest.raises(InputError, match=f"too dense to draw {what} from"):
         run_stages(tmp_path, stages)
+
+
+def test_the_least_buffers_named_are_enough_to_draw_many_candidates(tmp_path):
+    keys = {"model": KEYS, "epochs": 0, "metric": "mrr", "candidates": 100_000}
+    stages = link_stages(link_graph(tmp_path, edges=50), split={"val": 0, "test": 0.03}, **keys)
+    with pytest.raises(InputError, match="minimum of") as refusal:
+        run_stages(tmp_path, stages, {"buffers": "64KiB"})
+    least = max(map(int, re.findall(r"minimum of (\d+)MiB", str(refusal.value))))
+    assert 0 < run_stages(tmp_path, stages, {"buffers": f"{least}MiB"})["model"]["metrics"]["test"] <= 1

@@ -27,9 +27,8 @@ from outcrop.stages.graph.pair_groups import (
     index_pairs,
     ranked_from,
 )
+from outcrop.stages.nn.links.objective import BYTES_PER_DRAW, drawing_bytes
 from outcrop.stages.runtime.scan.pair_sources import NEGATIVES, DrawnPairs, ListedPairs
-
-BYTES_PER_DRAW = 128
 
 
 def _from_either_end(batch: np.ndarray, first: int) -> np.ndarray:
@@ -129,7 +128,7 @@ class Negatives:
         wanted = self._index(f"{split} pairs", [self.lists[split]], turn, distinct)
         groups = group_pairs(self.tasks, f"{split} pairs", self.pairs, wanted, self._all_known)
         draw = partial(_draw_once, groups, count, self._nodes, self._one_type, SPLITS[split], alone, self.tasks.scratch)
-        fixed = 4 * self._nodes + BYTES_PER_DRAW * count
+        fixed = drawing_bytes(self._nodes, count)
         useful = 2 * BYTES_PER_DRAW * len(groups.others) * (1 + count)
         return self.tasks.run_one(f"drawing for {split}", draw, fixed=fixed, useful=useful)
 

@@ -30,6 +30,12 @@ if TYPE_CHECKING:
 
 SCRATCH_BYTES_PER_PAIR = 64  # to sort it under both of its ends
 SCRATCH_BYTES_PER_GROUP = 48  # its rows in the indexes. With many relations, there are about as many groups as pairs
+BYTES_PER_DRAW = 128
+
+
+def drawing_bytes(nodes: int, count: int) -> int:
+    """Return what it takes to draw so many of these nodes for one held-out pair, which may be known to join all."""
+    return 4 * nodes + BYTES_PER_DRAW * count
 
 
 def pairs_program(name: str, model: Model, pairs: PairShape, runs: int = 1) -> Program:
@@ -154,13 +160,14 @@ class PairObjective:
         """Add what sorting the pairs and scoring take."""
         graph, sure = self.graph, not self.whole.guessed
         held, sorting = self.ranking_bytes * sure, POSITION_BYTES * max(self.nodes) * sure
+        drawing = drawing_bytes(self.nodes[1] * sure, self.candidates) * bool(graph.val or graph.test)
         listed = 16 * (graph.val + graph.test) * (2 + 2 * self.candidates)
         groups = min(self.pairs.anchors_each * self.pairs.total, max(self.nodes) * self.pairs.tags)
         indexes = SCRATCH_BYTES_PER_PAIR * self.pairs.total + SCRATCH_BYTES_PER_GROUP * groups
         scratch = indexes * (not self.labels) + listed
         return replace(
             estimate,
-            least_buffers=max(estimate.least_buffers + held, sorting + LEAST_ROOM),
-            buffers=min(buffers, max(estimate.buffers + held, 2 * (sorting + 4 * scratch))),
+            least_buffers=max(estimate.least_buffers + held, max(sorting, drawing) + LEAST_ROOM),
+            buffers=min(buffers, max(estimate.buffers + held, 2 * (max(sorting, drawing) + 4 * scratch))),
             scratch_bytes=estimate.scratch_bytes + scratch,
         )
