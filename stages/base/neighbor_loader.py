@@ -32,7 +32,7 @@ from outcrop.stages.graph.node_types import node_types, type_number
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import USEFUL_DRAWS, least_draws, needs_of
 from outcrop.stages.runtime.sampler.settings import Settings, check_fanouts
-from outcrop.stages.runtime.sampler.stacked_edges import relation_names, spill_stack, with_links
+from outcrop.stages.runtime.sampler.stacked_edges import all_relation_names, spill_stack, with_links
 from outcrop.stages.runtime.sampler.subgraph_sampler import NODE, SubgraphSampler, by_instance
 from outcrop.stages.runtime.sampler.weight_check import weight_check
 
@@ -116,7 +116,7 @@ class NeighborLoader:
             raise InputError(f"`batch_size` is {batch_size}. Give 1 or more.")
         by_type, fanouts = (asked.fanout, ()) if isinstance(asked.fanout, dict) else (None, asked.fanout)
         settings = Settings("neighbor", fanouts, asked.replace, asked.weighted, asked.seed, by_type=by_type)
-        settings, types = settings.for_graph(facts, "the graph", relation_names(graph)), node_types(graph)
+        settings, types = settings.for_graph(facts, "the graph", all_relation_names(graph)), node_types(graph)
         self._type, input_nodes = _seed_type(facts, input_nodes)
         budget, held = Budget(resources, measured_overhead(1)), facts.nodes * BYTES_PER_NODE + LEAST_ROOM
         budget.require(needs_of(settings, facts, 1).least + held)

@@ -4,11 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
-from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.edge_types import RELATION_NAMES
+from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.formats.pair_keys import PairFile
 from outcrop.stages.nn.core.model import Model
@@ -27,9 +26,8 @@ def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
     graph, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
     (pairs, relations), task = _wanted_pairs(stage, model, context), trained.facts["task"]
     logits, metrics = _scores(model, pairs, context)
-    for name, rows in (answers(stage, task, logits, tasks) | {PAIRS: pairs}).items():
-        copy = partial(_copy, rows, draft.raw(name, rows.shape, rows.dtype))
-        tasks.run_one(f"storing {name}", copy, fixed=4 * rows.row_bytes, useful=min(2 * rows.nbytes, 16 * MIB))
+    arrays = answers(stage, task, logits, tasks) | {PAIRS: pairs}
+    copy_joined(tasks, "storing", [([rows], draft.raw(name, rows.shape, rows.dtype)) for name, rows in arrays.items()])
     for domain in model.domains:
         draft.refer(node_types(graph)[domain], "ids")
     if relations and graph.has(RELATION_NAMES):
@@ -73,7 +71,3 @@ def _scores(model: Model, pairs: DiskArray, context: Context) -> tuple[DiskArray
         run, scores = Run(loaded.place(session), pairs={PAIRS: ListedPairs(PAIRS, [pairs])}), spool()
         session.run(PAIRS, run, {PAIRS: scores.append})
         return scores.close(), session.device_metrics()
-
-
-def _copy(source: DiskArray, target: RawArray, room: int) -> None:
-    target.write(0, len(source), source.batches(max(1, room // (2 * source.row_bytes))))

@@ -15,7 +15,7 @@ from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.ids.start_nodes import Starts, find_starts
 from outcrop.stages.runtime.sampler.sampler_memory import WalkShape, split_needs
 from outcrop.stages.runtime.sampler.stack import Links
-from outcrop.stages.runtime.sampler.stacked_edges import relation_names
+from outcrop.stages.runtime.sampler.stacked_edges import all_relation_names
 from outcrop.stages.runtime.sampler.weight_check import weight_check
 from outcrop.stages.sample import GPU_LIBRARIES, MOST_INSTANCES, Sample
 from outcrop.stages.sample.sample_task import SampleTask
@@ -26,7 +26,7 @@ MOST_WALK_BYTES, MOST_SUBGRAPHS = 16 * GIB, 1 << 24  # for one task, so that a c
 
 def sample(stage: Sample, context: Context) -> Outcome:
     source, tasks = context.inputs["input"], context.tasks
-    graph, relations = GraphFacts(**source.facts), relation_names(source)
+    graph, relations = GraphFacts(**source.facts), all_relation_names(source)
     settings = stage.settings.for_graph(graph, stage.input, relations)
     starts = _starts(stage, graph, context)
     if starts.count > MOST_INSTANCES:

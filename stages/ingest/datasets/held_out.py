@@ -24,7 +24,7 @@ VALUES = "weight", "year", "relation", "head_type", "tail_type"
 ROWS = 1 << 14
 
 
-def beside(streams: Sequence[Iterator[Sequence[Any]]], place: object) -> Iterator[list[Any]]:
+def zip_batches(streams: Sequence[Iterator[Sequence[Any]]], place: object) -> Iterator[list[Any]]:
     """Join streams of batches of columns, which need not be cut alike, into one."""
     held: list[Sequence[Any]] = [[()] for _ in streams]
     while True:
@@ -154,7 +154,7 @@ class HeldOut:
         """Yield a matrix for each key."""
         read = [self.arrays[key] for key in (*keys, *dict(self.chosen))]
         streams = [zip(each.batches(0, each.shape[0], rows), strict=True) for each in read]
-        for batch in beside(streams, f"the arrays of {self.path}"):
+        for batch in zip_batches(streams, f"the arrays of {self.path}"):
             kept = np.ones(len(batch[0]), bool)
             for values, (_, wanted) in zip(batch[len(keys) :], self.chosen, strict=True):
                 kept &= (values.astype(str) if isinstance(wanted, str) else values)[:, 0] == wanted

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.datasets.contents import Contents, EdgeContents, choose
-from outcrop.stages.ingest.datasets.held_out import HeldOut, beside
+from outcrop.stages.ingest.datasets.held_out import HeldOut, zip_batches
 from outcrop.stages.ingest.datasets.saved_arrays import NotPlainError
 from outcrop.stages.ingest.edges.edge_keys import EdgeFile
 from outcrop.stages.ingest.edges.edge_table import open_edge_table
@@ -77,7 +77,7 @@ class LinkTable(Table):
         read = sorted({("", 0), *wanted} - {("split", 0)})
         columns = {key: [at for own, at in read if own == key] for key, _ in read}
         streams = [map(_cells, self._raw[key].batches(own, rows)) for key, own in columns.items()]
-        for batch in beside(streams, " and ".join(str(self._raw[key].path) for key in columns)):
+        for batch in zip_batches(streams, " and ".join(str(self._raw[key].path) for key in columns)):
             cells = dict(zip(read, batch, strict=True))
             yield [cells[each] if each in cells else pa.repeat("train", len(batch[0])) for each in wanted]
 

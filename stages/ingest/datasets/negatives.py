@@ -10,7 +10,7 @@ from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.store.arrays import RawArray
-from outcrop.stages.ingest.datasets.held_out import REPLACED, HeldOut, beside
+from outcrop.stages.ingest.datasets.held_out import REPLACED, HeldOut, zip_batches
 from outcrop.stages.ingest.datasets.link_table import LinkTable
 
 BYTES_PER_PAIR = 128
@@ -57,7 +57,7 @@ def _candidates(split: HeldOut, rows: DiskArray, first: int, nodes: tuple[int, i
     keys, width = split.replacements, split.negatives[1]
     size = max(1, size // (len(keys) * (1 + width)))
     held = ([rows.read(*span)] for span in ranges(first, first + split.rows, size))
-    for pairs, *others in beside([held, split.batches(keys, size)], f"the arrays of {split.path}"):
+    for pairs, *others in zip_batches([held, split.batches(keys, size)], f"the arrays of {split.path}"):
         groups = np.empty((len(pairs), len(keys), 1 + width, 3), np.int32)
         groups[:] = pairs[:, None, None]
         if (pairs[:, 0] < 0).any():

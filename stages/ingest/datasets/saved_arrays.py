@@ -42,7 +42,7 @@ class _Span:
     spelt: bool = False
 
 
-class _Spelling:
+class _SpeltReader:
     """Reads a spelt span, forward only."""
 
     def __init__(self, file: IO[bytes], span: _Span) -> None:
@@ -85,7 +85,7 @@ class SavedArray(Array):
 
     def _reader(self, file: IO[bytes]) -> Callable[[int, int], bytes]:
         if isinstance(data := self.data, _Span) and data.spelt:
-            return _Spelling(file, data)
+            return _SpeltReader(file, data)
         source, span = (file, data) if isinstance(data, _Span) else (io.BytesIO(data), _Span(0, len(data)))
 
         def read(start: int, count: int) -> bytes:

@@ -30,7 +30,7 @@ from outcrop.stages.runtime.program.workload import Weights
 
 
 def rank_values(metric: str, ranks: np.ndarray) -> np.ndarray:
-    """Return what a pair adds to a ranking metric, if it has this rank and no other held-out pair is its rival."""
+    """Return a ranking metric for each pair, where that is the only held-out one among those it is ranked with."""
     if metric == "mrr":
         return 1 / ranks
     hits = (ranks <= cutoff(metric)).astype(np.float64)

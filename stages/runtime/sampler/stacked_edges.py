@@ -10,17 +10,17 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, Spool, joined_batches
 from outcrop.pipeline.stage import Result
 from outcrop.pipeline.tasks.stage_tasks import Tasks
-from outcrop.stages.graph import edge_types
 from outcrop.stages.graph.adjacency import Adjacency
+from outcrop.stages.graph.edge_types import relation_names
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries, task_ranges
 from outcrop.stages.runtime.sampler.stack import NO_EDGES, Stack
 from outcrop.stages.runtime.sampler.subgraph_sampler import COUNT, NODE
 
 
-def relation_names(graph: Result) -> list[str]:
+def all_relation_names(graph: Result) -> list[str]:
     """Name each relation, by its number if it has no name. An inverse that `undirected` added is `rev_NAME`."""
     count = graph.facts.get("relations", 0)
-    names = edge_types.relation_names(graph) or range(count)
+    names = relation_names(graph) or range(count)
     return [*map(str, names), *(f"rev_{name}" for name in names)][:count]
 
 
