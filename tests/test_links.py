@@ -266,10 +266,19 @@ def test_keys_that_do_not_suit_are_named(graphs, keys, message):
         run_stages(folder, link_stages(ingest, model=KEYS, **keys))
 
 
-@pytest.mark.parametrize(("split", "what"), [({}, "non-edges for the val score"), ({"val": 0, "test": 0}, "negatives")])
-def test_a_complete_graph_is_refused(tmp_path, split, what):
+@pytest.mark.parametrize(
+    ("split", "keys", "what"),
+    [
+        ({}, {"metric": "mrr"}, "negatives"),
+        ({"val": 0, "test": 0}, {}, "negatives"),
+        ({}, {"negatives": "loops.npy"}, "non-edges for the val score"),
+    ],
+)
+def test_a_complete_graph_is_refused(tmp_path, split, keys, what):
+    np.save(tmp_path / "loops.npy", np.tile(np.arange(3), (2, 1)))
     np.save(tmp_path / "edges.npy", np.argwhere(np.triu(np.ones((12, 12)), 1)).T)
-    stages = link_stages({"edges": tmp_path / "edges.npy", "undirected": True}, split=split, model={"name": "lightgcn"})
+    ingest = {"edges": tmp_path / "edges.npy", "undirected": True}
+    stages = link_stages(ingest, split=split, model={"name": "lightgcn"}, **keys)
     with pytest.raises(InputError, match=f"too dense to draw {what} from"):
         run_stages(tmp_path, stages)
 

@@ -30,6 +30,8 @@ from outcrop.stages.graph.pair_groups import (
 from outcrop.stages.nn.links.objective import BYTES_PER_DRAW, drawing_bytes
 from outcrop.stages.runtime.scan.pair_sources import NEGATIVES, DrawnPairs, ListedPairs
 
+NEARLY_COMPLETE = 0.9
+
 
 def _from_either_end(batch: np.ndarray, first: int) -> np.ndarray:
     """Keep one end of each triple for its negatives, by a coin."""
@@ -94,11 +96,24 @@ class Negatives:
         wanted = self._index("training pairs", [self.lists["train"]], turn, False, placed)
         known = self._known("training edges by position", ["train"], True) if placed else self._training_known
         groups = group_pairs(self.tasks, "training pairs", self.pairs, wanted, known)
+        self._check_free("non-edges", groups)
+        if self._density > NEARLY_COMPLETE:  # the held-out pairs may be all that is left to draw
+            by_row = self._index("training pairs by row", [self.lists["train"]], turn, False)
+            beside_all = group_pairs(self.tasks, "training pairs by row", self.pairs, by_row, self._all_known)
+            self._check_free("unknown pairs", beside_all)
+        return DrawnPairs("train", groups, count, self._nodes)
+
+    @property
+    def _density(self) -> float:
+        """Return the share of all possible pairs that are listed in some split. Repeats can take it past 1."""
+        possible = self._types[0].facts["nodes"] * (self._nodes - self._one_type) * max(1, self.pairs.relations)
+        return float(sum(map(len, self.lists.values())) * (1 + self.pairs.undirected) / max(1, possible))
+
+    def _check_free(self, label: str, groups: PairGroups) -> None:
         count_full = partial(_count_full, groups, self._nodes - self._one_type)
-        full = self.tasks.run_one("counting non-edges", count_full, useful=4 * groups.groups.nbytes)
+        full = self.tasks.run_one(f"counting {label}", count_full, useful=4 * groups.groups.nbytes)
         if 2 * full > len(groups.others):
             raise _too_dense("negatives")
-        return DrawnPairs("train", groups, count, self._nodes)
 
     def listed(self, negatives: DiskArray, source: str, grouped: bool) -> ListedPairs:
         """Return the training pairs with some negatives, which come first; or if `grouped`, each after its pair."""
