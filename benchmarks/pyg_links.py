@@ -19,6 +19,7 @@ from torch_geometric.nn import GCN, LightGCN, RGCNConv
 from torch_geometric.utils import negative_sampling
 
 import outcrop
+from outcrop.stages.nn.table_rows import DEVIATION
 
 CHUNKS = {"cpu": 1 << 14, "cuda": 1 << 22}  # pairs that the decoder takes at a time; a CPU's stay in its cache
 
@@ -55,7 +56,7 @@ def gcn(graph, pairs: dict[str, Tensor], keys: dict) -> float:
     known = torch.cat([each[:2] for each in pairs.values()], 1)
     known = torch.cat([known, known.flip(0)], 1)
     fixed = {split: negative_sampling(known, data.num_nodes, pairs[split].shape[1]) for split in ("val", "test")}
-    x = data.x.to_sparse_csr()
+    x = data.x
 
     def loss_of(model: nn.Module) -> Tensor:
         z, drawn = (
@@ -103,6 +104,7 @@ class Rgcn(nn.Module):
         super().__init__()
         width, self.dropout = keys["hidden"], keys["dropout"]
         self.embedding = nn.Embedding(nodes, width)
+        nn.init.normal_(self.embedding.weight, std=DEVIATION)  # as `model.embedding` starts
         self.convs = nn.ModuleList(RGCNConv(width, width, 2 * relations, keys["bases"]) for _ in range(keys["layers"]))
         self.rel_emb = nn.Parameter(nn.init.xavier_uniform_(torch.empty(relations, width)))
 

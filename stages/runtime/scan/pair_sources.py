@@ -28,7 +28,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Ends:
+class EndVectors:
     """The vectors of the two node types, on the device."""
 
     ingest_rows: Buffer  # of src's type, by position
@@ -68,7 +68,7 @@ class PairSource:
         return views, reads
 
     def fill(
-        self, device: Device, run: Run, ends: Ends, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
+        self, device: Device, run: Run, ends: EndVectors, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
     ) -> Tensor | None:
         """Write a chunk's pairs from `low` on, by position. Return their TARGETS."""
         raise NotImplementedError
@@ -93,7 +93,7 @@ class ListedPairs(PairSource):
         return chunks
 
     def fill(
-        self, device: Device, run: Run, ends: Ends, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
+        self, device: Device, run: Run, ends: EndVectors, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
     ) -> Tensor | None:
         device.place_pairs(device.block(views[0][12 * low :], len(out), 3).view(torch.int32), *ends.positions, out)
         width = self.shape.targets
@@ -125,13 +125,13 @@ class DrawnPairs(PairSource):
             group, first = group + used - int(window[used, FIRST] > stop), stop
         return chunks
 
-    def _draw(self, key: int, ends: Ends, chunk: Chunk, views: list[Buffer], low: int) -> Draw:
+    def _draw(self, key: int, ends: EndVectors, chunk: Chunk, views: list[Buffer], low: int) -> Draw:
         skipped, (_, (_, first, _), (_, first_known, _)) = low // self.shape.group, chunk.spans
         spans = views[0], views[1][4 * skipped :], views[2], first + skipped, first_known
         return Draw(*spans, self._tags, self.shape.nodes, ends.one_type, key, ends.ingest_rows, ends.positions[1])
 
     def fill(
-        self, device: Device, run: Run, ends: Ends, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
+        self, device: Device, run: Run, ends: EndVectors, chunk: Chunk, views: list[Buffer], low: int, out: Tensor
     ) -> None:
         draw = self._draw(run.random_key(NEGATIVES), ends, chunk, views, low)
         device.draw_pairs(draw, out.view(-1, self.shape.group, 3))
@@ -141,7 +141,7 @@ class DrawnPairs(PairSource):
 
         With the key `stream(seed, epoch, NEGATIVES)`, they are those that training draws.
         """
-        ends = Ends(none := np.empty(0, np.int32), (none, none), one_type)
+        ends = EndVectors(none := np.empty(0, np.int32), (none, none), one_type)
         for chunk in self.chunks(size):
             views = [
                 self._arrays[number].read(low, high).reshape(-1).view(np.uint8) for number, low, high in chunk.spans

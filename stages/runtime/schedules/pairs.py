@@ -20,7 +20,7 @@ from outcrop.stages.runtime.program.block import Block, Run
 from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, SCORES, ScorePairs
 from outcrop.stages.runtime.program.program import TARGETS, Program
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.pair_sources import Chunk, Ends, PairSource
+from outcrop.stages.runtime.scan.pair_sources import Chunk, EndVectors, PairSource
 from outcrop.stages.runtime.scan.spills import SideBySide
 from outcrop.stages.runtime.scan.storage import Columns, Kept, Staging, Stored
 
@@ -52,7 +52,7 @@ class _Pass:
     op: ScorePairs
     run: Run
     source: PairSource
-    ends: Ends
+    ends: EndVectors
     size: int  # of a chunk
     receive: Callable[[np.ndarray], None] | None
     addresses: dict[int, int]  # of each chunk's spill
@@ -163,7 +163,7 @@ def score_pairs(
     size, addresses = op.chunk(graph.blocking.rows * graph.blocking.threads), dict[int, int]()
     domains = {name: program.activations[name].domain for name in (*op.inputs, *op.outputs)}
     first, last = domains[op.inputs[0]], domains[op.inputs[-1]]
-    ends = Ends(graph.vectors[first].ingest_rows, (graph.positions[first], graph.positions[last]), first == last)
+    ends = EndVectors(graph.vectors[first].ingest_rows, (graph.positions[first], graph.positions[last]), first == last)
     buffers = op.pairs.staging_bytes(size) + op.score_bytes(size), op.workspace_bytes(size), op.score_bytes(size)
     for trip in _trips(op, len(slabs)):
         columns, take = slice(*slabs[trip.slab]), Staging(arena).take
