@@ -232,6 +232,7 @@ def test_a_loop_on_a_typed_graph_with_no_labels(ratings):
             (("u01", [100, 99]), "`dst` has 99, which is the id of no movie node"),
             (([100], ["u01"]), "`src` has 100"),
             ((["u01"] * 2, [100] * 3), r"shapes \(2,\) and \(3,\)"),
+            ((np.full((10**6, 1), "u01"), np.full(10**6, 100)), "Score fewer pairs"),
             (("u01", 100, None, torch.ones(2, 5)), "Give `relation` too"),
             (("u01", 100, 2, torch.ones(2, 5)), "`weight` has 2 rows"),
             (("u01", 100, 0, torch.ones(2, 4)), r"shape \(relations, 5\)"),

@@ -137,6 +137,29 @@ def test_a_graph_that_was_never_split_has_all_its_edges_excluded(trained):
     assert sorted(zip(table["src"], table["dst"], strict=True)) == sorted(others)
 
 
+def test_among_edge_types_the_labelled_one_is_split_and_the_trained_one_excluded(tmp_path):
+    pairs = np.argwhere(np.add.outer(np.arange(8), np.arange(6)) % 3 == 0)
+    pq.write_table(pyarrow.table([*pairs.T, pairs[:, 0] % 2], ["src", "dst", "liked"]), rated := tmp_path / "e.parquet")
+    edge_types = {
+        "follows": {"src_type": "user", "dst_type": "user", "edges": {"path": rated, "weight": False}},
+        "rates": {"src_type": "user", "dst_type": "movie", "edges": {"path": rated, "label": "liked"}},
+    }
+    model = {"name": "mlp", "layers": 1, "embedding": 4}
+    stages = {
+        "graph": {"use": "ingest", "node_types": {"user": {}, "movie": {}}, "edge_types": edge_types},
+        "held": {"use": "split_edges", "input": "graph", "val": 0, "test": 0.25},
+        "model": {"use": "train", "input": "held_tiles", "task": "link", "model": model, "epochs": 0},
+        "top": {"use": "recommend", "input": "graph_tiles", "trained": "model", "to": "top.parquet"},
+    }
+    for name in ("graph", "held"):
+        stages[f"{name}_parts"] = {"use": "partition", "input": name}
+        stages[f"{name}_tiles"] = {"use": "bcsr", "input": f"{name}_parts"}
+    run_stages(tmp_path, stages)
+    top = pq.read_table(tmp_path / "top.parquet").to_pydict()
+    unrated = [(user, movie) for user in range(8) for movie in range(6) if (user + movie) % 3]
+    assert sorted(zip(top["src"], top["dst"], strict=True)) == unrated
+
+
 def test_a_stopped_run_goes_on(trained, monkeypatch):
     model, add = trained("undirected"), found_rows.FoundRows.add
 

@@ -61,8 +61,11 @@ def all_pairs(graph: GraphFacts, link: int) -> PairFacts:
     return PairFacts(link, most // (1 + graph.inverses), relations=relations, undirected=undirected)
 
 
-def pair_facts(graph: GraphFacts) -> PairFacts:
-    """Return the pairs that `split_edges` made. In a graph that was never split, every edge is a training pair."""
+def pair_facts(graph: GraphFacts, ends: tuple[int, int] | None = None) -> PairFacts:
+    """Return the pairs that `split_edges` made. In a graph that was never split, every edge is a training pair.
+
+    Of several edge types, that is each edge of the only one between the node types `ends`.
+    """
     if graph.pairs:
         return graph.pairs
     if graph.members:
@@ -71,7 +74,8 @@ def pair_facts(graph: GraphFacts) -> PairFacts:
         raise InputError(
             "the graph has `edges.split`, but still has its held-out edges. Put `split_edges` before `partition`."
         )
-    if (links := forward_types(graph))[1:]:
+    between = [at for at, link in enumerate(graph.links) if link.ends == ends]
+    if (links := between if len(between) == 1 else forward_types(graph))[1:]:
         raise InputError(
             f"the graph has the edge types {listed_types(graph, links)}. Put `split_edges` before `partition`, and "
             "name one in its `edge_type`. With `val: 0` and `test: 0`, it holds none out."

@@ -105,9 +105,9 @@ def labelled_edges(graph: Result) -> Result:
     return view
 
 
-def stored_pairs(tasks: Tasks, graph: Result) -> dict[str, DiskArray]:
+def stored_pairs(tasks: Tasks, graph: Result, ends: tuple[int, int] | None = None) -> dict[str, DiskArray]:
     """Return the list of each split that has any. If the graph was never split, a task spills all its pairs."""
-    facts = pair_facts(whole := GraphFacts(**graph.facts))
+    facts = pair_facts(whole := GraphFacts(**graph.facts), ends)
     if whole.pairs:
         return {split: graph.raw(f"pairs_{split}") for split in SPLITS if getattr(facts, split)}
     return unsplit_pairs(tasks, graph, facts)

@@ -111,6 +111,8 @@ class BoundModel:
             return torch.empty(columns[0].shape, dtype=torch.float32, device=self.device)
         common = variant, None, differentiated or trains_weight, None, None, NodeSet(None, 0)
         job = PairJob(*common, decoder, trains_weight, _most_pairs(count))
+        self._pairs.index_ids()
+        self._on_thread(lambda planned: planned.ready(job))  # refuses too many pairs before any is written
         call = PairCall(self._on_thread, job, tensors, self.device)
         call.give(self._pairs.spilled(columns, decoder.relations))
         scores: Tensor = Results.apply(call, *call.parameters)

@@ -99,6 +99,10 @@ class PairLists:
 
         return [self._with_tasks(partial(index, end)) for end in dict.fromkeys(self.ends)]
 
+    def index_ids(self) -> None:
+        """Build the index now, so that a plan counts its memory."""
+        self._indexes  # noqa: B018
+
     def _rows(self, side: int, ids: np.ndarray) -> np.ndarray:
         """`side` is 0 for src, and −1 for dst."""
         ids = ids.astype(np.dtypes.StringDType()) if ids.dtype.kind == "O" else ids

@@ -60,7 +60,7 @@ class Recommend(TrainedStage):
         """Return the pairs that `exclude` chooses from."""
         if self.exclude == "none":
             return None
-        link = graph.links[(pairs := pair_facts(graph)).link]
+        link = graph.links[(pairs := pair_facts(graph, decoder.node_types)).link]
         if link.ends != decoder.node_types:
             source, target = (graph.types[end].name for end in decoder.node_types)
             raise InputError(

@@ -53,7 +53,8 @@ def find_sources(
     )
     known, plain = nothing, PairFacts(0, 0)
     if pairs := stage.excluded(GraphFacts(**graph.facts), decoder):
-        lists = [own for split, own in stored_pairs(tasks, graph).items() if stage.exclude in ("all", split)]
+        stored = stored_pairs(tasks, graph, decoder.node_types)
+        lists = [own for split, own in stored.items() if stage.exclude in ("all", split)]
         plain = replace(pairs, relations=0, undirected=pairs.undirected and not pairs.relations)
         turn = _Known(plain, relation, marks, bits).turn
         known = index_pairs(tasks, "known pairs", graph, plain, lists, turn, distinct=True, by_position=(False, True))

@@ -61,6 +61,7 @@ class SplitEdges(GraphStage, TableStage):
         links = forward_types(graph)
         by = self.by or ("column" if (self.val, self.test) == (None, None) else "random")
         having = [each.link for each in graph.rows if {"time": each.time, "column": each.split}.get(by)]
+        having = having or [each.link for each in graph.rows if each.labels != "none"]
         if (links := [at for at in links if at in having] or links)[1:]:
             raise InputError(f"the graph has the edge types {listed_types(graph, links)}. Name one in `edge_type`.")
         return links[0]

@@ -113,8 +113,8 @@ class Objective:
             )
         if kind == "lists" and self.task in ("multiclass", "binary"):
             raise InputError(
-                "the nodes have several labels, joined by ';' or as a matrix. Set `task: multilabel`, or give one "
-                "class for each node. If rows of zeros mean no label, give ingest `unlabelled: [0]`."
+                "the rows have several labels, joined by ';' or as a matrix. Set `task: multilabel`, or give one "
+                "class for each row. If rows of zeros mean no label, give ingest `unlabelled: [0]`."
             )
         if self.task == "binary" and classes != 2:
             advice = "Set `task: multiclass`." if classes > 2 else "If -1 is a class, give ingest `unlabelled: []`."

@@ -154,7 +154,8 @@ class Probe:
     def _advice(self, meanings: dict[int | str, str]) -> str:
         graph, call = self.graph, f"forward({', '.join(meanings.values())})"
         if graph.pairs:
-            return f"{replace(self, graph=replace(graph, pairs=None))._advice(meanings)} {NAME_THE_ENCODER}"
+            usual = replace(self, graph=replace(graph, pairs=None))._advice(meanings)
+            return f"{usual} If the model scores pairs, leave that out: {NAME_THE_ENCODER}"
         if graph.node_types:
             lacking = ", ".join(each.name for each in graph.types if not each.features)
             widths = ", ".join(f"{each.name} {each.features}" for each in graph.types if each.features) or "none"
