@@ -213,6 +213,7 @@ def test_the_training_rows_are_stored_as_ingest_would(tmp_path, by, ingest):
         ({"features": ["f", "scaled"], "label": "r"}, {}, "feature"),
         ({"features": ["f", "word"], "label": "same_word"}, {"encode": "auto"}, "feature"),
         ({"relation": "word", "label": "same_word"}, {}, "relation"),
+        ({"features": ["f", "one_hot"], "label": "r"}, {}, "feature"),
         ({"features": "*", "label": "r"}, {}, None),
     ],
 )
@@ -220,6 +221,7 @@ def test_a_label_that_messages_carry_is_not_scored_on_a_message(tmp_path, keys, 
     rows = {name: values for name, values in random_rows(2).items() if name in ("src", "dst", "r", "f")}
     words = np.array(["bad", "fair", "good"])[rows["r"]]
     rows |= {"scaled": rows["r"] / 5 - 1, "word": words, "same_word": words} if copy else {}
+    rows |= {"one_hot": 1.0 * (rows["r"] == 1)} if copy else {}
     _, held, listed = split(tmp_path, rows, {"edges": table(**keys), "undirected": True, **more})
     scored, facts = held.result.raw("labelled_pairs_train").read(), facts_of(held).pairs
     training = [frozenset((each["src"], each["dst"])) for each in listed if each["split"] == "train"]
