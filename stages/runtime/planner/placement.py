@@ -56,7 +56,8 @@ class Layout:
 
     @property
     def moves(self) -> bool:
-        return any(cost.read or cost.written for cost in self.costs)
+        """Tell whether it moves anything but the results, which no plan can spare."""
+        return any(cost.read or cost.written != cost.results for cost in self.costs)
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ class Cost:
     aggregations: int = 0
     values: int = 0
     halos: bool = False  # its gradient does not fit, so each halo's share is written
+    results: int = 0  # of `written`, what goes to the caller
 
 
 @dataclass
@@ -121,6 +122,7 @@ class Traffic:
             loads = [name for name in scan.loads if name not in kept and (name != source or passes > 1)]
             cost.read += sum(map(self._size, loads))
             cost.written += sum(map(self._size, spilled))
+            cost.results = sum(map(self._size, spilled.intersection(program.results)))
             scratch += sum(map(self._size, spilled - alive))
             alive |= spilled
             cost.scratch += scratch
