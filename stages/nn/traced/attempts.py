@@ -4,14 +4,14 @@ Which of its tensors have a row for each node, which numbers it can take, and wh
 by running it. Whatever succeeds has passed the check against the whole model.
 """
 
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice, product, repeat
 from typing import get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import Aggregation
 
@@ -56,6 +56,19 @@ def _stand_ins(model: nn.Module, graph: GraphFacts) -> Iterator[StandIns]:
                 yield each
 
 
+@contextmanager
+def _on_the_cpu(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Bring tensors to where a probe is, in place as `Module.to` does, and afterwards put them back."""
+    homes = [(each, each.device) for each in tensors]
+    try:
+        for each, _ in homes:
+            each.data = each.data.cpu()
+        yield
+    finally:
+        for each, home in homes:
+            each.data = each.data.to(home)
+
+
 def _sized(stand_ins: StandIns, probe: Probe) -> StandIns:
     """Give lazy weights their shapes. Evaluation comes first, as it leaves a lazy batch norm's statistics alone."""
     model = stand_ins.model
@@ -69,6 +82,7 @@ def _sized(stand_ins: StandIns, probe: Probe) -> StandIns:
             }
             draws = nullcontext() if modes else torch.random.fork_rng(devices=[])
             with (
+                _on_the_cpu(each for name, each in stand_ins.tensors.items() if name not in copies),
                 stand_ins.installed(copies, probe.counts.nodes, original=True),
                 swapped(model, modes),
                 torch.no_grad(),
