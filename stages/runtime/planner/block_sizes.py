@@ -190,7 +190,9 @@ def _pair_bytes(programs: Sequence[Compiled], graph: GraphFacts, rows: int, thre
         chunk, width = op.chunk(rows * threads), compiled.program.width(op.inputs[0])
         arena = slab_bytes([graph.types[each.domain].nodes for each in compiled.paired.values()], least_columns(width))
         needs.append(
-            _PairBytes(op.ring_bytes(chunk), op.heap_bytes(chunk, width, threads, on_gpu), arena, op.host_bytes(chunk))
+            _PairBytes(
+                op.ring_bytes(chunk, on_gpu), op.heap_bytes(chunk, width, threads, on_gpu), arena, op.host_bytes(chunk)
+            )
         )
     return _PairBytes(*map(max, zip(*needs, strict=True)))
 

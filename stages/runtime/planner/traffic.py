@@ -145,9 +145,11 @@ class Traffic:
         slabs, pairs = len(self.compiled.pair_slabs(self.graph, self.kept, self.arena)), op.pairs
         passes, scores = 2 * slabs - 1 if op.head else slabs, 4 * pairs.count * op.decoder.outputs
         again = sum(self._size(name) for name in op.inputs if name not in self.kept) * (passes - slabs) // slabs
-        read = again + passes * pairs.nbytes * (pairs.name not in self.kept) + (passes - 1) * scores
+        given = pairs.nbytes * (pairs.name not in self.kept)
+        drawn = 12 * pairs.count * (slabs > 1) * op.spills_draws(self.blocking.on_gpu)
+        read = again + given + (passes - 1) * (scores + (drawn or given))
         chunks = passes * ceil_div(pairs.count, op.chunk(self.blocking.rows * self.blocking.threads))
-        written, scratch = (slabs - (not op.head)) * scores * (slabs > 1), scores * (slabs > 1)
+        written, scratch = (slabs - (not op.head)) * scores * (slabs > 1) + drawn, scores * (slabs > 1) + drawn
         return Cost(
             read, written, passes, scratch, 3 * chunks * bool(read), 2 * chunks, values=8 * passes * pairs.count
         )

@@ -14,7 +14,7 @@ from outcrop.stages.runtime.program.op import Memory, Op
 
 SCORES, SCORE_GRADIENTS = "scores", "gradient of the scores"  # what a head reads and writes, with a row for each pair
 MOST_PAIR_SLABS, LEAST_PAIR_COLUMNS = 16, 4
-PAIRS_PER_ROW, MOST_CHUNK = 32, 1 << 22  # a chunk has so many pairs for each row that the threads compute at once
+PAIRS_PER_ROW, MOST_CHUNK = 64, 1 << 22  # a chunk has so many pairs for each row that the threads compute at once
 PAIRS_PER_GROUP = 8  # a chunk of drawn pairs ends early if its groups are smaller
 SORTING_VALUES = 12  # for each pair, as a GPU sorts a chunk
 
@@ -99,13 +99,19 @@ class ScorePairs(Op):
     def score_bytes(self, chunk: int) -> int:
         return round_up(4 * chunk * self.decoder.outputs)
 
-    def workspace_bytes(self, chunk: int) -> int:
-        """Return the room for a chunk's pairs by position, their scores and their gradients."""
-        return round_up(12 * chunk) + 2 * self.score_bytes(chunk)
+    def spills_draws(self, on_gpu: bool) -> bool:
+        """Tell whether later passes read the negatives that the first has drawn."""
+        return bool(self.pairs.known and not on_gpu)
 
-    def ring_bytes(self, chunk: int) -> int:
-        """There are two slots and two outbound buffers."""
-        return self.workspace_bytes(chunk) + 2 * self.pairs.staging_bytes(chunk) + 4 * self.score_bytes(chunk)
+    def buffer_bytes(self, chunk: int, on_gpu: bool) -> tuple[int, int, int]:
+        """Return those of a slot, of the workspace and of an outbound buffer."""
+        scores, pairs = self.score_bytes(chunk), round_up(12 * chunk)
+        drawn = pairs * self.spills_draws(on_gpu)
+        return max(self.pairs.staging_bytes(chunk), drawn) + scores, pairs + 2 * scores, drawn + scores
+
+    def ring_bytes(self, chunk: int, on_gpu: bool) -> int:
+        slot, workspace, outbound = self.buffer_bytes(chunk, on_gpu)
+        return 2 * slot + workspace + 2 * outbound
 
     def heap_bytes(self, chunk: int, width: int, threads: int, on_gpu: bool) -> int:
         sorting = (SORTING_VALUES + width // 256) * on_gpu * bool(self.head)

@@ -2,7 +2,8 @@
 
 Each slab of columns is held for all nodes, with its gradient, while the pairs stream past. Forward goes through the
 slabs in order and spills the scores so far. The last of those passes runs the head and goes back at once, and the rest
-go back in reverse, so s slabs take 2s − 1 passes. Negatives are drawn again in each, and so are never stored.
+go back in reverse, so s slabs take 2s − 1 passes. A CPU spills the negatives that it draws in the first, and a GPU,
+for which that is slower, draws them again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +21,11 @@ from outcrop.stages.runtime.program.block import Block, Run
 from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, SCORES, ScorePairs
 from outcrop.stages.runtime.program.program import TARGETS, Program
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.pair_sources import Chunk, EndVectors, PairSource
+from outcrop.stages.runtime.scan.pair_sources import EndVectors, PairSource
 from outcrop.stages.runtime.scan.spills import SideBySide
-from outcrop.stages.runtime.scan.storage import Columns, Kept, Staging, Stored
+from outcrop.stages.runtime.scan.storage import Columns, Kept, LateStaging, Staging, Stored
 
+DRAWN = "drawn"  # among a chunk's spills: its pairs. SCORES are the sums so far, and then their gradients
 LEAST_SHARE = 8192  # pairs that are worth a thread
 
 
@@ -41,7 +43,7 @@ class _Trip(NamedTuple):
 class _Slot:
     inbound: Buffer
     views: list[Buffer] = field(default_factory=list)
-    spilled: Buffer = None  # the scores so far, or their gradients
+    spilled: dict[str, Buffer] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,27 +57,29 @@ class _Pass:
     ends: EndVectors
     size: int  # of a chunk
     receive: Callable[[np.ndarray], None] | None
-    addresses: dict[int, int]  # of each chunk's spill
+    spills: dict[tuple[int, str], tuple[int, int]]  # the address and size of each chunk's SCORES and DRAWN
     trip: _Trip
     terms: Terms
     changes: tuple[Tensor, Tensor, Tensor | None] | None  # for these columns: of both ends, and of the weight
 
-    def _spilled_bytes(self, chunk: Chunk) -> int:
-        return self.op.score_bytes(chunk.count)
-
     def fetch(self, index: int, slot: _Slot) -> list[Transfer]:
         chunk, staging, device = self.source.chunks(self.size)[index], Staging(slot.inbound), self.graph.device
-        slot.views, reads = self.source.fetch(chunk, staging, device)
-        slot.spilled = staging.take(self._spilled_bytes(chunk)) if index in self.addresses else None
-        return reads if slot.spilled is None else [*reads, device.transfers.read(self.addresses[index], slot.spilled)]
+        slot.views, reads = ([], []) if (index, DRAWN) in self.spills else self.source.fetch(chunk, staging, device)
+        spills = {name: self.spills[index, name] for name in (SCORES, DRAWN) if (index, name) in self.spills}
+        slot.spilled = {name: staging.take(size) for name, (_, size) in spills.items()}
+        return reads + [device.transfers.read(spills[name][0], each) for name, each in slot.spilled.items()]
 
-    def compute(self, index: int, slot: _Slot, workspace: Buffer, outbound: Callable[[], Buffer]) -> Buffer:
+    def compute(self, index: int, slot: _Slot, workspace: Buffer, outbound: Callable[[], Buffer]) -> dict[str, Buffer]:
         chunk, device, take = self.source.chunks(self.size)[index], self.graph.device, Staging(workspace).take
-        pairs = device.block(take(12 * chunk.count), chunk.count, 3).view(torch.int32)
-        shape, size = (chunk.count, self.op.decoder.outputs), self._spilled_bytes(chunk)
-        out = outbound()[:size] if self.trip.writes else take(size)
-        found = device.block(out, *shape)
-        earlier = None if slot.spilled is None else device.block(slot.spilled, *shape)
+        shape, size = (chunk.count, self.op.decoder.outputs), self.op.score_bytes(chunk.count)
+        drawn, sizes = slot.spilled.get(DRAWN), {SCORES: size, DRAWN: 12 * chunk.count}
+        written = [SCORES, *[DRAWN] * (drawn is None and self.op.spills_draws(self.graph.blocking.on_gpu))]
+        staging = LateStaging(outbound)
+        out = {name: staging.take(sizes[name]) for name in written if self.trip.writes}
+        listed = out.get(DRAWN, take(sizes[DRAWN])) if drawn is None else drawn
+        pairs = device.block(listed, chunk.count, 3).view(torch.int32)
+        found = device.block(out.get(SCORES, take(size)), *shape)
+        earlier = device.block(slot.spilled[SCORES], *shape) if SCORES in slot.spilled else None
         scores = device.block(take(size), *shape) if self.trip.head else found
         shares = min(self.graph.blocking.threads, ceil_div(chunk.count, LEAST_SHARE))
         spans = list(ranges(0, chunk.count, round_up(ceil_div(chunk.count, shares), self.source.shape.group)))
@@ -83,7 +87,8 @@ class _Pass:
         def forward(share: int) -> Block:
             own, (low, high) = slice(*spans[share]), spans[share]
             block = Block(self.run, self.graph.vectors[0], None, self.source.shape.count)
-            targets = self.source.fill(device, self.run, self.ends, chunk, slot.views, low, pairs[own])
+            given = device, self.run, self.ends, chunk, slot.views, low, pairs[own]
+            targets = self.source.fill(*given) if drawn is None else None
             if self.trip.forward:
                 begun = self._begin(pairs[own], None if earlier is None else earlier[own], scores[own])
                 device.score_pairs(pairs[own], self.terms, scores[own], begun)
@@ -93,7 +98,8 @@ class _Pass:
                 self.op.head.run(block)
             return block
 
-        for block in self.graph.side_by_side(forward, len(spans)):
+        has_work = drawn is None or self.trip.forward or self.trip.head
+        for block in self.graph.side_by_side(forward, len(spans) * has_work):
             block.commit()
             if self.trip.head and self.receive:
                 self.receive(np.hstack([device.get(each) for each in block.values()]))
@@ -131,13 +137,12 @@ class _Pass:
             )
             device.pairs_back(pairs, constant, gradient, (None, None, change), 0, 1)
 
-    def commit(self, index: int, out: Buffer) -> list[Transfer]:
-        if not self.trip.writes:
-            return []
+    def commit(self, index: int, out: dict[str, Buffer]) -> list[Transfer]:
         transfers = self.graph.device.transfers
-        if index not in self.addresses:
-            self.addresses[index] = transfers.take(len(out))
-        return [transfers.write(self.addresses[index], out)]
+        for name, each in out.items():
+            if (index, name) not in self.spills:
+                self.spills[index, name] = transfers.take(len(each)), len(each)
+        return [transfers.write(self.spills[index, name][0], each) for name, each in out.items()]
 
 
 def _trips(op: ScorePairs, slabs: int) -> list[_Trip]:
@@ -160,11 +165,11 @@ def score_pairs(
 ) -> None:
     """Each of the op's activations is `Kept` whole, or lies `SideBySide` in these slabs."""
     device, source, weight = graph.device, run.pairs[op.pairs.name], op.decoder.weight
-    size, addresses = op.chunk(graph.blocking.rows * graph.blocking.threads), dict[int, int]()
+    size = op.chunk(graph.blocking.rows * graph.blocking.threads)
+    spills: dict[tuple[int, str], tuple[int, int]] = {}
     domains = {name: program.activations[name].domain for name in (*op.inputs, *op.outputs)}
     first, last = domains[op.inputs[0]], domains[op.inputs[-1]]
     ends = EndVectors(graph.vectors[first].ingest_rows, (graph.positions[first], graph.positions[last]), first == last)
-    buffers = op.pairs.staging_bytes(size) + op.score_bytes(size), op.workspace_bytes(size), op.score_bytes(size)
     for trip in _trips(op, len(slabs)):
         columns, take = slice(*slabs[trip.slab]), Staging(arena).take
         matrices, spilled = dict[str, Tensor](), dict[str, tuple[Stored, Kept]]()
@@ -185,9 +190,9 @@ def score_pairs(
         if trip.backward:
             change = run.gradients[weight][:, columns] if weight and weight in op.trained else None
             changes = matrices[op.outputs[0]], matrices[op.outputs[-1]], change
-        work = _Pass(graph, op, run, source, ends, size, receive, addresses, trip, terms, changes)
-        graph.stream(work, len(source.chunks(size)), _Slot, *buffers)
+        work = _Pass(graph, op, run, source, ends, size, receive, spills, trip, terms, changes)
+        graph.stream(work, len(source.chunks(size)), _Slot, *op.buffer_bytes(size, graph.blocking.on_gpu))
         for name in (each for each in op.outputs if each in spilled):
             graph.copy(spilled[name][1], spilled[name][0], domains[name])
-    for index, address in addresses.items():
-        device.transfers.give(address, op.score_bytes(source.chunks(size)[index].count))
+    for spill in spills.values():
+        device.transfers.give(*spill)
