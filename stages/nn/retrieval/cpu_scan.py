@@ -8,7 +8,6 @@ import numpy as np
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.direct import aligned_bytes
-from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.stages.kernels.cpu.device import start_thread
 from outcrop.stages.nn.retrieval.cpu_kernels import scan_candidates, score_pairs
 from outcrop.stages.nn.retrieval.memory import STRIP, RankingSizes
@@ -50,11 +49,15 @@ class CpuScan:
 
         count = len(self._state[0])
         calls = self._threads * ceil_div(count, self._threads * MOST_PER_CALL)
-        wait_all(self._running)
+        self._join()
         self._running = [self._pool.submit(scan, *span) for span in ranges(0, count, ceil_div(count, calls))]
 
+    def _join(self) -> None:
+        for call in self._running:
+            call.result()
+
     def finish(self) -> np.ndarray:
-        wait_all(self._running)
+        self._join()
         result = self._result
         del self._state, self._result
         return result
