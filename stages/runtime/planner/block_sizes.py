@@ -12,7 +12,7 @@ from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_row_by
 from outcrop.stages.runtime.planner.arena import LEAST_HEAP, LEAST_RECORDS, MOST_WAVES
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts
 from outcrop.stages.runtime.program.features import feature_source
-from outcrop.stages.runtime.program.pairs import MOST_PAIR_SLABS, least_columns, slab_bytes
+from outcrop.stages.runtime.program.pairs import MOST_PAIR_SLABS, least_columns, pair_slab_bytes
 from outcrop.stages.runtime.program.program import FEATURES, Activation
 from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of, sheets_read, subsets_of
 
@@ -188,7 +188,8 @@ def _pair_bytes(programs: Sequence[Compiled], graph: GraphFacts, rows: int, thre
     needs = [_PairBytes()]
     for compiled, op in ((each, op) for each in programs for op in each.pair_ops):
         chunk, width = op.chunk(rows * threads), compiled.program.width(op.inputs[0])
-        arena = slab_bytes([graph.types[each.domain].nodes for each in compiled.paired.values()], least_columns(width))
+        nodes = [graph.types[each.domain].nodes for each in compiled.paired.values()]
+        arena = pair_slab_bytes(nodes, least_columns(width))
         needs.append(
             _PairBytes(
                 op.ring_bytes(chunk, on_gpu), op.heap_bytes(chunk, width, threads, on_gpu), arena, op.host_bytes(chunk)

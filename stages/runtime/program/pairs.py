@@ -84,9 +84,6 @@ class ScorePairs(Op):
     def outputs(self) -> tuple[str, ...]:
         return self.input_gradients
 
-    def gradients(self) -> tuple[str, ...]:
-        return self.trained
-
     def _head_memory(self) -> Memory:
         outputs = self.decoder.outputs
         return self.head.memory(lambda _: outputs) if self.head else Memory(2 * (outputs + self.pairs.targets))
@@ -128,7 +125,7 @@ def least_columns(width: int) -> int:
     return min(width, round_up(ceil_div(width, MOST_PAIR_SLABS), LEAST_PAIR_COLUMNS))
 
 
-def slab_bytes(rows: list[int], columns: int) -> int:
+def pair_slab_bytes(rows: list[int], columns: int) -> int:
     """Return the arena for so many columns of matrices that have these numbers of rows."""
     return sum(round_up(4 * each * columns) for each in rows)
 
@@ -138,7 +135,7 @@ def cut_pair_slabs(rows: list[int], width: int, arena: int) -> list[tuple[int, i
     for count in range(1, MOST_PAIR_SLABS + 1):
         columns = ceil_div(width, count)
         columns = max(least_columns(width), min(width, round_up(columns, 16 if columns > 8 else LEAST_PAIR_COLUMNS)))
-        if slab_bytes(rows, columns) <= arena:
+        if pair_slab_bytes(rows, columns) <= arena:
             break
     else:
         columns = least_columns(width)
