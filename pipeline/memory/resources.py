@@ -26,6 +26,8 @@ class Resources(Parameters):
     """`auto` takes a GPU if one can be used. Or name `cpu`, `cuda` or `cuda:1`. See [On a GPU](gpu.md)."""
     device_memory: ByteSize | None = None
     """The most that a stage allocates on the GPU. By default, 90% of what is free."""
+    trainers: Annotated[Count, Field(le=1024)] = 1
+    """How many processes [share](trainers.md) `train` and `predict`, each with a GPU if there are such."""
     scratch: Location | None = None
     """The folder for spills. By default, inside the store."""
     checkpoint_seconds: Annotated[Number, Field(ge=0)] = 120

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outcrop.pipeline.ranks.group import ALONE, Ranks
 from outcrop.pipeline.stage.store_reader import opened
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Context:
     tasks: Tasks
     progress: Progress
     fingerprints: Fingerprints
+    ranks: Ranks = ALONE  # with several, `resources` and `budget` are this rank's share
 
     @property
     def folder(self) -> Path:

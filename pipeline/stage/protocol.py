@@ -109,6 +109,7 @@ class Stage(Parameters):
     takes: ClassVar[Mapping[str, str]] = {}  # key -> the kind of result that it must name, or `one|other`
     gives: ClassVar[frozenset[str]] = frozenset()  # the kinds that this stage's result is
     spreads: ClassVar[bool] = False  # its tasks can run on a cluster
+    ranked: ClassVar[bool] = False  # each of `resources.trainers` ranks runs it
     unkeyed: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
 
     def references(self) -> dict[str, str]:

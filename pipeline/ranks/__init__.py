@@ -1,0 +1,1 @@
+"""The processes that run one stage together, and what they say to each other."""
