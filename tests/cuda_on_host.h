@@ -4,7 +4,6 @@
 // A launch fails if the threads that must meet do not all come to the same line.
 
 #include <math.h>
-#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
@@ -24,72 +23,110 @@ namespace host {
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 constexpr int MOST_THREADS = 1024;
 
-static struct Fibre {
-    jmp_buf jump;  // unlike swapcontext, this makes no system call
-    bool started;
+// Where a fibre goes on. The compiler's own jumps save three words, and make no system call.
+typedef void* Place[5];
+
+static struct Thread {
     State state;
     int line;
     unsigned long long offered, shared;
-    char stack[1 << 16];
-} fibres[MOST_THREADS];
-static jmp_buf scheduler;
-static void (*body)(const unsigned long long*);
-static const unsigned long long* arguments;
+    Place* waiting;  // null until it first has to wait, and again when it is done
+} threads[MOST_THREADS];
 
-static __attribute__((noinline)) void pause(State state, int line) {
-    Fibre& fibre = fibres[threadIdx.x];
-    fibre.state = state, fibre.line = line;
-    if (!_setjmp(fibre.jump)) _longjmp(scheduler, 1);
+// A fibre whose thread is done runs the next one, so a thread that meets no other costs no switch.
+static char stacks[MOST_THREADS][(1 << 16) + 320];  // the odd size spreads their tops over the cache
+static Place *idle[MOST_THREADS], caller;
+static int fibre_count, idle_count;
+
+static struct Launch {
+    void (*body)(const unsigned long long*);
+    const unsigned long long* arguments;
+    unsigned across, blocks, block;
+    int size, turn;  // of a block; and how far its threads' turns have come
+    bool backwards, failed;
+} now;
+
+static __attribute__((noinline)) void jump(Place* place) { __builtin_longjmp(*place, 1); }
+
+static bool together(int first, int count) {
+    for (int thread = first; thread < first + count; ++thread)
+        if (threads[thread].state != threads[first].state || threads[thread].line != threads[first].line) return false;
+    return true;
+}
+
+static void fail() { now.failed = true, jump(&caller); }
+
+static void enter_block() {
+    const unsigned number = now.backwards ? now.blocks - 1 - now.block : now.block;
+    blockIdx.x = number % now.across, blockIdx.y = number / now.across;
+}
+
+// A warp goes round until it is done or waits for the block. Then comes the next warp, and at last the next block.
+static void end_round() {
+    const int first = threadIdx.x & ~31;
+    if (!together(first, 32)) fail();
+    for (int thread = first; thread < first + 32; ++thread) threads[thread].shared = threads[thread].offered;
+    if (threads[first].state == AT_WARP) now.turn -= 32;
+    if (now.turn < now.size) return;
+    if (!together(0, now.size)) fail();
+    now.turn = 0;
+    if (threads[0].state == DONE) ++now.block, enter_block();
+}
+
+static Thread& in_turn() { return threads[threadIdx.x = now.backwards ? now.size - 1 - now.turn : now.turn]; }
+
+// Return where the next thread waits, or null if it has yet to start.
+static Place* pass_on(State state, int line, Place* place) {
+    Thread& thread = threads[threadIdx.x];
+    thread.state = state, thread.line = line, thread.waiting = place;
+    if (++now.turn % 32 == 0) end_round();
+    return in_turn().waiting;
+}
+
+static __attribute__((noinline)) void rest(Place* next) {
+    Place place;
+    idle[idle_count++] = &place;
+    if (!__builtin_setjmp(place)) jump(next);
 }
 
 static void live() {
-    for (;;) body(arguments), pause(DONE, 0);
+    for (;;) {
+        now.body(now.arguments);
+        Place* next = pass_on(DONE, 0, nullptr);
+        if (now.block == now.blocks) next = &caller;
+        if (next) rest(next);
+    }
 }
 
-static __attribute__((noinline)) void resume(int thread) {
+static __attribute__((noinline)) void start_thread() {
+    if (idle_count) jump(idle[--idle_count]);
     static ucontext_t context;
-    Fibre& fibre = fibres[threadIdx.x = thread];
-    if (_setjmp(scheduler)) return;
-    if (fibre.started) _longjmp(fibre.jump, 1);
-    fibre.started = true;
     getcontext(&context);
-    context.uc_stack.ss_sp = fibre.stack, context.uc_stack.ss_size = sizeof fibre.stack;
+    context.uc_stack.ss_sp = stacks[fibre_count++], context.uc_stack.ss_size = sizeof stacks[0];
     makecontext(&context, live, 0);
     setcontext(&context);
 }
 
-static bool together(int first, int count) {
-    for (int thread = first; thread < first + count; ++thread)
-        if (fibres[thread].state != fibres[first].state || fibres[thread].line != fibres[first].line) return false;
-    return true;
+static __attribute__((noinline)) void pause(State state, int line) {
+    Place place;
+    if (__builtin_setjmp(place)) return;
+    if (Place* next = pass_on(state, line, &place)) jump(next);
+    start_thread();
 }
 
-static bool run_block(int threads, bool backwards) {
-    do {
-        for (int each = 0; each < threads; each += 32) {
-            const int first = backwards ? threads - 32 - each : each;
-            do {
-                for (int lane = 0; lane < 32; ++lane) resume(first + (backwards ? 31 - lane : lane));
-                if (!together(first, 32)) return false;
-                for (int thread = first; thread < first + 32; ++thread) fibres[thread].shared = fibres[thread].offered;
-            } while (fibres[first].state == AT_WARP);
-        }
-        if (!together(0, threads)) return false;
-    } while (fibres[0].state == AT_BLOCK);
-    return true;
+static __attribute__((noinline)) void run_blocks() {
+    enter_block(), in_turn();
+    if (!__builtin_setjmp(caller)) start_thread();
 }
 
 static bool launch(void (*kernel)(const unsigned long long*), const unsigned long long* values, unsigned across,
-                   unsigned down, int threads, bool backwards, unsigned skipped) {
-    body = kernel, arguments = values;
-    for (unsigned block = skipped; block < across * down; ++block) {
-        const unsigned number = backwards ? across * down - 1 - block : block;
-        blockIdx.x = number % across, blockIdx.y = number / across;
-        if (run_block(threads, backwards)) continue;
-        for (Fibre& fibre : fibres) fibre.started = false;
-        return false;
-    }
-    return true;
+                   unsigned down, int size, bool backwards, unsigned skipped) {
+    now = {kernel, values, across, across * down, skipped, size, 0, backwards, false};
+    if (now.block < now.blocks) run_blocks();
+    if (!now.failed) return true;
+    for (Thread& thread : threads) thread.waiting = nullptr;
+    fibre_count = idle_count = 0;
+    return false;
 }
 
 template <class To, class From> To bits_as(const From& value) {
@@ -109,11 +146,11 @@ template <class... Types> void call(void (*kernel)(Types...), const unsigned lon
 }
 
 // Offer a value, wait for the whole warp, and return its first lane.
-template <class T> const Fibre* meet(unsigned mask, T value, int line) {
+template <class T> const Thread* meet(unsigned mask, T value, int line) {
     if (mask != 0xFFFFFFFFu) __builtin_trap();
-    fibres[threadIdx.x].offered = bits_as<unsigned long long>(value);
+    threads[threadIdx.x].offered = bits_as<unsigned long long>(value);
     pause(AT_WARP, line);
-    return fibres + (threadIdx.x & ~31);
+    return threads + (threadIdx.x & ~31);
 }
 
 template <class T> T shuffle(unsigned mask, T value, int lane, int line) {
@@ -121,7 +158,7 @@ template <class T> T shuffle(unsigned mask, T value, int lane, int line) {
 }
 
 static unsigned ballot(unsigned mask, bool vote, int line) {
-    const Fibre* warp = meet(mask, vote, line);
+    const Thread* warp = meet(mask, vote, line);
     unsigned votes = 0;
     for (int lane = 0; lane < 32; ++lane) votes |= (unsigned)warp[lane].shared << lane;
     return votes;

@@ -1,6 +1,8 @@
 """Build CUDA source for the CPU, with the header beside this file."""
 
 import ctypes
+import hashlib
+import platform
 import re
 import struct
 import subprocess
@@ -9,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 HEADER = Path(__file__).with_suffix(".h")
+BUILT = HEADER.parents[1] / "build" / "host-kernels"
 # Overflow, a bad shift or a misaligned float4 stops the process. Fortification would forbid jumps between fibres.
 FLAGS = "-std=c++17 -O2 -shared -fPIC -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE -fsanitize=undefined"
 FLAGS += " -fsanitize-undefined-trap-on-error"
@@ -34,13 +37,21 @@ class Kernel:
         )
 
 
+def compiled(text):
+    """Return a library's path. It is named for all that went into it, so that test workers share it."""
+    name = hashlib.sha256(f"{platform.platform()}{FLAGS}{HEADER.read_text()}{text}".encode()).hexdigest()
+    if not (path := BUILT / f"{name}.so").exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILT) as folder:
+            command = ["g++", *FLAGS.split(), "-include", HEADER, "-o", f"{folder}/kernels.so", "-x", "c++", "-"]
+            subprocess.run(command, input=text, text=True, check=True)
+            Path(folder, "kernels.so").replace(path)
+    return str(path)
+
+
 @cache
 def build(source):
     """Return the kernels by name."""
     declared = dict(re.findall(r"^KERNEL (\w+)\(([^)]*)\)", source, re.MULTILINE))
-    with tempfile.TemporaryDirectory() as folder:
-        text = source + "".join(f"\nEXPORT({name})" for name in declared)
-        command = ["g++", *FLAGS.split(), "-include", HEADER, "-o", f"{folder}/kernels.so", "-x", "c++", "-"]
-        subprocess.run(command, input=text, text=True, check=True)
-        library = ctypes.CDLL(f"{folder}/kernels.so")
+    library = ctypes.CDLL(compiled(source + "".join(f"\nEXPORT({name})" for name in declared)))
     return {name: Kernel(library, name, parameters) for name, parameters in declared.items()}
