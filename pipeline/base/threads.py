@@ -10,7 +10,7 @@ from itertools import repeat, takewhile
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
-Role = Literal["stage", "task", "compute", "io", "monitor"]
+Role = Literal["stage", "task", "compute", "io", "exchange", "monitor"]
 
 
 class Threads(ThreadPoolExecutor):

@@ -45,7 +45,7 @@ class Runtime(ExitStack):
     def start(self) -> None:
         gc.collect()  # an earlier stage's buffers, which torch would keep for that stage's stream
         torch.cuda.empty_cache()
-        self.free_bytes = torch.cuda.mem_get_info(self._device)[0]
+        self.free_bytes = self.free_now()
         self._others = torch.cuda.memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
         self.enter_context(torch.cuda.device(self._device))
@@ -92,6 +92,13 @@ class Runtime(ExitStack):
         torch.mm(square, square)
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.reset_peak_memory_stats(self._device)
+
+    def free_now(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[0]
+
+    @property
+    def uuid(self) -> str:
+        return str(torch.cuda.get_device_properties(self._device).uuid)
 
     @property
     def peak_bytes(self) -> int:

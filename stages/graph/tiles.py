@@ -104,6 +104,11 @@ class Tiles:
         counts = np.bitwise_count(bits)
         return np.array([0, self.nodes]), bits, np.cumsum(counts, dtype=np.uint32) - counts
 
+    @property
+    def edges_before(self) -> np.ndarray:
+        """Return (blocks + 1,): how many edges come before each block."""
+        return np.cumsum([0, *(self._spans[:, :, 3] - self._spans[:, :, 2]).sum(1)])
+
     def degrees(self) -> np.ndarray:
         """Return how many edges each row has."""
         counts = np.zeros(self.nodes, np.uint32)

@@ -75,6 +75,13 @@ class Record:
     def half(self) -> bool:
         return self.form.endswith("bfloat16")
 
+    @property
+    def row_words(self) -> int:
+        """Return those of each row, or 0 if it is packed."""
+        return (
+            0 if self.form.startswith("packed") else dense_row_bytes(self.columns[1] - self.columns[0], self.half) // 4
+        )
+
 
 @dataclass(frozen=True)
 class Codebook:
@@ -221,6 +228,9 @@ class Device(Protocol):
 
     def decode(self, record: Record, nodes: Buffer, block: Tensor) -> None:
         """Fill the record's columns of a block with its rows, and with zeros for nodes that it lacks."""
+
+    def select(self, record: Record, nodes: Buffer, out: Buffer) -> int:
+        """Write a record of the same form that has only these of its nodes. Return its bytes, as `encode` does."""
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         """out is or gains source · weight."""

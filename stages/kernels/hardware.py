@@ -67,6 +67,7 @@ class Hardware:
     gpu: Gpu | None = None
     gpu_free: int = 0
     model_bytes: int = 0  # where the device computes
+    ranks: int = 1  # that share the work, each with all of the above
 
     @property
     def traits(self) -> Traits:

@@ -14,8 +14,8 @@ from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.stages.loop.jobs import GRADIENT, RESULT, Job
 from outcrop.stages.loop.planned import Planned
-from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.pair_sources import ListedPairs
 
 OnThread = Callable[[Callable[[Planned], Any]], Any]  # makes a call on the session's thread

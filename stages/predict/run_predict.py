@@ -16,9 +16,9 @@ from outcrop.stages.nn.trained import checked_model, load_trained
 from outcrop.stages.predict import BYTES_PER_NODE, SPOOL_BYTES, Predict
 from outcrop.stages.predict.answers import answers
 from outcrop.stages.predict.pair_predictions import predict_pairs
-from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
+from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 

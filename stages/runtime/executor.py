@@ -4,12 +4,12 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
 import torch
 
 from outcrop.pipeline.base.signals import no_safe_point
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.memory.extents import UNBOUNDED
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.stage import Result
@@ -17,11 +17,14 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.runtime.planner.block_sizes import kept_packed
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
+from outcrop.stages.runtime.planner.row_counts import Shapes
 from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_density
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
 from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
-from outcrop.stages.runtime.program.scans import Compiled
+from outcrop.stages.runtime.program.scans import Compiled, Scan
+from outcrop.stages.runtime.ranks.peers import Peers
+from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
 from outcrop.stages.runtime.scan.feature_reader import open_features
 from outcrop.stages.runtime.scan.nodes import NodeInputs, Subset
@@ -32,8 +35,6 @@ from outcrop.stages.runtime.schedules import slab
 from outcrop.stages.runtime.schedules.fused import FusedSchedule
 from outcrop.stages.runtime.schedules.pairs import score_pairs
 from outcrop.stages.runtime.schedules.regather import RegatherSchedule
-
-Receiver = Callable[[np.ndarray], None]
 
 
 def _hand_on(program: Program, run: Run) -> None:
@@ -46,8 +47,10 @@ def _hand_on(program: Program, run: Run) -> None:
 class Executor:
     """All that it allocates belongs to `pool`, and ends with it."""
 
-    def __init__(self, pool: Pool, result: Result, graph: DeviceGraph, plan: Plan, inputs: NodeInputs) -> None:
-        self.graph, self._device, self._plan = graph, graph.device, plan
+    def __init__(
+        self, pool: Pool, result: Result, graph: DeviceGraph, plan: Plan, inputs: NodeInputs, peers: Peers
+    ) -> None:
+        self.graph, self._device, self._plan, self._peers = graph, graph.device, plan, peers
         self._facts = GraphFacts(**result.facts)
         self._shared = graph.device.allocate(plan.shared_bytes)
         self._schedules: dict[str, Callable[..., None]] = {
@@ -141,13 +144,7 @@ class Executor:
         with ExitStack() as changing:
             yield from self._run(name, run, receivers, changing)
 
-    def _run(self, name: str, run: Run, receivers: Mapping[str, Receiver], changing: ExitStack) -> Generator[None]:
-        graph, compiled, layout = self.graph, self._plan.programs[name], self._plan.layouts[name]
-        space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
-        program, stored = compiled.program, dict(self._constants)
-        for table in (each for each in map(stored.get, self._tables) if isinstance(each, Spilled)):
-            table.move_to(space)
-        targets = graph.row_count(program.target, 0, program.domain)
+    def _begin(self, program: Program, run: Run) -> None:
         if program.runs > 1 and self._row_lists:
             self._device.keep_row_lists(self._row_lists)
             self._row_lists = 0
@@ -156,46 +153,82 @@ class Executor:
         derived: dict[str, torch.Tensor] = {each: each.value(run.weights) for each in program.derived}
         run.weights = run.weights | derived
         run.sums |= {each: torch.zeros_like(value) for each, value in derived.items() if program.training}
-        for scan, workspace in zip(compiled.scans, self._workspaces[name], strict=True):
+
+    def _run(self, name: str, run: Run, receivers: Mapping[str, Receiver], changing: ExitStack) -> Generator[None]:
+        compiled, layout, peers = self._plan.programs[name], self._plan.layouts[name], self._peers
+        space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
+        program, stored, densities, may_stop = compiled.program, dict(self._constants), dict[str, float](), True
+        for table in (each for each in map(stored.get, self._tables) if isinstance(each, Spilled)):
+            table.move_to(space)
+        self._begin(program, run)
+        for number, (scan, workspace) in enumerate(zip(compiled.scans, self._workspaces[name], strict=True)):
             if scan.after_pause:
                 _hand_on(program, run)  # the caller may clip the gradients here
+                if not compiled.learns_after_pause:
+                    peers.join_gradients(run)
                 try:
                     yield
                 except GeneratorExit:
                     for output in stored.keys() - self._constants.keys():
                         stored[output].release()
                     raise
+            if may_stop and (scan.edge_op or not number):
+                self.graph.ranks.stop_if_asked()
             if scan.changes:
+                may_stop = False
                 changing.enter_context(no_safe_point())
             for output in scan.stores:
                 if output not in stored:
                     stored[output] = self._new_storage(compiled, output, space, receivers)
-            loads, stores = ({each: stored[each] for each in names} for names in (scan.loads, scan.stores))
-            subset = graph.subsets[program.target, scan.hops, scan.domain]
-            vectors = graph.vectors_for(scan.domain, scan.edge_op)
-            work = Pass(vectors, program, run, subset, targets, workspace, None, scan.ops, loads, stores)
+            self._scan(compiled, scan, workspace, run, stored, space, receivers)
+            for output in scan.dead:
+                dead = stored.pop(output)
+                if isinstance(dead, Spilled) and dead.packed:
+                    densities[output] = dead.density()
+                dead.release()
+        _hand_on(program, run)
+        if program.pause is None or compiled.learns_after_pause:
+            peers.join_gradients(run)
+        peers.join_total(run)
+        self._densities |= {(name, output): each for output, each in peers.densest(densities).items()}
+
+    def _scan(
+        self,
+        compiled: Compiled,
+        scan: Scan,
+        workspace: tuple[dict[str, int], int],
+        run: Run,
+        stored: Mapping[str, Stored],
+        space: SpillSpace,
+        receivers: Mapping[str, Receiver],
+    ) -> None:
+        graph, program = self.graph, compiled.program
+        loads, stores = ({each: stored[each] for each in names} for names in (scan.loads, scan.stores))
+        subset, vectors = (
+            graph.subsets[program.target, scan.hops, scan.domain],
+            graph.vectors_for(scan.domain, scan.edge_op),
+        )
+        targets = graph.nodes[program.domain].row_count(program.target, 0)
+        with self._peers.sharing(compiled, scan, stores, run) as send:
+            work = Pass(vectors, program, run, subset, targets, workspace, None, scan.ops, loads, stores, send=send)
             if edge_op := scan.edge_op:
                 self._schedules[edge_op.schedule](work, edge_op, stored[edge_op.inputs[0]], space)
             elif op := scan.pair_op:
                 if op.pairs.name in self._plan.constants:
                     run.pairs[op.pairs.name].keep(self._device)
-                slabs = compiled.pair_slabs(self._facts, layout.kept, layout.arena)
+                slabs = compiled.pair_slabs(self._facts, self._plan.layouts[program.name].kept, len(space.arena))
                 score_pairs(graph, op, program, run, stored, space.arena, slabs, receivers.get(op.pairs.name))
             else:
                 graph.scan(work)
-            for output in scan.dead:
-                dead = stored.pop(output)
-                if isinstance(dead, Spilled) and dead.packed:
-                    self._densities[name, output] = dead.density()
-                dead.release()
-        _hand_on(program, run)
 
     def _new_storage(
         self, compiled: Compiled, name: str, space: SpillSpace, receivers: Mapping[str, Receiver]
     ) -> Stored:
         program, blocking, activation = compiled.program, self._plan.blocking, compiled.program.activations[name]
-        kept, blocks = self._plan.layouts[program.name].kept, self.graph.nodes[activation.domain].blocks
-        subset = self.graph.subsets[program.target, compiled.hops(name), activation.domain]
+        graph, kept, halo = self.graph, self._plan.layouts[program.name].kept, compiled.halos.get(name)
+        subset = (
+            graph.routes[halo].held if halo else graph.subsets[program.target, compiled.hops(name), activation.domain]
+        )
         if name in program.results:
             return Returned(activation.width, subset, self._device, receivers[name])
         if name in kept:
@@ -203,13 +236,15 @@ class Executor:
         if name in compiled.paired:
             return SideBySide(subset, compiled.pair_slabs(self._facts, kept, len(space.arena)), space)
         measured = self._densities.get((program.name, name), activation.density)
-        rows, arena, columns = len(subset), len(space.arena), [(0, activation.width)]
+        rows, blocks = Shapes(compiled, self._facts, graph.host, blocking.rows).stored(name)  # the same on all ranks
+        arena, columns = len(space.arena), [(0, activation.width)]
         density = packed_density(compiled, name, rows, measured, blocking, blocks, arena)
         hold = compiled.passes_straight_on(name)
         if name in compiled.sources:
             columns = cut_slabs(rows, activation, density, blocking, blocks, arena)
         elif hold:  # the cache needs the arena, unless all of its source is there
             hold = rows * activation.row_bytes + blocks * PAGE <= arena
+        reread = graph.own[activation.domain] if compiled.needed_again(name) else range(0)
         return Spilled(
             subset,
             columns,
@@ -217,5 +252,5 @@ class Executor:
             packed=density is not None,
             half=activation.half,
             hold=hold,
-            write_through=compiled.needed_again(name),
+            write_through=range(UNBOUNDED) if compiled.halo_needed_again(name) else reread,
         )

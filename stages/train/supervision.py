@@ -13,10 +13,10 @@ from outcrop.stages.nn.objectives.metrics import Scorer
 from outcrop.stages.nn.objectives.objective import TARGET_BYTES_PER_NODE, Objective
 from outcrop.stages.nn.objectives.targets import balanced_weights, class_values, load_merged_nodes, spill_targets
 from outcrop.stages.nn.programs import SCORED
-from outcrop.stages.runtime.executor import Receiver
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes
 from outcrop.stages.runtime.program.workload import Weights, Workload
+from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train

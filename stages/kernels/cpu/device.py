@@ -141,6 +141,11 @@ class CpuKernels:
             table, stride = (_NO_VALUES, round_up(high - low, 2)) if record.half else (_HALVES, high - low)
             records.widen(data.view(np.uint16).reshape(-1, stride), table, pick, block.numpy(), low, high)
 
+    def select(self, record: Record, nodes: np.ndarray, out: np.ndarray) -> int:
+        rows, pick = record.rows, np.empty_like(nodes)
+        records.find_rows(rows.bits, rows.rank, rows.first, nodes, pick)
+        return 4 * records.select(record.data.view(np.uint32), pick, record.row_words, out.view(np.uint32))
+
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         if _is_sparse(source, out, MOST_DENSITY_ALONE):
             sparse_activations.multiply(

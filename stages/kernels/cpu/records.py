@@ -183,6 +183,24 @@ def copy_rows(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int)
             block[row, np.uintp(low + column)] = record[np.uintp(source), column] if source >= 0 else 0
 
 
+@kernel(given(uint32), given(int64), int64, uint32[::1])
+def select(record: np.ndarray, pick: np.ndarray, row_words: int, out: np.ndarray) -> int:
+    """Write a record of some rows of another, and return its words. With no `row_words`, both are packed."""
+    at = 0 if row_words else len(pick) + 1
+    for index, row in enumerate(pick):
+        low, count = row * row_words, row_words
+        if not row_words:
+            out[index], low, count = at, int(np.int64(record[row])), int(np.int64(record[row + 1] - record[row]))
+        source, target = record[low : low + count], out[at : at + count]
+        for word in range(count):
+            target[word] = source[word]
+        at += count
+    if row_words:
+        return at
+    out[len(pick)] = at
+    return at + SPARE_WORDS
+
+
 @kernel(given(uint16, 2), given(float32), given(int64), float32[:, ::1], int64, int64)
 def widen(record: np.ndarray, table: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int, high: int) -> None:
     """`table` has the value of each float16, or is empty for bfloat16."""

@@ -103,6 +103,15 @@ class Cuda(Launcher):
             *(nodes, count, block.data_ptr() + 4 * low, stride),
         )
 
+    def select(self, record: Record, nodes: Tensor, out: Tensor) -> int:
+        rows, count, (low, high) = record.rows, len(nodes), record.columns
+        arguments = rows.bits, rows.rank, rows.first, record.data, record.row_words, nodes, count, out
+        if not record.row_words:
+            self.launch("select_rows", count * WARP, False, *arguments)
+            out[: 4 * count + 4].view(torch.int32).cumsum_(0)
+        self.launch("select_rows", count * WARP, True, *arguments)
+        return most_record_bytes(count, high - low, not record.row_words, record.half)
+
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         out.addmm_(source, weight, beta=int(add))
 

@@ -48,7 +48,7 @@ class Launcher:
     def __init__(self, name: str, runtime: Runtime, scratch: ScratchFile, kernels: dict[str, Any]) -> None:
         from outcrop.pipeline.memory.gpu_transfers import GpuTransfers
 
-        self.name, self._runtime, self._kernels = name, runtime, kernels
+        self.name, self.runtime, self._kernels = name, runtime, kernels
         self.link = runtime.enter_context(closing(GpuTransfers(scratch, runtime)))  # with a GPU's own methods
         self.transfers = self.link
 
@@ -58,16 +58,16 @@ class Launcher:
             self._kernels[kernel](grid, (THREADS,), tuple(map(_argument, arguments)))
 
     def start_thread(self) -> None:
-        self._runtime.start_thread()
+        self.runtime.start_thread()
 
     def peak_bytes(self) -> int:
-        return self._runtime.peak_bytes
+        return self.runtime.peak_bytes
 
     def allocate(self, count: int) -> Tensor:
-        return self._runtime.allocate(count)
+        return self.runtime.allocate(count)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return self._runtime.empty(shape, dtype)
+        return self.runtime.empty(shape, dtype)
 
     def put(self, array: np.ndarray) -> Tensor:
         return self.place(torch.from_numpy(array))

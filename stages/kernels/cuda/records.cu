@@ -53,6 +53,22 @@ KERNEL gather_rows(const u64* bits, const u32* rank, i64 first, const void* reco
     }
 }
 
+// Copy the rows of `nodes` to a record of their own. With no `row_words` both are packed, in two steps as in `pack_rows`.
+KERNEL select_rows(i64 write, const u64* bits, const u32* rank, i64 first, const u32* record, i64 row_words,
+                   const i64* nodes, i64 count, u32* out) {
+    const i64 index = warp_number();
+    if (index >= count) return;
+    const i64 row = row_of(bits, rank, first, nodes[index]);
+    const i64 low = row_words ? row * row_words : record[row], words = row_words ? row_words : record[row + 1] - low;
+    if (write) {
+        const i64 start = row_words ? index * row_words : out[index];
+        for (i64 word = lane_number(); word < words; word += 32) out[start + word] = record[low + word];
+    } else if (lane_number() == 0) {
+        out[index + 1] = (u32)words;
+        if (index == 0) out[0] = (u32)count + 1;
+    }
+}
+
 KERNEL expand_codes(const u32* codes, i64 words, const float* entries, i64 span, i64 count, i64 width, float* out) {
     const i64 row = warp_number();
     if (row >= count) return;

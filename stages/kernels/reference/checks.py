@@ -95,9 +95,14 @@ def check_records(device: Device, width: int, form: Form, count: int = 200, low:
         data = buffer[:size]
     expected = np.full((wanted[first:].sum(), high + 2), 7.0)
     out, nodes = _place(device, expected), device.list_nodes(rows_of(device, wanted, first))
-    device.decode(Record(data, rows_of(device, stored, first), (low, high), form), nodes, out)
+    device.decode(record := Record(data, rows_of(device, stored, first), (low, high), form), nodes, out)
     expected[:, low:high] = (x * stored[:, None])[first:][wanted[first:], low:high]
     _assert_close(out, expected, 0)
+    if form != "float16":  # a record of only the rows that are both has all that was found
+        both, fewer = rows_of(device, stored & wanted, first), device.put(np.full(most, 255, np.uint8))
+        size = device.select(record, device.list_nodes(both), fewer)
+        device.decode(Record(fewer[:size], both, (low, high), form), nodes, out.fill_(7))
+        _assert_close(out, expected, 0)
 
 
 def check_sparse(device: Device, width: int, rate: float, count: int = 90, features: int = 150) -> None:

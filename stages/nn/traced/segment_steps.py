@@ -92,6 +92,11 @@ class SegmentOp(Op):
     def sums(self) -> dict[str, tuple[int, ...]]:
         return self.job.sums()
 
+    def greatest(self) -> tuple[str, ...]:
+        """Every block finds the same for a buffer."""
+        step = self.job.step
+        return tuple(self.sums()) * (not self.job.backward and bool(isinstance(step.segment.root, Top) or step.updates))
+
     def gradients(self) -> tuple[str, ...]:
         return self.job.weights
 

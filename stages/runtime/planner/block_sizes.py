@@ -11,10 +11,11 @@ from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD, Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_row_bytes
 from outcrop.stages.runtime.planner.arena import LEAST_HEAP, LEAST_RECORDS, MOST_WAVES
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts
+from outcrop.stages.runtime.planner.row_counts import RowCounts
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.pairs import MOST_PAIR_SLABS, least_columns, pair_slab_bytes
-from outcrop.stages.runtime.program.program import FEATURES, Activation
-from outcrop.stages.runtime.program.scans import Compiled, Scan, scalings_of, sheets_read, subsets_of
+from outcrop.stages.runtime.program.program import ALL, FEATURES, Activation
+from outcrop.stages.runtime.program.scans import Compiled, Scan, halos_of, scalings_of, sheets_read, subsets_of
 
 LEAST_ROWS = 8
 MOST_BLOCK_VALUES = 1 << 28  # a packed record's offsets are 32-bit
@@ -30,6 +31,8 @@ GPU_BYTES_PER_AGGREGATED_ROW = 112  # those of two launches, the sums of hubs' c
 BYTES_PER_LISTED_ROW, ROW_LIST_SHARE = 8, 32  # a GPU keeps lists of rows and spans in 1/32 of its memory at most
 MOST_GROUP = 4  # the blocks that a GPU aggregates in one launch
 GPU_SCAN_THREADS = 2
+BLOCKS_PER_RANK = 8  # at least, where they need not be tiny for it, so that work can be shared evenly
+MOST_UNEVEN = 2  # a rank is expected to own at most so many times its share of the nodes
 BYTES_PER_RECORD = 256  # Python's bookkeeping
 
 
@@ -70,6 +73,8 @@ class Blocking:
     group: int = 1  # the blocks that any aggregation has room to take at once
     most_group: int = 1  # that one takes where the ring has room over
     least_saving: float = 0  # the bytes that packing must save in a record to be worth its time
+    ranks: int = 1
+    exchange: int = 0  # of the ring, for rounds with the other ranks
 
     @property
     def on_gpu(self) -> bool:
@@ -157,9 +162,33 @@ def _vector_bytes(programs: Sequence[Compiled], graph: GraphFacts) -> int:
         each.bands * (each.rows * 3 // 16 + KIB + 36 * each.parts) + 8 * each.parts + 6 * PAGE for each in sheets
     )
     size += feature_source(graph).index_bytes + graph.nodes * BYTES_PER_GROUP * bool(graph.members) + 320 * KIB
+    size += sum(nodes[halo.domain] * (1 + MOST_UNEVEN) * 3 // 16 + 2 * KIB for halo in halos_of(programs))
     scaled = sum(nodes[edges.target] for edges, *_ in scalings_of(programs))
     size += 4 * sum(nodes[domain] for domain in {each.domain for own in programs for each in own.paired.values()})
     return size + BYTES_PER_NORM * max(0, scaled - graph.nodes)
+
+
+def uneven_route_bytes(programs: Sequence[Compiled], graph: GraphFacts, counts: RowCounts, ranks: int) -> int:
+    """Return what a rank that owns more nodes than expected needs besides, to mark those that each other one wants."""
+    domains = [halo.domain for halo in halos_of(programs)]
+    return max(
+        0, sum(ranks * counts.own(None, ALL, at) - MOST_UNEVEN * graph.types[at].nodes for at in domains) * 3 // 16
+    )
+
+
+def _exchange_bytes(compiled: Compiled, scan: Scan, graph: GraphFacts, rows: int, others: int, rounds: int) -> int:
+    """Return room for so many rounds under way, in which each other rank needs all of a block, and sends one."""
+    sent = sum(_record_bytes(compiled, name, graph, rows, name in compiled.sources) for name in compiled.sends(scan))
+    returned = max((_record_bytes(compiled, name, graph, rows, False) for name in compiled.returns(scan)), default=0)
+    return 2 * others * rounds * (sent + returned) + 3 * returned
+
+
+def _relay_bytes(programs: Sequence[Compiled], rows: int, pairs: int) -> int:
+    """Return what the host takes to pass results and tables on: a batch for each that waits, and two under way."""
+    tables = [each.width for own in programs for each in own.program.activations.values() if each.learned]
+    results = ([4 * rows * each.program.width(name) for name in each.program.results] for each in programs)
+    lists = [*results, [pairs], [4 * rows * max(tables, default=0)]]
+    return max(sum(each) + 2 * max(each, default=0) + (2 * len(each) + 2) * PAGE for each in lists)
 
 
 def _halo_bytes(scans: Iterable[Scan], graph: GraphFacts) -> int:
@@ -223,6 +252,12 @@ def _sized(
     host += (slots if hardware.gpu else threads + CPU_SLOTS_AHEAD) * rows * BYTES_PER_BLOCK_ROW
     host += (host_strip := strip * bool(caches)) + _halo_bytes((scan for _, scan in scans), graph)
     pairs = _pair_bytes(programs, graph, rows, threads, bool(hardware.gpu))
+    others = hardware.ranks - 1
+    rounds = 1 if rows < traits.parallel_rows else slots - threads + 2
+    exchange = others and max(_exchange_bytes(compiled, scan, graph, rows, others, rounds) for compiled, scan in scans)
+    host += others and _relay_bytes(programs, rows, pairs.host) + 8 * (others + 3) * blocks * (
+        1 + len(halos_of(programs))
+    )
     temporaries = max(pairs.heap, threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans))
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max(
@@ -233,10 +268,12 @@ def _sized(
     ring = max(
         _ring(scan, *size, each, worst, usual) for (_, scan), size, each in zip(scans, sizes, inbound, strict=True)
     )
-    ring = max(ring, pairs.ring, worst.bytes(copied := _table_copy(programs, rows)))
+    ring = max(ring, pairs.ring, worst.bytes(copied := _table_copy(programs, rows))) + exchange
     on_cpu = Blocking(rows, threads, slots, ring, strip, host + temporaries, arena, 0, host_strip, heap, threads)
+    on_cpu = replace(on_cpu, ranks=hardware.ranks, exchange=exchange)
     if not hardware.gpu:
         return on_cpu
+    host += exchange // rounds  # ranks that share a GPU exchange through the host
     outbound = max(max(block.outbound, sums) for block, sums in sizes)
     most_group = max(1, min(MOST_GROUP, blocks, traits.most_rows // rows))
     return replace(
@@ -265,14 +302,15 @@ def blockings(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardwar
     traits, cores, nodes = hardware.traits, hardware.threads, max(each.nodes for each in graph.types)
     widest = max(activation.width for compiled in programs for activation in compiled.program.activations.values())
     for threads in sorted({max(1, cores >> halvings) for halvings in range(cores.bit_length())}, reverse=True):
-        most = round_up(
-            max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, ceil_div(nodes, threads))), LEAST_ROWS
-        )
+        share = ceil_div(nodes, threads * hardware.ranks)
+        if hardware.ranks > 1:
+            share = max(ceil_div(share, BLOCKS_PER_RANK), min(share, traits.parallel_rows))
+        most = round_up(max(1, min(traits.most_rows, MOST_BLOCK_VALUES // widest, share)), LEAST_ROWS)
         for rows in sorted(
             {round_up(most >> halvings, LEAST_ROWS) for halvings in range(most.bit_length())}, reverse=True
         ):
             if hardware.gpu:
-                for group in sorted({max(1, min(MOST_GROUP, most // rows)), 1}, reverse=True):
+                for group in sorted({max(1, min(MOST_GROUP, most * hardware.ranks // rows)), 1}, reverse=True):
                     for slots in (2, 1):
                         worst, usual = RingCounts(1, slots, slots), RingCounts(1, 2, slots, group)
                         yield _sized(programs, graph, hardware, rows, worst, usual)

@@ -12,7 +12,6 @@ from outcrop.stages.runtime.planner.block_sizes import leanest_blocking
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
 from outcrop.stages.runtime.planner.search import choose_planner, set_aside
 from outcrop.stages.runtime.planner.traffic import Cost
-from outcrop.stages.runtime.program.scans import compile_program
 from outcrop.stages.runtime.program.workload import Workload
 
 
@@ -20,10 +19,12 @@ def session_libraries(resources: Resources) -> set[str]:
     return kernel_libraries("kernels/cpu") | ({"torch", "cupy"} if choose_device(resources).gpu else {"torch"})
 
 
-def estimate_session(workload: Workload, graph: GraphFacts, buffers: int, resources: Resources) -> Estimate:
-    """The stage adds its facts, and what it stores."""
+def estimate_session(
+    workload: Workload, graph: GraphFacts, buffers: int, resources: Resources, ranks: int = 1
+) -> Estimate:
+    """`buffers` and `resources` are one rank's, and so is this. The stage adds its facts, and what it stores."""
     choice = choose_device(resources)
-    hardware = Hardware(resources, buffers, choice.gpu, choice.gpu.memory if choice.gpu else 0)
+    hardware = Hardware(resources, buffers, choice.gpu, choice.gpu.memory if choice.gpu else 0, ranks=ranks)
     model_bytes = workload.model_bytes(hardware)
     if buffers != resources.buffers:  # it is what `memory` leaves, which the model shares
         buffers = max(0, buffers - model_bytes)
@@ -31,7 +32,7 @@ def estimate_session(workload: Workload, graph: GraphFacts, buffers: int, resour
     least_aside = workload.aside(hardware)[0].host if workload.aside else 0
     aside, hardware = set_aside(workload, graph, hardware)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
-    least = leanest_blocking(list(map(compile_program, workload.choices[-1])), sure, hardware)
+    least = leanest_blocking(workload.compiled(ranks)[-1], sure, hardware)
     least_buffers = hardware.least_buffers(least.least, least.least_host)
     plan = choose_planner(workload, graph, hardware).place()
     memory, blocking = plan.device_bytes, plan.blocking

@@ -19,10 +19,11 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.runtime.planner.block_sizes import Blocking, kept_packed, packable, row_list_bytes
+from outcrop.stages.runtime.planner.row_counts import RowCounts, Shapes
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.op import INDEX_BYTES, ChunkMemory
-from outcrop.stages.runtime.program.program import ALL, are_features, features_of
+from outcrop.stages.runtime.program.program import are_features, features_of
 from outcrop.stages.runtime.program.scans import Compiled, sheets_read
 
 SPILLS = "spills"
@@ -33,7 +34,6 @@ MOST_COMBINED = 4  # of the largest constants, every set is tried; the others ar
 
 Rank = tuple[bool, float]  # whether halos' gradients are written, and the time of all runs
 WORST: Rank = True, math.inf
-RowCount = Callable[[str | None, int, int], int]  # the nodes of a type within some hops of a split
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Planner:
     graph: GraphFacts
     hardware: Hardware
     blocking: Blocking
-    row_count: RowCount
+    counts: RowCounts
     looks_ahead: bool = True  # most epochs are timed with denser activations
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict, init=False)
 
@@ -227,15 +227,15 @@ class Planner:
             }
         )
 
-    def _rows(self, compiled: Compiled, hops: int, domain: int) -> int:
-        return self.graph.types[domain].nodes if hops == ALL else self.row_count(compiled.program.target, hops, domain)
+    def _shapes(self, compiled: Compiled) -> Shapes:
+        return Shapes(compiled, self.graph, self.counts, self.blocking.rows)
 
     def _blocks(self, domain: int) -> int:
         return ceil_div(self.graph.types[domain].nodes, self.blocking.rows)
 
     def _record_bytes(self, compiled: Compiled, name: str, packed: bool) -> int:
-        each = compiled.program.activations[name]
-        return most_record_bytes(self._rows(compiled, compiled.hops(name), each.domain), each.width, packed, each.half)
+        each, (rows, _) = compiled.program.activations[name], self._shapes(compiled).stored(name)
+        return most_record_bytes(rows, each.width, packed, each.half)
 
     def _dense(self, compiled: Compiled, name: str) -> int:
         if (key := (compiled.program.name, name)) not in self._sizes:
@@ -303,9 +303,9 @@ class Planner:
 
     def _project(self, compiled: Compiled, kept: set[str], arena: int) -> tuple[list[Cost], float]:
         """Return what each scan of a run costs, and the time of them all."""
-        rows, blocks = partial(self._rows, compiled), ceil_div(self.graph.nodes, self.blocking.rows)
+        blocks = ceil_div(self.graph.nodes, self.blocking.rows * self.hardware.ranks)
         traits, repeated = self.hardware.traits, compiled.program.runs > 1
-        traffic = partial(Traffic, compiled, self.graph, self.blocking, rows, kept, arena)
+        traffic = partial(Traffic, compiled, self.graph, self.blocking, self._shapes(compiled), kept, arena)
         seconds = self._time(costs := traffic(traits.density_growth if repeated else 1).costs(), kept)
         if self.looks_ahead and repeated and traits.late_growth > traits.density_growth:
             seconds = (seconds + 2 * self._time(traffic(traits.late_growth).costs(), kept)) / 3

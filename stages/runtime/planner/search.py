@@ -2,38 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
 
-from outcrop.stages.graph.facts import SPLITS, GraphFacts
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.planner.block_sizes import blockings, leanest_blocking
 from outcrop.stages.runtime.planner.placement import WORST, Planner, Rank
-from outcrop.stages.runtime.program.scans import Compiled, compile_program
+from outcrop.stages.runtime.planner.row_counts import Guessed
+from outcrop.stages.runtime.program.scans import Compiled
 from outcrop.stages.runtime.program.workload import Room, Workload
 
 ASIDE_SHARE = 8
 MOST_SHRINKING = 4  # blocks smaller than a quarter of the best so far free too little memory to be better
 
 
-def guess_row_count(programs: Sequence[Compiled], graph: GraphFacts, split: str | None, hops: int, domain: int) -> int:
-    """Suppose that no two neighbourhoods overlap, which counts too many."""
-    own = [each.program for each in programs if each.program.target == split]
-    nodes, counts, target = [each.nodes for each in graph.types], [0.0] * len(graph.types), own[0].domain
-    known = max(each.target_count for each in own)
-    counts[target] = known or (getattr(graph.types[target], split) if split in SPLITS else nodes[target])
-    for _ in range(hops):
-        shares = [count / max(1, most) for count, most in zip(counts, nodes, strict=True)]
-        for link in graph.links:
-            counts[link.source] = min(nodes[link.source], counts[link.source] + shares[link.target] * link.edges)
-    return int(counts[domain])
-
-
 def _planners(programs: Sequence[Compiled], graph: GraphFacts, hardware: Hardware) -> Iterator[Planner]:
     """Yield one for each blocking that fits, the most generous first."""
-    row_count = cache(partial(guess_row_count, programs, graph))
+    counts = Guessed(programs, graph, hardware.ranks)
     for option in blockings(programs, graph, hardware):
         if option.fits(hardware):
-            yield Planner(programs, graph, hardware, option, row_count, looks_ahead=False)
+            yield Planner(programs, graph, hardware, option, counts, looks_ahead=False)
 
 
 def _quickest(planners: Iterable[Planner]) -> tuple[Rank, Planner | None]:
@@ -52,7 +39,7 @@ def set_aside(workload: Workload, graph: GraphFacts, hardware: Hardware) -> tupl
     if not workload.aside:
         return Room(), hardware
     lean, (least, useful) = (
-        leanest_blocking(list(map(compile_program, workload.choices[-1])), graph, hardware),
+        leanest_blocking(workload.compiled(hardware.ranks)[-1], graph, hardware),
         workload.aside(hardware),
     )
     spare = hardware.buffers - (lean.least_host or lean.least), hardware.memory - lean.least
@@ -72,12 +59,12 @@ def choose_planner(workload: Workload, graph: GraphFacts, hardware: Hardware) ->
 
     It has the workload's last choice, which stores least, unless another can stay wholly in memory and is quicker.
     """
-    *others, last = (list(map(compile_program, programs)) for programs in workload.choices)
+    *others, last = workload.compiled(hardware.ranks)
     rank, best = _quickest(_planners(last, graph, hardware))
     for programs in others:
         held_rank, held = _quickest(each for each in _planners(programs, graph, hardware) if each.everything())
         if held and held_rank <= rank:
             return _quickest(_planners(programs, graph, hardware))[1] or held
     return best or Planner(
-        last, graph, hardware, leanest_blocking(last, graph, hardware), partial(guess_row_count, last, graph)
+        last, graph, hardware, leanest_blocking(last, graph, hardware), Guessed(last, graph, hardware.ranks)
     )

@@ -84,7 +84,7 @@ class Block(dict[str | None, Tensor]):
         self.nodes, self.target_count, self.class_weights = nodes, targets, run.class_weights
         self.codebook, self.merged, self.update_rows = vectors.codebook, run.merged, run.update_rows
         self.edge_count, self.far_ingest_rows = vectors.edge_count, vectors.far_ingest_rows
-        self.rows: Rows | None = None
+        self.rows: Rows | None = None  # its `first` counts those of other ranks too
         self.sparse: dict[str, SparseRows] = {}
         self.totals: list[float | Tensor] = []  # its terms of `Run.total`
         self._run, self._shares = run, shares

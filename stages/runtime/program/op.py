@@ -91,6 +91,10 @@ class Op:
         """Name, with their shapes, the float64 sums over all rows that it adds to and that later ops read."""
         return {}
 
+    def greatest(self) -> tuple[str, ...]:
+        """Name those of its `sums` that are the greatest of what the blocks found, and not the sum."""
+        return ()
+
     def gradients(self) -> tuple[str, ...]:
         """Name the weights whose gradient it adds to."""
         return ()

@@ -16,6 +16,7 @@ SCORES, SCORE_GRADIENTS = "scores", "gradient of the scores"  # what a head read
 MOST_PAIR_SLABS, LEAST_PAIR_COLUMNS = 16, 4
 PAIRS_PER_ROW, MOST_CHUNK = 64, 1 << 22  # a chunk has so many pairs for each row that the threads compute at once
 PAIRS_PER_GROUP = 8  # a chunk of drawn pairs ends early if its groups are smaller
+CHUNKS_PER_RANK = 4  # at least, so that several ranks get nearly even shares
 SORTING_VALUES = 12  # for each pair, as a GPU sorts a chunk
 
 
@@ -88,10 +89,11 @@ class ScorePairs(Op):
         outputs = self.decoder.outputs
         return self.head.memory(lambda _: outputs) if self.head else Memory(2 * (outputs + self.pairs.targets))
 
-    def chunk(self, rows: int) -> int:
+    def chunk(self, rows: int, ranks: int = 1) -> int:
         """Return the pairs in a chunk, where the threads together compute so many rows at a time."""
         wanted = min(rows * PAIRS_PER_ROW // ceil_div(self._head_memory().temporaries + 1, 8), MOST_CHUNK)
-        return round_up(max(1, min(wanted, self.pairs.count)), self.pairs.group)
+        share = self.pairs.count if ranks == 1 else ceil_div(self.pairs.count, CHUNKS_PER_RANK * ranks)
+        return round_up(max(1, min(wanted, share)), self.pairs.group)
 
     def score_bytes(self, chunk: int) -> int:
         return round_up(4 * chunk * self.decoder.outputs)

@@ -8,13 +8,15 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, ScalingKey
+from outcrop.stages.runtime.program.halos import Halo, Reach, with_sendable_sources
+from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, Regather, ScalingKey
 from outcrop.stages.runtime.program.pairs import ScorePairs, cut_pair_slabs
-from outcrop.stages.runtime.program.program import Activation, Program
+from outcrop.stages.runtime.program.program import ALL, Activation, Program
 
 
 @dataclass
@@ -29,6 +31,20 @@ class Scan:
     stores: list[str] = field(default_factory=list)
     dead: list[str] = field(default_factory=list)  # stored activations that no later scan needs
     memory: Memory = field(default_factory=Memory)  # what its ops declare, together
+    completes: list[str] = field(default_factory=list)  # the sums that no later scan adds to
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """Return the hops and the node type of those that it goes through."""
+        if self.edge_op and self.memory.wave_hops is not None:
+            return self.memory.wave_hops, self.edge_op.own
+        return self.hops, self.domain
+
+    @property
+    def scattered(self) -> list[str]:
+        """Name the outputs that get something from rows other than their own."""
+        scatters = self.pair_op or (isinstance(self.edge_op, Regather) and self.edge_op.scatters)
+        return self.outputs if scatters else []
 
     @property
     def source(self) -> str | None:
@@ -73,6 +89,30 @@ class Compiled:
 
     program: Program
     scans: list[Scan]
+    among_ranks: bool = False
+
+    @cached_property
+    def halos(self) -> dict[str, Halo]:
+        """Return, by activation, the rows that a rank stores beside its own."""
+        reaches: dict[str, set[Reach]] = {name: set() for name in self.paired}
+        for scan, op in ((scan, scan.edge_op) for scan in self.scans if scan.edge_op):
+            for name in (op.inputs[0], *scan.scattered):
+                reaches.setdefault(name, set()).add(Reach(op.edges, op.transposed, scan.rows[0]))
+
+        def halo(name: str) -> Halo:
+            whole = all(hops == ALL for hops in (self.hops(name), *(each.hops for each in reaches[name])))
+            split, domain = None if whole else self.program.target, self.program.activations[name].domain
+            return Halo(split, self.hops(name), domain, tuple(sorted(reaches[name])))
+
+        return {name: halo(name) for name in reaches if self.among_ranks}
+
+    def sends(self, scan: Scan) -> list[str]:
+        """Name the outputs of a scan whose halos go out to the other ranks."""
+        return [name for name in scan.stores if name in self.halos and not scan.scattered]
+
+    def returns(self, scan: Scan) -> list[str]:
+        """Name those whose halos go back to their owners."""
+        return [name for name in scan.scattered if name in self.halos]
 
     @property
     def stored(self) -> list[str]:
@@ -111,6 +151,12 @@ class Compiled:
     def _uses(self) -> Counter[str | None]:
         return Counter(name for scan in self.scans for name in (*scan.loads, scan.source))
 
+    @cached_property
+    def learns_after_pause(self) -> bool:
+        """Tell whether the gradients are still unfinished at the pause."""
+        later = dropwhile(lambda scan: not scan.after_pause, self.scans)
+        return any(scan.pair_op or op.gradients() for scan in later for op in scan.all_ops)
+
     def hops(self, name: str) -> int:
         """Return which rows a stored activation has: those of the scan that made it."""
         activation = self.program.activations[name]
@@ -126,6 +172,9 @@ class Compiled:
     def needed_again(self, name: str) -> bool:
         """Tell whether anything but the next scan's aggregation reads `name`."""
         return self._uses[name] > 1 or not self.passes_straight_on(name)
+
+    def halo_needed_again(self, name: str) -> bool:
+        return sum(scan.source == name for scan in self.scans) > 1 or not self.passes_straight_on(name)
 
     def workspace(self, scan: Scan, rows: int) -> tuple[dict[str, int], int]:
         """Place a scan's blocks in a thread's buffer, reusing those that are dead. Return the offsets and the size."""
@@ -153,7 +202,8 @@ def _together(declared: list[Memory]) -> Memory:
     return replace(declared[0], temporaries=max(each.temporaries for each in declared), deferred=deferred)
 
 
-def compile_program(program: Program) -> Compiled:
+def compile_program(program: Program, among_ranks: bool = False) -> Compiled:
+    program = with_sendable_sources(program) if among_ranks else program
     activations = program.activations
     scans, repeatable = list[Scan](), dict[str, Op]()
     for place, (op, hops, domain) in enumerate(program.ops):
@@ -187,24 +237,26 @@ def compile_program(program: Program) -> Compiled:
     for name, scan in last_use.items():
         if not activations[name].constant:
             scan.dead.append(name)
-    return Compiled(program, scans)
+    last_added = {name: scan for scan in scans for op in scan.all_ops for name in op.sums()}
+    for name, scan in last_added.items():
+        scan.completes.append(name)
+    return Compiled(program, scans, among_ranks)
 
 
 def subsets_of(programs: Iterable[Compiled]) -> set[tuple[str | None, int, int]]:
     """Return the sets of rows that scans go through, each as its split, hops and node type."""
     scans = [(each.program.target, scan) for each in programs for scan in each.scans]
-    waves = {
-        (split, scan.memory.wave_hops, scan.edge_op.own)
-        for split, scan in scans
-        if scan.edge_op and scan.memory.wave_hops is not None
-    }
-    return waves | {(split, scan.hops, scan.domain) for split, scan in scans}
+    return {(split, *rows) for split, scan in scans for rows in (scan.rows, (scan.hops, scan.domain))}
 
 
 def sheets_read(programs: Iterable[Compiled], graph: GraphFacts) -> set[Sheet]:
     """Hops and scales are found along in-edges, so each set of edges needs those too."""
     sheets, ops = sheets_of(graph), (op for each in programs for op in each.program.edge_ops)
     return {sheets.along(op.edges, transposed) for op in ops for transposed in {False, op.transposed}}
+
+
+def halos_of(programs: Iterable[Compiled]) -> list[Halo]:
+    return list(dict.fromkeys(halo for each in programs for halo in each.halos.values()))
 
 
 def scalings_of(programs: Iterable[Compiled]) -> set[ScalingKey]:

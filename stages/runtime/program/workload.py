@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outcrop.stages.kernels.hardware import CPU_SLOTS_AHEAD, Hardware, blas_workspace
 from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.scans import Compiled, compile_program
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,6 +39,9 @@ class Workload:
     def weight_bytes(self) -> int:
         return 4 * sum(map(math.prod, self.shapes.values()))
 
+    def compiled(self, ranks: int) -> list[list[Compiled]]:
+        return [[compile_program(each, ranks > 1) for each in programs] for programs in self.choices]
+
     @property
     def tables(self) -> set[str]:
         """Name the activations that are parts of tables."""
@@ -55,4 +59,5 @@ class Workload:
         thread = 2 * max(dense, default=0) + 2 * sum(sizes(self.by_autograd))
         blas = blas_workspace(hardware.gpu_limit) if hardware.gpu and self.by_autograd else 0
         fixed = 2 * sum(each.nbytes for each in self.fixed.values())
-        return WEIGHT_COPIES * sum(sizes(self.shapes)) + slots * sum(dense) + hardware.threads * thread + blas + fixed
+        copies = WEIGHT_COPIES + (hardware.ranks > 1)  # ranks add up all gradients as one vector
+        return copies * sum(sizes(self.shapes)) + slots * sum(dense) + hardware.threads * thread + blas + fixed

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +15,11 @@ import torch
 from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
-from outcrop.pipeline.memory.transfers import Buffer, ScratchFile, Transfer, Transfers
+from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.pipeline.ranks.group import Ranks
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import EdgeSet, Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.kernels.cpu.device import start_thread
@@ -31,17 +29,19 @@ from outcrop.stages.runtime.planner.placement import Planner
 from outcrop.stages.runtime.planner.ring_sizes import BlockBytes, RingCounts, fill_cpu_ring, fill_gpu_ring
 from outcrop.stages.runtime.program.block import NodeVectors, Run
 from outcrop.stages.runtime.program.derived import shape_of
-from outcrop.stages.runtime.program.op import EdgeOp, ScalingKey
+from outcrop.stages.runtime.program.halos import Halo
+from outcrop.stages.runtime.program.op import EdgeOp
 from outcrop.stages.runtime.program.program import ALL, Program
 from outcrop.stages.runtime.program.row_ops import Add, Apply
-from outcrop.stages.runtime.program.scans import Compiled, scalings_of, sheets_read, subsets_of
+from outcrop.stages.runtime.program.scans import Compiled, halos_of, subsets_of
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.scan.feature_reader import open_codebook
 from outcrop.stages.runtime.scan.host_edges import HostEdges, HostReader
-from outcrop.stages.runtime.scan.nodes import NodeInputs, Nodes, ScanSlot, TileScan, Visit
+from outcrop.stages.runtime.scan.host_graph import HostGraph, ScanTiles, host_transfers
+from outcrop.stages.runtime.scan.nodes import NodeInputs, Subset
 from outcrop.stages.runtime.scan.passes import Group, Pass, Slot
+from outcrop.stages.runtime.scan.routes import Route, swap_marks
 from outcrop.stages.runtime.scan.runner import Ring, Runner, StreamRunner, ThreadRunner, Work
-from outcrop.stages.runtime.scan.scales import Scales
 from outcrop.stages.runtime.scan.storage import ResidentPart, Staging, Stored
 
 
@@ -58,19 +58,19 @@ class DeviceGraph:
         planner: Planner,
         workload: Workload,
         inputs: NodeInputs,
+        ranks: Ranks,
     ) -> None:
         programs, blocking, facts = planner.programs, planner.blocking, GraphFacts(**graph.facts)
-        self.device, self.blocking, self._scratch = device, blocking, scratch
-        edge_ops = [op for each in programs for op in each.program.edge_ops]
-        targets = {each.program.target: each.program.domain for each in programs if each.program.target}
-        self.nodes = [
-            Nodes(each, sorted(targets), blocking.rows, inputs if number in targets.values() else None)
-            for number, each in enumerate(node_types(graph))
-        ]
-        weighted = facts.counted or (facts.weighted and any(op.weighted for op in edge_ops))
-        self._sheets, self._links, read = sheets_of(facts), facts.links, sheets_read(programs, facts)
-        self.tiles = {each: Tiles(graph, each.side, weighted, blocking.rows, each.number) for each in read}
-        scales = self._measure(budget, programs)
+        self.device, self.blocking, self.ranks, self._scratch = device, blocking, ranks, scratch
+        self.host = host = HostGraph(graph, programs, blocking, inputs)
+        self.nodes, self.tiles, self.sheet = host.nodes, host.tiles, host.sheet
+        self._sheets, self._links = sheets_of(facts), facts.links
+        with host.scanning(budget, scratch) as scan:  # this happens once, so the host does it for any device
+            scales = host.find_scales(scan, ranks)
+            host.find_hops(scan, ranks)
+            host.share_out(ranks.size)
+            self.own = [each.blocks(ranks.rank) for each in host.owners]
+            self.routes = {halo: self._route(scan, halo) for halo in halos_of(programs)}
         self.scalings = {key: scales.pop(key).placed(device) for key in list(scales)}
         if waved := [scan.edge_op for each in programs for scan in each.scans if scan.memory.in_waves and scan.edge_op]:
             self._open_edges(pool, {(op.edges, op.transposed) for op in waved})
@@ -79,14 +79,13 @@ class DeviceGraph:
         self.threads = planner.hardware.resources.thread_count()
         self.counts, self._waited = Counter[str](), 0.0
 
-    def _host_transfers(self, pool: Pool) -> Transfers:
-        return pool.enter_context(closing(Transfers(pool.enter_context(ScratchFile(self._scratch)))))
-
-    def sheet(self, op: EdgeOp) -> Sheet:
-        return self._sheets.along(op.edges, op.transposed)
-
-    def row_count(self, split: str | None, hops: int, domain: int) -> int:
-        return self.nodes[domain].row_count(split, hops)
+    def _route(self, scan: ScanTiles, halo: Halo) -> Route:
+        host, ranks, nodes, own = self.host, self.ranks, self.nodes[halo.domain], self.own[halo.domain]
+        marks = host.halo_marks(scan, halo, ranks.rank)
+        host.halo_rows[halo] = ranks.gather(int(np.bitwise_count(marks).sum(dtype=np.int64)))
+        wanted = swap_marks(ranks, host.owners[halo.domain], marks)
+        held = Subset.of(self.device, marks | nodes.marks(halo.split, halo.hops, own), nodes.count)
+        return Route(held, Subset.of(self.device, wanted, 8 * wanted.size), own, nodes.block_rows)
 
     def vectors_for(self, domain: int, op: EdgeOp | None) -> NodeVectors:
         """Return those for a scan that opens with `op`."""
@@ -100,38 +99,15 @@ class DeviceGraph:
         """Return how many leading columns of `edge_features` are those of an op's edge type."""
         return self._links[self.sheet(op).links[0]].features
 
-    def _measure(self, budget: Budget, programs: Sequence[Compiled]) -> dict[ScalingKey, Scales]:
-        """Scan the edges for degrees and hops. This happens once, so the host does it for any device."""
-        with Pool(budget) as pool:
-            transfers = self._host_transfers(pool)
-            runner = pool.enter_context(closing(ThreadRunner(threads := self.blocking.scan_threads)))
-            slots = [ScanSlot(pool.allocate(self.blocking.strip)) for _ in range(self.blocking.scan_slots)]
-            ring = Ring(slots, [None] * threads, [])
-
-            def scan(edges: EdgeSet, visit: Visit) -> None:
-                tiles, blocks = self.tiles[self._sheets.along(edges, False)], range(self.nodes[edges.target].blocks)
-                runner.run(TileScan(tiles, transfers, visit), blocks, ring)
-
-            scales = {key: Scales(self.nodes[key[0].target], *key[1:]) for key in sorted(scalings_of(programs))}
-            for (edges, norm, _), each in scales.items():
-                if norm != "sum":
-                    scan(edges, each.visit)
-            used = sorted({op.edges for each in programs for op in each.program.edge_ops})
-            reach = max((hops for each in programs for _, hops, _ in each.program.ops if hops != ALL), default=0)
-            for hop, edges in product(range(reach), used):
-                if (targets := self.nodes[edges.target]).spreads_to(self.nodes[edges.source], hop):
-                    scan(edges, partial(targets.spread, self.nodes[edges.source], hop))
-            return scales
-
     def _open_edges(self, pool: Pool, wanted: set[tuple[EdgeSet, bool]]) -> None:
         # Beside a GPU, the host keeps its own index and reads for itself.
         on_gpu, most = self.blocking.on_gpu, max(each.count for each in self.nodes)
-        transfers = self._host_transfers(pool) if on_gpu else self.device.transfers
+        transfers = host_transfers(pool, self._scratch) if on_gpu else self.device.transfers
         reader, opened = HostReader(transfers, pool.allocate(self.blocking.strip), most), dict[Sheet, HostEdges]()
         for edges, transposed in wanted:
             sheet, (own, far) = self._sheets.along(edges, transposed), edges.ends(transposed)
             tiles = copy.copy(self.tiles[sheet]) if on_gpu else self.tiles[sheet]
-            opened[sheet] = HostEdges(self.nodes[own], self.nodes[far], tiles, reader)
+            opened[sheet] = HostEdges(self.nodes[own], self.own[own], self.nodes[far], tiles, reader)
         self.edges = opened
 
     def _move_in(
@@ -140,7 +116,7 @@ class DeviceGraph:
         """Give the device its vectors, indexes and buffers."""
         device, nodes, blocking = self.device, self.nodes, self.blocking
         wanted = subsets_of(programs) | {(None, ALL, domain) for domain in range(len(nodes))}
-        self.subsets = {key: nodes[key[2]].subset(device, *key[:2]) for key in wanted}
+        self.subsets = {key: nodes[key[2]].subset(device, *key[:2], self.own[key[2]]) for key in wanted}
         self._where = device.put(np.empty(max(each.count for each in nodes), np.int64))
         for tiles in self.tiles.values():
             tiles.index = tiles.index.moved(device.put)
@@ -150,7 +126,7 @@ class DeviceGraph:
         ]
         paired = {each.domain for compiled in programs for each in compiled.paired.values()}
         self.positions = {domain: device.put(inverse(nodes[domain].ingest_rows)) for domain in paired}
-        self._ring, self._shares = device.allocate(blocking.ring), list[dict[str, torch.Tensor]]()
+        self._ring, self._shares = device.allocate(blocking.ring - blocking.exchange), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)
         else:
@@ -181,9 +157,9 @@ class DeviceGraph:
     def scan(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
         blocking, block = self.blocking, work.block_bytes(self.blocking.strip)
         if blocking.on_gpu:
-            counts = fill_gpu_ring(blocking.ring, block, blocking.most_group)
+            counts = fill_gpu_ring(len(self._ring), block, blocking.most_group)
         else:
-            counts = fill_cpu_ring(blocking.ring, block, blocking.threads, len(self._shares))
+            counts = fill_cpu_ring(len(self._ring), block, blocking.threads, len(self._shares))
         ring, rest = self._cut_ring(block, counts)
         if counts.group > 1:
             work = replace(work, group=Group(counts.group, rest, work.subset))

@@ -23,7 +23,7 @@ class Sparse(Stored):
     def __init__(self, matrix: Adjacency, width: int, subset: Subset, device: Device) -> None:
         super().__init__(width, subset)
         offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
-        self._offsets, self._firsts = device.put(offsets), offsets[subset.firsts]
+        self._offsets, self._firsts = device.put(offsets), offsets[subset.starts]
         self._matrix, self._kept = matrix, list[Buffer]()
 
     def keep(self) -> None:

@@ -65,10 +65,10 @@ class HostReader:
 
 
 class HostEdges:
-    """One sheet, whose rows are `nodes` and whose columns are `far`."""
+    """One sheet, whose rows are `nodes` and whose columns are `far`. `own` are the blocks of this rank."""
 
-    def __init__(self, nodes: Nodes, far: Nodes, tiles: Tiles, reader: HostReader) -> None:
-        self._nodes, self._far, self._tiles, self._reader = nodes, far, tiles, reader
+    def __init__(self, nodes: Nodes, own: range, far: Nodes, tiles: Tiles, reader: HostReader) -> None:
+        self._nodes, self._own, self._far, self._tiles, self._reader = nodes, own, far, tiles, reader
         self.square = nodes is far  # a wave then gathers its own rows too
 
     @cached_property
@@ -97,7 +97,7 @@ class HostEdges:
         A batch has at most `most` edges, where a node counts as 8, or else it is a single node.
         """
         degrees, pieces, left = self.degrees, list[np.ndarray](), most
-        for block in range(self._nodes.blocks):
+        for block in self._own:
             nodes = self._nodes.within(split, hops, block)
             while len(nodes):
                 costs = np.cumsum(degrees[nodes], dtype=np.int64) + 8 * np.arange(1, len(nodes) + 1)

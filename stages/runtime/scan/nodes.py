@@ -12,6 +12,7 @@ from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu.bcsr import edges_of, reach_sources
+from outcrop.stages.kernels.cpu.records import find_rows
 from outcrop.stages.kernels.device import Device, Rows
 from outcrop.stages.runtime.program.program import ALL, LISTED
 
@@ -58,6 +59,31 @@ class Subset:
     def __init__(self, bits: Buffer, rank: Buffer, firsts: np.ndarray, block_rows: int, nodes: int) -> None:
         self._bits, self._rank, self._block_rows, self._nodes = bits, rank, block_rows, nodes
         self.firsts, self.most_rows = firsts, int(np.diff(firsts).max(initial=0))
+        self.own = range(len(firsts) - 1)  # the blocks that this rank may compute
+        self.before = 0  # the like rows of the ranks before it
+        self._on_host = np.empty(0, np.uint64), np.empty(0, np.uint32)
+
+    @classmethod
+    def of(cls, device: Device, marks: np.ndarray, nodes: int) -> "Subset":
+        """See `Nodes.marks`."""
+        firsts = np.cumsum([0, *np.bitwise_count(marks).sum(1, dtype=np.int64)])
+        bits = np.zeros(0 if firsts[-1] == nodes else ceil_div(marks.size, 8), np.uint64)
+        bits.view(np.uint8)[: marks.size] = marks.reshape(-1)[: 8 * len(bits)]
+        counts = np.bitwise_count(bits)
+        rank = np.cumsum(counts, dtype=np.uint32) - counts
+        subset = cls(device.put(bits), device.put(rank), firsts, 8 * marks.shape[1], nodes)
+        subset._on_host = bits, rank
+        return subset
+
+    def find(self, nodes: np.ndarray) -> np.ndarray:
+        """Return each node's row, or −1. Both are on the host."""
+        find_rows(*self._on_host, 0, nodes, found := np.empty_like(nodes))
+        return found
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Return (blocks + 1,): the position at which each block begins."""
+        return np.minimum(np.arange(len(self.firsts)) * self._block_rows, self._nodes)
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -81,6 +107,7 @@ class Nodes:
         self.ingest_rows = result.cold("order").load()
         self.count, self.block_rows = len(self.ingest_rows), block_rows
         self.blocks = ceil_div(self.count, block_rows)
+        self.starts = np.minimum(np.arange(self.blocks + 1) * block_rows, self.count)  # of the blocks
         self.labels = self.by_position("labels") if labelled else np.empty(0, np.int32)
         self.hops = {name: np.full(self.count, ALL, np.uint8) for name in splits}
         self._firsts: dict[tuple[str | None, int], np.ndarray] = {}
@@ -123,14 +150,29 @@ class Nodes:
     def row_count(self, split: str | None, hops: int) -> int:
         return int(self.firsts(split, hops)[-1])
 
-    def subset(self, device: Device, split: str | None, hops: int) -> Subset:
-        bits = np.zeros(0 if self.row_count(split, hops) == self.count else ceil_div(self.count, 64), np.uint64)
-        if split and len(bits):
-            packed = np.packbits(self.hops[split] <= hops, bitorder="little")
-            bits.view(np.uint8)[: len(packed)] = packed
-        counts = np.bitwise_count(bits)
-        rank = np.cumsum(counts, dtype=np.uint32) - counts
-        return Subset(device.put(bits), device.put(rank), self.firsts(split, hops), self.block_rows, self.count)
+    def packed(self, chosen: np.ndarray) -> np.ndarray:
+        marks = np.zeros((self.blocks, self.block_rows // 8), np.uint8)
+        marks.reshape(-1)[: ceil_div(self.count, 8)] = np.packbits(chosen, bitorder="little")
+        return marks
+
+    def marks(self, split: str | None, hops: int, blocks: range | None = None) -> np.ndarray:
+        """Return (blocks, block_rows / 8): a bit for each node, set if it is within `hops` and in these `blocks`."""
+        marks = self.packed(np.ones(self.count, bool) if split is None else self.hops[split] <= hops)
+        if blocks is not None:
+            marks[: blocks.start] = marks[blocks.stop :] = 0
+        return marks
+
+    def subset(self, device: Device, split: str | None, hops: int, own: range) -> Subset:
+        subset = Subset.of(device, self.marks(split, hops, own), self.count)
+        subset.own, subset.before = own, int(self.firsts(split, hops)[own.start])
+        return subset
+
+    def places(self) -> np.ndarray:
+        """Return where the middle of each block is, in partitions from the first."""
+        bounds = self._result.cold("bounds").load()
+        middles = (self.starts[:-1] + self.starts[1:] - 1) / 2
+        part = np.searchsorted(bounds, middles, "right") - 1
+        return part + (middles - bounds[part]) / np.diff(bounds)[part]
 
     def name(self, position: int) -> str:
         row = self.ingest_rows[position]

@@ -1,7 +1,7 @@
 """One pass over the blocks of rows: how each block is read, computed and written. The scan runner calls it."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -39,7 +39,11 @@ class Group:
     block: Block | None = None  # all of the rows of the group at hand
 
     def first(self, index: int) -> int:
-        return index - index % self.size
+        return index - (index - self.subset.own.start) % self.size
+
+    def span(self, index: int) -> tuple[int, int]:
+        """Return the first block of a block's group, and how many it has."""
+        return (first := self.first(index)), min(self.size, self.subset.own.stop - first)
 
     def begins_at(self, index: int) -> bool:
         """Tell whether no earlier block of its group has any rows."""
@@ -107,6 +111,7 @@ class Pass:
     loads: dict[str, Stored]
     stores: dict[str, Stored]
     group: Group | None = None
+    send: Callable[[int, Mapping[str, Encoded]], None] | None = None  # to other ranks, as a block commits
 
     def block_bytes(self, strip: int) -> BlockBytes:
         """`strip` is the room for a block's edges, if they have to be read."""
@@ -131,7 +136,7 @@ class Pass:
             return found
 
         if edge_pass and (not group or group.begins_at(index)):
-            first, count = (group.first(index), group.size) if group else (index, 1)
+            first, count = group.span(index) if group else (index, 1)
             transfers = self.vectors.device.transfers
             slot.strips, pending = edge_pass.tiles.fetch(first, edge_pass.bands, slot.strip, transfers, count)
             reads.extend(pending)
@@ -143,7 +148,7 @@ class Pass:
         """Return a block that has its rows of the aggregation's output."""
         device, name, rows = self.vectors.device, edge_pass.output, self.subset.rows(index)
         if group.begins_at(index):
-            nodes = device.list_nodes(self.subset.rows(group.first(index), group.size))
+            nodes = device.list_nodes(self.subset.rows(*group.span(index)))
             group.block = Block(self.run, self.vectors, nodes, self.targets)
             group.block[name] = device.block(group.memory, len(nodes), self.program.width(name))
             edge_pass.run(group.block, slot)
@@ -163,7 +168,8 @@ class Pass:
             block = Block(self.run, self.vectors, device.list_nodes(rows), self.targets, slot.shares)
         staging, encoded = LateStaging(outbound), dict[str, Encoded]()
         unstaged: set[str] = set()  # stores that are computed in the workspace, and then encoded
-        block.rows, block.take = rows, staging.take
+        block.rows = replace(rows, first=rows.first + before) if (before := self.subset.before) else rows
+        block.take = staging.take
 
         def place(name: str) -> None:
             stored, width = self.stores.get(name), self.program.width(name)
@@ -214,4 +220,7 @@ class Pass:
     def commit(self, index: int, computed: tuple[Block, dict[str, Encoded]]) -> list[Transfer]:
         block, encoded = computed
         block.commit()
-        return [write for name, each in encoded.items() for write in self.stores[name].commit(index, each)]
+        writes = [write for name, each in encoded.items() for write in self.stores[name].commit(index, each)]
+        if self.send:
+            self.send(index, encoded)
+        return writes

@@ -24,6 +24,11 @@ class Scales:
         # For each group, its nodes that have no loop. Its edge to itself stands for the others' loops.
         self._lacking = nodes.by_position("loops") if nodes.sizes is not None and norm != "sum" else None
 
+    @property
+    def vectors(self) -> list[np.ndarray]:
+        """Return those that `visit` fills."""
+        return [each for each in (self._scale, self._loops) if len(each)]
+
     def visit(self, block: int, strips: Iterable[Strip]) -> None:
         nodes, norm, loops, lacking = self._nodes, self._norm, self._loops, self._lacking
         (low, high), gcn = nodes.span(block), norm in ADDED_LOOPS

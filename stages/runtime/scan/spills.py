@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import numpy as np
-from torch import Tensor
 
 from outcrop.pipeline.base.sizes import PAGE, round_up
-from outcrop.pipeline.memory.extents import Extents
+from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
-from outcrop.stages.kernels.device import Device, Record, form_of
-from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes, packed_row_bytes
+from outcrop.stages.kernels.device import Record, form_of
+from outcrop.stages.kernels.record_sizes import packed_row_bytes
 from outcrop.stages.runtime.scan.nodes import Subset
-from outcrop.stages.runtime.scan.storage import Columns, Encoded, ResidentPart, Staging, Stored
+from outcrop.stages.runtime.scan.storage import Columns, Encoded, ResidentPart, Staging, Stored, packed_bytes
 
 
 class SpillSpace:
@@ -26,8 +25,10 @@ class Spilled(Stored):
     """An activation that is written to scratch, as one record for each block and slab.
 
     With `hold`, the records of the first slab stay in the arena while it has room, so that the next scan need not read
-    them. They are then written only with `write_through`, which is for an activation that a later scan reads too.
+    them. They are then written only for the blocks in `write_through`, which a later scan reads too.
     """
+
+    spills = True
 
     def __init__(
         self,
@@ -38,7 +39,7 @@ class Spilled(Stored):
         packed: bool = False,
         half: bool = False,
         hold: bool = False,
-        write_through: bool = True,
+        write_through: range = range(UNBOUNDED),
     ) -> None:
         super().__init__(sum(high - low for low, high in slabs), subset)
         self.slabs, self.packed, self.half = slabs, packed, half
@@ -58,37 +59,22 @@ class Spilled(Stored):
     def staging_bytes(self) -> int:
         return max(PAGE, int((-(-self._sizes // PAGE)).sum(0).max()) * PAGE)
 
-    def outbound_bytes(self) -> int:
-        rows = self.subset.most_rows
-        return sum(round_up(most_record_bytes(rows, high - low, self.packed, self.half)) for low, high in self.slabs)
-
     def density(self) -> float:
         """Return the share of non-zeros that was packed."""
         rows = max(1, len(self.subset))
         empty = sum(packed_row_bytes(high - low, 0, self.half) for low, high in self.slabs)
         return (int(self._sizes.sum()) / rows - empty) / ((4 >> self.half) * self.width)
 
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        start, sizes = staging.rest, []
-        for low, high in self.slabs:
-            assert most_record_bytes(len(block), high - low, self.packed, self.half) <= len(staging.rest)
-            sizes.append(device.encode(block, low, high, self.packed, staging.rest, self.half))
-            staging.take(sizes[-1])
-        return Encoded(start[: len(start) - len(staging.rest)], sizes)
-
-    def _packed_bytes(self, block: int, record: Buffer) -> int:
-        last = 4 * self.subset.rows(block).count
-        return packed_record_bytes(int(self._space.transfers.peek(record[last : last + 4]).view(np.uint32)[0]))
-
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         """A block's records are spilled side by side, so that one transfer reads them all."""
-        space, first, moves, sizes = self._space, 0, [], encoded.sizes
-        starts = list(accumulate(map(round_up, sizes[:-1]), initial=0))
+        space, first, moves, sizes, starts = self._space, 0, [], encoded.sizes, encoded.starts
         if self.packed:
-            sizes = [self._packed_bytes(block, encoded.buffer[start:]) for start in starts]
+            sizes = [
+                packed_bytes(space.transfers, encoded.buffer[start:], self.subset.rows(block).count) for start in starts
+            ]
         self._sizes[:, block] = sizes
         if self._hold and (held := space.free.take(sizes[0])) is not None:
-            self._held[block], first = held, int(not self._write_through)
+            self._held[block], first = held, int(block not in self._write_through)
             moves += space.transfers.copy(encoded.buffer[: sizes[0]], space.arena[held : held + sizes[0]])
         if first == len(sizes):
             return moves
@@ -154,9 +140,11 @@ class Spilled(Stored):
 class SideBySide(Stored):
     """Dense slabs of an activation that are spilled apart, so that each can be read or written without the others."""
 
+    spills = True
+
     def __init__(self, subset: Subset, slabs: list[Columns], space: SpillSpace) -> None:
         super().__init__(slabs[-1][1], subset)
-        self.parts = [Spilled(subset, [columns], space) for columns in slabs]
+        self.slabs, self.parts = slabs, [Spilled(subset, [columns], space) for columns in slabs]
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         fetched = [part.fetch(block, staging) for part in self.parts]
@@ -164,13 +152,6 @@ class SideBySide(Stored):
 
     def staging_bytes(self) -> int:
         return sum(part.staging_bytes() for part in self.parts)
-
-    def outbound_bytes(self) -> int:
-        return sum(part.outbound_bytes() for part in self.parts)
-
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        start = staging.rest
-        return Encoded(start, [part.encode(device, block, staging).sizes[0] for part in self.parts])
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         take, parts = Staging(encoded.buffer).take, zip(self.parts, encoded.sizes, strict=True)

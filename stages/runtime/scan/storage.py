@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +12,7 @@ from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
 from outcrop.stages.kernels.device import Device, Form, Record, form_of
-from outcrop.stages.kernels.record_sizes import most_record_bytes
+from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes
 from outcrop.stages.runtime.scan.nodes import Subset
 
 Columns = tuple[int, int]
@@ -35,6 +36,9 @@ class Staging:
 
     def __init__(self, buffer: Buffer) -> None:
         self.rest = buffer
+
+    def has(self, *counts: int) -> bool:
+        return sum(map(round_up, counts)) <= len(self.rest)
 
     def take(self, count: int) -> Buffer:
         size = round_up(count)
@@ -61,6 +65,15 @@ class Encoded:
     buffer: Buffer
     sizes: list[int]  # as `Device.encode` gave them
 
+    @property
+    def starts(self) -> list[int]:
+        return list(accumulate(map(round_up, self.sizes[:-1]), initial=0))
+
+
+def packed_bytes(transfers: Transfers, record: Buffer, rows: int) -> int:
+    """Read the size of a packed record from the device."""
+    return packed_record_bytes(int(transfers.peek(record[4 * rows : 4 * rows + 4]).view(np.uint32)[0]))
+
 
 class Stored:
     """An activation that outlasts a scan, with a row for each node of `subset`. Each subclass keeps it in another
@@ -68,9 +81,18 @@ class Stored:
     """
 
     stages_blocks = False  # its record is the block as it stands, so an op can compute it in the outbound buffer
+    spills = packed = half = False
 
     def __init__(self, width: int, subset: Subset) -> None:
-        self.width, self.subset = width, subset
+        self.width, self.subset, self.slabs = width, subset, [(0, width)]
+
+    def records(self, block: int, encoded: Encoded | None) -> list[Record]:
+        """Return those of a block that was just computed: as it was encoded, or else in its home."""
+        rows, form = self.subset.rows(block), form_of(self.packed, self.half)
+        if encoded is None:
+            return [Record(self.home(block), rows, self.slabs[0])]
+        pieces = zip(encoded.starts, encoded.sizes, self.slabs, strict=True)
+        return [Record(encoded.buffer[start : start + size], rows, columns, form) for start, size, columns in pieces]
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         """Return a block's records, and the reads to wait for before using them."""
@@ -86,7 +108,8 @@ class Stored:
 
     def outbound_bytes(self) -> int:
         """Return the most that `encode` takes for a block."""
-        return 0
+        rows = self.subset.most_rows
+        return sum(round_up(most_record_bytes(rows, high - low, self.packed, self.half)) for low, high in self.slabs)
 
     def home(self, block: int) -> Buffer | None:
         """Return the bytes that an op can compute straight into, if there are such."""
@@ -94,7 +117,12 @@ class Stored:
 
     def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
         """Lay a computed block that has no home out for `commit`."""
-        raise NotImplementedError
+        start, sizes = staging.rest, []
+        for low, high in self.slabs:
+            assert most_record_bytes(len(block), high - low, self.packed, self.half) <= len(staging.rest)
+            sizes.append(device.encode(block, low, high, self.packed, staging.rest, self.half))
+            staging.take(sizes[-1])
+        return Encoded(start[: len(start) - len(staging.rest)], sizes)
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         raise NotImplementedError
@@ -121,6 +149,9 @@ class Kept(Stored):
     def in_memory(self) -> bool:
         return True
 
+    def outbound_bytes(self) -> int:
+        return 0
+
     def matrix(self, device: Device) -> Tensor:
         return device.block(self._memory, len(self.subset), self.width)
 
@@ -145,7 +176,7 @@ class KeptRecords(Stored):
         self, width: int, subset: Subset, memory: Buffer, transfers: Transfers, packed: bool, half: bool
     ) -> None:
         super().__init__(width, subset)
-        self._memory, self._transfers, self._packed, self._half = memory, transfers, packed, half
+        self._memory, self._transfers, self.packed, self.half = memory, transfers, packed, half
         self._offsets = np.cumsum([0, *(most_record_bytes(n, width, packed, half) for n in np.diff(subset.firsts))])
 
     def in_memory(self) -> bool:
@@ -155,15 +186,8 @@ class KeptRecords(Stored):
         return self._memory[self._offsets[block] : self._offsets[block + 1]]
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
-        form = form_of(self._packed, self._half)
+        form = form_of(self.packed, self.half)
         return [Record(self._record(block), self.subset.rows(block), (0, self.width), form)], []
-
-    def outbound_bytes(self) -> int:
-        return round_up(most_record_bytes(self.subset.most_rows, self.width, self._packed, self._half))
-
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        buffer = staging.take(most_record_bytes(len(block), self.width, self._packed, self._half))
-        return Encoded(buffer, [device.encode(block, 0, self.width, self._packed, buffer, self._half)])
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         (size,) = encoded.sizes
@@ -171,7 +195,7 @@ class KeptRecords(Stored):
 
     def resident_parts(self) -> Iterator[ResidentPart]:
         offsets = {block: int(self._offsets[block]) for block in self.subset.blocks()}
-        yield ResidentPart(self._memory, offsets, (0, self.width), self._packed, last=True, half=self._half)
+        yield ResidentPart(self._memory, offsets, (0, self.width), self.packed, last=True, half=self.half)
 
 
 class Streamed(Stored):
@@ -200,13 +224,6 @@ class Returned(Stored):
     def __init__(self, width: int, subset: Subset, device: Device, receive: Callable[[np.ndarray], None]) -> None:
         super().__init__(width, subset)
         self._device, self._receive = device, receive
-
-    def outbound_bytes(self) -> int:
-        return round_up(self.subset.most_rows * self.width * 4)
-
-    def encode(self, device: Device, block: Tensor, staging: Staging) -> Encoded:
-        buffer = staging.take(len(block) * self.width * 4)
-        return Encoded(buffer, [device.encode(block, 0, self.width, False, buffer)])
 
     def commit(self, block: int, encoded: Encoded) -> list[Transfer]:
         self._receive(self._device.get(encoded.buffer[: encoded.sizes[0]]).view(np.float32).reshape(-1, self.width))

@@ -42,7 +42,7 @@ class FusedSchedule:
             marks = (graph.edges[sheet].blocks_needed(split_name, hops, wave) for wave in waves)
             self._needs[*key, count] = BlockUses.collect(marks, graph.nodes[op.far].blocks)
         cache = Cache(graph, source, arena[: split.cache], needs := self._needs[*key, count])
-        own = replace(work, ops=(), loads={name: work.loads[name] for name in op.inputs[1:]}, stores={})
+        own = replace(work, ops=(), loads={name: work.loads[name] for name in op.inputs[1:]}, stores={}, send=None)
         for number, wave in enumerate(waves):
             results = {output: Kept(width, work.subset, arena[split.cache :], wave[0])}
             for turn, (held, last) in enumerate(cache.visit(number, needs.of(number))):

@@ -1,7 +1,7 @@
 """Add up the gradient of a regathered source.
 
 A wave produces gradients for its halo as well as for its own rows, so one row gets contributions from many waves. Those
-for the first rows of the graph are added up in memory, as far as they fit. The others are written to disk once, each
+for the first rows are added up in memory, as far as they fit. The others are written to disk once, each
 with its node. At the end of the layer they are read back a band of rows at a time, and added in the order of the waves,
 so the sum is the same in every run.
 """
@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.base.sizes import PAGE, ranges, round_up
 from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
+from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.schedules.row_streams import RowWriter
 
 
@@ -22,10 +23,10 @@ class Accumulator:
     """During the scan its sums take the first `resident` bytes of the arena. Afterwards `drain` uses all of it."""
 
     def __init__(
-        self, graph: DeviceGraph, domain: int, width: int, arena: Buffer, resident: int, staging: Buffer
+        self, graph: DeviceGraph, subset: Subset, width: int, arena: Buffer, resident: int, staging: Buffer
     ) -> None:
         self._graph, self._width, self._arena = graph, width, arena
-        self._nodes, nodes, self._staging = graph.nodes[domain], graph.nodes[domain].count, staging
+        self._subset, nodes, self._staging = subset, len(subset), staging
         self._held, self._band = min(nodes, resident // (4 * width)), len(arena) // (4 * width)
         self._sums = graph.device.block(arena, self._held, width).zero_()
         self._bands = list(ranges(self._held, nodes, self._band))
@@ -39,8 +40,10 @@ class Accumulator:
         return self._staging[: round_up(size + 4 * count)], device.block(self._staging, count, self._width), places
 
     def add(self, nodes: np.ndarray, rows: Tensor) -> None:
-        """`nodes` are ascending and distinct."""
-        graph, device = self._graph, self._graph.device
+        """`nodes` are ascending and distinct. Those that are not in the subset have no gradient."""
+        graph, device, nodes = self._graph, self._graph.device, self._subset.find(nodes)
+        if len(present := np.flatnonzero(nodes >= 0)) < len(nodes):
+            nodes, rows = nodes[present], rows.index_select(0, device.place(torch.from_numpy(present)))
         cuts = np.searchsorted(nodes, [self._held, *(high for _, high in self._bands)]).tolist()
         self._sums.index_add_(0, device.place(torch.from_numpy(nodes[: cuts[0]])), rows[: cuts[0]])
         most = len(self._staging) // PAGE * PAGE // self._row_bytes
@@ -54,10 +57,9 @@ class Accumulator:
                     write = device.transfers.write(address, buffer)
                 graph.before_kernels([write])
 
-    def drain(self, writer: RowWriter, split: str | None, hops: int) -> None:
-        """Write the finished sums of the rows within `hops` of a split."""
+    def drain(self, writer: RowWriter) -> None:
         graph, transfers = self._graph, self._graph.device.transfers
-        self._hand_on(writer, split, hops, 0, self._sums)
+        writer.append(self._sums)
         for band, (low, high) in enumerate(self._bands):
             sums = graph.device.block(self._arena, high - low, self._width).zero_()
             for address, count in self._spilled[band]:
@@ -67,11 +69,4 @@ class Accumulator:
                 graph.before_kernels([read])
                 sums.index_add_(0, places, values)
                 transfers.give(address, len(buffer))
-            self._hand_on(writer, split, hops, low, sums)
-
-    def _hand_on(self, writer: RowWriter, split: str | None, hops: int, low: int, sums: Tensor) -> None:
-        nodes = self._nodes
-        for block in range(low // nodes.block_rows, ceil_div(low + len(sums), nodes.block_rows)):
-            wanted = nodes.within(split, hops, block) - low
-            wanted = wanted[(wanted >= 0) & (wanted < len(sums))]
-            writer.append(sums.index_select(0, self._graph.device.place(torch.from_numpy(wanted))))
+            writer.append(sums)

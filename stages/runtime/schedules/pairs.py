@@ -3,7 +3,7 @@
 Each slab of columns is held for all nodes, with its gradient, while the pairs stream past. Forward goes through the
 slabs in order and spills the scores so far. The last of those passes runs the head and goes back at once, and the rest
 go back in reverse, so s slabs take 2s − 1 passes. A CPU spills the negatives that it draws in the first, and a GPU,
-for which that is slower, draws them again.
+for which that is slower, draws them again. Several ranks each hold all nodes, and take a run of the chunks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ from outcrop.stages.runtime.program.block import Block, Run
 from outcrop.stages.runtime.program.pairs import SCORE_GRADIENTS, SCORES, ScorePairs
 from outcrop.stages.runtime.program.program import TARGETS, Program
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
-from outcrop.stages.runtime.scan.pair_sources import EndVectors, PairSource
+from outcrop.stages.runtime.scan.pair_sources import Chunk, EndVectors, PairSource
 from outcrop.stages.runtime.scan.spills import SideBySide
 from outcrop.stages.runtime.scan.storage import Columns, Kept, LateStaging, Staging, Stored
 
@@ -55,7 +55,7 @@ class _Pass:
     run: Run
     source: PairSource
     ends: EndVectors
-    size: int  # of a chunk
+    chunks: Sequence[Chunk]  # those of this rank
     receive: Callable[[np.ndarray], None] | None
     spills: dict[tuple[int, str], tuple[int, int]]  # the address and size of each chunk's SCORES and DRAWN
     trip: _Trip
@@ -63,14 +63,14 @@ class _Pass:
     changes: tuple[Tensor, Tensor, Tensor | None] | None  # for these columns: of both ends, and of the weight
 
     def fetch(self, index: int, slot: _Slot) -> list[Transfer]:
-        chunk, staging, device = self.source.chunks(self.size)[index], Staging(slot.inbound), self.graph.device
+        chunk, staging, device = self.chunks[index], Staging(slot.inbound), self.graph.device
         slot.views, reads = ([], []) if (index, DRAWN) in self.spills else self.source.fetch(chunk, staging, device)
         spills = {name: self.spills[index, name] for name in (SCORES, DRAWN) if (index, name) in self.spills}
         slot.spilled = {name: staging.take(size) for name, (_, size) in spills.items()}
         return reads + [device.transfers.read(spills[name][0], each) for name, each in slot.spilled.items()]
 
     def compute(self, index: int, slot: _Slot, workspace: Buffer, outbound: Callable[[], Buffer]) -> dict[str, Buffer]:
-        chunk, device, take = self.source.chunks(self.size)[index], self.graph.device, Staging(workspace).take
+        chunk, device, take = self.chunks[index], self.graph.device, Staging(workspace).take
         shape, size = (chunk.count, self.op.decoder.outputs), self.op.score_bytes(chunk.count)
         drawn, sizes = slot.spilled.get(DRAWN), {SCORES: size, DRAWN: 12 * chunk.count}
         written = [SCORES, *[DRAWN] * (drawn is None and self.op.spills_draws(self.graph.blocking.on_gpu))]
@@ -165,7 +165,9 @@ def score_pairs(
 ) -> None:
     """Each of the op's activations is `Kept` whole, or lies `SideBySide` in these slabs."""
     device, source, weight = graph.device, run.pairs[op.pairs.name], op.decoder.weight
-    size = op.chunk(graph.blocking.rows * graph.blocking.threads)
+    size = op.chunk(graph.blocking.rows * graph.blocking.threads, (ranks := graph.ranks).size)
+    chunks = source.chunks(size)
+    chunks = chunks[len(chunks) * ranks.rank // ranks.size : len(chunks) * (ranks.rank + 1) // ranks.size]
     spills: dict[tuple[int, str], tuple[int, int]] = {}
     domains = {name: program.activations[name].domain for name in (*op.inputs, *op.outputs)}
     first, last = domains[op.inputs[0]], domains[op.inputs[-1]]
@@ -190,8 +192,8 @@ def score_pairs(
         if trip.backward:
             change = run.gradients[weight][:, columns] if weight and weight in op.trained else None
             changes = matrices[op.outputs[0]], matrices[op.outputs[-1]], change
-        work = _Pass(graph, op, run, source, ends, size, receive, spills, trip, terms, changes)
-        graph.stream(work, len(source.chunks(size)), _Slot, *op.buffer_bytes(size, graph.blocking.on_gpu))
+        work = _Pass(graph, op, run, source, ends, chunks, receive, spills, trip, terms, changes)
+        graph.stream(work, len(chunks), _Slot, *op.buffer_bytes(size, graph.blocking.on_gpu))
         for name in (each for each in op.outputs if each in spilled):
             graph.copy(spilled[name][1], spilled[name][0], domains[name])
     for spill in spills.values():

@@ -58,7 +58,8 @@ class RegatherSchedule:
         graph, split, width, arena = self._graph, work.program.target, source.width, space.arena
         declared, record = op.memory(work.program.width), 0 if source.in_memory() else source.staging_bytes()
         source_bytes, far = record * len(source.subset.blocks()), graph.nodes[op.far]
-        shares = split_arena(len(arena), source_bytes, record, declared.gradient_row * far.count)
+        scattered = work.stores[op.output].subset if op.output and op.scatters else None
+        shares = split_arena(len(arena), source_bytes, record, declared.gradient_row * len(scattered or ()))
         memory = arena[shares.gradient :]
         most_rows = min(shares.wave // declared.halo_row, self._heap // 8 // WAVE_INDEX_BYTES)
         assert declared.chunk
@@ -72,8 +73,8 @@ class RegatherSchedule:
             reader = RowReader(graph, work.loads[name], subset, workspace[offsets[name] :], inbound)
         if op.output:
             writer = RowWriter(graph, work.stores[op.output], workspace[offsets[op.output] :], outbound)
-        if op.scatters:
-            sums = Accumulator(graph, op.far, width, arena, shares.gradient, inbound)
+        if scattered is not None:
+            sums = Accumulator(graph, scattered, width, arena, shares.gradient, inbound)
         block = Block(work.run, work.vectors, None, work.targets)
 
         with ExitStack() as stack:
@@ -97,7 +98,7 @@ class RegatherSchedule:
                 if sums:
                     sums.add(halo, gradients)
             if sums and writer:
-                sums.drain(writer, split, work.program.activations[op.output or ""].hops)
+                sums.drain(writer)
         if writer:
             writer.close()
 

@@ -36,7 +36,7 @@ def aggregate(graph: DeviceGraph, work: Pass, op: Aggregate, source: Stored, spa
             continue
         half = part.ends_slab and work.program.activations[output].half  # sums that will grow stay float32
         sums[columns] = new = Spilled(work.subset, [columns], space, half=half)
-        graph.scan(replace(work, aggregation=aggregation, ops=(), loads={}, stores={output: new}))
+        graph.scan(replace(work, aggregation=aggregation, ops=(), loads={}, stores={output: new}, send=None))
         for stale in aggregation.sums:
             stale.release()
     for done in sums.values():
