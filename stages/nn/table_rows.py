@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import numpy as np
@@ -14,6 +15,7 @@ from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.stage import Context, InputError, Result
 from outcrop.pipeline.store.arrays import RawArray
+from outcrop.pipeline.tasks.json_values import from_json_value, to_json_value
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.jit.noise import add_normal, add_uniform
 from outcrop.stages.graph.jit.rng import stream
@@ -47,38 +49,65 @@ class DrawnRows:
         return (self.at(wanted[low:high]) for low, high in ranges(0, len(wanted), rows))
 
 
-def _spooled(tasks: Tasks, table: TableFacts, batches: Callable[[int], Iterable[np.ndarray]], label: str) -> DiskArray:
-    def write(folder: Path, room: int) -> DiskArray:
+def _spooled(
+    tasks: Tasks, table: TableFacts, batches: Callable[[int], Iterable[np.ndarray]], label: str, folder: Path
+) -> DiskArray:
+    def write(room: int) -> DiskArray:
         spool = Spool(folder, np.float32, room // 4, (table.width,))
         for batch in batches(batch_rows(table.shape, min(room // 8, 4 * MIB))):
             spool.append(batch)
         return spool.close()
 
     useful = min(8 * table.nbytes, 32 * MIB)
-    return tasks.run_one(label, partial(write, tasks.scratch), fixed=table.reordering_bytes, useful=useful)
+    return tasks.run_one(label, write, fixed=table.reordering_bytes, useful=useful)
 
 
-def _permuted(tasks: Tasks, label: str, source: DiskArray, origins: Callable[[], np.ndarray]) -> RawArray:
-    target = RawArray.create(tasks.scratch / uuid4().hex, source.shape, np.float32)
+def _permuted(tasks: Tasks, label: str, source: DiskArray, origins: Callable[[], np.ndarray], folder: Path) -> RawArray:
+    target = RawArray.create(folder / uuid4().hex, source.shape, np.float32)
     permute_rows(tasks, label, source, origins, target, len(source) * BYTES_PER_NODE)
     return target
 
 
-def discard(tasks: Tasks, rows: Rows) -> None:
-    """Delete them if they are the stage's own spill."""
-    if isinstance(rows, DiskArray) and rows.path.is_relative_to(tasks.scratch):
+def _discard(rows: Rows, folder: Path) -> None:
+    """Delete them if they are the stage's own spill, in that folder."""
+    if isinstance(rows, DiskArray) and rows.path.is_relative_to(folder):
         rows.delete()
 
 
+def _common_folder(context: Context) -> Path:
+    """Return where rank 0 puts a spill that all ranks read. Their machines may share nothing but the store."""
+    return context.tasks.scratch if context.ranks.size == 1 else context.folder.parent.absolute()
+
+
 def by_position(context: Context, table: TableFacts, rows: Rows) -> DiskArray:
-    """Put rows in the order of the stage's input. The result is a spill."""
-    tasks, order = context.tasks, node_types(context.inputs["input"])[table.domain].cold("order")
-    if isinstance(rows, DrawnRows):
-        return _spooled(tasks, table, lambda count: rows.picked(order.load(), count), f"drawing {table.weight}")
-    source = rows if isinstance(rows, DiskArray) else _spooled(tasks, table, rows.batches, f"reading {table.weight}")
-    ordered = _permuted(tasks, f"{table.weight} by position", source, order.load)
-    discard(tasks, source)
+    """Put rank 0's rows in the order of the stage's input. All ranks get the one spill, and later `release` it."""
+    told: list[Any] = []
+    if context.ranks.leads:
+        folder = _common_folder(context)
+        told = [str(folder), to_json_value(_order(context, table, rows, folder), [folder])]
+    place, described = context.ranks.of_leader(told)
+    ordered: DiskArray = from_json_value(described, [Path(place)])
     return ordered
+
+
+def _order(context: Context, table: TableFacts, rows: Rows, folder: Path) -> DiskArray:
+    tasks, name = context.tasks, table.weight
+    order = node_types(context.inputs["input"])[table.domain].cold("order")
+    if isinstance(rows, DrawnRows):
+        return _spooled(tasks, table, lambda count: rows.picked(order.load(), count), f"drawing {name}", folder)
+    source = (
+        rows if isinstance(rows, DiskArray) else _spooled(tasks, table, rows.batches, f"reading {name}", tasks.scratch)
+    )
+    ordered = _permuted(tasks, f"{name} by position", source, order.load, folder)
+    _discard(source, tasks.scratch)
+    return ordered
+
+
+def release(context: Context, rows: DiskArray) -> None:
+    """Wait until every rank has read its own rows. Then delete them, if they came from `by_position`."""
+    context.ranks.gather(None)
+    if context.ranks.leads:
+        _discard(rows, _common_folder(context))
 
 
 def _positions(nodes: Result) -> np.ndarray:
@@ -97,7 +126,9 @@ def store_tables(
         nodes, name = node_types(context.inputs["input"])[table.domain], table.weight
         origins = partial(_positions, nodes)
         if not table.is_embedding:
-            ordered[name] = _permuted(tasks, name, learned[name], origins) if name in learned else first[name]
+            ordered[name] = (
+                _permuted(tasks, name, learned[name], origins, tasks.scratch) if name in learned else first[name]
+            )
             continue
         context.draft.refer(nodes, "ids")
         draft = context.draft.member(nodes.facts["name"]) if nodes.suffix else context.draft
@@ -153,7 +184,7 @@ def _matched(tasks: Tasks, known: DiskArray, matches: Matches, drawn: DrawnRows)
         return np.concatenate([rows, np.flatnonzero(left).astype(np.int32)])
 
     if matches.missing:
-        source = _spooled(tasks, table, extended, "drawing new rows")
-    ordered = _permuted(tasks, "matched rows", source, origins)
-    discard(tasks, source)
+        source = _spooled(tasks, table, extended, "drawing new rows", tasks.scratch)
+    ordered = _permuted(tasks, "matched rows", source, origins, tasks.scratch)
+    _discard(source, tasks.scratch)
     return replace(ordered, shape=table.shape)

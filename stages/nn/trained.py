@@ -7,11 +7,12 @@ from pathlib import Path
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage import Context, InputError
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.across_ranks import take_leaders
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.name_matches import match_features, reads_features
 from outcrop.stages.nn.revisions import check_trained_rightly
-from outcrop.stages.nn.table_rows import by_position
+from outcrop.stages.nn.table_rows import by_position, release
 from outcrop.stages.nn.type_matches import check_types
 from outcrop.stages.nn.weights import trained_weights
 from outcrop.stages.runtime.program.program import Program
@@ -45,6 +46,7 @@ def checked_model(
 
 @dataclass(frozen=True)
 class LoadedModel:
+    context: Context
     program: Program
     weights: Weights
     tables: dict[str, DiskArray]  # those that the program reads, by activation
@@ -54,7 +56,7 @@ class LoadedModel:
         weights = session.place_weights(self.weights)
         for name, table in self.tables.items():
             session.fill_table(name, table)
-            table.delete()
+            release(self.context, table)
         return weights
 
 
@@ -63,7 +65,7 @@ def load_trained(context: Context, model: Model, build: Callable[[Model], Progra
     context.budget.set_aside(model.held_bytes)
     weights, first = trained_weights(model, context.inputs["trained"], context, goes_on=False)
     program = build(model)
+    take_leaders(context.ranks, model.fixed)
     read = (table for table in model.tables.values() if table.activation in program.activations)
-    return LoadedModel(
-        program, weights, {each.activation: by_position(context, each, first[each.weight]) for each in read}
-    )
+    tables = {each.activation: by_position(context, each, first[each.weight]) for each in read}
+    return LoadedModel(context, program, weights, tables)

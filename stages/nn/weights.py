@@ -113,6 +113,7 @@ def trained_weights(model: Model, trained: Result, context: Context, goes_on: bo
     """Load the weights of a `train` result, and fit them or the model to the stage's input.
 
     Features are matched by name, and an embedding's rows by id. Only where training `goes_on` may a node be new.
+    Rank 0 alone matches the rows, since `by_position` reads no other rank's.
     """
     graph = context.inputs["input"]
     order, ignored = match_features(trained, graph), _other_decoder(model, trained)
@@ -125,6 +126,6 @@ def trained_weights(model: Model, trained: Result, context: Context, goes_on: bo
     elif reads_features(trained) and bool(feature_names(trained)) != bool(feature_names(graph)):
         context.say("the features are matched by position, since those of the model or of the graph have no names")
     for name, table in model.tables.items():
-        if table.is_embedding:
+        if table.is_embedding and context.ranks.leads:
             tables[name] = trained_embedding(context, trained, table, model.seed if goes_on else None)
     return Start(weights, tables)

@@ -32,6 +32,7 @@ PAIRS = "pairs"  # the name of a program, of its pairs, and of their array
 class Predict(TrainedStage):
     version = 2
     revision = 1
+    ranked = True
     header = (
         "(id|src,dst(,relation)?),prediction(,logits)?(,probabilities)?(,embedding)?"
         "|id,embedding|src,dst(,relation)?,score(,probability)?"

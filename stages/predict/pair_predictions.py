@@ -10,6 +10,7 @@ from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.edge_writer import copy_joined
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.io.formats.pair_keys import PairFile
+from outcrop.stages.nn.across_ranks import EXCHANGED, pass_metrics
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.objective import pairs_program
 from outcrop.stages.nn.trained import load_trained
@@ -23,10 +24,12 @@ from outcrop.stages.runtime.session import Session
 
 
 def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
-    graph, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
+    graph, trained, tasks = context.inputs["input"], context.inputs["trained"], context.tasks
     (pairs, relations), task = _wanted_pairs(stage, model, context), trained.facts["task"]
     logits, metrics = _scores(model, pairs, context)
-    arrays = answers(stage, task, logits, tasks) | {PAIRS: pairs}
+    if not context.ranks.leads:
+        return Outcome()
+    draft, arrays = context.draft, answers(stage, task, logits, tasks) | {PAIRS: pairs}
     copy_joined(tasks, "storing", [([rows], draft.raw(name, rows.shape, rows.dtype)) for name, rows in arrays.items()])
     for domain in model.domains:
         draft.refer(node_types(graph)[domain], "ids")
@@ -62,7 +65,7 @@ def _scores(model: Model, pairs: DiskArray, context: Context) -> tuple[DiskArray
     assert model.decoder
     spool = partial(Spool, context.tasks.scratch, np.float32, SPOOL_BYTES, (model.decoder.outputs,))
     if not len(pairs):
-        return spool().close(), {}
+        return spool().close(), {"trainers": context.ranks.size, EXCHANGED: 0}
     shape = PairShape(PAIRS, len(pairs), lasting=False)
     loaded = load_trained(context, model, lambda model: pairs_program(PAIRS, model, shape))
     with Session.of(context) as session:
@@ -70,4 +73,4 @@ def _scores(model: Model, pairs: DiskArray, context: Context) -> tuple[DiskArray
         session.prepare(model.workload([loaded.program]), NodeInputs(labelled=False))
         run, scores = Run(loaded.place(session), pairs={PAIRS: ListedPairs(PAIRS, [pairs])}), spool()
         session.run(PAIRS, run, {PAIRS: scores.append})
-        return scores.close(), session.device_metrics()
+        return scores.close(), pass_metrics(session)

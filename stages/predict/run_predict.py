@@ -11,6 +11,7 @@ from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.permutation import permute_rows, read_ascending
 from outcrop.stages.io.formats.file_keys import File
+from outcrop.stages.nn.across_ranks import pass_metrics
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.trained import checked_model, load_trained
 from outcrop.stages.predict import BYTES_PER_NODE, SPOOL_BYTES, Predict
@@ -24,14 +25,16 @@ from outcrop.stages.runtime.session import Session
 
 
 def predict(stage: Predict, context: Context) -> Outcome:
-    source, trained, draft, tasks = context.inputs["input"], context.inputs["trained"], context.draft, context.tasks
+    source, trained, tasks = context.inputs["input"], context.inputs["trained"], context.tasks
     stage.check_model(trained.facts)
     model = checked_model(context, stage.references(), stage.folder, stage.embeddings, stage.node_type)
     if stage.pairs:
         return predict_pairs(stage, model, context)
     stage.check_split(source := node_types(source)[model.target])
     ingest_rows, wanted, metrics = _forward(stage, model, context)
-    count, task = len(ingest_rows), trained.facts["task"]
+    if not context.ranks.leads:
+        return Outcome()
+    count, task, draft = len(ingest_rows), trained.facts["task"], context.draft
     if "logits" in wanted:
         wanted |= answers(stage, task, wanted.pop("logits"), tasks)
         draft.refer(trained, "classes")
@@ -47,7 +50,10 @@ def predict(stage: Predict, context: Context) -> Outcome:
 
 
 def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
-    """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics."""
+    """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics.
+
+    Only rank 0 gets any rows.
+    """
     loaded = load_trained(context, model, stage.program)
     program, folder = loaded.program, context.tasks.scratch
     source, marks, merged = node_types(context.inputs["input"])[model.target], None, None
@@ -67,9 +73,11 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         weights = loaded.place(session)
         session.run(program.name, Run(weights), {name: _receiver(spool, merged) for name, spool in spools.items()})
         rows = Spool(folder, np.int32, SPOOL_BYTES)
-        for batch in [merged.values] if merged else session.result_rows(program.name):
-            rows.append(batch)
-        return rows.close(), {name: spool.close() for name, spool in spools.items()}, session.device_metrics()
+        if context.ranks.leads:
+            for batch in [merged.values] if merged else session.result_rows(program.name):
+                rows.append(batch)
+        metrics = pass_metrics(session)
+        return rows.close(), {name: spool.close() for name, spool in spools.items()}, metrics
 
 
 def _find_merged_nodes(

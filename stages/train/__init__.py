@@ -43,6 +43,7 @@ class Train(TrainKeys, Stage):
     revision = 1
     takes: ClassVar = {"input": "tiles", "init": "model"}
     gives = frozenset({"model"})
+    ranked = True
     unkeyed = frozenset({"tensorboard"})
 
     def references(self) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -28,12 +27,7 @@ from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.scan.pair_sources import ListedPairs, PairSource
 from outcrop.stages.runtime.session import Session
 from outcrop.stages.train import Train
-from outcrop.stages.train.supervision import Supervision
-
-
-class PairScorer(Protocol):
-    def add(self, rows: np.ndarray, /) -> None: ...
-    def score(self) -> float | None: ...
+from outcrop.stages.train.supervision import RowScorer, Supervision
 
 
 class PairSupervision(Supervision):
@@ -63,13 +57,13 @@ class PairSupervision(Supervision):
         super().supply(run)
         run.pairs = self._sources
 
-    def _scorer(self, split: str) -> PairScorer:
+    def _scorer(self, split: str) -> RowScorer:
         raise NotImplementedError
 
     def score(self, split: str, weights: Weights) -> float | None:
         scorer = self._scorer(split)
         self._session.run(split, Run(weights, pairs=self._sources), {split: scorer.add})
-        return scorer.score()
+        return self._score_of(scorer)
 
 
 class LinkSupervision(PairSupervision):
@@ -90,7 +84,9 @@ class LinkSupervision(PairSupervision):
         held_out = [each for each in ("val", "test") if each in lists]
         self._ranked, self._ranking = list(filter(objective.ranks_all, held_out)), None
         if self._ranked:
-            self._ranking = RankingMetric.prepare(tasks, self._graph, objective.decoder, objective.metric, self._ranked)
+            self._ranking = RankingMetric.prepare(
+                tasks, self._graph, objective.decoder, objective.metric, self._ranked, self._context.ranks
+            )
         for split in (each for each in held_out if each not in self._ranked):
             own, each = objective.given_negatives(split), objective.pairs.candidates
             if own and each:
@@ -125,7 +121,7 @@ class LinkSupervision(PairSupervision):
             return {}
         return {split: ranking.baseline(split, self._session.device, self._sizes) for split in self._ranked}
 
-    def _scorer(self, split: str) -> PairScorer:
+    def _scorer(self, split: str) -> RowScorer:
         if (metric := self.objective.metric) in AREA_METRICS:
             return Area(self._negatives[split], metric, self._context.tasks.scratch, self._session.aside.host)
         if split in self._negatives:
@@ -166,7 +162,7 @@ class EdgeSupervision(PairSupervision):
                 targets = tasks.run_one(f"reading {split} labels", look_up, useful=16 * targets.nbytes)
             self._sources[split] = ListedPairs(split, [self._graph.raw(f"labelled_pairs_{split}")], targets=targets)
 
-    def _scorer(self, split: str) -> PairScorer:
+    def _scorer(self, split: str) -> RowScorer:
         return Scorer(self.labels, self._context.tasks.scratch, self._session.aside.host)
 
 

@@ -10,6 +10,7 @@ from outcrop.pipeline.base.signals import uninterrupted
 from outcrop.pipeline.stage import Context, InputError, Outcome, Result
 from outcrop.stages.graph.encodings import ENCODING, stored_encoding
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.nn.across_ranks import take_leaders
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.name_matches import feature_names, match_labels
 from outcrop.stages.nn.objectives.loss_probe import ROWS, checked_loss
@@ -52,15 +53,13 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     model.check()
     context.budget.set_aside(model.held_bytes)
     (weights, first), names = _first_weights(stage, model, supervision.labelled, context)
+    take_leaders(context.ranks, weights)
+    take_leaders(context.ranks, model.fixed)
     supervision.gather()
-    family = lineage(stage, context.draft.identity)
-    # The faults that a revision mended were in users' own models, and in starting from another stage's weights.
-    lowest_revision = stage.revision if stage.model.path or isinstance(stage.init, Trained) else 0
-    folder = context.draft.lasting_folder(family, lowest_revision)
     workload = stage.workload(model, supervision.objective, user_loss)
     with Session.of(context) as session:
         tables = Tables(model, workload, session)
-        checkpoints = Checkpoints(folder, stage, tables, context)
+        checkpoints = Checkpoints(stage, tables, context)
         state = checkpoints.latest(model.tables) or State(weights)
         del weights
         resumed, rows = state.epoch, tables.arrays(checkpoints.files) or tables.first_rows(context, first)
@@ -79,6 +78,8 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
                     checkpoints.save(state)
                 context.say(f"saved a checkpoint after epoch {state.epoch}; the same command goes on from there")
             raise
+        if not context.ranks.leads:
+            return Outcome()
         if board:
             board.finish(metrics)
         weights = {name: each.cpu() for name, each in weights.items()}
@@ -93,7 +94,7 @@ def _train(stage: Train, function: LossFunction | None, context: Context) -> Out
     if encoding := stored_encoding(whole):
         context.draft.piece(ENCODING, encoding, lambda: encoding, slow=False)
     context.draft.after_commit.append(partial(checkpoints.drop, state.epoch))
-    facts = model.facts() | {"task": stage.task, "lineage": family}
+    facts = model.facts() | {"task": stage.task, "lineage": lineage(stage, context.draft.identity)}
     return Outcome(facts, metrics | {"resumed_from": resumed}, [WEIGHTS_FILE])
 
 
@@ -113,7 +114,7 @@ def _try_loss(function: Any, name: str, supervision: Supervision) -> UserLoss:
 
 
 def _open_board(stage: Train, metric: str, session: Session, context: Context) -> "Board | None":
-    if not stage.tensorboard:
+    if not (stage.tensorboard and context.ranks.leads):
         return None
     from outcrop.stages.train.tensorboard_log import open_board
 

@@ -1,6 +1,7 @@
 """What a run learns from and is scored on: here labelled nodes, and in `pair_supervision` pairs of nodes."""
 
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,6 +24,11 @@ from outcrop.stages.train import Train
 from outcrop.stages.train.label_checks import check_supervision, training_labels
 
 
+class RowScorer(Protocol):
+    def add(self, rows: np.ndarray, /) -> None: ...
+    def score(self) -> float | None: ...
+
+
 class Supervision:
     """Making one refuses what could not be learned from. Then come `gather` and `prepare`, once each."""
 
@@ -30,6 +36,7 @@ class Supervision:
     labels: Objective | None  # that of its labels, if it has such
     labelled: Result | None  # and what has their `classes`
     noun: str  # what its splits are made of
+    _context: Context
     _session: Session
     _balance: np.ndarray | None = None  # the weights of the classes
     _class_weights: torch.Tensor | None = None
@@ -57,6 +64,11 @@ class Supervision:
     def score(self, split: str, weights: Weights) -> float | None:
         """Return NaN if an output is not finite, and None if the labels leave the metric undefined."""
         raise NotImplementedError
+
+    def _score_of(self, scorer: RowScorer) -> float | None:
+        """Give all ranks the score of rank 0, whose scorer alone was handed the rows."""
+        ranks = self._context.ranks
+        return ranks.of_leader(scorer.score() if ranks.leads else None)
 
     def baselines(self) -> dict[str, float]:
         """Return, by split, the score of recommending the most popular nodes, if the metric has such."""
@@ -112,4 +124,4 @@ class NodeSupervision(Supervision):
         if own := self._merged.get(split):
             receive = own.receiver(lambda logits, span: scorer.add(np.hstack([logits, own.values[span]])), room // 16)
         self._session.run(split, Run(weights), {SCORED: receive})
-        return scorer.score()
+        return self._score_of(scorer)

@@ -11,7 +11,7 @@ from outcrop.pipeline.stage import Context
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.core.state_files import Rows
 from outcrop.stages.nn.lowering.tables import TableFacts
-from outcrop.stages.nn.table_rows import by_position, discard
+from outcrop.stages.nn.table_rows import by_position, release
 from outcrop.stages.runtime.program.tables import BEST, MOMENTS, ROWS, part_of, spool_bytes
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.session import Session
@@ -54,7 +54,7 @@ class Tables:
         for table, part, name in self._having(ROWS, BEST, *MOMENTS):
             if (rows := arrays.get(_key(table, part))) is not None:
                 self._session.fill_table(name, rows)
-                discard(context.tasks, rows)
+                release(context, rows)
             elif part in MOMENTS:
                 self._session.fill_table(name, None)
 
@@ -66,10 +66,18 @@ class Tables:
         for table, _, name in self._having(BEST):
             self._session.fill_table(table.activation, name)
 
+    def _saved(self, with_best: bool) -> Iterator[tuple[TableFacts, str, str]]:
+        return self._having(ROWS, *MOMENTS, *[BEST] * with_best)
+
+    def send(self, with_best: bool) -> None:
+        """Give this rank's rows to rank 0, which calls `save` meanwhile."""
+        for _, _, name in self._saved(with_best):
+            self._session.read_table(name, lambda _: None)
+
     def save(self, folder: Path, with_best: bool) -> dict[str, str]:
         """Write files that are named by their checksums, and return those names."""
         names = {}
-        for table, part, name in self._having(ROWS, *MOMENTS, *[BEST] * with_best):
+        for table, part, name in self._saved(with_best):
             spool = Spool(folder, np.float32, self._room, (table.width,))
             self._session.read_table(name, spool.append)
             saved = spool.close()

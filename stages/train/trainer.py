@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from outcrop.pipeline.stage import Context, InputError
+from outcrop.stages.nn.across_ranks import EXCHANGED, device_metrics, joined_meters
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.objective import PairObjective
 from outcrop.stages.nn.objectives.objective import METRICS, Objective
@@ -32,7 +33,10 @@ def _finite(value: float, what: str, epoch: int, advice: str = "") -> float:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Signals are heeded only while a program runs and has changed no table, when `state` is whole and can be saved."""
+    """Signals are heeded only while a program runs and has changed no table, when `state` is whole and can be saved.
+
+    Every rank has the same `state`, and so takes the same turns.
+    """
 
     stage: Train
     model: Model
@@ -46,7 +50,7 @@ class Trainer:
         return self.supervision.objective
 
     def train(self, state: State, checkpoints: Checkpoints, board: "Board | None") -> None:
-        stage, saved_at = self.stage, time.monotonic()
+        stage, ranks, saved_at = self.stage, self.context.ranks, time.monotonic()
         trained = {name: state.weights[name] for name in self.model.shapes}
         limits, fused = (stage.weight_decay, stage.clip_grad_norm), self.session.on_gpu
         optimizer = Optimizer(stage.optimizer, trained, *limits, state.optimizer, fused, self.session.device.place)
@@ -57,7 +61,7 @@ class Trainer:
                 self._evaluate_if_due(state)
                 if board:
                     board.catch_up(state.losses, lambda epoch: state.costs[epoch]["seconds"], state.history)
-                if time.monotonic() - saved_at >= self.context.resources.checkpoint_seconds:
+                if ranks.of_leader(time.monotonic() - saved_at >= self.context.resources.checkpoint_seconds):
                     checkpoints.save(state)
                     saved_at = time.monotonic()
                 scores = [f", val {self.objective.metric} {each['score']:.4f}" for each in state.history[-1:]]
@@ -85,7 +89,17 @@ class Trainer:
         self.session.update("train", state.weights, run)
         advice = " Check too that `loss` and its gradient are finite for any output." if stage.own_loss else ""
         state.losses.append(_finite(float(run.total), "the loss", epoch, advice))  # on a GPU, the epoch's one wait
-        state.costs.append({name: after - before[name] for name, after in self._meters().items()})
+        ranks, cost = self.context.ranks, {name: after - before[name] for name, after in self._meters().items()}
+        state.costs.append(joined_meters(ranks, cost) | {"trainers": ranks.size})
+
+    def _mean_costs(self, state: State) -> dict[str, float]:
+        """What is exchanged depends on the number of ranks, so epochs that another number ran do not count for it."""
+        alike = [cost for cost in state.costs if cost.get("trainers") == self.context.ranks.size]
+        means = {
+            name: fmean([cost.get(name, 0) for cost in (alike if name == EXCHANGED else state.costs)] or [0])
+            for name in self.session.meters()
+        }
+        return {name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()}
 
     def _score(self, split: str, weights: Weights, epoch: int) -> float | None:
         if (value := self.supervision.score(split, weights)) is not None:
@@ -121,7 +135,6 @@ class Trainer:
             self.tables.restore_best()
         kept = state.kept or state.weights
         _finite(sum(float(weight.float().abs().sum()) for weight in kept.values()), "a weight", state.epoch)
-        means = {name: fmean([cost[name] for cost in state.costs] or [0]) for name in self.session.meters()}
         scores = {
             "val": state.history[state.best]["score"] if state.history else None,
             "test": self._score("test", kept, state.epoch) if self.objective.graph.test else None,
@@ -138,7 +151,7 @@ class Trainer:
                 "metric": self.objective.metric,
                 **scores,
                 "history": state.history,
-                **{name: mean if name.endswith("seconds") else round(mean) for name, mean in means.items()},
-                **self.session.device_metrics(),
+                **self._mean_costs(state),
+                **device_metrics(self.session),
             },
         )

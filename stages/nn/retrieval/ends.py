@@ -13,8 +13,9 @@ SPOOL_BYTES = 256 * KIB  # for each end; the least room of a ranking covers both
 
 
 def spill_ends(session: Session, program: Program, run: Run, folder: Path) -> SpilledEnds:
-    """Run an `ends_program`. The caller deletes the spills."""
+    """Run an `ends_program`. Each rank gets spills of its own with all rows, and deletes them."""
     spools = {name: Spool(folder, "float32", SPOOL_BYTES, (program.width(name),)) for name in program.results}
-    session.run(program.name, run, {name: spool.append for name, spool in spools.items()})
+    for _ in session.start(program.name, run, {name: spool.append for name, spool in spools.items()}, everywhere=True):
+        pass
     ends = [spool.close() for spool in spools.values()]
     return ends[0], ends[-1]

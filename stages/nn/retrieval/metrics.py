@@ -12,6 +12,7 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
+from outcrop.pipeline.ranks.group import ALONE, Ranks
 from outcrop.pipeline.stage import Result
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
@@ -25,7 +26,7 @@ from outcrop.stages.nn.core.decoder import Decoder
 from outcrop.stages.nn.objectives.link_metrics import cutoff, general_name, is_by_source
 from outcrop.stages.nn.retrieval.ends import SpilledEnds
 from outcrop.stages.nn.retrieval.memory import RankingSizes
-from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker
+from outcrop.stages.nn.retrieval.ranker import NotFiniteError, Ranker, wait_for_others
 from outcrop.stages.runtime.program.workload import Weights
 
 
@@ -45,7 +46,7 @@ def top_values(metric: str, hits: np.ndarray, held_out: np.ndarray) -> np.ndarra
     return (hits * gains).sum(1) / gains.cumsum()[held_out.clip(max=len(gains)) - 1]
 
 
-def _mean(batches: Iterable[np.ndarray]) -> float:
+def _sum_and_count(batches: Iterable[np.ndarray]) -> tuple[float, int]:
     """The sum is exact, so it does not depend on how the values are cut."""
     counts: list[int] = []
 
@@ -53,7 +54,7 @@ def _mean(batches: Iterable[np.ndarray]) -> float:
         counts.append(len(batch))
         return batch
 
-    return math.fsum(chain.from_iterable(map(counted, batches))) / sum(counts)
+    return math.fsum(chain.from_iterable(map(counted, batches))), sum(counts)
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,12 @@ class RankingMetric:
     groups: dict[str, PairGroups]  # by split
     order: DiskArray  # the ingest row of each position of `dst`'s type
     popularity: SpilledEnds
+    ranks: Ranks  # which share the queries, and all get the score
 
     @classmethod
-    def prepare(cls, tasks: Tasks, graph: Result, decoder: Decoder, metric: str, splits: Sequence[str]) -> Self:
+    def prepare(
+        cls, tasks: Tasks, graph: Result, decoder: Decoder, metric: str, splits: Sequence[str], ranks: Ranks = ALONE
+    ) -> Self:
         """Sort the pairs of those splits that have any. Call this before a session takes the budget."""
         pairs, lists, top = pair_facts(GraphFacts(**graph.facts)), stored_pairs(tasks, graph), is_by_source(metric)
         index, both = partial(index_pairs, tasks, graph=graph, pairs=pairs), partial(from_both_ends, pairs)
@@ -87,7 +91,7 @@ class RankingMetric:
         order, *popularity = tasks.run_one(
             "counting training edges", count, fixed=8 * nodes, useful=64 * (nodes + pairs.train)
         )
-        return cls(metric, decoder, groups, order, (popularity[0], popularity[1]))
+        return cls(metric, decoder, groups, order, (popularity[0], popularity[1]), ranks)
 
     def score(self, split: str, device: Device, sizes: RankingSizes, ends: SpilledEnds, weights: Weights) -> float:
         """Return NaN if a score is not finite. `sizes` come from `metric_memory`, and `weights` are on the device."""
@@ -108,10 +112,13 @@ class RankingMetric:
         weights: Weights,
     ) -> float:
         try:
-            with Ranker(device, sizes, ends, decoder, weights) as ranker:
-                return _mean(self._values(ranker, groups))
+            with Ranker(device, sizes, ends, decoder, weights, self.ranks) as ranker:
+                own = _sum_and_count(self._values(ranker, groups))
         except NotFiniteError:
-            return math.nan
+            own = math.nan, 1
+        wait_for_others(self.ranks)
+        sums, counts = zip(*self.ranks.gather(own), strict=True)
+        return math.fsum(sums) / int(sum(counts))
 
     def _values(self, ranker: Ranker, groups: PairGroups) -> Iterator[np.ndarray]:
         if is_by_source(self.metric):

@@ -40,9 +40,9 @@ class Batch(NamedTuple):
     known: Spans
 
 
-def batches(groups: PairGroups, most: int, most_others: int, most_known: int) -> Iterator[Batch]:
-    """A batch has at most `most` groups. It passes the other two limits only if it is a single group."""
-    low, count = 0, len(groups.groups) - 1
+def batches(groups: PairGroups, share: range, most: int, most_others: int, most_known: int) -> Iterator[Batch]:
+    """Cut a `share` of the groups. A batch has at most `most`. Only a single group may pass the other two limits."""
+    low, count = share.start, share.stop
     while low < count:
         table = groups.groups.read(low, min(low + most, count) + 1)
         table, others = table[:-1], np.diff(table[:, FIRST])

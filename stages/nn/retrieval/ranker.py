@@ -9,6 +9,7 @@ import numpy as np
 
 from outcrop.pipeline.base.signals import heed_signals
 from outcrop.pipeline.memory.disk import DiskArray
+from outcrop.pipeline.ranks.group import ALONE, Ranks
 from outcrop.stages.graph.pair_groups import PairGroups
 from outcrop.stages.kernels.cuda.launcher import Launcher
 from outcrop.stages.kernels.device import Device
@@ -33,16 +34,37 @@ class Top(NamedTuple):
     scores: np.ndarray
 
 
+def _any_busy(ranks: Ranks, busy: bool) -> bool:
+    """All ranks meet before each chunk of candidates, so that they can be stopped there."""
+    heed_signals()
+    ranks.stop_if_asked()
+    return any(ranks.gather(busy))
+
+
+def wait_for_others(ranks: Ranks) -> None:
+    """Go on meeting the ranks whose `Ranker` has chunks left."""
+    while _any_busy(ranks, False):
+        pass
+
+
 class Ranker:
     """A group's candidates are all nodes at the other end, but its known ones and the anchor itself.
 
-    Known nodes are numbered by position, and so are anchors unless `top` is told otherwise.
+    Known nodes are numbered by position, and so are anchors unless `top` is told otherwise. Of several `ranks`, each
+    takes an even share of the groups, and calls `wait_for_others` afterwards.
     """
 
     def __init__(
-        self, device: Device, sizes: RankingSizes, ends: SpilledEnds, decoder: Decoder, weights: Weights
+        self,
+        device: Device,
+        sizes: RankingSizes,
+        ends: SpilledEnds,
+        decoder: Decoder,
+        weights: Weights,
+        ranks: Ranks = ALONE,
     ) -> None:
         self._sizes, self._ends, self._decoder, width = sizes, ends, decoder, ends[0].shape[1]
+        self._ranks = ranks
         self._largest = math.sqrt(np.finfo(np.float32).max / (4 * width))
         self._weight, self._bias = (
             self._finite(device.get(device.buffer(weights[name].detach()))) if name else None
@@ -59,6 +81,10 @@ class Ranker:
 
     def __exit__(self, *_: object) -> None:
         self._scan.close()
+
+    def _share(self, groups: PairGroups) -> range:
+        count, rank, size = len(groups.groups) - 1, self._ranks.rank, self._ranks.size
+        return range(count * rank // size, count * (rank + 1) // size)
 
     def _finite(self, values: np.ndarray) -> np.ndarray:
         if not -self._largest <= values.min() <= values.max() <= self._largest:
@@ -86,7 +112,7 @@ class Ranker:
 
     def _pass(self, candidates: DiskArray, order: DiskArray | None, advance: Callable[[], None]) -> np.ndarray:
         for low in range(0, len(candidates), self._sizes.chunk):
-            heed_signals()
+            _any_busy(self._ranks, True)
             rows = self._rows.read(candidates, low)
             if candidates not in self._checked:
                 self._finite(rows)
@@ -101,7 +127,7 @@ class Ranker:
         The other ends are by position, and must be among their groups' known nodes. The ranks come in no fixed order.
         """
         most = self._sizes.queries
-        for batch in batches(groups, most, most, self._sizes.listed):
+        for batch in batches(groups, self._share(groups), most, most, self._sizes.listed):
             lows, counts = batch.others
             for low in range(0, int(counts.max()), most):  # only a hub, which is a batch by itself, takes several turns
                 piece = batch._replace(
@@ -130,7 +156,7 @@ class Ranker:
         passed one more chunk of candidates.
         """
         k, sizes = min(k, len(order)), self._sizes
-        for batch in batches(groups, sizes.queries, sizes.listed, sizes.listed):
+        for batch in batches(groups, self._share(groups), sizes.queries, sizes.listed, sizes.listed):
             anchors = self._names.gather(positions, batch.anchors) if positions else batch.anchors
             self._scan.start_top(self._queries(groups, batch, anchors), k)
             rows, scores = read_heaps(self._pass(self._ends[1], order, partial(advance, len(anchors))))
