@@ -26,6 +26,7 @@ from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
 from outcrop.pipeline.memory.gpu import Mark, Runtime
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import IO_THREADS, ScratchFile, Transfer, Transfers, wait_all
+from outcrop.pipeline.memory.windows import Window
 
 HOST = UNBOUNDED  # addresses from here on are in the host's tier
 THREADS, TASK_BYTES = 8, 4 * MIB
@@ -79,7 +80,7 @@ class GpuTransfers(Transfers):
     def __init__(self, scratch: ScratchFile, runtime: Runtime) -> None:
         super().__init__(scratch)
         self._runtime = runtime
-        self._arrays: dict[Path, Tensor] = {}
+        self._windows: dict[Path, Window] = {}
         self._spills, self._room = torch.empty(0, dtype=torch.uint8), Extents(0)
         self._after: Sequence[Transfer] = ()
         self._mailbox = self.pin(aligned_bytes(PAGE))
@@ -108,10 +109,10 @@ class GpuTransfers(Transfers):
     def describe(self) -> str:
         return "kvikio with GPUDirect" if self.gpudirect else f"kvikio in compatibility mode, {super().describe()}"
 
-    def use_host(self, pool: Pool, arrays: Sequence[DiskArray], spills: int) -> None:
-        for array in arrays:
-            array.read_into(0, len(array), buffer := pool.allocate(array.nbytes))
-            self._arrays[array.path] = self.pin(buffer)
+    def use_host(self, pool: Pool, windows: Sequence[Window], spills: int) -> None:
+        for window in windows:
+            window.load(pool.allocate, lambda array, *place: self._pool.submit(array.read_into, *place))
+            window.memory, self._windows[window.array.path] = self.pin(window.memory), window
         self._spills, self._room = self.pin(pool.allocate(spills)), Extents(spills)
 
     def pin(self, buffer: np.ndarray) -> Tensor:
@@ -155,8 +156,8 @@ class GpuTransfers(Transfers):
         return self._mailbox.numpy()[: len(buffer)].copy()
 
     def read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> Transfer:
-        if array.path in self._arrays:
-            return self.upload(self._arrays[array.path][array.first_page(low) : high * array.row_bytes], buffer)
+        if array.path in self._windows:
+            return self.upload(self._windows[array.path].pages(low, high), buffer)
         return self._start("read", array.buffer_bytes(low, high), self._read_rows, array, low, high, buffer)
 
     def _read_rows(self, array: DiskArray, low: int, high: int, buffer: Tensor) -> None:

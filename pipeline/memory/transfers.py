@@ -13,14 +13,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import MIB, ranges, round_up
+from outcrop.pipeline.base.sizes import MIB, round_up
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import Extents
 from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.windows import Window
 
-IO_THREADS, PIECE_BYTES = 4, 32 * MIB
+IO_THREADS = 4
 GROWTH = 32 * MIB  # of the scratch file, at a time
 
 Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
@@ -79,9 +80,9 @@ class Transfers:
         self._count(kind, count)
         return self._pool.submit(call, *arguments)
 
-    def use_host(self, pool: Pool, arrays: Sequence[DiskArray], spills: int) -> None:
-        """Where the host is a tier below the device, hold these arrays there, and this many bytes of spills."""
-        assert not arrays and not spills, "the CPU has no tier between its memory and the disk"
+    def use_host(self, pool: Pool, windows: Sequence[Window], spills: int) -> None:
+        """Where the host is a tier below the device, hold these windows there, and this many bytes of spills."""
+        assert not windows and not spills, "the CPU has no tier between its memory and the disk"
 
     def read_rows(self, array: DiskArray, low: int, high: int, buffer: Buffer) -> Transfer:
         """Read rows [low, high) to `buffer[array.place(low, high)]`."""
@@ -123,10 +124,3 @@ class Transfers:
 
     def close(self) -> None:
         self._pool.close()
-
-
-def read_whole(array: DiskArray, allocate: Callable[[int], Buffer], transfers: Transfers) -> Buffer:
-    """Read an array to a new buffer, several pieces at a time. Each piece begins on a page."""
-    buffer, spans = allocate(array.nbytes), ranges(0, len(array), round_up(PIECE_BYTES // array.row_bytes))
-    wait_all([transfers.read_rows(array, low, high, buffer[low * array.row_bytes :]) for low, high in spans])
-    return buffer

@@ -8,6 +8,7 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
+from outcrop.pipeline.memory.windows import Window
 from outcrop.pipeline.stage import Result
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
 from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
@@ -31,7 +32,7 @@ def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:
         tree = GpuTree(gpu, order, rows, buffer // 2 or len(inward.arrays[1]), batch)
         pinned = [array for tiles in {outward, inward} for array in tiles.arrays if buffer and work.shares.kept]
         if buffer:
-            gpu.link.use_host(pool, pinned, 0)
+            gpu.link.use_host(pool, list(map(Window, pinned)), 0)
         for tiles in () if buffer else {outward, inward}:
             tiles.keep(gpu.allocate, gpu.link)
         searcher = Searcher(tree, outward, inward, rows, StripCache(buffer, gpu.allocate, gpu.link) if buffer else None)

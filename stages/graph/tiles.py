@@ -14,14 +14,15 @@ A graph with node types has several matrices, the sheets of `edge_sets`, whose t
 Listed sheets come last, and have no bits or ranks. `rows` names the row of each of their `starts`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, read_whole
+from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.pipeline.memory.windows import Window
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
@@ -87,7 +88,7 @@ class Tiles:
         directory[:, 0] -= directory[0, 0]
         widths = [array.row_bytes for array in self.arrays[1:]]
         self.index = Index(bounds, np.split(directory[:-1], self.bands), bits, rank, sheet.band_width, *widths)
-        self._kept: list[Buffer] | None = None
+        self._kept: Sequence[Window] | None = None
         firsts = np.arange(0, self.nodes, block_rows)
         rows = np.stack([firsts, np.minimum(firsts + block_rows, self.nodes) - 1], axis=1)
         self._spans = np.stack([self._find_spans(band, rows) for band in range(self.bands)], axis=1)
@@ -124,11 +125,22 @@ class Tiles:
         return self._result.raw(f"{self._side}_{name}")
 
     def keep(self, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
-        self._kept = [read_whole(array, allocate, transfers) for array in self.arrays]
+        self.read_from([Window(array).load(allocate, transfers.read_rows) for array in self.arrays])
 
-    def share_kept(self, other: "Tiles") -> None:
-        """All the sheets of one side lie in the same arrays."""
-        self._kept = other._kept
+    def read_from(self, kept: Sequence[Window]) -> None:
+        """Take strips from memory, which has a window on each of `arrays`."""
+        self._kept = kept
+
+    @staticmethod
+    def windows(blocks: Mapping["Tiles", range]) -> list[Window]:
+        """Return those that have some blocks of each of these sheets. They are of one side, so they share arrays."""
+        spans = [
+            _ranges(piece)
+            for tiles, own in blocks.items()
+            if own
+            for piece in tiles._pieces(own.start, range(tiles.bands), len(own))
+        ]
+        return [Window(array, [each[at] for each in spans]) for at, array in enumerate(next(iter(blocks)).arrays)]
 
     def whole(self) -> Strip:
         """Return the kept edges of every band."""
@@ -138,13 +150,17 @@ class Tiles:
     def is_kept(self) -> bool:
         return self._kept is not None
 
-    def _wanted(self, block: int, bands: Sequence[int], count: int = 1) -> list[Piece]:
+    def _pieces(self, block: int, bands: Sequence[int], count: int) -> list[Piece]:
         spans = self._spans[block].tolist()
         if count > 1:
             lasts = self._spans[block : block + count][-1].tolist()
             spans = [[first[0], last[1], first[2], last[3]] for first, last in zip(spans, lasts, strict=True)]
-        wanted: list[Piece] = [(band, *spans[band]) for band in bands if spans[band][3] > spans[band][2]]  # type: ignore[misc]
-        return wanted or [(0, spans[0][0], spans[0][1], spans[0][2], spans[0][2])]
+        return [(band, *spans[band]) for band in bands]  # type: ignore[misc]
+
+    def _wanted(self, block: int, bands: Sequence[int], count: int = 1) -> list[Piece]:
+        if wanted := [piece for piece in self._pieces(block, bands, count) if piece[4] > piece[3]]:
+            return wanted
+        return [(0, first, last, edge, edge) for _, first, last, edge, _ in self._pieces(block, [0], count)]
 
     def fits(self, block: int, bands: Sequence[int], capacity: int) -> bool:
         """Tell whether `fetch` leaves all of a block's strips in a buffer of this size."""
@@ -222,10 +238,8 @@ class Tiles:
         return strips, reads
 
     def _kept_strip(self, piece: Piece) -> Strip:
-        parts = zip(self.arrays, self._kept or (), _ranges(piece), strict=False)
-        return self._strip(
-            piece, [kept[low * array.row_bytes : high * array.row_bytes] for array, kept, (low, high) in parts]
-        )
+        parts = zip(self._kept or (), _ranges(piece), strict=False)
+        return self._strip(piece, [kept.rows(*span) for kept, span in parts])
 
     def _strip(self, piece: Piece, views: list[Buffer]) -> Strip:
         starts, columns, *values = views

@@ -71,15 +71,14 @@ class Executor:
         activations = {name: each for own in plan.programs.values() for name, each in own.program.activations.items()}
         rows = {name: self.graph.subsets[None, ALL, each.domain] for name, each in activations.items() if each.constant}
         self._constants: dict[str, Stored] = {}
-        sides = {sheet.side: tiles for sheet, tiles in self.graph.tiles.items()}
-        arrays = {TILES: [array for tiles in sides.values() for array in tiles.arrays]}
+        windows = {TILES: [each for side in self.graph.tile_windows().values() for each in side]}
         for name in filter(are_features, activations):
             nodes = node_types(result)[activations[name].domain]
             self._constants[name] = features = open_features(nodes, inputs.features, rows[name], device)
-            arrays[name] = features.arrays
+            windows[name] = features.windows()
         if TILES in plan.constants:
             self.graph.keep_tiles()
-        cached = [array for name in arrays if name in plan.cached for array in arrays[name]]
+        cached = [each for name in windows if name in plan.cached for each in windows[name]]
         transfers.use_host(pool, cached, plan.cached[SPILLS])
         if inputs.targets is not None and TARGETS in rows:
             self._constants[TARGETS] = Streamed(inputs.targets, rows[TARGETS], transfers)

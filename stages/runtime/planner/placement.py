@@ -14,6 +14,7 @@ from itertools import combinations
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
+from outcrop.pipeline.memory.windows import SPAN_SLACK
 from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
@@ -23,7 +24,7 @@ from outcrop.stages.runtime.planner.row_counts import RowCounts, Shapes
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
 from outcrop.stages.runtime.program.features import feature_source
 from outcrop.stages.runtime.program.op import INDEX_BYTES, ChunkMemory
-from outcrop.stages.runtime.program.program import are_features, features_of
+from outcrop.stages.runtime.program.program import ALL, are_features, features_of
 from outcrop.stages.runtime.program.scans import Compiled, sheets_read
 
 SPILLS = "spills"
@@ -211,10 +212,7 @@ class Planner:
 
     @cached_property
     def _constants(self) -> dict[str, int]:
-        sides = [
-            sheets_of(self.graph).sides[side] for side in {each.side for each in sheets_read(self.programs, self.graph)}
-        ]
-        tiles = sum(3 * PAGE + sum(tile_bytes(self.graph, sheet) for sheet in side.values()) for side in sides)
+        tiles = sum(map(self._side_bytes, {each.side for each in sheets_read(self.programs, self.graph)}))
         pairs = {op.pairs.name: op.pairs.nbytes for each in self.programs for op in each.pair_ops if op.pairs.lasting}
         return (
             ({TILES: tiles} if tiles else {})
@@ -226,6 +224,28 @@ class Planner:
                 if activation.constant
             }
         )
+
+    def _side_bytes(self, side: str) -> int:
+        """Return the most that any rank's windows on one side's tiles take. Each band is a range of three arrays."""
+        graph, counts, own = self.graph, self.counts, 0
+        whole = 3 * PAGE + sum(tile_bytes(graph, sheet) for sheet in sheets_of(graph).sides[side].values())
+        if self.hardware.ranks == 1:
+            return whole
+        for sheet in (each for each in sheets_read(self.programs, graph) if each.side == side):
+            edges, rows = counts.edges(sheet), counts.own(None, ALL, sheet.domain)
+            starts = min(edges, rows * sheet.bands) + sheet.tiles
+            own += graph.edge_bytes // max(1, graph.edges) * edges + 4 * starts + 3 * SPAN_SLACK * sheet.bands
+        return min(whole, own)
+
+    @cached_property
+    def _feature_bytes(self) -> list[int]:
+        """Return the same for the stored features of each node type."""
+        sizes, arrays = [], feature_source(self.graph).arrays
+        for domain, each in enumerate(self.graph.types):
+            rows, whole = self.counts.own(None, ALL, domain), each.all_feature_bytes
+            own = 8 * (self.counts.entries() + rows) if each.sparse else ceil_div(whole * rows, max(1, each.nodes))
+            sizes.append(min(round_up(whole) + PAGE * (arrays - 1), round_up(own) + SPAN_SLACK * arrays))
+        return sizes
 
     def _shapes(self, compiled: Compiled) -> Shapes:
         return Shapes(compiled, self.graph, self.counts, self.blocking.rows)
@@ -244,7 +264,7 @@ class Planner:
 
     def _kept_bytes(self, compiled: Compiled, name: str) -> int:
         if not compiled.program.width(name):
-            return round_up(self.graph.all_feature_bytes) + 2 * PAGE
+            return self._feature_bytes[0] + PAGE
         activation, packed = compiled.program.activations[name], kept_packed(compiled, name, self.blocking)
         headers = self._blocks(activation.domain) * most_record_bytes(0, 0, packed)
         return round_up(self._record_bytes(compiled, name, packed) + headers)
@@ -267,11 +287,7 @@ class Planner:
         """Share out the host's tier. Spills get up to twice their projection, which is as dense as they can be."""
         room = max(0, self.hardware.buffers - self.blocking.host - self._heap[1]) if self.hardware.gpu else 0
         cached = {}
-        slack = PAGE * (feature_source(self.graph).arrays - 1)
-        features = (
-            (features_of(domain), round_up(each.all_feature_bytes) + slack, scratch)
-            for domain, each in enumerate(self.graph.types)
-        )
+        features = ((features_of(domain), size, scratch) for domain, size in enumerate(self._feature_bytes))
         for name, size, spared in ((TILES, self._constants.get(TILES, room + 1), 0), *features):
             if name in self._constants and name not in kept and size + spared <= room:
                 cached[name] = size

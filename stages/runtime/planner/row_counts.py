@@ -30,6 +30,9 @@ class RowCounts(Protocol):
     def edges(self, sheet: Sheet) -> int:
         """Return the most that any rank's rows have."""
 
+    def entries(self) -> int:
+        """Return the most that any rank's rows have in sparse features."""
+
 
 class Guessed:
     """Suppose that no two neighbourhoods overlap, which counts too many, and that edges leave a rank at random."""
@@ -71,6 +74,9 @@ class Guessed:
 
     def edges(self, sheet: Sheet) -> int:
         return self._largest(sheet.edges)
+
+    def entries(self) -> int:
+        return self._largest(self._graph.fullest[-1])
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.pipeline.memory.windows import Window
 from outcrop.pipeline.ranks.group import Ranks
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import EdgeSet, Sheet, sheets_of
@@ -147,12 +148,19 @@ class DeviceGraph:
         ]
         return Ring(slots, workspaces, outbound), staging.rest
 
-    def keep_tiles(self) -> None:
-        kept: dict[str, Tiles] = {}
+    def tile_windows(self) -> dict[str, list[Window]]:
+        """Return, for each side, those that have the edges of this rank's rows."""
+        sides: dict[str, dict[Tiles, range]] = {}
         for sheet, tiles in self.tiles.items():
-            if kept.setdefault(sheet.side, tiles) is tiles:
-                tiles.keep(self.device.allocate, self.device.transfers)
-            tiles.share_kept(kept[sheet.side])
+            sides.setdefault(sheet.side, {})[tiles] = self.own[sheet.domain]
+        return {side: Tiles.windows(blocks) for side, blocks in sides.items()}
+
+    def keep_tiles(self) -> None:
+        sides = self.tile_windows()
+        for window in (each for windows in sides.values() for each in windows):
+            window.load(self.device.allocate, self.device.transfers.read_rows)
+        for sheet, tiles in self.tiles.items():
+            tiles.read_from(sides[sheet.side])
 
     def scan(self, work: Pass, blocks: Iterable[int] | None = None) -> None:
         blocking, block = self.blocking, work.block_bytes(self.blocking.strip)

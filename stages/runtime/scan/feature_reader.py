@@ -6,7 +6,8 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, read_whole
+from outcrop.pipeline.memory.transfers import Transfer
+from outcrop.pipeline.memory.windows import Window
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.codes import ProductCodes
@@ -18,16 +19,20 @@ from outcrop.stages.runtime.scan.storage import Staging, Stored, Streamed
 
 
 class Sparse(Stored):
-    """Sparse features, streamed from the store or kept whole."""
+    """Sparse features, streamed from the store or kept for this rank's rows."""
 
     def __init__(self, matrix: Adjacency, width: int, subset: Subset, device: Device) -> None:
         super().__init__(width, subset)
         offsets, self.arrays, self._device = matrix.offsets.read(), [*matrix.columns, *matrix.weights], device
         self._offsets, self._firsts = device.put(offsets), offsets[subset.starts]
-        self._matrix, self._kept = matrix, list[Buffer]()
+        self._matrix, self._kept = matrix, list[Window]()
+
+    def windows(self) -> list[Window]:
+        low, high = self._firsts[[self.subset.own.start, self.subset.own.stop]].tolist()
+        return [Window(array, [(low, high)]) for array in self.arrays]
 
     def keep(self) -> None:
-        self._kept = [read_whole(array, self._device.allocate, self._device.transfers) for array in self.arrays]
+        self._kept = [each.load(self._device.allocate, self._device.transfers.read_rows) for each in self.windows()]
 
     def in_memory(self) -> bool:
         return bool(self._kept)
@@ -37,7 +42,7 @@ class Sparse(Stored):
 
     def fetch(self, block: int, staging: Staging) -> tuple[list[Record], list[Transfer]]:
         low, high = self._firsts[block : block + 2].tolist()
-        parts, reads = [kept[4 * low : 4 * high] for kept in self._kept], []
+        parts, reads = [kept.rows(low, high) for kept in self._kept], []
         if not parts:
             buffers = [staging.take(array.buffer_bytes(low, high)) for array in self.arrays]
             reads = self._matrix.fetch(low, high, buffers, self._device.transfers.read_rows)

@@ -18,6 +18,7 @@ from outcrop.pipeline.ranks.group import Ranks
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.features import ORDERED_SPARSE
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.graph.tiles import Strip, Tiles
 from outcrop.stages.kernels.cpu.bcsr import edges_of, reach_sources
@@ -43,6 +44,7 @@ class HostGraph:
 
     def __init__(self, graph: Result, programs: Sequence[Compiled], blocking: Blocking, inputs: NodeInputs) -> None:
         self._programs, self._blocking, facts = programs, blocking, GraphFacts(**graph.facts)
+        self._graph = graph
         self._edge_ops = [op for each in programs for op in each.program.edge_ops]
         targets = {each.program.target: each.program.domain for each in programs if each.program.target}
         self.nodes = [
@@ -131,3 +133,7 @@ class HostGraph:
 
     def edges(self, sheet: Sheet) -> int:
         return self.owners[sheet.domain].most(self.tiles[sheet].edges_before)
+
+    def entries(self) -> int:
+        offsets, rows = self._graph.raw(ORDERED_SPARSE[0]), self.nodes[0].starts[self.owners[0].cuts].tolist()
+        return int(np.diff([offsets.read(row, row + 1)[0] for row in rows]).max())

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray
-from outcrop.pipeline.memory.transfers import Buffer, Transfer, read_whole
+from outcrop.pipeline.memory.transfers import Buffer, Transfer
+from outcrop.pipeline.memory.windows import Window
 from outcrop.stages.graph.pair_groups import FIRST, KNOWN_HIGH, KNOWN_LOW, PairGroups
 from outcrop.stages.kernels.cpu.device import CpuKernels
 from outcrop.stages.kernels.device import Device, Draw
@@ -39,11 +40,13 @@ class EndVectors:
 class PairSource:
     def __init__(self, shape: PairShape, arrays: Sequence[DiskArray]) -> None:
         self.shape, self._arrays = shape, arrays
-        self._kept: list[Buffer] = []
+        self._kept: list[Window] = []
         self._chunks: dict[int, list[Chunk]] = {}
 
     def keep(self, device: Device) -> None:
-        self._kept = self._kept or [read_whole(each, device.allocate, device.transfers) for each in self._arrays]
+        self._kept = self._kept or [
+            Window(each).load(device.allocate, device.transfers.read_rows) for each in self._arrays
+        ]
 
     def chunks(self, size: int) -> list[Chunk]:
         """Cut the pairs into chunks of at most `size`, which is a number of whole groups."""
@@ -60,7 +63,7 @@ class PairSource:
         for number, low, high in chunk.spans:
             array = self._arrays[number]
             if self._kept:
-                views.append(self._kept[number][low * array.row_bytes : high * array.row_bytes])
+                views.append(self._kept[number].rows(low, high))
             else:
                 buffer = staging.take(array.buffer_bytes(low, high))
                 reads.append(device.transfers.read_rows(array, low, high, buffer))

@@ -11,6 +11,7 @@ from torch import Tensor
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.pipeline.memory.windows import Window
 from outcrop.stages.kernels.device import Device, Form, Record, form_of
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes
 from outcrop.stages.runtime.scan.nodes import Subset
@@ -203,7 +204,12 @@ class Streamed(Stored):
 
     def __init__(self, array: DiskArray, subset: Subset, transfers: Transfers) -> None:
         super().__init__(array.shape[1], subset)
-        self._array, self.arrays, self._transfers = array, [array], transfers
+        self._array, self._transfers = array, transfers
+
+    def windows(self) -> list[Window]:
+        """Return those on the store's arrays that have this rank's rows."""
+        low, high = self.subset.starts[[self.subset.own.start, self.subset.own.stop]].tolist()
+        return [Window(self._array, [(low, high)])]
 
     def staging_bytes(self) -> int:
         return round_up(self.subset.most_rows * self._array.row_bytes) + PAGE
