@@ -24,6 +24,7 @@ from types import ModuleType, SimpleNamespace
 import cuda_on_host
 import dask.array  # noqa: F401  (it would take the stand-in for CuPy, if it were imported later)
 import linked_on_host
+import simulated_nccl
 import torch
 
 from outcrop.pipeline.base.sizes import GIB, MIB, PAGE, round_up
@@ -46,7 +47,8 @@ class Queue:
         with self.gpu.lock:
             self.waiting.append(action)
             self.gpu.busy[self] = None
-            if self.gpu.hasty == ("kernels" if self is self.gpu.current() else "transfers"):
+            kinds = ["transfers", *["uploads"] * (self in self.gpu.streams["copy in"])]
+            if self.gpu.hasty in (["kernels"] if self is self.gpu.current() else kinds):
                 self.synchronize()
             self.gpu.drift()
 
@@ -219,13 +221,17 @@ class SimulatedGpu:
         self.memory, self.gpudirect = 4 * GIB, None  # or "working" or "broken"
         self.mixing = False  # PyG makes tensors on its inputs' device, which here reads as the CPU
         self.eagerness, self.random = 0.3, random.Random(0)  # the chance that each call moves some queue on
-        self.hasty = None  # "kernels" or "transfers": those run as early as their events let them
+        self.hasty = None  # "kernels", "transfers" or only "uploads": those run as early as their events let them
+        self.cards = 1  # that are visible
         self.lock, self.local, self.busy = threading.RLock(), threading.local(), {}
         self.allocated = self.peak = self.most = self.most_pinned = 0
         self.buffers, self.pinned, self.workspaces, self.workspace_bytes = {}, {}, {}, 32 * MIB
         self.seen, self.streams = Counter(), {"copy in": set(), "copy out": set(), "kernel": set()}
         self.kvikio = {"compat_mode": CompatMode.AUTO, "num_threads": 1, "auto_direct_io_read": False}
         self.default_stream, self.named_streams = Queue(self), {}
+
+    def visible(self):
+        return [devices.Gpu(index, "Simulated", self.memory, 13) for index in range(self.cards)]
 
     def drift(self):
         while self.busy and self.random.random() < self.eagerness:
@@ -256,7 +262,7 @@ class SimulatedGpu:
             self.buffers.pop(address, None)
 
     def empty(self, shape, dtype, device):
-        assert device == torch.device("cuda:0")
+        assert device.type == "cuda" and device.index < self.cards
         host = torch.empty(shape, dtype=dtype)
         if host.numel():
             host.view(-1).view(torch.uint8).fill_(255)
@@ -325,6 +331,7 @@ class SimulatedGpu:
             set_device=lambda device: None,
             synchronize=self.synchronize,
             get_device_capability=lambda device: (9, 0),
+            get_device_properties=lambda device: SimpleNamespace(uuid=f"card {device.index}"),
             empty_cache=lambda: None,
             mem_get_info=lambda device: (self.memory - self.allocated, self.memory),
             memory_allocated=lambda device: self.allocated,
@@ -389,7 +396,8 @@ class SimulatedGpu:
         for name in IMPORTERS:
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.import_module(IMPORTERS[0]).torch = self._torch()
-        monkeypatch.setattr(devices, "visible_gpus", lambda: [devices.Gpu(0, "Simulated", self.memory, 13)])
+        monkeypatch.setattr(devices, "visible_gpus", self.visible)
+        simulated_nccl.install(self, monkeypatch)
         monkeypatch.setattr(linked_on_host.kernel_builder, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
         monkeypatch.setattr(transfers, "Threads", lambda *_: LateThreads(self))

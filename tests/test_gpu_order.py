@@ -15,6 +15,7 @@ import pytest
 import torch
 from graphs import ROOT, awkward_graph, preprocessing, run_stages
 from matching import check_matches_pyg, check_user_model, share_the_host
+from mirrored_rank import exchanges
 from simulated_gpu import Queue
 
 from outcrop.pipeline.base.sizes import PAGE
@@ -44,6 +45,9 @@ HASTY = {
     "after_kernels": ["transfers"],
     "queued": ["transfers"],
 }
+EVERY_ORDER = "transfers", "kernels", "uploads"
+RANKS = "outcrop.stages.runtime.ranks"
+CONTROLS = {"none": "outcrop.pipeline", "none among ranks": RANKS}  # nothing is removed
 REGATHERING = "halo_gradients", "cache", "host_edges", "device_graph", "row_streams"
 
 
@@ -51,7 +55,8 @@ def ordering_calls():
     for path in sorted(path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
         module = ".".join(["outcrop", *path.relative_to(ROOT).with_suffix("").parts])
         for node in ast.walk(ast.parse(path.read_text())) if OTHERS.isdisjoint(module.split(".")) else ():
-            if isinstance(node, ast.Call) and (name := ast.unparse(node.func).rpartition(".")[2]) in HASTY:
+            name = isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2]
+            if name in HASTY or (name == "wait" and module.startswith(RANKS)):  # for a collective of NCCL
                 yield pytest.param(module, node.lineno, name, id=f"{path.stem}-{node.lineno}-{name}")
 
 
@@ -61,6 +66,7 @@ def remove(monkeypatch, module, line, name):
     owners, method, nothing = {
         "wait_all": ([import_module(module)], "wait_all", None),
         "wait_event": ([Queue], "wait_event", None),
+        "wait": ([Queue], "wait_event", None),
         "queued": ([device], "queued", []),
         "after": ([device], "after", nullcontext()),
     }.get(name.removesuffix("_kernels"), ([device, transfers.Transfers], "before_kernels", None))
@@ -101,7 +107,6 @@ def trainings(folder, gpu, starved, monkeypatch, module):
     files = awkward_graph(folder, nodes=330, edges=18_000, features=20, duplicates="keep")
     run_stages(folder, preprocessing(files.ingest))
     keys, sized = {"name": "gcn", "hidden": 48, "layers": 3}, block_sizes._sized
-    cuda_on_host.build(kernel_source.source())  # once, for every process
     monkeypatch.setattr(block_sizes, "_sized", lambda *each: replace(sized(*each), strip=8 * 4096))  # under a block's
     monkeypatch.setattr(ring_sizes, "MOST_SLOTS", 2)  # so that these few blocks reuse them
 
@@ -146,13 +151,26 @@ def test_training_is_right_when_transfers_run_early(tmp_path, simulated, starved
         train()
 
 
+@pytest.mark.parametrize("hasty", [*EVERY_ORDER, None])
+def test_an_exchange_is_right_in_any_order(tmp_path, simulated, hasty):
+    simulated.eagerness, simulated.hasty = 0 if hasty else 0.3, hasty
+    for exchange in exchanges(simulated, tmp_path):
+        exchange()
+
+
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 @pytest.mark.parametrize(
-    ("module", "line", "name"), [pytest.param("outcrop.pipeline", 0, "wait_event", id="none"), *ordering_calls()]
+    ("module", "line", "name"),
+    [*(pytest.param(module, 0, "wait_event", id=name) for name, module in CONTROLS.items()), *ordering_calls()],
 )
 def test_training_fails_without_any_one_wait_or_event(tmp_path, simulated, starved, monkeypatch, module, line, name):
     """A kernel that runs too early may follow a wild address, so each run has a process of its own."""
-    runs, simulated.eagerness = trainings(tmp_path, simulated, starved, monkeypatch, module), 0
+    cuda_on_host.build(kernel_source.source())  # once, for every process
+    if module.startswith(RANKS):
+        runs, orders = exchanges(simulated, tmp_path), EVERY_ORDER
+    else:
+        runs, orders = trainings(tmp_path, simulated, starved, monkeypatch, module), HASTY[name]
+    simulated.eagerness = 0
 
     def train():
         faulthandler.disable()
@@ -160,7 +178,7 @@ def test_training_fails_without_any_one_wait_or_event(tmp_path, simulated, starv
         torch.set_num_threads(1)
         remove(monkeypatch, module, line, name)
         for run in runs:
-            for simulated.hasty in HASTY[name]:
+            for simulated.hasty in orders:
                 run()
 
     process = multiprocessing.get_context("fork").Process(target=train)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed
@@ -39,11 +39,11 @@ class ThroughHost(Transport):
 
     name = "gloo, through the host"
 
-    def __init__(self, ranks: Group, runtime: Any) -> None:
-        self.ranks, self._runtime = ranks, runtime
+    def __init__(self, ranks: Group, device: Any) -> None:
+        self.ranks, self._device = ranks, device
 
     def start_thread(self) -> None:
-        self._runtime.start_thread()
+        self._device.start_thread()
 
     def reduce(self, tensor: Tensor, how: How = "sum") -> None:
         super().reduce(on_host := tensor.cpu(), how)
@@ -60,17 +60,23 @@ class Nccl(ThroughHost):
 
     name = "NCCL"
 
-    def __init__(self, ranks: Group, runtime: Any) -> None:
-        super().__init__(ranks, runtime)
+    def __init__(self, ranks: Group, device: Any) -> None:
+        super().__init__(ranks, device)
         nccl: Any = distributed.ProcessGroupNCCL
         options = nccl.Options(is_high_priority_stream=True)
         options._timeout = ranks.patience
         store = distributed.PrefixStore(f"nccl {ranks.collectives}", ranks.store)  # each session has a new one
         self._nccl = nccl(store, ranks.rank, ranks.size, options)
-        # It connects, and allocates its buffers, at the first collective of each kind.
-        out, into = (runtime.empty((ranks.size,), torch.float32).zero_() for _ in range(2))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def connect(self) -> None:
+        """NCCL connects, and allocates its buffers, at the first collective of each kind."""
+        count = self.ranks.size
+        out, into = (self._device.empty(torch.float32, count).zero_() for _ in range(2))
         self.reduce(out)
-        self.swap(out, [1] * ranks.size, into, [1] * ranks.size)
+        self.swap(out, [1] * count, into, [1] * count)
 
     def reduce(self, tensor: Tensor, how: How = "sum") -> None:
         self.ranks.count_reduced(tensor.nbytes)
@@ -82,9 +88,9 @@ class Nccl(ThroughHost):
         ends = into[: sum(expected)], out[: sum(sizes)]
         with self.ranks.collective():
             self._nccl.alltoall_base(*ends, list(expected), list(sizes), distributed.AllToAllOptions()).wait()
-            wait_all([self._runtime.queued()])
+            wait_all(self._device.transfers.queued())
 
-    def close(self, error: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         """After an error the others may never come, so what is under way is given up."""
         self._nccl.abort() if error else self._nccl.shutdown()
 
@@ -100,9 +106,8 @@ def open_transport(
     runtime = device.runtime
     cards = ranks.gather(distributed.is_nccl_available() and runtime.uuid)
     if not all(cards) or len(set(cards)) < len(cards):
-        return ThroughHost(ranks, runtime), hardware
+        return ThroughHost(ranks, device), hardware
     resident, free = system.resident(), runtime.free_now()
-    transport = Nccl(ranks, runtime)
-    pool.push(lambda error, *_: transport.close(error))
+    (transport := pool.enter_context(Nccl(ranks, device))).connect()
     budget.set_aside(max(0, system.resident() - resident))
     return transport, replace(hardware, gpu_free=hardware.gpu_free - max(0, free - runtime.free_now()))
