@@ -8,6 +8,7 @@ from graphs import awkward_graph
 from hypothesis import HealthCheck, Phase, settings
 from looping import hub_graph
 from simulated_gpu import SimulatedGpu
+from together import together  # noqa: F401
 
 from outcrop import from_pyg
 from outcrop.pipeline.base.progress import Progress

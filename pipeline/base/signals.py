@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+STOPPING = signal.SIGINT, signal.SIGTERM
+
+_guards: list[None] = []  # one for each `uninterrupted` block that is open
 _put_off: list[Callable[[], object]] = []
 _ignoring = threading.local()
 
@@ -13,6 +16,10 @@ _ignoring = threading.local()
 def _is_main() -> bool:
     """Handlers run on the main thread alone."""
     return threading.current_thread() is threading.main_thread()
+
+
+def guarded() -> bool:
+    return bool(_guards)
 
 
 def signal_waits() -> bool:
@@ -37,17 +44,19 @@ def no_safe_point() -> Iterator[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Signals take effect at `heed_signals`, and at the end."""
-    numbers: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM) if _is_main() else ()
+    numbers: tuple[int, ...] = STOPPING if _is_main() else ()
     usual = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
 
     def put_off(number: int, _: object) -> None:
         _put_off[:] = [partial(usual[number], number, None)]
 
+    _guards.append(None)
     try:
         for number in usual:
             signal.signal(number, put_off)
         yield
     finally:
+        _guards.pop()
         for number, handler in usual.items():
             signal.signal(number, handler)
         heed_signals()

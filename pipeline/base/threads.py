@@ -57,7 +57,7 @@ def made_ahead(items: Generator[T, None, None], ahead: int) -> Generator[T, None
         yield from takewhile(lambda item: item is not None, made)
 
 
-def start_daemon(role: Role, call: Callable[[], object]) -> Callable[[], None]:
-    """Start a thread that cannot keep the process from ending. Return a function that waits for it."""
+def start_daemon(role: Role, call: Callable[[], object]) -> Callable[..., None]:
+    """Start a thread that cannot keep the process from ending. Return its `join`."""
     (thread := threading.Thread(target=call, name=f"outcrop-{role}", daemon=True)).start()  # noqa: TID251
     return thread.join

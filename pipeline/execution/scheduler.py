@@ -30,7 +30,7 @@ from outcrop.pipeline.store.locks import clear
 from outcrop.pipeline.store.result import Result
 
 if TYPE_CHECKING:
-    from outcrop.pipeline.execution.stage_runner import StageRunner
+    from outcrop.pipeline.execution.stage_runner import RankedRunner, StageRunner
 
 Taken = tuple[Result, dict[str, Any]]  # a stage's result, and its report
 
@@ -131,10 +131,12 @@ def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> 
         return reused
     with ExitStack() as stack:
         with _in_stage(steps[0], plan), system.PeakMemory() as loading:
-            runners = _prepare(stack, steps, taken, plan)
+            progresses = _announce(stack, steps, plan)
+            ranked = _prepare_ranks(stack, steps[0], taken, plan, progresses[0])
+            runners = [] if ranked else _prepare(stack, steps, taken, plan, progresses)
         take = partial(_take, plan, start, loading.peak)
         if len(steps) == 1:
-            return reused | {steps[0].name: take(steps[0], runners[0])}
+            return reused | {steps[0].name: take(steps[0], ranked or runners[0])}
         pool = stack.enter_context(Threads(len(steps), "stage"))
         # As if they ran in order: a failure lets the stages before it finish, and stops the others.
         stack.callback(runners[0].workers.stopping.set)
@@ -142,9 +144,8 @@ def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> 
         return reused | {name: future.result() for name, future in futures.items()}
 
 
-def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan) -> list[StageRunner]:
-    """Load the stages, and then see what that leaves of the budget."""
-    resources, several = plan.recipe.resources, len(steps) > 1
+def _announce(stack: ExitStack, steps: list[Step], plan: Plan) -> list[Progress]:
+    several = len(steps) > 1
     progresses = [Progress(plan.recipe.title(step.name), bars=not several) for step in steps]
     for step, progress in zip(steps, progresses, strict=True):
         if any(source.url for _, source in find_sources(step.stage)):  # it was to be reused, so it has no copies
@@ -152,6 +153,28 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
         reason = "its input came out differently" if step.doubted not in ((), (step.name,)) else step.reason
         progress.say(f"running {step.use.name} ({reason}){', beside others' * several}")
         stack.enter_context(step.use.importable())
+    return progresses
+
+
+def _prepare_ranks(
+    stack: ExitStack, step: Step, taken: dict[str, Taken], plan: Plan, progress: Progress
+) -> RankedRunner | None:
+    """A stage that has ranks runs alone, and only they load its work."""
+    resources = plan.recipe.resources
+    if not step.stage.ranked or step.stage.spreads or resources.trainers == 1:
+        return None
+    from outcrop.pipeline.execution.stage_runner import RankedRunner
+    from outcrop.pipeline.launch.launcher import Launcher
+
+    launcher = Launcher(resources)
+    return RankedRunner(plan, step, _provenance(step, plan, taken), launcher, progress)
+
+
+def _prepare(
+    stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan, progresses: list[Progress]
+) -> list[StageRunner]:
+    """Load the stages, and then see what that leaves of the budget."""
+    resources, several = plan.recipe.resources, len(steps) > 1
     with system.importing():
         # These import numpy, Zarr and Dask, which a run with nothing to do must not wait for.
         from outcrop.pipeline.execution.stage_runner import StageRunner
@@ -174,9 +197,11 @@ def _prepare(stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan:
     ]
 
 
-def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Result | StageRunner) -> Taken:
+def _take(
+    plan: Plan, start: float, loading_peak: int, step: Step, source: Result | StageRunner | RankedRunner
+) -> Taken:
     """Reuse or build a stage's result, record it in the store, write its `to`, and tell the user."""
-    recipe, peak_buffers = plan.recipe, 0
+    recipe, peak_buffers, peak = plan.recipe, 0, 0
     progress, target = Progress(recipe.title(step.name)), recipe.target(step.name)
     with _in_stage(step, plan), system.PeakMemory() as memory:
         if isinstance(source, Result):
@@ -185,14 +210,14 @@ def _take(plan: Plan, start: float, loading_peak: int, step: Step, source: Resul
             with plan.store.work_on(step.key, partial(progress.say, WAITING), lasting=True) as folder:
                 if found := _find(step, plan, source.provenance):
                     clear(folder)
-                (result, peak_buffers), stored = (found, 0) if found else source.build(folder), bool(found)
+                (result, peak_buffers, peak), stored = (found, 0, 0) if found else source.build(folder), bool(found)
         claims.claim(plan.store, recipe.document.path, recipe.labels, {step.name: result.key})
         plan.store.name(step.name, result)
-        with nullcontext() if isinstance(source, Result) or not target else source.workers.alone():
+        with nullcontext() if isinstance(source, Result) or not target else source.alone():
             exported = export(recipe, step.name, result, plan.store, again=not stored)
         if stored:
             step.stage.when_reused(result, progress.title)
-    seconds, peak = time.perf_counter() - start, max(loading_peak, memory.peak)
+    seconds, peak = time.perf_counter() - start, max(peak, loading_peak, memory.peak)
     cost = {"seconds": seconds, "peak_memory_bytes": peak, "peak_buffer_bytes": peak_buffers}
     if not stored:
         with _in_stage(step, plan):

@@ -82,7 +82,7 @@ class Need(NamedTuple):
 
 
 class ShortageError(BudgetError):
-    """A running stage has found that it needs more. `remark` ends the message."""
+    """A running stage has found that it needs more. `need` is for all ranks of a machine. `remark` ends the message."""
 
     need: Need
     remark: str
@@ -105,8 +105,11 @@ def shortfalls(resources: Resources, needs: Sequence[Need], margin: int = 0) -> 
 
 
 def name_shortfalls(resources: Resources, found: Mapping[str, tuple[int, str]]) -> str:
-    given = {"buffers": resources.buffers or 0, "memory": resources.memory_limit()}
-    return " ".join(too_small(key, given[key], *found[key]) for key in sorted(found))
+    given = {"buffers": resources.whole.buffers or 0, "memory": resources.whole.memory_limit()}
+    named = (
+        (key, given[key], resources.for_recipe(key, least), stage) for key, (least, stage) in sorted(found.items())
+    )
+    return " ".join(too_small(*each) for each in named)
 
 
 def too_small(key: str, given: int, needed: int, stage: str = "") -> str:
@@ -146,7 +149,9 @@ class Budget:
         need = Need("", self._overhead, self.held + count)
         if found := shortfalls(self._resources, [need]):
             error = ShortageError(name_shortfalls(self._resources, found) + remark)
-            error.need, error.remark = need, remark
+            whole = self._resources.for_recipe
+            error.need = Need("", whole("memory", need.overhead), whole("buffers", need.buffers))
+            error.remark = remark
             raise error
 
     @contextmanager

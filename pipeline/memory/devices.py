@@ -4,7 +4,7 @@ import ctypes
 import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +23,12 @@ class Gpu:
     name: str
     memory: int
     driver: int  # the newest major version of CUDA that its driver runs
+    uuid: str = field(default="", compare=False)
+
+    @property
+    def identity(self) -> str:
+        """Tell it from the others of its machine. Its index depends on CUDA_VISIBLE_DEVICES."""
+        return self.uuid or str(self)
 
     def __str__(self) -> str:
         return f"cuda:{self.index}"
@@ -53,7 +59,9 @@ def visible_gpus() -> list[Gpu]:
         driver.cuDeviceGet(ctypes.byref(device), index)
         driver.cuDeviceGetName(name, len(name), device)
         driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
-        gpus.append(Gpu(index, name.value.decode(), memory.value, version.value // 1000))
+        uuid = ctypes.create_string_buffer(16)
+        known = hasattr(driver, "cuDeviceGetUuid_v2") and not driver.cuDeviceGetUuid_v2(uuid, device)
+        gpus.append(Gpu(index, name.value.decode(), memory.value, version.value // 1000, uuid.raw.hex() * known))
     return gpus
 
 
@@ -95,15 +103,18 @@ def starting(gpu: Gpu) -> Iterator[None]:
 
 def choose_device(resources: Resources) -> Choice:
     if resources.device == "cpu":
-        return Choice(None, "as the recipe says")
+        return Choice(None, "as the recipe says" if resources.whole.device == "cpu" else "not every rank has a GPU")
     index, auto = int(resources.device.partition(":")[2] or 0), resources.device == "auto"
     if obstacle := _obstacle(index):
         if auto:
             return Choice(None, obstacle if visible_gpus() else "no NVIDIA GPU was found")
         raise InputError(f"`resources.device` is {resources.device}, but {obstacle}, or set `device: cpu`.")
     if auto and resources.memory_limit() < LEAST_AUTO_MEMORY:
-        least = format_bytes(LEAST_AUTO_MEMORY)
-        return Choice(None, f"`memory` is under {least}, too little to share with CUDA's libraries")
+        least, each = format_bytes(LEAST_AUTO_MEMORY), " a rank" * (resources.trainers > 1)
+        return Choice(
+            None,
+            f"`memory` is under {least}{each}, too little to share with CUDA's libraries",
+        )
     gpu = visible_gpus()[index]
-    why = "found by auto" if auto else "as the recipe says"
+    why = "found by auto" if resources.whole.device == "auto" else "as the recipe says"
     return Choice(gpu, f"{gpu.name} with {format_bytes(gpu.memory)}, {why}")

@@ -56,5 +56,19 @@ class Resources(Parameters):
     def names_gpu(self) -> bool:
         return self.device.startswith("cuda")
 
+    @property
+    def whole(self) -> "Resources":
+        """Return the recipe's resources. This and the next two differ only in one rank's `Share` of them."""
+        return self
+
+    @property
+    def gpu_sharers(self) -> int:
+        """Return how many ranks have equal parts of the GPU's free memory, and of `device_memory`."""
+        return 1
+
+    def for_recipe(self, key: str, count: int) -> int:
+        """Return the value of a key in the recipe that gives this process `count` bytes."""
+        return count
+
     def thread_count(self) -> int:
         return self.threads or max(1, min(system.allowed_cores(), self.memory_limit() // MEMORY_PER_THREAD))

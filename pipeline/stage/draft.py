@@ -230,3 +230,14 @@ class Draft(ExitStack):
         if path.is_file() and name not in self._files:
             self._files[name] = [path.stat().st_size, checksum(path)]
         sync(path)
+
+
+class FollowerDraft(Draft):
+    """That of a rank other than the leader. It lies in scratch, takes no lock in the store, and is never committed."""
+
+    def lasting_folder(self, name: str, lowest_revision: int) -> Path:
+        """Return the leader's folder, to be read once the leader has said what is in it."""
+        return self._store.path / "checkpoints" / name
+
+    def piece(self, name: str, depends_on: Any, build: Callable[[], Facts], slow: bool = True) -> Facts:
+        return super().piece(name, depends_on, build, slow=False)

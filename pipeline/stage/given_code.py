@@ -10,6 +10,7 @@ from outcrop.pipeline.base.progress import Progress
 from outcrop.pipeline.stage.code_digest import code_digest, is_library, loaded
 
 _given: dict[int, Mapping[str, Any]] = {}  # for each run under way
+_found: set[str] = set()  # in their modules
 
 
 def name_of(code: Any) -> str:
@@ -34,6 +35,13 @@ def giving(codes: Mapping[str, Any]) -> Iterator[None]:
         del _given[id(codes)]
 
 
+def all_given() -> dict[str, Any]:
+    """Return what another process needs for `find_given` to answer as it has here."""
+    found = {path: code for path in list(_found) if (code := loaded(path.rpartition("@")[0])) is not None}
+    found = {path: code for path, code in found.items() if path.endswith(code_digest(code)[0])}
+    return found | {path: code for codes in list(_given.values()) for path, code in codes.items()}
+
+
 def find_given(path: str) -> Any:
     """Look among what the recipe holds, and then for an equal definition in the module that it came from."""
     for codes in list(_given.values()):
@@ -41,6 +49,7 @@ def find_given(path: str) -> Any:
             return codes[path]
     place, _, digest = path.rpartition("@")
     if (found := loaded(place)) is not None and code_digest(found)[0] == digest:
+        _found.add(path)
         return found
     module, _, name = place.partition(":")
     state = "is not defined here" if found is None else "has changed since, or something that it uses has"

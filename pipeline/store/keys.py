@@ -41,6 +41,10 @@ class Fingerprints:
         self._listed: dict[str, list[Path]] = {}
         self._remote: dict[object, RemoteInput] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A rank is given local copies of remote inputs, and needs no listings of them."""
+        return vars(self) | {"_remote": {}}
+
     def remote(self, source: Source) -> RemoteInput:
         """List a remote input. It is listed once, and that is the version which the run keys and reads."""
         if (key := (repr(source), source.url)) not in self._remote:

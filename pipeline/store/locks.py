@@ -15,13 +15,19 @@ PROVENANCE = ".outcrop-basis"  # what the work in a folder was made from
 JOURNAL = "journal"  # the finished tasks of an unfinished result
 WORK_NAME = re.compile(r"[\w.]+-[0-9a-f]{24}")  # of every result, and of every folder of work
 
+awaited: list[Path] = []  # the locks that this process is waiting for
+
 
 def _take(descriptor: int, path: Path, kind: int, when_held: Callable[[], object]) -> None:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         when_held()
-        fcntl.flock(descriptor, kind)
+        awaited.append(path)
+        try:
+            fcntl.flock(descriptor, kind)
+        finally:
+            awaited.remove(path)
     except OSError as error:
         raise OutcropError(f"cannot lock {path}: {error.strerror}. Use a file system that has flock.") from error
 

@@ -1,0 +1,70 @@
+"""Tell a rank that is stuck from one that works while the others wait for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from outcrop.pipeline.launch.messages import Look, Message, Status
+
+STOPPED_SECONDS = 10.0
+STUCK_SECONDS = 35.0
+
+
+@dataclass
+class Seen:
+    """What is known of one rank. Times are on the watch's clock."""
+
+    status: Status = field(default_factory=Status)
+    peak: int = 0
+    running_at: float = 0  # when it was last not stopped by a signal
+    heard_at: float = 0
+
+
+class Watch:
+    """The ranks are stuck if for a long time none has computed, read, written, or ended a collective.
+
+    Its clock stands still while the supervisor itself does, as after Ctrl-Z.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.ranks = [Seen() for _ in range(count)]
+        self.now = 0.0
+        self.stopping = False  # then computing is no excuse: a rank comes to a safe point, or saves
+        self._active_at = 0.0
+
+    def tick(self, seconds: float) -> None:
+        self.now += min(seconds, 1.0)
+        if any(each.status.locked_out for each in self.ranks):
+            self._active_at = self.now
+
+    def hear(self, rank: int, message: Message) -> None:
+        seen, active = self.ranks[rank], False
+        seen.heard_at = self.now
+        if isinstance(message, Status):
+            active, seen.status = message.collectives != seen.status.collectives, message
+        elif isinstance(message, Look):
+            seen.peak = max(seen.peak, message.peak)
+            seen.running_at = seen.running_at if message.stopped else self.now
+            # A rank that waits for a GPU's collective spins.
+            computes = message.computes and not (seen.status.waiting or seen.status.circling or self.stopping)
+            active = computes or message.moves_data
+        if active:
+            self._active_at = self.now
+
+    def verdict(self) -> tuple[Sequence[int], str] | None:
+        """Return the ranks that are to blame, and what they do."""
+        for rank, seen in enumerate(self.ranks):
+            if self.now - seen.heard_at > STUCK_SECONDS:
+                return [rank], f"has not answered for {STUCK_SECONDS:g} s"
+            if seen.heard_at - seen.running_at > STOPPED_SECONDS:
+                return [rank], f"has been suspended for {STOPPED_SECONDS:g} s, as by SIGSTOP"
+        if self.now - self._active_at <= STUCK_SECONDS:
+            return None
+        statuses = [each.status for each in self.ranks]
+        idle = [rank for rank, each in enumerate(statuses) if not each.waiting]
+        if not idle and not all(each.line for each in statuses):  # one thread may wait while another hangs
+            idle = [rank for rank, each in enumerate(statuses) if each.line]
+        if not idle:
+            return range(len(statuses)), f"have waited for each other for {STUCK_SECONDS:g} s, as when a link is down"
+        status = statuses[idle[0]]
+        doing = "gone round a loop that changes nothing" if status.circling else "done nothing"
+        return idle[:1], f"is stuck: it has {doing} for {STUCK_SECONDS:g} s" + f", at {status.line}" * bool(status.line)
