@@ -27,6 +27,7 @@ FURTHER = {
     "tables": "tables.py",
     "regather": "traffic.py",
     "cluster": "on_cluster.py",
+    "trainers": "trainers.py",
     "compress": "compressing.py --data DATA",
     "links": "links.py --data DATA",
     "recommend": "recommending.py",
