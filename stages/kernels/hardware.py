@@ -68,6 +68,7 @@ class Hardware:
     gpu_free: int = 0
     model_bytes: int = 0  # where the device computes
     ranks: int = 1  # that share the work, each with all of the above
+    most_sharers: int = 1  # the most of those that any GPU has
 
     @property
     def traits(self) -> Traits:
@@ -79,9 +80,13 @@ class Hardware:
         return 1 if self.gpu else self.resources.thread_count()
 
     @property
+    def sharers(self) -> int:
+        return max(self.most_sharers, self.resources.gpu_sharers)
+
+    @property
     def gpu_limit(self) -> int:
-        usable = int(self.gpu_free * GPU_SHARE)
-        return usable if self.resources.device_memory is None else min(usable, int(self.resources.device_memory))
+        usable, cap = int(self.gpu_free * GPU_SHARE), self.resources.device_memory
+        return (usable if cap is None else min(usable, int(cap))) // self.sharers
 
     def gpu_overhead(self, limit: int) -> int:
         """Return the model, cuBLAS's workspace, and what torch's allocator loses to rounding."""
@@ -106,8 +111,8 @@ class Hardware:
             return memory
         if memory > self.gpu_limit - self.gpu_overhead(self.gpu_limit):
             least = MIB * bisect_left(range(1 << 30), memory, key=lambda n: n * MIB - self.gpu_overhead(n * MIB))
-            if least <= self.gpu_free * GPU_SHARE:
-                raise BudgetError(too_small("device_memory", self.gpu_limit, least))
+            if (least := least * self.sharers) <= self.gpu_free * GPU_SHARE:
+                raise BudgetError(too_small("device_memory", self.gpu_limit * self.sharers, least))
             raise BudgetError(
                 f"this stage needs a minimum of {format_bytes(least / GPU_SHARE)} free on {self.gpu}, which has "
                 f"{format_bytes(self.gpu_free)}. Name another GPU in `resources.device`, or set `device: cpu`."

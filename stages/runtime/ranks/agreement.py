@@ -39,4 +39,5 @@ def least_hardware(ranks: Ranks, hardware: Hardware) -> Hardware:
     found = ranks.gather(limits | {"free": hardware.gpu_free})
     least = {key: min((each[key] for each in found if each[key] is not None), default=None) for key in found[0]}
     free = least.pop("free")
-    return replace(hardware, resources=resources.model_copy(update=least), gpu_free=free or 0, ranks=ranks.size)
+    hardware = replace(hardware, ranks=ranks.size, most_sharers=max(ranks.gather(hardware.sharers)))
+    return replace(hardware, resources=resources.model_copy(update=least), gpu_free=free or 0)
