@@ -111,7 +111,7 @@ def plan(
                 "store_bytes": estimate.store_bytes,
                 "scratch_bytes": estimate.scratch_bytes,
                 "device_bytes": estimate.device_bytes,
-            }
+            } | projection.of_ranks(name)
         for name, size in downloads.items():
             answer["stages"][name]["download_bytes"] = size
         answer |= {"memory_bytes": projection.peak_memory, "disk_bytes": projection.peak_disk + sum(downloads.values())}

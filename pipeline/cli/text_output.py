@@ -1,6 +1,6 @@
 """The commands' answers as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,23 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _rank_lines(step: dict[str, Any]) -> Iterator[str]:
+    if not (ranks := step.get("ranks")):
+        return
+    if step["on_cluster"]:
+        yield (
+            f"that is this machine, which supervises {len(ranks)} workers. Each needs at least "
+            f"{format_bytes(step['least_rank_memory_bytes'])} of memory, and is planned as a machine of its own:"
+        )
+    else:
+        yield f"that is {len(ranks)} ranks and the process that supervises them:"
+    for number, rank in enumerate(ranks):
+        sizes = {key: format_bytes(size) for key, size in rank.items()}
+        gpu = "; GPU {device_bytes}" * bool(rank["device_bytes"])
+        line = "memory {memory_bytes} (buffers {buffer_bytes})" + gpu + "; scratch {scratch_bytes}"
+        yield f"  rank {number}: {line}; sends {{bytes_exchanged}}".format(**sizes)
 
 
 def print_plan(answer: dict[str, Any]) -> None:
@@ -25,7 +42,8 @@ def print_plan(answer: dict[str, Any]) -> None:
                 "    memory {memory} (buffers {buffer}); disk: store {store}, scratch {scratch}".format(**sizes) + gpu
             )
             beside = [f"side by side with {', '.join(step['beside'])}"] if step["beside"] else []
-            print("".join(f"    {line}\n" for line in (*step["schedule"].splitlines(), *beside)), end="")
+            lines = *_rank_lines(step), *step["schedule"].splitlines(), *beside
+            print("".join(f"    {line}\n" for line in lines), end="")
     if answer["memory_bytes"]:
         print(f"in all: memory {format_bytes(answer['memory_bytes'])}, disk {format_bytes(answer['disk_bytes'])}")
 

@@ -141,10 +141,10 @@ def project_from_headers(plan: Plan) -> Projection:
     """Project a plan, and leave its store as it is. Most stages need only the headers of their remote inputs."""
     try:
         with Downloads(plan) as downloads:
-            return project(downloads.preview(sample=False))
+            return project(downloads.preview(sample=False), thorough=True)
     except InputError as error:
         readers = tuple(f"stage {place[0]}:" for place in due_inputs(plan))
         if isinstance(error, BudgetError) or not str(error).startswith(readers):
             raise
     with Downloads(plan) as downloads:
-        return project(downloads.preview(sample=True))
+        return project(downloads.preview(sample=True), thorough=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from outcrop.pipeline.base.errors import BudgetError, placed
 from outcrop.pipeline.memory.budget import (
@@ -15,7 +16,9 @@ from outcrop.pipeline.memory.budget import (
     shortfalls,
 )
 from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.memory.shares import SUPERVISING
 from outcrop.pipeline.plan.disk_space import check_disk, has_room, peak_disk
+from outcrop.pipeline.plan.rank_memory import RankNeeds, has_ranks, poorest_share
 from outcrop.pipeline.plan.steps import Plan, Step
 from outcrop.pipeline.recipe.exports import EXPORT_LIBRARIES, check_targets, is_current
 from outcrop.pipeline.stage.protocol import Census, Estimate, Facts
@@ -34,6 +37,7 @@ class Projection:
     limits: dict[str, int]  # of buffers
     needs: list[Need]
     footprint: Footprint  # of the process, before the plan
+    ranks: dict[str, tuple[RankNeeds, Estimate]]  # of stages that have several. `estimates` adds up those that are here
 
     def _running(self) -> list[list[str]]:
         return [generation for generation in self.generations if generation[0] in self.estimates]
@@ -41,6 +45,25 @@ class Projection:
     def memory(self, *generation: str) -> int:
         buffers = [self.estimates[name].buffers for name in generation]
         return self.overheads[generation[0]] + max(*buffers, min(sum(buffers), self.limits[generation[0]]))
+
+    def of_ranks(self, name: str) -> dict[str, Any]:
+        """Return what `outcrop plan` adds for a stage that has several ranks."""
+        if name not in self.ranks:
+            return {}
+        rank, own = self.ranks[name]
+        each = {"memory_bytes": rank.memory(own), "buffer_bytes": own.buffers, "device_bytes": own.device_bytes}
+        return {
+            "trainers": rank.share.trainers,
+            "on_cluster": not rank.here,
+            "ranks": [
+                each | {"scratch_bytes": own.scratch_bytes - own.leader_scratch * bool(at), "bytes_exchanged": sent}
+                for at, sent in enumerate(own.sent or [0] * rank.share.trainers)
+            ],
+            "least_rank_memory_bytes": rank.least_memory(own),
+            "device_bytes": own.device_bytes * rank.share.on_gpu,
+            "bytes_exchanged": sum(own.sent),
+            "exchange_counted": own.counted,
+        }
 
     @property
     def peak_memory(self) -> int:
@@ -84,35 +107,65 @@ def _has_work(step: Step, plan: Plan) -> bool:
 
 
 def _overheads(plan: Plan, resources: Resources, footprint: Footprint) -> dict[str, int]:
-    """Libraries stay loaded, so each generation bears those of the generations before it."""
+    """Libraries stay loaded, so each generation bears those of the generations before it. Ranks load their own."""
     libraries: set[str] = {"distributed"} if resources.cluster else set()
     steps, overheads = plan.steps, dict[str, int]()
     for generation in (each for each in _generations(steps, resources) if _has_work(steps[each[0]], plan)):
         for name in generation:
             with placed(f"stage {name}"):
-                libraries |= EXPORT_LIBRARIES if steps[name].result else steps[name].stage.libraries(resources)
+                if steps[name].result:
+                    libraries |= EXPORT_LIBRARIES
+                elif has_ranks(steps[name].stage, resources):
+                    libraries |= {"numba"} | (EXPORT_LIBRARIES if plan.recipe.target(name) else set())
+                else:
+                    libraries |= steps[name].stage.libraries(resources)
         overheads |= dict.fromkeys(generation, footprint.overhead(resources.thread_count(), libraries))
     return overheads
 
 
-def _size_up(plan: Plan, resources: Resources, footprint: Footprint, counted: Mapping[str, Census]) -> Projection:
+def _stored_inputs(plan: Plan, step: Step) -> dict[str, Result]:
+    """A result at a URL has only its description here, until a run downloads it."""
+    found = {}
+    for key, name in step.stage.references().items():
+        while not plan.steps[name].result and (earlier := plan.steps[name].stage.references()):
+            name = next(iter(earlier.values()))
+        if (result := plan.steps[name].result) and name not in plan.recipe.remote:
+            found[key] = result
+    return found
+
+
+def _size_up(
+    plan: Plan, resources: Resources, footprint: Footprint, counted: Mapping[str, Census], thorough: bool = False
+) -> Projection:
     steps, overheads = plan.steps, _overheads(plan, resources, footprint)
     limits = {name: Budget(resources, overhead).limit for name, overhead in overheads.items()}
     estimates, facts, least = dict[str, Estimate](), dict[str, Facts](), dict.fromkeys(overheads, 0)
+    ranks, workers = dict[str, tuple[RankNeeds, Estimate]](), list[Need]()
     for name, step in steps.items():
         census = counted.get(name, Census())
         if not step.result:
             inputs = {key: facts[other] for key, other in step.stage.references().items()}
             with placed(f"stage {name}"):
-                estimates[name] = step.stage.estimate(inputs, limits[name], resources)
+                if has_ranks(step.stage, resources):
+                    share, stored = poorest_share(resources, overheads[name]), _stored_inputs(plan, step)
+                    rank = RankNeeds.of(share, step.stage.libraries(share))
+                    own = step.stage.estimate_from(stored if thorough else {}, inputs, rank.limit, share)
+                    ranks[name], estimates[name], limits[name] = (rank, own), rank.together(own), rank.here * rank.limit
+                    overheads[name] += SUPERVISING
+                    if not rank.here:  # unless `memory` is given, only the workers know what they have
+                        overhead = rank.libraries + own.other_memory if resources.memory else -own.least_buffers
+                        workers.append(Need(name, overhead, own.least_buffers))
+                else:
+                    estimates[name] = step.stage.estimate(inputs, limits[name], resources)
             overheads[name] += estimates[name].other_memory
             least[name] = max(estimates[name].least_buffers, census.least_buffers)
         facts[name] = (step.result.facts if step.result else estimates[name].facts) | census.facts
-    needs = [Need(name, overhead, least[name]) for name, overhead in overheads.items()]
-    return Projection(_generations(steps, resources), estimates, overheads, limits, needs, footprint)
+    needs = [Need(name, overhead, least[name]) for name, overhead in overheads.items()] + workers
+    return Projection(_generations(steps, resources), estimates, overheads, limits, needs, footprint, ranks)
 
 
-def project(plan: Plan) -> Projection:
+def project(plan: Plan, thorough: bool = False) -> Projection:
+    """If `thorough`, a stage with several ranks counts their rows in its stored inputs. A run leaves that to them."""
     resources, footprint = plan.recipe.resources, Footprint.now()  # first: what follows may itself load libraries
     check_targets(plan.recipe, plan.steps, plan.store)
     projection = _size_up(plan, resources, footprint, {})
@@ -121,6 +174,8 @@ def project(plan: Plan) -> Projection:
         projection = _size_up(plan, resources, footprint := grown, {})
     if projection.needs and shortfalls(resources, projection.needs) and (error := refusal(plan, footprint, {})):
         raise error
+    if thorough and projection.ranks:
+        projection = _size_up(plan, resources, footprint, {}, thorough)
     if estimates := projection.estimates:
         places, generations = (plan.store.path, resources.scratch or plan.store.path), projection.generations
         if not has_room([[estimates[name] for name in each if name in estimates] for each in generations], *places):
@@ -153,12 +208,14 @@ def refusal(
     If a `generation` met a `shortage`, what it needs beyond its projection is added for all stages that follow.
     """
     given, counted = plan.recipe.resources, _count(plan, made)
-    needs, extra_overhead, extra_buffers = _size_up(plan, given, footprint, counted).needs, 0, 0
+    projection = _size_up(plan, given, footprint, counted)
+    needs, extra_overhead, extra_buffers = projection.needs, 0, 0
     if shortage and (own := [each for each in needs if each.stage in generation]):
         extra_overhead = max(0, shortage.need.overhead - max(each.overhead for each in own))
         extra_buffers = max(0, shortage.need.buffers - max(each.buffers for each in own))
     resources, found = given, dict[str, tuple[int, str]]()
     margin = MARGIN + LEFT_BEHIND * (len(needs) > 1)
+    margin += MARGIN * max((rank.here for rank, _ in projection.ranks.values()), default=0)
     while True:  # more memory brings more threads, which need more again
         needs += [
             Need(stage, overhead + extra_overhead, buffers + extra_buffers)

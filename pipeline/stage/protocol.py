@@ -34,6 +34,10 @@ class Estimate:
     other_memory: int = 0  # neither graph data nor libraries, such as a model's weights
     device_bytes: int = 0  # on a GPU
     rough: bool = False  # it rests on the length of a text file, and so do those after it
+    # For a stage on several ranks, the above are one rank's, and:
+    sent: Sequence[int] = ()  # the bytes that each rank sends, as the metric `bytes_exchanged` counts them
+    counted: bool = False  # those come from stored inputs, and are no guess
+    leader_scratch: int = 0  # of `scratch_bytes`, what only rank 0 takes
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,15 @@ class Stage(Parameters):
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         return Estimate({}, "this stage gives no estimate", least_buffers=0, buffers=0, store_bytes=0)
+
+    def estimate_from(
+        self, stored: Mapping[str, Result], inputs: Mapping[str, Facts], buffers: int, resources: Resources
+    ) -> Estimate:
+        """Estimate for one of several ranks, in `outcrop plan`, which waits for a pass over the data.
+
+        `stored` has each input's result, or else that of the nearest stage before it which has one.
+        """
+        return self.estimate(inputs, buffers, resources)
 
     def census(self, result: Result | None) -> Census:
         """Count what the estimate guesses, in the stage's files or else its result. Only a refusal waits for this."""

@@ -12,7 +12,7 @@ from outcrop.stages.base.table_stage import TableStage
 from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys
-from outcrop.stages.runtime.planner.estimate import session_libraries
+from outcrop.stages.runtime.planner.estimate import Known, session_libraries
 
 Nodes = SerializeAsAny[Literal["all", "train", "val", "test"] | File]
 
@@ -62,11 +62,19 @@ class TrainedStage(TableStage):
         return {*session_libraries(resources), "pyarrow"}
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
+        return self.estimate_from({}, inputs, buffers, resources)
+
+    def estimate_from(
+        self, stored: Mapping[str, Result], inputs: Mapping[str, Facts], buffers: int, resources: Resources
+    ) -> Estimate:
         graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
         keys = trained_keys(trained, self.folder) if trained else None
-        return estimate_if_it_fits(partial(self._estimate, graph, trained, buffers, resources), keys, graph)
+        estimate = partial(self._estimate, graph, trained, buffers, resources, Known(stored.get("input")))
+        return estimate_if_it_fits(estimate, keys, graph)
 
-    def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
+    def _estimate(
+        self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources, known: Known
+    ) -> Estimate:
         raise NotImplementedError
 
     def check_split(self, nodes: Result) -> None:

@@ -19,7 +19,7 @@ from outcrop.stages.nn.links.objective import pairs_program
 from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.name_matches import match_features
 from outcrop.stages.nn.programs import prediction_program
-from outcrop.stages.runtime.planner.estimate import estimate_session
+from outcrop.stages.runtime.planner.estimate import Known, estimate_session
 from outcrop.stages.runtime.program.pairs import PairShape
 from outcrop.stages.runtime.program.program import LISTED, Program
 
@@ -88,13 +88,15 @@ class Predict(TrainedStage):
     def program(self, model: Model) -> Program:
         return prediction_program(model, LISTED if isinstance(self.nodes, File) else self.split, self.embeddings)
 
-    def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
+    def _estimate(
+        self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources, known: Known
+    ) -> Estimate:
         self.check_model(trained)
         model = self.model(trained, graph)
         if self.pairs:
-            return self._estimate_pairs(graph, model, buffers, resources)
+            return self._estimate_pairs(graph, model, buffers, resources, known)
         program = self.program(model)
-        estimate = estimate_session(model.workload([program]), graph, buffers, resources)
+        estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         finding, graph = self.finding_bytes(graph, graph.types[model.target]), graph.types[model.target]
         rows, sure = self.most_nodes(graph), 0 if graph.guessed else graph.original_nodes
         size = rows * 4 * (sum(map(program.width, program.results)) + model.classes * self.probabilities)
@@ -105,16 +107,19 @@ class Predict(TrainedStage):
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
             store_bytes=size + 4 * rows,
             scratch_bytes=size + max(size, estimate.scratch_bytes) + 2 * model.table_bytes,
+            leader_scratch=size + max(0, size - estimate.scratch_bytes) + 2 * model.table_bytes,
         )
 
-    def _estimate_pairs(self, graph: GraphFacts, model: Model, buffers: int, resources: Resources) -> Estimate:
+    def _estimate_pairs(
+        self, graph: GraphFacts, model: Model, buffers: int, resources: Resources, known: Known
+    ) -> Estimate:
         if isinstance(self.pairs, PairFile):
             count = sum(each.stat().st_size for each in self.pairs.files()) // GUESSED_PAIR_BYTES
             finding = max(graph.index_bytes, sum(graph.types[each].index_bytes for each in model.domains))
         else:
             count, finding = getattr(graph.pairs, self.pairs or "", 0), 0
         program = pairs_program(PAIRS, model, PairShape(PAIRS, max(1, count), lasting=False))
-        estimate = estimate_session(model.workload([program]), graph, buffers, resources)
+        estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         size = count * (16 + 4 * model.classes * (1 + self.probabilities))
         reordering = (each.reordering_bytes for each in model.tables.values() if not graph.guessed)
         return replace(
@@ -123,6 +128,7 @@ class Predict(TrainedStage):
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, finding + 32 * MIB)),
             store_bytes=size,
             scratch_bytes=size + estimate.scratch_bytes + 2 * model.table_bytes,
+            leader_scratch=size + 2 * model.table_bytes,
             rough=isinstance(self.pairs, PairFile),
         )
 

@@ -20,7 +20,7 @@ from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.models import trained_model
 from outcrop.stages.nn.retrieval.memory import RankingMemory
 from outcrop.stages.nn.retrieval.program import ends_program
-from outcrop.stages.runtime.planner.estimate import estimate_session
+from outcrop.stages.runtime.planner.estimate import Known, estimate_session
 
 BYTES_PER_ROW = 16  # of the result
 BYTES_PER_SOURCE, BYTES_PER_KNOWN = 48, 16  # of scratch: its group; and each node that it is not recommended
@@ -75,7 +75,9 @@ class Recommend(TrainedStage):
         known = pairs.total * (1 + pairs.undirected) if pairs else 0
         return RankingMemory(nodes, model.width, sources, known, self.k, hardware.threads, bool(hardware.gpu))
 
-    def _estimate(self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources) -> Estimate:
+    def _estimate(
+        self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources, known: Known
+    ) -> Estimate:
         self.check(graph, trained)
         model, gpu = trained_model(trained, self.folder, graph), choose_device(resources).gpu
         assert model.decoder

@@ -26,7 +26,7 @@ from outcrop.stages.nn.name_matches import match_features, match_labels
 from outcrop.stages.nn.objectives.link_metrics import DEFAULT_LINK_METRIC
 from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, Metric, Objective
 from outcrop.stages.nn.programs import scoring_program, training_program
-from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
+from outcrop.stages.runtime.planner.estimate import Known, estimate_session, session_libraries
 from outcrop.stages.runtime.program.tables import plan_updates, spool_bytes
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.train import report
@@ -126,14 +126,25 @@ class Train(TrainKeys, Stage):
         return workload
 
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
-        graph = GraphFacts(**inputs["input"])
-        return estimate_if_it_fits(partial(self._estimate, graph, buffers, resources), self.model, graph)
+        return self.estimate_from({}, inputs, buffers, resources)
 
-    def _estimate(self, graph: GraphFacts, buffers: int, resources: Resources) -> Estimate:
+    def estimate_from(
+        self, stored: Mapping[str, Result], inputs: Mapping[str, Facts], buffers: int, resources: Resources
+    ) -> Estimate:
+        graph = GraphFacts(**inputs["input"])
+        estimate = partial(self._estimate, graph, stored.get("input"), buffers, resources)
+        return estimate_if_it_fits(estimate, self.model, graph)
+
+    def _estimate(self, graph: GraphFacts, stored: Result | None, buffers: int, resources: Resources) -> Estimate:
         objective, model = self.objective(graph), self.build(graph)
         workload = self.workload(model, objective)
-        estimate = estimate_session(workload, graph, buffers, resources)
         spool = spool_bytes(model.table_bytes)
+        held = spool + objective.ranking_bytes
+        if isinstance(objective, Objective):
+            held += objective.merged_bytes + objective.scoring_room(buffers)
+        known = Known(stored, not self.scores_pairs, held * bool(stored))
+        estimate = estimate_session(workload, graph, buffers, resources, resources.trainers, known)
+        scratch = max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes  # to reorder them
         reordering = (each.reordering_bytes + LEAST_ROOM for each in model.tables.values() if not graph.guessed)
         saved = (1 + self._moments + self._keeps_best(objective)) * model.table_bytes
         estimate = replace(
@@ -142,7 +153,8 @@ class Train(TrainKeys, Stage):
             least_buffers=max([estimate.least_buffers, *reordering]) + spool,
             buffers=min(buffers, estimate.buffers + spool) if spool else estimate.buffers,
             store_bytes=STORED_COPIES * workload.weight_bytes + 2 * saved,  # a checkpoint, and the one before it
-            scratch_bytes=max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes,  # to reorder them
+            scratch_bytes=scratch,
+            leader_scratch=max(0, scratch - estimate.scratch_bytes - model.table_bytes),
         )
         if isinstance(objective, PairObjective) and objective.ranks_any:
             estimate = replace(estimate, scratch_bytes=estimate.scratch_bytes + 4 * model.width * sum(objective.nodes))

@@ -1,10 +1,11 @@
 """What a workload would take, for `outcrop plan`. A session asks the same planner."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.stage import Estimate, Resources
+from outcrop.pipeline.stage import Estimate, Resources, Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.kernels.hardware import Hardware
@@ -15,12 +16,28 @@ from outcrop.stages.runtime.planner.traffic import Cost
 from outcrop.stages.runtime.program.workload import Workload
 
 
+class Known(NamedTuple):
+    """What the plan of several ranks may use beside the graph's facts."""
+
+    stored: Result | None = None  # the tiles, or a result that they will be made from
+    labelled: bool = False  # splits leave out the nodes that have no label
+    reserved: int = 0  # of `buffers`, before the session is prepared
+
+
+UNKNOWN = Known()
+
+
 def session_libraries(resources: Resources) -> set[str]:
     return kernel_libraries("kernels/cpu") | ({"torch", "cupy"} if choose_device(resources).gpu else {"torch"})
 
 
 def estimate_session(
-    workload: Workload, graph: GraphFacts, buffers: int, resources: Resources, ranks: int = 1
+    workload: Workload,
+    graph: GraphFacts,
+    buffers: int,
+    resources: Resources,
+    ranks: int = 1,
+    known: Known = UNKNOWN,
 ) -> Estimate:
     """`buffers` and `resources` are one rank's, and so is this. The stage adds its facts, and what it stores."""
     choice = choose_device(resources)
@@ -28,16 +45,21 @@ def estimate_session(
     model_bytes = workload.model_bytes(hardware)
     if buffers != resources.buffers:  # it is what `memory` leaves, which the model shares
         buffers = max(0, buffers - model_bytes)
-    hardware = replace(hardware, buffers=buffers, model_bytes=model_bytes)
+    hardware = replace(hardware, buffers=max(0, buffers - known.reserved), model_bytes=model_bytes)
     least_aside = workload.aside(hardware)[0].host if workload.aside else 0
     aside, hardware = set_aside(workload, graph, hardware)
     sure = replace(graph, nodes=max(1, graph.sure_nodes), edges=0 if graph.guessed else graph.edges)
     least = leanest_blocking(workload.compiled(ranks)[-1], sure, hardware)
     least_buffers = hardware.least_buffers(least.least, least.least_host)
-    plan = choose_planner(workload, graph, hardware).place()
+    planner, shared = choose_planner(workload, graph, hardware), None
+    if ranks > 1:
+        from outcrop.stages.runtime.planner.rank_estimate import share_plan  # which loads NumPy
+
+        shared = share_plan(planner, workload, known.stored, known.labelled)
+    plan = shared.plan if shared else planner.place()
     memory, blocking = plan.device_bytes, plan.blocking
     on_host = max(blocking.least_host, blocking.host + plan.heap_on_host + sum(plan.cached.values()))
-    return Estimate(
+    estimate = Estimate(
         {},
         schedule=f"{choice}\n{describe(plan)}",
         least_buffers=least_buffers + least_aside,
@@ -47,6 +69,7 @@ def estimate_session(
         other_memory=model_bytes,
         device_bytes=memory + hardware.gpu_overhead(min(hardware.gpu_limit, 2 * memory)) if choice.gpu else 0,
     )
+    return shared.added_to(estimate) if shared else estimate
 
 
 def describe(plan: Plan) -> str:

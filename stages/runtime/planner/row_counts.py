@@ -14,7 +14,36 @@ from outcrop.stages.runtime.program.program import ALL
 from outcrop.stages.runtime.program.scans import Compiled
 
 OUTSIDE = 0.2  # the share of some rows' edges that is supposed to leave them
+EVEN_SHAPE = 1e9
 UNEVEN = 1.1  # the largest rank over the mean, as supposed
+
+
+@dataclass(frozen=True)
+class Locality:
+    """Some edges end at a node of any rank. The number that end at one node has a gamma distribution."""
+
+    outside: float = OUTSIDE  # their share
+    shape: float = EVEN_SHAPE  # the lower, the more of them end at a few hubs
+
+    def needed(self, edges: float) -> float:
+        """Return the share of nodes that are reached by so many edges for each node."""
+        return -math.expm1(-self.shape * math.log1p(edges / self.shape))
+
+    @classmethod
+    def of(cls, graph: GraphFacts, ranks: int, cut: float | None = None, expansion: float | None = None) -> "Locality":
+        """Fit a partition's figures, if they are known. Ranks that divide a partition do so at random."""
+        parts = graph.parts
+        cut = OUTSIDE * (1 - 1 / parts) if cut is None else cut
+        shares = max(parts, ranks)
+        outside = min(1, (1 - (1 - cut) * parts / shares) / (1 - 1 / shares))
+        if expansion is None or parts == 1:
+            return cls(outside)
+        edges = cut * graph.edges / max(1, graph.nodes) / (parts - 1)
+        fits = (cls(outside, 2 ** (step / 8)) for step in range(-40, 80))
+        return min(fits, key=lambda each: abs(each.needed(edges) * (parts - 1) + 1 - expansion))
+
+
+SUPPOSED = Locality()
 
 
 class RowCounts(Protocol):
@@ -37,9 +66,11 @@ class RowCounts(Protocol):
 class Guessed:
     """Suppose that no two neighbourhoods overlap, which counts too many, and that edges leave a rank at random."""
 
-    def __init__(self, programs: Sequence[Compiled], graph: GraphFacts, ranks: int) -> None:
+    def __init__(
+        self, programs: Sequence[Compiled], graph: GraphFacts, ranks: int, locality: Locality = SUPPOSED
+    ) -> None:
         self._programs, self._graph, self._ranks = [each.program for each in programs], graph, ranks
-        self._whole = cache(self._guess)
+        self.whole, self._locality = cache(self._guess), locality
 
     def _guess(self, split: str | None, hops: int, domain: int) -> int:
         graph, own = self._graph, [each for each in self._programs if each.target == split]
@@ -58,19 +89,21 @@ class Guessed:
         return min(count, math.ceil(count * UNEVEN / self._ranks))
 
     def own(self, split: str | None, hops: int, domain: int) -> int:
-        return self._largest(self._whole(split, hops, domain))
+        return self._largest(self.whole(split, hops, domain))
 
     def held(self, halo: Halo) -> int:
-        whole = self._whole(halo.split, halo.hops, halo.domain)
+        whole = self.whole(halo.split, halo.hops, halo.domain)
         return min(whole, self._largest(whole) + ceil_div(self.sent(halo), self._ranks))
 
     def sent(self, halo: Halo) -> int:
         leaving, nodes = 0.0, max(1, self._graph.types[halo.domain].nodes)
         for edges, transposed, hops in halo.reaches:
             sheet = sheets_of(self._graph).along(edges, transposed)
-            leaving += OUTSIDE * sheet.edges * self._whole(halo.split, hops, sheet.domain) / max(1, sheet.rows)
-        needed = -math.expm1(-leaving / self._ranks / nodes) if halo.reaches else 1
-        return int(needed * (self._ranks - 1) * self._whole(halo.split, halo.hops, halo.domain))
+            leaving += (
+                self._locality.outside * sheet.edges * self.whole(halo.split, hops, sheet.domain) / max(1, sheet.rows)
+            )
+        needed = self._locality.needed(leaving / self._ranks / nodes) if halo.reaches else 1
+        return int(needed * (self._ranks - 1) * self.whole(halo.split, halo.hops, halo.domain))
 
     def edges(self, sheet: Sheet) -> int:
         return self._largest(sheet.edges)

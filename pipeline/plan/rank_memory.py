@@ -1,0 +1,60 @@
+"""What the ranks of a stage have and take, each and together."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+
+from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.sizes import MIB, round_up
+from outcrop.pipeline.memory.budget import MARGIN, USABLE_SHARE, Budget, Footprint
+from outcrop.pipeline.memory.resources import Resources
+from outcrop.pipeline.memory.shares import Seat, Share, local_shares, share_out, usable_gpus
+from outcrop.pipeline.stage.protocol import Estimate, Stage
+
+INTERPRETER = 48 * MIB  # a rank before its libraries, with gloo's threads and sockets
+
+
+def has_ranks(stage: Stage, resources: Resources) -> bool:
+    return stage.ranked and not stage.spreads and resources.trainers > 1
+
+
+def poorest_share(resources: Resources, held: int) -> Share:
+    """All ranks follow its plan. A cluster is not asked: each rank is taken to have a machine like this one."""
+    if not resources.has_cluster():
+        return max(local_shares(resources, held), key=lambda share: share.on_gpu)
+    try:
+        gpus = usable_gpus(resources)
+    except InputError:  # only the workers have one
+        resources, gpus = resources.model_copy(update={"device": "cpu"}), []
+    return share_out(resources, [Seat(str(rank), gpus) for rank in range(resources.trainers)])[0]
+
+
+@dataclass(frozen=True)
+class RankNeeds:
+    share: Share
+    libraries: int  # a rank's resident bytes other than its buffers and its model
+    here: int  # the ranks on this machine
+
+    @classmethod
+    def of(cls, share: Share, libraries: Set[str]) -> "RankNeeds":
+        overhead = Footprint(INTERPRETER, set()).overhead(share.thread_count(), libraries)
+        return cls(share, overhead, 0 if share.whole.has_cluster() else share.trainers)
+
+    @property
+    def limit(self) -> int:
+        return Budget(self.share, self.libraries).limit
+
+    def memory(self, own: Estimate) -> int:
+        return self.libraries + own.other_memory + own.buffers
+
+    def least_memory(self, own: Estimate) -> int:
+        return round_up(int((self.libraries + own.other_memory + own.least_buffers + MARGIN) / USABLE_SHARE), MIB)
+
+    def together(self, own: Estimate) -> Estimate:
+        """Turn one rank's estimate into that of all on this machine."""
+        return replace(
+            own,
+            least_buffers=self.here * own.least_buffers,
+            buffers=self.here * own.buffers,
+            other_memory=self.here * (self.libraries + own.other_memory),
+            scratch_bytes=self.here and own.scratch_bytes + (self.here - 1) * (own.scratch_bytes - own.leader_scratch),
+        )

@@ -1,0 +1,123 @@
+"""Project the bytes that each rank sends in one run of a program. `runtime/ranks` is what sends them."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from outcrop.pipeline.base.sizes import PAGE, ceil_div
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
+from outcrop.stages.runtime.planner.block_sizes import kept_packed
+from outcrop.stages.runtime.planner.placement import Plan, Planner
+from outcrop.stages.runtime.planner.row_counts import Guessed, Shapes
+from outcrop.stages.runtime.planner.traffic import cut_slabs, packed_density
+from outcrop.stages.runtime.program.halos import Halo
+from outcrop.stages.runtime.program.scans import Compiled
+
+WORD = 4
+SIZE_BYTES = 8  # before a round, each rank tells each other one the size of each record
+
+RecordBytes = Callable[[np.ndarray], np.ndarray]  # from numbers of rows
+
+
+class Routes(Protocol):
+    """Arrays are by rank."""
+
+    @property
+    def setup(self) -> float:
+        """Return the bytes that all ranks send before the first program."""
+
+    def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
+        """Return the nodes of a type within some hops of a split that each owns."""
+
+    def rounds(self, domain: int) -> int: ...
+
+    def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
+        """Return what each sends: of its rows to those that need them, or `back` to their owners."""
+
+
+class GuessedRoutes:
+    """Suppose that all ranks are alike, and that halos are spread over the blocks at random."""
+
+    setup = 0.0
+
+    def __init__(self, counts: Guessed, graph: GraphFacts, ranks: int, block_rows: int) -> None:
+        self._counts, self._ranks = counts, ranks
+        self._blocks = [max(1, ceil_div(each.nodes, block_rows)) for each in graph.types]
+
+    def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
+        return np.full(self._ranks, self._counts.whole(split, hops, domain) / self._ranks)
+
+    def rounds(self, domain: int) -> int:
+        return ceil_div(self._blocks[domain], self._ranks)
+
+    def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
+        rows, pairs = self._counts.sent(halo), (self._ranks - 1) * self._blocks[halo.domain]
+        records = -math.expm1(-rows / pairs) * pairs
+        return np.full(self._ranks, rows and record(np.array(rows / records)) * records / self._ranks)
+
+
+class Sending:
+    """Packed rows are taken to have the density that their program declares."""
+
+    def __init__(self, planner: Planner, plan: Plan, routes: Routes) -> None:
+        self._graph, self._counts, self._plan, self._routes = planner.graph, planner.counts, plan, routes
+        self._ranks = planner.hardware.ranks
+        self.packed = 0.0  # the bytes so far that depend on a density
+
+    def _form(self, compiled: Compiled, name: str) -> tuple[list[tuple[int, int]], float | None]:
+        """Return the slabs that the executor stores an activation in, and its density if it packs them."""
+        blocking, layout = self._plan.blocking, self._plan.layouts[compiled.program.name]
+        activation = compiled.program.activations[name]
+        if name in layout.kept:
+            return [(0, activation.width)], activation.density if kept_packed(compiled, name, blocking) else None
+        if name in compiled.paired:
+            return compiled.pair_slabs(self._graph, layout.kept, layout.arena), None
+        rows, blocks = Shapes(compiled, self._graph, self._counts, blocking.rows).stored(name)
+        density = packed_density(compiled, name, rows, activation.density, blocking, blocks, layout.arena)
+        if name in compiled.sources:
+            return cut_slabs(rows, activation, density, blocking, blocks, layout.arena), density
+        return [(0, activation.width)], density
+
+    def _halo(self, compiled: Compiled, name: str, unit: int, back: bool) -> np.ndarray:
+        (slabs, density), halo = self._form(compiled, name), compiled.halos[name]
+        record = partial(_record_bytes, slabs, density, compiled.program.activations[name].half, unit)
+        sent = self._routes.halo_bytes(halo, record, back)
+        self.packed += sent.sum() * (density is not None)
+        return sent + self._routes.rounds(halo.domain) * (self._ranks - 1) * len(slabs) * SIZE_BYTES
+
+    def results(self, compiled: Compiled) -> np.ndarray:
+        """Return what each rank hands to the leader, which waits in its scratch till then."""
+        program, sizes = compiled.program, np.zeros(self._ranks)
+        for name in program.results:
+            activation = program.activations[name]
+            sizes += 4 * activation.width * self._routes.rows(program.target, activation.hops, activation.domain)
+        for op in (each for each in compiled.pair_ops if not each.head):
+            sizes += 4 * (op.decoder.outputs + op.pairs.targets) * op.pairs.count / self._ranks
+        sizes[0] = 0
+        return sizes
+
+    def run(self, compiled: Compiled, weight_bytes: int) -> np.ndarray:
+        kept, sent = self._plan.layouts[compiled.program.name].kept, self.results(compiled)
+        reduced = 8 + weight_bytes * compiled.program.training  # the total, and the gradients
+        for number, scan in enumerate(compiled.scans):
+            unit = WORD if all(name in kept for name in compiled.sends(scan)) else PAGE
+            sent += sum(self._halo(compiled, name, unit, False) for name in compiled.sends(scan))
+            sent += sum(self._halo(compiled, name, PAGE, True) for name in compiled.returns(scan))
+            shapes = {name: shape for op in scan.all_ops for name, shape in op.sums().items()}
+            reduced += sum(8 * math.prod(shapes[name]) for name in scan.completes)
+            reduced += WORD * bool(scan.edge_op or not number)  # whether to stop
+        return sent + 2 * reduced * (self._ranks - 1) / self._ranks
+
+
+def _record_bytes(
+    slabs: list[tuple[int, int]], density: float | None, half: bool, unit: int, rows: np.ndarray
+) -> np.ndarray:
+    total = np.zeros(rows.shape)
+    for low, high in slabs:
+        row = dense_row_bytes(high - low, half) if density is None else packed_row_bytes(high - low, density, half)
+        total += np.ceil((rows * row + most_record_bytes(0, 0, density is not None)) / unit) * unit
+    return total * (rows > 0)
