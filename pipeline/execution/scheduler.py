@@ -167,6 +167,11 @@ def _prepare_ranks(
     from outcrop.pipeline.launch.launcher import Launcher
 
     launcher = Launcher(resources)
+    if resources.has_cluster():
+        from outcrop.pipeline.launch.cluster_launcher import ClusterLauncher
+        from outcrop.pipeline.tasks.cluster import connected
+
+        launcher = ClusterLauncher(resources, stack.enter_context(connected(resources.cluster)))
     return RankedRunner(plan, step, _provenance(step, plan, taken), launcher, progress)
 
 

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from outcrop.pipeline.base.errors import BudgetError, ClusterError, StoreError
-from outcrop.pipeline.base.files import checksum
 from outcrop.pipeline.base.progress import WAITING, Progress
 from outcrop.pipeline.base.sources import find_sources
 from outcrop.pipeline.plan.steps import Plan, Step
 from outcrop.pipeline.stage.assignment import Assignment, Work
 from outcrop.pipeline.stage.provenance import Provenance
-from outcrop.pipeline.store.keys import stamp
 from outcrop.pipeline.store.locks import claimed, clear
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.tasks.journal import Journal, code_version, package_of
@@ -101,12 +99,11 @@ class StageRunner:
         return None
 
     def _attempt(self, folder: Path, scratch: Path, journal: Journal) -> Built:
-        plan, step, progress, inputs = self.plan, self.step, self.progress, self.provenance.inputs
+        plan, step, progress = self.plan, self.step, self.progress
         assignment = _assignment(plan, step, self.provenance)
         with assignment.draft(folder, journal, partial(progress.say, WAITING)) as draft:
             sources = [source for _, source in find_sources(step.stage)]
-            manifests = (each.path / "zarr.json" for each in inputs.values())
-            files = plan.fingerprints.files(step.stage) | {path: (stamp(path), checksum(path)) for path in manifests}
+            files = assignment.files()
             tasks = Tasks(self.workers.seeing([folder, scratch], sources, files), scratch, progress, journal)
             outcome = assignment.carry_out(self.work, draft, plan.recipe.resources, tasks, progress)
             assignment.check_unchanged()

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -26,6 +26,7 @@ from outcrop.pipeline.launch.orders import RANK_FOLDER, Orders
 from outcrop.pipeline.launch.whereabouts import Whereabouts
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import measured_overhead
+from outcrop.pipeline.ranks.group import LostRankError
 from outcrop.pipeline.stage.user_imports import keeping_aside
 from outcrop.pipeline.store import locks
 from outcrop.pipeline.tasks.journal import Journal
@@ -141,16 +142,16 @@ def _work(orders: Orders, supervisor: _Supervisor, stack: ExitStack) -> None:
 def serve(channel: Connection) -> None:
     """The kernel kills this process when the thread that started it ends. Till this call, its channel's end does."""
     ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    orders: Any = channel.recv()
+    orders: Orders = channel.recv()
     supervisor = _Supervisor(channel)
     start_daemon("monitor", supervisor.attend)
     try:
-        with keeping_aside(), ExitStack() as stack:
+        with orders.share.naming_worker(), keeping_aside(), ExitStack() as stack:
             _work(orders, supervisor, stack)
     except BaseException as error:
         supervisor.waiting = True
         supervisor.tell(Failed.of(error))
-        supervisor.exit.wait(LINGER_SECONDS)
+        supervisor.exit.wait(0 if isinstance(error, LostRankError) else LINGER_SECONDS)
     else:
         if not orders.rank:
             supervisor.tell(Committed())

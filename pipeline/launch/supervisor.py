@@ -36,7 +36,7 @@ class _Supervisor:
         self._log, self._before_commit = log, before_commit
         self._lost: tuple[float, ClusterError] | None = None
         self._interrupted_at: float | None = None
-        self._guarded_at = 0.0
+        self._guarded_at, self._failed = 0.0, set[int]()
 
     def hear(self, rank: int, message: Message) -> None:
         self.inbox.put((rank, message))
@@ -69,9 +69,10 @@ class _Supervisor:
                     self.handles[0].tell("commit")
             case Committed():
                 self.committed = True
-            case Gone(how) if not (rank and (self.watch.stopping or len(self.buffers) == len(self.handles))):
+            case Gone(how) if rank not in self._failed and not (rank and len(self.buffers) == len(self.handles)):
                 raise ClusterError(f"{self._who(rank)} {how}. {GO_ON}")
             case Failed():
+                self._failed.add(rank)
                 self._fail(rank, message.error(self._who(rank)))
 
     def _fail(self, rank: int, error: BaseException) -> None:
@@ -95,6 +96,9 @@ class _Supervisor:
     def _judge(self) -> None:
         watch = self.watch
         if self._lost and watch.now - self._lost[0] > CAUSE_SECONDS:
+            silent = [rank for rank, seen in enumerate(watch.ranks) if seen.heard_at <= self._lost[0]]
+            if silent := [rank for rank in silent if rank not in self._failed]:
+                raise ClusterError(f"{self._who(silent[0])} does not answer. {GO_ON}")
             raise self._lost[1]
         if watch.ranks[0].status.guarded:
             self._guarded_at = watch.now

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from outcrop.pipeline.launch.messages import Look, Message, Status
+from outcrop.pipeline.launch.messages import Gone, Look, Message, Status
 
 STOPPED_SECONDS = 10.0
-STUCK_SECONDS = 35.0
+SILENT_SECONDS = 32.0  # by when a worker that is cut off has killed its rank
+STUCK_SECONDS = 36.0
 
 
 @dataclass
@@ -15,8 +16,9 @@ class Seen:
 
     status: Status = field(default_factory=Status)
     peak: int = 0
-    running_at: float = 0  # when it was last not stopped by a signal
+    stopped_at: float | None = None  # by a signal
     heard_at: float = 0
+    gone: bool = False
 
 
 class Watch:
@@ -38,12 +40,12 @@ class Watch:
 
     def hear(self, rank: int, message: Message) -> None:
         seen, active = self.ranks[rank], False
-        seen.heard_at = self.now
+        seen.heard_at, seen.gone = self.now, seen.gone or isinstance(message, Gone)
         if isinstance(message, Status):
             active, seen.status = message.collectives != seen.status.collectives, message
         elif isinstance(message, Look):
             seen.peak = max(seen.peak, message.peak)
-            seen.running_at = seen.running_at if message.stopped else self.now
+            seen.stopped_at = (seen.stopped_at or self.now) if message.stopped else None
             # A rank that waits for a GPU's collective spins.
             computes = message.computes and not (seen.status.waiting or seen.status.circling or self.stopping)
             active = computes or message.moves_data
@@ -53,9 +55,10 @@ class Watch:
     def verdict(self) -> tuple[Sequence[int], str] | None:
         """Return the ranks that are to blame, and what they do."""
         for rank, seen in enumerate(self.ranks):
-            if self.now - seen.heard_at > STUCK_SECONDS:
-                return [rank], f"has not answered for {STUCK_SECONDS:g} s"
-            if seen.heard_at - seen.running_at > STOPPED_SECONDS:
+            if self.now - seen.heard_at > SILENT_SECONDS and not seen.gone:
+                alone = any(self.now - each.heard_at < SILENT_SECONDS / 2 for each in self.ranks)
+                return [rank], f"has not answered for {SILENT_SECONDS:g} s" + ", nor has any other" * (not alone)
+            if seen.stopped_at is not None and seen.heard_at - seen.stopped_at > STOPPED_SECONDS:
                 return [rank], f"has been suspended for {STOPPED_SECONDS:g} s, as by SIGSTOP"
         if self.now - self._active_at <= STUCK_SECONDS:
             return None

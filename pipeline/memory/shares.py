@@ -1,10 +1,13 @@
 """How the ranks of a stage share the `resources` of their machines."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from outcrop.pipeline.base.sizes import MIB
+from outcrop.pipeline.base.errors import BudgetError
+from outcrop.pipeline.base.sizes import MIB, format_bytes
+from outcrop.pipeline.memory.budget import Need, ShortageError, shortfalls
 from outcrop.pipeline.memory.devices import Gpu, choose_device, visible_gpus
 from outcrop.pipeline.memory.resources import Resources
 
@@ -18,6 +21,7 @@ class Share(Resources):
     neighbours: int  # the ranks on its machine, itself among them
     outside: int  # what the machine holds of `memory` beside its ranks
     on_gpu: int = 1  # the ranks on its GPU
+    by_worker: bool = False  # its `memory` is what its worker has, and less than the recipe allows
 
     @property
     def whole(self) -> Resources:
@@ -33,6 +37,20 @@ class Share(Resources):
             if key == "device_memory"
             else count * self.neighbours + self.outside * (key == "memory")
         )
+
+    @contextmanager
+    def naming_worker(self) -> Iterator[None]:
+        """Raising the recipe's `memory` is no fix where a worker has too little."""
+        try:
+            yield
+        except ShortageError as error:
+            need = Need("", error.need.overhead // self.neighbours, error.need.buffers // self.neighbours)
+            if not (self.by_worker and (found := shortfalls(self, [need]).get("memory"))):
+                raise
+            raise BudgetError(
+                f"a rank needs {format_bytes(found[0])}, and its worker leaves it {format_bytes(self.memory_limit())}. "
+                f"Give the workers more memory.{error.remark}"
+            ) from None
 
 
 class Seat(NamedTuple):
@@ -73,6 +91,7 @@ def share_out(resources: Resources, seats: Sequence[Seat], outside: int = 0) -> 
         for key, less, most in (("memory", outside, seat.memory), ("buffers", 0, 0), ("threads", 0, seat.threads)):
             part = None if own[key] is None else max(1, (own[key] - less) // count)
             own[key] = min(filter(None, [part, most]), default=None)
+        own["by_worker"] = own["memory"] == seat.memory
         if gpus:
             own |= {"device": str(gpus[rank]), "on_gpu": taken[seat.machine, gpus[rank].identity]}
         elif any(each.gpus for each in seats):

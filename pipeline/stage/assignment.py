@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outcrop.pipeline.base.errors import InputError
+from outcrop.pipeline.base.files import checksum
 from outcrop.pipeline.base.progress import Progress
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.ranks.group import ALONE, Ranks
@@ -13,7 +14,7 @@ from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.draft import Draft, FollowerDraft
 from outcrop.pipeline.stage.protocol import Outcome
 from outcrop.pipeline.stage.provenance import Provenance
-from outcrop.pipeline.store.keys import Fingerprints
+from outcrop.pipeline.store.keys import Fingerprints, Keyed, stamp
 from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 from outcrop.pipeline.tasks.journal import Journal
@@ -31,6 +32,13 @@ class Assignment:
     origin: dict[str, str]
     fingerprints: Fingerprints
     provenance: Provenance
+
+    def files(self) -> Keyed:
+        """Return the files that it reads from outside the store, and its inputs' manifests, as they were keyed."""
+        manifests = (each.path / "zarr.json" for each in self.provenance.inputs.values())
+        return self.fingerprints.files(self.provenance.stage) | {
+            each: (stamp(each), checksum(each)) for each in manifests
+        }
 
     def draft(self, folder: Path, journal: Journal, waiting: Callable[[], None], leads: bool = True) -> Draft:
         kind = Draft if leads else FollowerDraft

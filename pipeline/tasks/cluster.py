@@ -11,12 +11,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, Self
-from uuid import uuid4
 
 import distributed
 
 from outcrop.pipeline.base.errors import BudgetError, ClusterError, InputError, OutcropError, WorkerError
-from outcrop.pipeline.base.files import to_json
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory.budget import Budget
@@ -24,7 +22,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.store.keys import Keyed
 from outcrop.pipeline.tasks.journal import code_version, package_of
 from outcrop.pipeline.tasks.task_graph import Job, dask_graph
-from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, run_task
+from outcrop.pipeline.tasks.worker_checks import Requirements, Size, inspect, noting, run_task
 from outcrop.pipeline.tasks.workers import Finished, Workers
 
 CONNECT_SECONDS, POLL_SECONDS = 8, 2
@@ -46,6 +44,17 @@ def connected(address: str | None) -> Iterator[Any]:
         ) from error
     with client:
         yield client
+
+
+def raise_refusals(answers: Mapping[str, Any], needed: Requirements) -> None:
+    """Look through what the workers have answered. One that has just died does not count."""
+    for address, answer in answers.items():
+        if isinstance(answer, WorkerError):
+            raise answer
+        if isinstance(answer, Exception) and not isinstance(answer, OSError):
+            raise WorkerError(
+                f"the worker {address} fails with {answer!r}. Give it this Outcrop, {needed.code}, and restart it."
+            )
 
 
 def _pickled(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -75,16 +84,9 @@ class Cluster(Workers):
         self._needed = replace(self._needed, overhead=min(size.overhead for size in sizes))
 
     def _inspect(self) -> list[Size]:
-        """Check the workers that are there now. One that has just died does not count."""
+        """Check the workers that are there now."""
         answers = self._client.run(inspect, self._needed, on_error="return")
-        for address, answer in answers.items():
-            if isinstance(answer, WorkerError):
-                raise answer
-            if isinstance(answer, Exception) and not isinstance(answer, OSError):
-                raise WorkerError(
-                    f"the worker {address} fails with {answer!r}. Give it this Outcrop, {self._needed.code}, and "
-                    "restart it."
-                )
+        raise_refusals(answers, self._needed)
         if not (sizes := [answer for answer in answers.values() if isinstance(answer, Size)]):
             raise ClusterError("no worker of the cluster answers. See their logs, and run again.")
         return sizes
@@ -97,11 +99,8 @@ class Cluster(Workers):
         return _ThreadBudget(self._resources, self._each)
 
     def seeing(self, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Self:
-        notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
-        for note in notes:
-            note.write_text(to_json({str(path): entry for path, entry in files.items()}))
         workers = copy(self)
-        workers._needed = replace(self._needed, notes=notes, sources=tuple(sources))
+        workers._needed = noting(self._needed, folders, sources, files)
         workers._inspect()
         return workers
 

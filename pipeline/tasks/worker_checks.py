@@ -3,21 +3,23 @@
 import asyncio
 import json
 import threading
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import distributed
 
 from outcrop.pipeline.base.errors import InputError, WorkerError
-from outcrop.pipeline.base.files import checksum, digest, read_json, replacing
+from outcrop.pipeline.base.files import checksum, digest, read_json, replacing, to_json
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.base.sources import Source
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import measured_overhead
-from outcrop.pipeline.store.keys import stamp
+from outcrop.pipeline.store.keys import Keyed, stamp
 from outcrop.pipeline.tasks.journal import Done, code_version
 from outcrop.pipeline.tasks.task_graph import Job
 
@@ -53,6 +55,14 @@ class Requirements:
 
     def __hash__(self) -> int:
         return hash((self.code, self.notes))
+
+
+def noting(needed: Requirements, folders: Sequence[Path], sources: Sequence[Source], files: Keyed) -> Requirements:
+    """Require also that a worker sees these folders, and the files as they were keyed."""
+    notes = tuple(folder / f"inputs-{uuid4().hex}.json" for folder in folders)
+    for note in notes:
+        note.write_text(to_json({str(path): entry for path, entry in files.items()}))
+    return replace(needed, notes=notes, sources=tuple(sources))
 
 
 def _check_files(needed: Requirements) -> None:
@@ -91,10 +101,14 @@ def _checked_size(needed: Requirements, worker: Any) -> Size:
     return Size(worker.state.nthreads, int(limit * WORKER_SHARE), needed.overhead)
 
 
+async def check(needed: Requirements, dask_worker: Any) -> Size:
+    """Compiling kernels, or reading an input, may take longer than a worker can leave its scheduler unanswered."""
+    return await asyncio.to_thread(_checked_size, needed, dask_worker)
+
+
 async def inspect(needed: Requirements, dask_worker: Any) -> Size:
     """Check a worker and load the stages, and then see what is left of its memory."""
-    # Compiling kernels, or reading an input, may take longer than a worker can leave its scheduler unanswered.
-    size = await asyncio.to_thread(_checked_size, needed, dask_worker)
+    size = await check(needed, dask_worker)
     system.release_freed_memory()
     return size._replace(overhead=measured_overhead(size.threads))
 
