@@ -53,7 +53,7 @@ def with_sendable_sources(program: Program) -> Program:
     for op, hops, domain in program.ops:
         places.append(len(ops))
         if isinstance(op, EdgeOp) and (source := op.inputs[0]) in wanted:
-            if (copy := f"{source} with its halo") not in activations:
+            if (copy := f"copy of {source} with its halo") not in activations:
                 like = program.activations[source]
                 activations[copy] = replace(like, hops=min(like.hops, wanted[source]), constant=False, learned=False)
                 ops.append((Add((source,), copy), activations[copy].hops, like.domain))
