@@ -62,6 +62,7 @@ class Projection:
             "least_rank_memory_bytes": rank.least_memory(own),
             "device_bytes": own.device_bytes * rank.share.on_gpu,
             "bytes_exchanged": sum(own.sent),
+            "exchange_bounds": list(own.sent_bounds),
             "exchange_counted": own.counted,
         }
 

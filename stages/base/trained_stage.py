@@ -13,6 +13,7 @@ from outcrop.stages.graph.facts import SPLITS, GraphFacts
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.models import estimate_if_it_fits, trained_keys
 from outcrop.stages.runtime.planner.estimate import Known, session_libraries
+from outcrop.stages.runtime.stored_counts import known_from
 
 Nodes = SerializeAsAny[Literal["all", "train", "val", "test"] | File]
 
@@ -69,7 +70,7 @@ class TrainedStage(TableStage):
     ) -> Estimate:
         graph, trained = GraphFacts(**inputs["input"]), inputs["trained"]
         keys = trained_keys(trained, self.folder) if trained else None
-        estimate = partial(self._estimate, graph, trained, buffers, resources, Known(stored.get("input")))
+        estimate = partial(self._estimate, graph, trained, buffers, resources, known_from(stored.get("input"), graph))
         return estimate_if_it_fits(estimate, keys, graph)
 
     def _estimate(

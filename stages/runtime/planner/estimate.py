@@ -1,26 +1,31 @@
 """What a workload would take, for `outcrop plan`. A session asks the same planner."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.devices import choose_device
-from outcrop.pipeline.stage import Estimate, Resources, Result
+from outcrop.pipeline.stage import Estimate, Resources
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.runtime.planner.block_sizes import leanest_blocking
-from outcrop.stages.runtime.planner.placement import SPILLS, Plan
+from outcrop.stages.runtime.planner.placement import SPILLS, Plan, Planner
 from outcrop.stages.runtime.planner.search import choose_planner, set_aside
 from outcrop.stages.runtime.planner.traffic import Cost
 from outcrop.stages.runtime.program.workload import Workload
+
+if TYPE_CHECKING:
+    from outcrop.stages.runtime.planner.exchange import Routes
 
 
 class Known(NamedTuple):
     """What the plan of several ranks may use beside the graph's facts."""
 
-    stored: Result | None = None  # the tiles, or a result that they will be made from
-    labelled: bool = False  # splits leave out the nodes that have no label
+    count: "Callable[[Planner], Routes | None] | None" = None  # goes through the stored tiles
+    cut: float | None = None  # these two are a stored partition's metrics
+    expansion: float | None = None
     reserved: int = 0  # of `buffers`, before the session is prepared
 
 
@@ -53,9 +58,12 @@ def estimate_session(
     least_buffers = hardware.least_buffers(least.least, least.least_host)
     planner, shared = choose_planner(workload, graph, hardware), None
     if ranks > 1:
-        from outcrop.stages.runtime.planner.rank_estimate import share_plan  # which loads NumPy
+        from outcrop.stages.runtime.planner.rank_estimate import counted_plan, guessed_plan  # which load NumPy
 
-        shared = share_plan(planner, workload, known.stored, known.labelled)
+        if routes := known.count and known.count(planner):
+            shared = counted_plan(planner, workload, routes)
+        else:
+            shared = guessed_plan(planner, workload, known.cut, known.expansion)
     plan = shared.plan if shared else planner.place()
     memory, blocking = plan.device_bytes, plan.blocking
     on_host = max(blocking.least_host, blocking.host + plan.heap_on_host + sum(plan.cached.values()))

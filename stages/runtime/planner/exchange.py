@@ -12,7 +12,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
 from outcrop.stages.runtime.planner.block_sizes import kept_packed
 from outcrop.stages.runtime.planner.placement import Plan, Planner
-from outcrop.stages.runtime.planner.row_counts import Guessed, Shapes
+from outcrop.stages.runtime.planner.row_counts import Guessed, RowCounts, Shapes
 from outcrop.stages.runtime.planner.traffic import cut_slabs, packed_density
 from outcrop.stages.runtime.program.halos import Halo
 from outcrop.stages.runtime.program.scans import Compiled
@@ -25,6 +25,9 @@ RecordBytes = Callable[[np.ndarray], np.ndarray]  # from numbers of rows
 
 class Routes(Protocol):
     """Arrays are by rank."""
+
+    @property
+    def counts(self) -> RowCounts: ...
 
     @property
     def setup(self) -> float:
@@ -45,28 +48,27 @@ class GuessedRoutes:
     setup = 0.0
 
     def __init__(self, counts: Guessed, graph: GraphFacts, ranks: int, block_rows: int) -> None:
-        self._counts, self._ranks = counts, ranks
+        self.counts, self._ranks = counts, ranks
         self._blocks = [max(1, ceil_div(each.nodes, block_rows)) for each in graph.types]
 
     def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
-        return np.full(self._ranks, self._counts.whole(split, hops, domain) / self._ranks)
+        return np.full(self._ranks, self.counts.whole(split, hops, domain) / self._ranks)
 
     def rounds(self, domain: int) -> int:
         return ceil_div(self._blocks[domain], self._ranks)
 
     def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
-        rows, pairs = self._counts.sent(halo), (self._ranks - 1) * self._blocks[halo.domain]
+        rows, pairs = self.counts.sent(halo), (self._ranks - 1) * self._blocks[halo.domain]
         records = -math.expm1(-rows / pairs) * pairs
         return np.full(self._ranks, rows and record(np.array(rows / records)) * records / self._ranks)
 
 
 class Sending:
-    """Packed rows are taken to have the density that their program declares."""
+    """Packed rows are taken to have `growth` times the density that their program declares."""
 
-    def __init__(self, planner: Planner, plan: Plan, routes: Routes) -> None:
+    def __init__(self, planner: Planner, plan: Plan, routes: Routes, growth: float = 1) -> None:
         self._graph, self._counts, self._plan, self._routes = planner.graph, planner.counts, plan, routes
-        self._ranks = planner.hardware.ranks
-        self.packed = 0.0  # the bytes so far that depend on a density
+        self._ranks, self._growth = planner.hardware.ranks, growth
 
     def _form(self, compiled: Compiled, name: str) -> tuple[list[tuple[int, int]], float | None]:
         """Return the slabs that the executor stores an activation in, and its density if it packs them."""
@@ -84,9 +86,9 @@ class Sending:
 
     def _halo(self, compiled: Compiled, name: str, unit: int, back: bool) -> np.ndarray:
         (slabs, density), halo = self._form(compiled, name), compiled.halos[name]
+        density = density and min(1, density * self._growth)
         record = partial(_record_bytes, slabs, density, compiled.program.activations[name].half, unit)
         sent = self._routes.halo_bytes(halo, record, back)
-        self.packed += sent.sum() * (density is not None)
         return sent + self._routes.rounds(halo.domain) * (self._ranks - 1) * len(slabs) * SIZE_BYTES
 
     def results(self, compiled: Compiled) -> np.ndarray:
@@ -100,7 +102,7 @@ class Sending:
         sizes[0] = 0
         return sizes
 
-    def run(self, compiled: Compiled, weight_bytes: int) -> np.ndarray:
+    def run(self, weight_bytes: int, compiled: Compiled) -> np.ndarray:
         kept, sent = self._plan.layouts[compiled.program.name].kept, self.results(compiled)
         reduced = 8 + weight_bytes * compiled.program.training  # the total, and the gradients
         for number, scan in enumerate(compiled.scans):

@@ -41,12 +41,12 @@ def _inputs(graph: Result, labelled: bool, folder: Path) -> NodeInputs:
 class CountedRoutes:
     """The planner's `Routes`. It holds no more than one rank does before its buffers, and reads the tiles as all do."""
 
-    def __init__(self, graph: Result, planner: Planner, labelled: bool, budget: Budget) -> None:
+    def __init__(self, graph: Result, planner: Planner, labelled: bool) -> None:
         programs, ranks, tally = planner.programs, planner.hardware.ranks, _Tally()
         self._needed: dict[Halo, np.ndarray] = {}  # (ranks, blocks): the rows that each rank needs of each block
         with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="outcrop-") as folder:
-            self.host = host = HostGraph(graph, programs, planner.blocking, _inputs(graph, labelled, Path(folder)))
-            with host.scanning(budget, Path(folder)) as scan:
+            self.counts = host = HostGraph(graph, programs, planner.blocking, _inputs(graph, labelled, Path(folder)))
+            with host.scanning(Budget(planner.hardware.resources.whole, 0), Path(folder)) as scan:
                 host.find_hops(scan, tally)
                 host.share_out(ranks)
                 for halo in halos_of(programs):
@@ -61,13 +61,13 @@ class CountedRoutes:
         self.setup = float((ranks - 1) * (scales + bits + 2 * tally.reduced))
 
     def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
-        return np.diff(self.host.nodes[domain].firsts(split, hops)[self.host.owners[domain].cuts])
+        return np.diff(self.counts.nodes[domain].firsts(split, hops)[self.counts.owners[domain].cuts])
 
     def rounds(self, domain: int) -> int:
-        return self.host.owners[domain].rounds
+        return self.counts.owners[domain].rounds
 
     def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
         if back:
             return np.array([record(each).sum() for each in self._needed[halo]])
         by_block = np.cumsum(sum(map(record, self._needed[halo])))
-        return np.diff(np.r_[0, by_block][self.host.owners[halo.domain].cuts])
+        return np.diff(np.r_[0, by_block][self.counts.owners[halo.domain].cuts])
