@@ -28,7 +28,7 @@ import simulated_nccl
 import torch
 
 from outcrop.pipeline.base.sizes import GIB, MIB, PAGE, round_up
-from outcrop.pipeline.memory import devices, transfers
+from outcrop.pipeline.memory import devices, shares, transfers
 
 IMPORTERS = [
     "outcrop.pipeline.memory.gpu",
@@ -396,7 +396,8 @@ class SimulatedGpu:
         for name in IMPORTERS:
             monkeypatch.delitem(sys.modules, name, raising=False)
         importlib.import_module(IMPORTERS[0]).torch = self._torch()
-        monkeypatch.setattr(devices, "visible_gpus", self.visible)
+        for module in (devices, shares):
+            monkeypatch.setattr(module, "visible_gpus", self.visible)
         simulated_nccl.install(self, monkeypatch)
         monkeypatch.setattr(linked_on_host.kernel_builder, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
