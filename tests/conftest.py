@@ -69,6 +69,15 @@ def pytest_collection_finish():
     gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """The same goes for what a test leaves for good, such as the libraries that it was the first to load."""
+    result = yield
+    gc.collect()
+    gc.freeze()
+    return result
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (choice := choose_device(Resources())).gpu:
         pytest.skip(choice.reason)

@@ -6,6 +6,7 @@ otherwise only by chance.
 New memory is full of NaNs, and host and device tensors do not mix.
 """
 
+import bisect
 import ctypes
 import importlib
 import os
@@ -36,6 +37,7 @@ IMPORTERS = [
     "outcrop.stages.kernels.cuda.device",
 ]
 CompatMode = Enum("CompatMode", "OFF ON AUTO")
+SEQUENCES, VIEW_ARGUMENTS = (list, tuple), {int, list, torch.dtype, type(None)}
 aten = torch.ops.aten
 
 
@@ -118,12 +120,13 @@ class Allocation:
         weakref.finalize(self, gpu.release, size, host if host is None else host.data_ptr())
         if host is not None:
             gpu.buffers[host.data_ptr()] = host
+            bisect.insort(gpu.starts, host.data_ptr())
 
 
 def mapped(change, value):
     """Change each tensor in nested lists and dicts. torch's own way takes most of a test's time."""
-    if isinstance(value, list | tuple):
-        return type(value)([mapped(change, each) for each in value])
+    if isinstance(value, SEQUENCES):
+        return type(value)([each if type(each) is int else mapped(change, each) for each in value])
     if isinstance(value, dict):
         return {name: mapped(change, each) for name, each in value.items()}
     return change(value) if isinstance(value, torch.Tensor) else value
@@ -133,8 +136,7 @@ class OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, host, allocation):
-        layout = {"strides": host.stride(), "storage_offset": host.storage_offset(), "dtype": host.dtype}
-        tensor = torch.Tensor._make_wrapper_subclass(cls, host.shape, **layout)
+        tensor = cls._make_wrapper_subclass(cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype)
         tensor.host, tensor.allocation = host, allocation
         return tensor
 
@@ -147,6 +149,9 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, arguments, keywords=None):
+        if operation.is_view and not keywords and all(type(each) in VIEW_ARGUMENTS for each in arguments[1:]):
+            base = arguments[0]  # most calls are these, and need no search for tensors
+            return mapped(lambda view: cls(view, base.allocation), operation(base.host, *arguments[1:]))
         tensors = []
 
         def on_the_host(tensor):
@@ -226,6 +231,7 @@ class SimulatedGpu:
         self.lock, self.local, self.busy = threading.RLock(), threading.local(), {}
         self.allocated = self.peak = self.most = self.most_pinned = 0
         self.buffers, self.pinned, self.workspaces, self.workspace_bytes = {}, {}, {}, 32 * MIB
+        self.starts = []  # of the buffers, in order
         self.seen, self.streams = Counter(), {"copy in": set(), "copy out": set(), "kernel": set()}
         self.kvikio = {"compat_mode": CompatMode.AUTO, "num_threads": 1, "auto_direct_io_read": False}
         self.default_stream, self.named_streams = Queue(self), {}
@@ -259,7 +265,9 @@ class SimulatedGpu:
     def release(self, size, address):
         with self.lock:
             self.allocated -= size
-            self.buffers.pop(address, None)
+            if address:
+                self.buffers.pop(address, None)
+                self.starts.remove(address)
 
     def empty(self, shape, dtype, device):
         assert device.type == "cuda" and device.index < self.cards
@@ -291,7 +299,12 @@ class SimulatedGpu:
         del self.pinned[address]
 
     def holder(self, address, size=1):
-        found = [host for at, host in self.buffers.copy().items() if at <= address <= at + host.nbytes - size]
+        def holds(at, host):
+            return host is not None and at <= address <= at + host.nbytes - size
+
+        after = bisect.bisect(self.starts, address)
+        found = [host for at in self.starts[after - 1 : after] if holds(at, host := self.buffers.get(at))]
+        found = found or [host for at, host in self.buffers.copy().items() if holds(at, host)]
         assert found, "this memory is neither pinned nor the device's"
         return found
 
