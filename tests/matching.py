@@ -1,6 +1,7 @@
 """What it means to match PyG."""
 
 import math
+from copy import deepcopy
 from itertools import chain, count
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import user_models
+import xxhash
 from graphs import flat, pyg_logits, pyg_model, run_stages, weights_of, whole_pipeline
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +20,7 @@ from outcrop.stages.kernels.reference.checks import dropout_mask, edge_names
 from outcrop.stages.runtime.planner import placement
 
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+TRAINED = {}  # PyG's losses and weights, by all that they were computed from
 
 
 class OurMasks(TorchFunctionMode):
@@ -58,6 +61,27 @@ def is_statistic(name):
     return "running" in name or "batches" in name
 
 
+def train_in_pyg(model, keys, data, optimizer, rates):
+    """Train for five epochs and return the losses. Many tests in a row differ only in Outcrop's settings."""
+    given = xxhash.xxh3_128(repr([model, model.training, keys, optimizer, rates]).encode())
+    for name, tensor in chain(model.state_dict().items(), data):
+        given.update(repr([name, tensor.dtype, tensor.shape]).encode())
+        given.update(tensor.contiguous().numpy())
+    if (key := (type(model), given.digest())) not in TRAINED:
+        steps, losses = OPTIMIZERS[optimizer](model.parameters(), **rates), []
+        for epoch in range(1, 6):
+            steps.zero_grad()
+            logits = with_our_masks(model, keys, data, epoch)
+            loss = torch.nn.functional.cross_entropy(logits[data.train_mask], data.y[data.train_mask])
+            loss.backward()
+            steps.step()
+            losses.append(loss.item())
+        TRAINED[key] = losses, deepcopy(model.state_dict())
+    losses, state = TRAINED[key]
+    model.load_state_dict(state)
+    return losses
+
+
 def check_matches_pyg(
     folder,
     files,
@@ -80,14 +104,7 @@ def check_matches_pyg(
     model = model or pyg_model(keys, data)
     torch.save(model.state_dict(), folder / "init.pt")
     start = flat(model.double().state_dict(), lambda name: not is_statistic(name))
-    steps, losses = OPTIMIZERS[optimizer](model.parameters(), **rates), []
-    for epoch in range(1, 6):
-        steps.zero_grad()
-        logits = with_our_masks(model, keys, data, epoch)
-        loss = torch.nn.functional.cross_entropy(logits[data.train_mask], data.y[data.train_mask])
-        loss.backward()
-        steps.step()
-        losses.append(loss.item())
+    losses = train_in_pyg(model, keys, data, optimizer, rates)
 
     stages = whole_pipeline(
         files.ingest, keys, parts, bands, epochs=5, eval_every=0, init="init.pt", optimizer=optimizer, **rates
