@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
 
 from outcrop.stages.nn.core.arguments import leaves, mapped
 from outcrop.stages.nn.core.peak import Peak
@@ -25,6 +26,10 @@ from outcrop.stages.nn.tracing.value import Domain, Form, Pieces, Value
 
 HALVES = [5, 2, 6, 0], [3, 1, 4]
 ROWS = sum(map(len, HALVES))
+MOST_TRIALS = 2048  # that are remembered
+PLAIN = int, float, str, type(None), Slot, Count, Number, torch.dtype, torch.device, torch.layout, torch.memory_format
+
+_trials: dict[tuple[Any, ...], tuple[Form, bool, int]] = {}  # a result's form, whether it has rows, and their bytes
 
 Ranges = Mapping[Value, tuple[int, int]]  # of whole numbers, which may be indexes
 
@@ -127,6 +132,37 @@ def _examine(
     raise refusal(f"calls `{template.name}`, which gives a row a result that depends on the other rows or on chance")
 
 
+def _trial_key(template: Template, inputs: Sequence[Value], ranges: Ranges) -> tuple[Any, ...] | None:
+    """Return all that a trial depends on, if the call is one of torch's own operations with plain arguments."""
+    own = isinstance(template.function, OpOverload | OpOverloadPacket) and str(template.function).startswith("aten.")
+    if not (own and all(isinstance(each, PLAIN) for each in leaves((template.arguments, template.keywords)))):
+        return None
+    examples = (
+        each.key
+        if isinstance(each, Constant | Filled)
+        else (each.form.on(None), bool(each.form.domain), each.learns, ranges.get(each))
+        for each in inputs
+    )
+    return repr(template), torch.get_default_dtype(), torch.is_autocast_enabled("cpu"), *examples
+
+
+def _examine_once(
+    template: Template, inputs: Sequence[Value], domain: Domain, ranges: Ranges, pointwise: bool
+) -> tuple[Form, int]:
+    """A run traces its model six times, and layers repeat. A call that moves torch's generator is never skipped."""
+    key = _trial_key(template, inputs, ranges)
+    if key and (known := _trials.get(key)):
+        form, has_rows, size = known
+        return form.on(domain if has_rows else None), size
+    state = torch.get_rng_state()
+    form, size = _examine(template, inputs, domain, ranges, pointwise)
+    if key and torch.equal(state, torch.get_rng_state()):
+        if len(_trials) >= MOST_TRIALS:
+            _trials.clear()
+        _trials[key] = form.on(None), bool(form.domain), size
+    return form, size
+
+
 def applied(template: Template, ranges: Ranges | None = None, domain: Domain | None = None) -> Value:
     """The template's arguments hold values. `domain` is that of its counts."""
     inputs = list(dict.fromkeys(leaves((template.arguments, template.keywords), Value)))
@@ -140,7 +176,7 @@ def applied(template: Template, ranges: Ranges | None = None, domain: Domain | N
     pointwise = torch.Tag.pointwise in getattr(template.function, "tags", ()) or template.name in ("masked_fill", "to")
     try:
         if domain:
-            form, size = _examine(template, inputs, domain, ranges or {}, pointwise)
+            form, size = _examine_once(template, inputs, domain, ranges or {}, pointwise)
         else:
             generator = torch.Generator().manual_seed(0)
             result = _run(template, [_example(each, ranges or {}, generator) for each in inputs], 0)

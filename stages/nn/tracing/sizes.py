@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 
 from outcrop.stages.graph.facts import GraphFacts
@@ -80,11 +81,17 @@ class Sizes:
             raise refusal("takes a size or a position that depends on the graph, and is no number of nodes or edges")
         return min(fitting, key=lambda each: each.times)
 
+    @cached_property
+    def _numbers(self) -> list[tuple[Number, list[float]]]:
+        """List the numbers that a model may compute, each with its values on the probes."""
+        ways = product(_MEASURES, self._domains, (1, -1, 0.5, -0.5, 2, -2))
+        numbers = (Number(domain, measure, power) for measure, domain, power in ways)
+        return [(each, list(map(each, self._probes))) for each in numbers]
+
     def number(self, first: float, second: float, tolerance: float = 1e-12) -> Number:
-        for measure, domain, power in product(_MEASURES, self._domains, (1, -1, 0.5, -0.5, 2, -2)):
-            plain = list(map(Number(domain, measure, power), self._probes))
+        for number, plain in self._numbers:
             if all(plain) and math.isclose(scale := first / plain[0], second / plain[1], rel_tol=tolerance):
-                return Number(domain, measure, power, 1 if math.isclose(scale, 1, rel_tol=tolerance) else scale)
+                return replace(number, scale=1 if math.isclose(scale, 1, rel_tol=tolerance) else scale)
         raise refusal(
             "takes a number that Python computed from the graph",
             "Compute it with tensors, where `torch.ones(x.size(0)).sum()` counts the nodes, or make it an argument of "
