@@ -37,10 +37,14 @@ lint: setup
 	$(BIN)/mypy -p outcrop
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 
-# Once, so that the test workers do not each compile them.
+kernel_modules = grep -rl --include='*.py' '^@kernel' $(1) | sort | sed 's/\.py$$//; s|/|.|g; s/^/outcrop./'
+IMPORT := $(BIN)/python -c 'import importlib, sys; [*map(importlib.import_module, sys.argv[1:])]'
+
+# Once, so that the test workers do not each compile them. Those that many others import come first.
 kernels: setup
 	$(BIN)/python -m compileall -q api pipeline stages
-	$(BIN)/python -c "$$(grep -rl --include='*.py' '^@kernel' stages | sed 's/\.py$$//; s|/|.|g; s/^/import outcrop./')"
+	$(call kernel_modules,stages/graph stages/io) | xargs $(IMPORT)
+	$(call kernel_modules,stages) | xargs -n 24 -P 2 $(IMPORT)
 
 oldest:
 	PYTHON='$(PYTHON)' .ci/oldest $(OLDEST_TESTS:%=tests/test_%.py)
@@ -66,9 +70,10 @@ $(BIN)/pip:
 	touch $@
 
 # pip would compile on one core. Like pip, this passes over files that are not Python 3.
+# It also leaves out large folders of which little or nothing is imported.
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]' --no-compile
-	-$(BIN)/python -m compileall -qq -j0 .venv/lib
+	-$(BIN)/python -m compileall -qq -j0 -x '/(tests|fontTools|moto|mypyc?|sympy/physics|testing/_internal)/' .venv/lib
 	touch $@ .venv/.base
 
 # mypy and editors cannot follow setuptools' package-dir mapping, so they get the installed names as links.
