@@ -1,6 +1,6 @@
 """A user's model, bound to a session's graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.loop.jobs import PAIR_WEIGHT, GivenWeight, Job, PairJob
 from outcrop.stages.loop.labels import Labels
 from outcrop.stages.loop.node_sets import NodeSet, NodeSets
-from outcrop.stages.loop.pair_lists import PairLists, broadcast
+from outcrop.stages.loop.pair_lists import PairLists, broadcast, fingerprint
 from outcrop.stages.loop.passes import Call, MeanLoss, OnThread, PairCall, Results
 from outcrop.stages.loop.variants import EndVariants, Variant, Variants
 from outcrop.stages.nn.objectives.loss_probe import checked_loss
@@ -58,10 +58,12 @@ class BoundModel:
         labels: Labels,
         pairs: PairLists,
         on_thread: OnThread,
+        shared: bool,
     ) -> None:
+        """If `shared`, other ranks make the same calls."""
         self.model, self._variants = model, Variants(model, graph, target)
         self._sets, self._labels, self._on_thread = sets, labels, on_thread
-        self._graph, self._pairs = graph, pairs
+        self._graph, self._pairs, self._shared = graph, pairs, shared
 
     @property
     def device(self) -> torch.device:
@@ -77,9 +79,16 @@ class BoundModel:
         variant = (variants or self._variants).now(torch.is_grad_enabled())
         return variant, torch.is_grad_enabled() and bool(variant.trained)
 
-    def _call(self, job: Job) -> Call:
-        tensors = tensors_of(self.model)
-        return Call(self._on_thread, job, {name: tensors[name] for name in job.variant.weights}, self.device)
+    def in_step(self, call: str, tensors: Mapping[str, Tensor], **given: Any) -> None:
+        """Check that every rank makes this call, and give all rank 0's model, with `tensors`."""
+        if self._shared:
+            every = dict([*self.model.named_parameters(), *self.model.named_buffers(), *tensors.items()])
+            self._on_thread(lambda planned: planned.lockstep.follow(call, every, **given))
+
+    def _call(self, call: str, job: Job) -> Call:
+        tensors = {name: each for name, each in tensors_of(self.model).items() if name in job.variant.weights}
+        self.in_step(call, tensors, nodes=job.target, model=job.signature)
+        return Call(self._on_thread, job, tensors, self.device)
 
     def __call__(self, nodes: Any = None) -> Any:
         """Return the model's output for a split's labelled nodes, a sequence of ids, a mask, or all nodes.
@@ -87,7 +96,7 @@ class BoundModel:
         Rows are in ingest order, or in that of the ids. They count against the budget.
         """
         wanted, (variant, differentiated) = self._sets.find(nodes), self.variant()
-        call = self._call(Job(variant, wanted.name, differentiated, None, None, wanted))
+        call = self._call("`net(nodes)`", Job(variant, wanted.name, differentiated, None, None, wanted))
         rows = Results.apply(call, *call.parameters)
         return variant.unpack(rows if wanted.picks is None else rows[torch.from_numpy(wanted.picks)])
 
@@ -111,6 +120,7 @@ class BoundModel:
             return torch.empty(columns[0].shape, dtype=torch.float32, device=self.device)
         common = variant, None, differentiated or trains_weight, None, None, NodeSet(None, 0)
         job = PairJob(*common, decoder, trains_weight, _most_pairs(count))
+        self.in_step("`scores`", tensors, pairs=self._shared and fingerprint(columns), model=job.signature)
         self._pairs.index_ids()
         self._on_thread(lambda planned: planned.ready(job))  # refuses too many pairs before any is written
         call = PairCall(self._on_thread, job, tensors, self.device)
@@ -131,10 +141,17 @@ class BoundModel:
         def loss(outputs: Tensor, truth: Tensor) -> Tensor:
             return fn(variant.unpack(outputs), labels.shaped(truth))
 
+        def probe(outputs: Tensor, truth: Tensor) -> Tensor:
+            probed.append(values := loss(outputs, truth))
+            return values
+
+        probed: list[Tensor] = []
         name = getattr(fn, "__name__", type(fn).__name__)
         with torch.inference_mode(False):
-            tried = checked_loss(loss, objective, name, labels.examples, variant.width, differentiated)
+            tried = checked_loss(probe, objective, name, labels.examples, variant.width, differentiated)
         room = 1 << tried.temporaries.bit_length()  # so that similar losses share a plan
-        call = self._call(Job(variant, wanted.name, differentiated, objective, room, wanted))
+        call = self._call("`mean_loss`", Job(variant, wanted.name, differentiated, objective, room, wanted))
+        if self._shared:
+            self._on_thread(lambda planned: planned.lockstep.check_loss(probed[0]))
         mean: Tensor = MeanLoss.apply(call, loss, *call.parameters)
         return mean

@@ -66,6 +66,11 @@ class Job:
         return self.variant.trained * self.differentiated
 
     @property
+    def signature(self) -> list[Any]:
+        """Return what it computes, as JSON that is the same in every process."""
+        return [self.variant.keys, self.shapes, self.trained, self.differentiated, self.temporaries]
+
+    @property
     def host_bytes(self) -> int:
         """Return what the caller's side of it takes."""
         results = 0 if self.objective else 4 * self.variant.width * COPIES[self.differentiated]

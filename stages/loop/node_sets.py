@@ -25,7 +25,7 @@ class NodeSet:
         return rows if self.picks is None else rows[self.picks]
 
 
-def _digest(ids: np.ndarray) -> str:
+def digest_of(ids: np.ndarray) -> str:
     contents = repr(ids.tolist()).encode() if ids.dtype.kind in "OT" else ids.tobytes()
     return f"{ids.dtype} {ids.shape} {xxhash.xxh3_128_hexdigest(contents)}"
 
@@ -53,7 +53,7 @@ class NodeSets:
         given = (
             nodes if isinstance(nodes, str) else np.asarray(nodes.cpu() if isinstance(nodes, torch.Tensor) else nodes)
         )
-        key = given if isinstance(given, str) else _digest(given)
+        key = given if isinstance(given, str) else digest_of(given)
         self._known[key] = found = self._known.pop(key, None) or self._make(given)
         if len(self._known) > MOST_SETS:
             del self._known[next(iter(self._known))]

@@ -27,6 +27,7 @@ from outcrop.stages.graph.pairs import stored_pairs, unsplit_pairs
 from outcrop.stages.io.formats.array import to_arrow
 from outcrop.stages.io.ids.id_lists import stored_nodes
 from outcrop.stages.io.ids.node_set import Index
+from outcrop.stages.loop.node_sets import digest_of
 from outcrop.stages.nn.links.negatives import Negatives
 from outcrop.stages.runtime.scan.pair_sources import DrawnPairs
 
@@ -64,6 +65,10 @@ def broadcast(src: Any, dst: Any, relation: Any) -> Columns:
 
 def _batches(values: np.ndarray) -> Iterator[np.ndarray]:
     return (values.flat[low:high] for low, high in ranges(0, values.size, BATCH))
+
+
+def fingerprint(columns: Columns) -> list[str]:
+    return [digest_of(batch) for column in columns for batch in _batches(column)]
 
 
 def _fill_gaps(pairs: np.ndarray) -> np.ndarray:

@@ -39,6 +39,7 @@ class Call:
         }
         self._sources: dict[str, ListedPairs] = {}
         self._running: Generator[None] | None = None
+        self._step = 0  # at which its forward pass ran
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -49,7 +50,8 @@ class Call:
         weights = session.place_weights(self._weights)
         gradients = {name: torch.zeros_like(weights[name]) for name in job.trained}
         self._run = Run(weights, gradients, self._seed, pairs=self._sources)
-        planned.paused = self._running = session.start(planned.names[job], self._run, {RESULT: receive})
+        self._step = self._step or planned.lockstep.steps
+        planned.paused = self._running = session.start(planned.names[job], self._run, {RESULT: receive}, True)
         next(self._running, None)
 
     def _update_buffers(self, planned: Planned) -> None:
@@ -77,11 +79,13 @@ class Call:
         return rows.to(self._device)
 
     def back(self, planned: Planned, gradient: Tensor) -> list[Tensor]:
+        planned.lockstep.check("`backward`", origin=self._step)
+        gradient = planned.lockstep.leaders(gradient)
         if not self._running or planned.paused is not self._running:
             self._start(planned, lambda block: None)
         assert self._running
         try:
-            with self._giving(planned, gradient.cpu()):
+            with self._giving(planned, gradient):
                 next(self._running, None)
         finally:
             planned.paused = None

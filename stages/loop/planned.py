@@ -18,6 +18,7 @@ from outcrop.pipeline.tasks.workers import Workers
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
 from outcrop.stages.loop.jobs import Exchange, Job, PairJob
+from outcrop.stages.loop.lockstep import Lockstep
 from outcrop.stages.loop.node_sets import MOST_SETS
 from outcrop.stages.nn.core.model import lower, may_recompute, setup_programs, workload_of
 from outcrop.stages.nn.objectives.targets import spill_targets
@@ -35,11 +36,18 @@ class Planned(ExitStack):
     """All of its methods are called on one thread."""
 
     def __init__(
-        self, graph: Result, target: int, resources: Resources, scratch: Path, say: Callable[[str], None]
+        self,
+        graph: Result,
+        target: int,
+        resources: Resources,
+        scratch: Path,
+        say: Callable[[str], None],
+        lockstep: Lockstep,
     ) -> None:
         super().__init__()
         self._graph, self._facts, self._resources = graph, GraphFacts(**graph.facts), resources
         self._nodes, self._scratch, self._say = node_types(graph)[target], scratch, say
+        self.lockstep = lockstep
         self._recent: list[Job] = []
         self._calls = 0  # of `with_tasks`
         self._targets: DiskArray | None = None
@@ -51,6 +59,11 @@ class Planned(ExitStack):
         if self.paused:
             self.paused.close()
         self.paused = None
+
+    def give_up(self, error: BaseException) -> None:
+        """Forget all jobs. The runtime is told of the error, so that it waits for no other rank."""
+        self._recent = []
+        self.__exit__(type(error), error, error.__traceback__)
 
     def ready(self, job: Job) -> Session:
         """Return a session that can run the job now."""
@@ -65,9 +78,8 @@ class Planned(ExitStack):
         if job not in self.names:
             try:
                 self._plan(self._recent)
-            except BaseException:
-                self._recent = []
-                self.close()
+            except BaseException as error:
+                self.give_up(error)
                 raise
         return self.session
 
@@ -121,7 +133,7 @@ class Planned(ExitStack):
         system.release_freed_memory()
         budget = Budget(self._resources, measured_overhead(self._resources.thread_count()))
         self.session = session = self.enter_context(
-            Session(self._graph, self._resources, budget, self._scratch, self._say)
+            Session(self._graph, self._resources, budget, self._scratch, self._say, self.lockstep.ranks)
         )
         self.callback(self._forget)
         results = sum(job.host_bytes for job in jobs)
