@@ -178,6 +178,7 @@ class Trial:
             if fault == "link":
                 machines.set_link(worker := machines.worker_of(victim), "down")
                 stack.callback(machines.set_link, worker, "up")
+                stack.callback(machines.stop)  # a worker that has lost its scheduler does not join again
             elif fault == "scheduler":
                 machines.processes[machines.hub].kill()
                 stack.callback(machines.stop)

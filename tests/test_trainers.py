@@ -12,7 +12,7 @@ from pathlib import Path
 import distributed
 import psutil
 import pytest
-from graphs import run_stages, write_recipe
+from graphs import awkward_graph, run_stages, whole_pipeline, write_recipe
 
 from outcrop import InputError, OutcropError, open_store
 from outcrop.pipeline.base.errors import BudgetError, ClusterError, WorkerError
@@ -23,6 +23,7 @@ from outcrop.pipeline.memory import devices, shares, system
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.shares import Seat, local_shares, share_out
 from outcrop.pipeline.tasks import cluster, worker_checks
+from outcrop.stages.train.checkpoints import Checkpoints
 
 STAGE = """
 import os, signal, sys, time
@@ -65,6 +66,29 @@ except KeyboardInterrupt:
 LISTENING = """
 found = [each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"]
 metrics["listening"] = sum(ranks.gather(found), [])
+"""
+PROGRAM = """
+import pathlib, outcrop, scaling
+print("main", flush=True)
+pathlib.Path("scaling.py").write_text("def scale(x): return 0")
+pathlib.Path("calling.py").write_text('''
+from outcrop import Outcome, Stage
+from outcrop.pipeline.stage.given_code import find_given
+
+class Call(Stage):
+    ranked = True
+    loss: str
+
+    def run(self, context):
+        return Outcome(metrics={"all": context.ranks.gather(find_given(self.loss)(3))})
+''')
+
+class Loss:
+    def __call__(self, x):
+        return scaling.scale(x)
+
+stages = {"it": {"use": "calling:Call", "loss": Loss()}}
+print(outcrop.run({"resources": {"trainers": 2}, "stages": stages})["it"]["metrics"]["all"])
 """
 STAGES = {"it": {"use": "probing:Probe"}}
 
@@ -228,6 +252,16 @@ def test_an_hour_of_work_is_told_from_a_minute_of_none(status, look, blamed):
     assert (watching.verdict() and list(watching.verdict()[0])) == blamed
 
 
+def test_ranks_that_spin_for_their_gpus_do_not_hide_one_that_sleeps():
+    watching = watch.Watch(2, on_gpus=True)
+    watching.hear(1, Status(line="nets.py"))
+    for _ in range(45):
+        watching.tick(1)
+        for each in range(2):
+            watching.hear(each, Look(False, not each, False, 0))
+    assert watching.verdict()[0] == [1]
+
+
 def test_the_first_true_cause_is_raised_once(tmp_path, hasty):
     with pytest.raises(InputError, match=r"^stage it: wrong\.$"):
         probe(tmp_path, "raise InputError('wrong.')")
@@ -275,6 +309,34 @@ def test_new_interpreters_listen_on_loopback_and_die_with_the_command(tmp_path, 
     until(lambda: not any(map(is_alive, pids(tmp_path))), 5)
     assert probe(tmp_path, trainers=2)["status"] == "ran"
     check_nothing_is_left(tmp_path)
+
+
+def test_a_programs_class_and_loss_reach_new_interpreters_as_it_has_them(tmp_path):
+    """Its `__main__` does not run again, and a module that was edited since it was imported is not read again."""
+    (tmp_path / "scaling.py").write_text("def scale(x):\n    return 2 * x\n")
+    (tmp_path / "program.py").write_text(PROGRAM)
+    said = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert said.stdout == "main\n[6, 6]\n", said.stderr
+
+
+def test_a_killed_training_goes_on_to_the_undisturbed_result(tmp_path, hasty, monkeypatch):
+    files, model = awkward_graph(tmp_path), {"name": "gcn", "dropout": 0.5, "norm": "batch"}
+    stages, save = whole_pipeline(files.ingest, model, parts=4, epochs=4), Checkpoints.save
+    expected = run_stages(tmp_path, stages, {}, "alone.store", stages=["model"])["model"]["metrics"]["loss"]
+
+    def dying(checkpoints, state):
+        if state.epoch == 3 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        save(checkpoints, state)
+
+    monkeypatch.setattr(watch, "STUCK_SECONDS", 30)
+    monkeypatch.setattr(Checkpoints, "save", dying)
+    with pytest.raises(ClusterError, match="was killed by SIGKILL"):
+        run_stages(tmp_path, stages, {"trainers": 3, "checkpoint_seconds": 0})
+    metrics = run_stages(tmp_path, stages, {"trainers": 2}, stages=["model"])["model"]["metrics"]
+    assert metrics["resumed_from"] == 2
+    assert metrics["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.fixture

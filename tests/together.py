@@ -10,7 +10,6 @@ What a rank changes in memory stays in that rank: pass it back through a file, o
 import faulthandler
 import io
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -33,8 +32,6 @@ def _be_rank(channel, stdout, stderr):
         faulthandler.enable(2)
         signals._guards.clear()  # the supervisor's
         user_imports._lock = threading.RLock()  # which another thread may have held
-        for number in signals.STOPPING:
-            signal.signal(number, signal.SIG_DFL)
         rank.serve(Connection(channel))
     except BaseException:
         traceback.print_exc()

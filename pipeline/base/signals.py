@@ -1,5 +1,6 @@
 """Put Ctrl-C and SIGTERM off until a safe point. Raised just anywhere, they can leave a thread pool's lock held."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -16,6 +17,21 @@ _ignoring = threading.local()
 def _is_main() -> bool:
     """Handlers run on the main thread alone."""
     return threading.current_thread() is threading.main_thread()
+
+
+class Noting:
+    """From now on a signal is only noted, as in a rank, which must not stop before the others."""
+
+    def __init__(self) -> None:
+        self.signalled = False
+        for number in STOPPING:
+            signal.signal(number, self)
+            signal.siginterrupt(number, False)
+            os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+
+    def __call__(self, *_: object) -> None:
+        self.signalled = True
 
 
 def guarded() -> bool:
@@ -45,7 +61,8 @@ def no_safe_point() -> Iterator[None]:
 def uninterrupted() -> Iterator[None]:
     """Signals take effect at `heed_signals`, and at the end."""
     numbers: tuple[int, ...] = STOPPING if _is_main() else ()
-    usual = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    handlers = ((number, signal.getsignal(number)) for number in numbers)
+    usual = {number: each for number, each in handlers if callable(each) and not isinstance(each, Noting)}
 
     def put_off(number: int, _: object) -> None:
         _put_off[:] = [partial(usual[number], number, None)]

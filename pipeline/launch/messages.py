@@ -6,8 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from outcrop.pipeline.base.errors import OutcropError
-
 # Stop at the next safe point; all ranks have done their work, so commit; exit.
 Command = Literal["stop", "commit", "exit"]
 
@@ -77,8 +75,7 @@ class Failed(NamedTuple):
         error: BaseException = RuntimeError(self.summary)
         with suppress(Exception):
             error = pickle.loads(self.pickled)
-        if not isinstance(error, OutcropError | KeyboardInterrupt):
-            error.__cause__ = RankTracebackError(f"in {who}:\n{self.text}")
+        error.__cause__ = RankTracebackError(f"in {who}:\n{self.text}")
         return error
 
 

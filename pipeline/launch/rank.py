@@ -1,11 +1,12 @@
 """The life of one rank: `python -m outcrop.pipeline.launch.rank CHANNEL`.
 
-SIGINT and SIGTERM are blocked from its start. It only tells its supervisor of them, which stops all ranks together.
+It does not act on SIGINT or SIGTERM. It tells its supervisor of them, which stops all ranks together.
 """
 
 import atexit
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -46,6 +47,7 @@ class _Supervisor:
 
     def __init__(self, channel: Connection) -> None:
         self._channel, self._sending = channel, threading.Lock()
+        self._signals = signals.Noting()
         self.stop, self.commit, self.exit = (threading.Event() for _ in range(3))
         self.group: Group | None = None
         self.waiting = False  # for the other ranks, outside a collective
@@ -62,7 +64,7 @@ class _Supervisor:
                 if self._channel.poll(REPORT_SECONDS):
                     getattr(self, self._channel.recv()).set()
                     continue
-                signalled, group = bool(signal.sigpending() & {*signals.STOPPING}), self.group
+                signalled, group = self._signals.signalled, self.group
                 waiting, collectives = self.waiting or bool(group and group.waiting), group.collectives if group else 0
                 now = Status(
                     waiting, collectives, bool(locks.awaited), signals.guarded(), signalled, *whereabouts.now()
@@ -79,17 +81,18 @@ class _Relayed(Progress):
     def __init__(self, orders: Orders, supervisor: _Supervisor) -> None:
         super().__init__(orders.title)
         self._tell = (lambda _: None) if orders.rank else supervisor.tell
+        self._tracks = itertools.count()
 
     def say(self, text: str) -> None:
         self._tell(Shown("say", (text,)))
 
     @contextmanager
     def track(self, label: str, total: int, done: int = 0) -> Iterator[Advance]:
-        self._tell(Shown("track", (name := id(token := object()), label, total, done)))
+        self._tell(Shown("track", (name := next(self._tracks), label, total, done)))
         try:
             yield lambda remark: self._tell(Shown("advance", (name, remark)))
         finally:
-            self._tell(Shown("end", (id(token),)))
+            self._tell(Shown("end", (name,)))
 
 
 def _choose_interface(host: str) -> None:
@@ -140,7 +143,7 @@ def _work(orders: Orders, supervisor: _Supervisor, stack: ExitStack) -> None:
 
 
 def serve(channel: Connection) -> None:
-    """The kernel kills this process when the thread that started it ends. Till this call, its channel's end does."""
+    """The kernel kills this process when the thread that started it ends. If it has, the channel is closed."""
     ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     orders: Orders = channel.recv()
     supervisor = _Supervisor(channel)

@@ -29,10 +29,10 @@ class Peaks(NamedTuple):
 
 
 class _Supervisor:
-    def __init__(self, count: int, log: Log, before_commit: Callable[[], None]) -> None:
+    def __init__(self, watch: Watch, log: Log, before_commit: Callable[[], None]) -> None:
         self.handles: list[Handle] = []
         self.inbox = SimpleQueue[tuple[int, Message]]()
-        self.watch, self.buffers, self.committed = Watch(count), dict[int, int](), False
+        self.watch, self.buffers, self.committed = watch, dict[int, int](), False
         self._log, self._before_commit = log, before_commit
         self._lost: tuple[float, ClusterError] | None = None
         self._interrupted_at: float | None = None
@@ -123,7 +123,7 @@ class _Supervisor:
 def supervise(
     orders: Sequence[Orders], start: Callable[[Orders, Hear], Handle], log: Log, before_commit: Callable[[], None]
 ) -> list[Peaks]:
-    supervisor = _Supervisor(len(orders), log, before_commit)
+    supervisor = _Supervisor(Watch(len(orders), orders[0].share.names_gpu), log, before_commit)
     with uninterrupted():
         try:
             for each in orders:

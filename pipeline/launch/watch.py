@@ -18,6 +18,7 @@ class Seen:
     peak: int = 0
     stopped_at: float | None = None  # by a signal
     heard_at: float = 0
+    active_at: float = 0
     gone: bool = False
 
 
@@ -27,16 +28,17 @@ class Watch:
     Its clock stands still while the supervisor itself does, as after Ctrl-Z.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, on_gpus: bool = False) -> None:
+        self._on_gpus = on_gpus
         self.ranks = [Seen() for _ in range(count)]
         self.now = 0.0
         self.stopping = False  # then computing is no excuse: a rank comes to a safe point, or saves
-        self._active_at = 0.0
 
     def tick(self, seconds: float) -> None:
         self.now += min(seconds, 1.0)
-        if any(each.status.locked_out for each in self.ranks):
-            self._active_at = self.now
+        for seen in self.ranks:
+            if seen.status.locked_out:
+                seen.active_at = self.now
 
     def hear(self, rank: int, message: Message) -> None:
         seen, active = self.ranks[rank], False
@@ -46,11 +48,10 @@ class Watch:
         elif isinstance(message, Look):
             seen.peak = max(seen.peak, message.peak)
             seen.stopped_at = (seen.stopped_at or self.now) if message.stopped else None
-            # A rank that waits for a GPU's collective spins.
             computes = message.computes and not (seen.status.waiting or seen.status.circling or self.stopping)
             active = computes or message.moves_data
         if active:
-            self._active_at = self.now
+            seen.active_at = self.now
 
     def verdict(self) -> tuple[Sequence[int], str] | None:
         """Return the ranks that are to blame, and what they do."""
@@ -60,7 +61,11 @@ class Watch:
                 return [rank], f"has not answered for {SILENT_SECONDS:g} s" + ", nor has any other" * (not alone)
             if seen.stopped_at is not None and seen.heard_at - seen.stopped_at > STOPPED_SECONDS:
                 return [rank], f"has been suspended for {STOPPED_SECONDS:g} s, as by SIGSTOP"
-        if self.now - self._active_at <= STUCK_SECONDS:
+            # Ranks that wait for NCCL spin, and look busy. So there, their work excuses no other's sleep.
+            asleep = self._on_gpus and seen.status.line and not seen.status.waiting
+            if asleep and self.now - seen.active_at > STUCK_SECONDS:
+                return self._stuck(rank)
+        if self.now - max(each.active_at for each in self.ranks) <= STUCK_SECONDS:
             return None
         statuses = [each.status for each in self.ranks]
         idle = [rank for rank, each in enumerate(statuses) if not each.waiting]
@@ -68,6 +73,9 @@ class Watch:
             idle = [rank for rank, each in enumerate(statuses) if each.line]
         if not idle:
             return range(len(statuses)), f"have waited for each other for {STUCK_SECONDS:g} s, as when a link is down"
-        status = statuses[idle[0]]
+        return self._stuck(idle[0])
+
+    def _stuck(self, rank: int) -> tuple[Sequence[int], str]:
+        status = self.ranks[rank].status
         doing = "gone round a loop that changes nothing" if status.circling else "done nothing"
-        return idle[:1], f"is stuck: it has {doing} for {STUCK_SECONDS:g} s" + f", at {status.line}" * bool(status.line)
+        return [rank], f"is stuck: it has {doing} for {STUCK_SECONDS:g} s" + f", at {status.line}" * bool(status.line)
