@@ -73,7 +73,7 @@ def forked_ranks():
     build = launcher.Launcher.build
 
     def loaded_first(self, assignment, *others):
-        assignment.provenance.stage.load()  # once, and not in each rank
+        assignment.stage.load()  # once, and not in each rank
         return build(self, assignment, *others)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -30,7 +30,9 @@ class Built(NamedTuple):
 
 def _assignment(plan: Plan, step: Step, provenance: Provenance) -> Assignment:
     origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
-    return Assignment(plan.store, step.key, step.identity, step.forced, origin, plan.fingerprints, provenance)
+    return Assignment(
+        plan.store, step.key, step.identity, step.forced, origin, plan.fingerprints, provenance, step.stage
+    )
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class ClusterLauncher(Launcher):
         return {address: offers[address] for address in sorted(order, key=order.__getitem__)[: self.resources.trainers]}
 
     def place(self, assignment: Assignment, folder: Path, progress: Progress) -> list[Share]:
-        stage = assignment.provenance.stage
+        stage = assignment.stage
         module = type(stage).__module__
         package = package_of(module if module.startswith("outcrop.") else __name__)
         shutil.copymode(folder.parent, folder)  # the workers may be another user's

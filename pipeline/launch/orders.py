@@ -66,9 +66,11 @@ class Parcel:
     """An assignment, packed. A user's stage is imported from its module again before its keys are unpickled."""
 
     def __init__(self, assignment: Assignment) -> None:
-        use, stage, inputs = (getattr(assignment.provenance, name) for name in ("use", "stage", "inputs"))
+        use, stage, inputs = assignment.provenance.use, assignment.stage, assignment.provenance.inputs
         self._use, self._checksums, self._codes = (use.name, use.folder), use.checksums, _GivenCode(all_given())
-        self._rest = cloudpickle.dumps((vars(assignment) | {"provenance": None}, stage.__getstate__(), inputs))
+        self._rest = cloudpickle.dumps(
+            (vars(assignment) | {"provenance": None, "stage": None}, stage.__getstate__(), inputs)
+        )
 
     @contextmanager
     def opened(self) -> Iterator[Assignment]:
@@ -76,7 +78,7 @@ class Parcel:
         with giving(self._codes), use.importable():
             fields, state, inputs = pickle.loads(self._rest)
             (stage := use.type.__new__(use.type)).__setstate__(state)
-            yield Assignment(**fields | {"provenance": Provenance(use, stage, inputs)})
+            yield Assignment(**fields | {"provenance": Provenance(use, stage, inputs), "stage": stage})
 
 
 @dataclass(frozen=True)

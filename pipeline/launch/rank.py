@@ -126,7 +126,7 @@ def _work(orders: Orders, supervisor: _Supervisor, stack: ExitStack) -> None:
     folder.mkdir()
     with system.importing():
         assignment = stack.enter_context(orders.parcel.opened())
-        work = assignment.provenance.stage.load()
+        work = assignment.stage.load()
         group = _join(orders, supervisor)
     system.release_freed_memory()
     journal = Journal(folder, scratch)

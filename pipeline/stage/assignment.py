@@ -12,7 +12,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.ranks.group import ALONE, Ranks
 from outcrop.pipeline.stage.context import Context
 from outcrop.pipeline.stage.draft import Draft, FollowerDraft
-from outcrop.pipeline.stage.protocol import Outcome
+from outcrop.pipeline.stage.protocol import Outcome, Stage
 from outcrop.pipeline.stage.provenance import Provenance
 from outcrop.pipeline.store.keys import Fingerprints, Keyed, stamp
 from outcrop.pipeline.store.result import Result
@@ -32,13 +32,12 @@ class Assignment:
     origin: dict[str, str]
     fingerprints: Fingerprints
     provenance: Provenance
+    stage: Stage  # with local copies in the place of remote inputs
 
     def files(self) -> Keyed:
         """Return the files that it reads from outside the store, and its inputs' manifests, as they were keyed."""
         manifests = (each.path / "zarr.json" for each in self.provenance.inputs.values())
-        return self.fingerprints.files(self.provenance.stage) | {
-            each: (stamp(each), checksum(each)) for each in manifests
-        }
+        return self.fingerprints.files(self.stage) | {each: (stamp(each), checksum(each)) for each in manifests}
 
     def draft(self, folder: Path, journal: Journal, waiting: Callable[[], None], leads: bool = True) -> Draft:
         kind = Draft if leads else FollowerDraft
@@ -47,7 +46,7 @@ class Assignment:
     def carry_out(
         self, work: Work, draft: Draft, resources: Resources, tasks: Tasks, progress: Progress, ranks: Ranks = ALONE
     ) -> Outcome:
-        inputs, stage = self.provenance.inputs, self.provenance.stage
+        inputs, stage = self.provenance.inputs, self.stage
         outcome = work(
             stage, Context(inputs, draft, resources, tasks.budget, tasks, progress, self.fingerprints, ranks)
         )
@@ -58,7 +57,7 @@ class Assignment:
         return outcome
 
     def check_unchanged(self) -> None:
-        self.fingerprints.check_unchanged(self.provenance.stage)
+        self.fingerprints.check_unchanged(self.stage)
 
     def commit(self, draft: Draft, outcome: Outcome) -> Result:
-        return draft.commit(sorted(self.provenance.stage.gives), self.origin, outcome)
+        return draft.commit(sorted(self.stage.gives), self.origin, outcome)
