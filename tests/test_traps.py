@@ -9,7 +9,7 @@ from matching import check_matches_pyg, check_user_model
 
 from outcrop.stages.nn.lowering import attention, batch_norm, norms
 from outcrop.stages.nn.traced import segment_steps
-from outcrop.stages.runtime.scan import device_graph, scales
+from outcrop.stages.runtime.scan import host_graph, scales
 from outcrop.stages.runtime.schedules import cache, regather
 
 MODELS = {
@@ -51,10 +51,10 @@ def another_mask_when_recomputing(patch):
 
 
 def reversed_edges(patch):
-    def tiles(result, side, *rest, make=device_graph.Tiles):
+    def tiles(result, side, *rest, make=host_graph.Tiles):
         return make(result, "in" if side == "out" else "out", *rest)
 
-    patch(device_graph, "Tiles", tiles)
+    patch(host_graph, "Tiles", tiles)
 
 
 def degrees_within_a_partition(patch):
