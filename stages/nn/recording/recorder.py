@@ -88,6 +88,8 @@ class Recorder(Watching):
         for derived, sources in ((self._from_graph, ("array", "rand")), (self._from_weights, ("weight", "constant"))):
             if call.name in sources or used & derived:
                 derived.update(each.number for each in made)
+        if call.name.endswith("_like") or call.name.startswith("new_"):  # a factory takes only its argument's shape
+            self._from_weights.difference_update(each.number for each in made)
         return made
 
     def _emit(self, call: Call, like: Made) -> Made:
