@@ -27,7 +27,7 @@ def _rank_lines(step: dict[str, Any]) -> Iterator[str]:
         sizes = {key: format_bytes(size) for key, size in rank.items()}
         gpu = "; GPU {device_bytes}" * bool(rank["device_bytes"])
         line = "memory {memory_bytes} (buffers {buffer_bytes})" + gpu + "; scratch {scratch_bytes}"
-        yield f"  rank {number}: {line}; sends {{bytes_exchanged}}".format(**sizes)
+        yield f"  rank {number}: {rank['nodes']:,} nodes; {line}; sends {{bytes_exchanged}}".format(**sizes)
 
 
 def print_plan(answer: dict[str, Any]) -> None:

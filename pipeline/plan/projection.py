@@ -51,13 +51,15 @@ class Projection:
         if name not in self.ranks:
             return {}
         rank, own = self.ranks[name]
+        unknown = [0] * rank.share.trainers  # a user's stage may not say
         each = {"memory_bytes": rank.memory(own), "buffer_bytes": own.buffers, "device_bytes": own.device_bytes}
         return {
             "trainers": rank.share.trainers,
             "on_cluster": not rank.here,
             "ranks": [
-                each | {"scratch_bytes": own.scratch_bytes - own.leader_scratch * bool(at), "bytes_exchanged": sent}
-                for at, sent in enumerate(own.sent or [0] * rank.share.trainers)
+                {"nodes": nodes, **each, "scratch_bytes": own.scratch_bytes - own.leader_scratch * bool(at)}
+                | {"bytes_exchanged": sent}
+                for at, (nodes, sent) in enumerate(zip(own.owned or unknown, own.sent or unknown, strict=True))
             ],
             "least_rank_memory_bytes": rank.least_memory(own),
             "device_bytes": own.device_bytes * rank.share.on_gpu,
@@ -153,9 +155,7 @@ def _size_up(
                     own = step.stage.estimate_from(stored if thorough else {}, inputs, rank.limit, share)
                     ranks[name], estimates[name], limits[name] = (rank, own), rank.together(own), rank.here * rank.limit
                     overheads[name] += SUPERVISING
-                    if not rank.here:  # unless `memory` is given, only the workers know what they have
-                        overhead = rank.libraries + own.other_memory if resources.memory else -own.least_buffers
-                        workers.append(Need(name, overhead, own.least_buffers))
+                    workers += rank.on_workers(name, own)
                 else:
                     estimates[name] = step.stage.estimate(inputs, limits[name], resources)
             overheads[name] += estimates[name].other_memory

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB, round_up
-from outcrop.pipeline.memory.budget import MARGIN, USABLE_SHARE, Budget, Footprint
+from outcrop.pipeline.memory.budget import MARGIN, USABLE_SHARE, Budget, Footprint, Need
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.shares import Seat, Share, local_shares, share_out, usable_gpus
 from outcrop.pipeline.stage.protocol import Estimate, Stage
@@ -48,6 +48,11 @@ class RankNeeds:
 
     def least_memory(self, own: Estimate) -> int:
         return round_up(int((self.libraries + own.other_memory + own.least_buffers + MARGIN) / USABLE_SHARE), MIB)
+
+    def on_workers(self, stage: str, own: Estimate) -> list[Need]:
+        """Hold a cluster's ranks to the keys that the recipe sets. Only they know what else they have."""
+        overhead = self.libraries + own.other_memory if self.share.memory else -own.least_buffers
+        return [] if self.here else [Need(stage, overhead, own.least_buffers)]
 
     def together(self, own: Estimate) -> Estimate:
         """Turn one rank's estimate into that of all on this machine."""

@@ -35,6 +35,7 @@ class Estimate:
     device_bytes: int = 0  # on a GPU
     rough: bool = False  # it rests on the length of a text file, and so do those after it
     # For a stage on several ranks, the above are one rank's, and:
+    owned: Sequence[int] = ()  # the nodes of each rank
     sent: Sequence[int] = ()  # the bytes that each rank sends, as the metric `bytes_exchanged` counts them
     sent_bounds: tuple[int, int] = (0, 0)  # of their sum, where it depends on values that are not known yet
     counted: bool = False  # those come from stored inputs, and are no guess

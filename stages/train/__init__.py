@@ -26,7 +26,7 @@ from outcrop.stages.nn.name_matches import match_features, match_labels
 from outcrop.stages.nn.objectives.link_metrics import DEFAULT_LINK_METRIC
 from outcrop.stages.nn.objectives.objective import DEFAULT_METRICS, Metric, Objective
 from outcrop.stages.nn.programs import scoring_program, training_program
-from outcrop.stages.runtime.planner.estimate import Known, estimate_session, session_libraries
+from outcrop.stages.runtime.planner.estimate import estimate_session, session_libraries
 from outcrop.stages.runtime.program.tables import plan_updates, spool_bytes
 from outcrop.stages.runtime.program.workload import Workload
 from outcrop.stages.runtime.stored_counts import known_from
@@ -143,7 +143,7 @@ class Train(TrainKeys, Stage):
         held = spool + objective.ranking_bytes
         if isinstance(objective, Objective):
             held += objective.merged_bytes + objective.scoring_room(buffers)
-        known = known_from(stored, graph, not self.scores_pairs)._replace(reserved=held * bool(stored))
+        known = replace(known_from(stored, graph, not self.scores_pairs), reserved=held * bool(stored))
         estimate = estimate_session(workload, graph, buffers, resources, resources.trainers, known)
         scratch = max(estimate.scratch_bytes, 2 * model.table_bytes) + model.table_bytes  # to reorder them
         reordering = (each.reordering_bytes + LEAST_ROOM for each in model.tables.values() if not graph.guessed)

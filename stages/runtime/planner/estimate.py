@@ -1,8 +1,8 @@
 """What a workload would take, for `outcrop plan`. A session asks the same planner."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.memory.devices import choose_device
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from outcrop.stages.runtime.planner.exchange import Routes
 
 
-class Known(NamedTuple):
+@dataclass(frozen=True)
+class Known:
     """What the plan of several ranks may use beside the graph's facts."""
 
     count: "Callable[[Planner], Routes | None] | None" = None  # goes through the stored tiles

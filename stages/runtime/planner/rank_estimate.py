@@ -12,7 +12,7 @@ from outcrop.stages.runtime.planner.block_sizes import uneven_route_bytes
 from outcrop.stages.runtime.planner.exchange import GuessedRoutes, Routes, Sending
 from outcrop.stages.runtime.planner.placement import Plan, Planner
 from outcrop.stages.runtime.planner.row_counts import OUTSIDE, Guessed, Locality
-from outcrop.stages.runtime.program.program import LISTED
+from outcrop.stages.runtime.program.program import ALL, LISTED
 from outcrop.stages.runtime.program.workload import Workload
 
 MOST_GROWTH = 2  # of a declared density, in which a ReLU passes half of its values
@@ -22,6 +22,7 @@ TO_COUNT = "Run the stages up to `bcsr`, and `plan` will count them"
 @dataclass(frozen=True)
 class SharedPlan:
     plan: Plan
+    owned: list[int]
     sent: list[int]  # by each rank: in an epoch, or else in the whole pass
     bounds: tuple[int, int]  # of their sum, whatever the density of packed rows
     waiting: int  # the most that a rank holds in scratch for the leader
@@ -33,6 +34,7 @@ class SharedPlan:
             estimate,
             schedule=f"{estimate.schedule}\n{self.remark}",
             scratch_bytes=round_up(estimate.scratch_bytes, GROWTH) + self.waiting,
+            owned=self.owned,
             sent=self.sent,
             sent_bounds=self.bounds,
             counted=self.counted,
@@ -79,4 +81,5 @@ def _project(planner: Planner, workload: Workload, routes: Routes, basis: str) -
             f"from {format_bytes(least)} to {format_bytes(most)}"
         )
     waiting = max(int(Sending(planner, plan, routes).results(each).max()) for each in planner.programs)
-    return SharedPlan(plan, sent, (least, most), waiting, remark)
+    owned = np.sum([routes.rows(None, ALL, at) for at in range(len(planner.graph.types))], 0).astype(int).tolist()
+    return SharedPlan(plan, owned, sent, (least, most), waiting, remark)
