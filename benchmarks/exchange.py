@@ -96,12 +96,12 @@ def project_papers(model: dict[str, Any], cut: float, expansion: float) -> None:
 
 def measure(folder: Path, stages: dict[str, Any], resources: dict[str, Any]) -> None:
     ranks = resources["trainers"]
-    tiles = run_recipe(folder, stages, resources, "tiles", quiet=True).answer["stages"]["tiles"]
+    parts = run_recipe(folder, stages, resources, "tiles", quiet=True).answer["stages"]["parts"]["path"]
     planning = watch("-m", "outcrop.pipeline", "plan", folder / "recipe.yaml", "--force", "model", "--json")
     run = run_recipe(folder, stages, resources, "--force", "model")
     plan, sent = planning.answer["stages"]["model"], run.answer["stages"]["model"]["metrics"]["bytes_exchanged"]
 
-    graph, order = open_store(Path(tiles["path"]).parents[1])["tiles"], zarr.open_array(f"{tiles['path']}/order")[...]
+    graph, order = open_store(Path(parts).parents[1])["tiles"], zarr.open_array(f"{parts}/order")[...]
     matrix, owners = sp.csr_array(graph.to_scipy()), np.empty(len(order), np.int16)
     owners[order] = np.repeat(np.arange(ranks), [each["nodes"] for each in plan["ranks"]])
     train, model = np.zeros(len(owners), bool), stages["model"]["model"]
