@@ -96,6 +96,8 @@ class Predict(TrainedStage):
         if self.pairs:
             return self._estimate_pairs(graph, model, buffers, resources, known)
         program = self.program(model)
+        if known.count:
+            known = replace(known, reserved=SPOOL_BYTES * (len(program.results) + 1))
         estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         finding, graph = self.finding_bytes(graph, graph.types[model.target]), graph.types[model.target]
         rows, sure = self.most_nodes(graph), 0 if graph.guessed else graph.original_nodes
@@ -119,6 +121,7 @@ class Predict(TrainedStage):
         else:
             count, finding = getattr(graph.pairs, self.pairs or "", 0), 0
         program = pairs_program(PAIRS, model, PairShape(PAIRS, max(1, count), lasting=False))
+        known = replace(known, reserved=SPOOL_BYTES * bool(known.count))
         estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         size = count * (16 + 4 * model.classes * (1 + self.probabilities))
         reordering = (each.reordering_bytes for each in model.tables.values() if not graph.guessed)
