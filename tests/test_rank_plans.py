@@ -46,10 +46,16 @@ def planned(folder, stages, resources, *options):
 
 def check_against_metric(folder, stages, resources, tolerance=0.01):
     run_stages(folder, {name: each for name, each in stages.items() if each["use"] not in ("train", "predict")})
-    plans, reports = planned(folder, stages, resources, "--json", *AGAIN), run_stages(folder, stages, resources, force=["model"])
+    plans, reports = (
+        planned(folder, stages, resources, "--json", *AGAIN),
+        run_stages(folder, stages, resources, force=["model"]),
+    )
     for name in plans.keys() & {"model", "scores"}:
         plan, sent = plans[name], reports[name]["metrics"]["bytes_exchanged"]
-        assert plan["exchange_counted"] and sum(each["bytes_exchanged"] for each in plan["ranks"]) == plan["bytes_exchanged"]
+        assert (
+            plan["exchange_counted"]
+            and sum(each["bytes_exchanged"] for each in plan["ranks"]) == plan["bytes_exchanged"]
+        )
         assert sent == pytest.approx(plan["bytes_exchanged"], rel=tolerance if name == "model" else 0.1)
         assert 0.95 * plan["exchange_bounds"][0] <= sent <= 1.05 * plan["exchange_bounds"][1]
         assert reports[name]["peak_buffer_bytes"] <= plan["buffer_bytes"]
@@ -104,7 +110,9 @@ def test_without_tiles_it_guesses_and_says_so(stored):
     for text, basis in zip(texts, ("counted in", "a guess from the partition", "a guess for a partition"), strict=True):
         assert f"an epoch. The rows are {basis}" in text and text.count("  rank 1: ") == 2
     assert "Run the stages up to `bcsr`" in texts[1] and "Run the stages" not in texts[0]
-    counted, guessed = (planned(stored[0], stages, {"trainers": 2}, "--json", "--force", each) for each in ("model", "tiles"))
+    counted, guessed = (
+        planned(stored[0], stages, {"trainers": 2}, "--json", "--force", each) for each in ("model", "tiles")
+    )
     assert guessed["model"]["bytes_exchanged"] == pytest.approx(counted["model"]["bytes_exchanged"], rel=0.5)
     assert not guessed["model"]["exchange_counted"]
     assert guessed["tiles"] == planned(stored[0], stages, {}, "--json", "--force", "tiles")["tiles"] | {
@@ -122,7 +130,10 @@ def test_a_cluster_is_not_asked_and_its_ranks_are_not_counted_here(stored):
 
 
 def test_the_disk_must_hold_the_scratch_of_all_ranks(stored, monkeypatch):
-    stages, resources = whole_pipeline(stored[1].ingest, PACKED | {"hidden": 256}, 4, 2), {"trainers": 3, "buffers": "12MiB"}
+    stages, resources = (
+        whole_pipeline(stored[1].ingest, PACKED | {"hidden": 256}, 4, 2),
+        {"trainers": 3, "buffers": "12MiB"},
+    )
     plan = planned(stored[0], stages, resources, "--json", *AGAIN)["model"]
     assert plan["scratch_bytes"] == sum(each["scratch_bytes"] for each in plan["ranks"]) > 0
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=plan["scratch_bytes"] // 2))
