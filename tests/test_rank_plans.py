@@ -72,8 +72,11 @@ def check_against_metric(folder, stages, resources, tolerance=0.01):
     ],
 )
 def test_the_plan_gives_the_bytes_that_ranks_exchange(stored, together, model, keys, buffers, packs):
-    stages = whole_pipeline(stored[1].ingest, model, 4, 2, eval_every=0, lr=1e-3, **keys)
-    plan = check_against_metric(stored[0], stages, {"trainers": 3, "buffers": buffers}, 0.1 if packs else 0.01)
+    stages = whole_pipeline(stored[1].ingest, model, 4, 2, eval_every=0, epochs=1, **keys)
+    if not buffers:
+        del stages["scores"]
+    resources = {"trainers": 3 if buffers else 2, "buffers": buffers}
+    plan = check_against_metric(stored[0], stages, resources, 0.1 if packs else 0.01)
     assert (plan["exchange_bounds"][0] < plan["bytes_exchanged"]) == packs
     assert sum(each["nodes"] for each in plan["ranks"]) == 3000
 
@@ -152,7 +155,7 @@ def scratch_bytes(processes, folder):
 
 
 def test_real_ranks_run_in_what_a_refusal_names_and_within_the_plan(stored):
-    folder, stages = stored[0], whole_pipeline(stored[1].ingest, PACKED | {"hidden": 256}, 4, 2, eval_every=0)
+    folder, stages = stored[0], whole_pipeline(stored[1].ingest, PACKED | {"hidden": 256}, 4, 2, eval_every=0, epochs=1)
     resources = {"trainers": 2, "memory": "600MiB", "buffers": "1MiB", "scratch": folder / "scratch"}
     del stages["scores"]
 
