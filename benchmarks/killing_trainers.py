@@ -200,7 +200,8 @@ class Trial:
 
 
 def difference(weights, others):
-    return max(float((others[name] - each).abs().max()) for name, each in weights.items())
+    size, name = max((float((others[name] - each).abs().max()), name) for name, each in weights.items())
+    return {"weight_difference": size, "in": name}
 
 
 def kill_and_rerun(folder, kills, faults, counts, chain, nodes, epochs, seed, local):
@@ -221,7 +222,7 @@ def kill_and_rerun(folder, kills, faults, counts, chain, nodes, epochs, seed, lo
             yield {
                 "resumed_from": again["resumed_from"],
                 "loss_difference": float(np.abs(np.subtract(again["loss"], metrics["loss"])).max()),
-                "weight_difference": difference(weights, others),
+                **difference(weights, others),
                 "folders_left": len(trial.litter()),
             }
 

@@ -335,7 +335,7 @@ def test_a_killed_training_goes_on_to_the_undisturbed_result(tmp_path, hasty, mo
     with pytest.raises(ClusterError, match="was killed by SIGKILL"):
         run_stages(tmp_path, stages, {"trainers": 3, "checkpoint_seconds": 0})
     metrics = run_stages(tmp_path, stages, {"trainers": 2}, stages=["model"])["model"]["metrics"]
-    assert metrics["resumed_from"] == 2
+    assert metrics["resumed_from"] in (2, 3)  # the leader may have saved while another died
     assert metrics["loss"] == pytest.approx(expected, abs=1e-5)
 
 

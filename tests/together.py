@@ -26,6 +26,7 @@ from outcrop.pipeline.stage import user_imports
 
 def _be_rank(channel, stdout, stderr):
     try:
+        exec(process.DIE_WITH_PARENT)
         for descriptor, number, name in ((stdout, 1, "stdout"), (stderr, 2, "stderr")):
             os.dup2(descriptor, number)
             setattr(sys, name, io.TextIOWrapper(io.FileIO(number, "w", closefd=False), write_through=True))

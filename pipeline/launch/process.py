@@ -28,6 +28,9 @@ EXIT_SECONDS = 5.0  # for a rank to exit by itself, and for a killed one to go
 IDLE_SHARE = 0.05  # of a core: more than the threads of an idle rank take
 IDLE_BYTES = 4 * KIB  # between two looks: more than its reports take
 LONGEST_LINE = 64 * KIB
+# Before any slow import, have the kernel kill the rank when the thread that started it ends: PR_SET_PDEATHSIG, SIGKILL.
+DIE_WITH_PARENT = "import ctypes; ctypes.CDLL(None).prctl(1, 9)"
+BOOT = f"{DIE_WITH_PARENT}; import runpy, sys; runpy.run_module(sys.argv.pop(1), None, '__main__', True)"
 
 
 class Handle(Protocol):
@@ -46,7 +49,7 @@ class Handle(Protocol):
 
 def spawn(channel: int, stdout: int, stderr: int) -> Any:
     """Start a new interpreter that finds the modules which this one does, and does not run its `__main__`."""
-    command = [sys.executable, "-P", "-u", "-m", "outcrop.pipeline.launch.rank", str(channel)]
+    command = [sys.executable, "-P", "-u", "-c", BOOT, "outcrop.pipeline.launch.rank", str(channel)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     return subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, pass_fds=[channel], env=environment
@@ -75,10 +78,12 @@ class _Gauge:
 
     def __init__(self, process: psutil.Process) -> None:
         self._process, self._time, self._seconds, self._bytes, self._peak = process, time.monotonic(), 0.0, 0, 0
+        self._busy = False
 
     def look(self) -> Look:
         seconds, moved, states = 0.0, 0, set[str]()
-        for each in (self._process, *self._process.children(recursive=True)):
+        children = [] if self._busy else self._process.children(recursive=True)  # this reads every process's entry
+        for each in (self._process, *children):
             with suppress(psutil.Error, OSError):
                 seconds += sum(each.cpu_times()[:4])
                 with suppress(AttributeError, psutil.AccessDenied, ValueError):  # some kernels do not count
@@ -94,7 +99,7 @@ class _Gauge:
         look = Look(
             state == psutil.STATUS_STOPPED, computes, moved - self._bytes > IDLE_BYTES or "D" in states, self._peak
         )
-        self._time, self._seconds, self._bytes = now, seconds, moved
+        self._time, self._seconds, self._bytes, self._busy = now, seconds, moved, computes and not children
         return look
 
 

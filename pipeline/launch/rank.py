@@ -1,14 +1,12 @@
-"""The life of one rank: `python -m outcrop.pipeline.launch.rank CHANNEL`.
+"""The life of one rank, as `process.spawn` starts it.
 
 It does not act on SIGINT or SIGTERM. It tells its supervisor of them, which stops all ranks together.
 """
 
 import atexit
-import ctypes
 import gc
 import itertools
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -39,7 +37,6 @@ if TYPE_CHECKING:
 
 REPORT_SECONDS = 0.25
 LINGER_SECONDS = 30  # after a failure, so that the others' loss of this rank does not hide the cause
-SET_PARENT_DEATH_SIGNAL = 1  # for prctl
 
 
 class _Supervisor:
@@ -143,8 +140,6 @@ def _work(orders: Orders, supervisor: _Supervisor, stack: ExitStack) -> None:
 
 
 def serve(channel: Connection) -> None:
-    """The kernel kills this process when the thread that started it ends. If it has, the channel is closed."""
-    ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     orders: Orders = channel.recv()
     supervisor = _Supervisor(channel)
     start_daemon("monitor", supervisor.attend)

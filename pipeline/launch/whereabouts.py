@@ -12,7 +12,7 @@ from outcrop.pipeline.stage.code_digest import is_library
 @cache
 def _is_users(module: str, file: str) -> bool:
     """The user's classes and functions from `__main__` keep that name here, where it also means the rank's own."""
-    return not (file.startswith("<frozen") or file.endswith("launch/rank.py") or is_library(module))
+    return not (file.startswith(("<frozen", "<string>")) or file.endswith("launch/rank.py") or is_library(module))
 
 
 def _users_frame(innermost: FrameType) -> FrameType | None:

@@ -1,5 +1,6 @@
 """Tasks on a dask.distributed cluster whose workers share the store's file system."""
 
+import logging
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -42,8 +43,15 @@ def connected(address: str | None) -> Iterator[Any]:
             f"cannot reach a Dask scheduler at {address} ({error}). Start one with `dask scheduler`, or mend or "
             "remove `resources.cluster`."
         ) from error
-    with client:
+    try:
         yield client
+    finally:
+        # If the scheduler was lost, closing logs a traceback beside the one message that says so.
+        (logger := logging.getLogger("distributed.client")).addFilter(silence := logging.Filter("nothing"))
+        try:
+            client.close()
+        finally:
+            logger.removeFilter(silence)
 
 
 def raise_refusals(answers: Mapping[str, Any], needed: Requirements) -> None:
