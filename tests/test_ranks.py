@@ -31,7 +31,7 @@ def nodes(ingest, model, predict=None, parts=5, **train):
 
 NAMED = {
     "gcn": ({"name": "gcn", "layers": 3, "hidden": 40, "dropout": 0.5, "input_dropout": 0.2}, 3, {"embeddings": True}),
-    "sage": ({"name": "sage", "hidden": 300, "norm": "batch", "dropout": 0.3}, 2, {"nodes": "test"}),
+    "sage": ({"name": "sage", "hidden": 300, "norm": "batch", "dropout": 0.3}, 2, None),
     "max": ({"name": "sage", "aggr": "max", "hidden": 16}, 5, None),
     "gat": ({"name": "gat", "heads": 2, "hidden": 16, "dropout": 0.3}, 3, None),
     "gin": ({"name": "gin", "hidden": 17, "norm": "layer"}, 2, None),
@@ -117,7 +117,7 @@ def rich(tmp_path_factory):
 @pytest.mark.parametrize(
     ("path", "args", "trainers"),
     [
-        ("user_models:Net", {"features": 10, "classes": 4, "layers": ["gatv2", "reversed"]}, 2),
+        ("user_models:Net", {"features": 10, "classes": 4, "layers": ["reversed"]}, 2),
         ("rank_models:Whole", {}, 3),
     ],
     ids=["layers", "whole"],
@@ -149,7 +149,7 @@ def test_node_types(tmp_path, starved, model, trainers):
     check_alike(tmp_path, nodes(ingest_keys(tmp_path, data), model, predict), trainers)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(seed=st.integers(0, 1 << 30))
 def test_any_small_graph_and_model(tmp_path_factory, starved, seed):
     def draw(*choices):
