@@ -160,7 +160,7 @@ class Trial:
         said = command.communicate()[1]
         assert not command.returncode, said
         result = open_store(self.store)["model"]
-        weights = torch.load(result.file("weights.pt"))
+        weights = torch.load(result.file("state.pt"))["weights"]  # the last, where weights.pt has the best
         shutil.rmtree(result.path)
         return result.metrics, weights
 
@@ -200,8 +200,11 @@ class Trial:
 
 
 def difference(weights, others):
-    size, name = max((float((others[name] - each).abs().max()), name) for name, each in weights.items())
-    return {"weight_difference": size, "in": name}
+    """A bias before a batch norm has no gradient but rounding, which Adam scales up. The norm's mean follows it."""
+    sizes = {name: float((others[name] - each).abs().max()) for name, each in weights.items()}
+    adrift = [name for name in sizes if name in ("convs.0.bias", "convs.1.bias") or name.endswith("running_mean")]
+    drift = max(sizes.pop(name) for name in adrift)
+    return {"weight_difference": max(sizes.values()), "in": max(sizes, key=sizes.get), "drift_before_norms": drift}
 
 
 def kill_and_rerun(folder, kills, faults, counts, chain, nodes, epochs, seed, local):
