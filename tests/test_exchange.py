@@ -110,7 +110,7 @@ def test_ranks_that_were_given_other_programs_are_refused(tmp_path, tiles):
 
 @settings(max_examples=60)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=3).filter(any), st.integers(1, 9), st.integers(0, 99))
-def test_ranks_get_even_work_and_each_block_has_a_round(blocks, ranks, seed):
+def test_ranks_get_even_work_and_each_block_has_a_turn(blocks, ranks, seed):
     rng = np.random.default_rng(seed)
     work = [rng.pareto(1.5, count) * 1000 * rng.integers(2, size=count) for count in blocks]
     owners = share_out(work, [np.sort(rng.random(count)) for count in blocks], ranks)

@@ -36,7 +36,7 @@ class Routes(Protocol):
     def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
         """Return the nodes of a type within some hops of a split that each owns."""
 
-    def rounds(self, domain: int) -> int: ...
+    def turns(self, domain: int) -> int: ...
 
     def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
         """Return what each sends: of its rows to those that need them, or `back` to their owners."""
@@ -54,7 +54,7 @@ class GuessedRoutes:
     def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
         return np.full(self._ranks, self.counts.whole(split, hops, domain) / self._ranks)
 
-    def rounds(self, domain: int) -> int:
+    def turns(self, domain: int) -> int:
         return ceil_div(self._blocks[domain], self._ranks)
 
     def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
@@ -89,7 +89,7 @@ class Sending:
         density = density and min(1, density * self._growth)
         record = partial(_record_bytes, slabs, density, compiled.program.activations[name].half, unit)
         sent = self._routes.halo_bytes(halo, record, back)
-        return sent + self._routes.rounds(halo.domain) * (self._ranks - 1) * len(slabs) * SIZE_BYTES
+        return sent + self._routes.turns(halo.domain) * (self._ranks - 1) * len(slabs) * SIZE_BYTES
 
     def results(self, compiled: Compiled) -> np.ndarray:
         """Return what each rank hands to the leader, which waits in its scratch till then."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.stages.kernels.device import Record
-from outcrop.stages.runtime.ranks.halo_rows import round_bytes
+from outcrop.stages.runtime.ranks.halo_rows import most_out_and_in, turn_bytes
 from outcrop.stages.runtime.ranks.rounds import Exchange, Rounds
 from outcrop.stages.runtime.scan.ownership import Owners
 from outcrop.stages.runtime.scan.routes import Route
@@ -22,7 +22,7 @@ class HaloSums:
         size = 4 * gradient.subset.most_rows * gradient.width
         self._total, self._share = staging.take(size), staging.take(size)
         self._records = staging.take(gradient.outbound_bytes())
-        coming, going = (int(each.max(initial=0)) for each in round_bytes(gradient, route, owners, PAGE))
+        coming, going = most_out_and_in(turn_bytes(gradient, route, owners, PAGE))
         self._rounds = Rounds(exchange, staging.rest, going, coming, PAGE, self._land)
         self._begun: tuple[int, Buffer, Tensor] | None = None  # the block being added to, its nodes and its rows
 

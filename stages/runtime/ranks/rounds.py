@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import round_up
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, wait_all
@@ -24,10 +25,6 @@ MOST_UNDER_WAY = 8
 
 # Is given a round's number, another rank, and that rank's records with their sizes. Returns what still reads them.
 Land = Callable[[int, int, Buffer, list[int]], list[Transfer]]
-
-
-def padded(sizes: np.ndarray, unit: int) -> np.ndarray:
-    return -(-sizes // unit) * unit
 
 
 class Exchange:
@@ -54,7 +51,7 @@ class Rounds:
         staging, self._free = Staging(memory), deque[_Slot]()
         while not self._free or (len(self._free) < MOST_UNDER_WAY and staging.has(most_out, most_in)):
             self._free.append(_Slot(staging.take(most_out), staging.take(most_in)))
-        self._busy: deque[tuple[int, _Slot, Future[np.ndarray]]] = deque()
+        self._busy: deque[tuple[int, _Slot, Future[tuple[list[list[int]], list[int]]]]] = deque()
         self.started = 0
 
     def next_buffer(self) -> Buffer:
@@ -71,21 +68,23 @@ class Rounds:
         self._busy.append((self.started, slot, self._exchange.thread.submit(self._swap, slot, sizes, earlier)))
         self.started += 1
 
-    def _swap(self, slot: _Slot, sizes: np.ndarray, earlier: list[Transfer]) -> np.ndarray:
+    def _swap(self, slot: _Slot, sizes: np.ndarray, earlier: list[Transfer]) -> tuple[list[list[int]], list[int]]:
+        """Return the sizes of the records that came from each rank, and their length together."""
         expected, each = np.empty_like(sizes), [sizes.shape[1]] * len(sizes)
         self._exchange.ranks.swap(sizes.reshape(-1), each, expected.reshape(-1), each)
         wait_all(earlier)
-        going, coming = (padded(table, self._unit).sum(1).tolist() for table in (sizes, expected))
+        tables = sizes.tolist(), expected.tolist()
+        going, coming = ([sum(round_up(size, self._unit) for size in row) for row in table] for table in tables)
         self._exchange.transport.swap(slot.out, going, slot.into, coming)
-        return expected
+        return tables[1], coming
 
     def _land_oldest(self) -> None:
         (number, slot, swap), start = self._busy.popleft(), time.perf_counter()
-        sizes, rest, slot.readers = swap.result(), slot.into, []
+        (sizes, lengths), rest, slot.readers = swap.result(), slot.into, []
         self._exchange.seconds_waiting += time.perf_counter() - start
-        for rank, length in enumerate(padded(sizes, self._unit).sum(1).tolist()):
+        for rank, length in enumerate(lengths):
             if length:
-                slot.readers += self._land(number, rank, rest[:length], sizes[rank].tolist())
+                slot.readers += self._land(number, rank, rest[:length], sizes[rank])
             rest = rest[length:]
         self._free.append(slot)
 

@@ -63,8 +63,8 @@ class CountedRoutes:
     def rows(self, split: str | None, hops: int, domain: int) -> np.ndarray:
         return np.diff(self.counts.nodes[domain].firsts(split, hops)[self.counts.owners[domain].cuts])
 
-    def rounds(self, domain: int) -> int:
-        return self.counts.owners[domain].rounds
+    def turns(self, domain: int) -> int:
+        return self.counts.owners[domain].turns
 
     def halo_bytes(self, halo: Halo, record: RecordBytes, back: bool) -> np.ndarray:
         if back:

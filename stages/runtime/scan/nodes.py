@@ -94,7 +94,8 @@ class Subset:
 
     def rows(self, block: int, count: int = 1) -> Rows:
         """Return those of `count` blocks together."""
-        (first, *_, last), low = self.firsts[block : block + count + 1].tolist(), block * self._block_rows
+        first, last = self.firsts.item(block), self.firsts.item(min(block + count, len(self.firsts) - 1))
+        low = block * self._block_rows
         return Rows(self._bits, self._rank, first, low, min(low + count * self._block_rows, self._nodes), last - first)
 
 

@@ -15,7 +15,7 @@ EDGE_VALUES, COLUMNS_PER_VALUE = 2, 32  # summing along an edge costs as much as
 class Owners:
     """Of one node type: rank r owns the blocks from `cuts[r]` to `cuts[r + 1]`.
 
-    Ranks exchange halos in rounds, with at most one block of each in a round. Those that have fewer spread theirs out.
+    Ranks exchange halos in turns, with at most one block of each in a turn. Those that have fewer spread theirs out.
     """
 
     cuts: np.ndarray
@@ -32,21 +32,21 @@ class Owners:
         return int(np.diff(before[self.cuts]).max())
 
     @cached_property
-    def rounds(self) -> int:
+    def turns(self) -> int:
         return int(np.diff(self.cuts).max())
 
     @cached_property
-    def round_of(self) -> np.ndarray:
+    def turn_of(self) -> np.ndarray:
         """Return each block's."""
         return np.concatenate(
-            [np.arange(1, count + 1) * self.rounds // max(1, count) - 1 for count in np.diff(self.cuts)]
+            [np.arange(1, count + 1) * self.turns // max(1, count) - 1 for count in np.diff(self.cuts)]
         )
 
     @cached_property
     def block_at(self) -> np.ndarray:
-        """Return (rounds, ranks): each rank's block in each round, or −1."""
-        table = np.full((self.rounds, len(self.cuts) - 1), -1)
-        table[self.round_of, np.repeat(np.arange(table.shape[1]), np.diff(self.cuts))] = np.arange(self.cuts[-1])
+        """Return (turns, ranks): each rank's block in each turn, or −1."""
+        table = np.full((self.turns, len(self.cuts) - 1), -1)
+        table[self.turn_of, np.repeat(np.arange(table.shape[1]), np.diff(self.cuts))] = np.arange(self.cuts[-1])
         return table
 
 
