@@ -28,6 +28,7 @@ FURTHER = {
     "regather": "traffic.py",
     "cluster": "on_cluster.py",
     "trainers": "trainers.py",
+    "exchange": "exchange.py",
     "compress": "compressing.py --data DATA",
     "links": "links.py --data DATA",
     "recommend": "recommending.py",

@@ -1,7 +1,8 @@
-"""An epoch on several ranks of one thread each, beside one such rank. Each round runs both, as the load varies."""
+"""An epoch on several ranks of one thread each, beside one such rank. Each round runs all, as the load varies."""
 
 import argparse
 import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -23,29 +24,32 @@ def main() -> None:
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments = parser.parse_args()
     several, memory = arguments.trainers, arguments.memory * MIB
-    epochs, peaks, losses = {1: [], several: []}, {1: 0, several: 0}, {}
+    alone, shared, threaded = (1, 1), (several, several), (1, several)  # ranks and threads
+    epochs, peaks, losses = defaultdict(list), Counter(), {}
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
         stages = made_graph(folder := Path(name), arguments.size, arguments.model, arguments.epochs)
         stages["model"]["eval_every"] = 0
+        for split in ("val", "test"):  # scoring them would only lengthen the runs
+            del stages["graph"]["split"][split]
         run_recipe(folder, stages, {}, "tiles", quiet=True)
-        for ranks in [1, several] * arguments.rounds:
-            resources = {"trainers": ranks, "threads": ranks, "memory": ranks * memory}
+        for kind in [alone, shared, threaded] * arguments.rounds:
+            resources = {"trainers": kind[0], "threads": kind[1], "memory": kind[1] * memory}
             run = run_recipe(folder, stages, resources, "model", "--force=model", quiet=True)
             metrics = run.answer["stages"]["model"]["metrics"]
-            epochs[ranks].append(epoch_seconds(metrics))
-            peaks[ranks], losses[ranks] = max(peaks[ranks], run.peak_memory), metrics["loss"]
+            epochs[kind] += metrics["epoch_seconds"][1:]
+            peaks[kind], losses[kind] = max(peaks[kind], run.peak_memory), metrics["loss"]
             moved = (f"{what} {format_bytes(metrics[f'bytes_{what}'])}" for what in ("read", "written", "exchanged"))
-            waited = metrics["exchange_wait_seconds"]
-            print(f"{ranks} rank(s): {epochs[ranks][-1]:.2f} s; {', '.join(moved)}; waited {waited:.2f} s for others")
+            print(f"{kind[0]} rank(s), {kind[1]} thread(s): {epoch_seconds(metrics):.2f} s; {', '.join(moved)}")
 
-    one, shared, wanted = median(epochs[1]), median(epochs[several]), EFFICIENCY * several
-    apart = max(abs(ours - theirs) for ours, theirs in zip(*losses.values(), strict=True))
-    speed = f"{shared:.2f} s, {one / shared:.2f} times as fast as one rank's {one:.2f} s"
-    peak, limit = peaks[several], several * memory
+    one, ours, floor = (median(epochs[kind]) for kind in (alone, shared, threaded))
+    print(f"Floor: one rank of {several} threads, which exchanges nothing: {floor:.2f} s, {one / floor:.2f} times")
+    apart = max(abs(first - second) for first, second in zip(losses[alone], losses[shared], strict=True))
+    speed, wanted = f"{ours:.2f} s, {one / ours:.2f} times as fast as one rank's {one:.2f} s", EFFICIENCY * several
+    peak, limit = peaks[shared], several * memory
     report(
         [
-            (f"Epoch on {several} ranks", speed, f"{wanted:.1f} times", one >= wanted * shared),
+            (f"Epoch on {several} ranks", speed, f"{wanted:.1f} times", one >= wanted * ours),
             ("Peak resident memory, all processes", format_bytes(peak), format_bytes(limit), peak <= limit),
             ("Losses, from one rank's", f"{apart:.1e}", "1e-4", apart <= 1e-4),
         ]
