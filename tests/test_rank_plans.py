@@ -20,6 +20,7 @@ from typer.testing import CliRunner
 from outcrop.pipeline.base.errors import BudgetError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.cli.commands import app
+from outcrop.pipeline.memory import system
 from outcrop.pipeline.plan.projection import project
 from outcrop.pipeline.plan.steps import make_plan
 from outcrop.pipeline.recipe.recipe_file import load_recipe
@@ -142,6 +143,24 @@ def test_the_disk_must_hold_the_scratch_of_all_ranks(stored, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=plan["scratch_bytes"] // 2))
     with pytest.raises(BudgetError, match="of disk for"):
         project(make_plan(load_recipe(stored[0] / "recipe.yaml", {}), (), ["model"]))
+
+
+@pytest.mark.parametrize(
+    ("trainers", "memory", "message"),
+    [
+        (2, "600MiB", "Raise it. That is for all 2 ranks together; fewer `resources.trainers` need less.$"),
+        (20, "600MiB", "for all 20 ranks together; .* This machine allows only 8GiB.$"),
+        (200, "600MiB", "for each of its 200 ranks, and this machine allows 8GiB in all. Lower `resources.trainers`"),
+        (200, "1TiB", "for each of its 200 ranks"),
+    ],
+)
+def test_too_many_ranks_are_refused_for_what_they_are(stored, monkeypatch, trainers, memory, message):
+    monkeypatch.setattr(system, "allowed_memory", lambda: 8 << 30)
+    monkeypatch.setattr("outcrop.pipeline.memory.budget.torch_cuda", lambda: None)
+    stages = whole_pipeline(stored[1].ingest, PACKED, 4, 2)
+    recipe = write_recipe(stored[0], stages, {"trainers": trainers, "memory": memory, "device": "cpu"})
+    with pytest.raises(BudgetError, match=message):
+        project(make_plan(load_recipe(recipe, {}), (), ["model"]))
 
 
 def scratch_bytes(processes, folder):

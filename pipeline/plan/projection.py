@@ -173,6 +173,8 @@ def project(plan: Plan, thorough: bool = False) -> Projection:
     grown = footprint._replace(coming=Footprint.now().libraries)  # by torch, if a user's model was examined
     if _overheads(plan, resources, grown) != _overheads(plan, resources, footprint):
         projection = _size_up(plan, resources, footprint := grown, {})
+    for name, (rank, own) in projection.ranks.items():
+        rank.check_machine(name, own)
     if projection.needs and shortfalls(resources, projection.needs) and (error := refusal(plan, footprint, {})):
         raise error
     if thorough and projection.ranks:
@@ -228,4 +230,8 @@ def refusal(
         found |= more
         resources = given.model_copy(update={key: least for key, (least, _) in found.items()})
         needs = _size_up(plan, resources, footprint, counted).needs
-    return BudgetError(name_shortfalls(given, found) + (shortage.remark if shortage else "")) if found else None
+    if not found:
+        return None
+    ranked = [projection.ranks[stage][0] for _, stage in found.values() if stage in projection.ranks]
+    advice = ranked[0].advice(found.get("memory", (0, ""))[0]) if ranked else ""
+    return BudgetError(name_shortfalls(given, found) + advice + (shortage.remark if shortage else ""))

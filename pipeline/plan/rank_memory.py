@@ -3,14 +3,16 @@
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
-from outcrop.pipeline.base.errors import InputError
-from outcrop.pipeline.base.sizes import MIB, round_up
+from outcrop.pipeline.base.errors import BudgetError, InputError
+from outcrop.pipeline.base.sizes import MIB, format_bytes, round_up
+from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import MARGIN, USABLE_SHARE, Budget, Footprint, Need
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.shares import Seat, Share, local_shares, share_out, usable_gpus
 from outcrop.pipeline.stage.protocol import Estimate, Stage
 
 INTERPRETER = 48 * MIB  # a rank before its libraries, with gloo's threads and sockets
+UNSHARED = 0.5  # of a rank's libraries, at least; the rest is code, of which the machine keeps one copy
 
 
 def has_ranks(stage: Stage, resources: Resources) -> bool:
@@ -48,6 +50,24 @@ class RankNeeds:
 
     def least_memory(self, own: Estimate) -> int:
         return round_up(int((self.libraries + own.other_memory + own.least_buffers + MARGIN) / USABLE_SHARE), MIB)
+
+    def check_machine(self, stage: str, own: Estimate) -> None:
+        """Refuse ranks whose libraries and weights alone are too much for this machine, whatever `memory` says."""
+        each, allowed = self.libraries * UNSHARED + own.other_memory, system.allowed_memory()
+        if self.here * each > allowed:
+            raise BudgetError(
+                f"stage {stage} needs about {format_bytes(self.least_memory(own))} of memory for each of its "
+                f"{self.here:,} ranks, and this machine allows {format_bytes(allowed)} in all. Lower "
+                "`resources.trainers`, or name a `resources.cluster`."
+            )
+
+    def advice(self, memory: int) -> str:
+        """Return the end of a refusal that asks for so much `memory`."""
+        if not self.here:
+            return ""
+        allowed = system.allowed_memory()
+        beyond = f" This machine allows only {format_bytes(allowed)}." * (memory > allowed)
+        return f" That is for all {self.here:,} ranks together; fewer `resources.trainers` need less.{beyond}"
 
     def on_workers(self, stage: str, own: Estimate) -> list[Need]:
         """Hold a cluster's ranks to the keys that the recipe sets. Only they know what else they have."""
