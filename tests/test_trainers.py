@@ -159,6 +159,7 @@ with context.budget.hold(1 << 20), context.progress.track("counting", 1) as adva
     assert report["peak_memory_bytes"] > system.resident() + 3 * 100 * MIB
     assert set(metrics["listening"]) == {"127.0.0.1"}
     assert out == "by all\nby all\n"
+    assert re.search(r"it: starting 3 ranks, each with \S+GiB and 2 thread", err)
     assert [err.count(each) for each in ("it: worked", "it: counting 1/1 at last", "by 0", "by 1", "by 2")] == [1] * 5
     assert open_store(tmp_path / "test.store")["it"].file("by").read_text() == "0"
     check_nothing_is_left(tmp_path)

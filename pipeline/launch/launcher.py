@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outcrop.pipeline.base.progress import Progress
+from outcrop.pipeline.base.sizes import format_bytes
 from outcrop.pipeline.launch.log import Log
 from outcrop.pipeline.launch.messages import Hear
 from outcrop.pipeline.launch.orders import Orders, Parcel
@@ -30,7 +31,11 @@ class Launcher:
     def place(self, assignment: Assignment, folder: Path, progress: Progress) -> list[Share]:
         """Decide where the ranks run, and return the resources of each. They will meet in `folder`."""
         system.release_freed_memory()
-        return local_shares(self.resources, system.resident())
+        shares, cores = local_shares(self.resources, system.resident()), system.allowed_cores()
+        each = f"{format_bytes(shares[0].memory_limit())} and {shares[0].thread_count()} thread(s)"
+        crowded = f"; they have only {cores} core(s), so fewer may be faster" * (len(shares) > cores)
+        progress.say(f"starting {len(shares)} ranks, each with {each}{crowded}")
+        return shares
 
     def start(self, orders: Orders, hear: Hear) -> Handle:
         return RankProcess(orders, hear)
