@@ -14,7 +14,7 @@ import psutil
 import pytest
 from graphs import awkward_graph, preprocessing, run_stages, whole_pipeline, with_sparse_features, write_recipe
 from links import link_graph, link_stages
-from typed_graphs import ingest_keys, typed_graph
+from typed_graphs import COUNTS, ingest_keys, typed_graph
 from typer.testing import CliRunner
 
 from outcrop.pipeline.base.errors import BudgetError
@@ -86,6 +86,14 @@ def test_with_node_types(tmp_path, together):
     stages = whole_pipeline(ingest_keys(tmp_path, typed_graph()), {"name": "sage", "hidden": 8}, 3, eval_every=0)
     del stages["scores"]
     check_against_metric(tmp_path, stages, {"trainers": 2})
+
+
+def test_the_store_holds_the_table_that_the_ranks_of_predict_read(tmp_path):
+    ingest = ingest_keys(tmp_path, typed_graph((0, 10, 3, 5)))
+    stages = whole_pipeline(ingest, {"name": "sage", "hidden": 8, "embedding": 500}, 3)
+    run_stages(tmp_path, stages, stages=["tiles"])
+    one, two = (planned(tmp_path, stages, {"trainers": n}, "--json")["scores"]["store_bytes"] for n in (1, 2))
+    assert two - one == 4 * 500 * COUNTS["author"]
 
 
 def test_with_links(tmp_path, together):

@@ -29,6 +29,11 @@ GUESSED_PAIR_BYTES = 8  # in a file
 PAIRS = "pairs"  # the name of a program, of its pairs, and of their array
 
 
+def _shared_tables(model: Model, resources: Resources) -> int:
+    """Rank 0 orders the tables in the store, where the other ranks can read them."""
+    return model.table_bytes * (resources.trainers > 1)
+
+
 class Predict(TrainedStage):
     version = 2
     revision = 1
@@ -107,7 +112,7 @@ class Predict(TrainedStage):
             least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE, finding)
             + LEAST_ROOM,
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
-            store_bytes=size + 4 * rows,
+            store_bytes=size + 4 * rows + _shared_tables(model, resources),
             scratch_bytes=size + max(size, estimate.scratch_bytes) + 2 * model.table_bytes,
             leader_scratch=size + max(0, size - estimate.scratch_bytes) + 2 * model.table_bytes,
         )
@@ -129,7 +134,7 @@ class Predict(TrainedStage):
             estimate,
             least_buffers=max(estimate.least_buffers, finding, *reordering) + LEAST_ROOM,
             buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, finding + 32 * MIB)),
-            store_bytes=size,
+            store_bytes=size + _shared_tables(model, resources),
             scratch_bytes=size + estimate.scratch_bytes + 2 * model.table_bytes,
             leader_scratch=size + 2 * model.table_bytes,
             rough=isinstance(self.pairs, PairFile),
