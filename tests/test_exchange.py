@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 
 import numpy as np
@@ -20,8 +21,11 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.ranks.gloo import Group
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.kernels import hardware
+from outcrop.stages.runtime.planner import block_sizes
 from outcrop.stages.runtime.planner.estimate import estimate_session
 from outcrop.stages.runtime.program.block import Run
+from outcrop.stages.runtime.ranks.halo_rows import HaloSender
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.scan.ownership import share_out
 from outcrop.stages.runtime.session import Session
@@ -75,6 +79,25 @@ def test_ranks_with_unlike_budgets_give_scipys_numbers(tmp_path, tiles, ranks, s
 def test_halos_go_through_slabs_and_bands(tmp_path, tiles, starved):
     check_products(tiles, tmp_path, [8 * MIB] * 3, "val", True)
     assert (False, True, True) in starved[0]
+
+
+@pytest.mark.parametrize("spills", [False, True])
+def test_a_round_takes_several_turns_of_small_halos(tmp_path, tiles, request, monkeypatch, spills):
+    def roomy(*given):
+        return 4 * exchange_bytes(*given)
+
+    def noted(sender):
+        turns.append(sender._turns)
+        finish(sender)
+
+    if spills:
+        request.getfixturevalue("starved")[1]["arena"] = 2 * MIB
+    turns, finish, exchange_bytes = [], HaloSender.finish, block_sizes._exchange_bytes
+    monkeypatch.setattr(hardware, "CPU", replace(hardware.CPU, most_rows=32, parallel_rows=8))
+    monkeypatch.setattr(block_sizes, "_exchange_bytes", roomy)
+    monkeypatch.setattr(HaloSender, "finish", noted)
+    check_products(tiles, tmp_path, [32 * MIB] * 3, "val", False)
+    assert len(turns) == 6 and min(turns) > 1
 
 
 def test_the_least_buffers_that_a_plan_names_are_enough(tmp_path, tiles):

@@ -1,5 +1,6 @@
 """Several ranks on GPUs give one rank's numbers: by NCCL where each has a card, and by gloo where they share one."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -92,6 +93,26 @@ def test_simulated_ranks_train_as_one(
     assert 0 < metrics["peak_device_bytes"] <= 4 * MIB and metrics["bytes_exchanged"]
     assert bool(metrics["bytes_copied"]) == spills and (packed.exists() or name != "packed")
     assert TRANSPORTS[cards == trainers] in capfd.readouterr().err
+
+
+def test_each_rank_pins_only_its_own_tiles_and_features(
+    tmp_path, on_the_cpu, simulated, together, starved, monkeypatch
+):
+    from outcrop.pipeline.memory.gpu_transfers import GpuTransfers  # which the simulation lets load
+
+    def noted(transfers, pool, windows, spills):
+        use_host(transfers, pool, windows, spills)
+        (tmp_path / f"{os.getpid()}.pinned").write_text(" ".join(str(each.nbytes) for each in windows))
+
+    (folder, stages, _, (losses, weights)), use_host = on_the_cpu("batch norm"), GpuTransfers.use_host
+    cuda_on_host.build(kernel_source.source())
+    monkeypatch.setattr(GpuTransfers, "use_host", noted)
+    resources = CUDA | {"trainers": 3, "device_memory": 12 * MIB}
+    report = run_stages(folder, stages, resources, stages=["model"], force=["model"])["model"]
+    np.testing.assert_allclose(report["metrics"]["loss"], losses, rtol=0, atol=1e-4)
+    torch.testing.assert_close(weights_of(report), weights, rtol=1e-3, atol=1e-4)
+    pinned = [list(map(int, each.read_text().split())) for each in tmp_path.glob("*.pinned")]
+    assert len(pinned) == 3 and all(len(each) > 1 and 0 < each[-1] < 4 * 200 * 12 for each in pinned), pinned
 
 
 def check_nccl_alone(folder):
