@@ -17,8 +17,10 @@ from outcrop.pipeline import open_store
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory.budget import Budget
+from outcrop.pipeline.memory.disk import Spool
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.ranks.gloo import Group
+from outcrop.pipeline.ranks.group import Ranks
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels import hardware
@@ -26,6 +28,7 @@ from outcrop.stages.runtime.planner import block_sizes
 from outcrop.stages.runtime.planner.estimate import estimate_session
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.ranks.halo_rows import HaloSender
+from outcrop.stages.runtime.ranks.results import Relay
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.scan.ownership import share_out
 from outcrop.stages.runtime.session import Session
@@ -98,6 +101,19 @@ def test_a_round_takes_several_turns_of_small_halos(tmp_path, tiles, request, mo
     monkeypatch.setattr(HaloSender, "finish", noted)
     check_products(tiles, tmp_path, [32 * MIB] * 3, "val", False)
     assert len(turns) == 6 and min(turns) > 1
+
+
+def test_rows_that_wait_are_written_in_pieces_as_large_as_their_batches(tmp_path, monkeypatch):
+    """The first batch is a single row."""
+    ranks, got, flush, writes = Ranks(), [], Spool._flush, []
+    ranks.size = 2
+    monkeypatch.setattr(Spool, "_flush", lambda spool: writes.append(flush(spool)))
+    relay, rows = Relay(ranks, tmp_path, got.append, True), np.random.default_rng(0).random((9001, 40), np.float32)
+    for batch in np.split(rows, [1, 3001, 6001]):
+        relay.add(batch)
+    relay.deliver()
+    np.testing.assert_array_equal(np.concatenate(got), rows)
+    assert len(writes) <= len(got) == 4 and not list(tmp_path.iterdir())
 
 
 def test_the_least_buffers_that_a_plan_names_are_enough(tmp_path, tiles):

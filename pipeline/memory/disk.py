@@ -109,9 +109,16 @@ class Spool:
         self._path = folder / uuid4().hex
         self._dtype = np.dtype(dtype)
         self._row_shape = row_shape
-        self._buffer = aligned_bytes(min(max(room - PAGE, 1), 4 * MIB))
+        self._buffer = np.empty(0, np.uint8)
         self._rows = self._filled = self._offset = 0
         self._checksum = xxhash.xxh3_128()
+        self.widen(room)
+
+    def widen(self, room: int) -> None:
+        """Let the buffer take this much from now on, if that is more than it has."""
+        if (size := min(max(room - PAGE, 1), 4 * MIB)) > len(self._buffer):
+            filled, self._buffer = self._buffer[: self._filled], aligned_bytes(size)
+            self._buffer[: len(filled)] = filled
 
     def append(self, rows: np.ndarray) -> None:
         self._rows += len(rows)

@@ -25,7 +25,8 @@ class Relay:
         if self._ranks.size == 1 or (self._ranks.leads and not self._everywhere):
             self._receive(rows)
             return
-        self._spool = self._spool or Spool(self._folder, np.float32, rows.nbytes + PAGE)
+        self._spool = self._spool or Spool(self._folder, np.float32, 0)
+        self._spool.widen(rows.nbytes + PAGE)
         self._spool.append(rows.reshape(-1))
         self._shapes.append(rows.shape)
 
