@@ -19,6 +19,7 @@ from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
 from outcrop.pipeline.plan.downloads import Downloads, due_inputs
 from outcrop.pipeline.plan.projection import project, refusal
+from outcrop.pipeline.plan.rank_memory import has_ranks
 from outcrop.pipeline.plan.steps import Plan, Step, make_plan
 from outcrop.pipeline.recipe.exports import check_targets, export
 from outcrop.pipeline.recipe.python_objects import PythonObjects
@@ -161,7 +162,7 @@ def _prepare_ranks(
 ) -> RankedRunner | None:
     """A stage that has ranks runs alone, and only they load its work."""
     resources = plan.recipe.resources
-    if not step.stage.ranked or step.stage.spreads or resources.trainers == 1:
+    if not has_ranks(step.stage, resources):
         return None
     from outcrop.pipeline.execution.stage_runner import RankedRunner
     from outcrop.pipeline.launch.launcher import Launcher

@@ -111,10 +111,7 @@ def choose_device(resources: Resources) -> Choice:
         raise InputError(f"`resources.device` is {resources.device}, but {obstacle}, or set `device: cpu`.")
     if auto and resources.memory_limit() < LEAST_AUTO_MEMORY:
         least, each = format_bytes(LEAST_AUTO_MEMORY), " a rank" * (resources.trainers > 1)
-        return Choice(
-            None,
-            f"`memory` is under {least}{each}, too little to share with CUDA's libraries",
-        )
+        return Choice(None, f"`memory` is under {least}{each}, too little to share with CUDA's libraries")
     gpu = visible_gpus()[index]
     why = "found by auto" if resources.whole.device == "auto" else "as the recipe says"
     return Choice(gpu, f"{gpu.name} with {format_bytes(gpu.memory)}, {why}")

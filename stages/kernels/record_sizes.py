@@ -7,7 +7,7 @@ non-zero columns and their values, and last a few spare words, so that whole vec
 Either may be `half`: its values are bfloat16, rounded to the nearest, and each row is padded to a whole word.
 """
 
-SPARE_WORDS = 8
+WORD, SPARE_WORDS = 4, 8
 
 
 def dense_row_bytes(columns: int, half: bool) -> int:

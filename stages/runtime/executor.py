@@ -15,10 +15,10 @@ from outcrop.pipeline.memory.transfers import Buffer
 from outcrop.pipeline.stage import Result
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.node_types import node_types
-from outcrop.stages.runtime.planner.block_sizes import kept_packed
+from outcrop.stages.runtime.planner.forms import cut_slabs, stored_form
 from outcrop.stages.runtime.planner.placement import SPILLS, Plan
 from outcrop.stages.runtime.planner.row_counts import Shapes
-from outcrop.stages.runtime.planner.traffic import TILES, cut_slabs, packed_density
+from outcrop.stages.runtime.planner.traffic import TILES
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
 from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
@@ -230,18 +230,15 @@ class Executor:
         )
         if name in program.results:
             return Returned(activation.width, subset, self._device, receivers[name])
-        if name in kept:
-            return self._kept(activation, subset, self._shared[kept[name] :], kept_packed(compiled, name, blocking))
-        if name in compiled.paired:
-            return SideBySide(subset, compiled.pair_slabs(self._facts, kept, len(space.arena)), space)
+        shapes, arena = Shapes(compiled, self._facts, graph.host, blocking.rows), len(space.arena)
         measured = self._densities.get((program.name, name), activation.density)
-        rows, blocks = Shapes(compiled, self._facts, graph.host, blocking.rows).stored(name)  # the same on all ranks
-        arena, columns = len(space.arena), [(0, activation.width)]
-        density = packed_density(compiled, name, rows, measured, blocking, blocks, arena)
-        hold = compiled.passes_straight_on(name)
-        if name in compiled.sources:
-            columns = cut_slabs(rows, activation, density, blocking, blocks, arena)
-        elif hold:  # the cache needs the arena, unless all of its source is there
+        columns, density = stored_form(shapes, name, measured, blocking, kept, arena)
+        if name in kept:
+            return self._kept(activation, subset, self._shared[kept[name] :], density is not None)
+        if name in compiled.paired:
+            return SideBySide(subset, columns, space)
+        (rows, blocks), hold = shapes.stored(name), compiled.passes_straight_on(name)
+        if hold and name not in compiled.sources:  # the cache needs the arena, unless all of its source is there
             hold = rows * activation.row_bytes + blocks * PAGE <= arena
         reread = graph.own[activation.domain] if compiled.needed_again(name) else range(0)
         return Spilled(

@@ -26,7 +26,6 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.runtime.device_setup import open_device
 from outcrop.stages.runtime.executor import Executor
-from outcrop.stages.runtime.planner.block_sizes import uneven_route_bytes
 from outcrop.stages.runtime.planner.estimate import describe
 from outcrop.stages.runtime.planner.search import choose_planner, set_aside
 from outcrop.stages.runtime.program.block import Run
@@ -88,11 +87,8 @@ class Session(Pool):
         check_programs(ranks, self._graph.key, planner)
         self.reserve(self.aside.host + (blocking.host or blocking.resident) - blocking.host_strip)
         graph = DeviceGraph(self, budget, self._scratch, self._graph, self.device, planner, workload, inputs, ranks)
-        # The blocks were sized from a guess at the rows within reach of each split. Now those have been counted.
-        more = uneven_route_bytes(planner.programs, facts, graph.host, ranks.size)
-        blocking = replace(blocking, resident=blocking.resident + more, host=blocking.host and blocking.host + more)
-        self._plan = replace(planner, blocking=blocking, counts=graph.host).place()
-        self.reserve(self._plan.heap_on_host + more)
+        self._plan = planner.counted(graph.host).place()
+        self.reserve(self._plan.heap_on_host + self._plan.blocking.resident - blocking.resident)
         layouts = [(sorted(each.kept), each.arena) for each in self._plan.layouts.values()]
         check_alike(ranks, layouts, "their plans", "Give them the same releases of Outcrop and Python")
         self._peers = Peers(self, graph, transport)

@@ -255,9 +255,8 @@ def _sized(
     others = hardware.ranks - 1
     rounds = 1 if rows < traits.parallel_rows else slots - threads + 2
     exchange = others and max(_exchange_bytes(compiled, scan, graph, rows, others, rounds) for compiled, scan in scans)
-    host += others and _relay_bytes(programs, rows, pairs.host) + 8 * (others + 3) * blocks * (
-        1 + len(halos_of(programs))
-    )
+    turns = 8 * (others + 3) * blocks * (1 + len(halos_of(programs)))  # the tables of owners, and of each halo's rows
+    host += others and _relay_bytes(programs, rows, pairs.host) + turns
     temporaries = max(pairs.heap, threads * rows * 4 * max(scan.memory.temporaries for _, scan in scans))
     step = slab_step(max((each.program.width(name) for each in programs for name in each.sources), default=0))
     arena = max(

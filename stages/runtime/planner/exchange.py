@@ -9,15 +9,13 @@ import numpy as np
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
-from outcrop.stages.runtime.planner.block_sizes import kept_packed
+from outcrop.stages.kernels.record_sizes import WORD, dense_row_bytes, most_record_bytes, packed_row_bytes
+from outcrop.stages.runtime.planner.forms import stored_form
 from outcrop.stages.runtime.planner.placement import Plan, Planner
 from outcrop.stages.runtime.planner.row_counts import Guessed, RowCounts, Shapes
-from outcrop.stages.runtime.planner.traffic import cut_slabs, packed_density
 from outcrop.stages.runtime.program.halos import Halo
 from outcrop.stages.runtime.program.scans import Compiled
 
-WORD = 4
 SIZE_BYTES = 8  # before a round, each rank tells each other one the size of each record
 
 RecordBytes = Callable[[np.ndarray], np.ndarray]  # from numbers of rows
@@ -70,24 +68,13 @@ class Sending:
         self._graph, self._counts, self._plan, self._routes = planner.graph, planner.counts, plan, routes
         self._ranks, self._growth = planner.hardware.ranks, growth
 
-    def _form(self, compiled: Compiled, name: str) -> tuple[list[tuple[int, int]], float | None]:
-        """Return the slabs that the executor stores an activation in, and its density if it packs them."""
-        blocking, layout = self._plan.blocking, self._plan.layouts[compiled.program.name]
-        activation = compiled.program.activations[name]
-        if name in layout.kept:
-            return [(0, activation.width)], activation.density if kept_packed(compiled, name, blocking) else None
-        if name in compiled.paired:
-            return compiled.pair_slabs(self._graph, layout.kept, layout.arena), None
-        rows, blocks = Shapes(compiled, self._graph, self._counts, blocking.rows).stored(name)
-        density = packed_density(compiled, name, rows, activation.density, blocking, blocks, layout.arena)
-        if name in compiled.sources:
-            return cut_slabs(rows, activation, density, blocking, blocks, layout.arena), density
-        return [(0, activation.width)], density
-
     def _halo(self, compiled: Compiled, name: str, unit: int, back: bool) -> np.ndarray:
-        (slabs, density), halo = self._form(compiled, name), compiled.halos[name]
+        blocking, layout = self._plan.blocking, self._plan.layouts[compiled.program.name]
+        activation, halo = compiled.program.activations[name], compiled.halos[name]
+        shapes = Shapes(compiled, self._graph, self._counts, blocking.rows)
+        slabs, density = stored_form(shapes, name, activation.density, blocking, layout.kept, layout.arena)
         density = density and min(1, density * self._growth)
-        record = partial(_record_bytes, slabs, density, compiled.program.activations[name].half, unit)
+        record = partial(_record_bytes, slabs, density, activation.half, unit)
         sent = self._routes.halo_bytes(halo, record, back)
         return sent + self._routes.turns(halo.domain) * (self._ranks - 1) * len(slabs) * SIZE_BYTES
 

@@ -8,7 +8,7 @@ Beside a GPU, the host is a tier in between: it takes the tiles, then spills, th
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
 
@@ -19,7 +19,13 @@ from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
 from outcrop.stages.kernels.record_sizes import most_record_bytes
-from outcrop.stages.runtime.planner.block_sizes import Blocking, kept_packed, packable, row_list_bytes
+from outcrop.stages.runtime.planner.block_sizes import (
+    Blocking,
+    kept_packed,
+    packable,
+    row_list_bytes,
+    uneven_route_bytes,
+)
 from outcrop.stages.runtime.planner.row_counts import RowCounts, Shapes
 from outcrop.stages.runtime.planner.traffic import TILES, Cost, Traffic, tile_bytes
 from outcrop.stages.runtime.program.features import feature_source
@@ -101,6 +107,12 @@ class Planner:
     counts: RowCounts
     looks_ahead: bool = True  # most epochs are timed with denser activations
     _sizes: dict[tuple[str, str], int] = field(default_factory=dict, init=False)
+
+    def counted(self, counts: RowCounts) -> "Planner":
+        """Return one that has these in place of the guess that sized the blocks, and room for uneven ranks' routes."""
+        blocking, more = self.blocking, uneven_route_bytes(self.programs, self.graph, counts, self.hardware.ranks)
+        blocking = replace(blocking, resident=blocking.resident + more, host=blocking.host and blocking.host + more)
+        return replace(self, blocking=blocking, counts=counts)
 
     @cached_property
     def _room(self) -> int:

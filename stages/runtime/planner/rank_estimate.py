@@ -8,7 +8,6 @@ import numpy as np
 from outcrop.pipeline.base.sizes import format_bytes, round_up
 from outcrop.pipeline.memory.transfers import GROWTH
 from outcrop.pipeline.stage import Estimate
-from outcrop.stages.runtime.planner.block_sizes import uneven_route_bytes
 from outcrop.stages.runtime.planner.exchange import GuessedRoutes, Routes, Sending
 from outcrop.stages.runtime.planner.placement import Plan, Planner
 from outcrop.stages.runtime.planner.row_counts import OUTSIDE, Guessed, Locality
@@ -42,10 +41,7 @@ class SharedPlan:
 
 
 def counted_plan(planner: Planner, workload: Workload, routes: Routes) -> SharedPlan:
-    blocking = planner.blocking
-    more = uneven_route_bytes(planner.programs, planner.graph, routes.counts, planner.hardware.ranks)
-    blocking = replace(blocking, resident=blocking.resident + more, host=blocking.host and blocking.host + more)
-    shared = _project(replace(planner, blocking=blocking), workload, routes, "The rows are counted in the stored tiles")
+    shared = _project(planner.counted(routes.counts), workload, routes, "The rows are counted in the stored tiles")
     return replace(shared, counted=True)
 
 
@@ -56,11 +52,11 @@ def guessed_plan(planner: Planner, workload: Workload, cut: float | None, expans
     basis = f"for a partition that {OUTSIDE:.0%} of the edges leave" if cut is None else "from the partition's cut"
     advice = "It is for all nodes, not those listed" if planner.programs[-1].program.target == LISTED else TO_COUNT
     routes = GuessedRoutes(counts, graph, ranks, planner.blocking.rows)
-    return _project(planner, workload, routes, f"The rows are a guess {basis}. {advice}")
+    return _project(replace(planner, counts=counts), workload, routes, f"The rows are a guess {basis}. {advice}")
 
 
 def _project(planner: Planner, workload: Workload, routes: Routes, basis: str) -> SharedPlan:
-    plan = (planner := replace(planner, counts=routes.counts)).place()
+    plan = planner.place()
     training = [each for each in planner.programs if each.program.training]
 
     def project(growth: float) -> np.ndarray:

@@ -2,51 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
+from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
 from outcrop.stages.graph.edge_sets import Sheet, sheets_of
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
 from outcrop.stages.runtime.planner.arena import split_arena
-from outcrop.stages.runtime.planner.block_sizes import MOST_PACKED_DENSITY, Blocking, slab_step
+from outcrop.stages.runtime.planner.block_sizes import MOST_PACKED_DENSITY, Blocking
+from outcrop.stages.runtime.planner.forms import cut_slabs, packed_density, slab_bytes
 from outcrop.stages.runtime.planner.row_counts import OUTSIDE, Shapes
 from outcrop.stages.runtime.program.op import EdgeOp
 from outcrop.stages.runtime.program.pairs import ScorePairs
-from outcrop.stages.runtime.program.program import ALL, Activation, are_features
+from outcrop.stages.runtime.program.program import ALL, are_features
 from outcrop.stages.runtime.program.scans import Compiled, Scan
 
 TILES = "tiles"
-DENSITY_MARGIN = 1.04
-
-
-def slab_bytes(rows: int, columns: int, density: float | None, half: bool, blocks: int) -> int:
-    """Return the size of a slab's records: dense, or packed at this density."""
-    row = (
-        dense_row_bytes(columns, half) if density is None else packed_row_bytes(columns, density * DENSITY_MARGIN, half)
-    )
-    return int(rows * row) + blocks * PAGE * 3 // 4
-
-
-def packed_density(
-    compiled: Compiled, name: str, rows: int, density: float, blocking: Blocking, blocks: int, arena: int
-) -> float | None:
-    """Return `density` if a spill that has it is to be packed, and None if it stays dense."""
-    activation = compiled.program.activations[name]
-    overflows = name in compiled.sources and slab_bytes(rows, activation.width, None, activation.half, blocks) > arena
-    return density if blocking.packs(activation, density, overflows) else None
-
-
-def cut_slabs(
-    rows: int, activation: Activation, density: float | None, blocking: Blocking, blocks: int, arena: int
-) -> list[tuple[int, int]]:
-    """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
-    width, half = activation.width, activation.half
-    for count in range(1, ceil_div(width, slab_step(width)) + 1):
-        columns = min(width, round_up(ceil_div(width, count), slab_step(width)))
-        gaps = slab_bytes(min(rows, blocking.rows), columns, density, half, 1)  # between records
-        densest = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None, half))
-        if max(slab_bytes(rows, columns, density, half, blocks) + gaps, densest) <= arena:
-            break
-    return list(ranges(0, width, columns))
 
 
 def tile_bytes(graph: GraphFacts, sheet: Sheet) -> int:

@@ -13,13 +13,12 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, round_up
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
 from outcrop.stages.kernels.device import Record
-from outcrop.stages.kernels.record_sizes import most_record_bytes
+from outcrop.stages.kernels.record_sizes import WORD, most_record_bytes
 from outcrop.stages.runtime.ranks.rounds import Exchange, Rounds
 from outcrop.stages.runtime.scan.ownership import Owners
 from outcrop.stages.runtime.scan.routes import Route
 from outcrop.stages.runtime.scan.storage import Encoded, Stored, packed_bytes
 
-WORD = 4
 LEAST_ROUNDS, ROUNDS_UNDER_WAY = 8, 3  # that grouping turns leaves, so that they still overlap the scan
 
 

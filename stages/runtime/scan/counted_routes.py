@@ -14,10 +14,10 @@ from outcrop.stages.runtime.planner.exchange import RecordBytes
 from outcrop.stages.runtime.planner.placement import Planner
 from outcrop.stages.runtime.program.halos import Halo
 from outcrop.stages.runtime.program.merged_nodes import mark_groups
+from outcrop.stages.runtime.program.op import ADDED_LOOPS
 from outcrop.stages.runtime.program.scans import halos_of, scalings_of
 from outcrop.stages.runtime.scan.host_graph import HostGraph
 from outcrop.stages.runtime.scan.nodes import NodeInputs
-from outcrop.stages.runtime.scan.scales import ADDED_LOOPS
 
 
 class _Tally(Ranks):
