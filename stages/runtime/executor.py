@@ -156,7 +156,12 @@ class Executor:
     def _run(self, name: str, run: Run, receivers: Mapping[str, Receiver], changing: ExitStack) -> Generator[None]:
         compiled, layout, peers = self._plan.programs[name], self._plan.layouts[name], self._peers
         space = SpillSpace(self._device.transfers, self._shared[layout.kept_bytes :][: layout.arena])
-        program, stored, densities, may_stop = compiled.program, dict(self._constants), dict[str, float](), True
+        program, stored, densities, may_stop = (
+            compiled.program,
+            dict(self._constants),
+            dict[str, tuple[float, int]](),
+            True,
+        )
         for table in (each for each in map(stored.get, self._tables) if isinstance(each, Spilled)):
             table.move_to(space)
         self._begin(program, run)
@@ -183,13 +188,13 @@ class Executor:
             for output in scan.dead:
                 dead = stored.pop(output)
                 if isinstance(dead, Spilled) and dead.packed:
-                    densities[output] = dead.density()
+                    densities[output] = dead.density(), len(dead.subset)
                 dead.release()
         _hand_on(program, run)
         if program.pause is None or compiled.learns_after_pause:
             peers.join_gradients(run)
         peers.join_total(run)
-        self._densities |= {(name, output): each for output, each in peers.densest(densities).items()}
+        self._densities |= {(name, output): each for output, each in peers.mean_densities(densities).items()}
 
     def _scan(
         self,

@@ -71,9 +71,10 @@ class Peers:
             exchange.transport.reduce(total.view(1))
             run.total = total
 
-    def densest(self, densities: Mapping[str, float]) -> dict[str, float]:
-        """Return the greatest of each that any rank measured, so that all cut the next run's slabs alike."""
-        found = np.array([densities[name] for name in sorted(densities)], np.float64)
-        if len(found):
-            self._ranks.reduce(found, "max")
-        return dict(zip(sorted(densities), found.tolist(), strict=True))
+    def mean_densities(self, measured: Mapping[str, tuple[float, int]]) -> dict[str, float]:
+        """Join the densities that the ranks found in so many rows each, so that all cut the next run's slabs alike."""
+        names = sorted(measured)
+        totals = np.array([(density * rows, rows) for density, rows in map(measured.__getitem__, names)], np.float64)
+        if names:
+            self._ranks.reduce(totals)
+        return {name: total / max(1, rows) for name, (total, rows) in zip(names, totals.tolist(), strict=True)}
