@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outcrop.pipeline.base.sizes import PAGE, round_up
+from outcrop.pipeline.base.sizes import PAGE, SPAN_SLACK, round_up
 from outcrop.pipeline.memory import windows
 from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.disk import spill
@@ -23,7 +23,7 @@ def test_a_window_has_its_rows_and_little_else(tmp_path, monkeypatch):
     def check(which, starts):
         array, spans = arrays[which], [(low, min(ROWS, low + count)) for low, count in starts]
         window = windows.Window(array, spans).load(aligned_bytes, transfers.read_rows)
-        most = sum((high - low) * array.row_bytes + windows.SPAN_SLACK for low, high in spans)
+        most = sum((high - low) * array.row_bytes + SPAN_SLACK for low, high in spans)
         assert window.nbytes <= min(most, round_up(array.nbytes))
         for low, high in [*spans, *(((low + high) // 2, high) for low, high in spans)]:
             assert window.rows(low, high).tobytes() == wholes[which][low:high].tobytes()

@@ -8,6 +8,7 @@ from outcrop.pipeline.base.urls import redacted
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PAGE = 4096  # direct I/O moves whole pages, from and to page boundaries
+SPAN_SLACK = 2 * PAGE  # the most that the pages of a range of bytes take beyond it
 
 
 def ceil_div(value: int, divisor: int) -> int:

@@ -9,7 +9,6 @@ from outcrop.pipeline.base.sizes import MIB, PAGE, ranges, round_up
 from outcrop.pipeline.memory.disk import DiskArray
 
 PIECE_BYTES = 32 * MIB
-SPAN_SLACK = 2 * PAGE  # the most that a range takes beyond its rows
 
 Span = tuple[int, int]
 

@@ -12,9 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import combinations
 
-from outcrop.pipeline.base.sizes import PAGE, ceil_div, round_up
+from outcrop.pipeline.base.sizes import PAGE, SPAN_SLACK, ceil_div, round_up
 from outcrop.pipeline.memory.extents import UNBOUNDED, Extents
-from outcrop.pipeline.memory.windows import SPAN_SLACK
 from outcrop.stages.graph.edge_sets import sheets_of
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.kernels.hardware import Hardware
