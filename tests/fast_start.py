@@ -17,3 +17,19 @@ import torch  # noqa: E402
 
 torch.empty(1)
 del os.environ["THP_MEM_ALLOC_ENABLE"]
+
+# PyG compiles the same two templates for each class of layer, in a new environment each time.
+import jinja2  # noqa: E402
+
+_compile, _templates = jinja2.Environment.compile, {}
+
+
+def _compile_once(environment, source, name=None, filename=None, *others, **named):
+    if "torch_geometric" not in (filename or ""):
+        return _compile(environment, source, name, filename, *others, **named)
+    if source not in _templates:
+        _templates[source] = _compile(environment, source, name, filename, *others, **named)
+    return _templates[source]
+
+
+jinja2.Environment.compile = _compile_once

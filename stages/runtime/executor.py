@@ -22,7 +22,7 @@ from outcrop.stages.runtime.planner.traffic import TILES
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.op import Aggregate, Reduce, Regather
 from outcrop.stages.runtime.program.program import ALL, TARGETS, Activation, Program, are_features
-from outcrop.stages.runtime.program.scans import Compiled, Scan
+from outcrop.stages.runtime.program.scans import Compiled, Scan, Workspace
 from outcrop.stages.runtime.ranks.peers import Peers
 from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
@@ -200,7 +200,7 @@ class Executor:
         self,
         compiled: Compiled,
         scan: Scan,
-        workspace: tuple[dict[str, int], int],
+        workspace: Workspace,
         run: Run,
         stored: Mapping[str, Stored],
         space: SpillSpace,

@@ -18,6 +18,8 @@ from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, Regath
 from outcrop.stages.runtime.program.pairs import ScorePairs, cut_pair_slabs
 from outcrop.stages.runtime.program.program import ALL, Activation, Program
 
+Workspace = tuple[dict[str, int], int]  # the offset of each activation's block in a thread's buffer, and its size
+
 
 @dataclass
 class Scan:
@@ -90,6 +92,7 @@ class Compiled:
     program: Program
     scans: list[Scan]
     among_ranks: bool = False
+    _workspaces: dict[tuple[int, int], Workspace] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @cached_property
     def halos(self) -> dict[str, Halo]:
@@ -176,8 +179,13 @@ class Compiled:
     def halo_needed_again(self, name: str) -> bool:
         return sum(scan.source == name for scan in self.scans) > 1 or not self.passes_straight_on(name)
 
-    def workspace(self, scan: Scan, rows: int) -> tuple[dict[str, int], int]:
-        """Place a scan's blocks in a thread's buffer, reusing those that are dead. Return the offsets and the size."""
+    def workspace(self, scan: Scan, rows: int) -> Workspace:
+        """Place a scan's blocks in a thread's buffer, reusing those that are dead. The planner asks many times."""
+        if (key := (id(scan), rows)) not in self._workspaces:
+            self._workspaces[key] = self._place_blocks(scan, rows)
+        return self._workspaces[key]
+
+    def _place_blocks(self, scan: Scan, rows: int) -> Workspace:
         extents, offsets = Extents(), {}
 
         def size(name: str) -> int:

@@ -13,6 +13,7 @@ from outcrop.stages.runtime.planner.ring_sizes import BlockBytes
 from outcrop.stages.runtime.program.block import Block, NodeVectors, Run
 from outcrop.stages.runtime.program.op import Op, Reduce
 from outcrop.stages.runtime.program.program import Program
+from outcrop.stages.runtime.program.scans import Workspace
 from outcrop.stages.runtime.scan.nodes import Subset
 from outcrop.stages.runtime.scan.storage import Encoded, LateStaging, Staging, Stored
 
@@ -105,7 +106,7 @@ class Pass:
     run: Run
     subset: Subset  # the nodes that it computes
     targets: int  # how many nodes the loss is over
-    workspace: tuple[dict[str, int], int]  # the offset of each activation's block, and the size
+    workspace: Workspace
     aggregation: EdgePass | None
     ops: Sequence[Op]
     loads: dict[str, Stored]
