@@ -214,7 +214,8 @@ def test_ranks_take_gpus_in_turn(monkeypatch):
 def test_a_lost_or_stuck_rank_ends_the_run_with_one_message(tmp_path, hasty, capfd, does, message):
     with pytest.raises(ClusterError, match=rf"^stage it: rank 1 \(process \d+\) {message}.* the same command again"):
         probe(tmp_path, f"if ranks.rank == 1:\n    {does}")
-    assert capfd.readouterr().err.splitlines()[1:] in ([], ["it: worked"])
+    starting, *said = capfd.readouterr().err.splitlines()[1:]
+    assert starting.startswith("it: starting 3 ranks") and said in ([], ["it: worked"])
     check_nothing_is_left(tmp_path)
 
 
