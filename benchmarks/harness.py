@@ -1,6 +1,7 @@
 """Run a command as a user would, and watch it from outside."""
 
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -14,6 +15,7 @@ from typing import Any
 import psutil
 
 PYG_BASELINE = Path(__file__).with_name("pyg_baseline.py")
+SAMPLES_A_SECOND = 250
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,24 @@ def watch(*command: str | Path, quiet: bool = False) -> Watched:
             sys.exit(f"failed: {' '.join(map(str, command))}")
         output.seek(0)
         return Watched(json.load(output), time.perf_counter() - start, peak)
+
+
+def lock_seconds(*command: str | Path, within: str) -> float | None:
+    """Run Python under py-spy, and return how long its lock was held by stacks that match `within`, imports aside.
+
+    A frame of a stack reads `function (folder/file.py)`. Without py-spy, nothing is run.
+    """
+    if not shutil.which("py-spy"):
+        print("Skipped: the time for which Python's lock is held, since there is no py-spy")
+        return None
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        options = f"record --gil --nonblocking --nolineno --format raw --rate {SAMPLES_A_SECOND} --output".split()
+        spy = ["py-spy", *options, stacks.name, "--", sys.executable, *command]
+        done = subprocess.run(spy, capture_output=True, text=True, check=False)
+        counted = [line.rpartition(" ") for line in stacks if re.search(within, line)]
+    if not counted:
+        sys.exit(f"py-spy saw nothing of {' '.join(map(str, command))}:\n{done.stderr}")
+    return sum(int(count) for stack, _, count in counted if "<frozen importlib" not in stack) / SAMPLES_A_SECOND
 
 
 def write_recipe(folder: Path, stages: dict[str, Any], resources: dict[str, Any]) -> Path:

@@ -24,6 +24,7 @@ FURTHER = {
     "accuracy": "accuracy.py DATA",
     "typed": "typed.py --data DATA",
     "ingest": "ingesting.py",
+    "serial": "serial_share.py",
     "tables": "tables.py",
     "regather": "traffic.py",
     "cluster": "on_cluster.py",
