@@ -22,9 +22,9 @@ Timed = tuple[float, int]  # an epoch's seconds, and the peak memory
 
 
 class Bench:
-    def __init__(self, folder: Path, size: str, epochs: int, rounds: int) -> None:
+    def __init__(self, folder: Path, size: str, epochs: int, rounds: int, nodes: int | None) -> None:
         self.folder, self.epochs, self.rounds = folder, epochs, rounds
-        self.stages = made_graph(folder, size, "gcn", epochs)
+        self.stages = made_graph(folder, size, "gcn", epochs, *([f"--nodes={nodes}"] if nodes else []))
         del self.stages["scores"]
         shutil.copy(Path(__file__).with_name("nets.py"), folder)
         run_recipe(folder, self.stages, {}, "tiles", quiet=True)
@@ -37,8 +37,8 @@ class Bench:
     def named(self, kind: str) -> Timed:
         return self.recipe(self.stages["model"]["model"] | {"name": kind} | ({"heads": 4} if kind == "gat" else {}))
 
-    def own(self, kind: str, memory: int = GIB, **args: Any) -> Timed:
-        return self.recipe({"class": f"nets:{kind}", "args": SIZES | args}, memory)
+    def own(self, net: str, memory: int = GIB, **args: Any) -> Timed:
+        return self.recipe({"class": f"nets:{net}", "args": SIZES | args}, memory)
 
     def by_hand(self, kind: str) -> Timed:
         return self.recipe({"class": "nets:Stack", "args": SIZES | {"kind": kind}})
@@ -91,6 +91,11 @@ def gine(bench: Bench) -> Iterator[Row]:
     yield from beside("GINE", ours, "PyG", theirs, 1)
 
 
+def messages(name: str, kind: str, times: float, bench: Bench) -> Iterator[Row]:
+    ours, theirs = bench.by_turns(partial(bench.own, "Messages", kind=kind), partial(bench.pyg, kind))
+    yield from beside(name, ours, "PyG", theirs, 1 / times)
+
+
 CASES = {
     "M": {"gcn": gcn, "appnp": appnp},
     "S": {
@@ -98,13 +103,18 @@ CASES = {
         "sage": partial(other, "sage"),
         "gat": partial(other, "gat"),
         "gine": gine,
+        "gatv2": partial(messages, "GATv2Conv", "gatv2", 6),
+        "transformer": partial(messages, "TransformerConv", "transformer", 6),
+        "difference": partial(messages, "tanh(x_j - x_i)", "difference", 2),
     },
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="some of gcn, appnp, small-gcn, sage, gat and gine; by default all")
+    names = ", ".join(name for cases in CASES.values() for name in cases)
+    parser.add_argument("names", nargs="*", help=f"some of {names}; by default all")
+    parser.add_argument("--nodes", type=int, help="in place of each graph's own, for a quick trial")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
@@ -112,7 +122,7 @@ def main() -> None:
     for size, cases in CASES.items():
         if wanted := [case for name, case in cases.items() if name in (arguments.names or cases)]:
             with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-                bench = Bench(Path(name), size, arguments.epochs, arguments.rounds)
+                bench = Bench(Path(name), size, arguments.epochs, arguments.rounds, arguments.nodes)
                 rows += [row for case in wanted for row in case(bench)]
     report(rows)
 

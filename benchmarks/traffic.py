@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -81,11 +82,12 @@ def main() -> None:
         folder, hidden, rows = Path(name), arguments.hidden, []
         stages = made_graph(folder, arguments.size, "gat", 1)
         labels = np.load(folder / "labels.npy")
-        classes = int(labels.max()) + 1
-        args = {"in_channels": -1, "hidden_channels": hidden, "num_layers": LAYERS, "out_channels": classes, "v2": True}
+        classes, features = int(labels.max()) + 1, np.load(folder / "features.npy", "r").shape[1]
+        shutil.copy(Path(__file__).with_name("nets.py"), folder)
+        args = {"kind": "squashed", "features": features, "classes": classes, "hidden": hidden}
         models = {
             "gat": {"name": "gat", "layers": LAYERS, "hidden": hidden, "heads": 4},
-            "GATv2Conv": {"class": "torch_geometric.nn.models:GAT", "args": args},
+            "a user's layer": {"class": "nets:Messages", "args": args},
         }
 
         def epoch(model: str, buffers: int, *patches: Any) -> tuple[int, int, float]:

@@ -3,6 +3,7 @@
 import torch
 import torch_geometric.nn as gnn
 from torch import nn
+from user_models import Squashed
 
 
 class OwnTable(nn.Module):
@@ -34,7 +35,7 @@ class TakesRows(nn.Module):
 
     def __init__(self, classes):
         super().__init__()
-        self.first, self.second = gnn.GATv2Conv(-1, 8), gnn.SAGEConv(8, classes)
+        self.first, self.second = Squashed(-1, 8), gnn.SAGEConv(8, classes)
 
     def forward(self, x, edge_index):
         return self.second(self.first(x.tanh(), edge_index).relu(), edge_index)

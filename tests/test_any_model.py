@@ -16,6 +16,7 @@ from matching import check_matches_pyg
 from model_zoo import MODELS, Stepped, Two
 from torch import nn
 from torch_geometric import utils
+from user_models import Squashed
 
 import outcrop
 from outcrop.stages.graph.facts import GraphFacts
@@ -199,7 +200,9 @@ def test_weights_cannot_change_a_buffer_that_python_reads(tmp_path, small):
 
 def test_a_graph_with_no_edges(tmp_path, hubs):
     data = hubs[1].edge_subgraph(torch.zeros(hubs[1].num_edges, dtype=torch.bool))
-    check_loop(Two(gnn.GATv2Conv), outcrop.from_pyg(data, tmp_path / "store"), data)
+    graph = outcrop.from_pyg(data, tmp_path / "store")
+    for kind in (Squashed, gnn.GATv2Conv):
+        check_loop(Two(kind), graph, data)
 
 
 # Each fault, what its refusal says, and the change that it advises.

@@ -12,6 +12,7 @@ from looping import CLASSES, FEATURES, NODES
 from model_zoo import Several, Stepped
 from torch import nn
 from torch.testing import assert_close
+from user_models import Squashed
 
 import outcrop
 
@@ -21,7 +22,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 class Net(nn.Module):
     def __init__(self, features=FEATURES, outputs=CLASSES, dropout=0.0):
         super().__init__()
-        self.first, self.norm, self.second = gnn.SAGEConv(features, 8), nn.BatchNorm1d(8), gnn.GATv2Conv(8, outputs)
+        self.first, self.norm, self.second = gnn.SAGEConv(features, 8), nn.BatchNorm1d(8), Squashed(8, outputs)
         self.unused, self.dropout, self.scale = nn.Linear(2, 2), dropout, 1.0
 
     def forward(self, x, edge_index):

@@ -348,7 +348,7 @@ def far_memory(monkeypatch):
 def test_training(tmp_path, starved, far_files, far_memory, model):
     files, keys = awkward_graph(tmp_path, nodes=200, edges=900), {"hidden": 32, "dropout": 0.5}
     if model == "user":
-        metrics = check_user_model(tmp_path, files, {}, parts=3, bands=2, layers=["gatv2", "gcn"], **keys)
+        metrics = check_user_model(tmp_path, files, {}, parts=3, bands=2, layers=["squashed", "gcn"], **keys)
     else:
         keys |= {"name": "sage", "aggr": "max"} if model == "max" else {"name": model, "layers": 3}
         metrics = check_matches_pyg(tmp_path, files, keys, {}, parts=3, bands=2, lr=0.02)

@@ -69,7 +69,7 @@ def check_against_metric(folder, stages, resources, tolerance=0.01):
         ({"name": "sage", "norm": "batch", "hidden": 32}, {}, None, False),
         (PACKED, {}, None, True),
         (PACKED, {"precision": "bfloat16"}, "9MiB", True),
-        ({"class": "user_models:Net", "args": {"features": 40, "classes": 5, "layers": ["gatv2"]}}, {}, None, False),
+        ({"class": "user_models:Net", "args": {"features": 40, "classes": 5, "layers": ["squashed"]}}, {}, None, False),
     ],
 )
 def test_the_plan_gives_the_bytes_that_ranks_exchange(stored, together, model, keys, buffers, packs):

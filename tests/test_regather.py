@@ -88,9 +88,9 @@ def test_writes_are_bounded_by_the_activations_and_their_gradients(folder, model
 
 
 def test_plan_shows_each_layers_schedule_and_traffic(tmp_path):
-    model = {"class": "user_models:Net", "args": {"features": 16, "classes": CLASSES, "layers": ["gcn", "gatv2"]}}
+    model = {"class": "user_models:Net", "args": {"features": 16, "classes": CLASSES, "layers": ["gcn", "squashed"]}}
     shown = CliRunner().invoke(app, ["plan", str(write_recipe(tmp_path, stages(model), {"buffers": "4MiB"}))]).stdout
-    for layer in (r"convs.0 \(GCNConv\): slab", r"convs.1 \(GATv2Conv\): regather"):
+    for layer in (r"convs.0 \(GCNConv\): slab", r"convs.1 \(Squashed\): regather"):
         assert re.search(rf"layer {layer} schedule; reads about [\d.]+.iB and writes", shown)
 
 

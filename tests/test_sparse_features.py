@@ -61,7 +61,7 @@ def test_training_matches_pyg(tmp_path, files, request, keys, kept):
 
 
 def test_a_users_model_gets_dense_rows(tmp_path, files, starved):
-    check_user_model(tmp_path, files, {}, layers=["gatv2", "gcn"], parts=3)
+    check_user_model(tmp_path, files, {}, layers=["squashed", "gcn"], parts=3)
 
 
 def test_on_a_gpu(tmp_path, files, gpu):

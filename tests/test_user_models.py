@@ -14,7 +14,7 @@ from outcrop.pipeline import InputError
 
 NETS = {
     "summing": {"layers": ["gcn", "sage", "graph"], "jump": "cat", "norm": True, "dropout": 0.3},
-    "attending": {"layers": ["gatv2", "transformer", "gated"], "jump": "max", "dropout": 0.3},
+    "attending": {"layers": ["squashed", "transformer", "gated"], "jump": "max", "dropout": 0.3},
     "norms inside": {"layers": ["gin", "edge mlp"], "norm": True},
 }
 
@@ -39,7 +39,7 @@ def test_on_an_undirected_public_graph(tmp_path, resources):
     "args",
     [
         {"layers": ["sage max", "gcn without loops", "gcn"], "jump": "lstm"},
-        {"layers": ["edge mlp", "gatv2"], "dropout": 0.5},
+        {"layers": ["edge mlp", "squashed"], "dropout": 0.5},
         {"layers": ["gcn", "two hops", "reversed", "own degrees"], "dropout": 0.2},
         {"kind": "Branches"},
     ],

@@ -43,12 +43,25 @@ class OwnDegrees(Gated):
         return super().forward(x / (1 + degree(edge_index[1], len(x)))[:, None], edge_index)
 
 
+class Squashed(gnn.GATv2Conv):
+    """No fused kernel has its message."""
+
+    def message(self, x_j, alpha):
+        return (x_j * alpha[..., None]).tanh()
+
+
+class SquashedGat(gnn.GATConv):
+    def message(self, x_j, alpha):
+        return (x_j * alpha[..., None]).tanh()
+
+
 LAYERS = {
     "gcn": gnn.GCNConv,
     "gcn without loops": lambda a, b: gnn.GCNConv(a, b, add_self_loops=False, bias=False, cached=True),
     "sage": lambda a, b: gnn.SAGEConv(-1, b, project=False, normalize=True),
     "sage max": lambda a, b: gnn.SAGEConv(a, b, aggr="max"),
     "gatv2": lambda a, b: gnn.GATv2Conv(a, b // 2, heads=2, dropout=0.2),
+    "squashed": lambda a, b: Squashed(a, b // 2, heads=2, dropout=0.2),
     "transformer": lambda a, b: gnn.TransformerConv(a, b // 2, heads=2, dropout=0.2, beta=True),
     "gin": lambda a, b: gnn.GINConv(gnn.MLP([a, b, b], dropout=0.2), train_eps=True),
     "graph": lambda a, b: gnn.GraphConv(a, b, aggr="mean"),
@@ -80,11 +93,11 @@ class Net(nn.Module):
 
 
 class Plain(nn.Module):
-    """Its slope keeps it from the fused kernel."""
+    """Its layers take the general regather schedule."""
 
     def __init__(self, widths):
         super().__init__()
-        self.convs = nn.ModuleList(gnn.GATConv(a, b, negative_slope=0.1) for a, b in pairwise(widths))
+        self.convs = nn.ModuleList(SquashedGat(a, b) for a, b in pairwise(widths))
 
     def forward(self, x, edge_index):
         for conv in self.convs[:-1]:
