@@ -156,9 +156,10 @@ def test_spills_and_runs(tmp_path):
     array = far_spill(tmp_path / "keys", keys)
     assert array.search(10) == FAR + 4
     assert_array_equal(joined(joined_batches([array, array], 999, 2 * FAR + len(keys))), keys)
-    run = runs.Run(array, far_spill(tmp_path / "values", values), keys[: runs.SAMPLES])
-    merged = map(np.concatenate, zip(*runs.merge([run, run], 4, runs.END, 500), strict=True))
-    assert_array_equal(list(merged), np.repeat([keys[1:], values[1:]], 2, axis=1))
+    run = runs.Run(array, far_spill(tmp_path / "values", values), np.zeros(runs.MOST_SAMPLES, np.int64))
+    merged = joined(np.stack(batch, 1) for batch in runs.merge([run, run], 4, runs.END, MIB // 8, 0))
+    assert_array_equal(merged.T, np.repeat([keys[1:], values[1:]], 2, axis=1))
+    run = replace(run, samples=keys[: runs.MOST_SAMPLES])
     assert len(runs.key_ranges([run, run], 4)) == 4
 
 

@@ -71,6 +71,23 @@ def test_a_hub_and_one_edge_repeated_past_the_buffers(make_tasks, merge):
     check_sort(make_tasks("2MiB"), rows, columns, weights, Rules(50_000, True, merge, mirror=True))
 
 
+@pytest.mark.parametrize("spread", [1, 2**40], ids=["narrow keys", "wide keys"])
+@pytest.mark.parametrize("words", [(), (3,)], ids=str)
+def test_merging_many_runs_is_stable_and_takes_long_steps(tmp_path, words, spread):
+    """A step for each read of each run would make the merge's time grow with the square of the runs."""
+    rng = np.random.default_rng(0)
+    keys, values = rng.integers(5000, size=(40, 3000)) * spread, rng.random((40, 3000, *words), np.float32)
+    written = [runs.write_run(tmp_path, *each, 1 << 16) for each in zip(keys, values, strict=True)]
+    written[:3] = [runs.combine(written[:3], tmp_path, 1 << 20)]
+    low, high, room = 100 * spread, 4000 * spread, 2 << 20
+    batches = list(runs.merge(written, low, high, room, 0))
+    inside = (keys >= low) & (keys < high)
+    order = np.argsort(keys[inside] >> len(words), kind="stable")
+    for found, expected in zip(zip(*batches, strict=True), (keys, values), strict=True):
+        np.testing.assert_array_equal(np.concatenate(found), expected[inside][order])
+    assert len(batches) <= 1 + 2 * len(order) // runs.batch_size(written, room, 0)
+
+
 def test_the_largest_node_numbers_fit_a_key(make_tasks):
     ends = np.array([MAX_NODES - 1, 0, MAX_NODES - 2, MAX_NODES - 1])
     check_sort(make_tasks("2MiB"), ends, ends[::-1], np.ones(4, np.float32), Rules(MAX_NODES, True, True, True))

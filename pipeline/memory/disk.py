@@ -15,6 +15,8 @@ from outcrop.pipeline.base.files import wrote
 from outcrop.pipeline.base.sizes import MIB, PAGE, ranges, round_up
 from outcrop.pipeline.memory.direct import DirectFile, aligned_bytes
 
+MOST_SPOOL = 4 * MIB  # longer writes are no faster
+
 
 @dataclass(frozen=True)
 class DiskArray:
@@ -74,9 +76,9 @@ class DiskArray:
         for start, stop in ranges(low, high, rows):
             yield self.read_into(start, stop, buffer)
 
-    def search(self, value: int) -> int:
-        """Return the first row at or above `value`, in a sorted vector."""
-        low, high = 0, len(self)
+    def search(self, value: int, low: int = 0, high: int | None = None) -> int:
+        """Return the first of rows [low, high) that is at or above `value`, or else `high`, in a sorted vector."""
+        high = len(self) if high is None else high
         while high - low > PAGE:
             middle = (low + high) // 2
             low, high = (middle + 1, high) if self.read(middle, middle + 1)[0] < value else (low, middle)
@@ -116,7 +118,7 @@ class Spool:
 
     def widen(self, room: int) -> None:
         """Let the buffer take this much from now on, if that is more than it has."""
-        if (size := min(max(room - PAGE, 1), 4 * MIB)) > len(self._buffer):
+        if (size := min(max(room - PAGE, 1), MOST_SPOOL)) > len(self._buffer):
             filled, self._buffer = self._buffer[: self._filled], aligned_bytes(size)
             self._buffer[: len(filled)] = filled
 

@@ -21,7 +21,7 @@ import numpy as np
 from numba import boolean, float32, float64, int32, int64
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
-from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.disk import MOST_SPOOL, DiskArray, Spool
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Task
 from outcrop.stages.graph.jit.decorators import given, kernel
@@ -30,10 +30,10 @@ from outcrop.stages.graph.sort.runs import (
     END,
     NO_VALUES,
     Run,
+    batch_size,
     combine,
     key_ranges,
     merge,
-    merging_bytes,
     room_per_run,
     sorting_bytes,
     write_run,
@@ -45,6 +45,8 @@ EntrySource = Callable[[int], Iterator[Entries]]  # takes the bytes that it may 
 
 LEAST_PER_TASK = 1 << 18  # fewer entries are not worth a task of their own
 MOST_PER_TASK = 1 << 27  # so that a crash loses seconds
+WAVES = 4  # of a round of combining. Each frees its runs, so the round takes less disk than the merge
+COLLAPSE_BYTES = 48  # for each key of a batch, in `_write_segment`
 MOST_PLACES = 1 << 62  # rows × columns × kinds, so that a key fits 64 bits
 
 
@@ -170,13 +172,22 @@ def add_sort(
         with tasks.scope(f"round {number}"):
             if len(runs) <= (fan_in := max(2, tasks.even_room(f"combining {label}") // per_run)):
                 break
-            groups = [partial(combine, runs[low:high], tasks.scratch) for low, high in ranges(0, len(runs), fan_in)]
-            runs = tasks.run(f"combining {label}", groups, least=fan_in * per_run, frees=runs)
+            runs = _combine(tasks, f"combining {label}", runs, min(fan_in, ceil_div(len(runs), fan_in)), per_run)
 
     spans = key_ranges(runs, segments)
     mergers = [partial(_write_segment, runs, *span, rules, tasks.scratch) for span in spans]
     merges = tasks.add(f"merging {label}", mergers, least=len(runs) * per_run, useful=useful, frees=runs)
     return dict(zip(spans, merges, strict=True))
+
+
+def _combine(tasks: Tasks, label: str, runs: list[Run], each: int, per_run: int) -> list[Run]:
+    """Make one run of `each`."""
+    groups, combined = [runs[low:high] for low, high in ranges(0, len(runs), each)], []
+    for wave, (low, high) in enumerate(ranges(0, len(groups), ceil_div(len(groups), WAVES))):
+        calls = [partial(combine, group, tasks.scratch) for group in groups[low:high]]
+        with tasks.scope(f"wave {wave}"):
+            combined += tasks.run(label, calls, least=each * per_run, frees=runs[low * each : high * each])
+    return combined
 
 
 def sort_entries(
@@ -256,11 +267,12 @@ def _encode_payloads(
 
 
 def _write_segment(runs: list[Run], low: int, high: int, rules: Rules, folder: Path, room: int) -> Segment:
-    size = room // 2 // (48 + merging_bytes(rules.weighted, rules.words))
+    merging = room - 6 * min(room // 16, MOST_SPOOL)
+    size = batch_size(runs, merging, COLLAPSE_BYTES)
     dtypes = (np.int64, np.int64, np.int32, np.float32)
     rows, counts, columns, weights, kinds = (np.empty(size, dtype) for dtype in (*dtypes, np.int32))
     spools = [Spool(folder, dtype, room // 16) for dtype in dtypes]
-    batches, table = merge(runs, low, high, size), rules.table
+    batches, table = merge(runs, low, high, merging, COLLAPSE_BYTES), rules.table
     if rules.payload or rules.kinds:
         spools.append(Spool(folder, np.float32, room // 16, (rules.payload.features if rules.payload else 0,)))
         spools.append(Spool(folder, np.int32, room // 16))
