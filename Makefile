@@ -38,7 +38,8 @@ lint: setup
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 
 kernel_modules = grep -rl --include='*.py' '^@kernel' $(1) | sort | sed 's/\.py$$//; s|/|.|g; s/^/outcrop./'
-IMPORT := $(BIN)/python -c 'import importlib, sys; [*map(importlib.import_module, sys.argv[1:])]'
+IMPORT := $(BIN)/python -c 'import importlib, sys, outcrop.pipeline.base.compile_cache as cache; \
+	[*map(importlib.import_module, sys.argv[1:])]; cache.compile_imported()'
 
 # Once, so that the test workers do not each compile them. Those that many others import come first.
 kernels: setup

@@ -151,7 +151,7 @@ def test_help_is_whole_and_there_is_a_version(outcrop):
 def test_compiling_is_announced_once_and_only_when_it_happens(tmp_path):
     kernels = (f"@kernel(types.int64)\ndef {name}(x):\n    return x + 1\n" for name in ("one", "two"))
     source = "\n".join(["from numba import types", "from outcrop.stages.graph.jit.decorators import kernel", *kernels])
-    (tmp_path / "kernels.py").write_text(source)
+    (tmp_path / "kernels.py").write_text(source + "one(two(1))")
     runs = (subprocess.run([sys.executable, tmp_path / "kernels.py"], capture_output=True, check=True) for _ in "12")
     assert [done.stderr.count(b"compiling kernels") for done in runs] == [1, 0]
 

@@ -1,10 +1,19 @@
-"""Where libraries keep what they compile, on a machine whose install and home may both be read-only."""
+"""What is still to be compiled, and where libraries keep it when the install and the home may both be read-only."""
 
 import atexit
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+
+# For each kernel that was imported and is not compiled: what compiles it and takes it from here, and its `module:name`.
+uncompiled: dict[Callable[[], object], str] = {}
+
+
+def compile_imported() -> None:
+    for compile_kernel in list(uncompiled):
+        compile_kernel()
 
 
 def can_write(folder: Path) -> bool:

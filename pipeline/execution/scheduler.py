@@ -15,10 +15,11 @@ from outcrop.pipeline.base.sizes import format_bytes, format_figures
 from outcrop.pipeline.base.sources import find_sources
 from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.base.urls import Url
+from outcrop.pipeline.execution.compile_ahead import Compiler
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import ShortageError, measured_overhead
+from outcrop.pipeline.memory.budget import COMPILING_PROCESS, PLENTY, ShortageError, measured_overhead
 from outcrop.pipeline.plan.downloads import Downloads, due_inputs
-from outcrop.pipeline.plan.projection import project, refusal
+from outcrop.pipeline.plan.projection import Projection, project, refusal
 from outcrop.pipeline.plan.rank_memory import has_ranks
 from outcrop.pipeline.plan.steps import Plan, Step, make_plan
 from outcrop.pipeline.recipe.exports import check_targets, export
@@ -70,9 +71,10 @@ def carry_out(plan: Plan) -> dict[str, dict[str, Any]]:
             projection = project(plan)
         if not remote:
             stack.enter_context(_using_store(plan))
+        stack.callback((compiler := Compiler(projection.ahead)).stop)
         for generation in projection.generations:
             try:
-                taken |= _take_generation([plan.steps[name] for name in generation], taken, plan)
+                taken |= _take_beside(compiler, generation, taken, plan, projection)
             except ShortageError as shortage:
                 made = {name: result for name, (result, _) in taken.items()}
                 raise refusal(plan, projection.footprint, made, generation, shortage) or shortage from None
@@ -121,7 +123,23 @@ def _find(step: Step, plan: Plan, provenance: Provenance) -> Result | None:
     return stored if stored and not provenance.objection(stored) else None
 
 
-def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> dict[str, Taken]:
+def _take_beside(
+    compiler: Compiler, generation: list[str], taken: dict[str, Taken], plan: Plan, projection: Projection
+) -> dict[str, Taken]:
+    """Take a generation, with the compiling process beside it if the projection has room for that."""
+    wanted = sum(projection.estimates[name].buffers for name in generation if name in projection.estimates) or PLENTY
+    take = partial(_take_generation, [plan.steps[name] for name in generation], taken, plan, wanted)
+    if generation[0] in projection.accompanied and compiler.start():
+        with suppress(ShortageError):  # the estimate was a guess, and the stage may fit alone
+            return take(COMPILING_PROCESS)
+    compiler.stop()
+    return take(0)
+
+
+def _take_generation(
+    steps: list[Step], taken: dict[str, Taken], plan: Plan, wanted: int, aside: int
+) -> dict[str, Taken]:
+    """The stages are projected to take `wanted` bytes of buffers, and another process takes `aside`."""
     start, reused = time.perf_counter(), dict[str, Taken]()
     for step in steps:
         with _in_stage(step, plan):
@@ -134,7 +152,7 @@ def _take_generation(steps: list[Step], taken: dict[str, Taken], plan: Plan) -> 
         with _in_stage(steps[0], plan), system.PeakMemory() as loading:
             progresses = _announce(stack, steps, plan)
             ranked = _prepare_ranks(stack, steps[0], taken, plan, progresses[0])
-            runners = [] if ranked else _prepare(stack, steps, taken, plan, progresses)
+            runners = [] if ranked else _prepare(stack, steps, taken, plan, progresses, wanted, aside)
         take = partial(_take, plan, start, loading.peak)
         if len(steps) == 1:
             return reused | {steps[0].name: take(steps[0], ranked or runners[0])}
@@ -177,7 +195,13 @@ def _prepare_ranks(
 
 
 def _prepare(
-    stack: ExitStack, steps: list[Step], taken: dict[str, Taken], plan: Plan, progresses: list[Progress]
+    stack: ExitStack,
+    steps: list[Step],
+    taken: dict[str, Taken],
+    plan: Plan,
+    progresses: list[Progress],
+    wanted: int,
+    aside: int,
 ) -> list[StageRunner]:
     """Load the stages, and then see what that leaves of the budget."""
     resources, several = plan.recipe.resources, len(steps) > 1
@@ -195,7 +219,8 @@ def _prepare(
         workers: Workers = Cluster(client, [work.__module__ for work in works], resources)
         progresses[0].say(str(workers))
     else:
-        workers = Workers(resources, resources.thread_count(), measured_overhead(resources.thread_count()), several)
+        threads = resources.thread_count()
+        workers = Workers(resources, threads, measured_overhead(threads, resources, wanted) + aside, several)
     stack.enter_context(workers)
     return [
         StageRunner(plan, step, work, _provenance(step, plan, taken), workers, progress)

@@ -47,13 +47,15 @@ class Handle(Protocol):
         """Wait a short time for it to end, and then kill it. Its last output has been heard afterwards."""
 
 
-def spawn(channel: int, stdout: int, stderr: int) -> Any:
+def start_module(module: str, *arguments: str, **options: Any) -> Any:
     """Start a new interpreter that finds the modules which this one does, and does not run its `__main__`."""
-    command = [sys.executable, "-P", "-u", "-c", BOOT, "outcrop.pipeline.launch.rank", str(channel)]
+    command = [sys.executable, "-P", "-u", "-c", BOOT, module, *arguments]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    return subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, pass_fds=[channel], env=environment
-    )
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
+
+
+def spawn(channel: int, stdout: int, stderr: int) -> Any:
+    return start_module("outcrop.pipeline.launch.rank", str(channel), stdout=stdout, stderr=stderr, pass_fds=[channel])
 
 
 @contextmanager

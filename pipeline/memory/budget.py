@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
+from outcrop.pipeline.base.compile_cache import compile_imported, uncompiled
 from outcrop.pipeline.base.errors import BudgetError
-from outcrop.pipeline.base.sizes import MIB, ceil_div, format_bytes, round_up
+from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes, round_up
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.devices import torch_cuda
 from outcrop.pipeline.memory.resources import Resources
 
 LEAST_ROOM = 1 * MIB  # for one task's batches
 MOST_ROOM = 96 * MIB  # larger batches are no faster
+PLENTY = 1 * GIB  # of buffers, beside which the memory for compiling hardly counts
 
 # Resident memory that a library adds. numba's covers Zarr and Dask. cupy's is a guess that covers CUDA, cuBLAS and
 # kvikio. A run measures them all.
@@ -31,6 +33,7 @@ LIBRARY_BYTES = {
 }
 # What they add beyond that with a CUDA build of torch, even on a CPU. PyG then imports Triton.
 CUDA_BUILD_BYTES = {"torch": 320 * MIB, "torch_geometric": 70 * MIB}
+COMPILING_PROCESS = 40 * MIB + LIBRARY_BYTES["numba"] + LIBRARY_BYTES["compiler"]  # with its Python
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 # That grows with the buffers that they work on, so a share of `memory` is kept back as well.
@@ -50,11 +53,11 @@ class Footprint(NamedTuple):
 
     resident: int
     libraries: set[str]
-    coming: Set[str] = frozenset()  # the libraries that are loaded before any stage runs
+    coming: Set[str] = frozenset()  # the libraries that will be loaded, whatever the stages name
 
     @classmethod
     def now(cls) -> "Footprint":
-        return cls(system.resident(), LIBRARY_BYTES.keys() & sys.modules.keys())
+        return cls(system.resident(), LIBRARY_BYTES.keys() & sys.modules.keys(), {"compiler"} if uncompiled else set())
 
     def overhead(self, threads: int, libraries: Set[str] = frozenset()) -> int:
         """Return the resident bytes other than buffers, once these libraries are loaded too."""
@@ -65,7 +68,17 @@ class Footprint(NamedTuple):
         return self.resident + added + SLACK + SLACK_PER_THREAD * threads
 
 
-def measured_overhead(threads: int) -> int:
+def measured_overhead(threads: int, resources: Resources | None = None, wanted: int = PLENTY) -> int:
+    """Return the resident bytes other than buffers. They count the compiler while a kernel waits for its first call.
+
+    Some kernels are never called, so later runs would go on paying for that. Unless `resources` easily leave the
+    buffers that are `wanted`, all are therefore compiled now.
+    """
+    if uncompiled:
+        left = _usable(resources) - Footprint.now().overhead(threads) if resources else 0
+        if left < min(wanted, (resources and resources.buffers) or wanted) + LIBRARY_BYTES["compiler"]:
+            compile_imported()
+            system.release_freed_memory()
     return Footprint.now().overhead(threads)
 
 

@@ -7,7 +7,7 @@ import resource
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from outcrop.pipeline.base.threads import start_daemon
 SAMPLE_SECONDS = 0.05
 HEAP_LIMITS = {-1: 8 * MIB, -3: 4 * MIB}  # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 MOST_HEAP_LIMITS = {-1: 1024 * MIB, -3: 32 * MIB}
+
+companions: list[psutil.Process] = []  # processes whose memory `PeakMemory` counts with this one's
 
 
 def allowed_memory() -> int:
@@ -114,7 +116,8 @@ class PeakMemory:
     def _sample(self) -> None:
         process = psutil.Process()
         while not self._done.wait(SAMPLE_SECONDS):
-            self.peak = max(self.peak, process.memory_info().rss)
+            with suppress(psutil.Error):  # a companion has just ended
+                self.peak = max(self.peak, sum(each.memory_info().rss for each in (process, *companions)))
 
     def __exit__(self, *_: object) -> None:
         self._done.set()

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, takewhile
 from typing import Any
 
 from outcrop.pipeline.base.errors import BudgetError, placed
 from outcrop.pipeline.memory.budget import (
+    COMPILING_PROCESS,
     LEFT_BEHIND,
     MARGIN,
     Budget,
@@ -38,13 +40,16 @@ class Projection:
     needs: list[Need]
     footprint: Footprint  # of the process, before the plan
     ranks: dict[str, tuple[RankNeeds, Estimate]]  # of stages that have several. `estimates` adds up those that are here
+    ahead: tuple[str, ...] = ()  # the kernels that a second process compiles
+    accompanied: frozenset[str] = frozenset()  # the stages beside which it may run
 
-    def _running(self) -> list[list[str]]:
+    def running(self) -> list[list[str]]:
         return [generation for generation in self.generations if generation[0] in self.estimates]
 
     def memory(self, *generation: str) -> int:
         buffers = [self.estimates[name].buffers for name in generation]
-        return self.overheads[generation[0]] + max(*buffers, min(sum(buffers), self.limits[generation[0]]))
+        overhead = self.overheads[generation[0]] + COMPILING_PROCESS * (generation[0] in self.accompanied)
+        return overhead + max(*buffers, min(sum(buffers), self.limits[generation[0]]))
 
     def of_ranks(self, name: str) -> dict[str, Any]:
         """Return what `outcrop plan` adds for a stage that has several ranks."""
@@ -70,11 +75,11 @@ class Projection:
 
     @property
     def peak_memory(self) -> int:
-        return max((self.memory(*generation) for generation in self._running()), default=0)
+        return max((self.memory(*generation) for generation in self.running()), default=0)
 
     @property
     def peak_disk(self) -> int:
-        return peak_disk([[self.estimates[name] for name in generation] for generation in self._running()])
+        return peak_disk([[self.estimates[name] for name in generation] for generation in self.running()])
 
 
 def _generations(steps: dict[str, Step], resources: Resources) -> list[list[str]]:
@@ -165,6 +170,26 @@ def _size_up(
     return Projection(_generations(steps, resources), estimates, overheads, limits, needs, footprint, ranks)
 
 
+def _compiling_ahead(plan: Plan, projection: Projection) -> Projection:
+    """Add a process that compiles, for as many generations from the first on as leave it the memory.
+
+    It takes the last stage's kernels first, since the run itself begins with those of the first.
+    """
+    resources, running = plan.recipe.resources, projection.running()
+    due = [[kernel for name in each for kernel in plan.steps[name].stage.kernels(resources)] for each in running]
+    if not any(due) or resources.thread_count() < 2 or resources.has_cluster():
+        return projection
+
+    def has_room_beside(generation: list[str]) -> bool:
+        known = all(projection.estimates[name].buffers and name not in projection.ranks for name in generation)
+        need = Need("", projection.memory(*generation) + COMPILING_PROCESS, 0)
+        return known and not shortfalls(resources, [need], MARGIN)
+
+    last = max(number for number, kernels in enumerate(due) if kernels)
+    accompanied = frozenset(chain(*takewhile(has_room_beside, running[: last + 1])))
+    return replace(projection, ahead=tuple(dict.fromkeys(chain(*reversed(due)))), accompanied=accompanied)
+
+
 def project(plan: Plan, thorough: bool = False) -> Projection:
     """If `thorough`, a stage with several ranks counts their rows in its stored inputs. A run leaves that to them."""
     resources, footprint = plan.recipe.resources, Footprint.now()  # first: what follows may itself load libraries
@@ -184,7 +209,7 @@ def project(plan: Plan, thorough: bool = False) -> Projection:
         if not has_room([[estimates[name] for name in each if name in estimates] for each in generations], *places):
             projection = replace(projection, generations=[[name] for generation in generations for name in generation])
         check_disk([[each] for name, each in estimates.items() if not _may_link(plan.steps[name], plan)], *places)
-    return projection
+    return _compiling_ahead(plan, projection)
 
 
 def _count(plan: Plan, made: Mapping[str, Result]) -> dict[str, Census]:

@@ -125,6 +125,13 @@ class Stage(Parameters):
         """Name the large libraries that `load` imports, so that their memory can be projected."""
         return {"numba"}
 
+    def kernels(self, resources: Resources) -> list[str]:
+        """Name, as `module:name`, the kernels that it is likely to call and that are not compiled yet.
+
+        A second process may compile them ahead, in this order. Their modules must import neither torch nor Arrow.
+        """
+        return []
+
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         return Estimate({}, "this stage gives no estimate", least_buffers=0, buffers=0, store_bytes=0)
 

@@ -13,6 +13,7 @@ from uuid import uuid4
 
 import distributed
 
+from outcrop.pipeline.base.compile_cache import compile_imported
 from outcrop.pipeline.base.errors import InputError, WorkerError
 from outcrop.pipeline.base.files import checksum, digest, read_json, replacing, to_json
 from outcrop.pipeline.base.sizes import format_bytes
@@ -88,6 +89,7 @@ def _check(needed: Requirements, address: str) -> None:
             raise InputError(f"has Outcrop {code}. Give it this Outcrop, {needed.code}, and restart it.")
         for module in needed.modules:
             import_module(module)
+        compile_imported()
         _check_files(needed)
     except (InputError, OSError) as error:
         problem = error if isinstance(error, InputError) else f"fails with {error!r}. {SHARE_FILES}"

@@ -8,7 +8,7 @@ from outcrop.pipeline.stage import Census, Resources, Result, Stage
 from outcrop.pipeline.stage.report_content import Entry, Section
 from outcrop.stages.base.type_report import type_sections
 from outcrop.stages.graph.facts import GraphFacts
-from outcrop.stages.graph.jit.libraries import kernel_libraries
+from outcrop.stages.graph.jit.libraries import kernel_libraries, missing_kernels
 from outcrop.stages.graph.node_types import node_types
 
 SORTING_BYTES_PER_WORD = 512  # of an edge's payload: a few edges from each of two runs, and one being read
@@ -30,6 +30,9 @@ class GraphStage(Stage):
 
     def libraries(self, resources: Resources) -> set[str]:
         return kernel_libraries(type(self).__module__.rpartition(".")[2])
+
+    def kernels(self, resources: Resources) -> list[str]:
+        return missing_kernels(type(self).__module__.rpartition(".")[2])
 
     def census(self, result: Result | None) -> Census:
         return census_of(result) if result else Census()

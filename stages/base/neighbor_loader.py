@@ -86,7 +86,7 @@ def _edges_to_draw(graph: Result, settings: Settings, resources: Resources, clos
     if not settings.stack:
         return Adjacency.stored(graph) if settings.weighted else Adjacency.stored(graph).unweighted()
     scratch = closing.enter_context(claimed(Store(graph.store).scratch_for(secrets.token_hex(), None)))
-    with Workers(resources, threads := resources.thread_count(), measured_overhead(threads)) as workers:
+    with Workers(resources, threads := resources.thread_count(), measured_overhead(threads, resources)) as workers:
         tasks = Tasks(workers, scratch, Progress("loader", bars=False), Journal(scratch, scratch))
         return spill_stack(tasks, graph, settings.stack, settings.weighted)
 
@@ -118,7 +118,7 @@ class NeighborLoader:
         settings = Settings("neighbor", fanouts, asked.replace, asked.weighted, asked.seed, by_type=by_type)
         settings, types = settings.for_graph(facts, "the graph", all_relation_names(graph)), node_types(graph)
         self._type, input_nodes = _seed_type(facts, input_nodes)
-        budget, held = Budget(resources, measured_overhead(1)), facts.nodes * BYTES_PER_NODE + LEAST_ROOM
+        budget, held = Budget(resources, measured_overhead(1, resources)), facts.nodes * BYTES_PER_NODE + LEAST_ROOM
         budget.require(needs_of(settings, facts, 1).least + held)
         self._rows = _rows_of(input_nodes, types[self._type], facts.types[self._type].nodes)
         if settings.weighted:

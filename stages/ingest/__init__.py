@@ -31,6 +31,9 @@ class Ingest(IngestKeys, GraphStage):
     def libraries(self, resources: Resources) -> set[str]:
         return {*super().libraries(resources), *kernel_libraries("io/ids"), "pyarrow"}
 
+    def kernels(self, resources: Resources) -> list[str]:
+        return []  # their modules import Arrow
+
     def estimate(self, inputs: Mapping[str, Facts], buffers: int, resources: Resources) -> Estimate:
         from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs
         from outcrop.stages.ingest.survey import survey

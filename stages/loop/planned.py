@@ -94,7 +94,8 @@ class Planned(ExitStack):
         """The tasks have the whole budget, so what was planned is given up."""
         self.close()
         self._calls += 1
-        with Workers(self._resources, threads := self._resources.thread_count(), measured_overhead(threads)) as workers:
+        threads = self._resources.thread_count()
+        with Workers(self._resources, threads, measured_overhead(threads, self._resources)) as workers:
             tasks = Tasks(
                 workers, self._scratch, Progress("session", bars=False), Journal(self._scratch, self._scratch)
             )
@@ -131,7 +132,7 @@ class Planned(ExitStack):
         shapes = {name: shape for job in jobs for name, shape in job.shapes.items()}
         constants = {name: tensor for job in jobs for name, tensor in job.variant.constants.items()}
         system.release_freed_memory()
-        budget = Budget(self._resources, measured_overhead(self._resources.thread_count()))
+        budget = Budget(self._resources, measured_overhead(self._resources.thread_count(), self._resources))
         self.session = session = self.enter_context(
             Session(self._graph, self._resources, budget, self._scratch, self._say, self.lockstep.ranks)
         )

@@ -17,6 +17,7 @@ from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.libraries import kernel_libraries
 from outcrop.stages.graph.node_types import node_types, target_type
 from outcrop.stages.io.formats.pair_keys import PairFile
+from outcrop.stages.kernels.usual import ATTENTION, PAIRS, session_kernels
 from outcrop.stages.nn import revisions
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.losses import LinkLossName
@@ -97,6 +98,9 @@ class Train(TrainKeys, Stage):
         wanted["pyarrow"] = isinstance(self.negatives, PairFile)
         ranking = kernel_libraries("nn/retrieval") if self.scores_pairs else set()
         return session_libraries(resources) | ranking | {name for name in wanted if wanted[name]}
+
+    def kernels(self, resources: Resources) -> list[str]:
+        return session_kernels(resources, *ATTENTION * (self.model.name == "gat"), *PAIRS * self.scores_pairs)
 
     @property
     def _moments(self) -> int:

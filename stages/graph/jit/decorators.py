@@ -1,25 +1,32 @@
 """How kernels are declared.
 
-A kernel with a signature compiles, or loads from the disk cache, when its module is imported. That is before the budget
-is measured, so the compiler's memory is counted. numba's cache does not see edits to other files: after changing an
-`inline` helper or an intrinsic, delete the `__pycache__` folders.
+A kernel that is in numba's disk cache is loaded when its module is imported. Any other is compiled when it is first
+called, or sooner if the budget cannot spare the compiler's memory: see `measured_overhead`. numba's cache does not see
+edits to other files: after changing an `inline` helper or an intrinsic, delete the `__pycache__` folders.
 """
 
 from collections.abc import Callable
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial, update_wrapper
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
 from numba import types
 from numba.core.caching import FunctionCache
+from numba.core.compiler import CompilerBase
+from numba.core.compiler_lock import global_compiler_lock
 
+from outcrop.pipeline.base.compile_cache import uncompiled
 from outcrop.pipeline.base.progress import Progress
+from outcrop.pipeline.memory import system
 
 
 @cache
 def _announce_compiling(kept: bool) -> None:
     Progress("outcrop").say(
-        "compiling kernels, which a stage does the first time that it runs after installing"
+        "compiling kernels, each the first time that it is needed after installing"
         if kept
         else "compiling kernels, as every run must while the install and the home folder are read-only. "
         "To keep them, name a folder of your own in NUMBA_CACHE_DIR"
@@ -35,6 +42,62 @@ def can_cache(function: Callable[..., Any]) -> bool:
     return True
 
 
+class _NotCachedError(Exception):
+    pass
+
+
+class _CacheOnly(CompilerBase):
+    """numba makes its compiler only when it has found nothing in its cache."""
+
+    def __init__(self, *_: Any) -> None:
+        raise _NotCachedError
+
+
+def _remove_outdated(function: Any, folder: Path) -> None:
+    """numba writes a kernel's index before its code. If it is stopped between the two, no old code may be there."""
+    source = Path(function.__code__.co_filename)
+    for code in folder.glob(f"{source.stem}.{function.__qualname__}-*.nbc"):
+        with suppress(OSError):
+            if code.stat().st_mtime < max(source.stat().st_mtime, Path(numba.__file__).stat().st_mtime):
+                code.unlink()
+
+
+class _Deferred:
+    """Stands for a kernel that was not in the cache, both for Python and for the kernels that call it."""
+
+    def __init__(self, function: Any, arguments: tuple[Any, ...], jit: Callable[..., Any]) -> None:
+        # numba takes globals for constants. What a program sets them to later must not get into the cache.
+        copy = FunctionType(
+            function.__code__, {**function.__globals__}, None, function.__defaults__, function.__closure__
+        )
+        self.py_func, self._arguments, self._ready = function, arguments, False
+        self._dispatcher = jit()(update_wrapper(copy, function))
+        update_wrapper(self, function)
+        uncompiled[self._compile] = f"{function.__module__}:{function.__qualname__}"
+
+    def _compile(self) -> Any:
+        with global_compiler_lock, system.importing():
+            if not self._ready:
+                if folder := self._dispatcher.stats.cache_path:
+                    _remove_outdated(self.py_func, Path(folder))
+                _announce_compiling(kept=bool(folder))
+                self._dispatcher.compile(self._arguments)  # another process may have put it in the cache by now
+                self._dispatcher.disable_compile()
+                self._ready = True
+                del uncompiled[self._compile]
+        return self._dispatcher
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return (self._dispatcher if self._ready else self._compile())(*arguments, **named)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return numba.typeof(self._compile())
+
+    def __reduce__(self) -> str:
+        return self.py_func.__qualname__
+
+
 def kernel(
     *arguments: Any, fast: bool = False, reorder: bool = False, slices: bool = False
 ) -> Callable[[Callable[..., Any]], Any]:
@@ -46,10 +109,10 @@ def kernel(
     options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, "_nrt": not slices}
 
     def declare(function: Callable[..., Any]) -> Any:
-        kept = can_cache(function)
-        if (built := numba.njit(arguments, cache=kept, **options)(function)).stats.cache_misses:
-            _announce_compiling(kept)
-        return built
+        jit = partial(numba.njit, cache=can_cache(function), no_cfunc_wrapper=True, **options)
+        with suppress(_NotCachedError):
+            return jit(arguments, pipeline_class=_CacheOnly)(function)
+        return _Deferred(function, arguments, jit)
 
     return declare
 
