@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
+from contextlib import closing
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -13,11 +13,16 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from outcrop.pipeline.base.sizes import KIB, MIB, ranges
+from outcrop.pipeline.base.threads import made_ahead
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage import Export, Result
 from outcrop.stages.io.export.names import Names
+from outcrop.stages.io.export.write_behind import writing_behind
 
 WORKING_BYTES = 32 * MIB  # for batches, and the copies that the writers make of them
+REPEATING = ["prediction", "instance", "hop", "root", "level", "split", "relation"]  # columns with few values
+INCOMPRESSIBLE = "logits", "probabilities"  # lists of floats that have no zeros
+VALUES_AT_ONCE = 1 << 16  # that Arrow encodes. Its default of 1,024 takes a third longer
 FORMULA = r"^([=+\-@\t\r])"
 
 
@@ -71,21 +76,30 @@ def _named(batch: pa.RecordBatch, names: Mapping[str, Names]) -> pa.RecordBatch:
 
 
 def write_table(numbered: Iterator[pa.RecordBatch], names: Mapping[str, Names], path: Path) -> None:
-    """Write at least one batch, which may be empty. The columns in `names` hold numbers that stand for those."""
-    size = 2 * batch_bytes(path)
-    batches: Iterator[pa.RecordBatch] = (
-        _named(batch[low:high], names) for batch in numbered for low, high in pairwise(_cuts(batch, names, size))
+    """Write at least one batch, which may be empty. The columns in `names` hold numbers that stand for those.
+
+    Arrow encodes a file on one thread, so that thread does nothing else: others make the batches and write the bytes.
+    """
+    size, text = 2 * batch_bytes(path), path.suffix.lower() == ".csv"
+    named = (_named(batch[low:high], names) for batch in numbered for low, high in pairwise(_cuts(batch, names, size)))
+    with closing(made_ahead((_as_text(each) if text else each for each in named), 2)) as batches:
+        first, open_writer = next(batches), pyarrow.csv.CSVWriter if text else _parquet_writer
+        with writing_behind(path) as sink, open_writer(sink, first.schema) as writer:
+            for batch in filter(len, chain([first], batches)):
+                writer.write_batch(batch)
+
+
+def _parquet_writer(sink: pa.NativeFile, schema: pa.Schema) -> pyarrow.parquet.ParquetWriter:
+    leaves = {each.name: each.name + ".list.element" * pa.types.is_list(each.type) for each in schema}
+    return pyarrow.parquet.ParquetWriter(
+        sink,
+        schema,
+        use_dictionary=REPEATING,
+        # The writer holds each batch's statistics to the end, and those of text are as long as the text.
+        write_statistics=[each.name for each in schema if pa.types.is_primitive(each.type)],
+        compression={leaf: "none" if name in INCOMPRESSIBLE else "snappy" for name, leaf in leaves.items()},
+        write_batch_size=VALUES_AT_ONCE,
     )
-    if text := path.suffix.lower() == ".csv":
-        batches = map(_as_text, batches)
-    first = next(batches)
-    repeating = ["prediction", "instance", "hop", "root", "level", "split", "relation"]
-    # A Parquet writer holds each batch's statistics to the end, and those of text are as long as the text.
-    counted = [field.name for field in first.schema if pa.types.is_primitive(field.type)]
-    parquet = partial(pyarrow.parquet.ParquetWriter, use_dictionary=repeating, write_statistics=counted)
-    with (pyarrow.csv.CSVWriter if text else parquet)(str(path), first.schema) as writer:
-        for batch in filter(len, chain([first], batches)):
-            writer.write_batch(batch)
 
 
 def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
