@@ -58,9 +58,7 @@ def main() -> None:
             if usual and (dgl := peer(arguments.dgl, "dgl_peer.py", "DGL", folder, str(epochs))):
                 peers["DGL"] = epoch_seconds(dgl), OVER_DGL
         epoch, waiting = epoch_seconds(metrics), metrics["io_wait_seconds"]
-        print(
-            f"Outcrop: an epoch takes {epoch:.2f} s, waiting {waiting:.2f} s; predict {done['scores']['seconds']:.1f} s"
-        )
+        print(f"Outcrop: an epoch takes {epoch:.2f} s, waiting {waiting:.2f} s")
         print_floors(folder, model, done["graph"]["metrics"]["nodes"], metrics)
         if usual:
             halved = run_recipe(folder, stages, {"memory": memory}, "model", "--set=stages.model.precision=bfloat16")
@@ -73,6 +71,11 @@ def main() -> None:
         ("Peak resident memory", f"{ours.peak_memory / MIB:.0f}MiB", format_bytes(memory), ours.peak_memory <= memory),
         ("Second run", f"{again.seconds:.2f} s", "all reused, under 2 s", reused and again.seconds < 2),
     ]
+    predict = done["scores"]["seconds"]
+    if usual:
+        rows.append(("predict, in epochs", f"{predict:.2f} s, {predict / epoch:.2f}", "1", predict <= epoch))
+    else:
+        print(f"predict takes {predict:.2f} s")
     for name, (theirs, wanted) in peers.items():
         measured = f"{epoch:.2f} s, {theirs / epoch:.1f} times faster than {name}'s {theirs:.2f} s"
         rows.append(("Epoch", measured, f"{wanted} times", theirs >= wanted * epoch))

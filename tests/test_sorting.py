@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outcrop.pipeline.memory.disk import spill
+from outcrop.pipeline.memory.disk import Spool, spill
 from outcrop.pipeline.store import arrays, chunks
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
-from outcrop.stages.graph.permutation import permute_rows
+from outcrop.stages.graph.permutation import RunSorter, add_merge, ascending, permute_rows
 from outcrop.stages.graph.sort import runs
 from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 
@@ -103,3 +103,24 @@ def test_permuting_rows(tmp_path, make_tasks, monkeypatch, shape, dtype):
     permute_rows(tasks, "test", spill(tmp_path, rows, 1 << 20), lambda: order, target, order.nbytes)
     np.testing.assert_array_equal(target.read(), rows[order])
     np.testing.assert_array_equal(arrays.zarr.open_array(target.path)[:], rows[order])
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u2", "i8"])
+def test_an_order_leaves_ties_as_they_are(dtype):
+    ends = np.iinfo("i4" if dtype == "i8" else dtype)
+    keys = np.random.default_rng(0).choice(np.array([ends.min, 0, 1, 7, ends.max], dtype), 40_000)
+    np.testing.assert_array_equal(ascending(keys), np.argsort(keys, kind="stable"))
+
+
+@pytest.mark.parametrize("run_rows", [1000, 7_001, 50_000, 60_000])
+def test_rows_that_are_sorted_as_they_come_are_merged(tmp_path, make_tasks, monkeypatch, run_rows):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 200_000)
+    rng, spool = np.random.default_rng(0), Spool(tmp_path, "f4", 1 << 16, (3,))
+    rows, keys = rng.standard_normal((50_000, 3), "f4"), rng.permutation(90_000)[:50_000].astype(np.int32)
+    sorter = RunSorter(spill(tmp_path, keys, 1 << 16), run_rows, 3, spool.append)
+    for batch in np.split(rows, np.sort(rng.integers(len(rows), size=20))):
+        sorter.append(batch)
+    target, tasks = arrays.RawArray.create(tmp_path / "target", rows.shape, "f4"), make_tasks("2MiB")
+    add_merge(tasks, "test", [spool.close()], run_rows, spill(tmp_path, ascending(keys), 1 << 16), target)
+    tasks.wait()
+    np.testing.assert_array_equal(target.read(), rows[keys.argsort()])

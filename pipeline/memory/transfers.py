@@ -4,6 +4,7 @@ Whatever runs in the background returns a `Transfer`. There are three ways to wa
 `Transfers.before_kernels` holds back the device's kernels, and `Transfers.after` holds back other transfers.
 """
 
+import io
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -71,6 +72,9 @@ class Transfers:
 
     def describe(self) -> str:
         return "direct I/O" if self._scratch.direct else "buffered I/O, as this file system refuses direct I/O"
+
+    def keep_scratch(self) -> Callable[[], None]:
+        return io.FileIO(os.dup(self._scratch.descriptor)).close
 
     def _count(self, kind: str, count: int) -> None:
         with self._lock:

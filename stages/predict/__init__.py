@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from outcrop.pipeline.base.sizes import KIB, MIB
+from outcrop.pipeline.base.sizes import KIB, MIB, ceil_div
 from outcrop.pipeline.memory.budget import LEAST_ROOM
 from outcrop.pipeline.stage import Estimate, Export, Facts, InputError, Resources, Result
 from outcrop.stages.base.trained_stage import Nodes, TrainedStage, split_or_file
@@ -24,7 +24,11 @@ from outcrop.stages.runtime.program.pairs import PairShape
 from outcrop.stages.runtime.program.program import LISTED, Program
 
 BYTES_PER_NODE = 24  # sorting the rows back into ingest order
-SPOOL_BYTES = 256 * KIB
+LEAST_SPOOLING = 512 * KIB  # for the results on their way to the disk
+SPOOLING_SHARE = 48  # of the results, and at most of the buffers, so that they spill in few runs
+MERGED_BYTES = 256 * KIB  # for the copies that merged nodes get of their groups' rows
+MERGING_BYTES = 28 * MIB  # for each thread that merges so many runs
+INDEX_BYTES = 48  # for each row of a run
 GUESSED_PAIR_BYTES = 8  # in a file
 PAIRS = "pairs"  # the name of a program, of its pairs, and of their array
 
@@ -93,6 +97,12 @@ class Predict(TrainedStage):
     def program(self, model: Model) -> Program:
         return prediction_program(model, LISTED if isinstance(self.nodes, File) else self.split, self.embeddings)
 
+    def spooling_bytes(self, model: Model, program: Program, buffers: int) -> int:
+        """Return what a pass takes to sort its results into runs, and to spill those."""
+        row = 4 * sum(map(program.width, program.results)) + INDEX_BYTES
+        size = row * self.most_nodes(model.graph.types[model.target])
+        return max(LEAST_SPOOLING, 32 * row, min(size, buffers) // SPOOLING_SHARE)
+
     def _estimate(
         self, graph: GraphFacts, trained: Facts, buffers: int, resources: Resources, known: Known
     ) -> Estimate:
@@ -101,21 +111,31 @@ class Predict(TrainedStage):
         if self.pairs:
             return self._estimate_pairs(graph, model, buffers, resources, known)
         program = self.program(model)
-        if known.count:
-            known = replace(known, reserved=SPOOL_BYTES * (len(program.results) + 1))
+        known = replace(known, reserved=self.spooling_bytes(model, program, buffers))
         estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         finding, graph = self.finding_bytes(graph, graph.types[model.target]), graph.types[model.target]
         rows, sure = self.most_nodes(graph), 0 if graph.guessed else graph.original_nodes
-        size = rows * 4 * (sum(map(program.width, program.results)) + model.classes * self.probabilities)
+        size = rows * self._row_bytes(trained["task"], model, program)
+        least = max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE, finding)
+        spooling = self.spooling_bytes(model, program, least + least // (SPOOLING_SHARE // 2))
+        merging = resources.thread_count() * MERGING_BYTES * max(1, ceil_div(size, max(1, buffers)))
+        ordering = rows * BYTES_PER_NODE + min(2 * (size + 3 * rows * INDEX_BYTES), merging) + LEAST_ROOM
         return replace(
             estimate,
-            least_buffers=max(estimate.least_buffers + 8 * sure * bool(graph.members), sure * BYTES_PER_NODE, finding)
-            + LEAST_ROOM,
-            buffers=min(buffers, max(estimate.buffers + LEAST_ROOM, 2 * size + rows * BYTES_PER_NODE)),
+            least_buffers=least + max(LEAST_ROOM, spooling + MERGED_BYTES),
+            buffers=min(buffers, max(estimate.buffers + known.reserved + MERGED_BYTES, ordering)),
             store_bytes=size + 4 * rows + _shared_tables(model, resources),
-            scratch_bytes=size + max(size, estimate.scratch_bytes) + 2 * model.table_bytes,
-            leader_scratch=size + max(0, size - estimate.scratch_bytes) + 2 * model.table_bytes,
+            scratch_bytes=size + 8 * rows + estimate.scratch_bytes + 2 * model.table_bytes,
+            leader_scratch=size + 8 * rows + 2 * model.table_bytes,
         )
+
+    def _row_bytes(self, task: str, model: Model, program: Program) -> int:
+        """Return what is stored of a node, besides its row."""
+        embedding = 4 * program.width("embeddings") if self.embeddings else 0
+        if model.decoder:
+            return embedding
+        prediction = {"regression": 4 * model.classes, "multilabel": ceil_div(model.classes, 8)}.get(task, 4)
+        return prediction + 4 * model.classes * (self.logits + self.probabilities) + embedding
 
     def _estimate_pairs(
         self, graph: GraphFacts, model: Model, buffers: int, resources: Resources, known: Known
@@ -126,7 +146,7 @@ class Predict(TrainedStage):
         else:
             count, finding = getattr(graph.pairs, self.pairs or "", 0), 0
         program = pairs_program(PAIRS, model, PairShape(PAIRS, max(1, count), lasting=False))
-        known = replace(known, reserved=SPOOL_BYTES * bool(known.count))
+        known = replace(known, reserved=LEAST_SPOOLING * bool(known.count))
         estimate = estimate_session(model.workload([program]), graph, buffers, resources, resources.trainers, known)
         size = count * (16 + 4 * model.classes * (1 + self.probabilities))
         reordering = (each.reordering_bytes for each in model.tables.values() if not graph.guessed)

@@ -1,52 +1,58 @@
 """Turn a model's outputs into what `predict` stores: predictions, and any logits and probabilities."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import ceil_div
+from outcrop.pipeline.base.sizes import ranges
 from outcrop.pipeline.memory.disk import DiskArray, Spool
-from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.predict import Predict
 
-RAW = "regression", "link"  # the tasks whose predictions are the outputs themselves
+Forms = dict[str, Callable[[np.ndarray], np.ndarray]]  # what makes an array's rows of the outputs, by its name
+TEMPORARIES = 4  # copies of the outputs that a form holds at most
 
 
-def answers(stage: Predict, task: str, logits: DiskArray, tasks: Tasks) -> dict[str, DiskArray]:
-    """Return them by the names of the result's arrays. `logits` is deleted unless it is among them."""
-    found, width = {"logits": logits} if stage.logits and task != "link" else {}, logits.shape[1]
-    found["predictions"] = logits
-    if task not in RAW:
-        choose = partial(_choose, task, logits, tasks.scratch)
-        found["predictions"] = tasks.run_one("predicting", choose, fixed=8 * width, useful=logits.nbytes)
+def forms_of(stage: Predict, task: str) -> Forms:
+    forms: Forms = {"predictions": partial(_predictions, task)}
+    if stage.logits and task != "link":
+        forms["logits"] = np.asarray
     if stage.probabilities:
-        convert = partial(_probabilities, task, logits, tasks.scratch)
-        found["probabilities"] = tasks.run_one("finding probabilities", convert, fixed=16 * width, useful=logits.nbytes)
-    if logits not in found.values():
-        logits.delete()
-    return found
+        forms["probabilities"] = partial(_probabilities, task)
+    return forms
 
 
-def _choose(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
-    """Return class numbers; for multilabel, a bit for each label."""
-    several = task == "multilabel"
-    spool = Spool(folder, np.uint8 if several else np.int32, room // 4, (ceil_div(logits.shape[1], 8),) * several)
-    for batch in logits.batches(max(1, room // (2 * logits.row_bytes + 32))):
-        if several:
-            spool.append(np.packbits(batch > 0, 1, "little"))
-        else:
-            spool.append(batch[:, 0] > 0 if task == "binary" else batch.argmax(1))
-    return spool.close()
+class Answers:
+    """Spills each form of the outputs as they come, while those are in cache. It takes `room` bytes."""
+
+    def __init__(self, forms: Forms, width: int, folder: Path, room: int) -> None:
+        empty = {name: form(np.empty((0, width), np.float32)) for name, form in forms.items()}
+        share = room * 3 // 4 // len(forms)
+        self._spools = {name: Spool(folder, each.dtype, share, each.shape[1:]) for name, each in empty.items()}
+        self._forms, self._batch = forms, max(1, room // 4 // (TEMPORARIES * 4 * (width + 2)))
+
+    def append(self, outputs: np.ndarray) -> None:
+        for low, high in ranges(0, len(outputs), self._batch):
+            for name, form in self._forms.items():
+                self._spools[name].append(form(outputs[low:high]))
+
+    def close(self) -> dict[str, DiskArray]:
+        return {name: spool.close() for name, spool in self._spools.items()}
 
 
-def _probabilities(task: str, logits: DiskArray, folder: Path, room: int) -> DiskArray:
+def _predictions(task: str, logits: np.ndarray) -> np.ndarray:
+    """Return class numbers; for multilabel, a bit for each label; and for regression and links, the outputs."""
+    if task in ("regression", "link"):
+        return logits
+    if task == "multilabel":
+        return np.packbits(logits > 0, 1, "little")
+    return (logits[:, 0] > 0 if task == "binary" else logits.argmax(1)).astype(np.int32)
+
+
+def _probabilities(task: str, logits: np.ndarray) -> np.ndarray:
     """Return the softmax of each row for multiclass, and otherwise the sigmoid, in forms that cannot overflow."""
-    spool = Spool(folder, np.float32, room // 4, logits.shape[1:])
-    for batch in logits.batches(max(1, room // (8 * logits.row_bytes + 32))):
-        if task == "multiclass":
-            powers = np.exp(batch - batch.max(1, keepdims=True))
-            spool.append(powers / powers.sum(1, keepdims=True))
-        else:
-            spool.append(np.exp(-np.logaddexp(0, -batch)))
-    return spool.close()
+    if task != "multiclass":
+        return np.exp(-np.logaddexp(0, -logits))
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    return powers / powers.sum(1, keepdims=True)

@@ -2,9 +2,7 @@
 
 from functools import partial
 
-import numpy as np
-
-from outcrop.pipeline.memory.disk import DiskArray, Spool
+from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.stage import Context, Facts, InputError, Outcome
 from outcrop.stages.graph.edge_types import RELATION_NAMES
 from outcrop.stages.graph.edge_writer import copy_joined
@@ -14,8 +12,8 @@ from outcrop.stages.nn.across_ranks import EXCHANGED, pass_metrics
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.links.objective import pairs_program
 from outcrop.stages.nn.trained import load_trained
-from outcrop.stages.predict import PAIRS, SPOOL_BYTES, Predict
-from outcrop.stages.predict.answers import answers
+from outcrop.stages.predict import LEAST_SPOOLING, PAIRS, Predict
+from outcrop.stages.predict.answers import Answers, Forms, forms_of
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.pairs import PairShape
 from outcrop.stages.runtime.scan.nodes import NodeInputs
@@ -26,10 +24,10 @@ from outcrop.stages.runtime.session import Session
 def predict_pairs(stage: Predict, model: Model, context: Context) -> Outcome:
     graph, trained, tasks = context.inputs["input"], context.inputs["trained"], context.tasks
     (pairs, relations), task = _wanted_pairs(stage, model, context), trained.facts["task"]
-    logits, metrics = _scores(model, pairs, context)
+    arrays, metrics = _scores(forms_of(stage, task), model, pairs, context)
     if not context.ranks.leads:
         return Outcome()
-    draft, arrays = context.draft, answers(stage, task, logits, tasks) | {PAIRS: pairs}
+    draft, arrays = context.draft, arrays | {PAIRS: pairs}
     copy_joined(tasks, "storing", [([rows], draft.raw(name, rows.shape, rows.dtype)) for name, rows in arrays.items()])
     for domain in model.domains:
         draft.refer(node_types(graph)[domain], "ids")
@@ -61,16 +59,16 @@ def _wanted_pairs(stage: Predict, model: Model, context: Context) -> tuple[DiskA
     return graph.raw(f"pairs_{stage.pairs}"), bool(held.relations)
 
 
-def _scores(model: Model, pairs: DiskArray, context: Context) -> tuple[DiskArray, Facts]:
+def _scores(forms: Forms, model: Model, pairs: DiskArray, context: Context) -> tuple[dict[str, DiskArray], Facts]:
     assert model.decoder
-    spool = partial(Spool, context.tasks.scratch, np.float32, SPOOL_BYTES, (model.decoder.outputs,))
+    answers = partial(Answers, forms, model.decoder.outputs, context.tasks.scratch, LEAST_SPOOLING)
     if not len(pairs):
-        return spool().close(), {"trainers": context.ranks.size, EXCHANGED: 0}
+        return answers().close(), {"trainers": context.ranks.size, EXCHANGED: 0}
     shape = PairShape(PAIRS, len(pairs), lasting=False)
     loaded = load_trained(context, model, lambda model: pairs_program(PAIRS, model, shape))
     with Session.of(context) as session:
-        session.reserve(SPOOL_BYTES)
+        session.reserve(LEAST_SPOOLING)
         session.prepare(model.workload([loaded.program]), NodeInputs(labelled=False))
-        run, scores = Run(loaded.place(session), pairs={PAIRS: ListedPairs(PAIRS, [pairs])}), spool()
+        run, scores = Run(loaded.place(session), pairs={PAIRS: ListedPairs(PAIRS, [pairs])}), answers()
         session.run(PAIRS, run, {PAIRS: scores.append})
         return scores.close(), pass_metrics(session)

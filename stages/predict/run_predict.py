@@ -1,27 +1,41 @@
 """Run `predict`: one forward pass, whose rows are then put back in ingest order."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.memory.disk import DiskArray, Spool, spill
 from outcrop.pipeline.stage import Context, Facts, Outcome, Result
+from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.graph.node_types import node_types
-from outcrop.stages.graph.permutation import permute_rows, read_ascending
+from outcrop.stages.graph.permutation import RunSorter, add_merge, read_ascending
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.nn.across_ranks import pass_metrics
 from outcrop.stages.nn.core.model import Model
 from outcrop.stages.nn.trained import checked_model, load_trained
-from outcrop.stages.predict import BYTES_PER_NODE, SPOOL_BYTES, Predict
-from outcrop.stages.predict.answers import answers
+from outcrop.stages.predict import BYTES_PER_NODE, INDEX_BYTES, MERGED_BYTES, Predict
+from outcrop.stages.predict.answers import Answers, Forms, forms_of
 from outcrop.stages.predict.pair_predictions import predict_pairs
 from outcrop.stages.runtime.program.block import Run
 from outcrop.stages.runtime.program.merged_nodes import MergedNodes, mark_groups
 from outcrop.stages.runtime.ranks.results import Receiver
 from outcrop.stages.runtime.scan.nodes import NodeInputs
 from outcrop.stages.runtime.session import Session
+
+
+class _Spilled(NamedTuple):
+    """The results for the wanted nodes. Only rank 0 has any rows."""
+
+    ingest_rows: DiskArray  # in partition order
+    run_rows: int
+    runs: dict[str, DiskArray]  # by the name of the array: each `run_rows` of those nodes, in ingest order
+    free_scratch: Callable[[], None]
+    metrics: Facts
 
 
 def predict(stage: Predict, context: Context) -> Outcome:
@@ -31,29 +45,26 @@ def predict(stage: Predict, context: Context) -> Outcome:
     if stage.pairs:
         return predict_pairs(stage, model, context)
     stage.check_split(source := node_types(source)[model.target])
-    ingest_rows, wanted, metrics = _forward(stage, model, context)
-    if not context.ranks.leads:
-        return Outcome()
-    count, task, draft = len(ingest_rows), trained.facts["task"], context.draft
-    if "logits" in wanted:
-        wanted |= answers(stage, task, wanted.pop("logits"), tasks)
+    task, draft = trained.facts["task"], context.draft
+    ingest_rows, run_rows, runs, free_scratch, metrics = _forward(stage, model, task, context)
+    with Threads(1, "io") as thread:
+        thread.submit(free_scratch)
+        if not context.ranks.leads:
+            return Outcome()
+        count = len(ingest_rows)
+        order = partial(_order, ingest_rows, draft.raw("rows", ingest_rows.shape, ingest_rows.dtype), tasks.scratch)
+        (origins,) = tasks.add("ordering", [order], fixed=count * BYTES_PER_NODE, useful=0)
+        for name, rows in runs.items():
+            add_merge(tasks, name, [rows], run_rows, origins, draft.raw(name, rows.shape, rows.dtype), frees=[rows])
+        tasks.wait()
+    if "predictions" in runs:
         draft.refer(trained, "classes")
-    origins = partial(read_ascending, ingest_rows)
-    for name, rows in (left := {**wanted, "rows": ingest_rows}).copy().items():
-        permute_rows(tasks, name, rows, origins, draft.raw(name, rows.shape, rows.dtype), count * BYTES_PER_NODE)
-        del left[name]
-        if rows not in left.values():
-            rows.delete()
     draft.refer(source, "ids")
     target = {"target": source.facts["name"]} if model.graph.node_types else {}
     return Outcome({"task": task} | target, {"rows": count, **metrics})
 
 
-def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray, dict[str, DiskArray], Facts]:
-    """Return the ingest row of each wanted node, and the model's results for them, in partition order; and metrics.
-
-    Only rank 0 gets any rows.
-    """
+def _forward(stage: Predict, model: Model, task: str, context: Context) -> _Spilled:
     loaded = load_trained(context, model, stage.program)
     program, folder = loaded.program, context.tasks.scratch
     source, marks, merged = node_types(context.inputs["input"])[model.target], None, None
@@ -65,19 +76,35 @@ def _forward(stage: Predict, model: Model, context: Context) -> tuple[DiskArray,
         if count := source.facts.get("members"):
             find = partial(_find_merged_nodes, source, program.target, marks, folder)
             marks, merged = context.tasks.run_one("finding groups", find, fixed=count * BYTES_PER_NODE, useful=0)
-            session.reserve(merged.groups.nbytes + merged.values.nbytes + SPOOL_BYTES)
-        session.reserve(SPOOL_BYTES * (len(program.results) + 1))
-        widths = {name: program.activations[name].width for name in program.results}
-        spools = {name: Spool(folder, np.float32, SPOOL_BYTES, (width,)) for name, width in widths.items()}
+            session.reserve(merged.groups.nbytes + merged.values.nbytes + MERGED_BYTES)
+        session.reserve(room := stage.spooling_bytes(model, program, context.budget.limit))
         session.prepare(model.workload([program]), NodeInputs(labelled=False, marks=marks))
         weights = loaded.place(session)
-        session.run(program.name, Run(weights), {name: _receiver(spool, merged) for name, spool in spools.items()})
-        rows = Spool(folder, np.int32, SPOOL_BYTES)
-        if context.ranks.leads:
-            for batch in [merged.values] if merged else session.result_rows(program.name):
-                rows.append(batch)
+        batches = [merged.values] if merged else session.result_rows(program.name)
+        ingest_rows = _spill_rows(batches if context.ranks.leads else (), folder, room)
+        widths = {name: program.width(name) for name in program.results}
+        run_rows = max(1, min(len(ingest_rows), room // 2 // (5 * sum(widths.values()) + INDEX_BYTES)))
+        forms: dict[str, Forms] = {"logits": forms_of(stage, task), "embeddings": {"embeddings": np.asarray}}
+        answers = {name: Answers(forms[name], each, folder, room // 2 // len(widths)) for name, each in widths.items()}
+        sorters = {name: RunSorter(ingest_rows, run_rows, each, answers[name].append) for name, each in widths.items()}
+        session.run(program.name, Run(weights), {name: _receiver(each, merged) for name, each in sorters.items()})
+        runs = {name: rows for each in answers.values() for name, rows in each.close().items()}
         metrics = pass_metrics(session)
-        return rows.close(), {name: spool.close() for name, spool in spools.items()}, metrics
+        return _Spilled(ingest_rows, run_rows, runs, session.keep_scratch(), metrics)
+
+
+def _spill_rows(batches: Iterable[np.ndarray], folder: Path, room: int) -> DiskArray:
+    spool = Spool(folder, np.int32, room)
+    for batch in batches:
+        spool.append(batch)
+    return spool.close()
+
+
+def _order(ingest_rows: DiskArray, rows: RawArray, folder: Path, room: int) -> DiskArray:
+    """Store the ingest rows in order, and return where each one was."""
+    (ordered := ingest_rows.read()).sort()
+    rows.write(0, len(rows), [ordered])
+    return spill(folder, read_ascending(ingest_rows), room // 2)
 
 
 def _find_merged_nodes(
@@ -91,5 +118,5 @@ def _find_merged_nodes(
     return spill(folder, mark_groups(graph, wanted), room // 2), MergedNodes.of(graph, wanted)
 
 
-def _receiver(spool: Spool, merged: MergedNodes | None) -> Receiver:
-    return merged.receiver(lambda rows, _: spool.append(rows), SPOOL_BYTES) if merged else spool.append
+def _receiver(sorter: RunSorter, merged: MergedNodes | None) -> Receiver:
+    return merged.receiver(lambda rows, _: sorter.append(rows), MERGED_BYTES) if merged else sorter.append

@@ -98,6 +98,10 @@ class Session(Pool):
         if transport:
             self._say(f"{ranks.size} rank(s) exchange by {transport.name}")
 
+    def keep_scratch(self) -> Callable[[], None]:
+        """Keep the spills' space past the session's end. Return what frees it, which takes long on some disks."""
+        return self.device.transfers.keep_scratch()
+
     def meters(self) -> dict[str, float]:
         """Return this rank's running totals, under the names of `train`'s metrics."""
         return {**self._executor.graph.meters(), **self._peers.meters()}

@@ -93,6 +93,7 @@ class Traffic:
             cost.written += sum(map(self._own_size, returned))
             cost.written += sum(map(self._size, spilled))
             cost.results = sum(map(self._size, spilled.intersection(program.results)))
+            spilled -= set(program.results if self.blocking.ranks == 1 else ())  # a follower's results wait in scratch
             scratch += sum(map(self._size, spilled - alive))
             alive |= spilled
             cost.scratch += scratch
