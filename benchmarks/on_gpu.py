@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import PYG_BASELINE, epoch_seconds, made_graph, report, run_recipe, watch
+from own_models import SIZES
 
 from outcrop.pipeline.base.sizes import GIB, format_bytes
 
@@ -25,6 +27,7 @@ OTHERS = {
     "trees": {"use": "bfs", "input": "tiles", "roots": 16},
     "square": {"use": "multiply", "factors": ["tiles", "tiles"]},
 }
+OWN_MODELS = "gatv2", "transformer"
 LEAST_SPEED_UP, MOST_OVER_FLOOR = 2.5, 1.25
 
 
@@ -43,6 +46,7 @@ class Graph:
             made.write_text(json.dumps(stages))
         self._stages = json.loads(made.read_text()) | OTHERS
         self._stages["model"]["epochs"] = self.arguments.epochs
+        self._named = self._stages["model"]["model"]
 
     def run(self, stage: str, **resources: Any) -> dict[str, Any]:
         """Return the stage's metrics, with its `seconds` and the command's peak `memory`."""
@@ -52,9 +56,12 @@ class Graph:
         return found["metrics"] | {"seconds": found["seconds"], "memory": done.peak_memory}
 
     def train(self, model: str, **resources: Any) -> dict[str, Any]:
-        keys = self._stages["model"]["model"]
-        keys.pop("heads", None)
-        keys |= {"name": model} | ({"heads": 4} if model == "gat" else {})
+        if model in OWN_MODELS:
+            shutil.copy(Path(__file__).with_name("nets.py"), self.folder)
+            keys = {"class": "nets:Messages", "args": SIZES | {"kind": model}}
+        else:
+            keys = self._named | {"name": model} | ({"heads": 4} if model == "gat" else {})
+        self._stages["model"]["model"] = keys
         metrics = self.run("model", **resources)
         sizes = ("peak_device_bytes", "bytes_copied", "bytes_read", "bytes_written")
         print(
@@ -122,6 +129,7 @@ def cases(graph: Graph, small: Graph) -> dict[str, Callable[[], list[Row]]]:
         "gcn": partial(held, graph, "gcn"),
         "sage": partial(held, graph, "sage"),
         "gat": partial(held, small, "gat"),
+        **{model: partial(held, small, model) for model in OWN_MODELS},
         "disk": partial(through_the_disk, graph),
         "walks": partial(beside_the_cpu, graph, "walks", "steps_per_second"),
         "trees": partial(beside_the_cpu, graph, "trees", "seconds_per_root"),
@@ -141,7 +149,11 @@ def measured(name: str, case: Callable[[], list[Row]]) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help="capped, gcn, sage, gat, disk, walks, trees or square; all by default")
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        help="capped, gcn, sage, gat, gatv2, transformer, disk, walks, trees or square; all by default",
+    )
     parser.add_argument("--size", default="M", choices=CAPS, help="L runs within its caps only")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--epochs", type=int, default=8)

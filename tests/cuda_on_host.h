@@ -180,6 +180,7 @@ template <class T, class Value> T exchange(T* at, Value value) { return std::exc
 #define __shfl_sync(mask, value, lane) host::shuffle(mask, value, lane, __LINE__)
 #define __shfl_xor_sync(mask, value, apart) host::shuffle(mask, value, threadIdx.x ^ (apart), __LINE__)
 #define __ffs __builtin_ffs
+#define __fmul_rn(left, right) ((left) * (right))
 #define atomicAdd(at, value) host::exchange(at, *(at) + (value))
 #define atomicOr(at, value) host::exchange(at, *(at) | (value))
 #define atomicMax(at, value) (*(at) = *(at) > (value) ? *(at) : (value))

@@ -138,6 +138,10 @@ def test_attention_and_maximum_past_2_to_the_32():
     launch("attend", 32, 0, 7, 0, *edges, 1, 1, 1, 2, 0, 0, np.float32([1]), 0.0, 0, 0, 0, sums)
     launch("maximize", 32, 0, 7, 0, *edges, 2, 0, greatest)
     np.testing.assert_array_equal([*sums, *greatest], [9, 14, 3, 3, 1, 5, 8, 0, 0])
+    sums = np.float32([0, 0, 0, -9])  # the rows are now [k | x], and the query is 0
+    given = 0, 0, 0, 1, 1, 2, 1, 1.0, 0.0, 0, np.float32([0]), 1, 0.0, 0, 0, 0
+    launch("attend_queries", 32, 0, 7, 0, *edges, *given, sums)
+    np.testing.assert_array_equal(sums, [12, 0, 2, 0])
 
 
 def reduced(kernel, values, shift, state, *arguments):

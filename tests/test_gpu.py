@@ -91,7 +91,7 @@ def test_any_small_graph_in_slabs_and_bands(tmp_path_factory, gpu, starved, monk
         {"name": "gat", "heads": 2, "norm": "batch"},
         {"name": "sage", "aggr": "max", "norm": "layer"},
         {"name": "gin", "norm": "batch", "residual": True, "layers": 3},
-        {"layers": ["gcn", "squashed", "edge mlp"], "norm": True, "jump": "cat"},
+        {"layers": ["gcn", "squashed", "transformer", "edge mlp"], "norm": True, "jump": "cat"},
     ],
     ids=["gat", "max", "gin", "user"],
 )

@@ -17,7 +17,7 @@ from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.tiles import Tiles
-from outcrop.stages.kernels.device import Attention, Scaling, Slab
+from outcrop.stages.kernels.device import Attention, QueryAttention, Scaling, Slab
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.kernels.reference import checks, inputs, pair_checks
 
@@ -77,6 +77,15 @@ def test_attention_and_maximum_in_pieces(device, width, heads, slopes, transpose
     checks.check_maximum(device, width, count)
 
 
+@settings(max_examples=30)
+@given(WIDTHS, st.integers(1, 40), st.integers(1, 4), st.sampled_from([None, 0, 0.2, -2]), st.integers(0, 2), st.data())
+def test_attention_by_queries_in_pieces(device, keys, values, heads, slope, way, data):
+    shared, drops_loops, adds_loops, dropping = data.draw(st.tuples(*[st.booleans()] * 4))
+    widths = heads * keys, heads * (keys if shared else values)
+    attention = QueryAttention(heads, *widths, shared, slope, keys**-0.5, drops_loops, adds_loops, way)
+    checks.check_query_attention(device, attention, 0.5 * dropping, data.draw(st.sampled_from([2, 9, 150])))
+
+
 @settings(max_examples=20)
 @given(WIDTHS, st.sampled_from([1, 2, 3, 8]), st.sampled_from([2, 70, 300]), st.booleans())
 def test_codes_decode_and_aggregate(device, width, span, count, sliced):
@@ -91,6 +100,9 @@ def test_a_hub_longer_than_the_queue_streams(device):
         checks.check_attention(device, Attention(2, 6, True, back, loops=False), 0.5)
     checks.check_attention(device, Attention(2, 70, True, True), 0.5, 1200)
     checks.check_maximum(device, 3, 4500)
+    for way, slope in enumerate((None, 0.2, None)):
+        attention = QueryAttention(2, 4, 6, False, slope, adds_loops=True, way=way)
+        checks.check_query_attention(device, attention, 0.5, 1200 if way else 4500, spread=2)
 
 
 @pytest.mark.parametrize("features", ["", "+avx2,+fma"], ids=["no vectors", "AVX2"])

@@ -341,7 +341,7 @@ def far_memory(monkeypatch):
     for module in (cpu, nodes, edges):
         monkeypatch.setattr(module, "edges_of", far_edges)
     monkeypatch.setattr(cpu.CpuKernels, "locate", far_locate)
-    for name in ("aggregate", "attend", "maximize"):
+    for name in ("aggregate", "attend", "attend_queries", "maximize"):
         monkeypatch.setattr(cpu.CpuKernels, name, with_far_slab(getattr(cpu.CpuKernels, name)))
 
 
@@ -349,7 +349,7 @@ def far_memory(monkeypatch):
 def test_training(tmp_path, starved, far_files, far_memory, model):
     files, keys = awkward_graph(tmp_path, nodes=200, edges=900), {"hidden": 32, "dropout": 0.5}
     if model == "user":
-        metrics = check_user_model(tmp_path, files, {}, parts=3, bands=2, layers=["squashed", "gcn"], **keys)
+        metrics = check_user_model(tmp_path, files, {}, parts=3, bands=2, layers=["squashed", "gatv2", "gcn"], **keys)
     else:
         keys |= {"name": "sage", "aggr": "max"} if model == "max" else {"name": model, "layers": 3}
         metrics = check_matches_pyg(tmp_path, files, keys, {}, parts=3, bands=2, lr=0.02)

@@ -7,7 +7,7 @@ import pytest
 import zarr
 from graphs import TINY, awkward_graph, flat, run_stages, weights_of, whole_pipeline, with_sparse_features
 
-NET = {"class": "user_models:Net", "args": {"features": 12, "classes": 5, "layers": ["squashed", "gcn"]}}
+NET = {"class": "user_models:Net", "args": {"features": 12, "classes": 5, "layers": ["squashed", "transformer", "gcn"]}}
 MODELS = [
     {"name": "gcn", "layers": 3, "hidden": 33, "dropout": 0.5, "input_dropout": 0.1},
     {"name": "sage", "hidden": 48, "norm": "batch"},

@@ -117,7 +117,7 @@ def rich(tmp_path_factory):
 @pytest.mark.parametrize(
     ("path", "args", "trainers"),
     [
-        ("user_models:Net", {"features": 10, "classes": 4, "layers": ["reversed"]}, 2),
+        ("user_models:Net", {"features": 10, "classes": 4, "layers": ["transformer", "gatv2", "reversed"]}, 2),
         ("rank_models:Whole", {}, 3),
     ],
     ids=["layers", "whole"],

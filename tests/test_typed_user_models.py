@@ -83,6 +83,7 @@ def check(typed, kind, device="cpu", **more):
             {"convs": ["graph", "gat", "sage max", "gin", "median", "unfollowed", "gcn"], "aggrs": ["mean", "cat"]},
         ),
         ("Converted", {}),
+        ("Converted", {"conv": "transformer"}),
         ("Attending", {"conv": "HANConv"}),
         ("Whole", {"widths": WIDTHS}),
         ("ByHand", {}),

@@ -14,6 +14,7 @@ CONVS = {
     "sage max": lambda within: gnn.SAGEConv((-1, -1), W, aggr="max"),
     "graph": lambda within: gnn.GraphConv((-1, -1), W),
     "gat": lambda within: gnn.GATConv(-1 if within else (-1, -1), W // 2, heads=2, add_self_loops=within),
+    "transformer": lambda within: gnn.TransformerConv((-1, -1), W // 2, heads=2),
     "gcn": lambda within: gnn.GCNConv(-1, W) if within else gnn.SAGEConv((-1, -1), W, aggr="sum"),
     "gin": lambda within: gnn.GINConv(nn.Sequential(gnn.Linear(-1, W), nn.Tanh()), train_eps=True),
     "median": lambda within: gnn.SAGEConv((-1, -1), W, aggr="median"),

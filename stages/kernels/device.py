@@ -150,6 +150,46 @@ class Attention:
         return self.width * (1 + self.slopes) + 3 * self.heads
 
 
+FORWARD, TO_TARGETS, TO_SOURCES = range(3)  # the ways of `QueryAttention`
+
+
+@dataclass(frozen=True)
+class QueryAttention:
+    """An edge's score for a head is scale · Σ q·k over its channels; or with a `slope`, scale · Σ a·leaky(q + k).
+
+    A source's row is [k | value], or [k] if that is `shared` as the value. A target's row is [q], and going back
+    [q | g | top | d]. Each edge has weight w = exp(score - top), dropout mask m, and e = scale·w·(m·g·value - d).
+    With a slope, k and q in the last two sums stand for the slope of leaky at q + k.
+
+        FORWARD       over in-edges     [Σ w·m·value | Σ w | top], where top is the greatest score
+        TO_TARGETS    over in-edges     [Σ e·k]
+        TO_SOURCES    over out-edges    [Σ e·q | Σ w·m·g]
+    """
+
+    heads: int
+    keys: int  # the columns of k, and of q, over all heads
+    values: int
+    shared: bool
+    slope: float | None = None
+    scale: float = 1.0
+    drops_loops: bool = False  # those in the tiles
+    adds_loops: bool = False  # one on each node
+    way: int = FORWARD
+
+    @property
+    def first_value(self) -> int:
+        return 0 if self.shared else self.keys
+
+    @property
+    def sums_width(self) -> int:
+        return (self.values + 2 * self.heads, self.keys, self.keys + self.values)[self.way]
+
+    def arguments(self, first: bool) -> tuple[float, ...]:
+        """Return it as both devices' kernels take it, for a slab's `first` strip or a later one."""
+        shape = self.way, self.heads, self.keys, self.values, self.first_value
+        return self.drops_loops, self.adds_loops and first, *shape, float(self.scale), float(self.slope or 0)
+
+
 @dataclass(frozen=True)
 class Terms:
     """The term of a column is left[src] · right[dst], or if `rectified` relu(left[src] + right[dst]).
@@ -301,6 +341,22 @@ class Device(Protocol):
 
         Added loops go with a slab's `first` strip. A mask comes from both ends' names; the slab's are `far_names`.
         """
+
+    def attend_queries(
+        self,
+        strip: Strip,
+        nodes: Buffer,
+        slab: Slab,
+        attention: QueryAttention,
+        vector: Tensor | None,
+        own: Tensor,
+        dropout: Dropout,
+        far_names: Buffer,
+        sums: Tensor,
+        *,
+        first: bool,
+    ) -> None:
+        """As `attend`. `vector` is a, if there is a slope, and `own` has the rows of the nodes. Top starts finite."""
 
     def maximize(self, strip: Strip, nodes: Buffer, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         """Update out = [the greatest source value | how many more sources tie with it, unless it is zero].

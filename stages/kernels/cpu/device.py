@@ -19,6 +19,7 @@ from outcrop.stages.graph.tiles import Strip
 from outcrop.stages.kernels.cpu import (
     aggregation,
     elementwise,
+    query_attention,
     records,
     reductions,
     sparse_activations,
@@ -31,6 +32,7 @@ from outcrop.stages.kernels.device import (
     Codebook,
     Draw,
     Dropout,
+    QueryAttention,
     Record,
     Rows,
     Scaling,
@@ -243,6 +245,27 @@ class CpuKernels:
             *(edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), attention.loops, first),
             *(attention.width, attention.slopes, attention.transposed, own.numpy()),
             *(dropout.rate, dropout.key, dropout.names, far_names, sums.numpy()),
+        )
+
+    def attend_queries(
+        self,
+        strip: Strip,
+        nodes: np.ndarray,
+        slab: Slab,
+        attention: QueryAttention,
+        vector: Tensor | None,
+        own: Tensor,
+        dropout: Dropout,
+        far_names: np.ndarray,
+        sums: Tensor,
+        *,
+        first: bool,
+    ) -> None:
+        query_attention.attend_queries(
+            *(edges_of(strip, nodes), nodes, slab.where, slab.memory.view(np.float32), *attention.arguments(first)),
+            *(_NO_VALUES if vector is None else vector.numpy(), own.numpy()),
+            *(dropout.rate, dropout.key, dropout.names, far_names, sums.numpy()),
+            *query_attention.workspace(attention.heads),
         )
 
     def maximize(self, strip: Strip, nodes: np.ndarray, slab: Slab, own: Tensor | None, out: Tensor) -> None:

@@ -22,7 +22,7 @@ PLACES, ROWS, SOURCES = range(3)  # the rows of a queue
 
 
 @kernel(EDGES, given(int64), given(int64), boolean, boolean, int64[::1], int64[:, ::1])
-def _enqueue(
+def enqueue(
     edges: Edges,
     nodes: np.ndarray,
     where: np.ndarray,
@@ -57,7 +57,7 @@ def _enqueue(
 
 
 @inline
-def _exp(x: np.float32) -> np.float32:
+def exp(x: np.float32) -> np.float32:
     """e^x for x up to about 80, to float32's precision. Unlike the library's, it lets a loop vectorise."""
     x = np.float32(-87) if x < np.float32(-87) else x
     twos = np.floor(x * np.float32(1.442695041) + np.float32(0.5))
@@ -83,7 +83,7 @@ def _weigh(
     scale, threshold = np.float32(1 / (1 - dropout)), np.uint32(dropout * 2.0**32)
     for edge in range(count):
         slope = np.float32(1) if dropped[edge] > 0 else np.float32(LEAK)
-        weight = _exp(dropped[edge] * slope - sloped[edge])
+        weight = exp(dropped[edge] * slope - sloped[edge])
         kept = weight * (scale if draw32(luck[edge], head) >= threshold else np.float32(0))
         weight *= counted[edge]
         dropped[edge], sloped[edge], counted[edge], tilted[edge] = kept, kept * slope, weight, weight * slope
@@ -102,7 +102,7 @@ def _raise_tops(queue: np.ndarray, count: int, width: int, weights: np.ndarray, 
                 most = max(most, weights[head, 0, np.uintp(edge)])
             most = max(top, most, most * np.float32(LEAK))
             if most > top and sums[row, scalars + head]:
-                shrink = _exp(top - most)
+                shrink = exp(top - most)
                 sums[row, scalars + head] *= shrink
                 sums[row, scalars + heads + head] *= shrink
                 for first in range(head * columns, scalars, width):
@@ -142,7 +142,7 @@ def attend(
     places, luck, weights = queue[PLACES], np.zeros(size, np.uint64), np.zeros((heads, 4, size + LINE), np.float32)
     flat = weights.reshape(weights.size)
     while state[0] < len(nodes):
-        count = _enqueue(edges, nodes, where, loops, loops and first_strip, state, queue)
+        count = enqueue(edges, nodes, where, loops, loops and first_strip, state, queue)
         for edge in range(count):
             row, far = np.uintp(queue[ROWS, edge]), (places[edge] >> 16) + width
             prefetch(memory, (places[edge + AHEAD] >> 16) + width)
@@ -187,7 +187,7 @@ def maximize(
     """`own` is empty in the forward pass."""
     state, queue, zero = np.array([0, -1]), np.zeros((3, QUEUE + 1 + AHEAD), np.int64), np.float32(0)
     while state[0] < len(nodes):
-        for edge in range(_enqueue(edges, nodes, where, False, False, state, queue)):
+        for edge in range(enqueue(edges, nodes, where, False, False, state, queue)):
             for word in range(0, columns + LINE - 1, LINE):
                 prefetch(memory, (queue[PLACES, edge + 4] >> 16) + word)
             row, source = queue[ROWS, edge], memory[queue[PLACES, edge] >> 16 :]

@@ -19,6 +19,7 @@ from outcrop.stages.kernels.device import (
     Codebook,
     Draw,
     Dropout,
+    QueryAttention,
     Record,
     Rows,
     Scaling,
@@ -228,6 +229,24 @@ class Cuda(Launcher):
         masks = float(dropout.rate), dropout.key, dropout.names, far_names
         loops = attention.loops, attention.loops and first
         self._reduce("attend", strip, nodes, slab, *loops, *shape, own, *masks, out=sums, across=attention.heads)
+
+    def attend_queries(
+        self,
+        strip: Strip,
+        nodes: Tensor,
+        slab: Slab,
+        attention: QueryAttention,
+        vector: Tensor | None,
+        own: Tensor,
+        dropout: Dropout,
+        far_names: Tensor,
+        sums: Tensor,
+        *,
+        first: bool,
+    ) -> None:
+        masks = float(dropout.rate), dropout.key, dropout.names, far_names
+        given = *attention.arguments(first), vector, own, own.shape[1], *masks
+        self._reduce("attend_queries", strip, nodes, slab, *given, out=sums, across=attention.heads)
 
     def maximize(self, strip: Strip, nodes: Tensor, slab: Slab, own: Tensor | None, out: Tensor) -> None:
         width = slab.columns if own is None else slab.columns // 2

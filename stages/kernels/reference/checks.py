@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
@@ -18,7 +19,21 @@ from outcrop.stages.graph.codes import ProductCodes
 from outcrop.stages.graph.facts import ENTRIES, code_bytes
 from outcrop.stages.graph.jit.rng import draw32, draw64, edge_name
 from outcrop.stages.graph.tiles import Strip
-from outcrop.stages.kernels.device import Attention, Codebook, Device, Dropout, Form, Record, Scaling, Slab, SparseRows
+from outcrop.stages.kernels.device import (
+    FORWARD,
+    TO_SOURCES,
+    TO_TARGETS,
+    Attention,
+    Codebook,
+    Device,
+    Dropout,
+    Form,
+    QueryAttention,
+    Record,
+    Scaling,
+    Slab,
+    SparseRows,
+)
 from outcrop.stages.kernels.record_sizes import most_record_bytes, packed_record_bytes
 from outcrop.stages.kernels.reference.inputs import rows_of, strips_of
 from outcrop.stages.kernels.reference.pair_checks import check_draws, check_pairs
@@ -206,6 +221,49 @@ def check_attention(device: Device, attention: Attention, dropout: float, count:
     _assert_close(sums, np.hstack([expected, np.full(b.shape, -np.inf) if back else most]), 3e-4)
 
 
+def check_query_attention(
+    device: Device, attention: QueryAttention, dropout: float, count: int = 150, spread: float = 6
+) -> None:
+    """Forward, scores are far enough apart to overflow a plain exponential."""
+    rng, heads, back = np.random.default_rng(attention.keys), attention.heads, attention.way != FORWARD
+    q, k, a = (rng.standard_normal((rows, heads, attention.keys // heads), np.float32) for rows in (count, count, 1))
+    x, g = rng.standard_normal((2, count, heads, attention.values // heads), np.float32)
+    q, k = (each * np.float32(0.3 if back else spread) for each in (q, k))
+    x, (top, d) = k if attention.shared else x, rng.standard_normal((2, count, heads), np.float32)
+    names, far_names = (rng.permutation(count).astype(np.int32) for _ in range(2))
+    far_names, transposed = names if attention.adds_loops else far_names, attention.way == TO_SOURCES
+
+    def joined(*parts: np.ndarray) -> np.ndarray:
+        return np.hstack([each.reshape(len(each), -1) for each in parts])
+
+    far, own = (joined(k, *[x] * (not attention.shared)), joined(q, *[g, top, d] * back))[:: -1 if transposed else 1]
+    edges, nodes, calls = _in_two_parts(device, far)
+    expected = np.zeros((count, attention.sums_width))
+    expected[:, -heads:] = 0 if back else np.finfo(np.float32).min
+    sums, vector = _place(device, expected), None if attention.slope is None else _place(device, a.ravel())
+    for strip, slab, first in calls:
+        masks = Dropout(dropout, 7, device.put(names)), device.put(far_names)
+        device.attend_queries(strip, nodes, slab, attention, vector, _place(device, own), *masks, sums, first=first)
+
+    loops = np.eye(count, dtype=bool)
+    rows, others = np.nonzero(np.hstack([edges & ~(loops & attention.drops_loops), loops & attention.adds_loops]))
+    (filled, starts), others = np.unique(rows, return_index=True), others % count
+    (u, v), ends = (each[:: -1 if transposed else 1] for each in ((others, rows), (far_names[others], names[rows])))
+    pulls = np.float64(q[v] if transposed else k[u])
+    if attention.slope is not None:
+        pulls = np.where(q[v] + k[u] > 0, 1, attention.slope)
+    scores = attention.scale * (np.float64(q[v]) * k[u] if vector is None else a * pulls * (q[v] + k[u])).sum(2)
+    if not back:
+        top = expected[:, -heads:]
+        top[filled] = np.maximum.reduceat(scores, starts)
+    weights, mask = np.exp(scores - top[v]), dropout_mask(dropout, 7, edge_names(*ends), heads)
+    changes = (attention.scale * weights * (mask * (g[v] * x[u]).sum(2) - d[v]))[..., None] * pulls
+    kept = (weights * mask)[..., None]
+    terms = joined(*[(kept * x[u], weights), (changes,), (changes, kept * g[v])][attention.way])
+    expected[filled, : terms.shape[1]] = np.add.reduceat(terms, starts)
+    _assert_close(sums, expected, 1e-3)
+
+
 def check_maximum(device: Device, width: int, count: int = 150) -> None:
     """Values are small whole numbers, so that there are ties."""
     x, shares, own = np.random.default_rng(width).integers(-2, 3, (3, count, width)).astype(np.float64)
@@ -299,6 +357,11 @@ CHECKS: dict[str, list[Callable[[Device], None]]] = {
         partial(check_attention, attention=Attention(3, width, True, back), dropout=0.3, count=count)
         for width, count in ((141, 150), (6, 900))
         for back in (False, True)
+    ],
+    "attention by queries": [
+        partial(check_query_attention, attention=replace(attention, way=way), dropout=0.3, count=count)
+        for attention, count in ((QueryAttention(3, 141, 141, True, 0.2), 150), (QueryAttention(2, 4, 6, False), 900))
+        for way in (FORWARD, TO_TARGETS, TO_SOURCES)
     ],
     "maximum": [partial(check_maximum, width=75), partial(check_maximum, width=5, count=900)],
     "records": [partial(check_records, width=75, form=form) for form in get_args(Form) if form != "sparse"],

@@ -34,6 +34,11 @@ if TYPE_CHECKING:
     from outcrop.stages.runtime.program.block import Block
 
 
+def padded(columns: int, scalars: int = 0) -> int:
+    """Wide source rows are padded to whole cache lines, which makes gathering them about a sixth quicker."""
+    return round_up(columns + scalars, SLAB_STEP) if columns >= 8 * SLAB_STEP else columns + scalars
+
+
 @dataclass(frozen=True)
 class Attend(Reduce):
     attention: Attention
@@ -75,11 +80,6 @@ class Attended(AlongEdges):
     @property
     def columns(self) -> int:
         return self.heads * self.channels
-
-    def _row_width(self, scalars: int) -> int:
-        """Wide source rows are padded to whole cache lines, which makes gathering them about a sixth quicker."""
-        columns = self.columns + scalars * self.heads
-        return round_up(columns, SLAB_STEP) if self.columns >= 8 * SLAB_STEP else columns
 
     def _by_head(self, rows: Tensor, first: int = 0) -> Tensor:
         """View `columns` columns as (rows, heads, channels)."""
@@ -173,7 +173,7 @@ class Attended(AlongEdges):
         if source == FEATURES and scope.features.by_column:
             source = scope.add(Linear((source,), f"{output}.alone", (self.weight,)), self.columns, beyond=True)
             finish = self._source_scores
-        return scope.add(Apply((source,), output, finish), self._row_width(1), beyond=True)
+        return scope.add(Apply((source,), output, finish), padded(self.columns, self.heads), beyond=True)
 
     def _gather(self, scope: Scope, tag: str, slopes: bool) -> dict[str, str]:
         """Add the forward ops, and with `slopes` all that backward needs of it. Return the activations by role."""
@@ -226,7 +226,9 @@ class Attended(AlongEdges):
                 scope.pass_back(1, scope.add(Apply((dots[1],), name("down"), self._own_gradient), columns))
         scope.program.barrier()
         joined = Join((by_head("again.g"), names["t"], names["top"], dots[0]), name("back"))
-        sums = self._attend(scope, (scope.add(joined, self._row_width(3)), names["s"]), name("back.sums"), True, True)
+        sums = self._attend(
+            scope, (scope.add(joined, padded(columns, 3 * heads)), names["s"]), name("back.sums"), True, True
+        )
         projected = self._projected(scope, scope.rows(), name("own.z")) if scope.recompute else names["z"]
         ds = scope.add(Apply((sums, projected), name("ds"), self._source_gradient), heads, beyond=True)
         scores = (ds,) if self.inputs[1:] else (ds, dots[1])

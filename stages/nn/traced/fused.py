@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import leaky_relu
 
+from outcrop.stages.kernels.device import QueryAttention
 from outcrop.stages.nn.tracing.draws import drop, edge_names
 from outcrop.stages.nn.tracing.value import Domain, Rows, Value
 from outcrop.stages.runtime.program.op import ADDED_LOOPS, Norm
@@ -37,6 +39,24 @@ class NeighbourSum(Value):
         return self.form.from_rows((matrix.T if self.transposed else matrix) @ self.form.as_rows(rows[self.inputs[0]]))
 
 
+def _edge_ends(rows: Rows, edges: Domain, drops_loops: bool, adds_loops: bool) -> Tensor:
+    ends = torch.stack([rows.numbers(edges, "source"), rows.numbers(edges, "target")])
+    ends = ends[:, ends[0] != ends[1]] if drops_loops else ends
+    return torch.cat([ends, torch.arange(rows.count(edges.nodes())).expand(2, -1)], 1) if adds_loops else ends
+
+
+def _softmax_sum(
+    rows: Rows, ends: Tensor, nodes: int, scores: Tensor, values: Tensor, dropout: float, stream: int
+) -> Tensor:
+    """Return (nodes, heads, channels), from the edges' scores (edges, heads) and the sources' values."""
+    (sources, targets), zeros = ends, torch.zeros(nodes, scores.shape[1])
+    tops = zeros.scatter_reduce(0, targets[:, None].expand_as(scores), scores.detach(), "amax", include_self=False)
+    shares = (scores - tops[targets]).exp()
+    shares = shares / zeros.index_add(0, targets, shares)[targets]
+    shares = drop(rows, shares, edge_names(sources, targets), dropout, stream)
+    return torch.zeros(nodes, *values.shape[1:]).index_add(0, targets, shares[..., None] * values[sources])
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class NeighbourAttention(Value):
     """See `Attended`. Its inputs are the source, the weight, and the vectors of the source and the target.
@@ -51,22 +71,39 @@ class NeighbourAttention(Value):
 
     def compute(self, rows: Rows) -> Tensor:
         x, weight, of_source, of_target, *own = (rows[each] for each in self.inputs)
-        ends = torch.stack([rows.numbers(self.edges, "source"), rows.numbers(self.edges, "target")])
-        if self.loops:
-            ends = torch.cat([ends[:, ends[0] != ends[1]], torch.arange(len(x)).expand(2, -1)], 1)
-        (sources, targets), z = ends, (x @ weight.T).view(len(x), *of_source.shape[1:])
+        ends, z = (
+            _edge_ends(rows, self.edges, self.loops, self.loops),
+            (x @ weight.T).view(len(x), *of_source.shape[1:]),
+        )
         at_target = own[0].view(-1, *z.shape[1:]) if own else z
-        scores = torch.nn.functional.leaky_relu(
-            (z * of_source).sum(2)[sources] + (at_target * of_target).sum(2)[targets], 0.2
-        )
-        tops = torch.zeros(at_target.shape[:2]).scatter_reduce(
-            0, targets[:, None].expand_as(scores), scores.detach(), "amax", include_self=False
-        )
-        shares = (scores - tops[targets]).exp()
-        shares = shares / torch.zeros_like(tops).index_add(0, targets, shares)[targets]
-        shares = drop(rows, shares, edge_names(sources, targets), self.dropout, self.stream)
-        sums = torch.zeros_like(at_target).index_add(0, targets, shares[..., None] * z[sources])
+        scores = leaky_relu((z * of_source).sum(2)[ends[0]] + (at_target * of_target).sum(2)[ends[1]], 0.2)
+        sums = _softmax_sum(rows, ends, len(at_target), scores, z, self.dropout, self.stream)
         return sums.flatten(1) if sums[0].numel() == self.form.width else sums.mean(1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuerySum(Value):
+    """See `QueryAttended`. Its inputs are the queries, the keys, the values, and with a slope the vector."""
+
+    edges: Domain
+    attention: QueryAttention
+    dropout: float
+    stream: int
+
+    def compute(self, rows: Rows) -> Tensor:
+        form = self.attention
+        queries, keys, values = (
+            each.form.as_rows(rows[each]).unflatten(1, (form.heads, -1)) for each in self.inputs[:3]
+        )
+        ends = _edge_ends(rows, self.edges, form.drops_loops, form.adds_loops)
+        if form.slope is None:
+            terms = keys[ends[0]] * queries[ends[1]]
+        else:
+            terms = leaky_relu(keys[ends[0]] + queries[ends[1]], form.slope) * rows[self.inputs[3]].reshape(
+                form.heads, -1
+            )
+        sums = _softmax_sum(rows, ends, len(queries), terms.sum(2) * form.scale, values, self.dropout, self.stream)
+        return self.form.from_rows(sums)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

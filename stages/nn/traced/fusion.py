@@ -19,6 +19,7 @@ from outcrop.stages.nn.rules.translator import LayerCall
 from outcrop.stages.nn.traced.factors import as_neighbour_sums, is_infinite, is_of_the_graph
 from outcrop.stages.nn.traced.fused import NeighbourSum, adjacency
 from outcrop.stages.nn.traced.known_layers import attention, relational
+from outcrop.stages.nn.traced.softmax_sums import as_query_sum
 from outcrop.stages.nn.traced.whole import Whole
 from outcrop.stages.nn.tracing.applied import Applied, is_applied, is_total, reshaped
 from outcrop.stages.nn.tracing.edge_values import Reduced, Scattered
@@ -106,6 +107,8 @@ class Fusion:
         if type(value) is Scattered and value.collects and (found := as_neighbour_sums(value)):
             source = found[1][0].source
             return self._normalised(found[0], (source, value.collects.edges) if source else None)
+        if type(value) is Scattered and (attended := as_query_sum(value)):
+            return attended
         if same := relational(value, self._probe.graph) if isinstance(value, Opaque) else _unstacked(value):
             return same
         if isinstance(value, Applied) and value.name == "add" and any(type(each) is Scattered for each in value.inputs):

@@ -12,15 +12,16 @@ from outcrop.stages.graph.edge_sets import EdgeSet
 from outcrop.stages.nn.lowering.attention import Attended
 from outcrop.stages.nn.lowering.neighbours import Greatest, Spread
 from outcrop.stages.nn.lowering.norms import BatchNorm, LayerNorm
+from outcrop.stages.nn.lowering.query_attention import QueryAttended
 from outcrop.stages.nn.lowering.relations import Bases, Relational, Stacked
 from outcrop.stages.nn.lowering.row_steps import Features, Pointwise, Scaled, Sum, Table, dropped, product, rectified
 from outcrop.stages.nn.lowering.step import Step
 from outcrop.stages.nn.rules.operation import NormCall
-from outcrop.stages.nn.traced.fused import NeighbourAttention, NeighbourSum, RelationSum
+from outcrop.stages.nn.traced.fused import NeighbourAttention, NeighbourSum, QuerySum, RelationSum
 from outcrop.stages.nn.tracing.applied import Applied, is_applied
 from outcrop.stages.nn.tracing.draws import Dropped
 from outcrop.stages.nn.tracing.edge_values import Gathered, Reduced
-from outcrop.stages.nn.tracing.sources import Filled, Given, Weight
+from outcrop.stages.nn.tracing.sources import Constant, Filled, Given, Weight
 from outcrop.stages.nn.tracing.value import Form, Value
 from outcrop.stages.runtime.program.block import Block
 from outcrop.stages.runtime.program.derived import Derived
@@ -130,6 +131,13 @@ def _attention(value: NeighbourAttention, edges: EdgeSet) -> Native:
     return Native((value.inputs[0], *value.inputs[4:]), lambda *rows: Attended(rows, *given, **keywords))
 
 
+def _query_attention(value: QuerySum, edges: EdgeSet) -> Native:
+    vector = next((each for each in value.inputs[3:] if isinstance(each, Weight | Constant)), None)
+    given = value.form.width, value.attention, vector and vector.name, isinstance(vector, Weight)
+    keywords: Any = {"dropout": value.dropout, "stream": value.stream, "layer": value.origin.layer, "edges": edges}
+    return Native(value.inputs[: 3 - value.attention.shared], lambda *rows: QueryAttended(rows, *given, **keywords))
+
+
 def _relational(value: RelationSum, edges: EdgeSet) -> Native:
     names = [each.name for each in value.inputs[1:] if isinstance(each, Weight)]
     whole = Blocks if len(value.inputs[1].form.shape) > 3 else Stacked
@@ -155,6 +163,8 @@ def native(value: Value, batch_norms: Mapping[Value, NormCall], edge_sets: Seque
             return Native(inputs, lambda x: Spread((x,), *given, layer=layer, edges=edges))
         case NeighbourAttention():
             return _attention(value, edge_sets[value.edges.link or 0])
+        case QuerySum():
+            return _query_attention(value, edge_sets[value.edges.link or 0])
         case RelationSum():
             return _relational(value, edge_sets[value.edges.link or 0])
         case Reduced():
