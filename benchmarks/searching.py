@@ -1,9 +1,11 @@
-"""Breadth-first search: on M beside SciPy, and after Graph500 on RMAT, with BCSR beside the same tiles as CSR."""
+"""Breadth-first search: beside SciPy on M, paths and grids; and after Graph500 on RMAT, as BCSR beside CSR."""
 
 import argparse
+import math
 import statistics
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import csr_search
@@ -13,9 +15,13 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from outcrop.pipeline import open_store
-from outcrop.pipeline.base.sizes import GIB, ceil_div, format_bytes
+from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes
+from outcrop.pipeline.memory.budget import LEAST_ROOM
+from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bfs import search_kernels
+from outcrop.stages.bfs.search_memory import Needs
+from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.tiles import Strip, Tiles
 
 ROOTS = 64
@@ -29,6 +35,40 @@ def timed(call, *arguments) -> float:
     return time.perf_counter() - start
 
 
+def for_scipy(folder: Path) -> sparse.csr_array:
+    """Return the graph in the types that SciPy would convert it to."""
+    matrix = open_store(folder / "recipe.store")["tiles"].to_scipy()
+    indices = (each.astype(np.int32) for each in (matrix.indices, matrix.indptr))
+    return sparse.csr_array((matrix.data.astype(float), *indices), matrix.shape)
+
+
+def deep(folder: Path, name: str, ids: np.ndarray) -> Row:
+    """Search a grid of these ids from a corner, with room for half of its tiles. A path is a grid of one row."""
+    pairs = [ids[:, :-1].ravel(), ids[:, 1:].ravel()], [ids[:-1].ravel(), ids[1:].ravel()]
+    np.save(folder / "edges.npy", np.hstack(pairs))
+    stages, root = preprocessing(edges="edges.npy"), int(ids[0, 0])
+    tiles = Result(Path(run_recipe(folder, stages, {"memory": 2 * GIB}, quiet=True).answer["stages"]["tiles"]["path"]))
+    needs = Needs(GraphFacts(**tiles.facts))
+    stages["trees"] = TREES["trees"] | {"roots": [root]}
+    resources = {"buffers": needs.least + LEAST_ROOM + needs.tiles // 2}
+    runs = [
+        run_recipe(folder, stages, resources, "--force=trees", quiet=True).answer["stages"]["trees"] for _ in range(3)
+    ]
+    done = min(runs, key=lambda run: run["metrics"]["seconds_per_root"])
+    ours, matrix = done["metrics"]["seconds_per_root"], for_scipy(folder)
+    theirs = min(timed(csgraph.breadth_first_order, matrix, root) for _ in range(3))
+    nodes, levels, _ = (tree := Result(Path(done["path"])).raw("reached").read()).T
+    assert np.array_equal(levels, csgraph.shortest_path(matrix, unweighted=True, indices=root)[nodes])
+    floor = timed(spill, folder, tree, 4 * MIB) + sum(timed(tiles.raw(f"in_{a}").read) for a in ("starts", "columns"))
+    print(
+        f"{name}: {len(nodes):,} nodes on {levels.max() + 1:,} levels. It read "
+        f"{format_bytes(done['metrics']['bytes_read'])} of {format_bytes(tiles.metrics['bytes'])} of tiles. Reading "
+        f"them and writing a tree, with no search, takes {1e3 * floor:.0f} ms. The whole stage, which also loads its "
+        f"kernels and stores its result, took {done['seconds']:.2f} s"
+    )
+    return f"{name}, out of core", f"{1e3 * ours:.0f} ms", f"3 times SciPy's {1e3 * theirs:.0f} ms", ours <= 3 * theirs
+
+
 def against_scipy(folder: Path) -> list[Row]:
     stages = made_graph(folder, "M", "gcn", 0)
     stages = {key: stages[key] for key in ("graph", "parts", "tiles")}
@@ -39,10 +79,7 @@ def against_scipy(folder: Path) -> list[Row]:
         return done.answer["stages"]["trees"]["metrics"]["seconds_per_root"]
 
     ours, one, streamed = seconds(ROOTS, {"memory": GIB}), seconds(1, {"memory": GIB}), seconds(8, {"buffers": "64MiB"})
-    matrix = open_store(folder / "recipe.store")["tiles"].to_scipy()  # in the types that SciPy would convert it to
-    matrix = sparse.csr_array(
-        (matrix.data.astype(float), *(a.astype(np.int32) for a in (matrix.indices, matrix.indptr)))
-    )
+    matrix = for_scipy(folder)
     theirs = statistics.median(timed(csgraph.breadth_first_order, matrix, root) for root in range(5))
     print(f"M, a root: {ours:.3f} s; one alone {one:.3f} s; in 64 MiB {streamed:.3f} s; SciPy {theirs:.3f} s")
     return [("M", f"{theirs / ours:.1f} times SciPy's speed", "5 times", theirs >= 5 * ours)]
@@ -123,10 +160,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=int, default=24, help="RMAT has 2 to this power nodes; 0 leaves it out")
     parser.add_argument("--factor", type=float, default=1.33, help="edges drawn for each node; Graph500 has 16")
+    parser.add_argument("--deep", type=int, default=4_000_000, help="nodes of the paths and grids; 0 leaves them out")
+    parser.add_argument("--no-m", action="store_true", help="leave M out")
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graphs and stores go meanwhile")
     arguments, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        rows += against_scipy(Path(name))
+    if not arguments.no_m:
+        with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+            rows += against_scipy(Path(name))
+    if side := math.isqrt(arguments.deep):
+        print(
+            "Our time includes reading the tiles from disk, and writing each node's level and parent to disk. "
+            "SciPy's is the call alone, on a matrix in memory; it gives no levels, and writes nothing."
+        )
+        orders = {"shuffled": np.random.default_rng(0).permutation(side**2), "ordered": np.arange(side**2)}
+        for (shape, height), (order, ids) in product({"path": 1, "grid": side}.items(), orders.items()):
+            with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
+                rows.append(deep(Path(name), f"A {shape} with {order} ids", ids.reshape(height, -1)))
     if arguments.scale:
         with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
             rows += graph500(Path(name), arguments.scale, arguments.factor)

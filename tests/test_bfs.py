@@ -13,7 +13,7 @@ from scipy.sparse import csgraph
 
 from outcrop.pipeline import InputError, open_store
 from outcrop.pipeline.store.result import Result
-from outcrop.stages.bfs import run_bfs
+from outcrop.stages.bfs import run_bfs, search_kernels
 from outcrop.stages.bfs.search_kernels import BATCH, Side, total_degree
 from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
 from outcrop.stages.graph.tiles import Strip, Tiles
@@ -26,6 +26,12 @@ def made(kind):
     if kind == "path":
         order = rng.permutation(3000)
         return np.stack([order[:-1], order[1:]]), True, [int(order[0]), int(order[1700])]
+    if kind == "tails":  # one way only: a path, a dense core, and a grid that leads back to the path
+        order, cells = rng.permutation(6000), 6000 + np.arange(120 * 120).reshape(120, 120)
+        core, path = order[2000 + rng.integers(4000, size=(2, 60_000))], np.stack([order[:2000], order[1:2001]])
+        grid = [cells[:, :-1].ravel(), cells[:, 1:].ravel()], [cells[:-1].ravel(), cells[1:].ravel()]
+        bridges = [[order[-1], cells[-1, -1]], [cells[0, 0], order[0]]]
+        return np.hstack([path, core, *grid, bridges]), False, [int(order[0]), 6000, int(order[3000])]
     if kind == "wide":  # with columns of four bytes, and more edges than 4 MiB holds
         return rng.integers(70_000, size=(2, 500_000)), False, 3
     if kind == "hub":
@@ -56,7 +62,7 @@ def stream_on_the_cpu(patch):
     patch.setattr(Needs, "share", lambda self, *_: Shares(self.least, 2, LEAST_BUFFER))
 
 
-@pytest.mark.parametrize("kind", ["one way", "both", "path", "hub", "wide"])
+@pytest.mark.parametrize("kind", ["one way", "both", "path", "tails", "hub", "wide"])
 def test_levels_are_scipys_and_trees_are_valid_at_any_budget(tmp_path, monkeypatch, kind):
     stages, roots = ingested(tmp_path, kind)
     table, report = searched(tmp_path, stages, roots=roots)
@@ -89,6 +95,49 @@ def test_a_gpu_gives_the_same_trees(tmp_path, gpu, monkeypatch, kind):
     monkeypatch.setattr(Hardware, "memory", 0)
     found, report = searched(tmp_path, stages, {"device": "cuda"}, roots=roots)
     assert found == table and report["metrics"]["peak_device_bytes"] > 0
+
+
+@pytest.mark.parametrize("held", [True, False])
+def test_a_gpu_leaves_a_deep_search_and_the_rest_to_the_cpu(tmp_path, gpu, monkeypatch, held):
+    np.save(tmp_path / "edges.npy", np.stack([np.arange(300), np.arange(1, 301)]))
+    stages, roots = preprocessing({"edges": "edges.npy"}), [297, 0, 299]
+    table, _ = searched(tmp_path, stages, roots=roots)
+    monkeypatch.setattr("outcrop.stages.bfs.gpu_tree.DEEPEST", 12)
+    monkeypatch.setattr(run_bfs, "CpuTree", on_cpu := Mock(wraps=run_bfs.CpuTree))
+    if not held:
+        monkeypatch.setattr(Hardware, "memory", 0)
+    found, report = searched(tmp_path, stages, {"device": "cuda"}, roots=roots)
+    assert found == table and report["metrics"]["depth"] == 300 and on_cpu.call_count == 1
+
+
+@pytest.mark.parametrize("kind", ["path", "grid"])
+def test_a_deep_search_reads_its_tiles_about_once_and_seldom_leaves_its_kernel(tmp_path, monkeypatch, kind):
+    """The tiles are several times what the least budget has room for."""
+    cells = np.random.default_rng(0).permutation(90_000).reshape(-1, 1 if kind == "path" else 60)
+    pairs = [cells[:, :-1].ravel(), cells[:, 1:].ravel()], [cells[:-1].ravel(), cells[1:].ravel()]
+    np.save(tmp_path / "edges.npy", np.hstack(pairs))
+    stages, roots = preprocessing({"edges": "edges.npy", "undirected": True}), [int(cells[0, 0])]
+    table, kept = searched(tmp_path, stages, roots=roots)
+    stream_on_the_cpu(monkeypatch)
+    monkeypatch.setattr(search_kernels, "crawl", crawl := Mock(wraps=search_kernels.crawl))
+    monkeypatch.delattr(run_bfs.CpuTree, "cross")
+    found, report = searched(tmp_path, stages, roots=roots)
+    assert found == table and report["metrics"]["depth"] == sum(cells.shape) - 2
+    assert report["metrics"]["bytes_read"] < 2 * kept["metrics"]["bytes_read"] and crawl.call_count < 150
+
+
+def test_looking_roots_up_draws_those_that_a_pass_over_the_edges_does(tmp_path, monkeypatch):
+    """Some nodes have only a loop, and some no edge at all."""
+    loops = np.tile(np.arange(0, 900, 2), (2, 1))
+    np.save(tmp_path / "edges.npy", np.hstack([np.random.default_rng(0).integers(900, size=(2, 300)), loops]))
+    (tmp_path / "nodes.csv").write_text("\n".join(map(str, ["id", *range(900)])))
+    stages = preprocessing({"edges": "edges.npy", "nodes": "nodes.csv", "undirected": True})
+    table, _ = searched(tmp_path, stages, roots=20)
+    monkeypatch.setattr(run_bfs, "LOOKUP_EDGES", 40)  # too few lookups to find them all
+    assert searched(tmp_path, stages, roots=20)[0] == table
+    monkeypatch.setattr(run_bfs, "LOOKUP_EDGES", 1)
+    monkeypatch.delattr(run_bfs.Adjacency, "entries")
+    assert searched(tmp_path, stages, roots=20)[0] == table
 
 
 def test_a_stopped_run_keeps_the_trees_that_other_threads_wrote(tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ from outcrop.pipeline.memory.transfers import ScratchFile
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.pipeline.store.result import Result
 from outcrop.stages.bcsr import tile_index
+from outcrop.stages.bfs import search_kernels
 from outcrop.stages.bfs.cpu_tree import CpuTree
 from outcrop.stages.generate import Generate, generator
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
@@ -276,6 +277,21 @@ def test_search_kernels():
         tree.settle(0)
         tree.cross(strip, 0, pulls)
         assert tree.settle(1) == {0: 2}
+    side, state = search_kernels.Side.of(index).holding(strip), search_kernels.State.clear(3)
+    assert search_kernels.search(side, side, state, 1) == 2
+
+
+def test_a_search_through_pages():
+    """Node 0 sends to 1. That edge lies far in, and its page comes second in memory."""
+    index, first = Index(np.array([0, 2]), [np.array([[0, 0, FAR]])], np.uint64([1]), np.uint32([0]), 2, 4), FAR >> 10
+    memory, table, state = np.zeros(2048, np.uint32), vast(first + 2, np.int32), search_kernels.State.clear(2)
+    memory[1] = memory[1024 + FAR % 1024] = table[1 + first] = 1
+    state.queue[0] = state.parents[0] = 0
+    side = search_kernels.Side.of(index)._replace(starts=memory, wide=memory)
+    search_kernels.crawl(
+        side, search_kernels.Pages(table, 1, table[:0]), state, 8, search_kernels.Progress(-1, 0, 0, 1)
+    )
+    assert state.levels.tolist() == [0, 1]
 
 
 def test_product_and_sparse_feature_kernels():

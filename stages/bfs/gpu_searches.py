@@ -12,6 +12,7 @@ from outcrop.pipeline.memory.windows import Window
 from outcrop.pipeline.stage import Result
 from outcrop.stages.bfs.gpu_tree import KERNELS, GpuTree, placed
 from outcrop.stages.bfs.run_bfs import CHUNK_ROWS, Found, Searches
+from outcrop.stages.bfs.search_memory import BUFFERS
 from outcrop.stages.bfs.searcher import Searcher, StripCache
 from outcrop.stages.graph.parallel_spool import ParallelSpool
 from outcrop.stages.kernels.cuda.launcher import task_gpu
@@ -35,7 +36,8 @@ def search_on_gpu(work: Searches, low: int, high: int, room: int) -> Found:
             gpu.link.use_host(pool, list(map(Window, pinned)), 0)
         for tiles in () if buffer else {outward, inward}:
             tiles.keep(gpu.allocate, gpu.link)
-        searcher = Searcher(tree, outward, inward, rows, StripCache(buffer, gpu.allocate, gpu.link) if buffer else None)
+        cache = StripCache(map(gpu.allocate, [buffer] * BUFFERS), gpu.link) if buffer else None
+        searcher = Searcher(tree, outward, inward, rows, cache)
         reached = stack.enter_context(ParallelSpool(work.folder, np.int32, room * 3 // 4, CHUNK_ROWS, (3,)))
         trees, depth = searcher.search_all(positions.batches(PAGE // 4), order, reached.append, work.folder)
         spills = [trees], reached.finish()

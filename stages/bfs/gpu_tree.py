@@ -13,6 +13,7 @@ from outcrop.pipeline.memory.direct import aligned_bytes
 from outcrop.pipeline.memory.transfers import Transfer, wait_all
 from outcrop.stages.bfs.search_kernels import PULL
 from outcrop.stages.bfs.search_memory import BUFFERS, CHUNK, ROW_BYTES, chunk_list_bytes
+from outcrop.stages.bfs.searcher import TooDeep
 from outcrop.stages.graph.tiles import Index, Strip
 from outcrop.stages.kernels.cuda.launcher import WARP, Launcher, strip_fields
 from outcrop.stages.kernels.cuda.outbox import Outbox
@@ -21,6 +22,7 @@ KERNELS = Path(__file__).parent
 CHOOSE = 2  # `Way` in search.cu, after False and True for whether to pull
 COUNTERS = 6  # of a `Tally`, before those of the blocks
 LEAST_LEVELS, MOST_LEVELS = 8, 256  # that are queued before the host looks
+DEEPEST = 512  # a level costs launches and a look at every node, however small it is, so a CPU is quicker beyond this
 MOST_WARPS = 4096  # that share the chunks of hubs
 
 
@@ -62,6 +64,9 @@ class GpuTree:
             if self._read_tally() < self._level:
                 return self._depth
             levels = self._level
+
+    def found(self) -> np.ndarray:
+        return self._found
 
     def cross(self, strip: Strip, block: int, pulls: bool) -> None:
         self._cross(strip, strip, 1, block * self._rows, min((block + 1) * self._rows, self._nodes), pulls)
@@ -119,4 +124,6 @@ class GpuTree:
         self.flush()
         wait_all([download])
         self._depth = int(self._copy.numpy().view(np.int64)[0])
+        if self._depth >= DEEPEST:
+            raise TooDeep
         return self._depth

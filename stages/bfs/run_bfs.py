@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,8 @@ from outcrop.pipeline.memory.transfers import ScratchFile, Transfers
 from outcrop.pipeline.stage import Context, InputError, Outcome, Resources, Result
 from outcrop.stages.bfs import Bfs
 from outcrop.stages.bfs.cpu_tree import CpuTree
-from outcrop.stages.bfs.search_memory import LEAST_BUFFER, Needs, Shares
+from outcrop.stages.bfs.page_cache import PageCache
+from outcrop.stages.bfs.search_memory import BUFFERS, Needs, Shares
 from outcrop.stages.bfs.searcher import Searcher, StripCache
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_writer import copy_joined
@@ -34,6 +37,8 @@ from outcrop.stages.graph.tiles import Tiles
 from outcrop.stages.io.ids.start_nodes import find_starts
 
 MOST_VISITS = 1 << 32  # roots times nodes, for one task, so that a crash loses minutes
+FEW_ROOTS = 8  # for which looking through the order is quicker than inverting it
+LOOKUP_EDGES = 1 << 14  # that can be streamed in the time that it takes to look one row up
 CHUNK_ROWS = 1 << 20  # in a chunk of the stored trees. A GPU's spills have as many, so most need no copying
 
 
@@ -47,6 +52,16 @@ class Found:
     depth: int
     bytes_read: int
     peak_device_bytes: int = 0
+
+    def then(self, rest: Found) -> Found:
+        return Found(
+            [*self.trees, *rest.trees],
+            [*self.reached, *rest.reached],
+            self.seconds + rest.seconds,
+            max(self.depth, rest.depth),
+            self.bytes_read + rest.bytes_read,
+            self.peak_device_bytes,
+        )
 
 
 def bfs(stage: Bfs, context: Context) -> Outcome:
@@ -93,16 +108,28 @@ def _find_roots(stage: Bfs, context: Context) -> DiskArray:
     assert isinstance(given, int)
     if given > starts.count:
         raise InputError(f"`roots` asks for {given:,}, of {starts.count:,} nodes. For one node's id, write [{given}].")
-    draw = partial(_draw_roots, Adjacency.stored(source).unweighted(), given, stage.seed, tasks.scratch)
+    edges, symmetric = Adjacency.stored(source).unweighted(), GraphFacts(**source.facts).symmetric
+    draw = partial(_draw_roots, edges, symmetric, given, stage.seed, tasks.scratch)
     return tasks.run_one("drawing roots", draw, fixed=14 * starts.count, useful=8 * MIB)
 
 
-def _draw_roots(edges: Adjacency, count: int, seed: int, folder: Path, room: int) -> DiskArray:
+def _has_neighbour(edges: Adjacency, node: int) -> bool:
+    low, high = edges.span(node, node + 1).offsets.tolist()
+    return high > low and any(edges.read_entries(at, at + 1)[0][0] != node for at in (low, high - 1))
+
+
+def _draw_roots(edges: Adjacency, symmetric: bool, count: int, seed: int, folder: Path, room: int) -> DiskArray:
     """As in Graph500, take nodes that have an edge to another, as far as there are such."""
     sends, shuffled = np.zeros(edges.nodes, bool), np.arange(edges.nodes, dtype=np.int32)
+    shuffle(shuffled, stream(seed))
+    if symmetric and count < (lookups := edges.edges // LOOKUP_EDGES):
+        found = np.fromiter(
+            islice(filter(partial(_has_neighbour, edges), map(int, shuffled[:lookups])), count), np.int32
+        )
+        if len(found) == count:
+            return spill(folder, found, room // 2)
     for rows, columns, _ in edges.entries(room):
         sends[columns[rows != columns]] = True
-    shuffle(shuffled, stream(seed))
     sends = sends[shuffled]
     return spill(folder, np.concatenate([shuffled[sends][:count], shuffled[~sends][:count]])[:count], room // 2)
 
@@ -119,20 +146,33 @@ class Searches:
     folder: Path
 
     def run(self, low: int, high: int, room: int) -> Found:
-        if self.resources.names_gpu:
-            from outcrop.stages.bfs.gpu_searches import search_on_gpu
+        if not self.resources.names_gpu:
+            return self._on_cpu(self.shares, low, high, room)
+        from outcrop.stages.bfs.gpu_searches import search_on_gpu
 
-            return search_on_gpu(self, low, high, room)
-        graph, shares, began = Result(self.graph), self.shares, time.perf_counter()
-        (order, positions), rows = self.order(graph, low, high), self.needs.block_rows(shares.buffer or LEAST_BUFFER)
+        found = search_on_gpu(self, low, high, room)
+        if (low := low + sum(map(len, found.trees))) == high:
+            return found
+        gc.collect()  # the CPU's searches take the memory that the GPU's had on the host
+        return found.then(self._on_cpu(self.needs.share(self.shares.size, 1, False), low, high, room))
+
+    def _on_cpu(self, shares: Shares, low: int, high: int, room: int) -> Found:
+        graph, began = Result(self.graph), time.perf_counter()
+        order, positions = self.order(graph, low, high)
+        rows = round_up(len(order), 64) if shares.kept else self.needs.block_rows(shares.buffer)
         outward, inward = self.sides(graph, rows)
 
-        def work(span: tuple[int, int]) -> tuple[DiskArray, int, DiskArray]:
-            cache = None if shares.kept else StripCache(shares.buffer, aligned_bytes, transfers)
-            searcher = Searcher(CpuTree(order, rows, outward.index, inward.index), outward, inward, rows, cache)
+        def work(span: tuple[int, int]) -> tuple[DiskArray, int, DiskArray, int]:
+            memory = aligned_bytes((queue := round_up(order.nbytes)) + BUFFERS * shares.buffer + shares.spare)
+            tree = CpuTree(order, rows, outward.index, inward.index, memory)
+            if shares.kept:
+                searcher = Searcher(tree, outward, inward, rows, None)
+            else:
+                strips = StripCache(np.split(memory[queue:][: BUFFERS * shares.buffer], BUFFERS), transfers)
+                searcher = Searcher(tree, outward, inward, rows, strips, PageCache(outward, memory, transfers))
             spool = Spool(self.folder, np.int32, room * 3 // 4 // shares.threads, (3,))
             found = searcher.search_all(positions.batches(PAGE // 4, *span), order, spool.append, self.folder)
-            return *found, spool.close()
+            return *found, spool.close(), searcher.pages.bytes_read if searcher.pages else 0
 
         with (
             ScratchFile(self.folder) as scratch,
@@ -143,12 +183,16 @@ class Searches:
                 tiles.keep(aligned_bytes, transfers)
             first, *rest = ranges(0, high - low, ceil_div(high - low, shares.threads))
             others = pool.map(work, rest)
-            trees, depths, reached = zip(work(first), *others, strict=True)
-        return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"])
+            trees, depths, reached, read = zip(work(first), *others, strict=True)
+        return Found(trees, reached, time.perf_counter() - began, max(depths), transfers.moved["read"] + sum(read))
 
     def order(self, graph: Result, low: int, high: int) -> tuple[np.ndarray, DiskArray]:
         """Return the ingest row at each position, and the positions of some roots."""
-        positions, spool = inverse(order := graph.cold("order").load()), Spool(self.folder, np.int32, 4 * PAGE)
+        order = graph.cold("order").load()
+        if high - low <= FEW_ROOTS:
+            found = [np.argmax(order == row) for row in self.roots.read(low, high)]
+            return order, spill(self.folder, np.array(found, np.int32), PAGE)
+        positions, spool = inverse(order), Spool(self.folder, np.int32, 4 * PAGE)
         for rows in self.roots.batches(PAGE, low, high):
             spool.append(positions[rows])
         return order, spool.close()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import int32, int64, types, uint16, uint32, uint64
 
+from outcrop.pipeline.base.sizes import PAGE
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import column_at, lowest_bit, on_stack, popcount, prefetch, prefetch_many
 from outcrop.stages.graph.tiles import Index, Strip
@@ -20,6 +21,9 @@ NEAR = 10  # the logarithm of the nodes that share an entry of `near`
 MOST_COUNTED = 4096  # nodes whose degrees are looked up, to estimate a larger frontier's edges
 AHEAD = 8
 BATCH = 256  # nodes whose degrees are looked up together
+FEW = 512  # nodes on two levels, below which choosing a direction costs more than it can save
+ABSENT, WANTED = -1, -2  # in a table of pages
+WORDS = (PAGE // 4).bit_length() - 1  # the logarithm of the 32-bit values in a page
 
 
 class Side(NamedTuple):
@@ -58,15 +62,34 @@ class State(NamedTuple):
     visited: np.ndarray  # a bit for each node, and a spare word
     parents: np.ndarray
     levels: np.ndarray
-    queue: np.ndarray  # the nodes found, level by level
+    queue: np.ndarray  # the frontier, and then the nodes that it has found
 
     @classmethod
-    def clear(cls, nodes: int) -> "State":
-        return cls(
-            np.zeros(nodes // 64 + 2, np.uint64), np.full(nodes, NONE, np.int32), *np.empty((2, nodes), np.int32)
-        )
+    def clear(cls, nodes: int, memory: np.ndarray | None = None) -> "State":
+        """The queue takes the start of `memory`, if that is given."""
+        queue = np.empty(nodes, np.int32) if memory is None else memory[: 4 * nodes].view(np.int32)
+        return cls(np.zeros(nodes // 64 + 2, np.uint64), np.full(nodes, NONE, np.int32), np.empty_like(queue), queue)
 
 
+class Pages(NamedTuple):
+    """Where each page of the starts, and then of the columns, lies in a `Side`'s arrays. With no table, in place."""
+
+    table: np.ndarray
+    first_of_columns: int
+    wanted: np.ndarray  # room to list the pages that were missed
+
+
+class Progress(NamedTuple):
+    """The frontier is queue[:high], of which queue[:todo] has yet to push. What it has found is queue[high:filled]."""
+
+    level: int
+    high: int
+    todo: int
+    filled: int
+
+
+PAGES = types.NamedTuple([int32[::1], int64, int32[::1]], Pages)
+PROGRESS = types.NamedUniTuple(int64, 4, Progress)
 SIDE = types.NamedTuple(
     [
         *(int64[::1], int64[::1], int64[:, :, ::1], uint64[::1], uint32[::1], int64, int64, int64),
@@ -131,6 +154,16 @@ def total_degree(side: Side, nodes: np.ndarray, stride: int) -> int:
     return total
 
 
+@inline
+def _reach(visited: np.ndarray, parents: np.ndarray, queue: np.ndarray, node: int, other: int, filled: int) -> int:
+    if not is_set(visited, other):
+        known = parents[np.uintp(other)]
+        parents[np.uintp(other)] = min(known, node)
+        if known == NONE:
+            queue[np.uintp(filled)], filled = other, filled + 1
+    return filled
+
+
 @kernel(SIDE, int64, STATE, int64, int64, int64, slices=True)
 def push(side: Side, band: int, state: State, low: int, high: int, filled: int) -> int:
     """Follow the out-edges of queue[low:high] in a band. Return how far the queue is filled."""
@@ -140,12 +173,7 @@ def push(side: Side, band: int, state: State, low: int, high: int, filled: int) 
         node = queue[np.uintp(index)]
         begin, end = _span(side, np.uintp(band), np.int64(node))
         for edge in range(max(begin, 0), min(end, len(narrow) + len(wide))):
-            other = column_at(narrow, wide, first_column, edge)
-            if not is_set(visited, other):
-                known = parents[np.uintp(other)]
-                parents[np.uintp(other)] = min(known, node)
-                if known == NONE:
-                    queue[np.uintp(filled)], filled = other, filled + 1
+            filled = _reach(visited, parents, queue, node, column_at(narrow, wide, first_column, edge), filled)
     return filled
 
 
@@ -190,24 +218,101 @@ def settle(state: State, low: int, high: int, level: int) -> None:
         state.levels[np.uintp(node)] = level
 
 
+@inline
+def _place(table: np.ndarray, first_page: int, shift: int, index: int) -> int:
+    """Return where an array's value lies, or a negative number. A page has 2^shift values."""
+    if not len(table):
+        return index
+    return np.int64(table[np.uintp(first_page + (index >> shift))]) << shift | index & (1 << shift) - 1  # type: ignore[return-value]
+
+
+@inline
+def _want(pages: Pages, page: int, count: int) -> int:
+    if pages.table[page] == ABSENT and count < len(pages.wanted):
+        pages.table[page], pages.wanted[count], count = WANTED, page, count + 1
+    return count
+
+
+@kernel(SIDE, PAGES, STATE, int64, PROGRESS, slices=True)
+def crawl(side: Side, pages: Pages, state: State, room: int, progress: Progress) -> tuple[Progress, int, int]:
+    """Push level after level, in queue[:room]. Return how far that came, the pages wanted, and the edges followed.
+
+    It stops in one of three ways. If the frontier is empty, the search is over. If some of the frontier is left to do,
+    that needs the pages wanted. Otherwise the level outgrew the room, and its pushes have been undone.
+    """
+    (visited, parents, levels, queue), (level, high, todo, filled) = state, progress
+    table, first_page, narrow, wide = pages.table, pages.first_of_columns, side.narrow, side.wide
+    shift, wanted, edges, base, stop, part = WORDS if len(wide) else WORDS + 1, 0, 0, 0, 0, np.uintp(0)
+    while True:
+        waiting = 0
+        for index in range(todo):
+            node, missed = np.int64(queue[np.uintp(index)]), False
+            if not base <= node < stop:  # on a path this is predicted, which takes three loads off each level's chain
+                part = np.uintp(_part_of(side.bounds, side.near, node))
+                base, stop = side.bounds[part], side.bounds[part + ONE]
+            bit = ONE << np.uint64(node - base & 63)
+            for band in range(len(side.directory)):
+                tile = side.directory[np.uintp(band), part]
+                word = np.uintp(tile[0] + (node - base >> 6))
+                if not side.bits[word] & bit:
+                    continue
+                slot = tile[1] + side.rank[word] + popcount(side.bits[word] & (bit - ONE))
+                first, second = _place(table, 0, WORDS, slot), _place(table, 0, WORDS, slot + 1)
+                if first | second < 0:
+                    wanted, missed = _want(pages, slot + 1 >> WORDS, _want(pages, slot >> WORDS, wanted)), True
+                    continue
+                begin, end = tile[2] + side.starts[np.uintp(first)], tile[2] + side.starts[np.uintp(second)]
+                if filled + end - begin > room:
+                    for other in queue[high:filled]:
+                        parents[np.uintp(other)] = NONE
+                    return Progress(level, high, 0, high), 0, edges
+                edges += end - begin
+                while begin < end:
+                    at, count = (
+                        _place(table, first_page, shift, begin),
+                        min(end, (begin | (1 << shift) - 1) + 1) - begin,
+                    )
+                    if at < 0:
+                        wanted, missed = _want(pages, first_page + (begin >> shift), wanted), True
+                    else:
+                        for edge in range(at, at + count):
+                            other = column_at(narrow, wide, band * side.band_width, edge)
+                            filled = _reach(visited, parents, queue, node, other, filled)
+                    begin += count
+            if missed:  # it will push all its edges again, which does no harm
+                queue[np.uintp(index)], queue[np.uintp(waiting)], waiting = queue[np.uintp(waiting)], node, waiting + 1
+        if waiting:
+            return Progress(level, high, waiting, filled), wanted, edges
+        level += 1
+        for index in range(filled - high):
+            found = queue[np.uintp(index)] = queue[np.uintp(high + index)]
+            visited[np.uintp(found >> 6)] |= ONE << np.uint64(found & 63)
+            levels[np.uintp(found)] = level
+        high = todo = filled = filled - high
+        if not 0 < high <= room:
+            return Progress(level, high, 0, high), 0, edges
+
+
 @kernel(SIDE, SIDE, STATE, int64, slices=True)
 def search(outward: Side, inward: Side, state: State, root: int) -> int:
     """Search tiles that are all in memory, and return the last level."""
     nodes, bands, left = len(state.parents), len(outward.directory), len(outward.narrow) + len(outward.wide)
     state.parents[root] = state.queue[0] = root
-    low, high, level = np.int64(0), np.int64(1), np.int64(-1)
-    while low < high:
-        level, filled, stride = level + 1, high, (high - low) // MOST_COUNTED + 1
-        settle(state, low, high, level)
-        edges = stride * total_degree(outward, state.queue[low:high], stride)
-        left = max(0, left - edges)
+    in_place = Pages(state.queue[:0], 0, state.queue[:0])
+    level, high, filled = -1, 0, 1
+    while True:
+        progress, _, crawled = crawl(outward, in_place, state, FEW, Progress(level, high, 0, filled))
+        level, high, _, filled = progress
+        if not high:
+            return int(level - 1)
+        stride = high // MOST_COUNTED + 1
+        edges = stride * total_degree(outward, state.queue[:high], stride)
+        left = max(0, left - crawled - edges)
         for band in range(bands):
             if PULL * edges > left + bands * nodes // 8:
                 filled = pull(inward, band, state, 0, nodes, filled)
             else:
-                filled = push(outward, band, state, low, high, filled)
-        low, high = high, filled
-    return int(level)
+                filled = push(outward, band, state, 0, high, filled)
 
 
 @kernel(STATE, given(int32), int64, int32[:, ::1], slices=True)

@@ -7,11 +7,13 @@ from outcrop.pipeline.stage import InputError
 from outcrop.stages.graph.facts import GraphFacts
 
 BUFFERS = 3  # of strips, for each search: the one in use, the next, and the last
-LEAST_BUFFER, MOST_BUFFER = 128 * KIB, 2 * MIB
+LEAST_BUFFER, MOST_BUFFER = 128 * KIB, 2 * MIB  # the most is for each band, which takes reads of its own
+MOST_SPARE = 128 * MIB
 BATCH_BYTES = 192 * KIB  # of rows on their way out
 ROW_BYTES = 12  # node, level and parent
 LEAST_BATCH, MOST_BATCH = BATCH_BYTES // BUFFERS // ROW_BYTES, 1 << 20  # rows that leave a GPU in one copy
 MOST_GPU_BUFFER = 64 * MIB
+PAGING = 512  # bytes of pages for each byte that it takes to list them
 CHUNK = 512  # edges of a hub that a warp takes, as in search.cu
 
 
@@ -25,6 +27,7 @@ class Shares:
     threads: int  # each searches from one root at a time
     buffer: int  # bytes for a block of tiles, or 0 if the host has room for all the tiles
     batch: int = LEAST_BATCH  # rows in each of the pinned buffers that a GPU's trees leave through
+    spare: int = 0  # bytes that each thread has for pages, beyond its queue and its buffers
 
     @property
     def kept(self) -> bool:
@@ -46,7 +49,8 @@ class Needs:
         blocks = 2 * (self.tiles // LEAST_BUFFER + 8 * graph.nodes // LEAST_BUFFER + 1)
         self._fixed = index + 64 * blocks * graph.bands + 4 * graph.nodes  # with where each block lies, and the order
         self._per_thread = ROW_BYTES * graph.nodes + graph.nodes // 8 + BATCH_BYTES
-        self.least = self._fixed + self._per_thread + min(self.tiles, BUFFERS * LEAST_BUFFER)
+        self._paging = (self.tiles // self._sides + 4 * graph.nodes) // PAGING + 2 * PAGE
+        self.least = self._fixed + self._per_thread + min(self.tiles, self._paging + BUFFERS * LEAST_BUFFER)
 
         # A GPU holds the index, the parents, the levels, the order, and the bitmap with its counts.
         self._on_gpu = index + 25 * graph.nodes // 2 + 16 * PAGE
@@ -67,9 +71,13 @@ class Needs:
         if room >= self.tiles + self._per_thread:
             threads = min(threads, (room - self.tiles) // self._per_thread)
             return Shares(self._fixed + self.tiles + threads * self._per_thread, threads, 0)
-        threads = max(1, min(threads, room // (self._per_thread + BUFFERS * MOST_BUFFER)))
-        buffer = min(MOST_BUFFER, (room // threads - self._per_thread) // BUFFERS // PAGE * PAGE)
-        return Shares(self._fixed + threads * (self._per_thread + BUFFERS * buffer), threads, buffer)
+        own = self._per_thread + self._paging
+        threads = max(1, min(threads, room // (own + BUFFERS * MOST_BUFFER)))
+        left = room // threads - own
+        buffer = min(MOST_BUFFER * self.graph.bands, left // BUFFERS // PAGE * PAGE)
+        spare = min(self.tiles // self._sides, MOST_SPARE, (left - BUFFERS * buffer) * 3 // 4) // PAGE * PAGE
+        each = own + BUFFERS * buffer + spare + spare // PAGING
+        return Shares(self._fixed + threads * each, threads, buffer, spare=spare)
 
     def share_gpu(self, size: int, batch: int) -> tuple[int, int]:
         """Return the bytes of each buffer of strips, or 0 where the GPU keeps the tiles; and the rows of a batch."""

@@ -1,9 +1,10 @@
-"""Run searches on either device: over tiles that are kept in memory, or that `Tiles.fetch` reads by blocks."""
+"""Run searches on either device: over tiles that are kept in memory, or that are read as each level needs them."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,15 +16,19 @@ import numpy as np
 from outcrop.pipeline.base.sizes import PAGE, ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, Spool
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers
+from outcrop.stages.bfs.cpu_tree import CpuTree
+from outcrop.stages.bfs.page_cache import PageCache
 from outcrop.stages.bfs.search_kernels import PULL
-from outcrop.stages.bfs.search_memory import BUFFERS
 from outcrop.stages.graph.tiles import Strip, Tiles
 
 if TYPE_CHECKING:
-    from outcrop.stages.bfs.cpu_tree import CpuTree
     from outcrop.stages.bfs.gpu_tree import GpuTree
 
 Wanted = tuple[Tiles, int, Sequence[int]]  # a block, and its bands
+
+
+class TooDeep(Exception):
+    """A GPU leaves this search, and those after it, to the CPU."""
 
 
 @dataclass
@@ -35,11 +40,15 @@ class _Slot:
 
 
 class StripCache:
-    """Fetches one block ahead, and evicts the least recently used: on a long path, many levels need the same few."""
+    """Fetches one block ahead, and evicts the least recently used."""
 
-    def __init__(self, size: int, allocate: Callable[[int], Buffer], transfers: Transfers) -> None:
-        self._free, self._transfers = [_Slot(allocate(size)) for _ in range(BUFFERS)], transfers
+    def __init__(self, buffers: Iterable[Buffer], transfers: Transfers) -> None:
+        self._free, self._transfers = list(map(_Slot, buffers)), transfers
         self._held: OrderedDict[Wanted, _Slot] = OrderedDict()
+
+    def clear(self) -> None:
+        self._free += self._held.values()
+        self._held.clear()
 
     def _start(self, wanted: Wanted) -> None:
         if wanted not in self._held:
@@ -65,13 +74,17 @@ class StripCache:
 
 @dataclass(frozen=True)
 class Searcher:
-    """One thread's searches. Without a `cache`, the tiles must be kept. A block has `rows` rows."""
+    """One thread's searches. Without a `cache`, the tiles must be kept. A block has `rows` rows.
+
+    On a CPU, small levels go through `pages`. Those lie where a large level has its queue and its strips.
+    """
 
     tree: CpuTree | GpuTree
     outward: Tiles
     inward: Tiles
     rows: int
     cache: StripCache | None
+    pages: PageCache | None = None
 
     def search_all(
         self, roots: Iterable[np.ndarray], order: np.ndarray, write: Callable[[np.ndarray], Any], folder: Path
@@ -79,33 +92,44 @@ class Searcher:
         """Give `write` the nodes that each root reaches. Return a spill of (root, their count), and the last level."""
         tree, trees, depth = self.tree, Spool(folder, np.int32, 2 * PAGE, (2,)), 0
         if self.cache:
-            search = partial(self._search_by_blocks, self.cache)
+            search = partial(self._search_streamed, self.cache)
         else:
             search = partial(tree.search, self.outward.whole(), self.inward.whole())
-        for batch in roots:
-            for root in batch.tolist():
+        with suppress(TooDeep):
+            for root in (root for batch in roots for root in batch.tolist()):
                 depth = max(depth, search(root))
                 trees.append(np.array([[order[root], tree.send(write)]]))
         tree.flush()
         return trees.close(), depth
 
-    def _search_by_blocks(self, cache: StripCache, root: int) -> int:
-        """Read only blocks that the frontier is in, or to pull, the bands that it is in. Return the last level."""
-        tree, outward, inward, rows = self.tree, self.outward, self.inward, self.rows
-        nodes, width, level = outward.nodes, outward.index.band_width, 0
-        found, left = np.zeros(ceil_div(nodes, rows), np.int64), nodes
-        sizes = np.minimum(rows, nodes - rows * np.arange(len(found)))
+    def _search_streamed(self, cache: StripCache, root: int) -> int:
+        """Return the last level."""
+        tree, pages, level, retry, pause = self.tree, self.pages, 0, 0, 1
         tree.start(root)
-        while frontier := tree.settle(level):
-            for block, count in frontier.items():
-                found[block], left = found[block] + count, left - count
-            if pulls := PULL * sum(frontier.values()) > left + nodes // 8:
-                ends = ((block * rows, min(block * rows + rows, nodes) - 1) for block in frontier)
-                bands = tuple(sorted({band for low, last in ends for band in range(low // width, last // width + 1)}))
-                wanted: list[Wanted] = [(inward, block, bands) for block in np.flatnonzero(found < sizes).tolist()]
-            else:
-                wanted = [(outward, block, range(outward.bands)) for block in frontier]
-            for strip, block in cache.strips(wanted):
-                tree.cross(strip, block, pulls)
+        while True:
+            if pages and isinstance(tree, CpuTree) and level >= retry:
+                cache.clear()
+                before, level = level, tree.crawl(pages, level)
+                pause = 1 if level > before else 2 * pause  # an attempt that fails has read pages for nothing
+                retry = level + pause
+            if not (frontier := tree.settle(level)):
+                return level - 1
+            if pages:
+                pages.clear()
+            self._cross_by_blocks(cache, frontier)
             level += 1
-        return level - 1
+
+    def _cross_by_blocks(self, cache: StripCache, frontier: dict[int, int]) -> None:
+        """Read only the blocks that the frontier is in; or to pull, its bands, of the blocks that still lack a node."""
+        tree, outward, rows, nodes = self.tree, self.outward, self.rows, self.outward.nodes
+        excess = PULL * sum(frontier.values()) - nodes // 8
+        if excess <= 0 or excess <= nodes - tree.found().sum():
+            for strip, block in cache.strips([(outward, block, range(outward.bands)) for block in frontier]):
+                tree.cross(strip, block, False)
+            return
+        width, sizes = outward.index.band_width, np.minimum(rows, nodes - rows * np.arange(ceil_div(nodes, rows)))
+        ends = ((block * rows, min(block * rows + rows, nodes) - 1) for block in frontier)
+        for band in sorted({band for low, last in ends for band in range(low // width, last // width + 1)}):
+            lacking = np.flatnonzero(tree.found() < sizes).tolist()
+            for strip, block in cache.strips([(self.inward, block, (band,)) for block in lacking]):
+                tree.cross(strip, block, True)

@@ -180,7 +180,8 @@ class Tiles:
         flat, edges = slot.reshape(-1), edge.reshape(-1).copy()
         for low, high in ranges(int(flat[0]), int(flat[-1]) + 1, 16 * PAGE):
             inside = slice(*np.searchsorted(flat, [low, high]))
-            edges[inside] += self.arrays[0].read(low, high)[flat[inside] - low]
+            if inside.start < inside.stop:
+                edges[inside] += self.arrays[0].read(low, high)[flat[inside] - low]
         return np.concatenate([slot + np.array([0, 1]), edges.reshape(-1, 2)], axis=1)
 
     def fetch(
