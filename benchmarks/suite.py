@@ -18,6 +18,7 @@ USUAL = {
     "sample": "sampling.py --dgl DGL --torch_cluster TORCH_CLUSTER --pyg_lib PYG_LIB",
     "multiply": "products.py DATA",
     "bfs": "searching.py",
+    "first-run": "first_run.py",
 }
 FURTHER = {
     "sparse": "sparse_features.py DATA",

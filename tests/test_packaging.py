@@ -23,7 +23,7 @@ def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
     modules = {path.relative_to(ROOT) for folder in ("pipeline", "stages") for path in sources(ROOT / folder)}
     assert {path.name for path in ROOT.glob("api/*.*")} == {path.name for path in site.glob("outcrop/*.*")}
     assert modules <= {path.relative_to(site / "outcrop") for path in sources(site / "outcrop")}
-    for compiled in ROOT.glob("stages/**/*.nb[ic]"):  # spare it the minute of compiling
+    for compiled in ROOT.glob("stages/**/*.nb[ic]"):  # spare it the compiling
         (target := site / "outcrop" / compiled.relative_to(ROOT)).parent.mkdir(exist_ok=True)
         shutil.copy(compiled, target)
     for module in modules:

@@ -15,7 +15,7 @@ from typing import Any
 import numba
 from numba import types
 from numba.core.caching import FunctionCache
-from numba.core.compiler import CompilerBase
+from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 
 from outcrop.pipeline.base.compile_cache import uncompiled
@@ -46,11 +46,32 @@ class _NotCachedError(Exception):
     pass
 
 
-class _CacheOnly(CompilerBase):
+class _CacheOnly(Compiler):
     """numba makes its compiler only when it has found nothing in its cache."""
 
     def __init__(self, *_: Any) -> None:
         raise _NotCachedError
+
+
+class _RememberedTyping:
+    """numba's typing context, for one function. numba asks it the same things many times, and each search is slow."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self.resolve_setitem = context, cache(context.resolve_setitem)
+        self._resolve = cache(lambda function, arguments: context.resolve_function_type(function, arguments, {}))
+
+    def resolve_function_type(self, function: Any, arguments: Any, named: Any) -> Any:
+        if named:
+            return self._context.resolve_function_type(function, arguments, named)
+        return self._resolve(function, tuple(arguments))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+class _QuickCompiler(Compiler):
+    def __init__(self, typing_context: Any, *others: Any) -> None:
+        super().__init__(_RememberedTyping(typing_context), *others)
 
 
 def _remove_outdated(function: Any, folder: Path) -> None:
@@ -71,7 +92,7 @@ class _Deferred:
             function.__code__, {**function.__globals__}, None, function.__defaults__, function.__closure__
         )
         self.py_func, self._arguments, self._ready = function, arguments, False
-        self._dispatcher = jit()(update_wrapper(copy, function))
+        self._dispatcher = jit(pipeline_class=_QuickCompiler)(update_wrapper(copy, function))
         update_wrapper(self, function)
         uncompiled[self._compile] = f"{function.__module__}:{function.__qualname__}"
 
@@ -123,7 +144,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def helper(function: Callable[..., Any]) -> Any:
     """Declare a part of a kernel that is too large to inline. It allocates nothing, so it counts no references."""
-    return numba.njit(error_model="numpy", _nrt=False)(function)
+    return numba.njit(error_model="numpy", _nrt=False, no_cfunc_wrapper=True, pipeline_class=_QuickCompiler)(function)
 
 
 def given(dtype: Any, dimensions: int = 1) -> Any:
