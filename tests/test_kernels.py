@@ -120,8 +120,8 @@ for half in (False, True):
     records.unpack(buffer, np.arange(70), out, 0, 189, half)
     assert (out == block).all()
 dense, weight = np.float32(block[::-1] % 7), np.float32(np.arange(189**2).reshape(189, 189) % 4)
-sparse_activations.cross(block, dense, total := 0 * weight, weight, passed := 0 * block)
-print((total == block.T @ dense).all() and (passed == dense @ weight.T * (block != 0)).all())
+sparse_activations.linear_back(dense, block, weight, total := 0 * weight, passed := 0 * block, False)
+print((total == dense.T @ block).all() and (passed == dense @ weight * (block != 0)).all())
 """
     env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "True\n"

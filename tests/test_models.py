@@ -1,5 +1,7 @@
 """GAT, GIN, the maximum, residuals and norms against in-memory PyG."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from graphs import TINY, awkward_graph, public_graph
@@ -74,10 +76,11 @@ def test_any_options_on_any_small_graph(tmp_path_factory, starved, data):
 
 @pytest.mark.parametrize("name", ["gcn", "sage", "gat", "gin", "mlp"])
 def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
-    together, cross = set(), sparse_activations.cross
-    monkeypatch.setattr(sparse_activations, "cross", lambda *each: together.add(len(each[-1]) > 0) or cross(*each))
+    kernels = {each: Mock(wraps=getattr(sparse_activations, each)) for each in ("linear_back", "weight_gradient")}
+    for each, kernel in kernels.items():
+        monkeypatch.setattr(sparse_activations, each, kernel)
     keys = {"name": name, "layers": 4, "hidden": 136, "dropout": 0.6, "residual": name == "sage"}
     keys |= {"norm": "layer"} if name == "gin" else {}  # whose sums over a hub would otherwise diverge
     lr = 0.05 if name == "mlp" else 0.002  # its gradients are so small that float32 weights would round them away
     check_matches_pyg(tmp_path, awkward_graph(tmp_path, 1200, features=64, train=0.7), keys, {}, lr=lr)
-    assert True in together and (False in together or name in ("gat", "gin"))
+    assert kernels["linear_back"].called and (kernels["weight_gradient"].called or name in ("gat", "gin"))

@@ -6,118 +6,113 @@ is needed, across the ends of output rows. Each output row is summed in edge ord
 """
 
 import numpy as np
-from numba import boolean, float32, int64, uint8
+from numba import boolean, float32, int64, types, uint8
 
-from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.decorators import given, helper, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import AHEAD, column_at, prefetch
 from outcrop.stages.kernels.cpu.bcsr import EDGES, Edges
-from outcrop.stages.kernels.cpu.records import add_decoded, add_packed_rows, run_end
-from outcrop.stages.kernels.cpu.simd import add_dense, add_dense_half
+from outcrop.stages.kernels.cpu.records import add_decoded, add_packed_rows
+from outcrop.stages.kernels.cpu.simd import adding_dense, clear
 
-QUEUE = 1024
-QUEUES = (given(int64), given(float32), given(int64), int64)  # places, weights, targets, and how many
+QUEUE, QUEUED_ROWS = 1024, 256  # edges, and the output rows that they go to
+MOST_AHEAD = 4 * AHEAD
 
+# The rows' nodes; a `Scaling`'s three vectors; whether to add the loops; and `Slab.where`.
+Terms = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool, np.ndarray]
+TERMS = types.Tuple((given(int64), given(float32), given(float32), given(float32), boolean, given(int64)))
+# A block, the first and the number of its columns to fill, and whether to add to them.
+Output = tuple[np.ndarray, int, int, bool]
+OUTPUT = types.Tuple((float32[:, ::1], int64, int64, boolean))
+# Each edge's place and weight; where each row's edges end; and the next row, with its next edge plus one or else 0.
+Queue = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
-@kernel(*QUEUES, given(float32), int64, boolean, float32[::1])
-def _drain_dense(
-    places: np.ndarray,
-    weights: np.ndarray,
-    targets: np.ndarray,
-    count: int,
-    memory: np.ndarray,
-    columns: int,
-    half: bool,
-    out: np.ndarray,
-) -> None:
-    low = 0
-    while low < count:
-        high = run_end(targets, low, count)
-        if half:
-            add_dense_half(out, targets[low], memory, 0, columns, places, weights, low, high)
-        else:
-            add_dense(out, targets[low], memory, 0, columns, places, weights, low, high)
-        low = high
+_add_float32, _add_half = adding_dense(False, MOST_AHEAD), adding_dense(True, MOST_AHEAD)
 
 
-@kernel(*QUEUES, given(uint8), given(float32, 2), int64, int64, float32[::1], fast=True)
-def _drain_codes(
-    places: np.ndarray,
-    weights: np.ndarray,
-    targets: np.ndarray,
-    count: int,
-    codes: np.ndarray,
-    entries: np.ndarray,
-    span: int,
-    columns: int,
-    out: np.ndarray,
-) -> None:
-    for edge in range(count):
-        prefetch(codes, 4 * (places[edge + AHEAD] >> 16))
-        add_decoded(out, targets[edge], codes, 4 * (places[edge] >> 16), entries, span, columns, weights[edge])
+@inline
+def _new_queue() -> Queue:
+    places, weights = np.zeros(QUEUE + 1 + MOST_AHEAD, np.int64), np.empty(QUEUE + 1, np.float32)
+    return places, weights, np.zeros(QUEUED_ROWS + 1, np.int64), np.zeros(2, np.int64)
 
 
-@kernel(
-    EDGES,
-    *(given(int64), given(float32), given(float32), given(float32), boolean),
-    *(given(int64), given(float32), given(uint8), int64, boolean, boolean),
-    *(given(float32, 2), int64),
-    *(float32[:, ::1], int64),
-)
-def aggregate(
-    edges: Edges,
-    nodes: np.ndarray,
-    source_scale: np.ndarray,
-    target_scale: np.ndarray,
-    loops: np.ndarray,
-    with_loops: bool,
-    where: np.ndarray,
-    memory: np.ndarray,
-    masks: np.ndarray,
-    columns: int,
-    packed: bool,
-    half: bool,
-    entries: np.ndarray,
-    span: int,
-    block: np.ndarray,
-    low: int,
-) -> None:
+@helper
+def _enqueue(edges: Edges, terms: Terms, output: Output, queue: Queue) -> tuple[int, int]:
+    """Queue the next edges, and clear their rows unless those are added to. Return where they begin, and how many."""
     spans, narrow, wide, counts, values, first_column = edges
-    places = np.zeros(QUEUE + 1 + AHEAD, np.int64)
-    weights, targets = np.zeros(QUEUE + 1, np.float32), np.zeros(QUEUE + 1, np.int64)
-    out, one = block.reshape(block.size), np.float32(1)
-    index, edge, begun, last_edge = 0, 0, False, len(narrow) + len(wide) - 1
-    while index < len(nodes):
-        count = 0
-        while index < len(nodes) and count < QUEUE:
-            node, at = nodes[index], index * block.shape[1] + low
-            scale = target_scale[node] if len(target_scale) else one
-            skipped = node if len(loops) else -1
-            if not begun:
-                edge, begun = spans[index, 0], True
-                if with_loops and len(loops) and where[node] >= 0:
-                    places[count], targets[count] = where[node], at
-                    weights[count] = source_scale[node] * loops[node] * scale
-                    count += 1
-            stop = min(spans[index, 1], edge + QUEUE - count)
-            for each in range(edge, stop):
-                soon = column_at(narrow, wide, first_column, min(each + 2 * AHEAD, last_edge))
-                prefetch(where, soon)
-                prefetch(source_scale, soon)
-                column = column_at(narrow, wide, first_column, each)
-                weight = source_scale[np.uintp(column)] if len(source_scale) else one
-                if len(values):
-                    weight *= values[np.uintp(each)]
-                elif len(counts):
-                    weight *= np.float32(counts[np.uintp(each)])
-                place, slot = where[np.uintp(column)], np.uintp(count)
-                places[slot], weights[slot], targets[slot] = place, weight * scale, at
-                count += (place >= 0) & (column != skipped)
+    nodes, source_scale, target_scale, loops, with_loops, where = terms
+    (block, low, columns, add), (places, weights, ends, state) = output, queue
+    index, edge, count, rows, one = state[0], state[1] - 1, 0, 0, np.float32(1)
+    where_from, scale_from = where[first_column:], source_scale[first_column:]
+    first, last_edge = index * block.shape[1] + low, len(narrow) + len(wide) - 1
+    while index < len(nodes) and count < QUEUE and rows < QUEUED_ROWS:
+        node = nodes[index]
+        scale = target_scale[node] if len(target_scale) else one
+        skipped = node - first_column if len(loops) else -1
+        if edge < 0:
+            edge = spans[index, 0]
+            if not add:
+                clear(block, index * block.shape[1] + low, columns)
+            if with_loops and len(loops) and where[node] >= 0:
+                places[count], weights[count] = where[node], source_scale[node] * loops[node] * scale
+                count += 1
+        stop = min(spans[index, 1], edge + QUEUE - count)
+        for each in range(edge, stop):
+            soon = column_at(narrow, wide, 0, min(each + 2 * AHEAD, last_edge))
+            prefetch(where_from, soon)
+            prefetch(scale_from, soon)
+            column = column_at(narrow, wide, 0, each)
+            weight = scale_from[np.uintp(column)] if len(source_scale) else one
+            if len(values):
+                weight *= values[np.uintp(each)]
+            elif len(counts):
+                weight *= np.float32(counts[np.uintp(each)])
+            place, slot = where_from[np.uintp(column)], np.uintp(count)
+            places[slot], weights[slot] = place, weight * scale
+            count += (place >= 0) & (column != skipped)
+        rows += 1
+        ends[rows] = count
+        if stop < spans[index, 1]:
             edge = stop
-            if edge == spans[index, 1]:
-                index, begun = index + 1, False
-        if span:
-            _drain_codes(places, weights, targets, count, masks, entries, span, columns, out)
-        elif packed:
-            add_packed_rows(places, weights, targets, count, memory, masks, columns, half, out)
-        else:
-            _drain_dense(places, weights, targets, count, memory, columns, half, out)
+            break
+        index, edge = index + 1, -1
+    state[0], state[1] = index, edge + 1
+    return first, rows
+
+
+@kernel(EDGES, TERMS, OUTPUT, given(float32), boolean)
+def aggregate_dense(edges: Edges, terms: Terms, output: Output, memory: np.ndarray, half: bool) -> None:
+    places, weights, ends, state = queue = _new_queue()
+    block, _, columns, _ = output
+    while state[0] < len(terms[0]):
+        first, rows = _enqueue(edges, terms, output, queue)
+        for row in range(rows):
+            at, low, high = first + row * block.shape[1], ends[row], ends[row + 1]
+            if low < high and half:
+                _add_half(block, at, memory, 0, columns, places, weights, low, high)
+            elif low < high:
+                _add_float32(block, at, memory, 0, columns, places, weights, low, high)
+
+
+@kernel(EDGES, TERMS, OUTPUT, given(float32), boolean)
+def aggregate_packed(edges: Edges, terms: Terms, output: Output, memory: np.ndarray, half: bool) -> None:
+    places, weights, ends, state = queue = _new_queue()
+    block, _, columns, _ = output
+    while state[0] < len(terms[0]):
+        first, rows = _enqueue(edges, terms, output, queue)
+        add_packed_rows(places, weights, ends, rows, memory, columns, half, block, first)
+
+
+@kernel(EDGES, TERMS, OUTPUT, given(uint8), given(float32, 2), int64, fast=True)
+def aggregate_codes(
+    edges: Edges, terms: Terms, output: Output, codes: np.ndarray, entries: np.ndarray, span: int
+) -> None:
+    places, weights, ends, state = queue = _new_queue()
+    block, _, columns, _ = output
+    out = block.reshape(block.size)
+    while state[0] < len(terms[0]):
+        first, rows = _enqueue(edges, terms, output, queue)
+        for row in range(rows):
+            for edge in range(ends[row], ends[row + 1]):
+                prefetch(codes, 4 * (places[edge + AHEAD] >> 16))
+                at, start = first + row * block.shape[1], 4 * (places[edge] >> 16)
+                add_decoded(out, at, codes, start, entries, span, columns, weights[edge])

@@ -44,18 +44,18 @@ from outcrop.stages.kernels.record_sizes import dense_row_bytes
 
 # Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
 MOST_DENSITY_ALONE, MOST_DENSITY_TOGETHER = 0.3, 0.4
-LEAST_SPARSE_ROWS, LEAST_SPARSE_COLUMNS = 256, 64
+LEAST_SPARSE_ROWS, LEAST_SPARSE_COLUMNS = 256, 32
 
 _NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
-def _is_sparse(block: Tensor, other: Tensor, most: float) -> bool:
+def _is_sparse(block: np.ndarray, other: Tensor, most: float) -> bool:
     """Tell whether skipping its zeros is quicker than a dense product with `other`."""
     return (
         len(block) >= LEAST_SPARSE_ROWS
         and other.shape[1] >= LEAST_SPARSE_COLUMNS
-        and sparse_activations.density(block.numpy()) <= most
+        and sparse_activations.density(block) <= most
     )
 
 
@@ -149,10 +149,8 @@ class CpuKernels:
         return 4 * records.select(record.data.view(np.uint32), pick, record.row_words, out.view(np.uint32))
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
-        if _is_sparse(source, out, MOST_DENSITY_ALONE):
-            sparse_activations.multiply(
-                source.numpy(), weight.contiguous().numpy(), (out if add else out.zero_()).numpy()
-            )
+        if _is_sparse(rows := source.numpy(), out, MOST_DENSITY_ALONE):
+            sparse_activations.multiply(rows, weight.contiguous().numpy(), out.numpy(), add)
         else:
             out.addmm_(source, weight, beta=int(add))
 
@@ -172,21 +170,20 @@ class CpuKernels:
         elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
-        if _is_sparse(gradient, source, MOST_DENSITY_ALONE):
-            sparse_activations.cross(gradient.numpy(), source.numpy(), out.numpy(), _NO_ROWS, _NO_ROWS)
+        if _is_sparse(rows := gradient.numpy(), source, MOST_DENSITY_ALONE):
+            sparse_activations.weight_gradient(rows, source.numpy(), out.numpy())
         else:
             out.addmm_(gradient.T, source)
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
     ) -> None:
-        if not _is_sparse(source, gradient, MOST_DENSITY_TOGETHER):
+        if _is_sparse(rows := source.numpy(), gradient, MOST_DENSITY_TOGETHER):
+            weights = weight.contiguous().numpy(), change.numpy()
+            sparse_activations.linear_back(gradient.numpy(), rows, *weights, out.numpy(), add)
+        else:
             self.weight_gradient(gradient, source, change)
             self.product(gradient, weight, out, add)
-            return
-        total, passed = np.zeros(weight.shape[::-1], np.float32), (out if add else out.zero_()).numpy()
-        sparse_activations.cross(source.numpy(), gradient.numpy(), total, weight.T.contiguous().numpy(), passed)
-        change.add_(torch.from_numpy(total).T)
 
     def expand(self, codes: Tensor, codebook: Codebook, out: Tensor) -> None:
         records.expand(codes.numpy().view(np.uint8), codebook.entries, codebook.span, out.numpy())
@@ -217,16 +214,13 @@ class CpuKernels:
         loops: bool,
         add: bool,
     ) -> None:
-        out = block.numpy()
-        if not add:
-            out[:, low : low + slab.width] = 0
-        aggregation.aggregate(
-            edges_of(strip, nodes),
-            *(nodes, scaling.source, scaling.target, scaling.loops, loops),
-            *(slab.where, slab.memory.view(np.float32), slab.memory, slab.width, slab.packed, slab.half),
-            *((slab.codebook.entries, slab.codebook.span) if slab.codebook else (_NO_ROWS, 0)),
-            *(out, low),
-        )
+        terms = nodes, scaling.source, scaling.target, scaling.loops, loops, slab.where
+        given = edges_of(strip, nodes), terms, (block.numpy(), low, slab.width, add)
+        if slab.codebook:
+            aggregation.aggregate_codes(*given, slab.memory, slab.codebook.entries, slab.codebook.span)
+        else:
+            summed = aggregation.aggregate_packed if slab.packed else aggregation.aggregate_dense
+            summed(*given, slab.memory.view(np.float32), slab.half)
 
     def attend(
         self,

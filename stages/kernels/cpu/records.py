@@ -4,8 +4,8 @@ import numpy as np
 from numba import boolean, float32, int64, uint8, uint16, uint32, uint64
 
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
-from outcrop.stages.graph.jit.intrinsics import LINE, popcount
-from outcrop.stages.kernels.cpu.simd import PACKED_AHEAD, add_packed, add_packed_half, compress_8
+from outcrop.stages.graph.jit.intrinsics import popcount
+from outcrop.stages.kernels.cpu.simd import PACKED_AHEAD, add_packed, add_packed_half, clear, compress_8
 from outcrop.stages.kernels.record_sizes import SPARE_WORDS
 
 BATCH = 16  # rows that are unpacked together, and stay in cache once zeroed
@@ -88,53 +88,39 @@ def run_end(values: np.ndarray, low: int, limit: int) -> int:
     return high
 
 
-@kernel(given(int64), given(float32), given(int64), int64, given(float32), given(uint8), int64, boolean, float32[::1])
+@kernel(given(int64), given(float32), given(int64), int64, given(float32), int64, boolean, float32[:, ::1], int64)
 def add_packed_rows(
     places: np.ndarray,
     weights: np.ndarray,
-    targets: np.ndarray,
-    count: int,
+    ends: np.ndarray,
+    rows: int,
     memory: np.ndarray,
-    masks: np.ndarray,
     columns: int,
     half: bool,
-    out: np.ndarray,
+    block: np.ndarray,
+    first: int,
 ) -> None:
-    """For the first `count`, out[target:][:columns] += weight × the packed row at that place. See `locate`."""
-    queue, words, low = np.zeros((count + PACKED_AHEAD, 2), np.int64), 0, 0
-    for edge in range(count):
-        start, words = places[edge] >> 16, words + (places[edge] & 0xFFFF)
-        queue[edge, 0], queue[edge, 1] = start, (start + (columns + 31) // 32) << half
-    lines = (words // max(1, count) + 2 * LINE - 1) // LINE  # the same for all, so that the loop is predicted
-    while low < count:
-        high = run_end(targets, low, count)
+    """Row r, from the value `first` on, gains weight × the packed row at each place in [ends[r], ends[r + 1])."""
+    for row in range(rows):
+        at, low, high = first + row * block.shape[1], ends[row], ends[row + 1]
         if half:
-            add_packed_half(out, targets[low], memory, columns, lines, queue, weights, low, high)
+            add_packed_half(block, at, memory, columns, places, weights, low, high)
         else:
-            add_packed(out, targets[low], memory, columns, lines, queue, weights, low, high)
-        low = high
-    for edge in range(count if columns & 7 else 0):
-        start, at = queue[edge, 0], queue[edge, 1]
-        for column in range(columns & ~7, columns):
-            if masks[4 * start + columns // 8] >> (column & 7) & 1:
-                value = _widened(masks[2 * at] | masks[2 * at + 1] << 8) if half else memory[at]
-                out[targets[edge] + column] += weights[edge] * value
-                at += 1
+            add_packed(block, at, memory, columns, places, weights, low, high)
 
 
 @kernel(given(uint8), given(int64), float32[:, ::1], int64, int64, boolean)
 def unpack(record: np.ndarray, pick: np.ndarray, block: np.ndarray, low: int, high: int, half: bool) -> None:
-    offsets, values, out = record.view(np.uint32), record.view(np.float32), block.reshape(block.size)
-    places, targets, ones = np.empty(BATCH, np.int64), np.empty(BATCH, np.int64), np.ones(BATCH, np.float32)
+    offsets, values, ones = record.view(np.uint32), record.view(np.float32), np.ones(BATCH, np.float32)
+    places, ends = np.zeros(BATCH + PACKED_AHEAD, np.int64), np.zeros(BATCH + 1, np.int64)
     for first in range(0, len(pick), BATCH):
-        count = 0
-        for row in range(first, min(first + BATCH, len(pick))):
-            targets[count] = at = row * block.shape[1] + low
-            for column in range(high - low):
-                out[np.uintp(at + column)] = 0
+        count, rows = 0, min(BATCH, len(pick) - first)
+        for row in range(first, first + rows):
+            clear(block, row * block.shape[1] + low, high - low)
             if pick[row] >= 0:
                 places[count], count = np.int64(offsets[pick[row]]) << 16, count + 1
-        add_packed_rows(places, ones, targets, count, values, record, high - low, half, out)
+            ends[row - first + 1] = count
+        add_packed_rows(places, ones, ends, rows, values, high - low, half, block, first * block.shape[1] + low)
 
 
 @inline

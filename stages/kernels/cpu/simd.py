@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, emit_prefetch
 
 PACKED_AHEAD = 8  # a packed row takes longer to add, and has more lines in flight
+PREFETCH_COLUMNS = 32  # of a packed row, which take a line if half are zeros
 
 _I1, _I16, _I32, _I64, _FLOAT = *map(ir.IntType, (1, 16, 32, 64)), ir.FloatType()
 _FUSED = {"flags": ["contract"]}
@@ -101,6 +102,11 @@ class Code:
             table = cgutils.global_constant(module, name, ir.ArrayType(row, 256)(rows))
         return self.builder.load(self.builder.gep(table, [_I32(0), self.builder.zext(mask, _I64)]))
 
+    def nonzeros(self, eight: Any) -> tuple[Any, Any]:
+        """Return a mask of the lanes that are not zero, and a vector that starts with their numbers."""
+        mask = self.builder.bitcast(self.builder.fcmp_unordered("!=", eight, eight.type(None)), ir.IntType(8))
+        return self.builder.zext(mask, _I64), self.lookup("outcrop_compress", lambda set_: (set_ + [0] * 8)[:8], mask)
+
     def permute(self, eight: Any, lanes: Any) -> Any:
         """Return eight[lanes]. LLVM has no portable variable shuffle, so without AVX2 this goes lane by lane."""
         if "+avx2" in self._features:
@@ -135,14 +141,14 @@ def defined(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -
     return result(*(types.int64 if isinstance(each, types.Integer) else each for each in arguments)), generate
 
 
-def _adding_dense(half: bool) -> Any:
+def adding_dense(half: bool, most_ahead: int = AHEAD) -> Any:
     @intrinsic
     def add(
         _: Any, out: Any, at: Any, memory: Any, first: Any, columns: Any, places: Any, weights: Any, low: Any, high: Any
     ) -> Any:
         """out[at:][:columns] += Σ weights[e] × the row at places[e], from column `first` on, for e in [low, high).
 
-        It prefetches for `places[e + AHEAD]`, so `places` must be that much longer than its entries.
+        It prefetches for later edges, the further the narrower rows are, so `places` must have `most_ahead` to spare.
         """
         return defined(types.void, (out, at, memory, first, columns, places, weights, low, high), emit)
 
@@ -154,9 +160,9 @@ def _adding_dense(half: bool) -> Any:
                 word = builder.ashr(code.item(places, *edge), _I64(16))
                 return code.at(code.values(code.at(memory, word), half), first, column)
 
-            lanes = min(size, code.lanes)
+            lanes, lead = min(size, code.lanes), min(most_ahead, AHEAD * max(1, 4 * LINE // size))
             with code.sums(code.at(out, at, column), size, lanes) as sums, code.loop(low, high) as edge:
-                ahead, source, weight = row(edge, AHEAD), row(edge), code.spread(code.item(weights, edge), lanes)
+                ahead, source, weight = row(edge, lead), row(edge), code.spread(code.item(weights, edge), lanes)
                 for offset in sorted({*range(0, size, LINE << half), size - 1}):
                     emit_prefetch(builder, code.at(ahead, offset))
                 for offset, total in sums.items():
@@ -170,41 +176,53 @@ def _adding_dense(half: bool) -> Any:
 def _adding_packed(half: bool) -> Any:
     @intrinsic
     def add(
-        _: Any, out: Any, at: Any, memory: Any, columns: Any, lines: Any, queue: Any, weights: Any, low: Any, high: Any
+        _: Any, out: Any, at: Any, memory: Any, columns: Any, places: Any, weights: Any, low: Any, high: Any
     ) -> Any:
-        """As for dense rows, but only whole groups of eight columns. It prefetches `lines` of each row.
+        """As for dense rows. A place's lowest bits are its row's words, and `places` has PACKED_AHEAD to spare.
 
-        The queue has two numbers for an edge: its row's first word, and its next value, which this moves on.
+        It adds one whole row after another. That reads memory more evenly than keeping the sums in registers does.
         """
-        return defined(types.void, (out, at, memory, columns, lines, queue, weights, low, high), emit)
+        return defined(types.void, (out, at, memory, columns, places, weights, low, high), emit)
 
-    def emit(code: Code, out: Any, at: Any, memory: Any, columns: Any, lines: Any, *edges: Any) -> None:
-        builder, (queue, weights, low, high) = code.builder, edges
+    def emit(code: Code, out: Any, at: Any, memory: Any, columns: Any, *queue: Any) -> None:
+        builder, (places, weights, low, high) = code.builder, queue
+        mask_words = builder.lshr(builder.add(columns, _I64(31)), _I64(5))
+        share = builder.udiv(_I32(PREFETCH_COLUMNS << 16), builder.trunc(columns, _I32))  # of a row, for each prefetch
 
-        def line_of(column: Any) -> Any:
-            return builder.udiv(builder.mul(column, lines), builder.and_(columns, _I64(-8)))
+        def next_line() -> None:
+            builder.store(line := code.at(builder.load(ahead), stride), ahead)
+            emit_prefetch(builder, line)
 
         def run(column: Any, size: int) -> None:
-            lanes, share = min(size, code.lanes), (line_of(column), line_of(builder.add(column, _I64(size))))
-            with code.sums(code.at(out, at, column), size, lanes) as sums, code.loop(low, high) as edge:
-                entry, weight = code.at(queue, edge, edge), code.spread(code.item(weights, edge), lanes)
-                ahead = code.at(memory, code.item(entry, 2 * PACKED_AHEAD))
-                with code.loop(*share) as line:
-                    emit_prefetch(builder, code.at(ahead, builder.mul(line, _I64(LINE))))
-                masks = builder.bitcast(code.at(memory, code.item(entry)), ir.IntType(lanes).as_pointer())
-                masks, value = code.at(masks, builder.udiv(column, _I64(lanes))), code.item(entry, 1)
-                for offset, total in sums.items():
-                    mask = code.item(masks, offset // lanes)
-                    code.add_product(total, weight, code.expand(code.at(code.values(memory, half), value), mask))
-                    value = builder.add(value, builder.ctpop(builder.zext(mask, _I64)))
-                builder.store(value, code.at(entry, 1))
+            lanes, values = min(size, code.lanes), builder.load(value)
+            masks = builder.bitcast(row, ir.IntType(lanes).as_pointer())
+            for offset in range(0, size, lanes):
+                if not offset % PREFETCH_COLUMNS:
+                    next_line()
+                mask = code.item(masks, builder.udiv(column, _I64(lanes)), offset // lanes)
+                with code.sums(code.at(out, at, column, offset), lanes, lanes) as sums:
+                    code.add_product(sums[0], code.spread(weight, lanes), code.expand(values, mask))
+                values = code.at(values, builder.ctpop(builder.zext(mask, _I64)))
+            builder.store(values, value)
 
-        code.runs(columns, code.lanes**2, 8, run)
+        with code.loop(low, high) as edge:
+            row = code.at(memory, builder.ashr(code.item(places, edge), _I64(16)))
+            weight, later = code.item(weights, edge), code.item(places, edge, PACKED_AHEAD)
+            value = cgutils.alloca_once_value(builder, code.values(code.at(row, mask_words), half))
+            ahead = cgutils.alloca_once_value(builder, code.at(memory, builder.ashr(later, _I64(16))))
+            stride = builder.lshr(builder.mul(builder.and_(later, _I64(0xFFFF)), builder.zext(share, _I64)), _I64(16))
+            emit_prefetch(builder, builder.load(ahead))
+            with code.loop(code.runs(columns, 64, 8, run), columns) as column:
+                byte = code.item(builder.bitcast(row, cgutils.voidptr_t), builder.lshr(column, _I64(3)))
+                bit = builder.trunc(builder.lshr(builder.zext(byte, _I64), builder.and_(column, _I64(7))), _I1)
+                with builder.if_then(bit), code.sums(code.at(out, at, column), 1, 1) as sums:
+                    code.add_product(sums[0], code.spread(weight, 1), code.load(builder.load(value), 1))
+                    builder.store(code.at(builder.load(value), 1), value)
 
     return add
 
 
-add_dense, add_dense_half = map(_adding_dense, (False, True))
+add_dense = adding_dense(False)
 add_packed, add_packed_half = map(_adding_packed, (False, True))
 
 
@@ -213,58 +231,18 @@ def compress_8(_: Any, out: Any, at: Any, values: Any, index: Any) -> Any:
     """Write the non-zeros of values[index : index + 8] to out[at : at + 8], junk after them; return their mask."""
 
     def emit(code: Code, out: Any, at: Any, values: Any, index: Any) -> Any:
-        builder, eight = code.builder, code.load(code.at(values, index), 8)
-        mask = builder.bitcast(builder.fcmp_unordered("!=", eight, eight.type(None)), ir.IntType(8))
-        lanes = code.lookup("outcrop_compress", lambda present: (present + [0] * 8)[:8], mask)
+        mask, lanes = code.nonzeros(eight := code.load(code.at(values, index), 8))
         code.store(code.permute(eight, lanes), code.at(out, at))
-        return builder.zext(mask, _I64)
+        return mask
 
     return defined(types.int64, (out, at, values, index), emit)
 
 
-def _crossing(dots: bool) -> Any:
-    @intrinsic
-    def cross(
-        _: Any, out: Any, own: Any, at: Any, memory: Any, columns: Any, starts: Any, scales: Any, count: Any, parts: Any
-    ) -> Any:
-        """out[at:][:columns] += Σ scales[e] × memory[starts[e]:][:columns], for the first `count`.
+@intrinsic
+def clear(_: Any, out: Any, at: Any, count: Any) -> Any:
+    """out[at:][:count] = 0, where `out` is taken as flat."""
 
-        With `dots`, parts[16 e] becomes that row · own[at:][:columns]. Each row is loaded once for both.
-        """
-        return defined(types.void, (out, own, at, memory, columns, starts, scales, count, parts), emit)
+    def emit(code: Code, out: Any, at: Any, count: Any) -> None:
+        cgutils.memset(code.builder, code.at(out, at), code.builder.shl(count, _I64(2)), 0)
 
-    def emit(code: Code, out: Any, own: Any, at: Any, memory: Any, columns: Any, *entries: Any) -> None:
-        builder, (starts, scales, count, parts) = code.builder, entries
-
-        def part(entry: Any) -> Any:
-            return code.at(parts, builder.mul(entry, _I64(LINE)))
-
-        def run(column: Any, size: int) -> None:
-            lanes = min(size, code.lanes)
-            others = {low: code.load(code.at(own, at, column, low), lanes) for low in range(0, size * dots, lanes)}
-            with code.sums(code.at(out, at, column), size, lanes) as sums, code.loop(_I64(0), count) as entry:
-                row = code.at(memory, code.item(starts, entry), column)
-                scale = code.spread(code.item(scales, entry), lanes)
-                if dots:
-                    dot = cgutils.alloca_once_value(builder, code.load(part(entry), lanes))
-                for low, total in sums.items():
-                    code.add_product(total, scale, values := code.load(code.at(row, low), lanes))
-                    if dots:
-                        code.add_product(dot, others[low], values)
-                if dots:
-                    code.store(builder.load(dot), part(entry))
-
-        if not dots:
-            code.runs(columns, 8 * code.lanes, 1, run)
-            return
-        with code.loop(_I64(0), count) as entry:
-            code.store(ir.VectorType(_FLOAT, code.lanes)(None), part(entry))
-        code.runs(columns, 8 * code.lanes, 1, run)
-        with code.loop(_I64(0), count) as entry:
-            name, lanes = f"llvm.vector.reduce.fadd.v{code.lanes}f32", code.load(part(entry), code.lanes)
-            builder.store(code.call(name, _FLOAT, _FLOAT(-0.0), lanes, fastmath=("reassoc",)), part(entry))
-
-    return cross
-
-
-add_scaled, add_scaled_and_dot = map(_crossing, (False, True))
+    return defined(types.void, (out, at, count), emit)
