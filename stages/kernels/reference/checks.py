@@ -249,10 +249,10 @@ def check_query_attention(
     rows, others = np.nonzero(np.hstack([edges & ~(loops & attention.drops_loops), loops & attention.adds_loops]))
     (filled, starts), others = np.unique(rows, return_index=True), others % count
     (u, v), ends = (each[:: -1 if transposed else 1] for each in ((others, rows), (far_names[others], names[rows])))
-    pulls = np.float64(q[v] if transposed else k[u])
+    pulls = q[v] if transposed else k[u]
     if attention.slope is not None:
         pulls = np.where(q[v] + k[u] > 0, 1, attention.slope)
-    scores = attention.scale * (np.float64(q[v]) * k[u] if vector is None else a * pulls * (q[v] + k[u])).sum(2)
+    scores = attention.scale * (q[v].astype(float) * k[u] if vector is None else a * pulls * (q[v] + k[u])).sum(2)
     if not back:
         top = expected[:, -heads:]
         top[filled] = np.maximum.reduceat(scores, starts)

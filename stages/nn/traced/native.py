@@ -133,7 +133,7 @@ def _attention(value: NeighbourAttention, edges: EdgeSet) -> Native:
 
 def _query_attention(value: QuerySum, edges: EdgeSet) -> Native:
     vector = next((each for each in value.inputs[3:] if isinstance(each, Weight | Constant)), None)
-    given = value.form.width, value.attention, vector and vector.name, isinstance(vector, Weight)
+    given = value.form.width, value.attention, vector.name if vector else None, isinstance(vector, Weight)
     keywords: Any = {"dropout": value.dropout, "stream": value.stream, "layer": value.origin.layer, "edges": edges}
     return Native(value.inputs[: 3 - value.attention.shared], lambda *rows: QueryAttended(rows, *given, **keywords))
 

@@ -152,7 +152,7 @@ def _is_by_head(shares: Value, values: Value) -> bool:
 def _weighed(shares: Value, values: Value) -> Message | None:
     shares, dropout = unreshaped(shares), (0.0, 0)
     if isinstance(shares, Dropped):
-        shares, dropout = shares.inputs[0], (shares.rate, shares.stream)
+        dropout, shares = (shares.rate, shares.stream), shares.inputs[0]
     if not (quotient := _operands(shares, "div")) or not (exponent := _operands(quotient[0], "exp")):
         return None
     (weight, divisor), (score, *shift) = quotient, exponent
