@@ -54,6 +54,29 @@ class Paired(nn.Module):
         return self.conv((x, x[:, :3].sin()), edge_index)
 
 
+class Inspected(nn.Module):
+    """It uses the shares too, so its queries and keys get gradients for more rows than its values do."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = gnn.TransformerConv(W, W)
+
+    def forward(self, x, edge_index):
+        rows, ((sources, _), shares) = self.conv(x, edge_index, return_attention_weights=True)
+        return rows + utils.scatter(shares.square(), sources, 0, len(x))
+
+
+class Maxima(nn.Module):
+    """The gradient of a maximum is added to one that all rows have."""
+
+    def __init__(self):
+        super().__init__()
+        self.lin, self.maximum = nn.Linear(W, W), gnn.SimpleConv("max")
+
+    def forward(self, x, edge_index):
+        return self.maximum(x := x.relu(), edge_index) + self.maximum(self.lin(x).relu(), edge_index) + x.mean(0)
+
+
 def dot(layer, q, k):
     return (q * k).sum(2)
 

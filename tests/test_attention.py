@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from attention_models import FUSED, UNFUSED, Stack
+from attention_models import FUSED, UNFUSED, Inspected, Maxima, Stack
 from graphs import awkward_graph, with_sparse_features
 from looping import CLASSES, FEATURES, check_loop
 from matching import check_user_model
@@ -23,6 +23,12 @@ def test_what_is_fused_and_what_is_not_match_pyg(hubs, starved, name):
     torch.manual_seed(0)
     plan = check_loop(Stack(FEATURES, CLASSES, (FUSED | UNFUSED)[name]()), *hubs, epochs=2)
     assert schedules(plan) == {"regather, fused" if name in FUSED else "regather"}
+
+
+@pytest.mark.parametrize("kind", [Inspected, Maxima])
+def test_a_fused_kernels_results_reach_a_later_scan(hubs, starved, kind):
+    torch.manual_seed(0)
+    assert "regather, fused" in schedules(check_loop(Stack(FEATURES, CLASSES, [kind()]), *hubs, epochs=1))
 
 
 def test_on_a_gpu(hubs, gpu):

@@ -17,6 +17,7 @@ from outcrop.stages.runtime.program.halos import Halo, Reach, with_sendable_sour
 from outcrop.stages.runtime.program.op import EdgeOp, Memory, Op, Reduce, Regather, ScalingKey
 from outcrop.stages.runtime.program.pairs import ScorePairs, cut_pair_slabs
 from outcrop.stages.runtime.program.program import ALL, Activation, Program
+from outcrop.stages.runtime.program.row_ops import Add
 
 Workspace = tuple[dict[str, int], int]  # the offset of each activation's block in a thread's buffer, and its size
 
@@ -210,6 +211,18 @@ def _together(declared: list[Memory]) -> Memory:
     return replace(declared[0], temporaries=max(each.temporaries for each in declared), deferred=deferred)
 
 
+def _copy_running_results(program: Program, scans: list[Scan]) -> Program:
+    """A `Reduce` holds its running results only for a wave. If a later scan reads them, a copy is what gets stored."""
+    last_read = {name: scan for scan in scans for op in scan.all_ops for name in op.inputs}
+    for scan in scans:
+        op = scan.edge_op
+        if isinstance(op, Reduce) and op.output and last_read.get(op.output) is not scan:
+            running = f"{op.output}.running"
+            program = replace(program, activations=program.activations | {running: program.activations[op.output]})
+            scan.edge_op, scan.ops = replace(op, output=running), [Add((running,), op.output), *scan.ops]
+    return program
+
+
 def compile_program(program: Program, among_ranks: bool = False) -> Compiled:
     program = with_sendable_sources(program) if among_ranks else program
     activations = program.activations
@@ -228,6 +241,7 @@ def compile_program(program: Program, among_ranks: bool = False) -> Compiled:
         if op.output and op.cheap and all(activations[name].constant or name in repeatable for name in op.inputs):
             repeatable[op.output] = op
 
+    activations = (program := _copy_running_results(program, scans)).activations
     last_use: dict[str, Scan] = {}
     for scan in scans:
         inputs = dict.fromkeys([*scan.own_inputs, *(name for op in scan.ops for name in op.inputs)])
