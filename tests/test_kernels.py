@@ -17,11 +17,12 @@ from outcrop.pipeline.memory.transfers import wait_all
 from outcrop.pipeline.store.store import Store
 from outcrop.stages.graph.jit.rng import stream
 from outcrop.stages.graph.tiles import Tiles
+from outcrop.stages.kernels.cpu.dense_products import multiply_dense
 from outcrop.stages.kernels.device import Attention, QueryAttention, Scaling, Slab
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.kernels.reference import checks, inputs, pair_checks
 
-WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300])
+WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300, 509])
 
 
 @settings(max_examples=60)
@@ -60,6 +61,23 @@ def test_aggregation_with_empty_rows_hubs_and_any_width(device, width, packed, c
 @given(WIDTHS, st.sampled_from([0, 0.05, 0.25, 1]), st.sampled_from([1, 256, 333, 700]), WIDTHS)
 def test_products_on_the_way_back(device, width, density, count, other):
     checks.check_linear_backward(device, width, density, count, other)
+
+
+@settings(max_examples=60)
+@given(WIDTHS, WIDTHS | st.just(600), WIDTHS | st.just(530), st.tuples(*[st.booleans()] * 3))
+def test_dense_products_of_any_shape_and_order(rows, depth, columns, choices):
+    rng, (*transposed, add) = np.random.default_rng(rows), choices
+    left, right, out = (
+        np.float32(rng.integers(-4, 5, each)) for each in ((rows, depth), (depth, columns), (rows + 2, columns + 2))
+    )
+    left, right = (
+        np.asfortranarray(each) if flip else each for each, flip in zip((left, right), transposed, strict=True)
+    )
+    wanted = out.copy()
+    wanted[1:-1, 1:-1] = left @ right + add * out[1:-1, 1:-1]
+    out[1:-1, 1:-1] += 0 if add else np.nan
+    multiply_dense(left, right, out[1:-1, 1:-1], add)
+    np.testing.assert_array_equal(out, wanted)
 
 
 @settings(max_examples=25)
@@ -107,12 +125,12 @@ def test_a_hub_longer_than_the_queue_streams(device):
 
 @pytest.mark.parametrize("features", ["", "+avx2,+fma"], ids=["no vectors", "AVX2"])
 def test_the_vector_loops_on_other_cpus(tmp_path, features):
-    """Only these two modules are compiled again, which is far quicker than the whole device."""
+    """Only these modules are compiled again, which is far quicker than the whole device."""
     if features and not np._core._multiarray_umath.__cpu_features__.get("AVX2"):
         pytest.skip("this CPU has no AVX2")
     script = """
 import numpy as np
-from outcrop.stages.kernels.cpu import records, sparse_activations
+from outcrop.stages.kernels.cpu import dense_products, records, sparse_activations
 block = np.float32(np.arange(70 * 189).reshape(70, 189) % 5 // 3 * np.arange(189))
 for half in (False, True):
     buffer, out = np.zeros(1 << 16, np.uint8), np.empty_like(block)
@@ -120,6 +138,8 @@ for half in (False, True):
     records.unpack(buffer, np.arange(70), out, 0, 189, half)
     assert (out == block).all()
 dense, weight = np.float32(block[::-1] % 7), np.float32(np.arange(189**2).reshape(189, 189) % 4)
+dense_products.multiply_dense(dense, weight.T, out, True)
+assert (out == block + dense @ weight.T).all()
 sparse_activations.linear_back(dense, block, weight, total := 0 * weight, passed := 0 * block, False)
 print((total == dense.T @ block).all() and (passed == dense @ weight * (block != 0)).all())
 """

@@ -26,6 +26,7 @@ from outcrop.stages.kernels.cpu import (
 )
 from outcrop.stages.kernels.cpu import pairs as pair_kernels
 from outcrop.stages.kernels.cpu.bcsr import edges_of
+from outcrop.stages.kernels.cpu.dense_products import multiply_dense
 from outcrop.stages.kernels.cpu.sparse_features import multiply_features
 from outcrop.stages.kernels.device import (
     Attention,
@@ -42,21 +43,29 @@ from outcrop.stages.kernels.device import (
 )
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
 
-# Up to these densities, skipping zeros beats BLAS: in one product, and in two that share their loads.
+# Up to these densities, skipping zeros beats a dense product: in one product, and in two that share their loads.
 MOST_DENSITY_ALONE, MOST_DENSITY_TOGETHER = 0.3, 0.4
-LEAST_SPARSE_ROWS, LEAST_SPARSE_COLUMNS = 256, 32
+LEAST_SPARSE_ROWS, LEAST_SPARSE_COLUMNS = 256, 96
+LEAST_TILED = 16  # rows and columns of a product; for fewer, torch has better kernels
 
 _NO_VALUES, _NO_ROWS = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 _HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # numba has no float16 on the CPU
 
 
-def _is_sparse(block: np.ndarray, other: Tensor, most: float) -> bool:
-    """Tell whether skipping its zeros is quicker than a dense product with `other`."""
+def _is_sparse(block: np.ndarray, columns: int, most: float) -> bool:
+    """Tell whether skipping its zeros is quicker than a dense product with so many columns."""
     return (
         len(block) >= LEAST_SPARSE_ROWS
-        and other.shape[1] >= LEAST_SPARSE_COLUMNS
+        and columns >= LEAST_SPARSE_COLUMNS
         and sparse_activations.density(block) <= most
     )
+
+
+def _dense_product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    if min(*out.shape, right.shape[0]) >= LEAST_TILED and out.stride(1) == 1:
+        multiply_dense(left.numpy(), right.numpy(), out.numpy(), add)
+    else:
+        out.addmm_(left, right, beta=int(add))
 
 
 def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
@@ -149,10 +158,10 @@ class CpuKernels:
         return 4 * records.select(record.data.view(np.uint32), pick, record.row_words, out.view(np.uint32))
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
-        if _is_sparse(rows := source.numpy(), out, MOST_DENSITY_ALONE):
+        if _is_sparse(rows := source.numpy(), out.shape[1], MOST_DENSITY_ALONE):
             sparse_activations.multiply(rows, weight.contiguous().numpy(), out.numpy(), add)
         else:
-            out.addmm_(source, weight, beta=int(add))
+            _dense_product(source, weight, out, add)
 
     def take_rows(self, source: Tensor, places: Tensor) -> Tensor:
         if source.is_contiguous():  # torch then copies whole rows, on all its threads
@@ -170,15 +179,15 @@ class CpuKernels:
         elementwise.dot_by_head(left.numpy(), first, right.numpy(), channels, out.numpy())
 
     def weight_gradient(self, gradient: Tensor, source: Tensor, out: Tensor) -> None:
-        if _is_sparse(rows := gradient.numpy(), source, MOST_DENSITY_ALONE):
+        if _is_sparse(rows := gradient.numpy(), source.shape[1], MOST_DENSITY_ALONE):
             sparse_activations.weight_gradient(rows, source.numpy(), out.numpy())
         else:
-            out.addmm_(gradient.T, source)
+            _dense_product(gradient.T, source, out, True)
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
     ) -> None:
-        if _is_sparse(rows := source.numpy(), gradient, MOST_DENSITY_TOGETHER):
+        if _is_sparse(rows := source.numpy(), gradient.shape[1], MOST_DENSITY_TOGETHER):
             weights = weight.contiguous().numpy(), change.numpy()
             sparse_activations.linear_back(gradient.numpy(), rows, *weights, out.numpy(), add)
         else:

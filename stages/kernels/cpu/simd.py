@@ -4,7 +4,8 @@ Each cuts a row into runs of columns, from the longest that the CPU's registers 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba.extending import intrinsic
 
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, emit_prefetch
 
-PACKED_AHEAD = 8  # a packed row takes longer to add, and has more lines in flight
+PACKED_AHEAD = 24  # edges, or a third of that where each takes longer
 PREFETCH_COLUMNS = 32  # of a packed row, which take a line if half are zeros
 
 _I1, _I16, _I32, _I64, _FLOAT = *map(ir.IntType, (1, 16, 32, 64)), ir.FloatType()
@@ -60,7 +61,7 @@ class Code:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments, **options)
 
     def spread(self, value: Any, lanes: int) -> Any:
-        first = self.builder.insert_element(ir.VectorType(_FLOAT, lanes)(None), value, _I32(0))
+        first = self.builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
         return self.builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
 
     def add_product(self, total: Any, left: Any, right: Any) -> None:
@@ -173,6 +174,62 @@ def adding_dense(half: bool, most_ahead: int = AHEAD) -> Any:
     return add
 
 
+class _PackedRow:
+    """The code that reads one edge's packed row, from some column on, and prefetches a later edge's as it goes."""
+
+    def __init__(self, code: Code, half: bool, edge: Any, lead: int, column: Any, mask_bits: int) -> None:
+        """`column` is a multiple of `mask_bits`."""
+        out, at, memory, columns, places, weights, *_ = code.arguments
+        self._code, self._out, builder = code, code.at(out, at), code.builder
+        self._row = code.at(memory, builder.ashr(code.item(places, edge), _I64(16)))
+        self._weight, later = code.item(weights, edge), code.item(places, edge, lead)
+        values = code.at(self._row, builder.lshr(builder.add(columns, _I64(31)), _I64(5)))
+        self._values = cgutils.alloca_once_value(builder, code.values(values, half))
+        with code.loop(_I64(0), column, mask_bits) as before:
+            self._pass(self._mask(before, mask_bits))
+        share = builder.zext(builder.udiv(_I32(PREFETCH_COLUMNS << 16), builder.trunc(columns, _I32)), _I64)
+        self._stride = builder.lshr(builder.mul(builder.and_(later, _I64(0xFFFF)), share), _I64(16))
+        done = builder.mul(self._stride, builder.udiv(column, _I64(PREFETCH_COLUMNS)))
+        self._ahead = cgutils.alloca_once_value(builder, code.at(memory, builder.ashr(later, _I64(16)), done))
+        emit_prefetch(builder, builder.load(self._ahead))
+
+    def _mask(self, column: Any, bits: int, skipped: int = 0) -> Any:
+        builder = self._code.builder
+        masks = builder.bitcast(self._row, ir.IntType(bits).as_pointer())
+        return builder.load(self._code.at(masks, builder.udiv(column, _I64(bits)), skipped), align=1)
+
+    def _pass(self, mask: Any) -> None:
+        builder = self._code.builder
+        builder.store(self._code.at(builder.load(self._values), builder.ctpop(builder.zext(mask, _I64))), self._values)
+
+    def add(self, column: Any, size: int, held: dict[int, Any] | None = None) -> None:
+        """Add the next run of columns to the sums that are `held`, or else to the output."""
+        code, builder, lanes = self._code, self._code.builder, min(size, self._code.lanes)
+        for offset in range(0, size, lanes):
+            if not offset % PREFETCH_COLUMNS:
+                builder.store(line := code.at(builder.load(self._ahead), self._stride), self._ahead)
+                emit_prefetch(builder, line)
+            mask = self._mask(column, lanes, offset // lanes)
+            own = (
+                nullcontext({0: held[offset]}) if held else code.sums(code.at(self._out, column, offset), lanes, lanes)
+            )
+            with own as sums:
+                code.add_product(
+                    sums[0], code.spread(self._weight, lanes), code.expand(builder.load(self._values), mask)
+                )
+            self._pass(mask)
+
+    def add_singly(self, low: Any, high: Any) -> None:
+        code, builder = self._code, self._code.builder
+        with code.loop(low, high) as column:
+            bit = builder.trunc(
+                builder.lshr(builder.zext(self._mask(column, 8), _I64), builder.and_(column, _I64(7))), _I1
+            )
+            with builder.if_then(bit), code.sums(code.at(self._out, column), 1, 1) as sums:
+                code.add_product(sums[0], code.spread(self._weight, 1), code.load(builder.load(self._values), 1))
+                self._pass(bit)
+
+
 def _adding_packed(half: bool) -> Any:
     @intrinsic
     def add(
@@ -180,44 +237,25 @@ def _adding_packed(half: bool) -> Any:
     ) -> Any:
         """As for dense rows. A place's lowest bits are its row's words, and `places` has PACKED_AHEAD to spare.
 
-        It adds one whole row after another. That reads memory more evenly than keeping the sums in registers does.
+        AVX-512's registers hold the sums of 256 columns. With smaller ones, it is quicker to add whole rows in memory.
         """
         return defined(types.void, (out, at, memory, columns, places, weights, low, high), emit)
 
-    def emit(code: Code, out: Any, at: Any, memory: Any, columns: Any, *queue: Any) -> None:
-        builder, (places, weights, low, high) = code.builder, queue
-        mask_words = builder.lshr(builder.add(columns, _I64(31)), _I64(5))
-        share = builder.udiv(_I32(PREFETCH_COLUMNS << 16), builder.trunc(columns, _I32))  # of a row, for each prefetch
+    def emit(code: Code, out: Any, at: Any, _: Any, columns: Any, *queue: Any) -> None:
+        (*_, low, high), row_of = queue, partial(_PackedRow, code, half)
 
-        def next_line() -> None:
-            builder.store(line := code.at(builder.load(ahead), stride), ahead)
-            emit_prefetch(builder, line)
+        def held(column: Any, size: int) -> None:
+            with code.sums(code.at(out, at, column), size, min(size, 16)) as sums, code.loop(low, high) as edge:
+                row_of(edge, PACKED_AHEAD, column, min(64, 2 * size)).add(column, size, sums)
 
-        def run(column: Any, size: int) -> None:
-            lanes, values = min(size, code.lanes), builder.load(value)
-            masks = builder.bitcast(row, ir.IntType(lanes).as_pointer())
-            for offset in range(0, size, lanes):
-                if not offset % PREFETCH_COLUMNS:
-                    next_line()
-                mask = code.item(masks, builder.udiv(column, _I64(lanes)), offset // lanes)
-                with code.sums(code.at(out, at, column, offset), lanes, lanes) as sums:
-                    code.add_product(sums[0], code.spread(weight, lanes), code.expand(values, mask))
-                values = code.at(values, builder.ctpop(builder.zext(mask, _I64)))
-            builder.store(values, value)
-
+        if code.lanes == 16:
+            done = code.runs(columns, 256, 8, held)
+            with code.builder.if_then(code.builder.icmp_signed("<", done, columns)), code.loop(low, high) as edge:
+                row_of(edge, PACKED_AHEAD, done, 8).add_singly(done, columns)
+            return
         with code.loop(low, high) as edge:
-            row = code.at(memory, builder.ashr(code.item(places, edge), _I64(16)))
-            weight, later = code.item(weights, edge), code.item(places, edge, PACKED_AHEAD)
-            value = cgutils.alloca_once_value(builder, code.values(code.at(row, mask_words), half))
-            ahead = cgutils.alloca_once_value(builder, code.at(memory, builder.ashr(later, _I64(16))))
-            stride = builder.lshr(builder.mul(builder.and_(later, _I64(0xFFFF)), builder.zext(share, _I64)), _I64(16))
-            emit_prefetch(builder, builder.load(ahead))
-            with code.loop(code.runs(columns, 64, 8, run), columns) as column:
-                byte = code.item(builder.bitcast(row, cgutils.voidptr_t), builder.lshr(column, _I64(3)))
-                bit = builder.trunc(builder.lshr(builder.zext(byte, _I64), builder.and_(column, _I64(7))), _I1)
-                with builder.if_then(bit), code.sums(code.at(out, at, column), 1, 1) as sums:
-                    code.add_product(sums[0], code.spread(weight, 1), code.load(builder.load(value), 1))
-                    builder.store(code.at(builder.load(value), 1), value)
+            row = row_of(edge, PACKED_AHEAD // 3, _I64(0), 8)
+            row.add_singly(code.runs(columns, 64, 8, row.add), columns)
 
     return add
 

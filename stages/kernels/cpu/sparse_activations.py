@@ -5,6 +5,7 @@ can skip the rest. A tile of rows is taken a column at a time, with that column'
 """
 
 from functools import reduce
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numba import boolean, float32, int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.decorators import given, inline, kernel
 from outcrop.stages.graph.jit.intrinsics import LINE
 from outcrop.stages.kernels.cpu.simd import Code, clear, defined
 
@@ -108,14 +109,17 @@ def _crossing(dots: bool) -> Any:
                 place = builder.zext(code.item(places, entry), _I64)
                 row = code.at(rows, column, builder.mul(place, columns))
                 scale = code.spread(code.item(scales, place), lanes)
-                if dots:
-                    dot = cgutils.alloca_once_value(builder, code.load(part(entry), lanes))
+                values = {low: code.load(code.at(row, low), lanes) for low in sums}
                 for low, total in sums.items():
-                    code.add_product(total, scale, values := code.load(code.at(row, low), lanes))
-                    if dots:
-                        code.add_product(dot, others[low], values)
-                if dots:
-                    code.store(builder.load(dot), part(entry))
+                    code.add_product(total, scale, values[low])
+                if dots:  # in two chains, as each step waits for the one before
+                    chains = [
+                        cgutils.alloca_once_value(builder, each)
+                        for each in (code.load(part(entry), lanes), scale.type([-0.0] * lanes))
+                    ]
+                    for chain, low in zip(cycle(chains), sums):
+                        code.add_product(chain, others[low], values[low])
+                    code.store(builder.fadd(*map(builder.load, chains)), part(entry))
 
         if not dots:
             code.runs(columns, 8 * code.lanes, 1, run)
@@ -138,6 +142,13 @@ def _crossing(dots: bool) -> Any:
 
 
 _add_scaled, _add_scaled_and_dot = map(_crossing, (False, True))
+
+
+@inline
+def _aligned_zeros(count: int) -> np.ndarray:
+    """They start on a cache line, so that no vector straddles two."""
+    values = np.zeros(count + LINE, np.float32)
+    return values[-np.int64(values.ctypes.data) // 4 % LINE :][:count]
 
 
 @kernel(given(float32, 2))
@@ -167,7 +178,7 @@ def _cross(
     A line of each of a tile's rows is transposed at a time, so that a column's values lie side by side.
     """
     strip, places = np.empty(LINE * TILE, np.float32), np.empty(TILE + 8, np.int32)
-    parts, count = np.zeros(LINE * TILE, np.float32), len(sparse) // width
+    parts, count = _aligned_zeros(LINE * TILE), len(sparse) // width
     for low in range(0, count, TILE):
         rows, tile = min(TILE, count - low), dense[low * columns :]
         for left in range(0, width, LINE):
@@ -201,7 +212,7 @@ def linear_back(
 ) -> None:
     """change += gradientᵀ · sparse, and out = gradient · weight wherever `sparse` is not zero."""
     columns, width = weight.shape
-    own, total = np.empty(weight.size, np.float32), np.zeros(weight.size, np.float32)
+    own, total = _aligned_zeros(weight.size), _aligned_zeros(weight.size)
     _transpose(weight.reshape(weight.size), 0, width, columns, width, own, 0, columns, False)
     rows = sparse.reshape(sparse.size), width, gradient.reshape(gradient.size), columns
     _cross(*rows, total, own, out.reshape(out.size), add)
