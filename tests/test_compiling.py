@@ -5,10 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import pytest
+from llvmlite.binding import FunctionPassManager, ModulePassManager, ffi
 
 from outcrop.pipeline.base.compile_cache import uncompiled
 from outcrop.pipeline.base.sizes import GIB, MIB
@@ -18,7 +21,7 @@ from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.plan.projection import project
 from outcrop.pipeline.plan.steps import make_plan
 from outcrop.pipeline.recipe.recipe_file import load_recipe
-from outcrop.stages.graph.jit import libraries
+from outcrop.stages.graph.jit import decorators, libraries
 from outcrop.stages.kernels import usual
 
 DEMO = Path(__file__).parents[1] / "recipes" / "demo.yaml"
@@ -106,6 +109,27 @@ def test_a_second_process_compiles_what_it_is_given(load):
     assert module.outer(20) == 42 and names(uncompiled.values()) == ["inner", "unused"]  # `outer` came from the cache
 
 
+@pytest.mark.parametrize("load", ["named"], indirect=True)
+def test_it_stops_before_it_outgrows_its_share(load, monkeypatch):
+    load()
+    sizes = iter([0, budget.COMPILING_PROCESS - compile_ahead.ONE_KERNEL + 1])
+    monkeypatch.setattr(compile_ahead, "system", SimpleNamespace(importing=system.importing, resident=sizes.__next__))
+    monkeypatch.setattr(compile_ahead, "UNCOUNTED", ())
+    compile_ahead.main(["few_kernels:inner", "few_kernels:unused"])
+    assert names(uncompiled.values()) == ["outer", "unused"]
+
+
+@pytest.mark.parametrize("load", ["named"], indirect=True)
+def test_compiling_frees_its_passes_and_is_not_counted_twice(load, monkeypatch):
+    monkeypatch.setattr(budget, "compiled", [])
+    monkeypatch.setattr(decorators, "compiled", budget.compiled)
+    monkeypatch.setattr(system, "resident", lambda: 0)
+    module, before = load(), budget.measured_overhead(1)
+    assert module.outer(20) == 42
+    assert budget.measured_overhead(1) == before - 2 * budget.SPENT_PER_KERNEL
+    assert ffi.ObjectRef._dispose not in (FunctionPassManager._dispose, ModulePassManager._dispose)
+
+
 @pytest.fixture
 def cold(tmp_path, monkeypatch):
     """Planning finds no kernel compiled."""
@@ -135,6 +159,16 @@ def test_what_is_compiled_ahead_exists_and_imports_no_large_library(cold):
         ahead += libraries.missing_kernels(folder)
     modules = {f"{each.partition(':')[0]}:" for each in ahead}
     subprocess.run([sys.executable, "-m", compile_ahead.__name__, *modules], check=True)
+
+
+def test_a_recipe_near_its_least_memory_compiles_only_what_it_calls(cold, monkeypatch):
+    asked, plan = [], cold(800 * MIB)
+    monkeypatch.setattr(scheduler, "_take_generation", lambda *arguments: asked.append(arguments[-2]))
+    projection = replace(project(plan), accompanied=frozenset())
+    for spare in (2 * budget.ALL_KERNELS, budget.ALL_KERNELS // 2):
+        needs = [budget.Need("scores", int(plan.recipe.resources.memory * budget.USABLE_SHARE) - spare, 0)]
+        scheduler._take_beside(compile_ahead.Compiler([]), ["graph"], {}, plan, replace(projection, needs=needs))
+    assert asked == [projection.estimates["graph"].buffers, 0]
 
 
 def test_a_stage_that_needs_that_memory_after_all_gets_it(cold, monkeypatch):

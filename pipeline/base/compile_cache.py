@@ -9,6 +9,7 @@ from pathlib import Path
 
 # For each kernel that was imported and is not compiled: what compiles it and takes it from here, and its `module:name`.
 uncompiled: dict[Callable[[], object], str] = {}
+compiled: list[str] = []  # those that this process then had to compile
 
 
 def compile_imported() -> None:

@@ -12,9 +12,12 @@ from importlib import import_module
 import psutil
 
 from outcrop.pipeline.base.compile_cache import uncompiled
+from outcrop.pipeline.base.sizes import MIB
 from outcrop.pipeline.memory import system
+from outcrop.pipeline.memory.budget import COMPILING_PROCESS
 
 UNCOUNTED = "torch", "pyarrow"  # its share of the budget has no room for these
+ONE_KERNEL = 40 * MIB  # the most that compiling one adds
 
 _tried: set[str] = set()  # a program of many short runs must not start a process for each
 
@@ -52,6 +55,8 @@ def main(kernels: Sequence[str]) -> None:
     with system.importing():
         for name in kernels:
             import_module(name.partition(":")[0])
+            if system.resident() + ONE_KERNEL > COMPILING_PROCESS:
+                return
             for compile_kernel in [each for each in uncompiled if uncompiled[each] == name]:
                 compile_kernel()
 

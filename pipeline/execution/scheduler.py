@@ -17,7 +17,14 @@ from outcrop.pipeline.base.threads import Threads
 from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.execution.compile_ahead import Compiler
 from outcrop.pipeline.memory import system
-from outcrop.pipeline.memory.budget import COMPILING_PROCESS, PLENTY, ShortageError, measured_overhead
+from outcrop.pipeline.memory.budget import (
+    ALL_KERNELS,
+    COMPILING_PROCESS,
+    PLENTY,
+    ShortageError,
+    measured_overhead,
+    shortfalls,
+)
 from outcrop.pipeline.plan.downloads import Downloads, due_inputs
 from outcrop.pipeline.plan.projection import Projection, project, refusal
 from outcrop.pipeline.plan.rank_memory import has_ranks
@@ -128,6 +135,8 @@ def _take_beside(
 ) -> dict[str, Taken]:
     """Take a generation, with the compiling process beside it if the projection has room for that."""
     wanted = sum(projection.estimates[name].buffers for name in generation if name in projection.estimates) or PLENTY
+    if projection.needs and shortfalls(plan.recipe.resources, projection.needs, ALL_KERNELS):
+        wanted = 0  # some stage could not bear more kernels than are called
     take = partial(_take_generation, [plan.steps[name] for name in generation], taken, plan, wanted)
     if generation[0] in projection.accompanied and compiler.start():
         with suppress(ShortageError):  # the estimate was a guess, and the stage may fit alone
@@ -139,7 +148,7 @@ def _take_beside(
 def _take_generation(
     steps: list[Step], taken: dict[str, Taken], plan: Plan, wanted: int, aside: int
 ) -> dict[str, Taken]:
-    """The stages are projected to take `wanted` bytes of buffers, and another process takes `aside`."""
+    """`wanted` is as in `measured_overhead`, or 0 to compile nothing early. Another process takes `aside` bytes."""
     start, reused = time.perf_counter(), dict[str, Taken]()
     for step in steps:
         with _in_stage(step, plan):
@@ -220,7 +229,8 @@ def _prepare(
         progresses[0].say(str(workers))
     else:
         threads = resources.thread_count()
-        workers = Workers(resources, threads, measured_overhead(threads, resources, wanted) + aside, several)
+        overhead = measured_overhead(threads, resources if wanted else None, wanted)
+        workers = Workers(resources, threads, overhead + aside, several)
     stack.enter_context(workers)
     return [
         StageRunner(plan, step, work, _provenance(step, plan, taken), workers, progress)

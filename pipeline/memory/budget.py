@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from outcrop.pipeline.base.compile_cache import compile_imported, uncompiled
+from outcrop.pipeline.base.compile_cache import compile_imported, compiled, uncompiled
 from outcrop.pipeline.base.errors import BudgetError
-from outcrop.pipeline.base.sizes import GIB, MIB, ceil_div, format_bytes, round_up
+from outcrop.pipeline.base.sizes import GIB, KIB, MIB, ceil_div, format_bytes, round_up
 from outcrop.pipeline.memory import system
 from outcrop.pipeline.memory.devices import torch_cuda
 from outcrop.pipeline.memory.resources import Resources
@@ -21,7 +21,7 @@ PLENTY = 1 * GIB  # of buffers, beside which the memory for compiling hardly cou
 # kvikio. A run measures them all.
 LIBRARY_BYTES = {
     "numba": 165 * MIB,
-    "compiler": 85 * MIB,  # what compiling the kernels leaves behind, on a first run
+    "compiler": 85 * MIB,  # what compiling the kernels that a recipe calls leaves behind, on a first run
     "pyarrow": 55 * MIB,
     "pandas": 40 * MIB,
     "distributed": 30 * MIB,
@@ -33,7 +33,10 @@ LIBRARY_BYTES = {
 }
 # What they add beyond that with a CUDA build of torch, even on a CPU. PyG then imports Triton.
 CUDA_BUILD_BYTES = {"torch": 320 * MIB, "torch_geometric": 70 * MIB}
-COMPILING_PROCESS = 40 * MIB + LIBRARY_BYTES["numba"] + LIBRARY_BYTES["compiler"]  # with its Python
+# Of the compiler's bytes, each kernel that has been compiled has already taken this many, and the rest stay free.
+SPENT_PER_KERNEL, MOST_SPENT = 1536 * KIB, 48 * MIB
+ALL_KERNELS = 128 * MIB  # a recipe with less to spare compiles no kernel that it does not call
+COMPILING_PROCESS = 320 * MIB  # the most that a second process takes, which compiles kernels ahead
 # What libraries allocate as they work: heaps that do not shrink at once, stacks, code paged in, BLAS buffers.
 SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 # That grows with the buffers that they work on, so a share of `memory` is kept back as well.
@@ -54,29 +57,31 @@ class Footprint(NamedTuple):
     resident: int
     libraries: set[str]
     coming: Set[str] = frozenset()  # the libraries that will be loaded, whatever the stages name
+    spent: int = 0  # of the compiler's bytes
 
     @classmethod
     def now(cls) -> "Footprint":
-        return cls(system.resident(), LIBRARY_BYTES.keys() & sys.modules.keys(), {"compiler"} if uncompiled else set())
+        coming, spent = {"compiler"} if uncompiled else set(), min(len(compiled) * SPENT_PER_KERNEL, MOST_SPENT)
+        return cls(system.resident(), LIBRARY_BYTES.keys() & sys.modules.keys(), coming, spent)
 
     def overhead(self, threads: int, libraries: Set[str] = frozenset()) -> int:
         """Return the resident bytes other than buffers, once these libraries are loaded too."""
         libraries = libraries | self.coming
         if "pyarrow" in libraries and find_spec("pandas"):  # Arrow imports it wherever it is installed
             libraries = libraries | {"pandas"}
-        added = sum(map(_library_bytes, libraries - self.libraries))
+        added = sum(map(_library_bytes, libraries - self.libraries)) - self.spent * ("compiler" in libraries)
         return self.resident + added + SLACK + SLACK_PER_THREAD * threads
 
 
 def measured_overhead(threads: int, resources: Resources | None = None, wanted: int = PLENTY) -> int:
     """Return the resident bytes other than buffers. They count the compiler while a kernel waits for its first call.
 
-    Some kernels are never called, so later runs would go on paying for that. Unless `resources` easily leave the
-    buffers that are `wanted`, all are therefore compiled now.
+    Some kernels are never called, so later runs would go on paying for that. If `resources` are given, and do not
+    easily leave the buffers that are `wanted`, all are therefore compiled now.
     """
-    if uncompiled:
-        left = _usable(resources) - Footprint.now().overhead(threads) if resources else 0
-        if left < min(wanted, (resources and resources.buffers) or wanted) + LIBRARY_BYTES["compiler"]:
+    if uncompiled and resources:
+        left = _usable(resources) - Footprint.now().overhead(threads)
+        if left < min(wanted, resources.buffers or wanted) + LIBRARY_BYTES["compiler"]:
             compile_imported()
             system.release_freed_memory()
     return Footprint.now().overhead(threads)

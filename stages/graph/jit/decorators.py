@@ -13,12 +13,13 @@ from types import FunctionType
 from typing import Any
 
 import numba
+from llvmlite.binding import FunctionPassManager, ModulePassManager, ffi
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.compiler import Compiler
 from numba.core.compiler_lock import global_compiler_lock
 
-from outcrop.pipeline.base.compile_cache import uncompiled
+from outcrop.pipeline.base.compile_cache import compiled, uncompiled
 from outcrop.pipeline.base.progress import Progress
 from outcrop.pipeline.memory import system
 
@@ -31,6 +32,17 @@ def _announce_compiling(kept: bool) -> None:
         else "compiling kernels, as every run must while the install and the home folder are read-only. "
         "To keep them, name a folder of your own in NUMBA_CACHE_DIR"
     )
+
+
+@cache
+def _free_pass_managers() -> None:
+    """Have llvmlite free LLVM's optimising passes after use. They are half of the memory that compiling leaves behind.
+
+    In its later releases the method that frees them is hidden by the empty one of their first base class.
+    """
+    for manager in (FunctionPassManager, ModulePassManager):
+        bases = (each for each in manager.__mro__ if each is not ffi.ObjectRef and "_dispose" in vars(each))
+        manager._dispose = next(bases)._dispose
 
 
 def can_cache(function: Callable[..., Any]) -> bool:
@@ -102,10 +114,13 @@ class _Deferred:
                 if folder := self._dispatcher.stats.cache_path:
                     _remove_outdated(self.py_func, Path(folder))
                 _announce_compiling(kept=bool(folder))
+                _free_pass_managers()
                 self._dispatcher.compile(self._arguments)  # another process may have put it in the cache by now
                 self._dispatcher.disable_compile()
                 self._ready = True
-                del uncompiled[self._compile]
+                name = uncompiled.pop(self._compile)
+                if self._dispatcher.stats.cache_misses:
+                    compiled.append(name)
         return self._dispatcher
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
