@@ -1,7 +1,7 @@
 """The types that a stage's keys are declared with."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -75,6 +75,11 @@ class Parameters(BaseModel):
     """A mapping in a recipe. Unknown keys are errors. The manual takes a key's meaning from its docstring."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    @classmethod
+    def unused_keys(cls, given: Mapping[str, Any]) -> Iterable[str]:
+        """Name keys whose defaults mean nothing beside those given, so that a report does not show them."""
+        return ()
 
     def implied_sources(self) -> Iterable[tuple[str, "Parameters"]]:
         """Name the files that a result depends on though no key holds their path, such as a user's modules."""

@@ -9,6 +9,7 @@ from outcrop.pipeline.base.urls import redacted
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PAGE = 4096  # direct I/O moves whole pages, from and to page boundaries
 SPAN_SLACK = 2 * PAGE  # the most that the pages of a range of bytes take beyond it
+MOST_SPELT = 1e9  # a larger float, such as the loss of a run that diverged, gets an exponent
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -39,7 +40,8 @@ def format_value(value: Any) -> str:
 def format_figure(name: str, value: float, digits: int = 4) -> str:
     if "bytes" in name:
         return format_bytes(value)
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+    is_whole = isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < MOST_SPELT
+    return f"{value:,.0f}" if is_whole else f"{value:.{digits}g}"
 
 
 def format_figures(metrics: Mapping[str, Any]) -> str:

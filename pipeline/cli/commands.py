@@ -33,7 +33,7 @@ from outcrop.pipeline.recipe.yaml_document import parse_yaml
 from outcrop.pipeline.stage.protocol import Finding, attempt
 from outcrop.pipeline.stage.registry import own_types
 from outcrop.pipeline.store import garbage, verification
-from outcrop.pipeline.store.differences import find_differences
+from outcrop.pipeline.store.differences import Spelling, find_differences
 from outcrop.pipeline.store.store import Store
 
 app = typer.Typer(
@@ -145,7 +145,8 @@ def info(store: Annotated[str, typer.Argument(metavar="STORE")], as_json: AsJson
         place = path_or_url(store)
         opened = RemoteStore.existing(place) if isinstance(place, Url) else Store.existing(place)
         names, results = opened.read_index("names"), sorted(opened.results(), key=lambda result: result.created)
-        differences = find_differences({result.key: result for result in results})
+        spelling = Spelling(results, opened.read_index("sources"))
+        differences = find_differences({result.key: result for result in results}, spelling)
         answer["results"] = [
             {
                 "names": [name for name, key in names.items() if key == result.key],

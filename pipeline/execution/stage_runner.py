@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from outcrop.pipeline.base.errors import BudgetError, ClusterError, StoreError
 from outcrop.pipeline.base.progress import WAITING, Progress
-from outcrop.pipeline.base.sources import find_sources
+from outcrop.pipeline.base.sources import Source, find_sources
 from outcrop.pipeline.plan.steps import Plan, Step
 from outcrop.pipeline.stage.assignment import Assignment, Work
 from outcrop.pipeline.stage.provenance import Provenance
@@ -29,7 +29,10 @@ class Built(NamedTuple):
 
 
 def _assignment(plan: Plan, step: Step, provenance: Provenance) -> Assignment:
-    origin = {"recipe": plan.recipe.document.path.name, "stage": step.name}
+    path, sources = plan.recipe.document.path, [each for _, each in find_sources(plan.recipe.stages[step.name])]
+    sources += [Source.model_construct(path=file) for file in step.use.modules.values()]
+    files = plan.fingerprints.names(sources, path.absolute().parent)
+    origin = {"recipe": path.name, "stage": step.name} | ({"files": files} if files else {})
     return Assignment(
         plan.store, step.key, step.identity, step.forced, origin, plan.fingerprints, provenance, step.stage
     )

@@ -1,69 +1,89 @@
-"""Charts as SVG, by Matplotlib. Text stays text there, so the browser's fonts show it and nothing is read as maths."""
+"""Plots and flows as SVG, by Matplotlib. Text stays text, so the browser's fonts show it and none is read as maths.
+
+Legends and bars are in `page.html`, where long names can wrap.
+"""
 
 import io
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from itertools import cycle, product
 from textwrap import shorten
+from typing import NamedTuple
 
 import matplotlib.style
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from outcrop.pipeline.stage.report_content import Bars, Flow, Lines
+from outcrop.pipeline.base.sizes import ceil_div
+from outcrop.pipeline.stage.report_content import Flow, Lines, Plot
 
-WIDTH = 9.5  # inches
+PLOT_INCHES = 4.8, 3.0  # two fit side by side on a laptop, and one stays legible on a phone
+FLAT = 50  # an axis is logarithmic if half of some series would lie within 1/FLAT of its height from zero
+MOST_MARKS = 20  # on a series
 STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "legend.frameon": False,
-    "font.size": 9,
+    "font.size": 10,
 }
 
 
-def _short(text: str, most: int = 48) -> str:
+class Look(NamedTuple):
+    dashes: str  # a word that Matplotlib and CSS share
+    colour: str
+
+
+def looks(chart: Lines) -> dict[str, Look]:
+    """Give each series one look, in all the plots and in the legend."""
+    names = dict.fromkeys(name for plot in chart.plots for name in plot.series)
+    choices = product(("solid", "dashed", "dotted"), map(to_hex, map(colormaps["tab10"], range(10))))
+    return {name: Look(*look) for name, look in zip(names, cycle(choices), strict=False)}
+
+
+def _short(text: str, most: int) -> str:
     """Keep both ends, where names tend to differ."""
     text = shorten(text, 1 << 20)
     return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
 
 
-def _axes(height: float, width: float = WIDTH) -> Axes:
+def _axes(width: float, height: float) -> Axes:
     return Figure((width, height), layout="constrained").subplots()
 
 
-def _lines(chart: Lines) -> Axes:
-    axes = _axes(max(3.2, 0.5 + 0.2 * len(chart.series)))
-    looks = cycle(product(("-", "--"), map(colormaps["tab10"], range(10))))
-    lines = [
-        axes.plot(x, y, dashes, color=colour, marker="." if len(x) <= 20 else "", linewidth=1.3)[0]
-        for (x, y), (dashes, colour) in zip(chart.series.values(), looks, strict=False)
-    ]
-    axes.set(xlabel=chart.x, ylabel=chart.y)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+def _fit(axes: Axes, plot: Plot) -> None:
+    low, high = plot.bounds
+    series = (np.array(y, float) for _, y in plot.series.values())
+    if not (inside := [own for y in series if len(own := y[np.isfinite(y) & (low <= y) & (y <= high)])]):
+        return
+    least, most = min(map(np.min, inside)), max(map(np.max, inside))
+    if least > 0 and most > FLAT * min(map(np.median, inside)):
+        axes.set_yscale("log")
+        axes.yaxis.set(major_locator=LogLocator(numticks=7), minor_locator=NullLocator(), major_formatter="{x:g}")
+    axes.update_datalim([(0, least), (0, most)], updatex=False)
+    axes.autoscale_view(scalex=False)
+    axes.set_ylim(axes.get_ylim())
+
+
+def _plot(plot: Plot, x_name: str, looks: Mapping[str, Look]) -> Axes:
+    _fit(axes := _axes(*PLOT_INCHES), plot)
+    low, high = axes.get_ylim()
+    for name, (x, y) in plot.series.items():
+        (dashes, colour), places, values = looks[name], np.array(x), np.array(y, float)
+        near = values.clip(low - 100 * (high - low), high + 100 * (high - low))  # a browser drops far-flung lines
+        axes.plot(places, near, ls=dashes, color=colour, marker="." * (len(x) <= MOST_MARKS), linewidth=1.3)
+        for beyond, edge, marker in ((values > high, high, "^"), (values < low, low, "v")):
+            if len(marked := places[beyond]):
+                marked = marked[:: ceil_div(len(marked), MOST_MARKS)]
+                axes.plot(marked, np.full(len(marked), edge), marker, color=colour, markersize=4, clip_on=False)
+    axes.set(xlabel=x_name, ylabel=_short(plot.y, 36))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axes.grid(alpha=0.3)
-    legend = axes.figure.legend(lines, ["?"] * len(lines), loc="outside right upper")
-    for text, label in zip(legend.texts, chart.series, strict=True):
-        text.set_text(_short(label))  # given directly, a label that starts with an underscore would be dropped
-    return axes
-
-
-def _bars(chart: Bars) -> Axes:
-    axes, places = _axes(1 + 0.26 * len(chart.bars)), range(len(chart.bars))
-    values = np.array(list(chart.bars.values()))
-    for name, part, ends in zip(chart.parts, values.T, values.cumsum(1).T, strict=True):
-        bars = axes.barh(places, part, left=ends - part, label=name)
-    axes.bar_label(bars, [f"{total:,.0f}" if total >= 100 else f"{total:.3g}" for total in values.sum(1)], padding=3)
-    if chart.limits:
-        axes.plot(chart.limits, places, "|", color="black", markersize=14, markeredgewidth=2, label=chart.limit)
-    axes.set_yticks(places, list(map(_short, chart.bars)))
-    axes.set(xlabel=chart.unit, ylim=(len(places) - 0.4, -0.6))
-    axes.set_xlim(0, 1.1 * max(values.sum(1).max(), *chart.limits, 1e-9))
-    axes.figure.legend(loc="outside upper right", ncols=3)
     return axes
 
 
@@ -74,7 +94,7 @@ def _flow(chart: Flow) -> Axes:
         places[name] = column, filled[column]
         filled[column] += 1
     rows = max(filled.values())
-    axes = _axes(0.5 + 0.7 * rows, 1.85 * len(filled))
+    axes = _axes(1.85 * len(filled), 0.5 + 0.7 * rows)
     axes.set(xlim=(-0.5, len(filled) - 0.5), ylim=(rows - 0.3, -0.7))
     axes.set_axis_off()
     box = {"boxstyle": "round,pad=0.5", "facecolor": "#e8f0f8", "edgecolor": "#1f77b4"}
@@ -92,10 +112,15 @@ def _flow(chart: Flow) -> Axes:
     return axes
 
 
-def svg(chart: Lines | Bars | Flow) -> str:
+def _svg(axes: Axes) -> str:
+    text, unset = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.canvas.print_figure(text, format="svg", metadata=unset)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def svg(chart: Lines | Flow) -> str:
     with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")  # they concern its own fonts
-        axes = _lines(chart) if isinstance(chart, Lines) else _bars(chart) if isinstance(chart, Bars) else _flow(chart)
-        text, unset = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        axes.figure.canvas.print_figure(text, format="svg", metadata=unset)
-    return text.getvalue()[text.getvalue().index("<svg") :]
+        if isinstance(chart, Flow):
+            return _svg(_flow(chart))
+        return "".join(_svg(_plot(plot, chart.x, looks(chart))) for plot in chart.plots)

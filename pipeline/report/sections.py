@@ -1,29 +1,41 @@
 """Read a store's manifests into the sections of its report."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 
 from outcrop.pipeline.base.sizes import MIB, format_bytes, format_figures
+from outcrop.pipeline.report.key_names import default_of, legends, short_names
+from outcrop.pipeline.stage.protocol import Stage
 from outcrop.pipeline.stage.registry import own_types
 from outcrop.pipeline.stage.report_content import MOST_CHARTED, Bars, Entry, Flow, Section, Table
-from outcrop.pipeline.store.differences import find_differences, flatten
+from outcrop.pipeline.store.differences import Spelling, find_differences
+from outcrop.pipeline.store.result import Result
 from outcrop.pipeline.store.store import Store
 
 
-def _entries(store: Store) -> list[Entry]:
-    opened = filter(None, map(store.named, store.names()))
-    results = {each.key: each for each in sorted([*store.results(), *opened], key=lambda each: each.created)}
-    differences, costs, entries = find_differences(results), store.read_index("costs"), []
+def _entries(
+    store: Store, results: Mapping[str, Result], spelling: Spelling, types: Mapping[str, type[Stage]]
+) -> list[Entry]:
+    differences, costs = find_differences(results, spelling, partial(default_of, types)), store.read_index("costs")
     leading = defaultdict[str, list[str]](list)
     for name, key in store.read_index("names").items():
         leading[key].append(name)
     names = {key: ", ".join(leading[key]) or each.origin["stage"] for key, each in results.items()}
-    total, seen = Counter(names.values()), Counter[str]()
+    total, seen, labels, entries = Counter(names.values()), Counter[str](), {}, []
+    for key, name in names.items():
+        seen[name] += 1
+        labels[key] = f"{name} #{seen[name]}" if total[name] > 1 else name
+    kin, worded = defaultdict[str, dict[str, dict[str, str]]](dict), dict[str, str]()
     for key, result in results.items():
-        seen[name := names[key]] += 1
-        label = f"{name} #{seen[name]}" if total[name] > 1 else name
-        entries.append(Entry(name, label, result, differences[key], costs.get(key, {})))
+        kin[result.use][labels[key]] = short_names(differences[key], result.metrics)
+    for own in kin.values():
+        worded |= legends(own)
+    for key, result in results.items():
+        inputs = {role: labels[other] for role, other in result.identity["inputs"].items() if other in labels}
+        label, cost = labels[key], costs.get(key, {})
+        entries.append(Entry(names[key], label, worded[label], result, kin[result.use][label], cost, inputs))
     return entries
 
 
@@ -38,17 +50,16 @@ def _flow(entries: Sequence[Entry]) -> Flow:
     return Flow(boxes)
 
 
-def _row(entry: Entry) -> dict[str, str]:
-    result, stage = entry.result, own_types().get(entry.result.use)
+def _row(entry: Entry, spelling: Spelling, stage: type[Stage] | None) -> dict[str, str]:
+    result = entry.result
     return {
         "stage": entry.label,
         "use": result.use,
+        "from": ", ".join(dict.fromkeys(entry.inputs.values())),
         "made": f"{datetime.fromtimestamp(result.created):%Y-%m-%d %H:%M}",
         "seconds": f"{entry.cost['seconds']:.1f}" if entry.cost else "",
         "size": format_bytes(result.size),
-        "keys": ", ".join(
-            f"{key}: {text}" for key, text in flatten(result.identity["parameters"]) if key[-4:] != "path"
-        ),
+        "keys": ", ".join(f"{key.removesuffix('.path')}: {text}" for key, text in spelling.keys(result).items()),
         "metrics": format_figures(stage.headline(result.metrics) if stage else result.metrics),
     }
 
@@ -66,12 +77,17 @@ def _memory(entries: Sequence[Entry]) -> Section:
 
 
 def sections(store: Store) -> Iterator[Section]:
-    if not (entries := _entries(store)):
+    opened = filter(None, map(store.named, store.names()))
+    results = {each.key: each for each in sorted([*store.results(), *opened], key=lambda each: each.created)}
+    if not results:
         yield Section("Stages", "This store has no finished result yet.", [])
         return
-    yield Section("Stages", "An arrow leads from a result to a stage that read it.", [_flow(entries)])
-    for use, stage in sorted(own_types().items(), reverse=True):
+    spelling, types = Spelling(results.values(), store.read_index("sources")), own_types()
+    entries = _entries(store, results, spelling, types)
+    for use in sorted(types, key=lambda use: ("model" not in types[use].gives, use)):  # scores first
         if own := [each for each in entries if each.result.use == use]:
-            yield from stage.sections(own)
+            yield from types[use].sections(own)
+    yield Section("Stages", "An arrow leads from a result to a stage that read it.", [_flow(entries)])
     yield _memory(entries)
-    yield Section("Results", "Keys that were left at their defaults are not listed.", [Table(list(map(_row, entries)))])
+    rows = [_row(each, spelling, types.get(each.result.use)) for each in entries]
+    yield Section("Results", "Keys that were left at their defaults are not listed.", [Table(rows)])

@@ -29,7 +29,7 @@ class Assignment:
     key: str
     identity: dict[str, Any]
     forced: bool
-    origin: dict[str, str]
+    origin: dict[str, Any]
     fingerprints: Fingerprints
     provenance: Provenance
     stage: Stage  # with local copies in the place of remote inputs

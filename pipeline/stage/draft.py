@@ -170,7 +170,7 @@ class Draft(ExitStack):
         self._holders |= dict.fromkeys(arrays, earlier)
         return True
 
-    def commit(self, kinds: list[str], origin: dict[str, str], outcome: Outcome) -> Result:
+    def commit(self, kinds: list[str], origin: dict[str, Any], outcome: Outcome) -> Result:
         for path, entry in self._journal.written().items():
             if path.is_relative_to(self.path) and path.exists():
                 self._files[path.relative_to(self.path).as_posix()] = entry

@@ -1,7 +1,8 @@
 """What a report is made from, and made of. All text here is plain, and is escaped when the page is written."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outcrop.pipeline.store.result import Result
@@ -13,9 +14,11 @@ MOST_CHARTED = 20  # results, the newest; tables list them all
 class Entry:
     name: str  # the stage names that lead to it, or else the one that made it
     label: str  # that, numbered if other results share it
+    legend: str  # the label, with the differences that tell it apart
     result: Result
     differences: Mapping[str, str]  # those of its keys, and of its inputs', in which results of its type differ
     cost: Mapping[str, Any]  # empty if none was recorded
+    inputs: Mapping[str, str]  # the labels of those that the store has, by the key that names each
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,21 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Lines:
-    x: str
+class Plot:
+    """The axis is fitted to the values that lie within `bounds`. The others are marked on its edge."""
+
     y: str
     series: Mapping[str, tuple[Sequence[float], Sequence[float]]]
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Plots that share a legend, in which a series may have a note."""
+
+    x: str
+    plots: Sequence[Plot]
+    notes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import checksum, digest
 from outcrop.pipeline.base.parameters import Parameters
 from outcrop.pipeline.base.sources import Source, find_sources
+from outcrop.pipeline.base.urls import Url
 from outcrop.pipeline.remote.inputs import RemoteInput
 from outcrop.pipeline.store.locks import WORK_NAME
 from outcrop.pipeline.store.store import OBJECTS, Store
@@ -29,6 +31,13 @@ def stamp(path: Path) -> list[int]:
 
 def _is_temporary(path: Path) -> bool:
     return path.parent.name.startswith(f"{OBJECTS}-") and bool(WORK_NAME.fullmatch(path.parent.name))
+
+
+def _name(place: Path | Url, folder: Path) -> str:
+    """Leave out credentials and absolute paths, since a store may be handed on."""
+    if isinstance(place, Url):
+        return str(replace(place, inside=None)) + (f"::{_name(place.inside, folder)}" if place.inside else "")
+    return f"{place.name.split('.', 2)[-1]} from Python" if _is_temporary(place) else os.path.relpath(place, folder)
 
 
 class Fingerprints:
@@ -74,6 +83,10 @@ class Fingerprints:
             return self._hash(source.path) + source.path.suffix.lower()
         root = source.root
         return digest([[os.path.relpath(file, root), self._hash(file)] for file in files])
+
+    def names(self, sources: Iterable[Source], folder: Path) -> dict[str, str]:
+        """Return what a recipe in this folder calls some inputs, by the hashes that stand for them in keys."""
+        return {self.contents(source): _name(source.url or source.path, folder) for source in sources}
 
     def _hash(self, path: Path) -> str:
         if path not in self._seen:

@@ -107,7 +107,7 @@ class Result:
         self.edition: str | float = manifest.get("edition", self.created)
         self.built_on: dict[str, str | float] = manifest.get("built_on", {})  # key -> edition, of inputs and theirs
         self.other_modules: dict[str, str] | None = manifest.get("other_modules")  # a user's, outside the key
-        self.origin: dict[str, str] = manifest["origin"]
+        self.origin: dict[str, Any] = manifest["origin"]  # recipe, stage, and perhaps `files`: names by their hashes
         self.facts: dict[str, Any] = manifest["facts"]
         self.metrics: dict[str, Any] = manifest["metrics"]
         self.user_files: list[str] = manifest["user_files"]

@@ -55,11 +55,16 @@ class Partition(GraphStage):
 
     @classmethod
     def sections(cls, entries: Sequence[Entry]) -> Iterable[Section]:
-        figures = ({key: format_figure(key, value) for key, value in each.result.metrics.items()} for each in entries)
-        rows = [{"stage": each.label, **each.differences} | own for each, own in zip(entries, figures, strict=True)]
-        cuts = {each.label: [100 * each.result.metrics["cut"]] for each in entries[-MOST_CHARTED:]}
+        rows = [
+            {"stage": each.label}
+            | {name: format_figure(name, value) for name, value in each.result.metrics.items()}
+            | {key + " asked for" * (key in each.result.metrics): text for key, text in each.differences.items()}
+            for each in entries
+        ]
+        cuts = {each.legend: [100 * each.result.metrics["cut"]] for each in entries[-MOST_CHARTED:]}
+        chart = [Bars("% of edges", ["cut"], cuts)] * (len(cuts) > 1 and any(cut for (cut,) in cuts.values()))
         remark = (
             "Lower is better. Cut is the share of edges between parts. Expansion is the parts' nodes with their halos, "
             "over all nodes. Balance is the largest part over the mean."
         )
-        yield Section("Partition quality", remark, [Table(rows), Bars("% of edges", ["cut"], cuts)])
+        yield Section("Partition quality", remark, [Table(rows), *chart])

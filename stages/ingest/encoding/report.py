@@ -25,6 +25,7 @@ def sections(entries: Sequence[Entry]) -> Iterator[Section]:
             for part, treatments in vars(Encoding.from_json(own)).items()
             for each in treatments
         ]
-        like = entry.result.identity["inputs"].get("encode")
-        remark = "What each column became." + f" This was not fitted here, but taken from {like}." * bool(like)
+        remark = "What each column became."
+        if "encode" in entry.result.identity["inputs"]:
+            remark += f" This was not fitted here, but taken from {entry.inputs.get('encode', 'another result')}."
         yield Section(f"Encoding of {entry.label}", remark, [Table(rows)])

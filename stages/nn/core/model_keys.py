@@ -1,6 +1,6 @@
 """The keys of `model`: one of the named models, or a user's class."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +10,7 @@ from outcrop.pipeline.stage import Count, Number, Parameters, Source, recipe_fol
 from outcrop.pipeline.stage.user_modules import module_files
 
 Dropout = Annotated[Number, Field(ge=0, lt=1)]
+OWNERS = {"aggr": "sage", "heads": "gat", "shared_projection": "gat", "bases": "rgcn", "args": "a `class`"}
 
 
 class ModelKeys(Parameters):
@@ -65,13 +66,7 @@ class ModelKeys(Parameters):
             raise ValueError(
                 "give a `name` (gcn, sage, gat, gin, rgcn, mlp or lightgcn), or the `class` of your own PyG model"
             )
-        for key, owner in (
-            ("aggr", "sage"),
-            ("heads", "gat"),
-            ("shared_projection", "gat"),
-            ("bases", "rgcn"),
-            ("args", "a `class`"),
-        ):
+        for key, owner in OWNERS.items():
             if self.name != owner and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"`{key}` is for {owner} only. Remove it from this {self.name}")
         if self.name == "rgcn" and self.norm:
@@ -81,6 +76,12 @@ class ModelKeys(Parameters):
         if self.layers > 1 and self.hidden % self.heads:
             raise ValueError(f"the {self.heads} heads share `hidden`, which is {self.hidden}. Make it a multiple")
         return self
+
+    @classmethod
+    def unused_keys(cls, given: Mapping[str, Any]) -> Iterable[str]:
+        if "class" in given:
+            return cls.model_fields.keys() - {"args", "embedding"}
+        return ["class", *(key for key, owner in OWNERS.items() if owner != given.get("name"))]
 
     def _check_lightgcn(self) -> None:
         for key in ("dropout", "input_dropout", "norm", "residual"):
