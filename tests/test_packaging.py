@@ -31,8 +31,14 @@ def test_the_wheel_holds_every_module_and_runs_the_demo_recipe(tmp_path):
 
     script = "import sys, outcrop, outcrop.pipeline.cli.commands as cli\n"
     script += "assert outcrop.run and all(each.__file__.startswith(sys.path[1]) for each in (outcrop, cli)); cli.main()"
-    command = [sys.executable, "-c", script, "run", site / "outcrop/recipes/demo.yaml", "--json"]
+    installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    copy = [sys.executable, "-m", "outcrop.recipes", "recipes"]
+    subprocess.run(copy, check=True, **installed)
+    assert {path.name for path in ROOT.glob("recipes/*.yaml")} < set(os.listdir(tmp_path / "recipes"))
+    again = subprocess.run(copy, capture_output=True, text=True, **installed)
+    assert again.returncode and again.stderr == "error: cannot make recipes: File exists. Name a new folder.\n"
+    command = [sys.executable, "-c", script, "run", "recipes/demo.yaml", "--json"]
     command += ["--set", "stages.graph.nodes=20000", "--set", "stages.graph.edges=200000"]
-    answer = json.loads(subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}))
+    answer = json.loads(subprocess.check_output(command, **installed))
     assert answer["stages"]["model"]["metrics"]["test"] > 0.8
-    assert (site / "outcrop/recipes/predictions.parquet").exists()
+    assert (tmp_path / "recipes/predictions.parquet").exists()

@@ -87,7 +87,7 @@ def _obstacle(index: int) -> str | None:
     if missing := [name for name in ("cupy", "kvikio") if not find_spec(name)]:
         return (
             f"the extra cuda{built_for} is not installed (no {' or '.join(missing)}). "
-            f"Run `pip install '.[cuda{built_for}]'` in Outcrop's folder"
+            f"Run `pip install 'outcrop[cuda{built_for}]'`"
         )
     return None
 
