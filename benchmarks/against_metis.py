@@ -1,4 +1,4 @@
-"""`partition` beside METIS on the same graphs in the same run: the halos' size, and on the made graph the time."""
+"""`partition` beside METIS on the same graphs in the same run: halos and balance, and on the made graph the time."""
 
 import argparse
 import sys
@@ -18,8 +18,8 @@ PUBLIC = ["pubmed", "amazon-computers", "com-dblp"]
 PARTS = 32
 
 
-def metis(matrix: sp.csr_array) -> tuple[float, float]:
-    """Return METIS's expansion, and its seconds with the graph already in memory."""
+def metis(matrix: sp.csr_array) -> tuple[float, float, float]:
+    """Return METIS's expansion and edge balance, and its seconds with the graph already in memory."""
     adjacency = pymetis.CSRAdjacency(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64))
     start = time.perf_counter()
     part_of = np.array(pymetis.part_graph(PARTS, adjacency)[1])
@@ -27,7 +27,7 @@ def metis(matrix: sp.csr_array) -> tuple[float, float]:
     held = np.zeros((len(part_of), PARTS), bool)
     held[np.arange(len(part_of)), part_of] = True
     held[matrix.indices, np.repeat(part_of, np.diff(matrix.indptr))] = True
-    return held.sum() / len(part_of), seconds
+    return held.sum() / len(part_of), np.bincount(part_of, np.diff(matrix.indptr)).max() * PARTS / matrix.nnz, seconds
 
 
 def compare(name: str, edges: Path, folder: Path, memory: int, timed: bool) -> list[tuple[str, str, str, bool]]:
@@ -37,12 +37,16 @@ def compare(name: str, edges: Path, folder: Path, memory: int, timed: bool) -> l
     watched = run_recipe(folder, stages, {"memory": memory}, quiet=True)
     ours = watched.answer["stages"]["parts"]
     expansion, balance, seconds = ours["metrics"]["expansion"], ours["metrics"]["balance"], ours["seconds"]
-    theirs, their_seconds = metis(sp.csr_array(open_store(next(folder.glob("*.store")))["graph"].to_scipy()))
+    theirs, their_edges, their_seconds = metis(
+        sp.csr_array(open_store(next(folder.glob("*.store")))["graph"].to_scipy())
+    )
     print(f"{name}: Outcrop takes {seconds:.2f} s, and METIS {their_seconds:.2f} s")
+    edges_held = ours["metrics"]["edge_balance"]
     ratio, share, peak = expansion / theirs, seconds / their_seconds, watched.peak_memory
     rows = [
         (f"{name}: expansion", f"{expansion:.2f}, {ratio:.2f} times METIS's {theirs:.2f}", "1.10 times", ratio <= 1.1),
         (f"{name}: balance", f"{balance:.3f}", "1.1", balance <= 1.1),
+        (f"{name}: edge balance", f"{edges_held:.2f}, and METIS's {their_edges:.2f}", "1.3", edges_held <= 1.3),
     ]
     costs = [
         (f"{name}: time", f"{seconds:.1f} s, {share:.2f} of METIS's {their_seconds:.1f} s", "a third", share <= 1 / 3),

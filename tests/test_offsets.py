@@ -210,7 +210,9 @@ def test_stored_arrays_and_adjacency(tmp_path):
     [entries] = graph.entries(MIB, FAR - 1)
     assert_array_equal(entries, [[0, 2, 2, 2, 3], [0, *columns], [0, *columns]])
     later = replace(graph, offsets=spill(tmp_path, offsets.read(1), MIB))
-    blocks = [(first, ends.tolist(), sources.tolist()) for first, ends, sources, _ in Blocks(Level(later), MIB)]
+    blocks = [
+        (first, ends.tolist(), sources.tolist()) for first, ends, sources, _ in Blocks(Level(later, offsets), MIB)
+    ]
     assert blocks == [(0, [0, 0, 3, 4], columns.tolist())]
 
 
@@ -228,8 +230,8 @@ def test_partitioning_kernels(tmp_path, monkeypatch):
     expected = run_stages(tmp_path, stages, stages=["parts"])["parts"]
     order = arrays_of(expected)["order"]
 
-    def far_blocks(blocks):
-        for first, offsets, columns, weights in read(blocks):
+    def far_blocks(blocks, overlap):
+        for first, offsets, columns, weights in read(blocks, overlap):
             yield CsrBlock(first, offsets + FAR, far_in(columns), far_in(weights) if len(weights) else weights)
 
     monkeypatch.setattr(Blocks, "_read", far_blocks)

@@ -9,7 +9,10 @@ import scipy.sparse as sp
 from graphs import DATA, TINY, arrays_of, run_stages
 
 from outcrop.pipeline import InputError, open_store
-from outcrop.stages.partition import refinement
+from outcrop.pipeline.stage import Resources
+from outcrop.pipeline.tasks.journal import Journal
+from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.partition import Partition, limits, refinement
 from outcrop.stages.partition.fiduccia_mattheyses import exchange
 from outcrop.stages.partition.sketch import Sketch
 
@@ -52,6 +55,7 @@ class Partitioned:
                 "cut": (self.part_of[src] != self.part_of[dst]).sum() / max(1, len(src)),
                 "expansion": 1 + self.halos().sum() / nodes,
                 "balance": self.sizes.max() * parts / nodes,
+                "edge_balance": np.bincount(self.part_of[dst]).max() * parts / len(dst) if len(dst) else 1,
             }
         )
         return self
@@ -83,6 +87,33 @@ def test_public_graphs_rival_metis(tmp_path, name):
     metrics = Partitioned(tmp_path, public(name), 32, None if name == "com-dblp" else TINY).metrics
     assert metrics["expansion"] <= 1.03 * METIS[name]
     assert metrics["balance"] <= 1.1
+    assert metrics["edge_balance"] <= 1.25
+
+
+def test_a_dense_core_is_shared_out(tmp_path, monkeypatch):
+    """Volumes are counted in units of several edges here, as they are in a graph with over 2^30."""
+    monkeypatch.setattr(limits, "VOLUME_BITS", 15)
+    rng = np.random.default_rng(0)
+    src, dst = np.append(rng.integers(8000, size=(2, 16_000)), rng.integers(800, size=(2, 40_000)), axis=1)
+    assert Partitioned(tmp_path, written(tmp_path, 8000, src, dst), 8).check().metrics["edge_balance"] <= 1.25
+
+
+def test_coarse_levels_leave_out_edges_that_the_disk_has_no_room_for(tmp_path, monkeypatch):
+    ingest, _ = planted(tmp_path, 1, 10_000, degree=24)
+    whole, sizes, add = Partitioned(tmp_path, ingest, 100), [], Journal.add
+
+    def adding(*arguments):
+        sizes.append(sum(path.stat().st_size for path in tmp_path.glob("test.store/scratch/*/*")))
+        add(*arguments)
+
+    monkeypatch.setattr(limits, "SMALL_BYTES", 0)
+    tight = Partitioned(tmp_path, ingest, 100, {"buffers": "2MiB"})
+    monkeypatch.setattr(Journal, "add", adding)
+    thinned = Partitioned(tmp_path, ingest, 100, {"threads": 1})
+    graph = GraphFacts(10_000, 240_000, symmetric=True).with_()
+    assert max(sizes) <= Partition(input="").estimate({"input": graph}, 1 << 30, Resources()).scratch_bytes
+    np.testing.assert_array_equal(thinned.order, tight.order)
+    assert whole.metrics["expansion"] != thinned.metrics["expansion"] < 1.03 * whole.metrics["expansion"]
 
 
 @pytest.mark.parametrize("keys", [{}, {"undirected": False}, {"duplicates": "keep"}], ids=str)
@@ -113,12 +144,12 @@ def test_a_grid_is_cut_nearly_into_squares(tmp_path):
 def test_a_star_whose_hub_outgrows_a_batch(tmp_path):
     ingest = written(tmp_path, 90_000, np.zeros(89_999, int), np.arange(1, 90_000))
     result = Partitioned(tmp_path, ingest, 8, TINY).check()
-    assert result.sizes[result.part_of[0]] == 1.1 * 90_000 // 8
+    assert result.sizes[result.part_of[0]] == result.sizes.min()
 
 
 def test_no_locality_beats_chance_and_ignores_the_budget(tmp_path):
     ingest, _ = planted(tmp_path, 1, 8000, degree=12)
-    ample, tight = (Partitioned(tmp_path, ingest, 8, limits) for limits in [{"threads": 3}, {"buffers": "2MiB"}])
+    ample, tight = (Partitioned(tmp_path, ingest, 8, given) for given in [{"threads": 3}, {"buffers": "2MiB"}])
     assert tight.check().metrics["expansion"] < 0.85 * (1 + 7 * (1 - np.exp(-12 / 8)))
     np.testing.assert_array_equal(ample.order, tight.order)
     assert ample.metrics == tight.metrics
@@ -174,8 +205,8 @@ def test_the_least_buffers_named_hold_what_is_allocated(tmp_path):
 def test_exchange_reports_the_cut_that_it_leaves():
     rng = np.random.default_rng(0)
     upper = np.triu(rng.integers(1, 9, (80, 80)) * (rng.random((80, 80)) < 0.06), 1)
-    matrix, sizes = sp.csr_array(upper + upper.T, dtype=np.float32), rng.integers(1, 5, 80, np.int32)
+    matrix, sizes = sp.csr_array(upper + upper.T, dtype=np.float32), rng.integers(1, 5, (2, 80), np.int32)
     graph = Sketch(matrix.indptr.astype(np.int64), matrix.indices, matrix.data, sizes)
-    sides, most = np.zeros(80, np.int8), (sizes.sum() * 2 // 5, sizes.sum() * 7 // 10)
+    sides, most = np.zeros(80, np.int8), np.outer([4, 7], sizes.sum(axis=1)) // 10
     assert exchange(graph, sides, most, 1) == (0, upper[sides[:, None] != sides].sum())
-    assert (np.bincount(sides, sizes) <= most).all()
+    assert (most >= np.eye(2)[sides].T @ sizes.T).all()

@@ -46,6 +46,7 @@ def test_partition_and_tiles(tmp_path, small, parts, bands, undirected):
         "cut": (part_of[src] != part_of[dst]).mean(),
         "expansion": (600 + len(halos)) / 600,
         "balance": np.diff(bounds).max() / (600 / parts),
+        "edge_balance": np.bincount(part_of[dst]).max() / (len(dst) / parts),
     }
     assert reports["parts"]["metrics"] == pytest.approx(expected)
     assert np.diff(bounds).max() <= max(1, 1.1 * 600 / parts)

@@ -19,8 +19,8 @@ CONTENT = -2
 FIRM = -3  # most of its edges lie in its cluster, so the next round passes it over
 
 
-def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each node's cluster, numbered from 0, and the clusters' sizes. None grows past `cap`."""
+def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, int]:
+    """Return each node's cluster, numbered from 0, and how many there are. None grows past `cap`."""
     nodes = len(sizes)
     labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
     tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
@@ -29,8 +29,7 @@ def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -
         moves = sum(_join(block, sizes, cap, key, round_, state) for block in blocks)
         if moves <= SETTLED * nodes:
             break
-    count = _finish(sizes, cap, wishes, labels, loads, touched)
-    return labels, loads[:count]
+    return labels, _finish(sizes, cap, wishes, labels, loads, touched)
 
 
 @kernel(BLOCK, given(int32), int64, int64, int64, types.Tuple([int32[::1]] * 3 + [float32[::1], int32[::1]]))
@@ -111,7 +110,7 @@ def _finish(
     count = 0
     for label in range(nodes):
         if loads[label]:
-            spare[label], loads[count] = count, loads[label]
+            spare[label] = count
             count += 1
     for node in range(nodes):
         labels[node] = spare[labels[node]]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from outcrop.pipeline.base.sizes import ceil_div
 from outcrop.pipeline.memory.disk import DiskArray, spill
 from outcrop.pipeline.stage import Context, Facts, Outcome
 from outcrop.pipeline.store.arrays import ColdArray
@@ -23,7 +24,7 @@ from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 from outcrop.stages.partition import Partition
 from outcrop.stages.partition.bisection import bisect_recursively
 from outcrop.stages.partition.hierarchy import coarsen
-from outcrop.stages.partition.level import ROUND_ROOM, SPARE, Blocks, Level
+from outcrop.stages.partition.level import ROUND_ROOM, SPARE, VOLUME, Blocks, Level
 from outcrop.stages.partition.limits import Limits
 from outcrop.stages.partition.quality import measure
 from outcrop.stages.partition.refinement import refine
@@ -44,8 +45,10 @@ def partition(stage: Partition, context: Context) -> Outcome:
 
 def _build(edges: Adjacency, graph: GraphFacts, parts: int, seed: int, context: Context) -> Facts:
     tasks, folder = context.tasks, context.tasks.scratch
-    finest = _finest(tasks, edges, goes_both_ways(graph))
-    limits = Limits(edges.nodes, finest.graph.edges, parts)
+    symmetric = _both_ways(tasks, edges, goes_both_ways(graph))
+    limits = Limits(edges.nodes, edges.edges, symmetric.edges, parts)
+    weigh = partial(_sizes, edges.offsets, limits, folder)
+    finest = Level(symmetric, tasks.run_one("counting edges", weigh, fixed=limits.round_bytes, useful=0))
     levels, maps = coarsen(tasks, finest, limits, stream(seed, 0))
 
     bisected = levels[-1].nodes >= LEAST_PER_PART * parts
@@ -60,19 +63,20 @@ def _build(edges: Adjacency, graph: GraphFacts, parts: int, seed: int, context: 
         levels, maps = [finest], []
     if 1 < parts < edges.nodes:
         for depth, (level, clusters) in reversed(list(enumerate(zip(levels, [*maps, None], strict=True)))):
-            task = partial(_refine, level, clusters, part_of, limits, stream(seed, 2, depth), folder)
+            task = partial(_refine, level, clusters, part_of, limits, not depth, stream(seed, 2, depth), folder)
             with tasks.scope(f"level {depth}"):
                 coarse, part_of = part_of, level.run(tasks, "refining", task, limits.round_bytes)
             _free(coarse, clusters, level if depth else None)
-    if finest.graph is not edges:
-        finest.delete()
+    finest.sizes.delete()
+    if symmetric is not edges:
+        symmetric.delete()
 
     drafts = [context.draft.member(each.name) for each in graph.node_types] or [context.draft]
     arrays = [(each.cold("order"), each.cold("bounds")) for each in drafts]
     write = partial(_write, order, part_of, parts, graph.firsts, arrays)
-    largest = tasks.run_one("writing the order", write, fixed=limits.round_bytes, useful=0)
+    tasks.run_one("writing the order", write, fixed=limits.round_bytes, useful=0)
     order.delete()
-    return {"parts": parts, **measure(tasks, edges, finest, part_of, parts), "balance": largest * parts / edges.nodes}
+    return {"parts": parts, **measure(tasks, edges, finest, part_of, parts)}
 
 
 def _free(*spills: DiskArray | Level | None) -> None:
@@ -81,18 +85,25 @@ def _free(*spills: DiskArray | Level | None) -> None:
             each.delete()
 
 
-def _finest(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Level:
+def _both_ways(tasks: Tasks, edges: Adjacency, symmetric: bool) -> Adjacency:
     """Use the stored edges as they are, unless they go one way or repeats make a row longer than a block."""
     if symmetric and tasks.run_one("checking rows", partial(longest_row, edges.offsets), useful=0) <= edges.nodes:
-        return Level(edges)
+        return edges
     rules = Rules(edges.nodes, weighted=False, merge=True, mirror=not symmetric)
     entries = sort_entries(tasks, "reverse edges", edges.shares(tasks), rules, expected=edges.edges)
-    return Level(Adjacency.spilled(tasks, entries, edges.nodes))
+    return Adjacency.spilled(tasks, entries, edges.nodes)
+
+
+def _sizes(offsets: DiskArray, limits: Limits, folder: Path, room: int) -> DiskArray:
+    """Spill the finest level's sizes. A hub counts for no more than a mean part, so that some part can hold it."""
+    sizes = np.ones((2, limits.nodes), np.int32)
+    sizes[VOLUME] = np.diff(offsets.read() >> limits.shift).clip(max=ceil_div(limits.volume, limits.parts))
+    return spill(folder, sizes, SPARE)
 
 
 def _cut(level: Level, limits: Limits, parts: int, key: int, folder: Path, room: int) -> tuple[DiskArray, DiskArray]:
     sketch = load_sketch(level, limits.sketch_entries, room)
-    order, part_of = bisect_recursively(sketch, parts, limits.largest_part, key)
+    order, part_of = bisect_recursively(sketch, parts, limits, key)
     return spill(folder, order, SPARE), spill(folder, part_of, SPARE)
 
 
@@ -110,10 +121,17 @@ def _slice(order: DiskArray, parts: int, folder: Path, room: int) -> DiskArray:
 
 
 def _refine(
-    level: Level, clusters: DiskArray | None, coarse: DiskArray, limits: Limits, key: int, folder: Path, room: int
+    level: Level,
+    clusters: DiskArray | None,
+    coarse: DiskArray,
+    limits: Limits,
+    finest: bool,
+    key: int,
+    folder: Path,
+    room: int,
 ) -> DiskArray:
     part_of = coarse.read() if clusters is None else coarse.read()[clusters.read()]
-    refine(Blocks(level, room), part_of, level.read_sizes(), limits, level.sizes is None, key)
+    refine(Blocks(level, room), part_of, level.sizes.read(), limits, finest, key)
     return spill(folder, part_of, SPARE)
 
 
@@ -124,11 +142,10 @@ def _write(
     firsts: Sequence[int],
     arrays: Sequence[tuple[ColdArray, ColdArray]],
     room: int,
-) -> int:
-    """Write each node type's `order` and `bounds`, in its own rows, and return the size of the largest part."""
+) -> None:
+    """Write each node type's `order` and `bounds`, in its own rows."""
     nodes, part_of = order.read(), stored.read()
     nodes = nodes[ascending(part_of[nodes])]
     for (low, high), (order_array, bounds) in zip(pairwise(firsts), arrays, strict=True):
         order_array.save(nodes[(nodes >= low) & (nodes < high)] - low)
         bounds.save(np.concatenate([[0], np.cumsum(np.bincount(part_of[low:high], minlength=parts))]))
-    return int(np.bincount(part_of).max())

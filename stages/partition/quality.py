@@ -14,16 +14,30 @@ from outcrop.stages.graph.jit.intrinsics import prefetch
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.graph.sort.runs import NO_VALUES
 from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks, Level
+from outcrop.stages.partition.limits import BYTES_PER_NODE
 
 
 def measure(tasks: Tasks, graph: Adjacency, finest: Level, part_of: DiskArray, parts: int) -> dict[str, float]:
-    """Return the `cut` and `expansion` of `graph`, which takes one round if it is the finest level itself."""
+    """Return the metrics of `graph`'s parts, which takes one round if it is the finest level itself."""
     if finest.graph is graph:
         task = partial(_count_by_rows, finest, part_of, parts)
         cut, halos = finest.run(tasks, "measuring", task, 2 * part_of.nbytes + 4 * parts)
     else:
         cut, halos = _count_by_sorting(tasks, graph, part_of)
-    return {"cut": cut / max(1, graph.edges), "expansion": 1 + halos / graph.nodes}
+    largest = partial(_largest, graph.offsets, part_of)
+    nodes, edges = tasks.run_one("measuring balance", largest, fixed=BYTES_PER_NODE * graph.nodes + 8 * parts, useful=0)
+    return {
+        "cut": cut / max(1, graph.edges),
+        "expansion": 1 + halos / graph.nodes,
+        "balance": nodes * parts / graph.nodes,
+        "edge_balance": edges * parts / graph.edges if edges else 1.0,
+    }
+
+
+def _largest(offsets: DiskArray, stored: DiskArray, room: int) -> tuple[int, int]:
+    """Return the most nodes that a part has, and the most in-edges."""
+    part_of, degrees = stored.read(), np.diff(offsets.read())
+    return int(np.bincount(part_of).max()), int(np.bincount(part_of, degrees).max())
 
 
 def _count_by_rows(level: Level, stored: DiskArray, parts: int, room: int) -> tuple[int, int]:

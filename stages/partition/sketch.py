@@ -18,7 +18,11 @@ class Sketch(NamedTuple):
     offsets: np.ndarray  # (nodes + 1,)
     columns: np.ndarray  # (entries,) symmetric, with no loops
     weights: np.ndarray  # (entries,)
-    sizes: np.ndarray  # (nodes,) the original nodes in each
+    sizes: np.ndarray  # (2, nodes), as a level's
+
+    @property
+    def nodes(self) -> int:
+        return len(self.offsets) - 1
 
     @property
     def block(self) -> CsrBlock:
@@ -31,12 +35,12 @@ class Sketch(NamedTuple):
 
         `groups` gives each node's group, or -1 to leave it out, and `listed` lists the rest in the order of groups.
         """
-        offsets, places = np.zeros(len(sizes) + 1, np.int64), np.full(len(sizes), -1, np.int64)
+        offsets, places = np.zeros(sizes.shape[1] + 1, np.int64), np.full(sizes.shape[1], -1, np.int64)
         count = _merge(self, listed, groups, places, Sketch(offsets, columns, weights, sizes))
         return Sketch(offsets, columns[:count], weights[:count], sizes)
 
 
-SKETCH = types.NamedTuple([int64[::1], int32[::1], float32[::1], int32[::1]], Sketch)
+SKETCH = types.NamedTuple([int64[::1], int32[::1], float32[::1], int32[:, ::1]], Sketch)
 
 
 def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
@@ -49,7 +53,7 @@ def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
         counts += np.bincount(rank_edges(*batch, strengths), minlength=RANKS)
     (worst, total), filled = last_rank_kept(counts, min(most_entries, ENTRIES_PER_NODE * nodes)), 0
     sketch = Sketch(
-        np.zeros(nodes + 1, np.int64), np.empty(total, np.int32), np.empty(total, np.float32), level.read_sizes()
+        np.zeros(nodes + 1, np.int64), np.empty(total, np.int32), np.empty(total, np.float32), level.sizes.read()
     )
     for rows, columns, weights in _entries(level, room):
         kept = np.flatnonzero(rank_edges(rows, columns, weights, strengths) <= worst)
