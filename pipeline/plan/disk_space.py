@@ -19,7 +19,8 @@ def peak_disk(generations: Generations, store: bool = True, scratch: bool = True
     stored = peak = 0
     for generation in generations:
         stored += sum(estimate.store_bytes for estimate in generation) * store
-        peak = max(peak, stored + sum(estimate.scratch_bytes for estimate in generation) * scratch)
+        spilled = sum(estimate.scratch_bytes - estimate.moved_bytes * store for estimate in generation)
+        peak = max(peak, stored + spilled * scratch)
     return peak
 
 

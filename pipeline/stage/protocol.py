@@ -34,6 +34,7 @@ class Estimate:
     other_memory: int = 0  # neither graph data nor libraries, such as a model's weights
     device_bytes: int = 0  # on a GPU
     rough: bool = False  # it rests on the length of a text file, and so do those after it
+    moved_bytes: int = 0  # of `store_bytes`, what is written only once scratch has shrunk by as much
     # For a stage on several ranks, the above are one rank's, and:
     owned: Sequence[int] = ()  # the nodes of each rank
     sent: Sequence[int] = ()  # the bytes that each rank sends, as the metric `bytes_exchanged` counts them

@@ -49,6 +49,9 @@ class Bcsr(GraphStage):
         fixed = sum(sheet.tiles for sheet in sides[0]) * BYTES_PER_TILE + widest
         features = graph.all_feature_bytes
         kinds = f" for each of {len(graph.links):,} edge type(s)" * bool(graph.node_types)
+        # A side's runs are gone before its tiles are stored. They have keys of 8 bytes, and counts as floats.
+        sorting = 4 * entries[0] * (1 + graph.counted) + 2 * sizes[0] + 4 * index[0]
+        ordering = features * (3 if graph.sparse else 1) + 8 * graph.nodes
         return Estimate(
             graph.with_(bands=bands),
             schedule=f"sort the edges into {graph.parts:,} × {bands} tiles{kinds}{', both ways' * (len(sides) > 1)}",
@@ -57,9 +60,8 @@ class Bcsr(GraphStage):
                 buffers, resources.thread_count(), graph.nodes * BYTES_PER_NODE + fixed, 8 * sizes[0] + 2 * features
             ),
             store_bytes=sum(sizes) + sum(index) + features,
-            scratch_bytes=max(
-                8 * entries[0] + 2 * sizes[0] + 4 * index[0], features * (3 if graph.sparse else 1) + 8 * graph.nodes
-            ),
+            scratch_bytes=max(sorting, ordering),
+            moved_bytes=sizes[-1],
         )
 
     def load(self) -> Callable[..., Any]:

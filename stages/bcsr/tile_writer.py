@@ -56,7 +56,7 @@ def _order_features(graph: GraphFacts, source: Result, draft: Draft, context: Co
     target = draft.raw("ordered_features", rows.shape, rows.dtype)
     add_permutation(context.tasks, "features", rows, source.cold("order").load, target, fixed=8 * graph.nodes)
     # They run beside the first sort only if their spills fit in the projected scratch beside that sort's runs.
-    if rows.nbytes + 8 * graph.nodes > 8 * graph.edges:
+    if rows.nbytes + 8 * graph.nodes > 4 * graph.edges:
         context.tasks.wait()
     return {}
 

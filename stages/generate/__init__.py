@@ -53,6 +53,7 @@ class Generate(GraphStage):
             ),
             store_bytes=graph.edge_bytes + graph.all_feature_bytes + 21 * self.nodes,
             scratch_bytes=8 * graph.edges + graph.edge_bytes + 24 * self.nodes,
+            moved_bytes=graph.edge_bytes,
         )
 
     def load(self) -> Callable[..., Any]:

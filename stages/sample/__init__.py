@@ -183,8 +183,11 @@ class Sample(TableStage):
         held = "all edges in memory" if shares.resident else f"edges through {format_bytes(shares.cache)} of pages"
         if algorithm.kind == "walk":
             output = 4 * instances * WalkShape(settings).width
-            stored = output + edges * needs.edge_bytes + needs.fixed
-            scratch = max(16 * edges, 2 * output * (not shares.resident))
+            # The edges are sorted, through runs that are gone when the edges are stored. The walks come after that.
+            sorted_bytes = (4 + 4 * graph.weighted) * edges
+            sorting, logs = 2 * sorted_bytes + 4 * edges + needs.fixed, 2 * output * (not shares.resident)
+            stored, scratch = output + sorted_bytes + 8 * edges * settings.weighted + needs.fixed, max(sorting, logs)
+            moved = min(stored - needs.fixed, scratch - logs)
         else:
             degree, drawn, frontier = edges / max(1, graph.nodes), 0.0, 1.0
             for fanout in settings.fanouts:
@@ -192,7 +195,8 @@ class Sample(TableStage):
                 grown = min(each, 2) * frontier if algorithm.count else each * (1 if algorithm.pooled else frontier)
                 frontier = min(edges, grown)
                 drawn += frontier
-            stored = scratch = int(6 * instances * drawn)
+            moved, stored = 0, int(6 * instances * drawn)
+            scratch = stored
             if settings.stack:
                 stored, scratch = stored + edges * needs.edge_bytes + needs.fixed, max(scratch, 16 * edges)
         return Estimate(
@@ -203,6 +207,7 @@ class Sample(TableStage):
             store_bytes=stored,
             scratch_bytes=scratch,
             device_bytes=device_bytes,
+            moved_bytes=moved,
             rough=algorithm.kind != "walk" or not isinstance(self.starts, tuple | None),
         )
 
