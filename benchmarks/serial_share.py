@@ -1,8 +1,9 @@
 """How much of each preprocessing stage more cores cannot shorten.
 
 A stage is cut into the tasks that a machine with many threads gets, and they run one at a time, so any machine will do.
-Its serial time is the CPU time outside tasks, plus that along the longest path through each graph of tasks. The time
-for which Python's lock is held is a second floor. Waiting for the disk is in neither.
+Its serial time is the CPU time outside tasks, plus that along the longest path through each graph of tasks. Of the
+threads that a task starts, only the busiest counts there. The time for which Python's lock is held is a second floor.
+Waiting for the disk is in neither.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from functools import partial
@@ -18,7 +20,7 @@ from pathlib import Path
 from harness import lock_seconds, preprocessing, report, watch, write_graph, write_recipe
 
 MEMORY_PER_THREAD = 256 << 20
-OUTSIDE, HASHING = "outside tasks", "hashing the input"
+STAGE, TASKS, HASHING = "stage", "tasks", "hashing the input"
 IN_STAGE = r"stage_runner\.py|stage_tasks\.py|base/threads\.py"
 MOST_SERIAL = 0.25
 
@@ -26,36 +28,45 @@ MOST_SERIAL = 0.25
 def measure(recipe: str, stage: str) -> None:
     """Run one stage. Print its CPU time, and by phase the part of that which is serial."""
     from outcrop.pipeline import run
+    from outcrop.pipeline.base.threads import Threads
     from outcrop.pipeline.execution.stage_runner import StageRunner
     from outcrop.pipeline.store.keys import Fingerprints
     from outcrop.pipeline.tasks.workers import Workers
 
-    spent, serial, compute = Counter(), Counter(), Workers.compute
+    whole, lengths, serial, by_thread = Counter(), Counter(), Counter(), Counter()
+    compute, submit = Workers.compute, Threads.submit
 
-    def timed(name, function):
+    def timed(function, totals, name=None, clock=time.process_time):
         def call(*arguments):
-            start = time.process_time()
+            start = clock()
             try:
                 return function(*arguments)
             finally:
-                spent[name] += time.process_time() - start
+                totals[name or threading.current_thread()] += clock() - start
 
         return call
 
+    def run_task(name, call, taken):
+        by_thread.clear()
+        done = timed(timed(call, lengths, name, time.thread_time), whole, TASKS)(taken)
+        lengths[name] += max(by_thread.values(), default=0)
+        return done
+
     def one_at_a_time(workers, label, jobs, _, limit, finished):
-        calls = {name: job._replace(call=timed(name, job.call)) for name, job in jobs.items()}
+        calls = {name: job._replace(call=partial(run_task, name, job.call)) for name, job in jobs.items()}
         compute(workers, label, calls, 1, limit, finished)
         paths, longest = {}, partial(max, key=Counter.total, default=Counter())
         for name, job in jobs.items():  # a task is declared after those that it takes
-            paths[name] = longest(map(paths.get, job.takes)) + Counter({job.label: spent[name]})
-            spent[OUTSIDE] -= spent[name]
+            paths[name] = longest(map(paths.get, job.takes)) + Counter({job.label: lengths[name]})
         serial.update(longest(paths.values()))
 
     Workers.compute = one_at_a_time
-    StageRunner.build, Fingerprints.contents = timed(OUTSIDE, StageRunner.build), timed(HASHING, Fingerprints.contents)
+    Threads.submit = lambda pool, call, *given: submit(pool, timed(call, by_thread, clock=time.thread_time), *given)
+    StageRunner.build = timed(StageRunner.build, whole, STAGE)
+    Fingerprints._hash = timed(Fingerprints._hash, whole, HASHING)
     run(recipe, [stage], force=[stage])
-    serial.update({OUTSIDE: spent[OUTSIDE], HASHING: spent[HASHING]})
-    print(json.dumps({"seconds": spent.total(), "serial": serial.most_common()}))
+    serial.update({"outside tasks": whole[STAGE] - whole[TASKS], HASHING: whole[HASHING]})
+    print(json.dumps({"seconds": whole[STAGE] + whole[HASHING], "serial": serial.most_common()}))
 
 
 def export(folder: Path) -> None:
@@ -69,7 +80,11 @@ def export(folder: Path) -> None:
     pq.write_table(table := pa.table({"src": edges[0], "dst": edges[1]}), folder / "edges.parquet")
     pyarrow.csv.write_csv(table, folder / "edges.csv")
     pyarrow.csv.write_csv(pa.table({"src": names.take(edges[0]), "dst": names.take(edges[1])}), folder / "names.csv")
-    print(json.dumps([len(names), edges.shape[1]]))
+    values = np.load(folder / "features.npy")
+    nodes = {"id": np.arange(len(values)), "label": np.load(folder / "labels.npy")}
+    nodes["x"] = pa.FixedSizeListArray.from_arrays(values.reshape(-1), values.shape[1])
+    pq.write_table(pa.table(nodes), folder / "nodes.parquet", row_group_size=1 << 15)
+    print(json.dumps([len(values), edges.shape[1]]))
 
 
 def main() -> None:
@@ -87,10 +102,11 @@ def main() -> None:
         write_graph(folder := Path(name), arguments.size)
         nodes, edges = watch(*calling(f"export(Path({name!r}))")).answer
         arrays = {"features": "features.npy", "labels": "labels.npy"}
+        table = {"path": "nodes.parquet", "features": "x"}
         drawn = {"use": "generate", "nodes": nodes, "edges": edges, "undirected": True, "features": 128}
         cases = {
             "generate": ("graph", {"graph": drawn}),
-            "ingest from Parquet": ("graph", preprocessing(edges="edges.parquet", **arrays)),
+            "ingest from Parquet": ("graph", preprocessing(edges="edges.parquet", nodes=table)),
             "ingest from CSV": ("graph", preprocessing(edges="edges.csv", **arrays)),
             "ingest from CSV edges alone": ("graph", preprocessing(edges="edges.csv")),
             "ingest from CSV edges alone, quoted names": ("graph", preprocessing(edges="names.csv")),

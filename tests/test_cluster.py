@@ -9,9 +9,10 @@ from pathlib import Path
 from uuid import uuid4
 
 import distributed
+import numpy as np
 import pytest
 from graphs import awkward_graph, preprocessing, run_stages
-from ingesting import ingest
+from ingesting import edges_of, ingest
 from warehouse import joined_tables, typed_tables
 
 from outcrop.pipeline import InputError
@@ -107,6 +108,21 @@ def test_the_same_bytes_though_a_worker_is_killed(tmp_path, client, monkeypatch,
     # Any task may be run again, so run every one twice.
     monkeypatch.setattr(cluster.Cluster, "compute", doubled)
     assert contents(run_stages(tmp_path, stages, {"cluster": client.scheduler.address}, "twice.store")) == expected
+
+
+def test_workers_share_a_text_and_name_its_lines(tmp_path, client, monkeypatch, capsys):
+    monkeypatch.setattr("outcrop.stages.graph.sort.external_sort.LEAST_PER_TASK", 100)
+    rows = ["src,dst,remark", *['1,2,"a"'] * 30_000]
+    rows[5000] = rows[20_000] = '1,2,"b\n3,4,c"'
+    files, resources = {"features.npy": np.eye(5)}, {"cluster": client.scheduler.address}
+    names, add = [], Journal.add
+    monkeypatch.setattr(Journal, "add", lambda journal, name, done: names.append(name) or add(journal, name, done))
+    graph, _ = ingest(tmp_path, files | {"edges.csv": "\n".join(rows)}, resources)
+    assert sum("sorting edges" in name for name in names) == 2
+    assert edges_of(graph) == [(1, 2)] and "line(s) 5001, 20002\n" in capsys.readouterr().err
+    rows[14_000], rows[16_000] = "1,7,a", "1"
+    with pytest.raises(InputError, match="line 14002: unknown node '7'"):
+        ingest(tmp_path, files | {"edges.csv": "\n".join(rows)}, resources)
 
 
 @pytest.fixture

@@ -98,6 +98,24 @@ def test_a_run_that_is_stopped_at_every_task_repeats_none(tmp_path, stages, stop
     assert not litter(tmp_path)
 
 
+def test_a_text_keeps_its_pieces_and_its_notes(tmp_path, stopping, monkeypatch, capsys):
+    monkeypatch.setattr(external_sort, "LEAST_PER_TASK", 100)
+    rows = ["# a remark" if at % 400 == 200 else f"{at % 50},{at % 31}" for at in range(1200)]
+    (tmp_path / "edges.csv").write_text("\n".join(["src,dst", *rows]))
+    stages = {"graph": {"use": "ingest", "edges": "edges.csv"}}
+    expected = contents(run_stages(tmp_path, stages, {"threads": 1}, "whole.store"))
+    for turn in count():
+        stopping["left"] = 2
+        capsys.readouterr()
+        with suppress(KeyboardInterrupt):
+            reports = run_stages(tmp_path, stages, {"threads": 2 if turn else 4})
+            break
+    said = capsys.readouterr().err
+    assert contents(reports) == expected
+    assert [times for (_, name), times in stopping["recorded"].items() if "counting lines" in name] == [1] * 4
+    assert said.count("skipped the comment") == 1 and "line(s) 202, 602, 1002\n" in said and "going on" in said
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 3] ^= 1

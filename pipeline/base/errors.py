@@ -20,6 +20,7 @@ class InputError(OutcropError):
     """The recipe or a file that it names is wrong."""
 
     exit_status = 2
+    task = ""  # the name of the one that met it, if any
 
 
 class BudgetError(InputError):

@@ -2,30 +2,60 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
 
 Advance = Callable[[str], None]  # counts one step as done, with a remark to show
 
 SECONDS_BETWEEN_LINES = 5.0
+MOST_LINES_NAMED = 5
 WAITING = "waiting for another stage or run, which is doing the same work"
 
-_notes: ContextVar[list[str]] = ContextVar("notes")
+
+@dataclass(frozen=True)
+class OnLines:
+    """A note of what was done on some lines of a file. Those of the tasks that share the file are said as one."""
+
+    path: str
+    what: str
+    lines: list[int]
+
+    def __str__(self) -> str:
+        named, more = ", ".join(map(str, self.lines[:MOST_LINES_NAMED])), len(self.lines) > MOST_LINES_NAMED
+        return f"{Path(self.path).name}: {self.what} on line(s) {named}{' and more' * more}"
 
 
-def note(text: str) -> None:
+Note = str | OnLines
+
+_notes: ContextVar[list[Note]] = ContextVar("notes")
+
+
+def note(text: Note) -> None:
     """Tell the user something from inside a task, wherever that runs. It is said once, when the task's graph ends."""
     _notes.get([]).append(text)
 
 
 @contextmanager
-def taking_notes() -> Iterator[list[str]]:
+def taking_notes() -> Iterator[list[Note]]:
     token = _notes.set([])
     try:
         yield _notes.get()
     finally:
         _notes.reset(token)
+
+
+def worded(notes: Iterable[Note]) -> list[str]:
+    merged: dict[object, Note] = {}
+    for each in notes:
+        if isinstance(each, str):
+            merged[each] = each
+        else:
+            earlier = getattr(merged.get(key := (each.path, each.what)), "lines", [])
+            merged[key] = OnLines(*key, sorted({*earlier, *each.lines}))
+    return list(map(str, merged.values()))
 
 
 class Progress:

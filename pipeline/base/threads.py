@@ -2,9 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor  # noqa: TID251
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait  # noqa: TID251
+from contextlib import ExitStack, closing
 from contextvars import copy_context
 from itertools import repeat, takewhile
 from typing import Any, Literal, TypeVar
@@ -55,6 +55,31 @@ def made_ahead(items: Generator[T, None, None], ahead: int) -> Generator[T, None
     with closing(items), Threads(1, "io") as thread:
         made = thread.in_order(lambda _: next(items, None), repeat(None), ahead)
         yield from takewhile(lambda item: item is not None, made)
+
+
+def in_rounds(streams: Sequence[Iterator[T]]) -> Iterator[T]:
+    """Take an item from each stream on a thread of its own, and yield those while the threads rest. None ends a stream.
+
+    Of several errors, the earliest stream's is raised, as if they had been read one after another.
+    """
+    if len(streams) == 1:
+        yield from streams[0]
+        return
+    with ExitStack() as threads:
+        going, fault = [(stream, threads.enter_context(Threads(1, "compute"))) for stream in streams], None
+        while going:
+            made = {thread.submit(next, stream, None): (stream, thread) for stream, thread in going}
+            wait(made)
+            going = []
+            for future, each in made.items():
+                if error := future.exception():
+                    fault = error
+                    break
+                if (item := future.result()) is not None:
+                    going.append(each)
+                    yield item
+    if fault:
+        raise fault
 
 
 def start_daemon(role: Role, call: Callable[[], object]) -> Callable[..., None]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from outcrop.pipeline.base.files import Written, checksum, digest
+from outcrop.pipeline.base.progress import Note
 from outcrop.pipeline.store.locks import JOURNAL, OWNER
 from outcrop.pipeline.tasks.json_values import from_json_value, to_json_value
 
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 class Done(NamedTuple):
     result: Any
-    notes: list[str]
+    notes: list[Note]
     written: Written
 
     def to_json(self, roots: Sequence[Path]) -> Any:

@@ -21,8 +21,9 @@ def to_json_value(value: Any, roots: Sequence[Path]) -> Any:
         case dict():
             return ["dict", {key: to_json_value(each, roots) for key, each in value.items()}]
         case Path():
-            root = next(at for at, each in enumerate(roots) if value.is_relative_to(each))
-            return ["path", root, value.relative_to(roots[root]).parts]
+            # `relative_to` is slow enough to hold up many threads.
+            root = next(at for at, each in enumerate(roots) if value.parts[: len(each.parts)] == each.parts)
+            return ["path", root, value.parts[len(roots[root].parts) :]]
         case np.dtype():
             return ["dtype", value.str]
         case np.ndarray():

@@ -8,12 +8,13 @@ So that a stage can go on from its journal, its own code reads no spill, and cut
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from outcrop.pipeline.base.errors import InputError
 from outcrop.pipeline.base.files import listing_writes
-from outcrop.pipeline.base.progress import Progress, taking_notes
+from outcrop.pipeline.base.progress import Progress, taking_notes, worded
 from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
 from outcrop.pipeline.tasks.journal import Done, Journal
 from outcrop.pipeline.tasks.task_graph import Delayed, Job, Task, resolve
@@ -34,10 +35,25 @@ class _Phase(NamedTuple):
     frees: Sequence[Any]
 
 
-def _call(call: Delayed[Any], room: int, known: dict[str, Done], takes: list[str], taken: list[Done]) -> Done:
+def _call(
+    call: Delayed[Any], name: str, room: int, known: dict[str, Done], takes: list[str], taken: list[Done]
+) -> Done:
     done = known | dict(zip(takes, taken, strict=True))
     with taking_notes() as noted, listing_writes() as written:
-        return Done(call.function(*(resolve(each, done) for each in call.arguments), room), noted, written)
+        try:
+            return Done(call.function(*(resolve(each, done) for each in call.arguments), room), noted, written)
+        except InputError as error:
+            error.task = name
+            raise
+
+
+def _before(phases: list[_Phase], task: str) -> list[_Phase]:
+    """Return what was declared before a task; or with no task, before the last phase."""
+    for at, phase in enumerate(phases):
+        if task in phase.calls:
+            calls = dict(takewhile(lambda item: item[0] != task, phase.calls.items()))
+            return [*phases[:at], phase._replace(calls=calls, frees=())]
+    return phases[:-1]
 
 
 class Tasks:
@@ -88,15 +104,18 @@ class Tasks:
         """Run all declared tasks that the journal lacks, as one graph. Return the results of those `wanted`."""
         phases, self._declared, done = self._declared, [], self._journal.done
         replayed = [phase for phase in phases if phase.calls.keys() <= done.keys()]
-        try:
-            self._compute(phases)
-        except InputError:
-            for phase in phases[:-1]:  # of two faults in the input, name the one that the earlier phase meets
-                self._compute([phase])
-            raise
+        fault, due = None, phases
+        while due:  # of several faults in the input, name the first, whichever task was the quickest to meet one
+            try:
+                self._compute(due)
+                break
+            except InputError as error:
+                fault, due = error, _before(due, error.task)
+        if fault:
+            raise fault
         for phase in replayed:
             self._free(phase)
-        for text in (text for phase in phases for name in phase.calls for text in done[name].notes):
+        for text in worded(each for phase in phases for name in phase.calls for each in done[name].notes):
             if text not in self._said:
                 self._said.add(text)
                 self._progress.say(text)
@@ -109,13 +128,13 @@ class Tasks:
             return
         for phase, left in due:
             at_once, room = self._share(1 if phase.alone else len(left), phase.fixed, phase.least)
-            room = min(room, max(phase.useful, phase.least))
+            room = max(min(room, phase.useful), phase.least)
             largest += [phase.fixed + room] * at_once
             holds = self.budget.limit if phase.alone else phase.fixed + room
             for name, call in ((name, call) for name, call in phase.calls.items() if name in left):
                 known = {each: done[each] for each in call.takes() if each in done}
                 takes = [each for each in call.takes() if each not in done]
-                jobs[name] = Job(phase.label, partial(_call, call, room, known, takes), takes, holds)
+                jobs[name] = Job(phase.label, partial(_call, call, name, room, known, takes), takes, holds)
         largest = sorted(largest)[-self._workers.sharing :]
         limit, total = min(sum(largest), self.budget.free), sum(len(phase.calls) for phase, _ in due)
         label = ", ".join(dict.fromkeys(phase.label for phase, _ in due))
@@ -138,6 +157,14 @@ class Tasks:
     def run(self, label: str, functions: Sequence[Callable[[int], T] | Delayed[T]], **options: Any) -> list[T]:
         """Declare a phase with the options of `add`, and wait for its results."""
         return self.wait(self.add(label, functions, **options))
+
+    def run_ahead(self, label: str, functions: Sequence[Callable[[int], T]], **options: Any) -> list[T]:
+        """Like `run`, for a short phase. The tasks that were declared before it are left for the next `wait`."""
+        declared, self._declared = self._declared, []
+        try:
+            return self.run(label, functions, **options)
+        finally:
+            self._declared = declared
 
     def run_one(self, label: str, function: Callable[[int], T] | Delayed[T], **options: Any) -> T:
         return self.run(label, [function], **options)[0]

@@ -71,6 +71,7 @@ class Workers(ExitStack):
         """Run a graph on Dask's local scheduler. At most `at_once` of its tasks run together, within `limit` bytes."""
         gate, ended, started = _Gate(lambda: limit), threading.Event(), list[Future[Any]]()
         sizes = Counter(job.label for job in jobs.values())
+        ranks = {name: (sizes[job.label], at) for at, (name, job) in enumerate(jobs.items())}
 
         def admitted(job: Job, taken: list[Done]) -> Done:
             with gate.holding(job.holds), self._gate.holding(job.holds):
@@ -88,7 +89,7 @@ class Workers(ExitStack):
 
         def prioritise(_: Any, state: Any) -> None:
             """A phase of few tasks starts first, and the others fill the threads that it leaves idle."""
-            state["ready"].sort(key=lambda key: -sizes[jobs[key[1]].label])  # Dask takes from the end
+            state["ready"].sort(key=lambda key: ranks[key[1]], reverse=True)  # Dask takes from the end
 
         graph = dask_graph({name: job._replace(call=partial(admitted, job)) for name, job in jobs.items()})
         hooks = None, prioritise, None, lambda key, done, *_: finished(key[1], done), None  # the fourth follows a task

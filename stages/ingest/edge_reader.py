@@ -24,7 +24,7 @@ from outcrop.stages.ingest.inputs.edge_values import (
 from outcrop.stages.ingest.inputs.type_names import Triple
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_weights
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Part
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Part, converted
 from outcrop.stages.io.ids.node_set import Index
 
 
@@ -88,12 +88,15 @@ class EdgeReader:
         types = self.types and RowCursor(self.types, whole_types, *self.spans[part], room // 6)
         table, columns = (listed.table, own + listed.columns) if listed else (edges.table, own)
         rows = max(1, room // (BYTES_PER_CELL * ((2 * (2 + words) if words else len(own)) + len(more))))
-        for first, cells in table.batches([*columns, *more], rows, self.parts[part]):
+
+        def convert(first: int, cells: list[pa.Array]) -> tuple[int, EdgeBatch, list[pa.Array]]:
             sources, targets = (self._rows(ends[end], end, cells[end], first) for end in (0, 1))
             weights = NO_VALUES if edges.weight is None else as_weights(cells[2], edges.table, first)
-            found: np.ndarray | None = listed.rows(cells[len(own) : len(columns)], first) if listed else None
-            found = features.take(len(targets)) if features else found
-            numbers = types.take(len(targets)) if types else None
-            if self.relations:
-                numbers = self.relations.of(cells[len(own) - 1], edges.table, first)
-            yield first, EdgeBatch(targets, sources, weights, found, numbers), cells[len(columns) :]
+            found = listed.rows(cells[len(own) : len(columns)], first) if listed else None
+            numbers = self.relations.of(cells[len(own) - 1], edges.table, first) if self.relations else None
+            return first, EdgeBatch(targets, sources, weights, found, numbers), cells[len(columns) :]
+
+        for first, batch, cells in converted(convert, table.batches([*columns, *more], rows, self.parts[part])):
+            found = features.take(len(batch.targets)) if features else batch.features
+            numbers = types.take(len(batch.targets)) if types else batch.types
+            yield first, EdgeBatch(batch.targets, batch.sources, batch.weights, found, numbers), cells

@@ -7,26 +7,32 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import DTypeLike
 
-from outcrop.pipeline.base.sizes import MIB, ranges
+from outcrop.pipeline.base.sizes import MIB, ceil_div, ranges
 from outcrop.pipeline.stage import Context, Facts, InputError
 from outcrop.pipeline.store.arrays import RawArray
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.features import SPARSE, find_fullest
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import stream
-from outcrop.stages.graph.sort.external_sort import Entries, Rules
+from outcrop.stages.graph.sort.external_sort import Entries, Rules, task_count
+from outcrop.stages.ingest.edges.shares import find_pieces
 from outcrop.stages.ingest.inputs.opened_files import Rows
 from outcrop.stages.ingest.nodes.matrices import as_array, sparse_entries
 from outcrop.stages.ingest.nodes.node_keys import RandomFeatures
-from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.array import Array, finite_rows, not_finite
 from outcrop.stages.io.formats.npz import SparseFile
 from outcrop.stages.io.formats.number_lists import feature_array
 from outcrop.stages.io.formats.table import Columns
 from outcrop.stages.io.ids.node_set import NodeSet
 
 MOST_USEFUL = 48 * MIB
+GROUPS_PER_TASK = 4  # of a table, at least, since a task reads part of one in vain
+PAGE_BYTES, BYTES_PER_STORED_VALUE = 4 * MIB, 32  # what Parquet holds of each column that it reads: the less of these
+
+node_features = partial(
+    finite_rows, what="the feature", advice="; for the columns of a table, `encode: auto` fills gaps"
+)
 
 
 class _Random(Array):
@@ -68,7 +74,7 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
     if isinstance(source, RandomFeatures):
         return store_features(context, _Random(source, nodes, node_type))
     if isinstance(source, Columns):
-        return store_features(context, _Padded(feature_array(source, nodes.count - nodes.added), nodes.count))
+        return _store_columns(context, source, nodes)
     if isinstance(source, SparseFile) and source.stays_sparse and not node_type:
         return _store_sparse(context, source, nodes.count)
     with as_array(context.tasks, source) as array:
@@ -76,6 +82,20 @@ def write_features(context: Context, source: Rows | RandomFeatures, nodes: NodeS
         if isinstance(source, SparseFile):
             context.tasks.wait()  # its sorted entries are freed next
         return facts
+
+
+def _store_columns(context: Context, source: Columns, nodes: NodeSet) -> Facts:
+    """Tasks share the table if it is known at which row each of its groups begins."""
+    tasks, table, listed = context.tasks, source.table, nodes.count - nodes.added
+    if (count := task_count(tasks, listed * feature_array(source, 0).width)) > 1:
+        pieces = 2 * GROUPS_PER_TASK * count
+        find_pieces(tasks, {file: 1 + pieces * file.rows // max(1, table.rows) for file in table.files()})
+    array = feature_array(source, listed)
+    largest = max((rows for _, rows in array.groups), default=nodes.count)
+    if (rows := max(GROUPS_PER_TASK * largest, ceil_div(nodes.count, count))) < nodes.count and table.typed:
+        pages = min(PAGE_BYTES * len(source.columns), BYTES_PER_STORED_VALUE * largest * array.width)
+        array.working_bytes += min(pages, tasks.budget.free // 2)
+    return store_features(context, _Padded(array, nodes.count), task_rows=rows)
 
 
 def write_feature_names(context: Context, names: list[str]) -> None:
@@ -99,22 +119,18 @@ def _store_sparse(context: Context, matrix: SparseFile, rows: int) -> Facts:
 def _finite_entries(matrix: SparseFile, room: int) -> Iterator[Entries]:
     for rows, columns, values in sparse_entries(matrix, room):
         if not np.isfinite(values[at := np.argmin(np.isfinite(values))]):
-            raise _not_finite(f"{matrix.path}, row {rows[at]}, column {columns[at]} (from 0)", values[at])
+            raise not_finite(f"{matrix.path}, row {rows[at]}, column {columns[at]} (from 0)", values[at], "the feature")
         yield rows, columns, values
 
 
-def _not_finite(place: str, value: float, advice: str = "") -> InputError:
-    found = "empty or NaN" if np.isnan(value) else value
-    return InputError(f"{place}: the feature is {found}. Replace it with a finite number that fits float32{advice}.")
-
-
-def store_features(context: Context, array: Array, frees: Sequence[Any] = ()) -> Facts:
+def store_features(context: Context, array: Array, frees: Sequence[Any] = (), task_rows: int = 0) -> Facts:
+    """A task takes whole chunks with at least `task_rows`. By default that is one, or all if the array cannot seek."""
     if array.dtype.kind not in "biuf" or array.width == 0:
         raise InputError(f"{array.path} holds {array.dtype} in shape {array.shape}. Features must be numbers.")
     count = array.shape[0]
     dtype = np.float16 if array.dtype.name == "float16" else np.float32
     target = context.draft.raw("features", (count, array.width), dtype)
-    spans = target.chunk_ranges() if array.seekable else [(0, count)]
+    spans = target.chunk_ranges(ceil_div(task_rows or (1 if array.seekable else count), target.chunk_rows))
     writers = [partial(_write, array, target, *span) for span in spans]
     useful = min(MOST_USEFUL, count * array.row_bytes)
     context.tasks.add("writing features", writers, fixed=array.row_bytes, useful=useful, frees=frees)
@@ -122,14 +138,4 @@ def store_features(context: Context, array: Array, frees: Sequence[Any] = ()) ->
 
 
 def _write(array: Array, target: RawArray, low: int, high: int, room: int) -> None:
-    target.write(low, high, (finite_rows(array, *batch, target.dtype) for batch in array.read(low, high, room)))
-
-
-def finite_rows(array: Array, first: int, rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        converted = np.ascontiguousarray(rows, dtype)
-    if not np.isfinite(converted).all():
-        row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
-        advice = "; for the columns of a table, `encode: auto` fills gaps"
-        raise _not_finite(array.place(first + row, column), rows[row, column], advice)
-    return converted
+    target.write(low, high, (node_features(array, *batch, target.dtype) for batch in array.read(low, high, room)))

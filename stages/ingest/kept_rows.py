@@ -8,6 +8,7 @@ from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import numpy as np
+import pyarrow as pa
 
 from outcrop.pipeline.base.progress import note
 from outcrop.pipeline.base.sizes import ranges
@@ -24,7 +25,7 @@ from outcrop.stages.ingest.inputs.edge_values import EncodedColumns
 from outcrop.stages.ingest.inputs.graph_inputs import Link
 from outcrop.stages.ingest.nodes.labels import read_labels
 from outcrop.stages.ingest.nodes.splits import split_bits
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, in_row_order
 from outcrop.stages.io.formats.times import as_seconds
 
 USEFUL_ROOM = BYTES_PER_CELL << 19
@@ -78,6 +79,16 @@ def _spill_rows(link: Link, reader: EdgeReader, part: int, folder: Path, room: i
     }
     spools = {name: Spool(folder, dtype, room // 20, shape) for name, (has, dtype, shape) in wanted.items() if has}
     more = [at for at in (edges.time, edges.split) if at is not None]
+
+    def further(first: int, cells: list[pa.Array]) -> dict[str, np.ndarray]:
+        values = {}
+        if edges.time is not None:  # only their order counts, so numbers stay in their own unit
+            place = partial(table.cell_place, edges.time, first)
+            values["times"] = as_seconds(cells[0], table, place, link.file.time_form or "", np.asarray)
+        if edges.split is not None:
+            values["splits"] = split_bits(cells[-1], table, edges.split, first)
+        return values
+
     for first, batch, cells in reader.batches(part, Indexes().of(reader.ends), 1 + width, room // 2, more):
         pairs = np.zeros((len(batch.sources), 3), np.int32)
         dropped = (batch.sources < 0) | (batch.targets < 0)
@@ -85,12 +96,8 @@ def _spill_rows(link: Link, reader: EdgeReader, part: int, folder: Path, room: i
             dropped |= batch.sources == batch.targets
         pairs[:, 0], pairs[:, 1] = np.where(dropped, -1, batch.sources), batch.targets
         pairs[:, 2] = 0 if batch.types is None else batch.types
-        values = {"pairs": pairs, "weights": batch.weights, "features": batch.features}
-        if edges.time is not None:  # only their order counts, so numbers stay in their own unit
-            place = partial(table.cell_place, edges.time, first)
-            values["times"] = as_seconds(cells[0], table, place, link.file.time_form or "", np.asarray)
-        if edges.split is not None:
-            values["splits"] = split_bits(cells[-1], table, edges.split, first)
+        (own,) = in_row_order(further, first, cells)
+        values = {"pairs": pairs, "weights": batch.weights, "features": batch.features, **own}
         for name, spool in spools.items():
             spool.append(np.asarray(values[name]))
     return {name: spool.close() for name, spool in spools.items()}

@@ -11,13 +11,13 @@ from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.ingest.edges import edge_checks
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.edges.endpoints import choose_between_types, choose_endpoints
-from outcrop.stages.ingest.edges.shares import Ends, Indexes, alike_together
+from outcrop.stages.ingest.edges.shares import Ends, Indexes, alike_together, count_readers
 from outcrop.stages.ingest.inputs.graph_inputs import GraphInputs, Link
 from outcrop.stages.ingest.inputs.opened_files import NodeInputs, Numbered
 from outcrop.stages.ingest.nodes.discovery import endpoint_nodes, listed_nodes, with_endpoints
 from outcrop.stages.ingest.nodes.id_checks import check_text_ids
 from outcrop.stages.ingest.type_scopes import within
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Columns, Table
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, READER_ROOM, Columns, Table
 from outcrop.stages.io.ids.node_set import NodeSet
 
 MOST_USEFUL_ROWS = 1 << 16  # in a batch of a check
@@ -44,9 +44,11 @@ def read_structure(inputs: GraphInputs, context: Context) -> tuple[GraphInputs, 
     for link in links:
         if edge_checks.may_number_two_kinds(link.edges):
             nodes, table = sets[link.source], link.edges.table
-            check = partial(edge_checks.check_one_kind, link.edges, nodes, link.keys.unknown_ids == "drop")
+            readers = count_readers(context.tasks, [table])
+            check = partial(edge_checks.check_one_kind, link.edges, nodes, link.keys.unknown_ids == "drop", readers)
             fixed = table.working_bytes + nodes.index_bytes + nodes.count
-            context.tasks.run_one("comparing the endpoints", check, fixed=fixed, useful=_useful(table))
+            room = min(max(_useful(table), 2 * READER_ROOM * readers * (readers > 1)), context.budget.free - fixed)
+            context.tasks.run_one("comparing the endpoints", check, fixed=fixed, least=room, useful=room)
     return replace(inputs, links=links), sets
 
 
@@ -128,14 +130,18 @@ def _with_added(inputs: NodeInputs, nodes: NodeSet, ends: Sequence[Columns], con
 
 
 def _discovered(
-    find: Callable[[int, Path, int], tuple[NodeSet | None, int]], ends: Sequence[Columns], held: int, context: Context
+    find: Callable[[int, int, Path, int], tuple[NodeSet | None, int]],
+    ends: Sequence[Columns],
+    held: int,
+    context: Context,
 ) -> NodeSet:
     """How many ids the edges have is known only afterwards, so the task may take what the budget has left."""
-    fixed = held + _working_bytes(ends)
-    tasks, free = context.tasks, context.budget.free - fixed
-    room = max(LEAST_ROOM, min(free // 8, MOST_ROOM, 8 * BYTES_PER_CELL * sum(each.table.rows for each in ends)))
-    task = partial(find, free - room, tasks.scratch)
-    found, needed = tasks.run_one("finding ids", task, fixed=fixed, useful=room, alone=True)
+    tasks, fixed = context.tasks, held + _working_bytes(ends)
+    readers, free = count_readers(tasks, [each.table for each in ends]), context.budget.free - fixed
+    useful = min(max(MOST_ROOM, 2 * READER_ROOM * readers), 8 * BYTES_PER_CELL * sum(each.table.rows for each in ends))
+    room = max(LEAST_ROOM, min(free // 8, useful))
+    task = partial(find, readers, free - room, tasks.scratch)
+    found, needed = tasks.run_one("finding ids", task, fixed=fixed, least=room, useful=room, alone=True)
     with context.budget.hold(fixed + needed + (room if found else max(LEAST_ROOM, needed // 7 + 1))):
         assert found, "the budget has refused"
         return found

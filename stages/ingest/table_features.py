@@ -19,7 +19,7 @@ from outcrop.stages.ingest.encoding.encoding import Encoded, feature_names, find
 from outcrop.stages.ingest.encoding.expansion import Expansion, WordWriter
 from outcrop.stages.ingest.encoding.fitting import BYTES_PER_ITEM, ColumnReader, group_columns
 from outcrop.stages.ingest.encoding.treatments import Treatment
-from outcrop.stages.ingest.features import finite_rows
+from outcrop.stages.ingest.features import node_features
 from outcrop.stages.ingest.nodes.joins import MatchedTable, add_reordering, order_of
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.columns import ColumnArray
@@ -116,7 +116,7 @@ def _spill_numbers(array: ColumnArray, listed: int, folder: Path, room: int) -> 
     """The rows from `listed` on are those of added nodes, which get zeros."""
     spool = Spool(folder, np.float32, room // 8, (array.width,))
     for first, rows in array.read(0, array.shape[0], room * 7 // 8):
-        given = finite_rows(array, first, rows[: max(0, listed - first)], np.float32)
+        given = node_features(array, first, rows[: max(0, listed - first)])
         spool.append(given)
         spool.append(np.zeros((len(rows) - len(given), array.width), np.float32))
     return spool.close()

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from outcrop.pipeline.base.threads import in_rounds
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.ingest.edges.edge_table import UNKNOWN, EdgeTable
 from outcrop.stages.io.formats.cells import as_ids
 from outcrop.stages.io.formats.column_names import are_usual, is_key, name_two_kinds
+from outcrop.stages.io.formats.table import converted
 from outcrop.stages.io.ids.node_set import Index, NodeSet
 from outcrop.stages.io.ids.numeric_ids import as_integers
 from outcrop.stages.io.text.headers import ENOUGH_ROWS
@@ -162,15 +165,18 @@ def may_number_two_kinds(edges: EdgeTable) -> bool:
     return not edges.same_nodes and name_two_kinds(*edges.names) is not False
 
 
-def check_one_kind(edges: EdgeTable, nodes: NodeSet, drops_unknown: bool, room: int) -> None:
+def check_one_kind(edges: EdgeTable, nodes: NodeSet, drops_unknown: bool, readers: int, room: int) -> None:
     """Refuse columns such as `userId` and `movieId` if a number is in both. It takes a byte for each node."""
     table, index, marks = edges.table, Index(nodes), np.zeros(nodes.count, np.uint8)
-    for first, batch in table.read([edges.src, edges.dst], room // 2):
-        for bit, cells in enumerate(batch):
-            rows = (
-                index.rows_if_known(cells, table, first) if drops_unknown else index.rows(cells, table, first, UNKNOWN)
-            )
-            marks[rows[rows >= 0]] |= 1 << bit
+    find = index.rows_if_known if drops_unknown else partial(index.rows, advice=UNKNOWN)
+
+    def ends(first: int, batch: list[pa.Array]) -> list[np.ndarray]:
+        return [rows[rows >= 0] for rows in (find(cells, table, first) for cells in batch)]
+
+    parts = (table.read([edges.src, edges.dst], own, part) for part, own in table.for_threads(readers, room // 2))
+    for batch in in_rounds([converted(ends, batches) for batches in parts]):
+        for bit, rows in enumerate(batch):
+            marks[rows] |= 1 << bit
     counts, lows, highs, example, done = np.zeros(3, int), np.full(3, np.inf), np.full(3, -np.inf), None, 0
     for ids in index.batches(max(1, room // 128)):
         if (integers := as_integers(ids)) is None:

@@ -15,7 +15,7 @@ from outcrop.stages.graph.facts import SPLITS
 from outcrop.stages.ingest.edges.edge_table import EdgeTable
 from outcrop.stages.ingest.edges.shares import Ends, Indexes, bundle, cut
 from outcrop.stages.ingest.nodes.splits import split_bits
-from outcrop.stages.io.formats.table import BYTES_PER_CELL, Part
+from outcrop.stages.io.formats.table import BYTES_PER_CELL, Part, in_row_order
 from outcrop.stages.io.ids.node_set import Index
 
 
@@ -30,7 +30,7 @@ def _count(edges: EdgeTable, ends: Sequence[Index], part: Part | None, room: int
     """Return the rows, those that name no node, and one such id with its end."""
     rows, strays, stray = 0, 0, None
     for first, batch in edges.table.read([edges.src, edges.dst], room, part):
-        known = _known(edges, ends, batch, first)
+        (known,) = in_row_order(lambda row, cells: _known(edges, ends, cells, row), first, batch)
         if stray is None and not known.all():
             at, end = divmod(int(known.T.argmin()), 2)
             stray = batch[end][at].cast(pa.string()).as_py(), end
@@ -46,7 +46,8 @@ def _count_share(share: Sequence[tuple[EdgeTable, Ends, Part | None]], room: int
 def count_dropped(listed: Sequence[EdgeTable], ends: Sequence[Ends], context: Context) -> list[int]:
     """Return how many rows of each table name no node."""
     tasks, tables = context.tasks, [edges.table for edges in listed]
-    shares = bundle(tasks, tables, parts := cut(tasks, tables), ends)
+    with tasks.scope("unknown ids"):
+        shares = bundle(tasks, tables, parts := cut(tasks, tables), ends)
     counters = [
         partial(_count_share, [(listed[one], ends[one], parts[one][at]) for one, at in each]) for each in shares
     ]

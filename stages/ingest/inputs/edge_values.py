@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from outcrop.stages.ingest.encoding.encoding import feature_names, find_columns
 from outcrop.stages.ingest.encoding.expansion import Expansion, WordWriter
 from outcrop.stages.ingest.encoding.treatments import Treatment
 from outcrop.stages.ingest.inputs.stage_keys import EdgeKeys
-from outcrop.stages.io.formats.array import Array
+from outcrop.stages.io.formats.array import Array, finite_rows
 from outcrop.stages.io.formats.columns import ColumnArray
 from outcrop.stages.io.formats.file_keys import File
 from outcrop.stages.io.formats.npz import SparseFile
@@ -25,6 +26,8 @@ MOST_TYPES = 1 << 30  # so that twice as many, with their inverses, fit int32
 
 Rows = Array | SparseFile | Columns  # with a row for each edge
 
+finite_features = partial(finite_rows, what="the edge feature")
+
 
 class FeatureColumns(ColumnArray):
     """Columns of the edges' own table. They are read with the endpoints, so that text is parsed once."""
@@ -33,7 +36,7 @@ class FeatureColumns(ColumnArray):
         super().__init__(feature_array(source, 0).table, source.columns, 0, "the edge feature")
 
     def rows(self, cells: Sequence[pa.Array], first: int) -> np.ndarray:
-        return finite_features(self, first, self._typed(list(cells), first))
+        return finite_features(self, first, self._typed(first, list(cells)))
 
 
 class EncodedColumns:
@@ -112,20 +115,6 @@ def _open_rows(file: File, key: str) -> Rows:
     if key == "edge_type" and _width(rows) != 1:
         raise InputError(f"{file.path} has {_width(rows):,} columns. Give `edge_type` one whole number for each edge.")
     return rows
-
-
-def finite_features(array: Array, first: int, rows: np.ndarray) -> np.ndarray:
-    """Return a batch of an array as float32."""
-    with np.errstate(over="ignore"):
-        converted = np.ascontiguousarray(rows, np.float32)
-    if not np.isfinite(converted).all():
-        row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
-        found = "empty or NaN" if np.isnan(converted[row, column]) else rows[row, column]
-        raise InputError(
-            f"{array.place(first + row, column)}: the edge feature is {found}. Replace it with a finite number that "
-            "fits float32."
-        )
-    return converted
 
 
 def whole_types(array: Array, first: int, rows: np.ndarray) -> np.ndarray:

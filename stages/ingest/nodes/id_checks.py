@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -100,10 +101,14 @@ def needs_no_check(ids: pa.Array) -> bool:
     return (not numbers or (len(strays) > 2 and not all(map(_cause, strays)))) and not _decomposed(ids)
 
 
-def refuse_totals(table: Table, row: int, cells: pa.Array) -> None:
-    """Refuse a last row that is called `Total` in the first column, where that holds no ids. `cells` end with it."""
-    last = cells[-1].as_py()
-    if last and re.fullmatch(TOTAL, last.lower()) and pc.equal(cells, last).true_count == 1:
+def refuse_totals(table: Table, row: int, last: str | None, room: int) -> None:
+    """Refuse a last row that is called `Total` in a first column without ids, unless a row shortly above is too."""
+    if not (last and re.fullmatch(TOTAL, last.lower())):
+        return
+    alike = np.zeros(0, bool)
+    for _, (cells,) in table.files()[-1].read([0], room):
+        alike = np.append(alike, pc.equal(cells, last).fill_null(False))[-BATCH:]
+    if alike.sum() <= 1:
         raise InputError(f"{table.place(row)}: {last!r} looks like the name of a row of totals. Remove the row.")
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.pipeline.stage import InputError
@@ -53,6 +54,23 @@ def check_readable(name: object, shape: tuple[int, ...], dtype: np.dtype) -> Non
         raise InputError(f"{name} holds {dtype}, not plain numbers or text. Convert it with astype and save it again.")
     if len(shape) not in (1, 2):
         raise InputError(f"{name} has shape {shape}; expected one or two dimensions. Reshape it.")
+
+
+def not_finite(place: str, value: float, what: str, advice: str = "") -> InputError:
+    found = "empty or NaN" if np.isnan(value) else value
+    return InputError(f"{place}: {what} is {found}. Replace it with a finite number that fits float32{advice}.")
+
+
+def finite_rows(
+    array: Array, first: int, rows: np.ndarray, dtype: DTypeLike = np.float32, *, what: str, advice: str = ""
+) -> np.ndarray:
+    """Convert the batch of an array that begins at row `first`. `what` names a value, for an error."""
+    with np.errstate(over="ignore"):
+        converted = np.ascontiguousarray(rows, dtype)
+    if not np.isfinite(converted).all():
+        row, column = divmod(int(np.argmin(np.isfinite(converted))), array.width)
+        raise not_finite(array.place(first + row, column), rows[row, column], what, advice)
+    return converted
 
 
 def to_arrow(values: np.ndarray) -> pa.Array:

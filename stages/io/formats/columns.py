@@ -1,5 +1,6 @@
 """Columns of numbers in a table, and columns of equally long lists, side by side as an array."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.array import Array
 from outcrop.stages.io.formats.cells import as_numbers, is_list, item_type
-from outcrop.stages.io.formats.table import Table
+from outcrop.stages.io.formats.table import Part, Table, converted, in_row_order
 
 
 def first_cells(table: Table, columns: Sequence[int]) -> list[pa.Array]:
@@ -27,7 +28,7 @@ def first_cells(table: Table, columns: Sequence[int]) -> list[pa.Array]:
 class ColumnArray(Array):
     """A missing value reads as NaN. `rows` is how many the table must have."""
 
-    seekable = False
+    seekable = False  # though a caller that takes several `groups` at a time may start anywhere
 
     def __init__(self, table: Table, columns: Sequence[int], rows: int, what: str) -> None:
         self.table, self.columns, self._what = table, list(columns), what
@@ -42,7 +43,9 @@ class ColumnArray(Array):
                 )
         self.path, self.shape = table.path, (rows, self._ends[-1])
         self.dtype = np.dtype(np.float16 if set(map(item_type, samples)) == {pa.float16()} else np.float64)
-        self.working_bytes = table.working_bytes
+        self.working_bytes, groups = table.working_bytes, table.row_groups()
+        # Only if every group is full is it known at which row each begins.
+        self.groups = groups if sum(count for _, count in groups) == rows else []
 
     def names(self) -> list[str]:
         """Name each column of the array; a list `feat` gives `feat[0]`, `feat[1]` and so on."""
@@ -57,17 +60,36 @@ class ColumnArray(Array):
         return f"{self.table.place(row)}, {self.table.describe(self.columns[bisect_right(self._ends, column)])}"
 
     def batches(self, low: int, high: int, rows: int) -> Iterator[np.ndarray]:
-        assert (low, high) == (0, self.shape[0]), "a table is read whole"
-        table, done = self.table, 0
+        """To start inside a group, it reads that group from its start."""
+        whole, stop = (low, high) == (0, self.shape[0]), 0
+        assert whole or self.groups, "a table without groups is read whole"
+        for part, count in [(None, high)] if whole else self.groups:
+            done, stop = stop, stop + count
+            if not (whole or (done < high and stop > low)):
+                continue
+            for block in self._blocks(rows, part):
+                if len(wanted := block[max(0, low - done) : max(0, high - done)]):
+                    yield wanted
+                if high <= (done := done + len(block)) and high < stop:
+                    return
+            if done != stop:
+                raise InputError(
+                    f"{self.path} has {done if whole else self.table.count(sys.maxsize)} rows, but there are "
+                    f"{self.shape[0]} nodes. Give one row for each node."
+                )
+
+    def _blocks(self, rows: int, part: Part | None) -> Iterator[np.ndarray]:
+        table, columns = self.table, self.columns
         if table.typed:
-            blocks = (self._typed(cells, first) for first, cells in table.batches(self.columns, rows))
-        else:
-            blocks = (self._parsed(cells, first) for first, cells in table.end_to_end(self.columns, max(1, rows // 2)))
-        for block in blocks:
-            if (done := done + len(block)) <= high:
-                yield block
-        if done != high:
-            raise InputError(f"{self.path} has {done} rows, but there are {high} nodes. Give one row for each node.")
+            yield from converted(self._typed, table.batches(columns, rows, part))
+            return
+        for first, cells in table.end_to_end(columns, max(1, rows // 2), part):
+            try:
+                yield self._parsed(cells, first)
+            except InputError:
+                count = len(cells) // len(columns)
+                batch = [cells[start : start + count] for start in range(0, len(cells), count)]
+                yield from in_row_order(lambda row, some: self._parsed(pa.concat_arrays(some), row), first, batch)
 
     def _parsed(self, cells: pa.Array, first: int) -> np.ndarray:
         count = len(cells) // len(self.columns)
@@ -76,7 +98,7 @@ class ColumnArray(Array):
     def numbers(self, cells: pa.Array, place: Callable[[int], str]) -> np.ndarray:
         return as_numbers(cells, self.table, place, self._what)
 
-    def _typed(self, cells: list[pa.Array], first: int) -> np.ndarray:
+    def _typed(self, first: int, cells: list[pa.Array]) -> np.ndarray:
         spans = zip(cells, self._ends, self._widths, strict=True)
         blocks = [self._block(each, first, end - width, width) for each, end, width in spans]
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)

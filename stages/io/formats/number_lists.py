@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from outcrop.pipeline.stage import InputError
 from outcrop.stages.io.formats.cells import as_numbers, is_text
 from outcrop.stages.io.formats.columns import ColumnArray
-from outcrop.stages.io.formats.table import Batch, Columns, Part, Table
+from outcrop.stages.io.formats.table import Batch, Columns, Part, Table, converted
 
 SAMPLE_ROWS = 64
 TEXT_COPIES = 4  # a value's text, as it is trimmed and split, takes this many times what an array's value does
@@ -102,10 +102,15 @@ class _ListTable(Table):
     def place(self, row: int) -> str:
         return self._table.place(row)
 
+    def row_groups(self) -> list[tuple[Part, int]]:
+        return self._table.row_groups()
+
     def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
-        for first, batch in self._table.batches(columns, max(1, rows // TEXT_COPIES), part):
+        def parsed(first: int, batch: list[pa.Array]) -> Batch:
             pairs = zip(columns, batch, strict=True)
-            yield first, [self._lists(cells, first, at) if at in self._separators else cells for at, cells in pairs]
+            return first, [self._lists(cells, first, at) if at in self._separators else cells for at, cells in pairs]
+
+        return converted(parsed, self._table.batches(columns, max(1, rows // TEXT_COPIES), part))
 
     def _lists(self, cells: pa.Array, first: int, column: int) -> pa.Array:
         return parse_lists(cells, self._separators[column], self, partial(self.cell_place, column, first))

@@ -90,6 +90,9 @@ class ParquetTable(Table):
     def parts(self, count: int) -> list[Part | None]:
         return list(ranges(0, len(self._groups), max(1, ceil_div(len(self._groups), count))))
 
+    def row_groups(self) -> list[tuple[Part, int]]:
+        return [((at, at + 1), rows) for at, rows in enumerate(self._groups)]
+
     def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
         low, high = part or (0, len(self._groups))
         first, names = sum(self._groups[:low]), [self.names[column] for column in columns]

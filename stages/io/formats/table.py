@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +12,13 @@ import pyarrow as pa
 from outcrop.pipeline.stage import InputError, suggest
 
 BYTES_PER_CELL = 96  # a cell of a batch, and the copies made while converting it
+READER_ROOM = 24 << 20  # with less, a thread's batches are so short that it mostly waits for Python's lock
 HEAD_CELLS, HEAD_BYTES = 1 << 14, 2 << 20
+BY_LINE = 1 << 39  # a later piece of a text numbers its rows from this plus the lines above it
 
+T = TypeVar("T")
 Batch = tuple[int, list[pa.Array]]  # the number of its first row, and the columns asked for
-Part = tuple[int, int]  # a range of rows, row groups or files
+Part = tuple[int, ...]  # a range of rows, row groups, pieces or files; and perhaps a part of its one file
 
 pa.array(np.zeros(1))  # Arrow imports pandas, if installed, at its first conversion; let that precede the budget
 
@@ -76,17 +79,29 @@ class Table:
     typed = True  # False where every cell is text, which may spell a number
     layout = Layout("", [], 0)  # of text; in any other format, it says nothing
 
+    def files(self) -> Sequence["Table"]:
+        return [self]
+
     def parts(self, count: int) -> list[Part | None]:
-        """Cut the table, in order, into at most `count` parts that can be read side by side."""
+        """Cut the table, in order, into about `count` parts that can be read side by side."""
         return [None]
+
+    def row_groups(self) -> list[tuple[Part, int]]:
+        """Return the smallest parts, each with the most rows that it can have; or none, if that is not known."""
+        return []
+
+    def for_threads(self, readers: int, room: int) -> list[tuple[Part | None, int]]:
+        """Share the table and the room among about `readers` threads, or fewer. One's working bytes are extra."""
+        parts = self.parts(max(1, min(readers, room // (READER_ROOM + 2 * self.working_bytes)))) or [None]
+        return [(part, (room + self.working_bytes) // len(parts) - self.working_bytes) for part in parts]
 
     def batches(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[Batch]:
         """Yield at most `rows` at a time. In a part, the rows' numbers are good only for `place`."""
         raise NotImplementedError
 
-    def end_to_end(self, columns: Sequence[int], rows: int) -> Iterator[tuple[int, pa.Array]]:
+    def end_to_end(self, columns: Sequence[int], rows: int, part: Part | None = None) -> Iterator[tuple[int, pa.Array]]:
         """Yield each batch with its columns joined in one array, which is faster to convert than thousands."""
-        return ((first, pa.concat_arrays(cells)) for first, cells in self.batches(columns, rows))
+        return ((first, pa.concat_arrays(cells)) for first, cells in self.batches(columns, rows, part))
 
     def read(self, columns: Sequence[int], room: int, part: Part | None = None) -> Iterator[Batch]:
         return self.batches(columns, max(1, room // (BYTES_PER_CELL * len(columns))), part)
@@ -207,6 +222,33 @@ def gathered(batches: Iterable[Batch], rows: int, size: int) -> Iterator[Batch]:
         count, taken = count + len(batch[0]), taken + more
     if held:
         yield joined()
+
+
+def in_row_order(convert: Callable[[int, list[pa.Array]], T], first: int, batch: list[pa.Array]) -> Iterator[T]:
+    """Yield what `convert` makes of a batch. If it refuses some rows, yield those above the first, and refuse that one.
+
+    A batch is checked column by column and rule by rule, so its own error would depend on where the batch begins.
+    """
+    try:
+        whole = convert(first, batch)
+    except InputError:
+        low, high = 0, len(batch[0])
+        while high - low > 1:
+            middle = (low + high) // 2
+            try:
+                convert(0, [cells[:middle] for cells in batch])  # the first rows' places are found soonest
+                low = middle
+            except InputError:
+                high = middle
+        if low:
+            yield convert(first, [cells[:low] for cells in batch])
+        convert(first, [cells[:high] for cells in batch])
+        raise
+    yield whole
+
+
+def converted(convert: Callable[[int, list[pa.Array]], T], batches: Iterable[Batch]) -> Iterator[T]:
+    return (each for batch in batches for each in in_row_order(convert, *batch))
 
 
 class Columns(NamedTuple):

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -49,31 +49,46 @@ def not_utf8(path: Path, line: int) -> InputError:
     )
 
 
-def _encoded(path: Path, first: int, text: str) -> bytes:
-    """A comment may be in any encoding, so in a marked line the bytes that are not UTF-8 become NUL."""
+def _encoded(text: str) -> tuple[bytes, bool]:
+    """Return the lines above the first that is not UTF-8, and whether those are all.
+
+    A comment may be in any encoding, so in a marked line the bytes that are not UTF-8 become NUL.
+    """
     if "\0" not in text:
         with suppress(UnicodeEncodeError):
-            return text.encode()
-    for number, line in enumerate(io.StringIO(text, newline=""), first):
+            return text.encode(), True
+    length = 0
+    for line in io.StringIO(text, newline=""):
         if "\0" in line or (re.search("[\udc80-\udcff]", line) and not line.lstrip().startswith(MARKS)):
-            raise not_utf8(path, number)
-    return re.sub("[\udc80-\udcff]", "\0", text).encode()
+            break
+        length += len(line)
+    return re.sub("[\udc80-\udcff]", "\0", text[:length]).encode(), length == len(text)
 
 
-def read_blocks(path: Path, skip: int, size: int) -> Generator[Block, None, None]:
-    """Yield the lines after the first `skip`. A block has `size` characters and the rest of the line they end in."""
+def read_blocks(path: Path, skip: int, size: int, span: tuple[int, int] | None = None) -> Generator[Block, None, None]:
+    """Yield the lines after the first `skip`. A block has `size` characters and the rest of the line they end in.
+
+    In a plain file, `span` may give the byte at which those lines start, and one at which to stop.
+    """
     try:
-        with io.TextIOWrapper(open_bytes(path), "utf-8-sig", "surrogateescape", newline="") as file:
-            number = 1
+        with ExitStack() as opened:
+            stream, number = opened.enter_context(open_bytes(path)), skip + 1 if span else 1
+            stream = stream.get_stream(span[0], span[1] - span[0]) if span else stream
+            encoding = "utf-8" if span and span[0] else "utf-8-sig"
+            file = opened.enter_context(io.TextIOWrapper(stream, encoding, "surrogateescape", newline=""))
             while number <= skip and file.readline(MAX_LINE):
                 number += 1
             while text := file.read(size) + (rest := file.readline(MAX_LINE)):
-                block = _encoded(path, number, text)
-                if len(rest) == MAX_LINE:
-                    line = number + len(block.splitlines()) - 1
-                    raise InputError(f"{path}, line {line} is over {format_bytes(MAX_LINE)}, the limit. Split it.")
-                yield number, block
-                number += int(np.count_nonzero(line_ends(block))) if size else 1
+                block, whole = _encoded(text)
+                if too_long := whole and len(rest) == MAX_LINE:
+                    block = b"".join(block.splitlines(keepends=True)[:-1])
+                if block:  # a faulty line is refused only once those above it have been taken
+                    yield number, block
+                    number += int(np.count_nonzero(line_ends(block))) if size else 1
+                if too_long:
+                    raise InputError(f"{path}, line {number} is over {format_bytes(MAX_LINE)}, the limit. Split it.")
+                if not whole:
+                    raise not_utf8(path, number)
     except OSError as error:
         raise InputError(f"{path} cannot be read to its end ({error}). Export or copy it again.") from error
 

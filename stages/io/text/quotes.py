@@ -6,6 +6,7 @@ does not escape, so such a table is respelt as ordinary CSV.
 """
 
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from outcrop.stages.io.text.lines import BLANKS, Line, open_bytes, read_lines
 DOUBLED, ESCAPED = r'[^"]++|""', r'[^"\\]++|\\.'  # what may stand between a cell's quotes
 QUOTED = re.compile(rf'"(?:{ESCAPED})*+"?', re.DOTALL)
 RESPELT = {'\\"': '""', "\\\\": "\\"}
+
+_telling = threading.Lock()  # so that of a table's readers only one searches its files for escapes
 
 
 @cache
@@ -74,6 +77,9 @@ class Quoting:
 
     def respelt(self, text: bytes) -> bytes:
         """Spell whole lines as ordinary CSV does."""
-        if not (b"\\" in text and b'"' in text and self.has_escapes):
+        if not (b"\\" in text and b'"' in text):
             return text
+        with _telling:
+            if not self.has_escapes:
+                return text
         return _grammar(ESCAPED, self.delimiter).sub(_respelt_row, text.decode()).encode()
