@@ -167,8 +167,12 @@ def test_tables_of_several_types_are_joined_encoded_and_encoded_alike_later(tmp_
 def test_unknown_ids_are_settled_for_each_edge_type_and_end(tmp_path):
     files = {"a.csv": "id,x\n5,1\n1,2\n", "b.csv": "id\n2\n", "e.csv": "src,dst\n5,2\n1,5\n2,2\n"}
     types = {"a": {"nodes": {"path": "a.csv", "features": "x"}}, "b": {"nodes": "b.csv"}}
-    with pytest.raises(InputError, match=r"edge type 'e': its `src_type` is 'a': .*e.csv, line 4: unknown node '2'"):
-        ingest(tmp_path, files, node_types=types, edge_types={"e": link("a", "b", "e.csv")})
+    for listed, fault in [
+        ("src,dst\n5,2\n1,2\n2,2\n", "`src_type` is 'a': .*e.csv, line 4: unknown node '2'"),
+        (files["e.csv"], "`dst_type` is 'b': .*e.csv, line 3: unknown node '5'"),
+    ]:
+        with pytest.raises(InputError, match=f"edge type 'e': its {fault}"):
+            ingest(tmp_path, files | {"e.csv": listed}, node_types=types, edge_types={"e": link("a", "b", "e.csv")})
     graph, report = ingest(
         tmp_path, {}, node_types=types, edge_types={"e": link("a", "b", "e.csv")}, unknown_ids="drop"
     )
