@@ -9,8 +9,9 @@ A GPU's calls come from one thread. They return before their work is done, and r
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from outcrop.stages.kernels.record_sizes import dense_row_bytes
@@ -111,6 +112,9 @@ class Slab:
     packed: bool
     codebook: Codebook | None = None  # where the rows are codes
     half: bool = False
+    # On the host, if it has every node in dense rows: node v's is at the word origins[v >> shift] + v × row_words.
+    origins: array[int] | None = None
+    shift: int = 0
 
     @property
     def row_words(self) -> int:
@@ -119,6 +123,13 @@ class Slab:
     @property
     def width(self) -> int:
         return self.codebook.width if self.codebook else self.columns
+
+    def with_origins(self, placed: Sequence[tuple[int, Rows]], nodes: int, block_rows: int) -> Slab:
+        """Add them if its records, one for each block, are dense and have all of the `nodes`."""
+        if self.packed or block_rows.bit_count() > 1 or sum(rows.count for _, rows in placed) < nodes:
+            return self
+        origins = [offset // 4 - rows.low * self.row_words for offset, rows in sorted(placed, key=lambda at: at[1].low)]
+        return replace(self, origins=array("q", origins), shift=block_rows.bit_length() - 1)
 
 
 @dataclass(frozen=True)

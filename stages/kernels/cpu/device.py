@@ -23,6 +23,7 @@ from outcrop.stages.kernels.cpu import (
     records,
     reductions,
     sparse_activations,
+    whole_slabs,
 )
 from outcrop.stages.kernels.cpu import pairs as pair_kernels
 from outcrop.stages.kernels.cpu.bcsr import edges_of
@@ -224,8 +225,10 @@ class CpuKernels:
         add: bool,
     ) -> None:
         terms = nodes, scaling.source, scaling.target, scaling.loops, loops, slab.where
-        given = edges_of(strip, nodes), terms, (block.numpy(), low, slab.width, add)
-        if slab.codebook:
+        given = (edges := edges_of(strip, nodes)), terms, (block.numpy(), low, slab.width, add)
+        if whole_slabs.suits(slab, edges, nodes):
+            whole_slabs.aggregate_whole(*given, slab.memory.view(np.float32), np.asarray(slab.origins), slab.shift)
+        elif slab.codebook:
             aggregation.aggregate_codes(*given, slab.memory, slab.codebook.entries, slab.codebook.span)
         else:
             summed = aggregation.aggregate_packed if slab.packed else aggregation.aggregate_dense

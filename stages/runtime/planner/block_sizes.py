@@ -23,7 +23,8 @@ SLAB_STEP = 16  # columns: one cache line
 MOST_SLABS = 32
 MOST_PACKED_DENSITY = 0.75  # above this a packed row saves too little
 MOST_BANDS = 16  # passes over the narrowest slab at the least budget
-BYTES_PER_NODE = 28  # where its row is, scales, loop, ingest row, label, hops from each split
+BYTES_PER_NODE = 21  # where its row is, scale, loop and ingest row, and a mark for a time
+SPLIT_BYTES_PER_NODE = 7  # its label and its hops from each split, unless all programs are for the whole graph
 BYTES_PER_NORM, HALO_BYTES_PER_NODE = 8, 9  # scales beyond the first; the marks and numbers of a wave
 BYTES_PER_GROUP = 12  # of merged nodes: its size and scale
 BYTES_PER_BLOCK_ROW = 64  # a thread's lists of rows and spans
@@ -157,7 +158,8 @@ def _least_cache(compiled: Compiled, scan: Scan, graph: GraphFacts, rows: int) -
 def _vector_bytes(programs: Sequence[Compiled], graph: GraphFacts) -> int:
     """Return the vectors and indexes that have an entry for each node, whatever the blocks are."""
     nodes, sheets = [each.nodes for each in graph.types], sheets_read(programs, graph)
-    size = graph.nodes * BYTES_PER_NODE + sum(nodes[domain] * 3 // 16 + KIB for *_, domain in subsets_of(programs))
+    size = graph.nodes * (BYTES_PER_NODE + SPLIT_BYTES_PER_NODE * any(each.program.target for each in programs))
+    size += sum(nodes[domain] * 3 // 16 + KIB for *_, domain in subsets_of(programs))
     size += sum(
         each.bands * (each.rows * 3 // 16 + KIB + 36 * each.parts) + 8 * each.parts + 6 * PAGE for each in sheets
     )

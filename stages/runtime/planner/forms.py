@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from outcrop.pipeline.base.sizes import PAGE, ceil_div, ranges, round_up
 from outcrop.stages.kernels.record_sizes import dense_row_bytes, most_record_bytes, packed_row_bytes
-from outcrop.stages.runtime.planner.block_sizes import Blocking, kept_packed, slab_step
+from outcrop.stages.runtime.planner.block_sizes import SLAB_STEP, Blocking, kept_packed, slab_step
 from outcrop.stages.runtime.planner.row_counts import Shapes
 from outcrop.stages.runtime.program.program import Activation
 from outcrop.stages.runtime.program.scans import Compiled
@@ -33,9 +33,10 @@ def cut_slabs(
     rows: int, activation: Activation, density: float | None, blocking: Blocking, blocks: int, arena: int
 ) -> list[tuple[int, int]]:
     """Cut columns into the fewest even slabs that fit the arena, or the narrowest if none does."""
-    width, half = activation.width, activation.half
-    for count in range(1, ceil_div(width, slab_step(width)) + 1):
-        columns = min(width, round_up(ceil_div(width, count), slab_step(width)))
+    width, half, narrowest = activation.width, activation.half, slab_step(activation.width)
+    step = narrowest if blocking.on_gpu or density is not None else SLAB_STEP // 2  # a CPU adds dense half lines too
+    for count in range(1, ceil_div(width, narrowest) + 1):
+        columns = min(width, max(narrowest, round_up(ceil_div(width, count), step)))
         gaps = slab_bytes(min(rows, blocking.rows), columns, density, half, 1)  # between records
         densest = round_up(most_record_bytes(min(rows, blocking.rows), columns, density is not None, half))
         if max(slab_bytes(rows, columns, density, half, blocks) + gaps, densest) <= arena:

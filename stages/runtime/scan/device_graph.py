@@ -208,7 +208,7 @@ class DeviceGraph:
         placed = [(offset, source.subset.rows(block)) for block, offset in part.offsets.items()]
         self.device.locate(slab, placed)
         bands = {band for _, rows in placed for band in range(rows.low // width, (rows.high - 1) // width + 1)}
-        return tiles, sorted(bands), slab
+        return tiles, sorted(bands), slab.with_origins(placed, self.nodes[op.far].count, self.blocking.rows)
 
     def after_kernels(self) -> AbstractContextManager[None]:
         """Make the transfers that start inside this block wait for the kernels that were asked before it."""
