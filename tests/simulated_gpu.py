@@ -414,7 +414,7 @@ class SimulatedGpu:
         simulated_nccl.install(self, monkeypatch)
         monkeypatch.setattr(linked_on_host.kernel_builder, "linked", self.link)
         monkeypatch.setattr(devices, "torch_cuda", lambda: 13)
-        monkeypatch.setattr(transfers, "Threads", lambda *_: LateThreads(self))
+        monkeypatch.setattr(transfers, "Crew", lambda *_: LateThreads(self))
         try:
             yield self
         finally:

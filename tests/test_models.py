@@ -79,6 +79,7 @@ def test_the_way_back_that_skips_zeros(tmp_path, monkeypatch, name):
     kernels = {each: Mock(wraps=getattr(sparse_activations, each)) for each in ("linear_back", "weight_gradient")}
     for each, kernel in kernels.items():
         monkeypatch.setattr(sparse_activations, each, kernel)
+    monkeypatch.setattr("outcrop.stages.kernels.cpu.device.LEAST_SPARSE_COLUMNS", 64)
     keys = {"name": name, "layers": 4, "hidden": 136, "dropout": 0.6, "residual": name == "sage"}
     keys |= {"norm": "layer"} if name == "gin" else {}  # whose sums over a hub would otherwise diverge
     lr = 0.05 if name == "mlp" else 0.002  # its gradients are so small that float32 weights would round them away

@@ -1,12 +1,14 @@
 """The pool that all threads come from."""
 
 import threading
+import time
 from concurrent.futures import CancelledError, wait
+from contextlib import closing
 
 import pytest
 
 from outcrop.pipeline.base.files import listing_writes, wrote
-from outcrop.pipeline.base.threads import Threads, made_ahead, start_daemon
+from outcrop.pipeline.base.threads import Crew, Threads, made_ahead, start_daemon
 
 
 @pytest.mark.parametrize("ahead", [1, 3, 50])
@@ -65,12 +67,38 @@ def test_threads_are_named_started_and_write_for_their_task(tmp_path):
     assert names == ["outcrop-io_0", "outcrop-monitor"] and list(written) == [path]
 
 
+def test_a_crew_gives_results_and_errors_and_cancels_what_waits_when_closed(tmp_path):
+    (path := tmp_path / "spill").write_text("x")
+    crew, running = Crew(1, "io"), threading.Event()
+    with listing_writes() as written:
+        crew.submit(wrote, path).wait()
+    assert list(written) == [path] and (thread := crew.submit(threading.current_thread).result()).name == "outcrop-io_0"
+    with pytest.raises(KeyError):
+        crew.submit({}.pop, 1).result()
+
+    def until_closed():
+        running.set()
+        with pytest.raises(CancelledError):
+            while True:
+                crew.submit(time.sleep(0.001) or int)
+        return 1
+
+    first, second = crew.submit(until_closed), crew.submit(int)
+    running.wait()
+    crew.close()
+    assert first.result() == first.result() == 1 and not thread.is_alive()
+    with pytest.raises(CancelledError):
+        second.result()
+    with closing(Crew(2, "io", lambda: 1 / 0)) as broken, pytest.raises(ZeroDivisionError):
+        broken.submit(int).result()
+
+
 def test_an_error_cancels_the_calls_that_wait(monkeypatch):
-    running, closing, pool = threading.Event(), threading.Event(), Threads(1, "task")
+    running, ending, pool = threading.Event(), threading.Event(), Threads(1, "task")
     shutdown = pool.shutdown
-    monkeypatch.setattr(pool, "shutdown", lambda: closing.set() or shutdown())
+    monkeypatch.setattr(pool, "shutdown", lambda: ending.set() or shutdown())
     with pytest.raises(KeyError), pool:
-        first, second = pool.submit(lambda: running.set() or closing.wait()), pool.submit(int)
+        first, second = pool.submit(lambda: running.set() or ending.wait()), pool.submit(int)
         running.wait()
         raise KeyError
     assert not wait([first, second], 0).not_done

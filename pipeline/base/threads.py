@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait  # noqa: TID251
 from contextlib import ExitStack, closing
-from contextvars import copy_context
+from contextvars import Context, copy_context
+from functools import partial
 from itertools import repeat, takewhile
-from typing import Any, Literal, TypeVar
+from queue import SimpleQueue
+from typing import Any, Literal, TypeVar, cast
 
 T = TypeVar("T")
 Role = Literal["stage", "task", "compute", "io", "exchange", "monitor"]
@@ -50,6 +52,70 @@ class Threads(ThreadPoolExecutor):
         self.close(cancel=error is not None)
 
 
+class Call:
+    """One that a `Crew` was given."""
+
+    __slots__ = "_error", "_running", "_value"
+
+    def __init__(self) -> None:
+        self._running, self._value, self._error = threading.Lock(), None, cast(BaseException | None, None)
+        self._running.acquire()
+
+    def make(self, call: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            self._value = call(*arguments)
+        except BaseException as error:
+            self._error = error
+        self._running.release()
+
+    def wait(self) -> None:
+        with self._running:
+            pass
+
+    def result(self) -> Any:
+        self.wait()
+        if self._error:
+            raise self._error
+        return self._value
+
+
+class Crew:
+    """A pool for the thousands of calls of a scan, which can only be waited for.
+
+    Python's lock is held for a fifth as long as for a call of `Threads`. Closing it cancels the calls that wait.
+    """
+
+    def __init__(self, count: int, role: Role, start: Callable[[], object] = lambda: None) -> None:
+        self._waiting: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        self._closed = False
+        self._joins = [start_daemon(role, partial(self._serve, start), f"_{number}") for number in range(count)]
+
+    def _serve(self, start: Callable[[], object]) -> None:
+        (started := Call()).make(start)
+        while waiting := self._waiting.get():
+            waiting[0].make(self._make, started, *waiting[1:])
+            del waiting  # which may hold a large buffer
+
+    def _make(self, started: Call, context: Context, call: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        started.result()
+        if self._closed:
+            raise CancelledError
+        return context.run(call, *arguments)
+
+    def submit(self, call: Callable[..., Any], *arguments: Any) -> Call:
+        if self._closed:
+            raise CancelledError
+        self._waiting.put((given := Call(), copy_context(), call, arguments))
+        return given
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._joins:
+            self._waiting.put(())
+        for join in self._joins:
+            join()
+
+
 def made_ahead(items: Generator[T, None, None], ahead: int) -> Generator[T, None, None]:
     """Run a generator that never yields None on another thread, with at most `ahead` items under way or waiting."""
     with closing(items), Threads(1, "io") as thread:
@@ -82,7 +148,7 @@ def in_rounds(streams: Sequence[Iterator[T]]) -> Iterator[T]:
         raise fault
 
 
-def start_daemon(role: Role, call: Callable[[], object]) -> Callable[..., None]:
+def start_daemon(role: Role, call: Callable[[], object], suffix: str = "") -> Callable[..., None]:
     """Start a thread that cannot keep the process from ending. Return its `join`."""
-    (thread := threading.Thread(target=call, name=f"outcrop-{role}", daemon=True)).start()  # noqa: TID251
+    (thread := threading.Thread(target=call, name=f"outcrop-{role}{suffix}", daemon=True)).start()  # noqa: TID251
     return thread.join

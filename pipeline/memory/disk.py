@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from uuid import uuid4
 
@@ -29,7 +30,7 @@ class DiskArray:
     def __len__(self) -> int:
         return self.shape[0]
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
@@ -55,7 +56,8 @@ class DiskArray:
 
     def place(self, low: int, high: int) -> slice:
         """Return where these rows' bytes go in a buffer that they are read into."""
-        return slice(low * self.row_bytes - self.first_page(low), high * self.row_bytes - self.first_page(low))
+        start = low * self.row_bytes % PAGE
+        return slice(start, start + (high - low) * self.row_bytes)
 
     def read_into(self, low: int, high: int, buffer: np.ndarray) -> np.ndarray:
         done = 0

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from outcrop.pipeline.base.sizes import MIB, round_up
-from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.base.threads import Crew
 from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.memory.extents import Extents
@@ -66,7 +66,7 @@ class Transfers:
 
     def __init__(self, scratch: ScratchFile) -> None:
         self._scratch = scratch
-        self._pool = Threads(IO_THREADS, "io")
+        self._pool = Crew(IO_THREADS, "io")
         self._lock = threading.Lock()
         self.moved = {"read": 0, "written": 0, "copied": 0}  # bytes from and to disk, and between host and GPU
 

@@ -6,17 +6,8 @@ from outcrop.stages.graph.jit.libraries import missing_kernels
 
 # In the order of compiling. The run compiles for itself those that are not ready, so the first that it calls come last.
 USUAL = (
-    *(
-        "linear_back",
-        "aggregate_packed",
-        "aggregate_dense",
-        "aggregate_whole",
-        "pack",
-        "unpack",
-        "weight_gradient",
-        "multiply",
-    ),
-    *("multiply_dense", "density", "activate", "mask_gradient"),
+    *("linear_back", "aggregate_packed", "aggregate_dense", "aggregate_whole", "pack", "unpack"),
+    *("weight_gradient", "multiply", "multiply_dense", "density", "activate", "mask_gradient", "sum_rows"),
     *("locate", "copy_rows", "find_rows", "list_nodes", "reach_sources", "add_degrees", "_find_spans"),
 )
 ATTENTION = ("attend", "dot_by_head")

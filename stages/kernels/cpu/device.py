@@ -62,11 +62,12 @@ def _is_sparse(block: np.ndarray, columns: int, most: float) -> bool:
     )
 
 
-def _dense_product(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
-    if min(*out.shape, right.shape[0]) >= LEAST_TILED and out.stride(1) == 1:
-        multiply_dense(left.numpy(), right.numpy(), out.numpy(), add)
+def _dense_product(left: np.ndarray, right: np.ndarray, out: Tensor, add: bool) -> None:
+    rows = out.numpy()
+    if min(*rows.shape, len(right)) >= LEAST_TILED and rows.strides[1] == 4:
+        multiply_dense(left, right, rows, add)
     else:
-        out.addmm_(left, right, beta=int(add))
+        out.addmm_(torch.from_numpy(left), torch.from_numpy(right), beta=int(add))
 
 
 def _entries(x: SparseRows) -> tuple[np.ndarray, int, np.ndarray, np.ndarray]:
@@ -127,12 +128,12 @@ class CpuKernels:
         return nodes
 
     def block(self, buffer: np.ndarray, rows: int, width: int) -> Tensor:
-        return torch.from_numpy(buffer[: rows * width * 4].view(np.float32).reshape(rows, width))
+        return torch.from_numpy(np.ndarray((rows, width), np.float32, buffer))
 
     def encode(self, block: Tensor, low: int, high: int, packed: bool, record: np.ndarray, half: bool = False) -> int:
         if packed:
             return 4 * records.pack(block.numpy(), low, high, half, record)
-        rows = record[: len(block) * (size := dense_row_bytes(high - low, half))].reshape(-1, size)
+        rows = record[: block.shape[0] * (size := dense_row_bytes(high - low, half))].reshape(-1, size)
         if half:
             records.narrow(block.numpy(), low, high, rows.view(np.uint16))
         else:
@@ -160,9 +161,9 @@ class CpuKernels:
 
     def product(self, source: Tensor, weight: Tensor, out: Tensor, add: bool) -> None:
         if _is_sparse(rows := source.numpy(), out.shape[1], MOST_DENSITY_ALONE):
-            sparse_activations.multiply(rows, weight.contiguous().numpy(), out.numpy(), add)
+            sparse_activations.multiply(rows, np.ascontiguousarray(weight.numpy()), out.numpy(), add)
         else:
-            _dense_product(source, weight, out, add)
+            _dense_product(rows, weight.numpy(), out, add)
 
     def take_rows(self, source: Tensor, places: Tensor) -> Tensor:
         if source.is_contiguous():  # torch then copies whole rows, on all its threads
@@ -183,7 +184,7 @@ class CpuKernels:
         if _is_sparse(rows := gradient.numpy(), source.shape[1], MOST_DENSITY_ALONE):
             sparse_activations.weight_gradient(rows, source.numpy(), out.numpy())
         else:
-            _dense_product(gradient.T, source, out, True)
+            _dense_product(rows.T, source.numpy(), out, True)
 
     def linear_back(
         self, gradient: Tensor, source: Tensor, weight: Tensor, change: Tensor, out: Tensor, add: bool
@@ -282,13 +283,13 @@ class CpuKernels:
         self, source: Tensor, bias: Tensor | None, relu: bool, dropout: Dropout, nodes: np.ndarray, out: Tensor
     ) -> None:
         shift = _NO_VALUES if bias is None else bias.numpy()
-        elementwise.activate(source.numpy(), shift, relu, dropout.rate, dropout.key, dropout.names[nodes], out.numpy())
+        elementwise.activate(source.numpy(), shift, relu, dropout.rate, dropout.key, dropout.names, nodes, out.numpy())
 
     def mask_gradient(self, gradient: Tensor, activation: Tensor, scale: float, out: Tensor) -> None:
         elementwise.mask_gradient(gradient.numpy(), activation.numpy(), scale, out.numpy())
 
     def sum_rows(self, block: Tensor, out: Tensor) -> None:
-        out.add_(block.sum(0))
+        elementwise.sum_rows(block.numpy(), out.numpy())
 
     def cross_entropy(
         self, logits: Tensor, labels: np.ndarray, nodes: np.ndarray, scale: float, gradient: Tensor

@@ -8,13 +8,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 from outcrop.pipeline.base.signals import heed_signals, signal_waits
-from outcrop.pipeline.base.threads import Threads
+from outcrop.pipeline.base.threads import Call, Crew
 from outcrop.pipeline.memory.transfers import Buffer, Transfer, Transfers, wait_all
 
 
@@ -76,7 +75,7 @@ class ThreadRunner:
             self._own.number = next(numbers)
             start_thread()
 
-        self._pool = Threads(threads, "compute", start)
+        self._pool = Crew(threads, "compute", start)
         self._waits = [0.0] * threads
 
     @property
@@ -88,12 +87,13 @@ class ThreadRunner:
 
     def _run(self, work: Work, ring: Ring, blocks: Iterator[int]) -> None:
         free: deque[tuple[int, list[Transfer]]] = deque((place, []) for place in range(len(ring.slots)))
-        busy: deque[tuple[int, int, Future[Any]]] = deque()
+        busy: deque[tuple[int, int, Call]] = deque()
 
         def waited(transfers: list[Transfer]) -> None:
-            start = time.perf_counter()
-            wait_all(transfers)
-            self._waits[self._own.number] += time.perf_counter() - start
+            if transfers:
+                start = time.perf_counter()
+                wait_all(transfers)
+                self._waits[self._own.number] += time.perf_counter() - start
 
         def compute(block: int, place: int, reads: list[Transfer], writes: list[Transfer]) -> Any:
             def outbound() -> Buffer:
@@ -121,7 +121,8 @@ class ThreadRunner:
 
     def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
         calls = [self._pool.submit(call, number) for number in range(count)]
-        wait(calls)  # even after an error, none is left writing to a buffer
+        for each in calls:  # even after an error, none is left writing to a buffer
+            each.wait()
         return [each.result() for each in calls]
 
     def close(self) -> None:

@@ -120,7 +120,7 @@ class Stored:
         """Lay a computed block that has no home out for `commit`."""
         start, sizes = staging.rest, []
         for low, high in self.slabs:
-            assert most_record_bytes(len(block), high - low, self.packed, self.half) <= len(staging.rest)
+            assert most_record_bytes(block.shape[0], high - low, self.packed, self.half) <= len(staging.rest)
             sizes.append(device.encode(block, low, high, self.packed, staging.rest, self.half))
             staging.take(sizes[-1])
         return Encoded(start[: len(start) - len(staging.rest)], sizes)
