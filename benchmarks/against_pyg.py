@@ -1,23 +1,26 @@
 """From files to predictions within a budget, beside in-memory PyG and DGL on the same graph, and beside the floors."""
 
 import argparse
+import os
 import sys
 import tempfile
 import timeit
 from pathlib import Path
 
-import torch
+import numpy as np
 from harness import PYG_BASELINE, epoch_seconds, made_graph, peer, report, run_recipe, watch
 
 from outcrop.pipeline.base.sizes import MIB, format_bytes
+from outcrop.stages.kernels.cpu.dense_products import multiply_dense
 
-SPEED_UP, UNAIDED, OVER_DGL = {"gcn": 5, "sage": 4, "gat": 5}, 3, 2
+SPEED_UP, UNAIDED, OVER_DGL = {"gcn": 8, "sage": 4, "gat": 5}, 3, 2
 WIDTHS = 128, 256, 256, 40
 
 
 def print_floors(folder: Path, model: str, nodes: int, metrics: dict) -> None:
-    left, right, out = torch.randn(1 << 14, 256), torch.randn(256, 256), torch.empty(1 << 14, 256)
-    rate = 2 * left.numel() * 256 / min(timeit.repeat(lambda: torch.mm(left, right, out=out), number=1, repeat=30))
+    left, right, out = (np.ones((rows, 256), np.float32) for rows in (1 << 12, 256, 1 << 12))
+    best = min(timeit.repeat(lambda: multiply_dense(left, right, out, False), number=1, repeat=50))
+    rate = len(os.sched_getaffinity(0)) * 2 * left.size * 256 / best
     # Forward, the weight's gradient and, past the first layer, the input's.
     work = sum(2 * nodes * WIDTHS[each] * WIDTHS[each + 1] * (3 if each else 2) for each in range(3))
     work *= 2 if model == "sage" else 1

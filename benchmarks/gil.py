@@ -9,7 +9,7 @@ from harness import lock_seconds, made_graph, report, run_recipe
 from outcrop.pipeline.base.sizes import MIB
 
 MOST_SECONDS = 0.2
-IN_AN_EPOCH = r"_step \(.*trainer\.py|^_bootstrap .*;_worker \((?!.*stage_runner\.py)"  # or on a thread that serves one
+IN_AN_EPOCH = r"_step \(.*trainer\.py|Crew\._serve"  # or on a thread that serves one
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ USUAL = {
     "gcn-all-rows": "against_pyg.py --train 0.9 --epochs 3",
     "sage": "against_pyg.py --model sage --size S --epochs 8",
     "gat": "against_pyg.py --model gat --size S",
+    "gil": "gil.py",
     "own-models": "own_models.py",
     "small": "small_graphs.py DATA",
     "partition": "against_metis.py DATA",
