@@ -123,6 +123,7 @@ def starved(monkeypatch):
 
     monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
     monkeypatch.setattr(spills.Spilled, "resident_parts", watched)
+    monkeypatch.setattr("outcrop.pipeline.memory.transfers.LEAST_COPY_BEHIND", 0)
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64, most_chunk=1 << 17))
     return seen, settings

@@ -1,5 +1,6 @@
 """What a run writes: `to` and reports replace only their own kind, some paths are local, and files follow the umask."""
 
+import errno
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ from outcrop.pipeline.base.compile_cache import provide_cache
 from outcrop.pipeline.cli.commands import app
 from outcrop.pipeline.memory.disk import spill
 from outcrop.pipeline.store.arrays import ColdArray, RawArray
+from outcrop.stages.io.export import write_behind
 from outcrop.stages.io.export.names import Names
 from outcrop.stages.io.export.table_writer import write_table
 
@@ -200,3 +202,20 @@ for path in pathlib.Path(sys.argv[1]).glob("results/*/*/zarr.json"):
     store = ROOT / "tests/released/format-1/store"
     assert subprocess.check_output([sys.executable, "-c", script, store], text=True) == "compress features\n"
     assert zarr.open_array(next(store.glob("results/compress-*/features")), mode="r")[...].dtype == np.float32
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_a_sync_that_fails_behind_the_writer_fails_the_table(tmp_path, monkeypatch, suffix):
+    """The system reports such a failure once, so the sync at the end would succeed."""
+    failures = [OSError(errno.EIO, "lost")]
+
+    def failing_once(_):
+        if failures:
+            raise failures.pop()
+
+    monkeypatch.setattr(write_behind, "SYNC_BYTES", 1)
+    monkeypatch.setattr(os, "fsync", failing_once)
+    for batches in (1, 20):
+        with pytest.raises(OSError, match="lost"):
+            write_table(iter([pa.record_batch({"x": np.arange(20_000) / 7})] * batches), {}, tmp_path / f"t{suffix}")
+        failures.append(OSError(errno.EIO, "lost"))

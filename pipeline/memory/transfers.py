@@ -24,6 +24,7 @@ from outcrop.pipeline.memory.windows import Window
 
 IO_THREADS = 4
 GROWTH = 32 * MIB  # of the scratch file, at a time
+LEAST_COPY_BEHIND = MIB // 2  # a copy into untouched pages would hold up a scan's one committing thread
 
 Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
 
@@ -107,6 +108,8 @@ class Transfers:
 
     def copy(self, source: Buffer, target: Buffer) -> list[Transfer]:
         """Copy within the device's memory."""
+        if len(source) >= LEAST_COPY_BEHIND:
+            return [self._pool.submit(np.copyto, target, source)]
         target[:] = source
         return []
 
