@@ -22,7 +22,7 @@ from outcrop.stages.kernels.device import Attention, QueryAttention, Scaling, Sl
 from outcrop.stages.kernels.record_sizes import most_record_bytes
 from outcrop.stages.kernels.reference import checks, inputs, pair_checks
 
-WIDTHS = st.integers(1, 40) | st.sampled_from([47, 64, 127, 128, 129, 132, 256, 300, 509])
+WIDTHS = st.integers(1, 40) | st.sampled_from([47, 48, 64, 127, 128, 129, 132, 256, 300, 509])
 
 
 @settings(max_examples=60)

@@ -3,6 +3,7 @@
 The sum is bound by memory latency, so it has two phases. The first resolves edges to addresses and weights in a short
 queue, dropping those whose source is absent. The second walks the queue and asks for each row several edges before it
 is needed, across the ends of output rows. Each output row is summed in edge order by one thread, with no atomics.
+`whole_slabs` does without the queue where it can.
 """
 
 import numpy as np

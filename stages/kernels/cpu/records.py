@@ -100,7 +100,10 @@ def add_packed_rows(
     block: np.ndarray,
     first: int,
 ) -> None:
-    """Row r, from the value `first` on, gains weight × the packed row at each place in [ends[r], ends[r + 1])."""
+    """Row r, from the value `first` on, gains weight × the packed row at each place in [ends[r], ends[r + 1]).
+
+    `places` has PACKED_AHEAD entries to spare.
+    """
     for row in range(rows):
         at, low, high = first + row * block.shape[1], ends[row], ends[row + 1]
         if half:

@@ -15,7 +15,8 @@ from numba.extending import intrinsic
 
 from outcrop.stages.graph.jit.intrinsics import AHEAD, LINE, emit_prefetch
 
-PACKED_AHEAD = 24  # edges, or a third of that where each takes longer
+PACKED_AHEAD = 60  # edges, for narrow rows; fewer where each takes longer
+NARROW = 64  # columns
 PREFETCH_COLUMNS = 32  # of a packed row, which take a line if half are zeros
 
 _I1, _I16, _I32, _I64, _FLOAT = *map(ir.IntType, (1, 16, 32, 64)), ir.FloatType()
@@ -189,9 +190,12 @@ class _PackedRow:
             self._pass(self._mask(before, mask_bits))
         share = builder.zext(builder.udiv(_I32(PREFETCH_COLUMNS << 16), builder.trunc(columns, _I32)), _I64)
         self._stride = builder.lshr(builder.mul(builder.and_(later, _I64(0xFFFF)), share), _I64(16))
+        start = code.at(memory, builder.ashr(later, _I64(16)))
         done = builder.mul(self._stride, builder.udiv(column, _I64(PREFETCH_COLUMNS)))
-        self._ahead = cgutils.alloca_once_value(builder, code.at(memory, builder.ashr(later, _I64(16)), done))
+        self._ahead = cgutils.alloca_once_value(builder, code.at(start, done))
         emit_prefetch(builder, builder.load(self._ahead))
+        if lead == PACKED_AHEAD:  # an expanding load waits for a whole vector, even past the row's end
+            emit_prefetch(builder, code.at(start, builder.and_(later, _I64(0xFFFF)), LINE - 1))
 
     def _mask(self, column: Any, bits: int, skipped: int = 0) -> Any:
         builder = self._code.builder
@@ -246,15 +250,19 @@ def _adding_packed(half: bool) -> Any:
 
         def held(column: Any, size: int) -> None:
             with code.sums(code.at(out, at, column), size, min(size, 16)) as sums, code.loop(low, high) as edge:
-                row_of(edge, PACKED_AHEAD, column, min(64, 2 * size)).add(column, size, sums)
+                lead = PACKED_AHEAD if size <= NARROW else PACKED_AHEAD * 2 // 5
+                row_of(edge, lead, column, min(64, 2 * size)).add(column, size, sums)
 
         if code.lanes == 16:
+            with code.builder.if_then(three := code.builder.icmp_signed("==", columns, _I64(48))):
+                held(_I64(0), 48)  # as two runs, it would take longer than 64 do
+            columns = code.builder.select(three, _I64(0), columns)
             done = code.runs(columns, 256, 8, held)
             with code.builder.if_then(code.builder.icmp_signed("<", done, columns)), code.loop(low, high) as edge:
                 row_of(edge, PACKED_AHEAD, done, 8).add_singly(done, columns)
             return
         with code.loop(low, high) as edge:
-            row = row_of(edge, PACKED_AHEAD // 3, _I64(0), 8)
+            row = row_of(edge, PACKED_AHEAD // 7, _I64(0), 8)
             row.add_singly(code.runs(columns, 64, 8, row.add), columns)
 
     return add
