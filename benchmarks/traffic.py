@@ -1,4 +1,4 @@
-"""The bytes that the regather schedule moves in an epoch, and what each of its three mechanisms saves."""
+"""The bytes that the regather schedule moves in an epoch, what each of its three mechanisms saves, and its waits."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from harness import made_graph, report
 from outcrop.pipeline import run
 from outcrop.pipeline.base.sizes import MIB, format_bytes
 from outcrop.stages.runtime.schedules import regather
-from outcrop.stages.runtime.schedules.cache import Cache
+from outcrop.stages.runtime.schedules.cache import Cache, Entry
 from outcrop.stages.runtime.schedules.row_streams import RowWriter
 
 LAYERS = 3
@@ -28,21 +28,21 @@ class Lru(Cache):
 
     outputs = 0  # blocks written since the last wave that are to pass through the cache
 
-    def visit(self, wave: int, blocks: np.ndarray) -> Iterator[Any]:
+    def visit(self, wave: int, blocks: np.ndarray, halves: bool) -> Iterator[Any]:
         for number in range(Lru.outputs if self._size else 0):
-            self._make_room()
-            self._held[-1 - number - wave * self._needs.blocks] = self._free.pop(), []
+            self._place(-1 - number - wave * self._needs.blocks)
         Lru.outputs = 0
         for block in blocks.tolist():
             if block not in self._held:
-                self._make_room()
-                self._load([block])
+                self._ready[entry := self._place(block)] = None
+                self._load([entry])
+                self._wait({entry})
             self._held[block] = self._held.pop(block)
-            yield {block: self._held[block]}, False
+            yield [self._held[block]], False
 
-    def _make_room(self) -> None:
-        if not self._free:
-            self._free.append(self._held.pop(next(iter(self._held)))[0])
+    def _place(self, block: int) -> Entry:
+        offset = self._free.pop() if self._free else self._held.pop(next(iter(self._held))).offset
+        return self._held.setdefault(block, Entry(block, offset))
 
 
 def without_bypass(writer: RowWriter, rows: Any, append: Any = RowWriter.append) -> None:
@@ -58,14 +58,18 @@ def counting(counts: Counter[str]) -> Any:
 
     def swept(self: Any, work: Any, step: Any, *rest: Any) -> None:
         now.update(training=work.program.training, backward=step.backward)
-        scan(self, work, step, *rest)
+        with patch.object(Cache, "_load", loaded):
+            scan(self, work, step, *rest)
 
-    def gathered(self: Any, cache: Cache, wave: int, halo: np.ndarray, out: Any) -> None:
-        moved = self._graph.device.transfers.moved
+    def loaded(cache: Cache, entries: list[Entry], load: Any = Cache._load) -> None:
+        moved = cache._graph.device.transfers.moved
         before = moved["read"]
-        gather(self, cache, wave, halo, out)
-        if now["training"]:
-            counts.update({"regathered": moved["read"] - before} if now["backward"] else {"copies": out.nbytes})
+        load(cache, entries)
+        counts["regathered"] += (moved["read"] - before) * now["backward"]
+
+    def gathered(self: Any, cache: Cache, nodes: Any, wave: int, halo: np.ndarray, out: Any) -> None:
+        gather(self, cache, nodes, wave, halo, out)
+        counts["copies"] += out.nbytes * (now["training"] and not now["backward"])
 
     return patch.multiple(regather.RegatherSchedule, run=swept, _gather=gathered)
 
@@ -79,7 +83,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory(dir=arguments.disk) as name:
-        folder, hidden, rows = Path(name), arguments.hidden, []
+        folder, hidden, rows, waits = Path(name), arguments.hidden, [], []
         stages = made_graph(folder, arguments.size, "gat", 1)
         labels = np.load(folder / "labels.npy")
         classes, features = int(labels.max()) + 1, np.load(folder / "features.npy", "r").shape[1]
@@ -99,6 +103,7 @@ def main() -> None:
                     stack.enter_context(each)
                 reports = run(folder / "recipe.yaml", ["model"], force=["model"])
             metrics = reports["model"]["metrics"]
+            waits.append(f"{metrics['io_wait_seconds']:.2f} s of {metrics['epoch_seconds'][0]:.2f} s")
             return metrics["bytes_read"], metrics["bytes_written"], reports["parts"]["metrics"]["expansion"]
 
         themselves = 2 * 4 * len(labels) * ((LAYERS - 1) * hidden + classes)
@@ -110,6 +115,8 @@ def main() -> None:
                 rows.append(
                     (f"Writes, {model}, {buffers} MiB", measured, f"{bound:.2f} times", written <= bound * themselves)
                 )
+            epoch(model, buffers, patch.object(Cache, "read_ahead", lambda *_: None))
+            rows.append((f"Waits, {model}, {buffers} MiB", waits[-2], f"none; {waits[-1]} with no reading ahead", True))
         lru = patch.object(regather, "Cache", Lru)
         variants = {
             "As it is": (read, written),

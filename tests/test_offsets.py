@@ -46,11 +46,12 @@ from outcrop.stages.io.formats.parquet import ParquetTable
 from outcrop.stages.io.formats.zarr_array import ZarrArray
 from outcrop.stages.io.ids import hash_table
 from outcrop.stages.io.ids.node_set import NodeSet
-from outcrop.stages.kernels.cpu import bcsr, halos
+from outcrop.stages.kernels.cpu import bcsr, formulas, halos
 from outcrop.stages.kernels.cpu import device as cpu
 from outcrop.stages.kernels.device import Dropout, SparseRows
 from outcrop.stages.multiply.product_task import CpuRows
 from outcrop.stages.multiply.row_kernels import Block, Held
+from outcrop.stages.nn.tracing.formula import Formula, Operand, Term, read
 from outcrop.stages.partition.level import Blocks, Level
 from outcrop.stages.runtime.sampler.page_cache import PageCache
 from outcrop.stages.runtime.sampler.sampler_memory import Needs, Shares
@@ -314,6 +315,19 @@ def test_halo_kernels():
     seen, found = np.zeros(5, bool), np.empty(6, np.int32)
     assert halos.take_rows(np.arange(2), FAR + np.array([0, 2, 3]), sources, True, 99, seen, found) == (2, 4)
     assert found[:4].tolist() == [0, 4, 2, 1]
+    reached, in_wave, (places, near, far) = np.array([0, 1, 2, 4]), np.int32([0, 1, 2, 9, 3]), np.zeros((3, 5), int)
+    offsets = FAR + np.array([0, 2, 3])
+    assert halos.number_chunk(np.arange(2), offsets, sources, True, reached, in_wave, places, near, far) == 4
+    assert (reached[places[far[:3]]].tolist(), near[:3].tolist()) == ([4, 2, 4], [0, 0, 1])
+    assert in_wave.tolist() == [0, 1, 2, 9, 3]
+
+
+def test_a_formula():
+    rows, places = torch.from_numpy(vast(FAR + 8, np.float32)).view(-1, 4), torch.tensor([FAR // 4, FAR // 4 + 1])
+    rows[places[0]] = torch.arange(4.0)
+    squaring = Formula([Term(formulas.ADD_TO, (read(0) * read(0),), 1)])
+    squaring.run([Operand(rows, places[:1]), Operand(rows, places[1:])], 1, 4)
+    assert rows[-1].tolist() == [0, 1, 4, 9]
 
 
 @pytest.fixture

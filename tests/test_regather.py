@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,22 +23,43 @@ GAT = {"name": "gat", "heads": 4, "layers": 3, "hidden": HIDDEN}
 USER = {"class": "user_models:Plain", "args": {"widths": [16, HIDDEN, HIDDEN, CLASSES]}}
 
 
-def misses(needed, capacity, batch):
-    """Run the cache over a source whose record is its block's number, and check what it serves."""
+def serve(needed, capacity, batch, ahead=0):
+    """Run the cache over a source whose record is its block's number, and check what it serves.
+
+    A read spoils its place at once, and ends only when it is waited for. Return the counts, with the reads that a wave
+    started itself as `late`.
+    """
 
     def fetch(block, staging):
-        staging.rest[0] = block
-        return [staging.rest], []
+        staging.rest[0] = -1
+        graph.counts.update(reads=1, late=visiting)
+        return [staging.rest], [partial(staging.rest.fill, block)]
 
-    graph = SimpleNamespace(counts=Counter(), after_kernels=nullcontext, before_kernels=list)
+    def wait(reads):
+        graph.counts.update(ended=len([read() for read in reads]))
+
+    graph = SimpleNamespace(counts=Counter(), after_kernels=nullcontext, before_kernels=wait)
     subset = SimpleNamespace(firsts=np.arange(needed.shape[1] + 1))
     source = SimpleNamespace(in_memory=bool, staging_bytes=lambda: 1, subset=subset, fetch=fetch)
     cache = Cache(graph, source, np.zeros(capacity, int), BlockUses.collect(needed, needed.shape[1]), batch)
     for wave, row in enumerate(needed):
-        served = [records[0][0] for held, _ in cache.visit(wave, np.flatnonzero(row)) for _, records in held.values()]
+        served, visiting = [], True
+        for held, _ in cache.visit(wave, np.flatnonzero(row), halves=bool(ahead)):
+            visiting = False
+            cache.read_ahead(ahead)
+            served, visiting = served + [each.records[0][0] for each in held], True
         assert sorted(served) == np.flatnonzero(row).tolist()
-    assert graph.counts.total() == needed.sum()
-    return graph.counts["cache_misses"]
+        visiting = False
+        cache.read_ahead(ahead)
+    cache.close()
+    counts = graph.counts
+    assert counts["cache_hits"] + counts["cache_misses"] == needed.sum()
+    assert counts["reads"] == counts["ended"] == counts["cache_misses"]
+    return counts
+
+
+def misses(*given):
+    return serve(*given)["cache_misses"]
 
 
 @given(
@@ -51,6 +73,14 @@ def test_each_wave_is_served_each_record_once(capacity, blocks, batch, share, se
     needed = np.random.default_rng(seed).random((20, blocks)) < share
     count = misses(needed, capacity, batch)
     assert count == needed.any(0).sum() or (capacity < blocks and count > needed.any(0).sum())
+    assert misses(needed, capacity, batch, 2) == misses(needed, capacity, batch, 99) == count
+
+
+@pytest.mark.parametrize("needed", [np.ones((10, 30), bool), np.eye(10, dtype=bool).repeat(8, 1)])
+def test_only_the_first_reads_are_not_started_ahead(needed):
+    late, ahead = (serve(needed, 8, 8, most) for most in (0, 8))
+    assert late["late"] == late["reads"] >= 80
+    assert ahead["late"] == 4
 
 
 def test_eviction_by_next_use_hits_on_cycles_where_lru_never_would():

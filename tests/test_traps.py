@@ -10,7 +10,7 @@ from matching import check_matches_pyg, check_user_model
 from outcrop.stages.nn.lowering import attention, batch_norm, norms
 from outcrop.stages.nn.traced import segment_steps
 from outcrop.stages.runtime.scan import host_graph, scales
-from outcrop.stages.runtime.schedules import cache, regather
+from outcrop.stages.runtime.schedules import cache, chunks, regather
 
 MODELS = {
     "user": lambda *given: check_user_model(*given, {}, layers=["gcn", "edge mlp"], parts=3),
@@ -20,23 +20,24 @@ MODELS = {
 
 
 def stale_after_an_eviction(patch):
-    load, first_seen = cache.Cache._load, {}
+    wait, first_seen = cache.Cache._wait, {}
 
-    def stale(self, blocks):
-        for block in load(self, blocks):
-            for record in self._held[block][1]:
-                record.data[:] = first_seen.setdefault((id(self._needs), block, len(record.data)), record.data.copy())
-        return blocks
+    def stale(self, entries):
+        wait(self, entries)
+        for each in entries:
+            for record in each.records:
+                key = id(self._needs), each.block, len(record.data)
+                record.data[:] = first_seen.setdefault(key, record.data.copy())
 
-    patch(cache.Cache, "_load", stale)
+    patch(cache.Cache, "_wait", stale)
 
 
 def another_mask_for_halo_copies(patch):
-    def subgraph(own, edges, arrays, places, names, *rows, make=regather.Subgraph):
+    def subgraph(own, edges, arrays, places, names, *rows, make=chunks.Subgraph):
         names = (names + 1).index_copy(0, places[:own], names[places[:own]])
         return make(own, edges, arrays, places, names, *rows)
 
-    patch(regather, "Subgraph", subgraph)
+    patch(chunks, "Subgraph", subgraph)
 
 
 def another_mask_when_recomputing(patch):

@@ -64,3 +64,35 @@ def take_rows(
     for index in range(listed):
         seen[found[index]] = False
     return taken, count
+
+
+@kernel(*[given(int64)] * 2, given(int32), boolean, given(int64), int32[::1], *[int64[::1]] * 3)
+def number_chunk(
+    nodes: np.ndarray,
+    offsets: np.ndarray,
+    sources: np.ndarray,
+    own: bool,
+    reached: np.ndarray,
+    in_wave: np.ndarray,
+    places: np.ndarray,
+    near: np.ndarray,
+    far: np.ndarray,
+) -> int:
+    """Number `nodes` from 0 on, and then their sources as they come. Return how many numbers that takes.
+
+    `near` and `far` get the numbers of each edge's ends, and `places` where each number's node is in `reached`. That
+    has the sources, and with `own` the nodes too. `in_wave` is its inverse, and meanwhile holds their numbers, as ~n.
+    """
+    count, first = len(nodes), offsets[0]
+    for row in range(len(nodes) * own):
+        places[row], in_wave[nodes[row]] = in_wave[nodes[row]], ~row
+    for row in range(len(nodes)):
+        for edge in range(offsets[row], offsets[row + 1]):
+            node, at = np.uintp(sources[np.uintp(edge)]), np.uintp(edge - first)
+            places[np.uintp(count)] = entry = in_wave[node]
+            seen = entry >> 63  # all ones if so: a branch here would seldom be predicted
+            number = ~entry & seen | count & ~seen
+            near[at], far[at], in_wave[node], count = row, number, ~number, count + 1 + seen
+    for number in range(0 if own else len(nodes), count):
+        in_wave[reached[places[number]]] = places[number]
+    return count

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from outcrop.stages.nn.recording.calls import Counts
 from outcrop.stages.nn.tracing.applied import Applied, is_applied
-from outcrop.stages.nn.tracing.edge_values import Reduced
+from outcrop.stages.nn.tracing.edge_values import INDEX_BYTES, Reduced
+from outcrop.stages.nn.tracing.message_sums import MessageSum
 from outcrop.stages.nn.tracing.part import Part
 from outcrop.stages.nn.tracing.sources import Given, Weight
-from outcrop.stages.nn.tracing.value import Along, Domain, Form, Side, Value, ancestors, other
+from outcrop.stages.nn.tracing.value import Along, Domain, Form, Lookup, Side, Value, ancestors, other
 from outcrop.stages.runtime.program.block import Block, Subgraph
 
 LIMB = 24  # the bits of a whole number that a float32 holds
@@ -64,6 +65,7 @@ class SegmentPart(Part):
         self.reads: list[tuple[Value, Tensor | None, Tensor]] = []  # with the places of their rows in the source
         self._subgraph, self._segment, self._sources, self._wanted = subgraph, segment, sources, wanted
         self._repeated = segment.repeated
+        self._halo_part: Part | None = None
 
     @property
     def subgraph(self) -> Subgraph:
@@ -86,18 +88,24 @@ class SegmentPart(Part):
     def array(self, name: str, domain: Domain) -> Tensor:
         return self.subgraph.arrays[name]
 
-    @cached_property
-    def _halo(self) -> tuple[Tensor, Part]:
-        """Return those nodes' numbers, any of its own first, and their part."""
+    @property
+    def _first_far(self) -> int:
+        """Return the first number of a node of the far type."""
         assert self._segment.along
-        (edges, side), subgraph = self._segment.along, self.subgraph
-        own = [] if edges.is_bipartite else [self.numbers(edges.nodes(), side)]
-        numbers = torch.cat([*own, self.numbers(edges, other(side))]).unique()
-        places = subgraph.places.index_select(0, numbers)
-        nodes = replace(subgraph, own=len(numbers), edges=subgraph.edges[:, :0], places=places)
-        part = SegmentPart(self.block, nodes, self._segment, self._sources, self._wanted)
-        part.reads, part.weights, part._repeated = self.reads, self.weights, set()
-        return numbers, part
+        return self.subgraph.own * self._segment.along.edges.is_bipartite
+
+    @property
+    def _halo(self) -> Part:
+        """Return the part of all those nodes. Before Python 3.12, threads would take turns at a `cached_property`."""
+        if not self._halo_part:
+            places = (subgraph := self.subgraph).places[self._first_far :]
+            nodes = replace(subgraph, own=len(places), edges=subgraph.edges[:, :0], places=places)
+            self._halo_part = part = SegmentPart(self.block, nodes, self._segment, self._sources, self._wanted)
+            part.reads, part.weights, part._repeated = self.reads, self.weights, set()
+        return self._halo_part
+
+    def _in_halo(self, numbers: Tensor) -> Tensor:
+        return numbers - self._first_far if self._first_far else numbers
 
     def _read(self, value: Value, places: Tensor | None, rows: Tensor) -> Tensor:
         if value in self._wanted:
@@ -107,20 +115,38 @@ class SegmentPart(Part):
     def _compute(self, value: Value) -> Tensor:
         if value in self._repeated:
             own = value.form.sized(self.count(value.domain))[value.form.axis]
-            return self._halo[1][value].narrow(value.form.axis, 0, own)
+            return self._halo[value].narrow(value.form.axis, 0, own)
         if value not in self._sources:
             return super()._compute(value)
         if self._segment.is_far(value):
-            return self.gather(value, self.numbers(value.domain, "target"))
+            return self._read_far(value, self.subgraph.places[: self.subgraph.own])
         return self._read(value, None, self._sources[value])
+
+    def _read_far(self, value: Value, places: Tensor) -> Tensor:
+        return self._read(value, places, self.block.device.take_rows(self._sources[value], places))
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:
         if value in self._repeated:
-            return self._halo[1].gather(value, torch.searchsorted(self._halo[0], numbers.contiguous()))
+            return self._halo.gather(value, self._in_halo(numbers))
         if not self._segment.is_far(value) or value not in self._sources:
             return super().gather(value, numbers)
-        places = self.subgraph.places.index_select(0, numbers)
-        return self._read(value, places, self.block.device.take_rows(self._sources[value], places))
+        return self._read_far(value, self.subgraph.places.index_select(0, numbers))
+
+    def at_ends(self, value: Value, domain: Domain, side: Side) -> Tensor:
+        """Its own nodes are read once, so their gradients are added up here, and not as the chunk commits."""
+        gather = super().gather if side == self._segment.side else self.gather
+        return gather(value, self.numbers(domain, side))
+
+    def look_up(self, value: Value, domain: Domain, side: Side) -> Lookup:
+        """A stored value is read where it lies. Its stand-in for autograd has only the shape of the halo's rows."""
+        if not domain.on_edges or side == self._segment.side:
+            return super().look_up(value, domain, side)
+        numbers = self._in_halo(self.numbers(domain, side))
+        if value in self._repeated:
+            return Lookup(self._halo[value], numbers, self._halo[value], numbers)
+        source, places = self._sources[value], self.subgraph.places[self._first_far :]
+        stand_in = self._read(value, places, source[:1].expand(len(places), -1)) if value in self._wanted else source
+        return Lookup(source, places.index_select(0, numbers), stand_in, numbers)
 
 
 @dataclass(frozen=True)
@@ -205,9 +231,34 @@ class Segment:
                 sizes[domain.on_edges] += value.row_bytes
             sizes[True] += value.row_bytes * (2 * isinstance(value, Reduced) + (value in self.repeated))
         sizes[True] += stored * bool(self.repeated)  # each edge may bring a node with it
+        if isinstance(self.root, MessageSum):
+            sizes[True] += INDEX_BYTES * len(self.root.far_inputs(self.side))
         opaque = [self.opaque[each] for each in self.members if each in self.opaque]
         node, edge = sizes[False] + sum(each.node for each in opaque), sizes[True] + sum(each.edge for each in opaque)
         return Cost(node, edge, sum(each.padded for each in opaque))
+
+    @property
+    def scattered_bytes(self) -> int:
+        """Return what an edge takes besides in backward: a `MessageSum` has a gradient for each node of the halo."""
+        return sum(4 * each.form.width for each in self.root.far_inputs(self.side) if each.learns)
+
+    @cached_property
+    def on_cpu(self) -> "Segment | None":
+        """Return the same as a CPU's threads compute it; or None, since an opaque module is changed while it runs."""
+        if not self.along or any(each in self.opaque for each in self.members):
+            return None
+        return replace(self, root=MessageSum.of(self.root, self.members) or self.root)
+
+    @cached_property
+    def widest(self) -> int:
+        """Return the bytes for an edge of its widest value.
+
+        That is 0 if it has products to repeat for its halo, of which larger chunks have fewer for each edge.
+        """
+        if any(isinstance(each, Applied) and not each.is_pointwise for each in self.repeated):
+            return 0
+        forms = [each.form for each in self.members if each.form.domain and each.domain.on_edges]
+        return max((each.width * each.dtype.itemsize for each in forms), default=0)
 
     def _up_to_root(self, part: Part) -> None:
         for value in self.members[:-1]:

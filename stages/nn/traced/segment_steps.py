@@ -14,7 +14,7 @@ from outcrop.stages.nn.lowering.step import Back, Scope, Step
 from outcrop.stages.nn.traced.segment import Segment, SegmentPart, packed
 from outcrop.stages.nn.tracing.applied import Top
 from outcrop.stages.runtime.program.block import Block, Subgraph
-from outcrop.stages.runtime.program.op import Memory, Op, Regather, Widths
+from outcrop.stages.runtime.program.op import CpuChunks, Memory, Op, Regather, Widths
 from outcrop.stages.runtime.program.program import ALL
 from outcrop.stages.runtime.program.row_ops import Apply, Columns, Join
 
@@ -66,6 +66,7 @@ class Job:
     ) -> Tensor | None:
         """`rows` are the inputs that are no totals. Return the output; or add their gradients to `shares`."""
         segment, tensors = self.step.segment, [*rows, *(block.sums[name][-1:] for name in self.names[len(rows) :])]
+        segment = segment.on_cpu or segment if block.device.name == "cpu" else segment
         sources, places = {value: tensors[index] for value, index in segment.stored}, dict(segment.stored)
         wanted = {value for value, index in segment.stored if index in self.wanted and value in segment.reached}
         part = SegmentPart(block, subgraph, segment, sources, wanted)
@@ -81,7 +82,7 @@ class Job:
             elif where is None:
                 shares[index].add_(share)
             else:
-                block.device.add_rows(shares[index], where, share)
+                block.in_turn(partial(block.device.add_rows, shares[index], where, share))
         return None
 
 
@@ -206,7 +207,10 @@ class Computed(Step):
         weighted, transposed = bool(arrays.pop("edge_weights", 0)), self.segment.side == "source"
         sizes = scope.program.reach(scope.hops), cost.node, cost.edge, cost.padded, tuple(arrays), sum(arrays.values())
         op = partial(OnEdges, job=job, layer=self.layer, weighted=weighted, transposed=transposed, edges=self.edges)
-        return op(inputs, output, *sizes, scatters or (job.backward and not output))
+        on_cpu = None
+        if own := self.segment.on_cpu:
+            on_cpu = CpuChunks(own.cost.node, own.cost.edge + own.scattered_bytes * job.backward, own.widest)
+        return op(inputs, output, *sizes, scatters or (job.backward and not output), on_cpu=on_cpu)
 
     def _with(self, scope: Scope, source: tuple[str, ...], own: tuple[str, ...], name: str) -> tuple[str, ...]:
         """Return an op's inputs."""

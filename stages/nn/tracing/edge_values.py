@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outcrop.stages.kernels.device import Device
 from outcrop.stages.nn.tracing.sources import Ends, has_only_loops, moved
-from outcrop.stages.nn.tracing.value import Along, Domain, Rows, Side, Value
+from outcrop.stages.nn.tracing.value import Along, Domain, Form, Rows, Side, Value
 
 INDEX_BYTES = 24  # for each row: its node's number, place and id
 
@@ -32,7 +32,7 @@ class Gathered(Value):
     def compute(self, rows: Rows) -> Tensor:
         if not self.domain.on_edges and not self.domain.masks:
             return rows[self.inputs[0]]
-        return rows.gather(self.inputs[0], rows.numbers(self.domain, self.side))
+        return rows.at_ends(self.inputs[0], self.domain, self.side)
 
 
 def gathered(value: Value, domain: Domain, side: Side) -> Value:
@@ -74,16 +74,38 @@ class Placed(Value):
         return rows[whole].index_copy(self.form.axis, rows.kept(some.domain), rows[some])
 
 
+def _row_sums(rows: Tensor, numbers: Tensor, count: int, device: Device) -> Tensor:
+    device.add_rows(sums := rows.new_zeros(count, rows.shape[1]), numbers, rows.contiguous())
+    return sums
+
+
 class _RowSums(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, numbers: Tensor, count: int, device: Device) -> Tensor:
         context.numbers = numbers
-        device.add_rows(sums := rows.new_zeros(count, rows.shape[1]), numbers, rows.detach().contiguous())
-        return sums
+        return _row_sums(rows, numbers, count, device)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return gradient.contiguous().index_select(0, context.numbers), None, None, None
+
+
+class _Taken(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, numbers: Tensor, device: Device) -> Tensor:
+        context.back = numbers, len(rows), device
+        return rows.index_select(0, numbers)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _row_sums(gradient, *context.back), None, None
+
+
+def taken(form: Form, tensor: Tensor, numbers: Tensor, device: Device) -> Tensor:
+    """Return those rows. Their gradients are added up by the device's kernel, which is quicker than torch's."""
+    if not (tensor.requires_grad and form.dtype == torch.float32):
+        return (tensor if form.axis else tensor.contiguous()).index_select(form.axis, numbers)
+    return form.from_rows(_Taken.apply(form.as_rows(tensor).contiguous(), numbers, device))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,7 +129,7 @@ class Scattered(Value):
         numbers, count = rows.numbers(domain, self.side), rows.count(self.domain)
         if flat.dtype != torch.float32:
             return flat.new_zeros(count, flat.shape[1]).index_add(0, numbers, flat)
-        sums: Tensor = _RowSums.apply(flat, numbers, count, rows.block.device)
+        sums: Tensor = (_RowSums.apply if flat.requires_grad else _row_sums)(flat, numbers, count, rows.block.device)
         return sums
 
     def compute(self, rows: Rows) -> Tensor:
@@ -117,7 +139,7 @@ class Scattered(Value):
     def backward_from(self, rows: Rows, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The sums themselves need not be taken again."""
         return [
-            (rows[each], gradient.index_select(self.form.axis, rows.numbers(each.domain, self.side)))
+            (rows[each], taken(self.form, gradient, rows.numbers(each.domain, self.side), rows.block.device))
             for each in self.inputs
         ]
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from outcrop.stages.nn.core.refusal import blaming
 from outcrop.stages.nn.recording.calls import Counts
-from outcrop.stages.nn.tracing.value import Domain, Side, Value
+from outcrop.stages.nn.tracing.edge_values import taken
+from outcrop.stages.nn.tracing.value import Domain, Lookup, Side, Value
 from outcrop.stages.runtime.program.block import Block
 
 
@@ -76,4 +77,10 @@ class Part:
         return self._indexes[domain, side, "ids"]
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:
-        return self[value].index_select(value.form.axis, numbers)
+        return taken(value.form, self[value], numbers, self.block.device)
+
+    def at_ends(self, value: Value, domain: Domain, side: Side) -> Tensor:
+        return self.gather(value, self.numbers(domain, side))
+
+    def look_up(self, value: Value, domain: Domain, side: Side) -> Lookup:
+        return Lookup(self[value], numbers := self.numbers(domain, side), self[value], numbers)

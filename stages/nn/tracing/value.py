@@ -114,6 +114,11 @@ class Form:
         """Tell whether each row's entries lie together."""
         return math.prod(self.shape[: self.axis]) == 1
 
+    @property
+    def _is_rows(self) -> bool:
+        """Tell whether it is (rows, width). Even a view costs a call to torch, and a turn at Python's lock."""
+        return not self.axis and len(self.shape) == 2 and self.shape[0] == 1
+
     def sized(self, rows: int) -> tuple[int, ...]:
         return tuple(size * rows if self.domain and at == self.axis else size for at, size in enumerate(self.shape))
 
@@ -122,11 +127,22 @@ class Form:
 
     def as_rows(self, tensor: Tensor) -> Tensor:
         """Return (rows, width)."""
-        return tensor.movedim(self.axis, 0).reshape(-1, self.width)
+        return tensor if self._is_rows else tensor.movedim(self.axis, 0).reshape(-1, self.width)
 
     def from_rows(self, rows: Tensor) -> Tensor:
+        if self._is_rows:
+            return rows
         shape = list(self.sized(len(rows)))
         return rows.reshape(shape.pop(self.axis), *shape).movedim(0, self.axis)
+
+
+class Lookup(NamedTuple):
+    """Row i is `rows[places[i]]`, and its gradient adds to row `numbers[i]` of that of `tensor`."""
+
+    rows: Tensor
+    places: Tensor | None  # None for row i itself
+    tensor: Tensor
+    numbers: Tensor | None
 
 
 class Rows(Protocol):
@@ -159,6 +175,12 @@ class Rows(Protocol):
 
     def gather(self, value: Value, numbers: Tensor) -> Tensor:
         """Return a value of the nodes for these."""
+
+    def at_ends(self, value: Value, domain: Domain, side: Side) -> Tensor:
+        """Return a value of the nodes for each row's node."""
+
+    def look_up(self, value: Value, domain: Domain, side: Side) -> Lookup:
+        """Return the same, without gathering it."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -53,7 +53,7 @@ class Run:
 class Subgraph:
     """Some nodes with all of their in-edges, or all of their out-edges. The tensors are on the device.
 
-    Its own nodes have the numbers from 0 on. The other ends of their edges have higher ones, with gaps. Between
+    Its own nodes have the numbers from 0 on. The other ends of their edges have the next ones. Between
     two node types, the places of its own nodes are past the end of `source`, and only `ingest_rows` has them.
     """
 

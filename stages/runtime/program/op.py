@@ -7,7 +7,7 @@ each node's neighbours, and names the schedule that brings it those.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from outcrop.stages.graph.edge_sets import EdgeSet
@@ -30,6 +30,15 @@ Widths = Callable[[str], int]  # the columns of an activation
 
 
 @dataclass(frozen=True)
+class CpuChunks:
+    """The bytes that an op allocates for a chunk on one of a CPU's threads, where it may make fewer tensors."""
+
+    node: int
+    edge: int
+    widest: int  # of `edge`, the largest tensor, which chunks keep in cache; or 0, if large chunks are quicker
+
+
+@dataclass(frozen=True)
 class ChunkMemory:
     """The bytes that an op allocates from the heap while it is shown a chunk of the graph."""
 
@@ -38,6 +47,7 @@ class ChunkMemory:
     padded: int  # for each node, times the most edges that any node has
     host_edge: int  # of `edge`, what stays on the host beside a GPU
     hub_edge: int  # for each in-edge of a node that is too large for any wave, and so is gathered on the heap too
+    on_cpu: CpuChunks | None
 
 
 @dataclass(frozen=True)
@@ -188,6 +198,8 @@ class Regather(EdgeOp):
     edge_arrays: tuple[str, ...] = ()  # those that it reads, of `edge_features` and `edge_types`
     edge_words: int = 0  # their columns together
     backward: bool = False  # any output is its source's gradient
+    # With this, threads may apply it side by side. It then names its `gradients`, and adds to a subgraph's `in_turn`.
+    on_cpu: CpuChunks | None = field(default=None, kw_only=True)
 
     schedule = "regather"
     blockwise = False
@@ -203,6 +215,10 @@ class Regather(EdgeOp):
     def memory(self, width: Widths) -> Memory:
         row, on_host = 4 * width(self.inputs[0]), INDEX_BYTES + EDGE_ARRAY_COPIES * 4 * self.edge_words
         node, edge = self.node_bytes + INDEX_BYTES, self.edge_bytes + on_host
+        on_cpu = self.on_cpu and replace(
+            self.on_cpu, node=self.on_cpu.node + INDEX_BYTES, edge=self.on_cpu.edge + on_host
+        )
+        hub_edge = max(edge, on_cpu.edge if on_cpu else 0) + self.padded_bytes + 2 * row + INDEX_BYTES
         return Memory(
             temporaries=row // 4,
             staged=self.inputs[:1],
@@ -210,7 +226,7 @@ class Regather(EdgeOp):
             halo_row=row * (1 + self.scatters),
             gradient_row=row * self.scatters,
             edge_row=4 * self.edge_words,
-            chunk=ChunkMemory(node, edge, self.padded_bytes, on_host, edge + self.padded_bytes + 2 * row + INDEX_BYTES),
+            chunk=ChunkMemory(node, edge, self.padded_bytes, on_host, hub_edge, on_cpu),
             wave_hops=self.hops,
         )
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from outcrop.pipeline.base.sizes import round_up
+from outcrop.pipeline.base.threads import Crew
 from outcrop.pipeline.memory.budget import Budget
 from outcrop.pipeline.memory.pool import Pool
 from outcrop.pipeline.memory.transfers import Buffer, Transfer
@@ -127,20 +128,21 @@ class DeviceGraph:
         ]
         paired = {each.domain for compiled in programs for each in compiled.paired.values()}
         self.positions = {domain: device.put(inverse(nodes[domain].ingest_rows)) for domain in paired}
-        self._ring, self._shares = device.allocate(blocking.ring - blocking.exchange), list[dict[str, torch.Tensor]]()
+        self._ring, self.shares = device.allocate(blocking.ring - blocking.exchange), list[dict[str, torch.Tensor]]()
         if blocking.on_gpu:
             self._runner: Runner = StreamRunner(device.transfers)
         else:
-            self._runner = pool.enter_context(closing(ThreadRunner(blocking.threads, start_thread)))
-            ops = [op for each in programs for scan in each.scans for op in scan.ops]
+            self._runner = runner = pool.enter_context(closing(ThreadRunner(blocking.threads, start_thread)))
+            self._pool, self._thread_pools = pool, {blocking.threads: runner.pool}
+            ops = [op for each in programs for scan in each.scans for op in (scan.edge_op, *scan.ops) if op]
             shapes = {name: (shape_of(name, weights), torch.float32) for op in ops for name in op.gradients()}
             shapes |= {name: (shape, torch.float64) for op in ops for name, shape in op.sums().items()}
             for _ in range(blocking.threads + CPU_SLOTS_AHEAD):
-                self._shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
+                self.shares.append({name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()})
 
     def _cut_ring(self, block: BlockBytes, counts: RingCounts) -> tuple[Ring, Buffer]:
         """Return the buffers of one scan, and the bytes that are left."""
-        take, shares = (staging := Staging(self._ring)).take, iter(self._shares)
+        take, shares = (staging := Staging(self._ring)).take, iter(self.shares)
         workspaces = [take(block.workspace) for _ in range(counts.workspaces)]
         outbound = [take(block.outbound) for _ in range(counts.outbound)]
         slots = [
@@ -167,7 +169,7 @@ class DeviceGraph:
         if blocking.on_gpu:
             counts = fill_gpu_ring(len(self._ring), block, blocking.most_group)
         else:
-            counts = fill_cpu_ring(len(self._ring), block, blocking.threads, len(self._shares))
+            counts = fill_cpu_ring(len(self._ring), block, blocking.threads, len(self.shares))
         ring, rest = self._cut_ring(block, counts)
         if counts.group > 1:
             work = replace(work, group=Group(counts.group, rest, work.subset))
@@ -195,6 +197,12 @@ class DeviceGraph:
 
     def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
         return self._runner.side_by_side(call, count)
+
+    def thread_pool(self, count: int) -> Crew:
+        """Return a CPU's threads that compute. Fewer are a pool apart, as each thread keeps memory that it frees."""
+        if count not in self._thread_pools:
+            self._thread_pools[count] = self._pool.enter_context(closing(Crew(count, "compute", start_thread)))
+        return self._thread_pools[count]
 
     def own_buffers(self, work: Pass, outbound: int) -> tuple[Buffer, Buffer, Sequence[Buffer]]:
         """Return a workspace, an inbound buffer and so many outbound ones, for a scan that the calling thread runs."""

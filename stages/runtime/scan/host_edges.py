@@ -129,22 +129,20 @@ class HostEdges:
             yield rows.rows(0, taken), np.sort(found[:count]).astype(np.int64)
             rows = rows.rows(taken, len(rows.nodes))
 
-    def number_wave(self, reached: np.ndarray, first: int) -> None:
-        """Number the nodes that a wave reaches, from `first` on."""
-        self._reader.vectors[1][reached] = np.arange(first, first + len(reached))
+    def number_wave(self, reached: np.ndarray) -> None:
+        """Note the place of each node that a wave reaches."""
+        self._reader.vectors[1][reached] = np.arange(len(reached))
 
-    def number_chunk(self, rows: Neighbours, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Return some rows' numbers in their wave, if it has them; and their edges, in which they count from 0."""
-        numbers, own = self._reader.vectors[1], np.arange(len(rows.nodes))
-        gathered = rows.nodes[: len(own) * self.square]
-        in_wave, numbers[gathered] = numbers[gathered], own[: len(gathered)]
-        ends = numbers[rows.sources[rows.span]], np.repeat(own, np.diff(rows.offsets))
-        numbers[gathered] = in_wave
-        return in_wave, np.stack(ends[::-1] if transposed else ends)
+    def number_chunk(self, rows: Neighbours, reached: np.ndarray, transposed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `edges` and `places` of some rows' `Subgraph`. Their own places are set only in a square sheet."""
+        ends = np.empty((2, rows.offsets[-1] - rows.offsets[0]), np.int64)
+        places, (far, near) = np.empty(len(rows.nodes) + ends.shape[1], np.int64), ends[::-1] if transposed else ends
+        given = rows.nodes, rows.offsets, rows.sources, self.square, reached, self._reader.vectors[1]
+        return ends, places[: halos.number_chunk(*given, places, near, far)]
 
-    def edge_arrays(self, names: Sequence[str], chunks: Sequence[Neighbours]) -> Iterator[dict[str, np.ndarray]]:
-        """Yield each chunk's edge features or types. The next chunk's are read while the caller computes."""
-        tiles, slots = self._tiles, [each.slots[each.span] for each in chunks]
+    def edge_arrays(self, names: Sequence[str], pieces: Sequence[Neighbours]) -> Iterator[dict[str, np.ndarray]]:
+        """Yield each piece's edge features or types. The next piece's are read while the caller computes."""
+        tiles, slots = self._tiles, [each.slots[each.span] for each in pieces]
         arrays = {name: tiles.edge_array(name) for name in names}
         widest = max((each.row_bytes for each in arrays.values()), default=0)
         window = aligned_bytes(max(map(len, slots)) * widest + (SPARE_PAGES + 2) * PAGE)
@@ -152,7 +150,7 @@ class HostEdges:
             {name: _edge_rows(array, each, tiles.bands == 1, window) for name, array in arrays.items()}
             for each in slots
         )
-        for found in made_ahead(reads, 2) if names and chunks[1:] else reads:
+        for found in made_ahead(reads, 2) if names and pieces[1:] else reads:
             self._reader.transfers.moved["read"] += sum(size for _, size in found.values())
             yield {name: rows for name, (rows, _) in found.items()}
 
@@ -165,6 +163,11 @@ def _edge_rows(array: DiskArray, slots: np.ndarray, ascending: bool, window: np.
     while done < len(wanted):
         low, stop = int(wanted[done]), int(np.searchsorted(wanted, wanted[done] + most))
         rows = array.read_into(low, int(wanted[stop - 1]) + 1, window)
-        picked = rows if len(rows) == stop - done else rows.take(wanted[done:stop] - low, axis=0)
-        out[slice(done, stop) if order is None else order[done:stop]], done, read = picked, stop, read + rows.nbytes
+        if order is not None:
+            out[order[done:stop]] = rows.take(wanted[done:stop] - low, axis=0)
+        elif len(rows) == stop - done:
+            out[done:stop] = rows
+        else:
+            rows.take(wanted[done:stop] - low, 0, out[done:stop], "clip")  # in any other mode it copies twice
+        done, read = stop, read + rows.nbytes
     return out, read

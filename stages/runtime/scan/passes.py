@@ -113,6 +113,7 @@ class Pass:
     stores: dict[str, Stored]
     group: Group | None = None
     send: Callable[[int, Mapping[str, Encoded]], None] | None = None  # to other ranks, as a block commits
+    read_ahead: Callable[[], None] | None = None  # starts a few reads for a later pass, behind each block's own
 
     def block_bytes(self, strip: int) -> BlockBytes:
         """`strip` is the room for a block's edges, if they have to be read."""
@@ -143,6 +144,8 @@ class Pass:
             reads.extend(pending)
             slot.sums = [record for stored in edge_pass.sums for record in records(stored)]
         slot.loaded = {name: records(stored) for name, stored in self.loads.items()}
+        if self.read_ahead:
+            self.read_ahead()
         return reads
 
     def _from_group(self, group: Group, edge_pass: EdgePass, index: int, slot: Slot) -> Block:

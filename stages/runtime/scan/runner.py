@@ -75,7 +75,7 @@ class ThreadRunner:
             self._own.number = next(numbers)
             start_thread()
 
-        self._pool = Crew(threads, "compute", start)
+        self.pool = Crew(threads, "compute", start)
         self._waits = [0.0] * threads
 
     @property
@@ -114,19 +114,19 @@ class ThreadRunner:
                 commit()
             place, writes = free.popleft()
             reads = work.fetch(block, ring.slots[place])
-            busy.append((block, place, self._pool.submit(compute, block, place, reads, writes)))
+            busy.append((block, place, self.pool.submit(compute, block, place, reads, writes)))
         while busy:
             commit()
         wait_all(write for _, writes in free for write in writes)
 
     def side_by_side(self, call: Callable[[int], Any], count: int) -> list[Any]:
-        calls = [self._pool.submit(call, number) for number in range(count)]
+        calls = [self.pool.submit(call, number) for number in range(count)]
         for each in calls:  # even after an error, none is left writing to a buffer
             each.wait()
         return [each.result() for each in calls]
 
     def close(self) -> None:
-        self._pool.close()
+        self.pool.close()
 
 
 class StreamRunner:

@@ -4,9 +4,11 @@ A wave's running results stay in memory while the records that it needs pass thr
 made, no partial result is written, and neither a halo nor a hub has to fit.
 """
 
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
-from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.base.sizes import ceil_div, ranges
 from outcrop.stages.runtime.planner.arena import split_arena
 from outcrop.stages.runtime.program.op import Reduce
 from outcrop.stages.runtime.scan.device_graph import DeviceGraph
@@ -43,9 +45,15 @@ class FusedSchedule:
             self._needs[*key, count] = BlockUses.collect(marks, graph.nodes[op.far].blocks)
         cache = Cache(graph, source, arena[: split.cache], needs := self._needs[*key, count])
         own = replace(work, ops=(), loads={name: work.loads[name] for name in op.inputs[1:]}, stores={}, send=None)
-        for number, wave in enumerate(waves):
-            results = {output: Kept(width, work.subset, arena[split.cache :], wave[0])}
-            for turn, (held, last) in enumerate(cache.visit(number, needs.of(number))):
-                offsets = {block: offset for block, (offset, _) in held.items()}
-                part, chosen = ResidentPart(arena, offsets, (0, source.width), False, last), work if last else own
-                graph.scan(replace(chosen, aggregation=adding(part, turn > 0), stores=chosen.stores | results), wave)
+        # Each turn goes through the wave's edges and own inputs. More turns are worth it only if that reads nothing.
+        halves = graph.tiles[sheet].is_kept and all(each.in_memory() for each in own.loads.values())
+        with closing(cache):
+            for number, wave in enumerate(waves):
+                results = {output: Kept(width, work.subset, arena[split.cache :], wave[0])}
+                ahead = partial(cache.read_ahead, ceil_div(cache.batch, len(wave)))
+                for turn, (held, last) in enumerate(cache.visit(number, needs.of(number), halves)):
+                    offsets, chosen = {each.block: each.offset for each in held}, work if last else own
+                    added = adding(ResidentPart(arena, offsets, (0, source.width), False, last), turn > 0)
+                    graph.scan(
+                        replace(chosen, aggregation=added, stores=chosen.stores | results, read_ahead=ahead), wave
+                    )

@@ -45,7 +45,7 @@ class Accumulator:
         if len(present := np.flatnonzero(nodes >= 0)) < len(nodes):
             nodes, rows = nodes[present], rows.index_select(0, device.place(torch.from_numpy(present)))
         cuts = np.searchsorted(nodes, [self._held, *(high for _, high in self._bands)]).tolist()
-        self._sums.index_add_(0, device.place(torch.from_numpy(nodes[: cuts[0]])), rows[: cuts[0]])
+        device.add_rows(self._sums, device.place(torch.from_numpy(nodes[: cuts[0]])), rows[: cuts[0]])
         most = len(self._staging) // PAGE * PAGE // self._row_bytes
         for band in np.flatnonzero(np.diff(cuts)).tolist():
             for low, high in ranges(cuts[band], cuts[band + 1], most):
