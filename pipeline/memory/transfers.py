@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from outcrop.pipeline.base.sizes import MIB, round_up
+from outcrop.pipeline.base.sizes import KIB, MIB, round_up
 from outcrop.pipeline.base.threads import Crew
 from outcrop.pipeline.memory.direct import DirectFile
 from outcrop.pipeline.memory.disk import DiskArray
@@ -24,7 +24,7 @@ from outcrop.pipeline.memory.windows import Window
 
 IO_THREADS = 4
 GROWTH = 32 * MIB  # of the scratch file, at a time
-LEAST_COPY_BEHIND = MIB // 2  # a copy into untouched pages would hold up a scan's one committing thread
+LEAST_COPY_BEHIND = 256 * KIB  # a copy into untouched pages would hold up a scan's one committing thread
 
 Buffer = Any  # a vector that a device can compute on: a NumPy array on the CPU, and a torch tensor on a GPU
 
