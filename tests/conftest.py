@@ -109,7 +109,7 @@ def starved(monkeypatch):
     """Keep nothing and shrink the arena, so that small graphs take slabs, bands and overflows. Yields what was seen."""
     seen, settings = set(), {"arena": 0}
     lay_out, resident_parts = placement.Planner._lay_out, spills.Spilled.resident_parts
-    settings["lay_out"] = lay_out
+    settings["lay_out"], settings["fits"] = lay_out, spills.Spilled.fits
 
     def small_arena(planner, schedule, kept, constants, room):
         room = planner.blocking.least_arena + settings["arena"]
@@ -124,6 +124,7 @@ def starved(monkeypatch):
     monkeypatch.setattr(placement.Planner, "_lay_out", small_arena)
     monkeypatch.setattr(spills.Spilled, "resident_parts", watched)
     monkeypatch.setattr("outcrop.pipeline.memory.transfers.LEAST_COPY_BEHIND", 0)
+    monkeypatch.setattr(spills.Spilled, "fits", spills.Spilled.in_memory)  # so fused kernels go through the cache
     for name in ("CPU", "GPU"):
         monkeypatch.setattr(hardware, name, replace(getattr(hardware, name), most_rows=64, most_chunk=1 << 17))
     return seen, settings

@@ -18,6 +18,7 @@ A test puts each layer of `torch_geometric.nn.conv` between two dense ones, and 
 graph with hubs. A layer with a schedule below gave PyG's losses, change in the weights and outputs. `make docs` writes
 this page from that test. The [schedule](own-models.md#schedules) is for the options in `tests/layer_zoo.py`, and
 `outcrop plan` shows that for yours.
+Without `edge_dim`, `GATv2Conv` and `TransformerConv` are [fused](own-models.md#attention).
 
 | Layer | Schedule, or why it is refused |
 |---|---|

@@ -5,13 +5,15 @@ import re
 import pytest
 import torch
 import torch_geometric.nn as gnn
-from attention_models import FUSED, UNFUSED, Inspected, Maxima, Stack
+from attention_models import FUSED, UNFUSED, Inspected, Maxima, Stack, W
 from graphs import awkward_graph, with_sparse_features
 from looping import CLASSES, FEATURES, check_loop
 from matching import check_user_model
 from model_zoo import Two
 
 import outcrop
+from outcrop.stages.runtime.scan.spills import Spilled
+from outcrop.stages.runtime.schedules import fused
 
 
 def schedules(plan):
@@ -29,6 +31,14 @@ def test_what_is_fused_and_what_is_not_match_pyg(hubs, starved, name):
 def test_a_fused_kernels_results_reach_a_later_scan(hubs, starved, kind):
     torch.manual_seed(0)
     assert "regather, fused" in schedules(check_loop(Stack(FEATURES, CLASSES, [kind()]), *hubs, epochs=1))
+
+
+def test_a_spilled_source_that_fits_needs_no_cache(hubs, starved, monkeypatch):
+    monkeypatch.setattr(Spilled, "fits", starved[1]["fits"])
+    monkeypatch.delattr(fused, "Cache")
+    torch.manual_seed(0)
+    check_loop(Stack(FEATURES, CLASSES, [gnn.TransformerConv(W, W), Maxima()]), *hubs, epochs=2)
+    assert starved[0], "a spill was read"
 
 
 def test_on_a_gpu(hubs, gpu):

@@ -145,8 +145,11 @@ class Traffic:
         compiled, memory, source = self.compiled, scan.memory, op.inputs[0]
         (held, blocks), nodes = self.shapes.stored(source), sheet.columns
         size = 0 if source in self.kept else self._size(source)
-        if compiled.passes_straight_on(source) and size + blocks * PAGE // 4 <= self.arena:
+        fits = size + blocks * PAGE // 4 <= self.arena
+        if compiled.passes_straight_on(source) and fits:
             return Cost(written=0 if compiled.needed_again(source) else -size)
+        if memory.result_row and fits and size:
+            return Cost(size, transfers=blocks)
         if not (size or memory.halo_row):
             return Cost()
         scattered = sum(self.shapes.stored(name)[0] for name in scan.scattered)
@@ -160,6 +163,7 @@ class Traffic:
         passes = ceil_div(record * blocks, split.cache) if memory.result_row else 1  # one for each filling of the cache
         spilled = gathered * max(0, gradient - split.gradient) // max(1, scattered)
         read = size + max(0, waves - 1) * max(0, size - split.cache)
+        read += (passes - 1) * sum(self._own_size(name) for name in scan.own_inputs if name not in self.kept)
         return Cost(
             read + spilled, spilled, passes, spilled, read // max(1, record), waves * blocks // 8, halos=spilled > 0
         )

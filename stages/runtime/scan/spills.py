@@ -56,6 +56,10 @@ class Spilled(Stored):
     def in_memory(self) -> bool:
         return len(self.slabs) == 1 and len(self._held) == np.count_nonzero(self._sizes)
 
+    def fits(self) -> bool:
+        pages = int((-(-self._sizes // PAGE)).sum())
+        return self.in_memory() or (len(self.slabs) == 1 and not self._held and pages * PAGE <= len(self._space.arena))
+
     def staging_bytes(self) -> int:
         return max(PAGE, int((-(-self._sizes // PAGE)).sum(0).max()) * PAGE)
 

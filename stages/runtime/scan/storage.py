@@ -103,6 +103,10 @@ class Stored:
         """Tell whether all of it can be had without a read."""
         return False
 
+    def fits(self) -> bool:
+        """Tell whether all of it can be resident at once, as one part."""
+        return self.in_memory()
+
     def staging_bytes(self) -> int:
         """Return the most that `fetch` takes for a block, unless it is all in memory."""
         raise NotImplementedError

@@ -29,9 +29,11 @@ class FusedSchedule:
         def adding(part: ResidentPart, begun: bool) -> Reduction:
             return Reduction(output, *graph.locate(source, part, op), (), op, begun)
 
-        if source.in_memory() or not blocks:
+        if source.fits() or not blocks:  # each row is then finished at one go, so no running results wait
+            found = "cache_hits" if source.in_memory() else "cache_misses"
             for part in source.resident_parts():
-                graph.counts.update(cache_hits=len(part.offsets))
+                assert part.last or not blocks, "the arena holds nothing else"
+                graph.counts[found] += len(part.offsets)
                 graph.scan(replace(work, aggregation=adding(part, False)))
             return
         width, record = work.program.width(output), source.staging_bytes()
