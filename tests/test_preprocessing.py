@@ -7,6 +7,8 @@ from graphs import TINY, arrays_of, awkward_graph, preprocessing, run_stages
 
 from outcrop.pipeline import open_store
 from outcrop.pipeline.store import chunks
+from outcrop.stages.graph.edge_ranks import RANKS, rank_edges
+from outcrop.stages.graph.jit.gather import gather
 
 
 def generated(parts=None, **keys):
@@ -93,3 +95,21 @@ def test_rmat_has_graph500s_skew(tmp_path):
     assert (metrics["edges"] + metrics["duplicates"], metrics["features"]) == (20_000, 0)
     for axis in (0, 1):
         assert matrix.sum(axis).max() == pytest.approx(20_000 * 0.76**16, rel=0.2)
+
+
+@pytest.mark.parametrize("count", [0, 1, 1000])
+def test_gathering_is_indexing(count):
+    values, nodes = np.random.default_rng(0).integers(500, size=(2, 2000), dtype=np.int32)
+    np.testing.assert_array_equal(gather(values, nodes[: 2 * count : 2]), values[nodes[: 2 * count : 2]])
+
+
+def test_edges_rank_by_their_share_of_the_lighter_end():
+    rng = np.random.default_rng(0)
+    (rows, columns), strengths = rng.integers(100_000, size=(2, 5000), dtype=np.int32), rng.uniform(0, 1e4, 100_000)
+    weights = rng.integers(-9, 99, 5000).astype(np.float32)
+    jitter = (rows.astype(np.uint32) + 1) * (columns.astype(np.uint32) + 1) * np.uint32(0x9E3779B9) / 2.0**33
+    with np.errstate(divide="ignore"):
+        rarity = np.abs(np.minimum(strengths[rows], strengths[columns]) / weights * (1 + jitter)).astype(np.float32)
+    expected = ((rarity.view(np.int32) >> 14) - (127 << 9)).clip(0, RANKS - 1)
+    np.testing.assert_array_equal(rank_edges(rows, columns, weights, strengths), expected)
+    np.testing.assert_array_equal(rank_edges(columns, rows, weights, strengths), expected)

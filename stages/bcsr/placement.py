@@ -10,6 +10,7 @@ import numpy as np
 from outcrop.pipeline.store.arrays import ColdArray
 from outcrop.stages.graph.edge_sets import Sheet
 from outcrop.stages.graph.facts import GraphFacts
+from outcrop.stages.graph.jit.gather import gather
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource
 from outcrop.stages.graph.sort.payload import Payload
@@ -53,7 +54,7 @@ class Placement:
     def entries(self, source: EntrySource, room: int) -> Iterator[Entries]:
         positions = self._positions()
         for targets, sources, values in source(room // (1 + self.typed)):
-            ends = positions[targets], positions[sources]
+            ends = gather(positions, targets), gather(positions, sources)
             links: Any = values[:, self.given.features].view(np.int32) if self.given and self.typed else 0
             if self.given and not self.kept:
                 values = values[:, -1].copy() if self.given.weighted else NO_VALUES
@@ -67,6 +68,6 @@ class Placement:
             rows, columns, links = rows[present], columns[present], links[present]
             values = values[present] if len(values) else values
         if self.banded:
-            bands, columns = np.divmod(columns, table[2].astype(np.int32)[links])
-            rows = bands * table[1][links] + rows
+            bands = columns // (widths := table[2].astype(np.int32)[links])  # several times as fast as `divmod`
+            rows, columns = bands * table[1][links] + rows, columns - bands * widths
         return rows + table[0][links], columns, values

@@ -15,6 +15,7 @@ from outcrop.stages.generate import BYTES_PER_NODE, SHARES, Generate
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
+from outcrop.stages.graph.jit.gather import gather
 from outcrop.stages.graph.jit.noise import add_normal
 from outcrop.stages.graph.jit.rng import draw64, stream, uniform
 from outcrop.stages.graph.jit.shuffle import shuffle
@@ -93,16 +94,17 @@ def _write_features(stage: Generate, labels: DiskArray, target: RawArray, low: i
 def _edges(stage: Generate, shuffle: DiskArray, low: int, high: int, room: int) -> Iterator[Entries]:
     node_at, key = shuffle.read(), stream(stage.seed, EDGES)
     for start, stop in ranges(low, high, room // 48):
-        src, dst = np.empty(stop - start, np.int64), np.empty(stop - start, np.int64)
-        _draw_edges(key, start, node_at, _community_size(stage) if stage.kind == "communities" else 0, src, dst)
-        yield dst, src, NO_VALUES
+        src, dst = np.empty((2, stop - start), np.int32)
+        _draw_edges(key, start, stage.nodes, _community_size(stage) if stage.kind == "communities" else 0, src, dst)
+        yield gather(node_at, dst), gather(node_at, src), NO_VALUES
 
 
 @inline
 def _community_edge(key: int, nodes: int, size: int) -> tuple[int, int]:
     """Squaring a uniform number favours a community's first places, which makes them hubs."""
     first = int(uniform(key, 0) * nodes) // size * size
-    other = first if uniform(key, 1) < INSIDE else int(uniform(key, 2) * nodes) // size * size
+    away = int(uniform(key, 2) * nodes) // size * size  # found in any case, which costs less than a branch does
+    other = first + (away - first) * (uniform(key, 1) >= INSIDE)
     src = first + int(uniform(key, 3) ** 2 * min(size, nodes - first))
     return src, other + int(uniform(key, 4) * min(size, nodes - other))
 
@@ -121,12 +123,12 @@ def _rmat_edge(key: int, nodes: int) -> tuple[int, int]:
     return src, dst
 
 
-@kernel(int64, int64, given(int32), int64, int64[::1], int64[::1])
-def _draw_edges(key: int, first: int, node_at: np.ndarray, community: int, src: np.ndarray, dst: np.ndarray) -> None:
+@kernel(int64, int64, int64, int64, int32[::1], int32[::1])
+def _draw_edges(key: int, first: int, nodes: int, community: int, src: np.ndarray, dst: np.ndarray) -> None:
+    """Draw the places at the ends of edges from number `first` on."""
     for index in range(len(src)):
         own = draw64(key, first + index)
-        one, other = _community_edge(own, len(node_at), community) if community else _rmat_edge(own, len(node_at))
-        src[index], dst[index] = node_at[one], node_at[other]
+        src[index], dst[index] = _community_edge(own, nodes, community) if community else _rmat_edge(own, nodes)
 
 
 @kernel(int64, given(int32), int64, int64, int32[::1])

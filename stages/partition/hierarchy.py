@@ -17,11 +17,11 @@ from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.edge_ranks import RANKS, last_rank_kept
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
-from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.intrinsics import FAR_AHEAD, prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream, uniform
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.partition.label_propagation import cluster
-from outcrop.stages.partition.level import AHEAD, ROUND_ROOM, SPARE, Blocks, Level, bulk, sum_sizes
+from outcrop.stages.partition.level import ROUND_ROOM, SPARE, Blocks, Level, bulk, sum_sizes
 from outcrop.stages.partition.limits import BYTES_PER_NODE, Limits
 
 FIRST_CAP = 4096  # nodes; about as many rows of an activation as a cache holds
@@ -99,7 +99,7 @@ def _rank(entries: Entries, edge: int) -> int:
     rows, columns, weights = entries
     one, other = np.int64(rows[np.uintp(edge)]), np.int64(columns[np.uintp(edge)])
     chance = np.float32(1 + uniform(one + other, one * other) * EXACT)
-    return np.float32(chance / weights[edge] if len(weights) else chance).view(np.int32) >> 17
+    return np.float32(chance / weights[edge] if len(weights) else chance).view(np.int32) >> 17  # type: ignore[return-value]
 
 
 @kernel(ENTRIES, given(int32), int64[::1])
@@ -131,7 +131,7 @@ def _sum_pairs(entries: Entries, clusters: np.ndarray, worst: int, table: Pairs,
     (pairs, sums), (out_pairs, out_sums) = table, out
     count, last = 0, len(columns) - 1
     for edge in range(len(rows)):
-        prefetch(clusters, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+        prefetch(clusters, np.int64(columns[np.uintp(min(edge + FAR_AHEAD, last))]))
         low, high = clusters[np.uintp(rows[edge])], clusters[np.uintp(columns[edge])]
         if low < high and (worst >= RANKS - 1 or _rank(entries, edge) <= worst):
             pair, weight = np.int64(low) << 32 | high, weights[edge] if len(weights) else np.float32(1)

@@ -7,9 +7,9 @@ from numba import float32, int32, int64, types
 
 from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.intrinsics import FAR_AHEAD, prefetch
 from outcrop.stages.graph.jit.rng import draw64
-from outcrop.stages.partition.level import AHEAD, BLOCK
+from outcrop.stages.partition.level import BLOCK
 
 ROUNDS = 8
 SETTLED = 0.05  # stop once a round moves less than this share of the nodes
@@ -17,13 +17,17 @@ SETTLED = 0.05  # stop once a round moves less than this share of the nodes
 ALONE = -1  # it has no neighbour
 CONTENT = -2
 FIRM = -3  # most of its edges lie in its cluster, so the next round passes it over
+STATE = types.Tuple((int32[::1], int32[:], int32[::1], float32[:], int32[::1]))
 
 
 def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -> tuple[np.ndarray, int]:
     """Return each node's cluster, numbered from 0, and how many there are. None grows past `cap`."""
     nodes = len(sizes)
-    labels, loads, wishes = np.arange(nodes, dtype=np.int32), sizes.copy(), np.full(nodes, ALONE, np.int32)
-    tally, touched = np.zeros(nodes, np.float32), np.empty(nodes + 1, np.int32)
+    labels, wishes = np.arange(nodes, dtype=np.int32), np.full(nodes, ALONE, np.int32)
+    # A cluster's tally lies beside its load, so that one miss of the cache brings both.
+    both, touched = np.zeros((nodes, 2), np.int32), np.empty(nodes + 1, np.int32)
+    tally, loads = both.view(np.float32)[:, 0], both[:, 1]
+    loads[:] = sizes
     state = labels, loads, wishes, tally, touched
     for round_ in range(ROUNDS):
         moves = sum(_join(block, sizes, cap, key, round_, state) for block in blocks)
@@ -32,7 +36,7 @@ def cluster(blocks: Iterable[CsrBlock], sizes: np.ndarray, cap: int, key: int) -
     return labels, _finish(sizes, cap, wishes, labels, loads, touched)
 
 
-@kernel(BLOCK, given(int32), int64, int64, int64, types.Tuple([int32[::1]] * 3 + [float32[::1], int32[::1]]))
+@kernel(BLOCK, given(int32), int64, int64, int64, STATE)
 def _join(block: CsrBlock, sizes: np.ndarray, cap: int, key: int, round_: int, state: tuple[np.ndarray, ...]) -> int:
     """Move each node of a block or note its wish, and return how many moved.
 
@@ -40,16 +44,19 @@ def _join(block: CsrBlock, sizes: np.ndarray, cap: int, key: int, round_: int, s
     """
     first, offsets, columns, weights = block
     labels, loads, wishes, tally, touched = state
-    moves, last = 0, len(columns) - 1
+    moves, asked, last = 0, 0, len(columns) - 1
     for row in range(len(offsets) - 1):
         node, count, total = first + row, 0, np.float32(0)
         if wishes[node] == FIRM:
             wishes[node] = CONTENT
             continue
+        # Rows that were passed over have asked for nothing.
+        for edge in range(max(asked, offsets[row]), min(offsets[row] + FAR_AHEAD, last)):
+            prefetch(labels, np.int64(columns[np.uintp(edge)]))
+        asked = offsets[row + 1] + FAR_AHEAD
         for edge in range(offsets[row], offsets[row + 1]):
-            prefetch(labels, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
-            if round_ == 0:  # later, few labels are left and their tallies stay in the cache
-                prefetch(tally, np.int64(labels[np.uintp(columns[np.uintp(min(edge + AHEAD // 2, last))])]))
+            prefetch(labels, np.int64(columns[np.uintp(min(edge + FAR_AHEAD, last))]))
+            prefetch(tally, 2 * np.int64(labels[np.uintp(columns[np.uintp(min(edge + FAR_AHEAD // 2, last))])]))
             other = columns[np.uintp(edge)]
             if other != node:
                 label = np.uintp(labels[np.uintp(other)])
@@ -82,7 +89,7 @@ def _join(block: CsrBlock, sizes: np.ndarray, cap: int, key: int, round_: int, s
     return moves
 
 
-@kernel(given(int32), int64, given(int32), int32[::1], int32[::1], int32[::1])
+@kernel(given(int32), int64, given(int32), int32[::1], int32[:], int32[::1])
 def _finish(
     sizes: np.ndarray, cap: int, wishes: np.ndarray, labels: np.ndarray, loads: np.ndarray, spare: np.ndarray
 ) -> int:

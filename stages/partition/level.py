@@ -22,7 +22,6 @@ BLOCK = types.NamedTuple([int64, int64[::1], int32[::1], float32[::1]], CsrBlock
 ROUND_ROOM = 32 * MIB
 SPARE = 256 * KIB  # of a round's room, for spilling what it found
 LEAST_HALF = 256 * KIB  # a shorter read is not worth handing to another thread
-AHEAD = 24  # entries between asking for a neighbour's state and using it
 NODES, VOLUME = range(2)  # the rows of an array of sizes
 
 

@@ -10,10 +10,10 @@ from outcrop.pipeline.memory.disk import DiskArray
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.stages.graph.adjacency import Adjacency, CsrBlock
 from outcrop.stages.graph.jit.decorators import given, kernel
-from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.intrinsics import FAR_AHEAD, prefetch
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules, sort_entries
 from outcrop.stages.graph.sort.runs import NO_VALUES
-from outcrop.stages.partition.level import AHEAD, BLOCK, Blocks, Level
+from outcrop.stages.partition.level import BLOCK, Blocks, Level
 from outcrop.stages.partition.limits import BYTES_PER_NODE
 
 
@@ -59,7 +59,7 @@ def _count(block: CsrBlock, part_of: np.ndarray, seen: np.ndarray) -> tuple[int,
         own = part_of[node]
         seen[own] = node
         for edge in range(offsets[row], offsets[row + 1]):
-            prefetch(part_of, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+            prefetch(part_of, np.int64(columns[np.uintp(min(edge + FAR_AHEAD, last))]))
             part = part_of[np.uintp(columns[np.uintp(edge)])]
             cut += part != own
             halos += seen[np.uintp(part)] != node

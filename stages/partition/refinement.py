@@ -17,9 +17,9 @@ from numba import float32, float64, int32, int64, types, uint64
 
 from outcrop.stages.graph.adjacency import CsrBlock
 from outcrop.stages.graph.jit.decorators import given, inline, kernel
-from outcrop.stages.graph.jit.intrinsics import prefetch
+from outcrop.stages.graph.jit.intrinsics import FAR_AHEAD, prefetch
 from outcrop.stages.graph.jit.rng import draw64, stream
-from outcrop.stages.partition.level import AHEAD, BLOCK, NODES, VOLUME, Blocks, sum_sizes
+from outcrop.stages.partition.level import BLOCK, NODES, VOLUME, Blocks, sum_sizes
 from outcrop.stages.partition.limits import TRAFFIC_SIDE, Limits
 
 LEAST_WARM_ROUNDS, MOST_WARM_ROUNDS = 3, 16
@@ -128,7 +128,7 @@ def _refine_block(block: CsrBlock, sizes: np.ndarray, rules: tuple[Any, ...], st
         node, start, stop = first + row, offsets[row], offsets[row + 1]
         own, size, volume, count = part_of[node], sizes[NODES, node], sizes[VOLUME, node], 0
         for edge in range(start, stop):
-            prefetch(part_of, np.int64(columns[np.uintp(min(edge + AHEAD, last))]))
+            prefetch(part_of, np.int64(columns[np.uintp(min(edge + FAR_AHEAD, last))]))
             other = columns[np.uintp(edge)]
             if other != node:
                 part = np.uintp(part_of[np.uintp(other)])

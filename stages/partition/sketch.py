@@ -66,8 +66,11 @@ def load_sketch(level: Level, most_entries: int, room: int) -> Sketch:
 
 def _entries(level: Level, room: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     for rows, columns, weights in level.graph.entries(room):
-        kept = rows != columns
-        yield rows[kept], columns[kept], weights[kept] if len(weights) else np.ones(kept.sum(), np.float32)
+        if len(weights):  # a coarse level, which has no loops
+            yield rows, columns, weights
+        else:
+            kept = rows != columns
+            yield rows[kept], columns[kept], np.ones(kept.sum(), np.float32)
 
 
 @kernel(SKETCH, given(int32), given(int32), int64[::1], SKETCH)

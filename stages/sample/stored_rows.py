@@ -18,6 +18,7 @@ from outcrop.stages.graph.adjacency import Adjacency, longest_row
 from outcrop.stages.graph.edge_writer import write_edges
 from outcrop.stages.graph.facts import GraphFacts
 from outcrop.stages.graph.jit.decorators import given, kernel
+from outcrop.stages.graph.jit.gather import gather
 from outcrop.stages.graph.permutation import inverse
 from outcrop.stages.graph.sort.external_sort import Entries, EntrySource, Rules
 from outcrop.stages.runtime.sampler.settings import Settings
@@ -39,7 +40,7 @@ def _turned_round(source: EntrySource, order: ColdArray, room: int) -> Iterator[
     """Yield edges with a row for each `src`, by position."""
     position = inverse(order.load())
     for rows, columns, weights in source(room):
-        yield position[columns], position[rows], weights
+        yield gather(position, columns), gather(position, rows), weights
 
 
 def store_rows(context: Context, graph: GraphFacts, settings: Settings) -> tuple[Adjacency, list[RawArray]]:

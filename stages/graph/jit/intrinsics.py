@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from outcrop.stages.graph.jit.decorators import inline
 
 AHEAD = 16  # edges between asking for a row and using it
+FAR_AHEAD = 160  # likewise for a single value, which takes far less time to use
 LINE = 16  # floats in a cache line
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)

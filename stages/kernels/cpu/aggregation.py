@@ -10,7 +10,7 @@ import numpy as np
 from numba import boolean, float32, int64, types, uint8
 
 from outcrop.stages.graph.jit.decorators import given, helper, inline, kernel
-from outcrop.stages.graph.jit.intrinsics import AHEAD, column_at, prefetch
+from outcrop.stages.graph.jit.intrinsics import AHEAD, FAR_AHEAD, column_at, prefetch
 from outcrop.stages.kernels.cpu.bcsr import EDGES, Edges
 from outcrop.stages.kernels.cpu.records import add_decoded, add_packed_rows
 from outcrop.stages.kernels.cpu.simd import adding_dense, clear
@@ -58,7 +58,7 @@ def _enqueue(edges: Edges, terms: Terms, output: Output, queue: Queue) -> tuple[
                 count += 1
         stop = min(spans[index, 1], edge + QUEUE - count)
         for each in range(edge, stop):
-            soon = column_at(narrow, wide, 0, min(each + 2 * AHEAD, last_edge))
+            soon = column_at(narrow, wide, 0, min(each + FAR_AHEAD, last_edge))
             prefetch(where_from, soon)
             prefetch(scale_from, soon)
             column = column_at(narrow, wide, 0, each)
