@@ -36,6 +36,7 @@ FURTHER = {
     "links": "links.py --data DATA",
     "recommend": "recommending.py",
     "scale": "scale.py",
+    "xl": "scale_xl.py",
     "gpu-host": "gpu_host.py",
 }
 
