@@ -1,5 +1,6 @@
 """Messages of a user's own: the formulas that sum them on a CPU, and the threads that take their chunks."""
 
+import random
 import threading
 
 import pytest
@@ -149,6 +150,33 @@ def test_messages_match_pyg_on_threads(hubs, starved, chunks, name):
     assert {thread for thread, _ in chunks} - {threading.current_thread()}
     left = [each for _, segment in chunks for each in segment.members if each.form.domain and each.domain.on_edges]
     assert all(each.form.width < W for each in left) == whole
+
+
+def drawn_message(seed):
+    """Any arithmetic on both ends, in which values of several widths are broadcast, summed and read twice."""
+
+    def message(layer, i, j, features):
+        rng = random.Random(seed)
+        weights = layer.by_head, layer.in_head, layer.heat, layer.columns.view(2, -1), 0.5
+        values = [heads(i), heads(j), heads(layer.edge(features)), features[:, :2, None], features[:, None]]
+        for _ in range(8):
+            a, b = values[-1] if rng.random() < 0.7 else rng.choice(values), rng.choice([*values, *values, *weights])
+            steps = (
+                *(a + b, b - a, a * b, b / (1 + a.square())),
+                *(a.tanh(), F.silu(a), (-a.abs()).exp(), F.leaky_relu(a)),
+                *(a.sum(-1, keepdim=True), a.mean(1, keepdim=True), a.mean((1, 2), keepdim=True)),
+                a.flatten(1).view(-1, *a.shape[:0:-1]).view(-1, *a.shape[1:]),
+            )
+            values.append(rng.choice(steps))
+        return ((values[-1] + rng.choice(values)).tanh() * heads(j)).flatten(1)
+
+    return message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_drawn_messages_match_pyg(hubs, seed):
+    torch.manual_seed(seed)
+    check_loop(Net(drawn_message(seed), aggr="mean"), *hubs, epochs=1, threads=2)
 
 
 def test_threads_give_the_same_bits_in_every_run(hubs, starved):
