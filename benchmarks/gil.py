@@ -30,8 +30,6 @@ def main() -> None:
                 lock_seconds(*command, *(f"--set=stages.model.{each}" for each in keys), within=IN_AN_EPOCH)
                 for keys in ([f"seed={2 * seed}"], [f"seed={2 * seed + 1}", f"epochs={1 + arguments.epochs}"])
             )
-            if short is None or long is None:
-                return
             held = (long - short) / arguments.epochs
             rows.append(
                 (f"Lock held in an epoch, in {memory}MiB", f"{held:.2f} s", f"{MOST_SECONDS} s", held <= MOST_SECONDS)

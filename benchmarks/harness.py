@@ -48,17 +48,14 @@ def watch(*command: str | Path, quiet: bool = False) -> Watched:
         return Watched(json.load(output), time.perf_counter() - start, peak)
 
 
-def lock_seconds(*command: str | Path, within: str) -> float | None:
+def lock_seconds(*command: str | Path, within: str) -> float:
     """Run Python under py-spy, and return how long its lock was held by stacks that match `within`, imports aside.
 
-    A frame of a stack reads `function (folder/file.py)`. Without py-spy, nothing is run.
+    A frame of a stack reads `function (folder/file.py)`.
     """
-    if not shutil.which("py-spy"):
-        print("Skipped: the time for which Python's lock is held, since there is no py-spy")
-        return None
     with tempfile.NamedTemporaryFile("r") as stacks:
         options = f"record --gil --nonblocking --nolineno --format raw --rate {SAMPLES_A_SECOND} --output".split()
-        spy = ["py-spy", *options, stacks.name, "--", sys.executable, *command]
+        spy = [Path(sys.executable).with_name("py-spy"), *options, stacks.name, "--", sys.executable, *command]
         done = subprocess.run(spy, capture_output=True, text=True, check=False)
         counted = [line.rpartition(" ") for line in stacks if re.search(within, line)]
     if not counted:

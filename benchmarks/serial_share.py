@@ -128,9 +128,8 @@ def main() -> None:
             print(f"Floor: {label}: " + ", ".join("{} {:.2f} s".format(*each) for each in found["serial"][:5]))
             floors = {"serial": serial, "with Python's lock": lock_seconds(*command, within=IN_STAGE)}
             for what, seconds in floors.items():
-                if seconds is not None:
-                    figure = f"{seconds:.2f} s of {total:.2f} s, {seconds / total:.2f}"
-                    rows.append((f"{label}: {what}", figure, f"under {MOST_SERIAL}", seconds < MOST_SERIAL * total))
+                figure = f"{seconds:.2f} s of {total:.2f} s, {seconds / total:.2f}"
+                rows.append((f"{label}: {what}", figure, f"under {MOST_SERIAL}", seconds < MOST_SERIAL * total))
             sys.stdout.flush()
     report(rows)
 
