@@ -28,7 +28,7 @@ GPU = devices.Gpu(0, "Any", 8 * GIB, 12)
         ([], 12, True, "no NVIDIA GPU was found"),
         ([GPU], None, True, "torch was built without CUDA"),
         ([GPU], 13, True, "the driver runs up to 12"),
-        ([GPU], 12, None, r"pip install '.\[cuda12\]'"),
+        ([GPU], 12, None, r"pip install 'outcrop\[cuda12\]'"),
     ],
 )
 def test_cuda_is_refused_and_auto_takes_the_cpu_with_the_cause(
