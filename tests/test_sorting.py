@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from outcrop.pipeline.memory.disk import Spool, spill
 from outcrop.pipeline.store import arrays, chunks
+from outcrop.stages.base.graph_stage import task_buffers
 from outcrop.stages.graph.adjacency import Adjacency
 from outcrop.stages.graph.facts import MAX_NODES
 from outcrop.stages.graph.permutation import RunSorter, add_merge, ascending, permute_rows
-from outcrop.stages.graph.sort import runs
+from outcrop.stages.graph.sort import external_sort, runs
 from outcrop.stages.graph.sort.external_sort import Rules, sort_entries
 
 
@@ -124,3 +125,14 @@ def test_rows_that_are_sorted_as_they_come_are_merged(tmp_path, make_tasks, monk
     add_merge(tasks, "test", [spool.close()], run_rows, spill(tmp_path, ascending(keys), 1 << 16), target)
     tasks.wait()
     np.testing.assert_array_equal(target.read(), rows[keys.argsort()])
+
+
+@pytest.mark.parametrize(
+    ("entries", "buffers", "room"), [(1 << 28, 4096, 96), (1 << 31, 4096, 256), (1 << 31, 128, 128)]
+)
+def test_a_sort_of_billions_takes_more_room_but_only_within_the_budget(make_tasks, monkeypatch, entries, buffers, room):
+    rooms = []
+    monkeypatch.setattr(external_sort, "_write_runs", lambda *given: rooms.append(given[-1]) or [])
+    sort_entries(make_tasks(buffers << 20), "edges", [None], Rules(10, weighted=False), expected=entries)
+    assert rooms == [room << 20]
+    assert task_buffers(buffers << 20, 1, 0, 32 * entries) == room << 20

@@ -1,5 +1,6 @@
 """The budget: how many bytes of graph data a stage may hold, and how many it does."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from outcrop.pipeline.memory.devices import torch_cuda
 from outcrop.pipeline.memory.resources import Resources
 
 LEAST_ROOM = 1 * MIB  # for one task's batches
-MOST_ROOM = 96 * MIB  # larger batches are no faster
+MOST_ROOM = 96 * MIB  # larger batches are no faster, but see `most_room`
 PLENTY = 1 * GIB  # of buffers, beside which the memory for compiling hardly counts
 
 # Resident memory that a library adds. numba's covers Zarr and Dask. cupy's is a guess that covers CUDA, cuBLAS and
@@ -45,6 +46,11 @@ USABLE_SHARE = 0.98
 MARGIN = 16 * MIB
 # Earlier stages leave some slack resident. This is added to the minimum that a refusal names, and to no budget.
 LEFT_BEHIND = 32 * MIB
+
+
+def most_room(data: int) -> int:
+    """Return the room in which a task can sort its share of `data` bytes, and still read each run by the megabyte."""
+    return max(MOST_ROOM, math.isqrt(data * MIB))
 
 
 def _library_bytes(name: str) -> int:

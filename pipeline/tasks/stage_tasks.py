@@ -31,6 +31,7 @@ class _Phase(NamedTuple):
     fixed: int
     least: int
     useful: int
+    most: int
     alone: bool
     frees: Sequence[Any]
 
@@ -67,11 +68,11 @@ class Tasks:
         self.threads_each = workers.sharing  # for a task that is run `alone`, and has threads of its own
         self.processes = journal.settle("processes", lambda: workers.threads // workers.sharing)  # such tasks at once
 
-    def _share(self, count: int, fixed: int, least: int = LEAST_ROOM) -> tuple[int, int]:
+    def _share(self, count: int, fixed: int, least: int = LEAST_ROOM, most: int = MOST_ROOM) -> tuple[int, int]:
         """Return how many of `count` tasks share the budget, and the room of each beyond the `fixed` bytes it needs."""
         self.budget.require(fixed + least)
         at_once = max(1, min(self._workers.sharing, count, self.budget.free // (fixed + least)))
-        return at_once, min(self.budget.free // at_once - fixed, MOST_ROOM)
+        return at_once, min(self.budget.free // at_once - fixed, most)
 
     def even_room(self, label: str, fixed: int = 0) -> int:
         """Return the room of each of `width` tasks. A resumed run gets the same answer for the same label."""
@@ -85,19 +86,20 @@ class Tasks:
         fixed: int = 0,
         least: int = 0,
         useful: int = MOST_ROOM,
+        most: int = MOST_ROOM,
         alone: bool = False,
         frees: Sequence[Any] = (),
     ) -> list[Task[T]]:
         """Declare a phase of tasks, which run at the next `wait`. A label may be used once in a scope.
 
-        Each task holds `fixed` bytes, needs `least` of room, and has no use for over `useful`. One that is run `alone`
-        may take all that the budget has free. The spills in `frees`, or those that its tasks return, are deleted once
-        the journal has the whole phase.
+        Each task holds `fixed` bytes, needs `least` of room, and has no use for over `useful` or `most`. One that is
+        run `alone` may take all that the budget has free. The spills in `frees`, or those that its tasks return, are
+        deleted once the journal has the whole phase.
         """
         phase, calls = self._journal.declare(label), {}
         for index, each in enumerate(functions):
             calls[f"{phase} #{index} of {len(functions)}"] = each if isinstance(each, Delayed) else Delayed(each)
-        self._declared.append(_Phase(label, calls, fixed, max(least, LEAST_ROOM), useful, alone, frees))
+        self._declared.append(_Phase(label, calls, fixed, max(least, LEAST_ROOM), useful, most, alone, frees))
         return [Task(name) for name in calls]
 
     def wait(self, wanted: Sequence[Task[T]] = ()) -> list[T]:
@@ -127,7 +129,7 @@ class Tasks:
         if not (due := [(phase, left) for phase in phases if (left := phase.calls.keys() - done.keys())]):
             return
         for phase, left in due:
-            at_once, room = self._share(1 if phase.alone else len(left), phase.fixed, phase.least)
+            at_once, room = self._share(1 if phase.alone else len(left), phase.fixed, phase.least, phase.most)
             room = max(min(room, phase.useful), phase.least)
             largest += [phase.fixed + room] * at_once
             holds = self.budget.limit if phase.alone else phase.fixed + room

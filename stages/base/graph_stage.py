@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from outcrop.pipeline.memory.budget import LEAST_ROOM, MOST_ROOM
+from outcrop.pipeline.memory.budget import LEAST_ROOM, most_room
 from outcrop.pipeline.stage import Census, Resources, Result, Stage
 from outcrop.pipeline.stage.report_content import Entry, Section
 from outcrop.stages.base.type_report import type_sections
@@ -55,4 +55,4 @@ def least_sorting_room(graph: GraphFacts) -> int:
 
 def task_buffers(buffers: int, threads: int, fixed: int, data: int) -> int:
     """Project what tasks hold at once when each needs `fixed` bytes and they work through `data` bytes."""
-    return min(buffers, threads * (fixed + max(LEAST_ROOM, min(MOST_ROOM, data))))
+    return min(buffers, threads * (fixed + max(LEAST_ROOM, min(most_room(data), data))))

@@ -15,12 +15,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import boolean, float32, float64, int32, int64
 
 from outcrop.pipeline.base.sizes import ceil_div, ranges, round_up
+from outcrop.pipeline.memory.budget import MOST_ROOM, most_room
 from outcrop.pipeline.memory.disk import MOST_SPOOL, DiskArray, Spool
 from outcrop.pipeline.tasks.stage_tasks import Tasks
 from outcrop.pipeline.tasks.task_graph import Task
@@ -161,10 +162,12 @@ def add_sort(
     There are about `expected` entries, from sources that each hold `fixed` bytes besides their batches. The merges
     cannot be declared sooner: the runs' keys decide their ranges, and the number of runs decides their memory.
     """
-    useful = 4 * expected * sorting_bytes(rules.weighted, rules.words) * (1 + (rules.mirror or bool(rules.kinds)))
+    keys = expected * (1 + (rules.mirror or bool(rules.kinds)))
+    sizes: dict[str, Any] = {"useful": 4 * keys * sorting_bytes(rules.weighted, rules.words)}
+    sizes["most"] = most_room(4 * keys * sorting_bytes(False))
     per_run = room_per_run(rules.words)
     writers = [partial(_write_runs, source, rules, tasks.scratch) for source in sources]
-    written = tasks.run(f"sorting {label}", writers, fixed=fixed, least=2 * per_run, useful=useful)
+    written = tasks.run(f"sorting {label}", writers, fixed=fixed, least=2 * per_run, **sizes)
     runs = list(chain.from_iterable(written))
 
     segments = task_count(tasks, sum(len(run.keys) for run in runs))
@@ -176,7 +179,7 @@ def add_sort(
 
     spans = key_ranges(runs, segments)
     mergers = [partial(_write_segment, runs, *span, rules, tasks.scratch) for span in spans]
-    merges = tasks.add(f"merging {label}", mergers, least=len(runs) * per_run, useful=useful, frees=runs)
+    merges = tasks.add(f"merging {label}", mergers, least=len(runs) * per_run, frees=runs, **sizes)
     return dict(zip(spans, merges, strict=True))
 
 
@@ -204,7 +207,7 @@ def _write_runs(source: EntrySource, rules: Rules, folder: Path, room: int) -> l
     keys, values = np.empty(capacity, np.int64), np.empty(shape, np.float32)
     encode = _encode_payloads if rules.payload else _encode
     runs, filled, mirrors = [], 0, rules.table[:, MIRROR].copy()
-    for rows, columns, weights in source(room // 4):
+    for rows, columns, weights in source(min(room, MOST_ROOM) // 4):
         rows, columns = np.ascontiguousarray(rows, np.int64), np.ascontiguousarray(columns, np.int64)
         done = 0
         while done < len(rows):

@@ -79,4 +79,5 @@ def reach_sources(edges: Edges, hop: int, hops: np.ndarray) -> None:
     for index in range(len(spans)):
         for edge in range(spans[index, 0], spans[index, 1]):
             column = np.uintp(column_at(narrow, wide, first_column, edge))
-            hops[column] = min(hops[column], hop)
+            if hops[column] > hop:  # a needless write would take the cache line from the other threads
+                hops[column] = hop
