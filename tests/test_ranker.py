@@ -84,7 +84,7 @@ def make_case(decoder, *, sources_only=False, whole=True, nodes=290, width=19, q
     shapes = {decoder.weight: (decoder.rows, width), decoder.bias: (decoder.rows,)}
     lists = {}
     for number in range(queries):
-        tag = int(rng.integers(2 * decoder.relations)) & ~sources_only if decoder.relations else 0
+        tag = int(rng.integers(2 * decoder.relations)) & ~int(sources_only) if decoder.relations else 0
         known = np.sort(rng.choice(nodes, nodes - 3 if number == 5 else rng.integers(1, 9), replace=False))
         lists[int(rng.integers(len(ends[0]))), tag] = np.sort(rng.choice(known, 20 if number == 7 else 2)), known
     return Case(decoder, ends, {name: draw(*shape) for name, shape in shapes.items() if name}, lists)

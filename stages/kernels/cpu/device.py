@@ -114,7 +114,7 @@ class CpuKernels:
         return buffer
 
     def place(self, tensor: Tensor) -> Tensor:
-        return tensor
+        return tensor.cpu()  # a user's model may be on a GPU
 
     def buffer(self, tensor: Tensor) -> np.ndarray:
         return tensor.numpy()
