@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from outcrop.pipeline.base.sizes import ranges
+from outcrop.pipeline.base.sizes import MIB, ranges
 from outcrop.stages.kernels.cuda.launcher import WARP
 from outcrop.stages.runtime.sampler.cuda.gpu_page_cache import GpuPageCache
 from outcrop.stages.runtime.sampler.sampler_memory import GPU_WALKER_BYTES
 from outcrop.stages.runtime.sampler.walker import Walker
+
+MOST_FETCHED = 2 * MIB  # at a time, so that the host reuses memory that is in its cache
 
 
 class GpuWalker(Walker):
@@ -18,7 +20,7 @@ class GpuWalker(Walker):
 
     def walks(self, low: int, high: int, room: int, folder: Path) -> Generator[np.ndarray, None, None]:
         vectors = [self._pages.gpu.put(each) for each in (self._rules.totals, self._order, self._positions)]
-        block = max(1, room // 4 // (4 * self._shape.width + 16))
+        block = max(1, min(room // 4, MOST_FETCHED) // (4 * self._shape.width + 16))
         for first, last in ranges(low, high, max(1, self._pages.shares.work // self._shape.gpu_bytes)):
             yield from self._batch(first, last - first, block, vectors)
 
