@@ -16,7 +16,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="M")
     parser.add_argument("--memory", type=int, nargs="+", default=[1024], help="in MiB")
-    parser.add_argument("--threads", type=int, help="with fewer than the cores, py-spy and the transfers displace none")
     parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--disk", type=Path, default=Path.cwd(), help="where the graph and the store go meanwhile")
     arguments, rows = parser.parse_args(), []
@@ -24,7 +23,7 @@ def main() -> None:
         stages = made_graph(folder := Path(name), arguments.size, "gcn", epochs=1)
         stages["model"]["eval_every"] = 0
         for seed, memory in enumerate(arguments.memory):
-            run_recipe(folder, stages, {"memory": memory * MIB, "threads": arguments.threads}, "tiles")
+            run_recipe(folder, stages, {"memory": memory * MIB}, "tiles")
             command = "-m", "outcrop.pipeline", "run", folder / "recipe.yaml", "model"
             # A longer run would go on from a shorter one of the same seed.
             short, long = (
