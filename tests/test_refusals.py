@@ -105,6 +105,12 @@ def test_a_cuda_build_of_torch_is_projected(tmp_path, small, fresh_process, monk
     assert np.subtract(memory[13], memory[None]).tolist() == [0, 320 * MIB]
 
 
+def test_what_training_leaves_resident_is_projected_for_later_stages(tmp_path, small, fresh_process):
+    found = projected(tmp_path, whole_pipeline(small.ingest))
+    beyond = {name: found.memory(name) - found.overheads[name] - each.buffers for name, each in found.estimates.items()}
+    assert beyond == {"graph": 0, "parts": 0, "tiles": 0, "model": 0, "scores": budget.LEFT_BEHIND}
+
+
 def test_what_planning_loads_counts_for_every_stage(tmp_path, small, fresh_process, monkeypatch):
     """A user's model is examined by torch before the first stage runs."""
     before, estimate = projected(tmp_path, whole_pipeline(small.ingest)), Train.estimate

@@ -44,7 +44,7 @@ SLACK, SLACK_PER_THREAD = 32 * MIB, 8 * MIB
 USABLE_SHARE = 0.98
 # Overhead differs a little between runs, and a minimum that we name must hold in the next one.
 MARGIN = 16 * MIB
-# Earlier stages leave some slack resident. This is added to the minimum that a refusal names, and to no budget.
+# Earlier stages leave some slack resident. Projections and the minimum that a refusal names count it, and no budget.
 LEFT_BEHIND = 32 * MIB
 
 

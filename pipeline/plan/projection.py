@@ -47,9 +47,12 @@ class Projection:
         return [generation for generation in self.generations if generation[0] in self.estimates]
 
     def memory(self, *generation: str) -> int:
-        buffers = [self.estimates[name].buffers for name in generation]
+        """A stage that held a model leaves some memory resident. It adds to a peak that is below the budget."""
+        buffers, limit = [self.estimates[name].buffers for name in generation], self.limits[generation[0]]
+        earlier = takewhile(lambda name: name not in generation, self.estimates)
+        left = LEFT_BEHIND * any(self.estimates[name].other_memory for name in earlier)
         overhead = self.overheads[generation[0]] + COMPILING_PROCESS * (generation[0] in self.accompanied)
-        return overhead + max(*buffers, min(sum(buffers), self.limits[generation[0]]))
+        return overhead + max(*buffers, min(sum(buffers) + left, limit))
 
     def of_ranks(self, name: str) -> dict[str, Any]:
         """Return what `outcrop plan` adds for a stage that has several ranks."""
