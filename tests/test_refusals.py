@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -105,8 +106,9 @@ def test_a_cuda_build_of_torch_is_projected(tmp_path, small, fresh_process, monk
     assert np.subtract(memory[13], memory[None]).tolist() == [0, 320 * MIB]
 
 
-def test_what_training_leaves_resident_is_projected_for_later_stages(tmp_path, small, fresh_process):
-    found = projected(tmp_path, whole_pipeline(small.ingest))
+@pytest.mark.parametrize("resources", [{}, {"buffers": "2MiB"}])
+def test_what_training_leaves_resident_is_projected_for_later_stages(tmp_path, small, fresh_process, resources):
+    found = replace(projected(tmp_path, whole_pipeline(small.ingest), resources), accompanied=frozenset())
     beyond = {name: found.memory(name) - found.overheads[name] - each.buffers for name, each in found.estimates.items()}
     assert beyond == {"graph": 0, "parts": 0, "tiles": 0, "model": 0, "scores": budget.LEFT_BEHIND}
 

@@ -86,7 +86,7 @@ def measured_overhead(threads: int, resources: Resources | None = None, wanted: 
     easily leave the buffers that are `wanted`, all are therefore compiled now.
     """
     if uncompiled and resources:
-        left = _usable(resources) - Footprint.now().overhead(threads)
+        left = usable_memory(resources) - Footprint.now().overhead(threads)
         if left < min(wanted, resources.buffers or wanted) + LIBRARY_BYTES["compiler"]:
             compile_imported()
             system.release_freed_memory()
@@ -112,7 +112,7 @@ class ShortageError(BudgetError):
     remark: str
 
 
-def _usable(resources: Resources) -> int:
+def usable_memory(resources: Resources) -> int:
     return int(resources.memory_limit() * USABLE_SHARE)
 
 
@@ -123,7 +123,7 @@ def shortfalls(resources: Resources, needs: Sequence[Need], margin: int = 0) -> 
     if resources.buffers is not None and resources.buffers < most.buffers:
         found["buffers"] = round_up(most.buffers, MIB), most.stage
     most = max(needs, key=lambda need: need.memory)
-    if _usable(resources) < most.memory + margin:
+    if usable_memory(resources) < most.memory + margin:
         found["memory"] = round_up(int((most.memory + max(margin, MARGIN)) / USABLE_SHARE) + 1, MIB), most.stage
     return found
 
@@ -146,7 +146,7 @@ class Budget:
 
     def __init__(self, resources: Resources, overhead: int) -> None:
         self._resources = resources
-        self._usable = _usable(resources)
+        self._usable = usable_memory(resources)
         self._overhead = overhead
         self.held = 0
         self.peak = 0

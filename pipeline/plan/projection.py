@@ -16,6 +16,7 @@ from outcrop.pipeline.memory.budget import (
     ShortageError,
     name_shortfalls,
     shortfalls,
+    usable_memory,
 )
 from outcrop.pipeline.memory.resources import Resources
 from outcrop.pipeline.memory.shares import SUPERVISING
@@ -37,6 +38,7 @@ class Projection:
     estimates: dict[str, Estimate]
     overheads: dict[str, int]  # resident bytes other than buffers
     limits: dict[str, int]  # of buffers
+    usable: int  # of `memory`
     needs: list[Need]
     footprint: Footprint  # of the process, before the plan
     ranks: dict[str, tuple[RankNeeds, Estimate]]  # of stages that have several. `estimates` adds up those that are here
@@ -52,7 +54,8 @@ class Projection:
         earlier = takewhile(lambda name: name not in generation, self.estimates)
         left = LEFT_BEHIND * any(self.estimates[name].other_memory for name in earlier)
         overhead = self.overheads[generation[0]] + COMPILING_PROCESS * (generation[0] in self.accompanied)
-        return overhead + max(*buffers, min(sum(buffers) + left, limit))
+        own = overhead + max(*buffers, min(sum(buffers), limit))
+        return max(own, min(own + left, self.usable))
 
     def of_ranks(self, name: str) -> dict[str, Any]:
         """Return what `outcrop plan` adds for a stage that has several ranks."""
@@ -170,7 +173,8 @@ def _size_up(
             least[name] = max(estimates[name].least_buffers, census.least_buffers)
         facts[name] = (step.result.facts if step.result else estimates[name].facts) | census.facts
     needs = [Need(name, overhead, least[name]) for name, overhead in overheads.items()] + workers
-    return Projection(_generations(steps, resources), estimates, overheads, limits, needs, footprint, ranks)
+    usable = usable_memory(resources)
+    return Projection(_generations(steps, resources), estimates, overheads, limits, usable, needs, footprint, ranks)
 
 
 def _compiling_ahead(plan: Plan, projection: Projection) -> Projection:
